@@ -1,0 +1,27 @@
+"""Agnostic federated learning (Mohri, Sivek and Suresh 2019)."""
+
+import numpy as np
+
+from baselines.simplex import project
+from lipfed_flwr import FedAvg, Update, Weights
+
+
+class AFL(FedAvg):
+    """Minimises the worst mixture of the clients' losses.
+
+        w <- sum_k lambda_k w_k,   then   lambda <- Proj(lambda + gamma F)
+
+    lambda starts at the clients' shares of the data. Absent clients keep their entries.
+    """
+
+    needs_losses = True
+
+    def aggregate(self, updates: list[Update]) -> Weights:
+        mixture = self.state.setdefault("mixture", self.shares.copy())
+        present = [update.client for update in updates]
+        mass = mixture[present].sum()
+        model = self.average(updates, (mixture if mass > 0 else self.shares)[present])
+
+        losses = np.array([update.loss for update in updates])
+        mixture[present] = project(mixture[present] + self.settings.afl_step * losses, total=mass)
+        return model

@@ -1,0 +1,56 @@
+"""FedMinMax (Papadaki, Martinez, Bertran, Sapiro and Rodrigues 2022)."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baselines.simplex import project
+from lipfed_flwr import FedAvg, Method, Payload, Setup, Step, Turn, Update, Weights
+
+FLOOR = 1e-3
+
+
+class FedMinMaxRule(FedAvg):
+    """Minimises the worst mixture of the risks R_g of groups that span the clients.
+
+        v_g = mu_g / rho_g,   mu <- Proj(mu + gamma R)
+
+    rho_g is a group's share of all the data, and mu starts there. A group that no present client
+    reported keeps its entry.
+    """
+
+    needs_losses = True
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._group_shares = setup.group_sizes.sum(axis=0) / setup.group_sizes.sum()
+        self.state["mixture"] = self._group_shares.copy()
+
+    def instruct(self, client: int) -> Payload:
+        mixture, shares = self.state["mixture"], self._group_shares
+        weights = np.divide(mixture, shares, out=np.ones_like(shares), where=shares > 0)
+        return {"fedminmax.weights": weights}
+
+    def aggregate(self, updates: list[Update]) -> Weights:
+        sizes = np.array([update.group_sizes for update in updates])
+        losses = np.array([update.group_losses for update in updates])
+        known, step = sizes.sum(axis=0) > 0, self.settings.fedminmax_step
+        if step and known.any():
+            risks = np.nansum(sizes * losses, axis=0)[known] / sizes.sum(axis=0)[known]
+            mixture = self.state["mixture"]
+            mixture[known] = project(mixture[known] + step * risks, mixture[known].sum(), FLOOR)
+        return super().aggregate(updates)
+
+
+class FedMinMax(Method):
+    """Each client minimises the mean over its batch of v_g times an example's loss."""
+
+    server_rule = FedMinMaxRule
+
+    def __init__(self, turn: Turn) -> None:
+        super().__init__(turn)
+        extra = turn.received["fedminmax.weights"] - 1
+        self._extra = torch.tensor(extra, dtype=torch.float32, device=turn.device)
+
+    def loss_term(self, step: Step) -> Tensor:
+        return (self._extra[step.batch.groups] * step.losses).mean()

@@ -1,0 +1,5 @@
+import sys
+
+from lipfed_flwr.cli import main
+
+sys.exit(main())

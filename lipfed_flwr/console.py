@@ -1,0 +1,35 @@
+"""What the user reads while a job runs. Launchers decide where the lines go."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import TextIO
+
+
+def print_line(text: str, file: TextIO | None = None) -> None:
+    """Print at once, also on a terminal that cannot encode a site's name."""
+    file = file or sys.stdout
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), file=file, flush=True)
+
+
+class Console:
+    """Passes lines on, and remembers warnings so that the run folder can keep them."""
+
+    def __init__(self, write: Callable[[str], None] = print_line) -> None:
+        self.say = write
+        self.warnings: list[str] = []
+
+    @classmethod
+    def for_user(cls, quiet: bool) -> "Console":
+        return cls(lambda line: None) if quiet else cls()
+
+    def for_one_run(self, warnings: Iterable[str] = ()) -> "Console":
+        """Return a console that writes to the same place, with its own list of warnings."""
+        console = Console(self.say)
+        console.warnings = list(warnings)
+        return console
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+            self.say(f"Warning: {text}")

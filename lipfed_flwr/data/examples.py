@@ -1,0 +1,81 @@
+"""The one form in which training sees any data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lipfed_flwr.fairness.statistics import feature_variances
+from lipfed_flwr.task import Task
+
+Indices = NDArray[np.int64]
+Split = Literal["train", "evaluate"]
+
+
+class Batch(NamedTuple):
+    """A minibatch. Unless `group-by` is set, `groups` equals `labels`."""
+
+    features: Tensor
+    labels: Tensor
+    groups: Tensor
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(tensor.to(device) for tensor in self))
+
+
+@dataclass
+class Examples(ABC):
+    """One client's training or evaluation examples. Features are made a batch at a time."""
+
+    labels: Indices
+    groups: Indices
+    _variances: NDArray[np.float64] | None = field(init=False, default=None, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @abstractmethod
+    def features(self, rows: Indices, epoch: int | None) -> Tensor:
+        """Return float32 features. `epoch` counts over the whole run; it is None in measuring."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The memory that these examples keep to themselves."""
+
+    def batch(self, rows: Indices, epoch: int | None = None) -> Batch:
+        labels, groups = torch.from_numpy(self.labels[rows]), torch.from_numpy(self.groups[rows])
+        return Batch(self.features(rows, epoch), labels, groups)
+
+    def in_order(self, batch_size: int, rows: Indices | None = None) -> Iterator[Batch]:
+        """Yield all examples, or the given ones, for measuring."""
+        rows = np.arange(len(self)) if rows is None else rows
+        for start in range(0, len(rows), batch_size):
+            yield self.batch(rows[start : start + batch_size])
+
+    def group_sizes(self, num_groups: int) -> Indices:
+        return np.bincount(self.groups, minlength=num_groups)
+
+    def group_variances(self, num_groups: int) -> NDArray[np.float64]:
+        """Return AV for each group. It never changes, so it is worked out once."""
+        if self._variances is None:
+            batches = ((batch.features, batch.groups) for batch in self.in_order(256))
+            self._variances = feature_variances(batches, num_groups)
+        return self._variances
+
+
+class FederatedData(ABC):
+    """A data set, split into clients. Opening one checks it, and raises `InputError`."""
+
+    @abstractmethod
+    def task(self) -> Task:
+        """Agree on names, shapes and preprocessing. The server does this once."""
+
+    @abstractmethod
+    def examples(self, task: Task, client: int, split: Split) -> Examples:
+        """Return one client's examples. `evaluate` is the test or the validation part."""

@@ -1,0 +1,128 @@
+"""Images with a client's own Gaussian noise, and image sets that are dealt out to clients."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lipfed_flwr.data.examples import Examples, FederatedData, Indices, Split
+from lipfed_flwr.data.partition import dirichlet_split, equal_split, hold_out
+from lipfed_flwr.randomness import derive_seed, stream
+from lipfed_flwr.settings import Settings
+from lipfed_flwr.task import Task
+
+Pixels = NDArray[np.uint8]
+
+_MAX_BYTES_IN_MEMORY = 256 * 2**20
+_VALIDATION_ONE_IN = 8
+
+
+@dataclass(frozen=True)
+class Images:
+    """Some `rows` of a shared array of pixels, shaped (image, channel, height, width)."""
+
+    pixels: Pixels
+    rows: Indices
+    labels: Indices
+    groups: Indices
+
+    @classmethod
+    def whole(cls, pixels: Pixels, labels: NDArray[np.integer]) -> "Images":
+        indices = labels.astype(np.int64)
+        return cls(pixels, np.arange(len(labels)), indices, indices)
+
+    def take(self, which: Indices) -> "Images":
+        return replace(
+            self, rows=self.rows[which], labels=self.labels[which], groups=self.groups[which]
+        )
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The paper's Equation 29: pixel in [0, 1] + N(0, std^2)."""
+
+    std: float
+    clip: bool
+    fresh: bool
+    seed: int
+
+    @classmethod
+    def of(cls, settings: Settings, client: int, split: Split) -> "Noise":
+        levels = settings.noise_levels
+        seed = derive_seed(settings.seed, "noise", client, split)
+        return cls(levels[client % len(levels)], settings.noise_clip, settings.noise_fresh, seed)
+
+    def add(self, pixels: Pixels, *purpose: str | int) -> NDArray[np.float32]:
+        scaled = pixels.astype(np.float32) / np.float32(255)
+        if self.std:
+            draws = stream(self.seed, *purpose).standard_normal(pixels.shape, dtype=np.float32)
+            scaled += np.float32(self.std) * draws
+        return scaled.clip(0, 1) if self.clip else scaled
+
+
+@dataclass
+class ImageExamples(Examples):
+    """Noisy images: kept in memory if they are few, else read and noised a batch at a time."""
+
+    images: Images
+    noise: Noise
+    _in_memory: NDArray[np.float32] | None = field(init=False, default=None)
+
+    @classmethod
+    def of(cls, images: Images, noise: Noise) -> "ImageExamples":
+        examples = cls(images.labels, images.groups, images, noise)
+        if 4 * len(images.rows) * images.pixels[0].size <= _MAX_BYTES_IN_MEMORY:
+            examples._in_memory = noise.add(images.pixels[images.rows])
+        return examples
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._in_memory is None else self._in_memory.nbytes
+
+    def features(self, rows: Indices, epoch: int | None) -> Tensor:
+        pixels, stored = self.images.pixels, self.images.rows[rows]
+        if self.noise.fresh and epoch is not None:
+            # Batches of one epoch share no example, so the first one names the batch.
+            return torch.from_numpy(self.noise.add(pixels[stored], "epoch", epoch, int(rows[0])))
+        if self._in_memory is not None:
+            return torch.from_numpy(self._in_memory[rows])
+        noisy = [self.noise.add(pixels[at], row) for at, row in zip(stored, rows, strict=True)]
+        return torch.from_numpy(np.stack(noisy))
+
+
+class DealtImages(FederatedData):
+    """A public image set as the paper uses it.
+
+    The training images are dealt out. Every client is scored on the whole test set, with its own
+    noise.
+    """
+
+    def __init__(self, settings: Settings, train: Images, test: Images, labels: list[str]) -> None:
+        assert settings.num_clients is not None
+        if settings.evaluate_on == "validation":
+            generator = stream(settings.seed, "validation")
+            kept, held = hold_out(train.groups, _VALIDATION_ONE_IN, generator)
+            train, test = train.take(kept), train.take(held)
+
+        generator = stream(settings.seed, "partition")
+        if settings.partition == "equal":
+            shares = equal_split(train.labels, settings.num_clients, generator)
+        else:
+            alpha = settings.dirichlet_alpha
+            shares = dirichlet_split(train.labels, settings.num_clients, alpha, generator)
+        self._settings, self._labels, self._test = settings, labels, test
+        self._shares = [train.take(rows) for rows in shares]
+
+    def task(self) -> Task:
+        return Task(
+            clients=[str(client) for client in range(len(self._shares))],
+            labels=self._labels,
+            groups=self._labels,
+            input_shape=self._test.pixels.shape[1:],
+        )
+
+    def examples(self, task: Task, client: int, split: Split) -> Examples:
+        images = self._shares[client] if split == "train" else self._test
+        return ImageExamples.of(images, Noise.of(self._settings, client, split))

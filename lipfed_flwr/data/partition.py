@@ -1,0 +1,66 @@
+"""Dealing examples out to clients, and holding some out."""
+
+import numpy as np
+
+from lipfed_flwr.data.examples import Indices
+from lipfed_flwr.errors import InputError
+
+MIN_DIRICHLET_CLIENT_SIZE = 10
+
+
+def _shuffled_by_label(labels: Indices, generator: np.random.Generator) -> Indices:
+    order = generator.permutation(len(labels))
+    return order[np.argsort(labels[order], kind="stable")]
+
+
+def equal_split(labels: Indices, num_clients: int, generator: np.random.Generator) -> list[Indices]:
+    """Give every client the same share of every label, to within one example (Table 2)."""
+    sizes = np.bincount(labels)
+    rarest = sizes[sizes > 0].min()
+    if num_clients > rarest or 2 * num_clients > len(labels):
+        raise InputError(
+            f"The data cannot feed {num_clients} clients: each needs every label, and the rarest "
+            f"has {rarest} training examples. Lower num-clients, or take a larger data set."
+        )
+    order = _shuffled_by_label(labels, generator)
+    return [np.sort(order[client::num_clients]) for client in range(num_clients)]
+
+
+def dirichlet_split(
+    labels: Indices, num_clients: int, alpha: float, generator: np.random.Generator
+) -> list[Indices]:
+    """Split each label in shares drawn from Dirichlet(alpha), after Hsu et al. (2019).
+
+    A client left with fewer than ten examples is topped up from the largest one.
+    """
+    if len(labels) < MIN_DIRICHLET_CLIENT_SIZE * num_clients:
+        raise InputError(
+            f"The data cannot feed {num_clients} clients: each needs {MIN_DIRICHLET_CLIENT_SIZE} "
+            f"of the {len(labels)} training examples. Lower num-clients, or take a larger data set."
+        )
+    owner = np.empty(len(labels), dtype=np.int64)
+    for label in np.unique(labels):
+        rows = generator.permutation(np.flatnonzero(labels == label))
+        shares = generator.dirichlet(np.full(num_clients, alpha))
+        owner[rows] = np.repeat(np.arange(num_clients), generator.multinomial(len(rows), shares))
+
+    sizes = np.bincount(owner, minlength=num_clients)
+    while sizes.min() < MIN_DIRICHLET_CLIENT_SIZE:
+        poorest, richest = sizes.argmin(), sizes.argmax()
+        moved = min(abs(sizes[[poorest, richest]] - MIN_DIRICHLET_CLIENT_SIZE))
+        owner[generator.choice(np.flatnonzero(owner == richest), moved, replace=False)] = poorest
+        sizes[[poorest, richest]] += [moved, -moved]
+    return [np.flatnonzero(owner == client) for client in range(num_clients)]
+
+
+def hold_out(
+    strata: Indices, one_in: int, generator: np.random.Generator
+) -> tuple[Indices, Indices]:
+    """Return (kept, held out), holding out one example in `one_in` of every stratum.
+
+    Of three or more examples at least one is held out, and at least two are kept.
+    """
+    order = _shuffled_by_label(strata, generator)
+    held = np.zeros(len(strata), dtype=bool)
+    held[order[min(one_in // 2, 2) :: one_in]] = True
+    return np.flatnonzero(~held), np.flatnonzero(held)

@@ -1,0 +1,28 @@
+"""The two ways in which a job can go wrong."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A setting or an input file cannot be used. Nothing was trained; `lipfed` exits with 2."""
+
+
+class RunError(RuntimeError):
+    """A run began and could not finish. `lipfed` exits with 1."""
+
+
+def suggestion(given: str, known: Iterable[str], *, most_listed: int = 20) -> str:
+    """Return a sentence that offers the nearest known name, or else lists the names."""
+    names = list(known)
+    by_folded = {name.casefold(): name for name in names}
+    if nearest := get_close_matches(given.casefold(), by_folded, n=1):
+        return f"Did you mean '{by_folded[nearest[0]]}'?"
+    return f"Choose from: {listing(names, most_listed)}."
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """Join names with commas, cutting a long list short."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest

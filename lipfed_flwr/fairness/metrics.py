@@ -1,0 +1,85 @@
+"""How well a model serves each subgroup, from test counts alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class SubgroupCounts:
+    """Test examples and correct predictions, each as a clients-by-groups array.
+
+    A cell with fewer than `min_size` examples is too small to judge. It counts towards accuracy,
+    but not towards a discrepancy or the worst subgroup. A metric with nothing to go on is NaN.
+    """
+
+    count: NDArray[np.int64]
+    correct: NDArray[np.int64]
+    min_size: int = 1
+
+    @property
+    def judged(self) -> NDArray[np.bool_]:
+        return self.count >= max(self.min_size, 1)
+
+    @property
+    def tpr(self) -> NDArray[np.float64]:
+        """TPR[k, g] = correct / count, or NaN where the cell is not judged."""
+        return np.where(self.judged, self.correct / np.maximum(self.count, 1), np.nan)
+
+    @property
+    def client_accuracy(self) -> NDArray[np.float64]:
+        total = self.count.sum(axis=1)
+        return np.where(total > 0, self.correct.sum(axis=1) / np.maximum(total, 1), np.nan)
+
+    @property
+    def group_gaps(self) -> NDArray[np.float64]:
+        """For each group, the largest minus the smallest TPR over the clients."""
+        return _ranges(self.tpr, axis=0)
+
+    @property
+    def client_gaps(self) -> NDArray[np.float64]:
+        """For each client, the largest minus the smallest TPR over the groups."""
+        return _ranges(self.tpr, axis=1)
+
+    def metrics(self) -> dict[str, float]:
+        """Return the five headline figures.
+
+        subgroup_discrepancy = median over g of (max_k TPR[k, g] - min_k TPR[k, g])
+        group_discrepancy    = median over k of (max_g TPR[k, g] - min_g TPR[k, g])
+        accuracy             = plain mean over the clients
+        """
+        accuracies = _known(self.client_accuracy)
+        return {
+            "accuracy": float(accuracies.mean()),
+            "subgroup_discrepancy": float(np.median(_known(self.group_gaps))),
+            "group_discrepancy": float(np.median(_known(self.client_gaps))),
+            "worst_client_accuracy": float(accuracies.min()),
+            "worst_subgroup_tpr": float(_known(self.tpr).min()),
+        }
+
+    def sampling_floor(self) -> float:
+        """Return the subgroup discrepancy that a perfectly fair model would show on average."""
+        return float(self.fair_discrepancies().mean())
+
+    def fair_discrepancies(self, draws: int = 400) -> NDArray[np.float64]:
+        """Simulate the subgroup discrepancy of a perfectly fair model on test sets of this size.
+
+        Every cell is drawn as Binomial(count, its group's pooled TPR), independently.
+        """
+        count, correct = self.count * self.judged, self.correct * self.judged
+        pooled = correct.sum(axis=0) / np.maximum(count.sum(axis=0), 1)
+        generator = np.random.default_rng(0)
+        fair = (SubgroupCounts(count, generator.binomial(count, pooled)) for _ in range(draws))
+        return np.array([np.median(_known(counts.group_gaps)) for counts in fair])
+
+
+def _ranges(values: NDArray[np.float64], axis: int) -> NDArray[np.float64]:
+    # One cell has a range of zero, which would pass for fairness, so a range needs two.
+    comparable = (~np.isnan(values)).sum(axis=axis) >= 2
+    return np.where(comparable, np.fmax.reduce(values, axis) - np.fmin.reduce(values, axis), np.nan)
+
+
+def _known(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    known = values[~np.isnan(values)]
+    return known if known.size else np.array([np.nan])

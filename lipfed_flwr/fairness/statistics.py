@@ -1,0 +1,79 @@
+"""The per-group aggregates of its training data that a client may share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lipfed_flwr.fairness.barrier import Risk, example_risks
+
+# Below this size a subgroup's mean comes close to one example's value, and its variance can be
+# zero, which would give it all the weight in every reference.
+MIN_SHARED_SIZE = 5
+
+
+@dataclass(frozen=True)
+class GroupLosses:
+    """Sums over the measured examples of each group, for the model that the client received."""
+
+    size: NDArray[np.int64]
+    """Training examples per group, measured or not."""
+    measured: NDArray[np.int64]
+    loss_sum: NDArray[np.float64]
+    bounded_sum: NDArray[np.float64]
+    correct: NDArray[np.float64]
+
+    @classmethod
+    def of(
+        cls, losses: Tensor, correct: Tensor, groups: Tensor, size: NDArray[np.int64]
+    ) -> "GroupLosses":
+        """Sum up each measured example's cross-entropy and whether it was predicted correctly."""
+        members = groups.cpu().numpy()
+
+        def sums(values: Tensor) -> NDArray[np.float64]:
+            weights = values.detach().cpu().double().numpy()
+            return np.bincount(members, weights, minlength=len(size)).astype(np.float64)
+
+        measured = np.bincount(members, minlength=len(size))
+        return cls(
+            size, measured, sums(losses), sums(example_risks(losses, "bounded")), sums(correct)
+        )
+
+    @property
+    def shared(self) -> NDArray[np.bool_]:
+        return self.measured >= MIN_SHARED_SIZE
+
+    def risk_sum(self, risk: Risk) -> NDArray[np.float64]:
+        return self.loss_sum if risk == "cross-entropy" else self.bounded_sum
+
+    def client_mean(self, sums: NDArray[np.float64]) -> float:
+        """Estimate the mean over the client's training data from one of the per-group sums."""
+        included = self.measured > 0
+        # With one withheld example, this mean and the shared groups would give its value away.
+        if self.measured[~self.shared].sum() == 1:
+            included = self.shared
+        means = sums[included] / self.measured[included]
+        return float(np.average(means, weights=self.size[included]))
+
+
+def feature_variances(
+    batches: Iterable[tuple[Tensor, Tensor]], num_groups: int
+) -> NDArray[np.float64]:
+    """Return AV[g], the mean over features of each feature's variance within group g.
+
+    `batches` yields (features, groups). An empty group gets 0.
+    """
+    count = torch.zeros(num_groups, dtype=torch.float64)
+    square_sum = torch.zeros(num_groups, dtype=torch.float64)
+    total = torch.zeros(num_groups, 1, dtype=torch.float64)
+    for features, groups in batches:
+        rows, groups = features.detach().cpu().reshape(len(features), -1).double(), groups.cpu()
+        count += torch.bincount(groups, minlength=num_groups)
+        square_sum.index_add_(0, groups, rows.square().mean(dim=1))
+        total = total.expand(-1, rows.shape[1]).index_add(0, groups, rows)
+    count = count.clamp(min=1)
+    variances = square_sum / count - (total / count[:, None]).square().mean(dim=1)
+    return variances.clamp(min=0).numpy()

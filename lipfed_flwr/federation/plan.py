@@ -1,0 +1,68 @@
+"""All the checks that come before training, and what they settle."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from lipfed_flwr.console import Console
+from lipfed_flwr.data.loading import open_data
+from lipfed_flwr.errors import InputError
+from lipfed_flwr.methods.composition import load_parts
+from lipfed_flwr.settings import Settings
+from lipfed_flwr.strategies.fedavg import Setup
+from lipfed_flwr.task import Task
+from lipfed_flwr.training.models import build_model
+from lipfed_flwr.training.weights import get_weights, trainable_names
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run that has passed its checks."""
+
+    settings: Settings
+    task: Task
+    warnings: list[str]
+
+    def setup(self, group_sizes: NDArray[np.int64]) -> Setup:
+        model = build_model(self.settings, self.task)
+        return Setup(
+            self.settings, self.task, get_weights(model), trainable_names(model), group_sizes
+        )
+
+
+def make_plan(settings: Settings, console: Console) -> Plan:
+    """Check the method, data and model, cheapest first. Writes only to the data cache."""
+    console = console.for_one_run()
+    parts = load_parts(settings.method)
+    task = open_data(settings, console).task()
+    settings = settings.model_copy(update={"num_clients": len(task.clients)})
+    if len(task.clients) == 1:
+        console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
+    _check_model(settings, task)
+    for part in parts:
+        part.check(settings, task, console.warn)
+    return Plan(settings, task, console.warnings)
+
+
+def _check_model(settings: Settings, task: Task) -> None:
+    batch_size = min(settings.batch_size, 2)
+    wanted = (batch_size, len(task.labels))
+    try:
+        model = build_model(settings, task)
+        if not isinstance(model, nn.Module) or not trainable_names(model):
+            raise TypeError("it gave no torch.nn.Module with trainable parameters")
+        get_weights(model)
+        logits = model(torch.zeros(batch_size, *task.input_shape))
+        if logits.shape != wanted:
+            raise ValueError(f"its output has the shape {tuple(logits.shape)}, not {wanted}")
+    except InputError:
+        raise
+    except Exception as error:  # a user's model can raise anything
+        raise InputError(
+            f"The model '{settings.model}' does not work here: {str(error).rstrip('.')}. It is "
+            f"called as function({task.input_shape}, {len(task.labels)}), and must return a module "
+            "that gives one logit per label."
+        ) from error

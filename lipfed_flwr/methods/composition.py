@@ -1,0 +1,44 @@
+"""Loading a method by name, and joining its parts: `afl+lipfed` needs no class of its own."""
+
+from flwr.server.strategy import Strategy
+
+from lipfed_flwr import catalog
+from lipfed_flwr.errors import InputError
+from lipfed_flwr.methods.method import Method
+from lipfed_flwr.strategies.fedavg import FedAvg, Setup
+
+
+def load_parts(method: str) -> list[type[Method]]:
+    """Return the parts of a method in a fixed order, so that `a+b` and `b+a` are the same."""
+    parts = {name: _load_part(name) for name in sorted(method.split("+"))}
+    rules = [name for name in method.split("+") if parts[name].server_rule is not None]
+    if len(rules) > 1:
+        raise InputError(
+            f"'{rules[0]}' and '{rules[1]}' cannot be combined: each is a server rule, which decides "
+            "how much every client counts in the next model, and a round can follow only one. "
+            f"Join one of them with a part that works on the clients, as in {rules[0]}+lipfed."
+        )
+    return list(parts.values())
+
+
+def build_strategy(setup: Setup) -> Strategy:
+    parts = load_parts(setup.settings.method)
+    rule = next((part.server_rule for part in parts if part.server_rule is not None), FedAvg)
+    strategy = rule(setup)
+    for part in parts:
+        strategy = part.wrap(strategy, setup.settings)
+    return strategy
+
+
+def _load_part(name: str) -> type[Method]:
+    found = catalog.import_object(catalog.import_string(name, catalog.METHODS, "method"))
+    if isinstance(found, type) and issubclass(found, Method):
+        return found
+    if isinstance(found, type) and issubclass(found, Strategy):
+        # A server rule alone is a method too. Flower's own Strategy classes take no `Setup`.
+        rule = found if issubclass(found, FedAvg) else lambda setup: found()
+        return type(found.__name__, (Method,), {"server_rule": staticmethod(rule)})
+    raise InputError(
+        f"{name} is not a method. It must be a subclass of lipfed_flwr.Method, "
+        "of lipfed_flwr.FedAvg or of flwr.server.strategy.Strategy."
+    )

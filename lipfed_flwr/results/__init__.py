@@ -1,0 +1,1 @@
+"""The run folder, comparisons, figures and reports. No Flower, no Ray."""

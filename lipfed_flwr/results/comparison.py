@@ -1,0 +1,160 @@
+"""The statistics of a sweep: means over seeds, and paired differences from FedAvg."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from lipfed_flwr.fairness.intervals import Estimate, holm
+from lipfed_flwr.fairness.metrics import SubgroupCounts
+from lipfed_flwr.results.text import METRIC_TITLES
+
+if TYPE_CHECKING:
+    from lipfed_flwr.results.run import Run
+
+BASELINE = "fedavg"
+SIGNIFICANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One method at one value of the varied setting, with its completed runs by seed."""
+
+    method: str
+    varied: dict[str, str]
+    runs: dict[int, "Run"]
+
+    @property
+    def key(self) -> dict[str, Any]:
+        return {"method": self.method} | self.varied
+
+    @property
+    def condition(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.varied.items())
+
+    @property
+    def name(self) -> str:
+        return f"{self.method} ({self.condition})" if self.varied else self.method
+
+    @property
+    def first(self) -> "Run":
+        return next(iter(self.runs.values()))
+
+    def estimate(self, metric: str) -> Estimate:
+        values = [run.summary[metric] for run in self.runs.values()]
+        return Estimate.of(np.array(values, dtype=float))
+
+    @cached_property
+    def subgroups(self) -> pd.DataFrame:
+        """Each subgroup's TPR, with an interval over the seeds or, for one seed, Wilson's."""
+        columns = ["client", "group", "count", "tpr", "low", "high", "judged"]
+        if len(self.runs) == 1:
+            return self.first.subgroups[columns].assign(interval="test examples")
+        rows = []
+        cells = pd.concat([run.subgroups for run in self.runs.values()])
+        for (client, group), cell in cells.groupby(["client", "group"], sort=False):
+            tpr = Estimate.of(cell["tpr"])
+            bounds = np.clip([tpr.low, tpr.high], 0, 1)
+            rows.append(
+                [client, group, cell["count"].min(), tpr.mean, *bounds, cell["judged"].all()]
+            )
+        return pd.DataFrame(rows, columns=columns).assign(interval="seeds")
+
+
+@dataclass(frozen=True)
+class Difference:
+    """An arm minus FedAvg, seed by seed."""
+
+    arm: Arm
+    changes: dict[str, Estimate]
+    lower_end: float
+    upper_end: float
+    """How far each group's lowest and highest TPR moved, on average over groups and seeds."""
+    p_value: float
+    """Of the change in subgroup discrepancy, adjusted for all the comparisons of the sweep."""
+
+    @property
+    def discrepancy(self) -> Estimate:
+        return self.changes["subgroup_discrepancy"]
+
+    @property
+    def levels_down(self) -> str:
+        """Did the gap narrow `only`, or `mostly`, because better subgroups got worse? Else `no`."""
+        if not (self.discrepancy.mean < 0 and self.upper_end < 0):
+            return "no"
+        if self.lower_end <= 0:
+            return "only"
+        return "mostly" if self.lower_end < -self.upper_end else "no"
+
+
+def differences_from_baseline(arms: Sequence[Arm]) -> list[Difference]:
+    """Pair each arm with FedAvg at the same varied value, on the seeds that both completed."""
+    baselines = {arm.condition: arm for arm in arms if arm.method == BASELINE}
+    found = []
+    for arm in arms:
+        baseline = baselines.get(arm.condition, arm)
+        pairs = [
+            (run, baseline.runs[seed]) for seed, run in arm.runs.items() if seed in baseline.runs
+        ]
+        if baseline is arm or not pairs:
+            continue
+        changes = {
+            metric: Estimate.of(
+                [ours.metrics[metric] - base.metrics[metric] for ours, base in pairs]
+            )
+            for metric in METRIC_TITLES
+        }
+        ends = np.mean([_ends(ours.counts) - _ends(base.counts) for ours, base in pairs], axis=0)
+        found.append((arm, changes, *map(float, ends)))
+    adjusted = holm([changes["subgroup_discrepancy"].p_value for _, changes, *_ in found])
+    return [
+        Difference(arm, changes, lower, upper, float(p_value))
+        for (arm, changes, lower, upper), p_value in zip(found, adjusted, strict=True)
+    ]
+
+
+def _ends(counts: SubgroupCounts) -> np.ndarray:
+    tpr = counts.tpr[:, ~np.isnan(counts.group_gaps)]
+    if not tpr.size:
+        return np.full(2, np.nan)
+    return np.array([np.nanmin(tpr, axis=0).mean(), np.nanmax(tpr, axis=0).mean()])
+
+
+def summary_frame(arms: Sequence[Arm]) -> pd.DataFrame:
+    return pd.DataFrame(
+        arm.key
+        | {"seeds": len(arm.runs)}
+        | _columns({metric: arm.estimate(metric) for metric in METRIC_TITLES})
+        | {"sampling_floor": arm.estimate("sampling_floor").mean}
+        for arm in arms
+    )
+
+
+def differences_frame(differences: Sequence[Difference]) -> pd.DataFrame:
+    return pd.DataFrame(
+        difference.arm.key
+        | {"seeds": difference.changes["accuracy"].n}
+        | _columns(difference.changes)
+        | {
+            "p_value": difference.p_value,
+            "lower_end": difference.lower_end,
+            "upper_end": difference.upper_end,
+            "levels_down": difference.levels_down,
+        }
+        for difference in differences
+    )
+
+
+def subgroups_frame(arms: Sequence[Arm]) -> pd.DataFrame:
+    tables = [arm.subgroups.assign(**arm.key)[[*arm.key, *arm.subgroups]] for arm in arms]
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+
+
+def _columns(estimates: dict[str, Estimate]) -> dict[str, float]:
+    columns = {}
+    for name, estimate in estimates.items():
+        columns |= {name: estimate.mean, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+    return columns

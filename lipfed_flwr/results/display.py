@@ -1,0 +1,102 @@
+"""How results look in a terminal and in a notebook."""
+
+from __future__ import annotations
+
+import io
+import shutil
+import textwrap
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from lipfed_flwr.results import folder, html
+from lipfed_flwr.results.tables import Table, differences_table, summary_table
+from lipfed_flwr.results.verdict import run_verdict, sweep_verdict
+
+if TYPE_CHECKING:
+    from lipfed_flwr.results.run import Run
+    from lipfed_flwr.results.sweep import Sweep
+
+_MAX_CLIENTS_PRINTED = 60
+
+
+def run_text(run: Run) -> str:
+    blocks = _tpr_blocks(run) if run.status == "completed" else []
+    return _with_ending(blocks, run_verdict(run), run.summary["warnings"], run)
+
+
+def sweep_text(sweep: Sweep) -> str:
+    tables = [summary_table(sweep.arms), differences_table(sweep.paired)]
+    blocks = [_plain(table) for table in tables if table.rows]
+    return _with_ending(blocks, sweep_verdict(sweep), html.sweep_warnings(sweep), sweep)
+
+
+def run_html(run: Run) -> str:
+    return html.render("run_brief", **html.run_context(run))
+
+
+def sweep_html(sweep: Sweep) -> str:
+    return html.render("sweep_brief", **html.sweep_context(sweep))
+
+
+def _with_ending(
+    blocks: list[str], verdict: list[str], warnings: list[str], result: Run | Sweep
+) -> str:
+    lines = [*verdict, *(f"Warning: {warning}" for warning in warnings)]
+    places = f"Folder: {result.path}\nReport: {result.path / folder.REPORT}"
+    return "\n\n".join([*blocks, "\n".join(map(_wrapped, lines)), places])
+
+
+def _width() -> int:
+    return max(80, shutil.get_terminal_size((120, 24)).columns)
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, min(_width(), 100), break_long_words=False, break_on_hyphens=False)
+
+
+def _tpr_blocks(run: Run) -> list[str]:
+    """Return the clients-by-groups table, cut into as many blocks as the terminal needs."""
+    counts, clients, groups = run.counts, run.task.clients, run.task.groups
+    shown = sorted(counts.client_accuracy.argsort()[:_MAX_CLIENTS_PRINTED])
+    caption = "Share of each subgroup that the model gets right (TPR, %)."
+    if not counts.judged.all():
+        caption += " (n) is too small to judge, and - is empty."
+    if len(shown) < len(clients):
+        caption += f" These are the worst {len(shown)} of {len(clients)} clients."
+
+    def cell(k: int, g: int) -> str:
+        if not counts.count[k, g]:
+            return "-"
+        text = f"{100 * counts.correct[k, g] / counts.count[k, g]:.0f}"
+        return text if counts.judged[k, g] else f"({text})"
+
+    columns = [[group, *(cell(k, g) for k in shown)] for g, group in enumerate(groups)]
+    columns.append(["All", *(f"{100 * counts.client_accuracy[k]:.0f}" for k in shown)])
+    names = ["Client", *(clients[k] for k in shown)]
+    pages: list[list[list[str]]] = [[names]]
+    for column in columns:
+        if sum(max(map(len, c)) + 2 for c in [*pages[-1], column]) > _width() and pages[-1][1:]:
+            pages.append([names])
+        pages[-1].append(column)
+    blocks = []
+    for page in pages:
+        header, *rows = map(list, zip(*page, strict=True))
+        blocks.append(_plain(Table("" if blocks else caption, header, rows)))
+    return blocks
+
+
+def _plain(table: Table) -> str:
+    grid = RichTable(box=None, pad_edge=False)
+    for index, title in enumerate(table.header):
+        # A long title breaks over lines, so that it does not widen its column of figures.
+        width = max(max(len(row[index]) for row in table.rows), *map(len, title.split() or " "))
+        lines = "\n".join(textwrap.wrap(title, width, break_on_hyphens=False))
+        grid.add_column(Text(lines), justify="left" if index < table.name_columns else "right")
+    for row in table.rows:
+        grid.add_row(*map(Text, row))
+    buffer = io.StringIO()
+    Console(file=buffer, width=10_000, color_system=None, force_jupyter=False).print(grid)
+    return f"{_wrapped(table.caption)}\n{buffer.getvalue()}".strip("\n")

@@ -1,0 +1,114 @@
+"""A sweep folder, read back."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from lipfed_flwr.errors import InputError
+from lipfed_flwr.results import folder
+from lipfed_flwr.results.comparison import (
+    Arm,
+    Difference,
+    differences_frame,
+    differences_from_baseline,
+    subgroups_frame,
+    summary_frame,
+)
+from lipfed_flwr.results.display import sweep_html, sweep_text
+from lipfed_flwr.results.layout import Slot, SweepLayout
+from lipfed_flwr.results.run import Run
+from lipfed_flwr.results.text import METRIC_TITLES
+
+
+class Sweep:
+    """The results of a comparison. `lipfed_flwr.compare` and `lipfed_flwr.load` return it."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        with folder.reading(self.path / folder.SWEEP) as file:
+            self.layout = SweepLayout(**folder.read_versioned(file))
+        self._slots = [(slot, self._open(slot)) for slot in self.layout.slots()]
+
+    def _open(self, slot: Slot) -> Run | None:
+        path = self.path / slot.folder
+        return Run(path) if (path / folder.SUMMARY).exists() else None
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        """The runs that have started, by their folder, such as `lipfed/seed-0`."""
+        return {slot.folder.as_posix(): run for slot, run in self._slots if run}
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """The runs that have not completed, by their folder, each with the reason."""
+        return {
+            slot.folder.as_posix(): run.summary.get("error", run.status) if run else "not started"
+            for slot, run in self._slots
+            if not run or run.status != "completed"
+        }
+
+    @property
+    def comparison(self) -> pd.DataFrame:
+        """One row per run, as in `comparison.csv`."""
+        rows = [
+            {"method": slot.method, "seed": slot.seed, **slot.varied}
+            | (run.metrics if run else dict.fromkeys(METRIC_TITLES))
+            | {"sampling_floor": run.summary.get("sampling_floor") if run else None}
+            | {"status": run.status if run else "not started"}
+            for slot, run in self._slots
+        ]
+        return pd.DataFrame(rows).astype(dict.fromkeys([*METRIC_TITLES, "sampling_floor"], float))
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """Each method's mean over the seeds, with the 95% interval in `*_low` and `*_high`."""
+        return summary_frame(self.arms)
+
+    @property
+    def differences(self) -> pd.DataFrame:
+        """Each method minus FedAvg, paired by seed, with `p_value` and `levels_down`."""
+        return differences_frame(self.paired)
+
+    @property
+    def subgroups(self) -> pd.DataFrame:
+        """Each method's TPR for each subgroup, with its 95% interval."""
+        return subgroups_frame(self.arms)
+
+    @cached_property
+    def arms(self) -> list[Arm]:
+        completed = [(slot, run) for slot, run in self._slots if run and run.status == "completed"]
+        arms = []
+        for varied in self.layout.conditions:
+            for method in self.layout.methods:
+                runs = {slot.seed: run for slot, run in completed if slot[:2] == (method, varied)}
+                arms.append(Arm(method, varied, runs))
+        return [arm for arm in arms if arm.runs]
+
+    @cached_property
+    def paired(self) -> list[Difference]:
+        return differences_from_baseline(self.arms)
+
+    def __repr__(self) -> str:
+        done = len(self._slots) - len(self.failures)
+        return f"<Sweep of {', '.join(self.layout.methods)}: {done} of {len(self._slots)} runs>"
+
+    def __str__(self) -> str:
+        return sweep_text(self)
+
+    def _repr_html_(self) -> str:
+        return sweep_html(self)
+
+
+def load(path: str | os.PathLike[str]) -> Run | Sweep:
+    """Open the folder of a run or of a sweep."""
+    path = Path(path).expanduser()
+    if (path / folder.SWEEP).is_file():
+        return Sweep(path)
+    if (path / folder.SUMMARY).is_file():
+        return Run(path)
+    raise InputError(
+        f"{path.absolute()} holds no run or sweep: it has no {folder.SUMMARY} or {folder.SWEEP}. "
+        "Name the folder that was printed at the end of the run."
+    )

@@ -1,0 +1,101 @@
+"""Jinja templates. They are Python strings because Flower's app bundle drops .html files."""
+
+_PARTS = """
+{% macro style() %}<style>
+.lipfed{font:15px/1.5 system-ui,sans-serif;color:#1a1a1a;background:#fff;max-width:1080px;
+  margin:auto;padding:8px 20px 24px;overflow-wrap:anywhere}
+.lipfed h1{font-size:26px;margin:16px 0 8px}.lipfed h2{font-size:19px;margin:28px 0 8px}
+.lipfed .answer{border-left:4px solid #0072b2;background:#f2f7fb;padding:4px 16px}
+.lipfed .warning{border-left:4px solid #d55e00;background:#fdf3ea;padding:10px 16px}
+.lipfed .note{color:#555;font-size:13px}
+.lipfed .tiles{display:flex;flex-wrap:wrap;gap:10px;margin:16px 0}
+.lipfed .tiles div{flex:1 1 130px;border:1px solid #d8dde2;padding:8px 12px;font-size:13px}
+.lipfed .tiles b{display:block;font-size:22px}
+.lipfed .scroll{overflow-x:auto}
+.lipfed table{border-collapse:collapse;font-size:14px;font-variant-numeric:tabular-nums;
+  overflow-wrap:normal;color:#1a1a1a}
+.lipfed th,.lipfed td{padding:4px 9px;text-align:right;border-bottom:1px solid #e3e6e9}
+.lipfed td{white-space:nowrap}.lipfed th:first-child{text-align:left}
+.lipfed .settings td{text-align:left;white-space:normal;overflow-wrap:anywhere}
+.lipfed .heat td,.lipfed .heat thead th{text-align:center;border:1px solid #fff;line-height:1.2}
+.lipfed .heat tbody th{position:sticky;left:0;background:#fff}
+.lipfed .heat small{display:block;font-size:11px}
+.lipfed .heat .worst{outline:3px solid #d55e00;outline-offset:-3px;font-weight:700}
+.lipfed .heat .small{background:#eee;color:#555;font-style:italic}
+.lipfed img{max-width:100%}.lipfed summary{cursor:pointer;padding:3px 0}
+</style>{% endmacro %}
+
+{% macro answer(verdict, warnings) %}
+<div class="answer">{% for line in verdict %}<p>{{ line }}</p>{% endfor %}</div>
+{% for warning in warnings %}<p class="warning"><b>Warning.</b> {{ warning }}</p>{% endfor %}
+{% endmacro %}
+
+{% macro table(t) %}
+<div class="scroll"><table>
+<thead><tr>{% for title in t.header %}<th>{{ title }}</th>{% endfor %}</tr></thead>
+<tbody>{% for row in t.rows %}<tr><th>{{ row[0] }}</th>
+{%- for cell in row[1:] %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% endfor %}</tbody></table></div><p class="note">{{ t.caption }}</p>
+{% endmacro %}
+
+{% macro heat_map(heat) %}
+<div class="scroll"><table class="heat">
+<thead><tr><th>Client \\ group</th>{% for g in heat.groups %}<th>{{ g }}</th>{% endfor %}</tr></thead>
+<tbody>{% for client, cells in heat.rows.items() %}<tr><th>{{ client }}</th>
+{%- for c in cells %}<td class="{{ c.kind }}" style="{{ c.style }}" title="{{ c.hover }}">
+{{- c.text }}<small>{{ c.interval }}</small></td>{% endfor %}</tr>
+{% endfor %}</tbody></table></div>
+<p class="note">The share of each subgroup that the model gets right (TPR, %), above its 95% interval.
+Darker is better. A fair model has columns of one shade. The worst subgroup is outlined.
+{% if heat.has_small %}Grey cells are empty, or too small to judge.{% endif %}</p>
+{% endmacro %}
+
+{% macro picture(figure) %}
+<h2>{{ figure.title }}</h2>
+<img src="data:image/png;base64,{{ figure.png }}" width="{{ figure.width }}" alt="{{ figure.title }}">
+<p class="note">{{ figure.caption }}</p>
+{% endmacro %}
+"""
+
+_PAGE = """{% import "parts" as parts %}<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><title>{{ title }}</title>
+<meta name="viewport" content="width=device-width,initial-scale=1"><link rel="icon" href="data:,">
+</head><body>
+{% include brief %}
+<div class="lipfed">
+{% for figure in figures %}{{ parts.picture(figure) }}{% endfor %}
+{% if heat_maps %}<h2>Every subgroup, with its interval</h2>{% endif %}
+{% for name, heat in heat_maps.items() %}
+<details><summary>{{ name }}</summary>{{ parts.heat_map(heat) }}</details>
+{% endfor %}
+<h2>How to read this</h2>
+<p>A <b>subgroup</b> is one group, by default one label, at one client. The <b>subgroup
+discrepancy</b> takes each group's gap in TPR between its best and its worst client, and then the
+median over groups. The <b>group discrepancy</b> takes each client's gap between its best and its
+worst group, and then the median over clients. The <b>sampling floor</b> is the subgroup discrepancy
+that a perfectly fair model would show on test sets of this size. A model that always gives the same
+answer has no subgroup discrepancy, so read it beside accuracy and the worst subgroup.</p>
+<details><summary>Settings and versions</summary><table class="settings">
+{% for name, value in settings.items() %}<tr><th>{{ name }}</th><td>{{ value }}</td></tr>
+{% endfor %}</table></details>
+</div></body></html>
+"""
+
+_RUN_BRIEF = """{% import "parts" as parts %}{{ parts.style() }}<div class="lipfed">
+<h1>{{ title }}</h1>{{ parts.answer(verdict, warnings) }}
+{% if heat %}
+<div class="tiles">{% for name, value in tiles.items() %}
+<div>{{ name }}<b>{{ value }}</b></div>{% endfor %}</div>
+<h2>Who is served how well</h2>{{ parts.heat_map(heat) }}
+<p class="note">One run cannot show whether a method helped. <code>lipfed compare</code> can.</p>
+{% endif %}</div>
+"""
+
+_SWEEP_BRIEF = """{% import "parts" as parts %}{{ parts.style() }}<div class="lipfed">
+<h1>{{ title }}</h1>{{ parts.answer(verdict, warnings) }}
+{% if summary.rows %}<h2>Results</h2>{{ parts.table(summary) }}{% endif %}
+{% if differences.rows %}<h2>Differences from FedAvg</h2>{{ parts.table(differences) }}{% endif %}
+</div>
+"""
+
+TEMPLATES = {"parts": _PARTS, "page": _PAGE, "run_brief": _RUN_BRIEF, "sweep_brief": _SWEEP_BRIEF}

@@ -1,0 +1,234 @@
+"""Every setting, declared once.
+
+The command line, TOML files, Flower's run config and the settings reference all follow from the
+`Settings` class. `python -m lipfed_flwr.reference` rewrites the last two.
+"""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic.fields import FieldInfo
+
+from lipfed_flwr import catalog
+from lipfed_flwr.errors import InputError, suggestion
+
+MAX_CLIENTS = 2000
+
+
+def spelled(name: str) -> str:
+    """Return a setting's name as flags and TOML files spell it."""
+    return name.replace("_", "-")
+
+
+def split_list(value: Any) -> list[str]:
+    """Return the items of a comma-separated string, of a Python list, or a single value."""
+    if isinstance(value, str):
+        value = value.split(",")
+    items = value if isinstance(value, Iterable) else [value]
+    return [str(item).strip() for item in items if str(item).strip()]
+
+
+def _noise_levels(value: Any) -> str:
+    try:
+        levels = [float(item) for item in split_list(value)]
+    except ValueError:
+        levels = []
+    if not levels or not all(0 <= level <= 100 for level in levels):
+        raise ValueError("it should be numbers from 0 to 100, separated by commas")
+    return ",".join(str(level) for level in levels)
+
+
+def _known_dataset(name: str) -> str:
+    if name not in catalog.DATASETS:
+        raise InputError(f"Unknown dataset '{name}'. {suggestion(name, catalog.DATASETS)}")
+    return name
+
+
+def _known_model(name: str) -> str:
+    catalog.import_string(name, catalog.MODELS, "model")
+    return name
+
+
+def _known_method(name: str) -> str:
+    parts = [part.strip() for part in name.split("+")]
+    for part in parts:
+        catalog.import_string(part, catalog.METHODS, "method")
+        if parts.count(part) > 1:
+            raise InputError(f"The method '{name}' names '{part}' twice. Name each part once.")
+    return "+".join(parts)
+
+
+def _setting(section: str, default: Any, text: str, **limits: Any) -> Any:
+    """Declare a setting. A default of `...` means that the data set or the preset supplies it."""
+    return Field(default, description=text, json_schema_extra={"section": section}, **limits)
+
+
+def section_of(field: FieldInfo) -> str:
+    """Return the heading under which a setting is listed."""
+    assert isinstance(field.json_schema_extra, dict)
+    return str(field.json_schema_extra["section"])
+
+
+def choices_of(field: FieldInfo) -> tuple[str, ...]:
+    """Return the values of a setting that takes one of a few words."""
+    return tuple(value for value in get_args(field.annotation) if isinstance(value, str))
+
+
+RUN, DATA, TRAINING, LIPFED = "Run", "Data", "Training", "LipFed"
+BASELINES, MACHINE = "Baselines", "Machine"
+
+
+class Settings(BaseModel):
+    """The settings of one run, with defaults filled in. `resolve_settings` builds them."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    dataset: Annotated[str, AfterValidator(_known_dataset)] = _setting(
+        RUN, "sample", f"The data set: {', '.join(catalog.DATASETS)}."
+    )
+    method: Annotated[str, AfterValidator(_known_method)] = _setting(
+        RUN,
+        "lipfed",
+        f"Parts joined by +: {', '.join(catalog.METHODS)}, or package.module:Name.",
+    )
+    model: Annotated[str, AfterValidator(_known_model)] = _setting(
+        RUN, ..., f"The model: {', '.join(catalog.MODELS)}, or package.module:function."
+    )
+    seed: int = _setting(
+        RUN, 0, "Decides the split, the noise, the first model and the batches.", ge=0, lt=2**63
+    )
+    out: str | None = _setting(RUN, None, "The run folder. Unset: a fresh one under ./runs.")
+    evaluate_on: Literal["test", "validation"] = _setting(
+        RUN,
+        "test",
+        "Use validation for tuning: it scores a held-out part of the training data, "
+        "and never the test data.",
+    )
+    evaluate_every: int = _setting(
+        RUN, 1, "Score the model after every Nth round. The last round is always scored.", ge=1
+    )
+    min_subgroup_size: int = _setting(
+        RUN,
+        20,
+        "A subgroup with fewer test examples is marked as too small to judge, and is left out of "
+        "the discrepancies and the worst subgroup.",
+        ge=1,
+    )
+
+    data_dir: str | None = _setting(
+        DATA, None, "Where public data sets live. Unset: $LIPFED_DATA_DIR, else your cache folder."
+    )
+    num_clients: int | None = _setting(
+        DATA,
+        None,
+        "Unset: one client per site, else 10, or under `flwr run` one per node.",
+        ge=1,
+        le=MAX_CLIENTS,
+    )
+    partition: Literal["equal", "dirichlet"] = _setting(
+        DATA, "equal", "How each label of a public image set is dealt out to the clients."
+    )
+    dirichlet_alpha: float = _setting(
+        DATA, 0.5, "Concentration of the Dirichlet split. Smaller is more uneven.", ge=1e-3, le=1e6
+    )
+    noise_std: Annotated[str, BeforeValidator(_noise_levels)] = _setting(
+        DATA, ..., "Standard deviations of pixel noise, comma-separated, cycled over the clients."
+    )
+    noise_clip: bool = _setting(DATA, False, "Clip noisy pixels to [0, 1].")
+    noise_fresh: bool = _setting(DATA, False, "Draw the training noise anew in each epoch.")
+
+    rounds: int = _setting(TRAINING, ..., "Rounds of federated training.", ge=1, le=10_000)
+    local_epochs: int = _setting(TRAINING, ..., "Passes over a client's data per round.", ge=1)
+    batch_size: int = _setting(TRAINING, ..., "Examples per training step.", ge=1)
+    learning_rate: float = _setting(TRAINING, ..., "Step size of the clients' SGD.", gt=0)
+    momentum: float = _setting(TRAINING, ..., "SGD momentum, reset each round.", ge=0, lt=1)
+    weight_decay: float = _setting(TRAINING, ..., "SGD weight decay.", ge=0)
+    max_gradient_norm: float = _setting(
+        TRAINING, 2.0, "Clip each step's gradient to this norm, for every method. 0 is off.", ge=0
+    )
+    fraction_fit: float = _setting(
+        TRAINING, 1.0, "Share of the clients that train in a round. All are scored.", gt=0, le=1
+    )
+
+    lipfed_preset: Literal["tuned", "paper"] = _setting(
+        LIPFED, "tuned", "Fills the unset barrier settings. paper is literal, and trains badly."
+    )
+    tolerance: float = _setting(LIPFED, ..., "The bound on LipFed's constraint C.", ge=0)
+    lipfed_weight: float = _setting(
+        LIPFED, 1.0, "Factor on the barrier term. 0 turns it off.", ge=0
+    )
+    lipfed_weighting: Literal["inverse-variance", "variance", "uniform"] = _setting(
+        LIPFED, "inverse-variance", "How other clients' risks are weighted into a reference."
+    )
+    lipfed_one_sided: bool = _setting(
+        LIPFED, False, "Penalise a subgroup only for being worse than its reference."
+    )
+    lipfed_risk: Literal["cross-entropy", "bounded"] = _setting(
+        LIPFED, ..., "The risk that C compares: -ln p, or 1 - p, of the true label."
+    )
+    lipfed_reduction: Literal["mean", "sum"] = _setting(
+        LIPFED, ..., "Whether C is the mean or the sum of the groups' gaps."
+    )
+    lipfed_max_slope: float = _setting(
+        LIPFED, ..., "Cap on the barrier's slope. 0 is no cap.", ge=0
+    )
+    lipfed_warmup_rounds: int = _setting(
+        LIPFED, ..., "Rounds trained before the barrier starts.", ge=0
+    )
+    lipfed_t: float = _setting(LIPFED, 5.0, "The barrier's t in round 1.", ge=1e-3, le=1e6)
+    lipfed_t_growth: float = _setting(LIPFED, 1.1, "Factor on t per round.", ge=1, le=10)
+
+    afl_step: float = _setting(BASELINES, 0.01, "AFL: step size of the client weights.", ge=0)
+    term_tilt: float = _setting(BASELINES, 1.0, "TERM: above 0 favours clients with a high loss.")
+    gifair_fraction: float = _setting(
+        BASELINES, 0.5, "GIFAIR-FL: lambda, as a fraction of its upper limit.", ge=0, lt=1
+    )
+    fedntd_beta: float = _setting(BASELINES, 1.0, "FedNTD: weight of the distillation.", ge=0)
+    fedntd_tau: float = _setting(BASELINES, 1.0, "FedNTD: temperature.", gt=0)
+    fedprox_mu: float = _setting(BASELINES, 0.01, "FedProx: pull towards the global model.", ge=0)
+    qfedavg_q: float = _setting(BASELINES, 1.0, "q-FedAvg: the power on the losses.", ge=0)
+    qfedavg_lipschitz: float = _setting(
+        BASELINES,
+        0.1,
+        "q-FedAvg: L, where larger means shorter steps. 0 takes the published 1 / learning-rate, "
+        "which hardly moves when clients train with momentum.",
+        ge=0,
+    )
+    fedfv_alpha: float = _setting(
+        BASELINES, 0.1, "FedFV: share of clients whose updates are kept whole.", ge=0, le=1
+    )
+    fedfv_tau: int = _setting(
+        BASELINES, 1, "FedFV: for how many rounds an absent client is still spared.", ge=0
+    )
+    fedminmax_step: float = _setting(
+        BASELINES, 0.05, "FedMinMax: step size of the group weights.", ge=0
+    )
+
+    device: Literal["auto", "cpu", "cuda"] = _setting(
+        MACHINE, "auto", "auto takes CUDA when it is there. CUDA_VISIBLE_DEVICES picks the GPUs."
+    )
+    threads: int = _setting(
+        MACHINE, 1, "PyTorch threads per client. It can change a result's last bits.", ge=1, le=256
+    )
+    parallel_clients: int | None = _setting(
+        MACHINE,
+        None,
+        "Clients that `lipfed` trains at once. Unset: as many as the cores allow. "
+        "It never changes a result.",
+        ge=1,
+    )
+
+    @property
+    def noise_levels(self) -> list[float]:
+        return [float(level) for level in split_list(self.noise_std)]
+
+    def as_table(self) -> dict[str, Any]:
+        """Return the settings as TOML spells them, where unset is "auto"."""
+        return {spelled(name): "auto" if value is None else value for name, value in self}
+
+
+def names_in(section: str) -> set[str]:
+    return {name for name, field in Settings.model_fields.items() if section_of(field) == section}

@@ -1,0 +1,1 @@
+"""Flower Strategy classes: the base of every server rule, and LipFed's exchange around one."""

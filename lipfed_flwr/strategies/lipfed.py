@@ -1,0 +1,106 @@
+"""LipFed's exchange: subgroup risks and variances in, references out."""
+
+import json
+import math
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+from flwr.common import FitIns, FitRes, Parameters, Scalar
+from flwr.server.client_manager import ClientManager
+from flwr.server.client_proxy import ClientProxy
+from flwr.server.strategy import Strategy
+from numpy.typing import NDArray
+
+from lipfed_flwr.errors import InputError, RunError
+from lipfed_flwr.fairness.barrier import BarrierShape
+from lipfed_flwr.fairness.references import reference_risks
+from lipfed_flwr.resolve import by_setting_name, resolve_settings
+from lipfed_flwr.settings import LIPFED, names_in, spelled
+from lipfed_flwr.strategies.wire import pack, unpack
+from lipfed_flwr.strategies.wrapper import StrategyWrapper
+
+PREFIX = "lipfed."
+# From the server.
+SHAPE, REFERENCES = PREFIX + "shape", PREFIX + "references"
+# From a client: per group, and then two counts of steps.
+COUNTS, RISK_SUMS, VARIANCES = PREFIX + "counts", PREFIX + "risk-sums", PREFIX + "variances"
+STEPS_HELD, STEPS = PREFIX + "steps-held", PREFIX + "steps"
+
+_MAX_T = 1e12  # t grows without bound, and would overflow float32 in a long run
+
+
+class LipFed(StrategyWrapper):
+    """Adds LipFed to any Flower Strategy, which goes on aggregating as before.
+
+    Clients send their statistics with the training reply, so it takes no extra exchange, and the
+    references are one round old. The keyword arguments are the LipFed settings, such as
+    `tolerance` or `lipfed_weighting`.
+    """
+
+    def __init__(self, strategy: Strategy, /, **settings: Any) -> None:
+        super().__init__(strategy)
+        if not isinstance(strategy, Strategy):
+            raise InputError("LipFed wraps an instance of a flwr.server.strategy.Strategy.")
+        for name in by_setting_name(settings).keys() - names_in(LIPFED):
+            raise InputError(f"'{spelled(name)}' is not one of LipFed's settings. Leave it out.")
+        self._settings = resolve_settings(settings)
+        self.state: dict[str, NDArray[np.float64]] = {}
+        """Each client's latest risks (row 0) and variances (row 1), by its id."""
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        requests = super().configure_fit(server_round, parameters, client_manager)
+        shape = json.dumps(asdict(self._shape(server_round)))
+        is_on = self._settings.lipfed_weight and server_round > self._settings.lipfed_warmup_rounds
+        references = self._references([proxy.cid for proxy, _ in requests]) if is_on else {}
+        added = []
+        for proxy, request in requests:
+            own = {REFERENCES: references[proxy.cid]} if references else {}
+            config = request.config | pack({SHAPE: shape, **own})
+            added.append((proxy, replace(request, config=config)))
+        return added
+
+    def aggregate_fit(
+        self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: list[Any]
+    ) -> tuple[Parameters | None, dict[str, Scalar]]:
+        plain, steps_held, steps = [], 0, 0
+        for proxy, result in results:
+            ours = {key: value for key, value in result.metrics.items() if key.startswith(PREFIX)}
+            report = unpack(ours)
+            if COUNTS not in report:
+                raise RunError(
+                    f"Client {proxy.cid} sent no subgroup statistics. "
+                    "Its fit() must return the barrier's metrics() among its own."
+                )
+            counts = np.where(report[COUNTS] > 0, report[COUNTS], np.nan)
+            self.state[proxy.cid] = np.stack([report[RISK_SUMS] / counts, report[VARIANCES]])
+            steps_held, steps = steps_held + report[STEPS_HELD], steps + report[STEPS]
+            others = {key: value for key, value in result.metrics.items() if key not in ours}
+            plain.append((proxy, replace(result, metrics=others)))
+
+        parameters, logged = super().aggregate_fit(server_round, plain, failures)
+        return parameters, logged | ({"constraint_held": steps_held / steps} if steps else {})
+
+    def _shape(self, server_round: int) -> BarrierShape:
+        settings = self._settings
+        growth = min((server_round - 1) * math.log(settings.lipfed_t_growth), math.log(_MAX_T))
+        return BarrierShape(
+            t=settings.lipfed_t * math.exp(growth),
+            tolerance=settings.tolerance,
+            weight=settings.lipfed_weight,
+            max_slope=settings.lipfed_max_slope or math.inf,
+            risk=settings.lipfed_risk,
+            reduction=settings.lipfed_reduction,
+            one_sided=settings.lipfed_one_sided,
+        )
+
+    def _references(self, asked: list[str]) -> dict[str, NDArray[np.float64]]:
+        if not self.state:
+            return {}
+        clients = sorted({*self.state, *asked}, key=lambda cid: (len(cid), cid))
+        unknown = np.full_like(next(iter(self.state.values())), np.nan)
+        risks, variances = np.stack([self.state.get(cid, unknown) for cid in clients], axis=1)
+        references = reference_risks(risks, variances, self._settings.lipfed_weighting)
+        return dict(zip(clients, references, strict=True))

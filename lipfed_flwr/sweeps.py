@@ -1,0 +1,208 @@
+"""`lipfed_flwr.compare`: methods by seeds, optionally by one varied setting."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock, Timeout
+
+from lipfed_flwr.console import Console
+from lipfed_flwr.errors import InputError, listing
+from lipfed_flwr.federation.launcher import launch
+from lipfed_flwr.files import write_atomically
+from lipfed_flwr.resolve import by_setting_name, fresh_folder, given_settings, resolve_settings
+from lipfed_flwr.results import folder
+from lipfed_flwr.results.layout import COMPARISON, FIGURES, TABLES, Slot, SweepLayout
+from lipfed_flwr.settings import Settings, spelled, split_list
+
+if TYPE_CHECKING:
+    from lipfed_flwr.results.sweep import Sweep
+
+MAX_RUNS = 2000
+DEFAULT_METHODS, DEFAULT_SEEDS = "fedavg,lipfed", "0,1,2"
+_PER_RUN = ("method", "seed", "out")
+_WITHOUT_EFFECT = ("parallel-clients", "data-dir")
+
+
+def compare(
+    file: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    methods: str | Iterable[str] = DEFAULT_METHODS,
+    seeds: str | Iterable[int] = DEFAULT_SEEDS,
+    vary: str | Mapping[str, Iterable[Any]] | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> "Sweep":
+    """Run every method with every seed, write tables, figures and a report, and return them.
+
+    `vary={"tolerance": [0.01, 0.1]}` repeats all that for each value of one setting. Other
+    arguments are as for `run`. A failed run does not stop the rest: see `Sweep.failures`. Called
+    again with the same `out`, it runs only what has not completed.
+    """
+    console = Console.for_user(quiet)
+    varied_name, values = _varied(vary)
+    for name in by_setting_name(settings).keys() & {"method", "seed", varied_name}:
+        instead = "vary" if name == varied_name else f"{name}s"
+        raise InputError(f"In a comparison, give {spelled(name)} through {instead} alone.")
+    given = given_settings(file, settings)
+    layout = _layout(given, methods, seeds, varied_name, values)
+    first = resolve_settings(given | layout.conditions[0])
+    path = Path(first.out or fresh_folder(f"compare-{first.dataset}"))
+
+    with ExitStack() as stack:
+        is_claimed = (path / folder.SWEEP).is_file()
+        if is_claimed:
+            stack.enter_context(_locked(path))
+            _check_continues(path, layout)
+        else:
+            folder.check_free(path, (*folder.RUN_FILES, COMPARISON, TABLES, FIGURES))
+        pending = _pending(path, layout)
+
+        def claim() -> None:
+            if not is_claimed:
+                path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(_locked(path))
+                folder.check_free(path)
+            write_atomically(path / folder.SWEEP, layout.model_dump_json(indent=1) + "\n")
+            for slot in pending:
+                _clear(path / slot.folder)
+
+        console.say(f"Sweep folder: {path}")
+        if finished := len(list(layout.slots())) - len(pending):
+            console.say(f"{finished} runs have completed already, and {len(pending)} are left.")
+        runs = [resolve_settings(given | _own_settings(slot, path)) for slot in pending]
+        launch(runs, console, on_checked=claim)
+
+        from lipfed_flwr.results.report import write_report  # slow to import
+        from lipfed_flwr.results.sweep import Sweep
+
+        sweep = Sweep(path)
+        write_report(sweep)
+    console.say(f"\n{sweep}")
+    return sweep
+
+
+def _own_settings(slot: Slot, path: Path) -> dict[str, Any]:
+    return slot.varied | {"method": slot.method, "seed": slot.seed, "out": path / slot.folder}
+
+
+def _varied(vary: str | Mapping[str, Iterable[Any]] | None) -> tuple[str | None, list[str]]:
+    if not vary:
+        return None, [""]
+    if isinstance(vary, str):
+        name, _, text = vary.partition("=")
+        # Semicolons part values that are lists themselves: noise-std=0,1;0,2
+        vary = {name.strip(): text.split(";" if ";" in text else ",")}
+    if len(vary) > 1:
+        raise InputError(
+            f"Only one setting can be varied, not {listing(vary)}. Run several sweeps."
+        )
+    [(name, raw)] = by_setting_name(vary).items()
+    if name in _PER_RUN or spelled(name) == "parallel-clients":
+        raise InputError(
+            f"{spelled(name)} cannot be varied. Use methods and seeds, or vary another."
+        )
+    items = split_list(raw) if isinstance(raw, str) or not isinstance(raw, Iterable) else raw
+    values = [text for item in items if (text := ",".join(split_list(item)))]
+    if not values:
+        raise InputError("vary needs a setting and its values, as in tolerance=0.01,0.1.")
+    return name, values
+
+
+def _layout(
+    given: dict[str, Any], methods: Any, seeds: Any, varied_name: str | None, values: list[str]
+) -> SweepLayout:
+    def resolved(**changes: Any) -> Settings:
+        first_value = {varied_name: values[0]} if varied_name else {}
+        return resolve_settings(given | first_value | changes)
+
+    methods, seeds = split_list(methods), split_list(seeds)
+    if (total := len(methods) * len(seeds) * len(values)) > MAX_RUNS:
+        raise InputError(f"That makes {total} runs, and a sweep has at most {MAX_RUNS}. Split it.")
+    methods = [resolved(method=method).method for method in methods]
+    seeds = [resolved(seed=seed).seed for seed in seeds]
+    tables = [resolved(**({varied_name: v} if varied_name else {})).as_table() for v in values]
+    same_methods = [sorted(method.split("+")) for method in methods]
+    for what, items in (("methods", same_methods), ("seeds", seeds), ("vary", tables)):
+        if not items:
+            raise InputError(f"{what} is empty. Name at least one.")
+        if any(item in items[:index] for index, item in enumerate(items)):
+            raise InputError(f"{what} names the same thing twice. Name each once.")
+    return SweepLayout(
+        methods=methods,
+        seeds=seeds,
+        varied_setting=spelled(varied_name) if varied_name else None,
+        settings={
+            value: {name: table[name] for name in table if name not in _PER_RUN}
+            for value, table in zip(values, tables, strict=True)
+        },
+    )
+
+
+def _check_continues(path: Path, new: SweepLayout) -> None:
+    """A sweep may gain methods, seeds and varied values. Any other change is refused."""
+    with folder.reading(path / folder.SWEEP) as file:
+        old = SweepLayout(**folder.read_versioned(file))
+    changes = [
+        f"{what} no longer has {listing(lost)}"
+        for what, before, now in (
+            ("methods", old.methods, new.methods),
+            ("seeds", old.seeds, new.seeds),
+            ("vary", old.conditions, new.conditions),
+        )
+        if (lost := [item or "the plain runs" for item in before if item not in now])
+    ]
+    for value in old.settings.keys() & new.settings.keys():
+        # Resolving again fills in the settings that a later release has added.
+        before = resolve_settings(old.settings[value]).as_table()
+        changes += [
+            f"{name} was {before[name]} and is now {now}"
+            for name, now in new.settings[value].items()
+            if now != before[name] and name not in _WITHOUT_EFFECT
+        ]
+    if changes:
+        raise InputError(
+            f"{path} holds a sweep with other settings: {'; '.join(dict.fromkeys(changes))}. "
+            "Repeat the earlier command, to which you may add methods, seeds or varied values, "
+            "or choose another out."
+        )
+
+
+def _pending(path: Path, layout: SweepLayout) -> list[Slot]:
+    """Return the runs still to do. A folder that the sweep did not make itself must be free."""
+    ours: list[Slot] = []
+    if (path / folder.SWEEP).is_file():
+        ours = list(SweepLayout(**folder.read_versioned(path / folder.SWEEP)).slots())
+    known = {slot.folder for slot in ours}
+    for slot in layout.slots():
+        if slot.folder not in known:
+            folder.check_free(path / slot.folder)
+    return [slot for slot in layout.slots() if folder.status_of(path / slot.folder) != "completed"]
+
+
+def _clear(path: Path) -> None:
+    """Remove what an unfinished run wrote, and nothing else."""
+    shutil.rmtree(path / folder.CLIENT_STATE, ignore_errors=True)
+    for name in folder.RUN_FILES:
+        (path / name).unlink(missing_ok=True)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    lock = FileLock(path / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"A sweep is running in {path}. Wait for it, or choose another out."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {path}: {error.strerror}. Choose another out.") from None
+    try:
+        yield
+    finally:
+        lock.release()

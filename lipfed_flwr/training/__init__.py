@@ -1,0 +1,1 @@
+"""Models, devices, the one local training loop and evaluation. No Flower, no Ray."""

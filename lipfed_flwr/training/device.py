@@ -1,0 +1,46 @@
+"""Which device a client trains on."""
+
+from pathlib import Path
+
+import torch
+
+from lipfed_flwr.errors import InputError
+
+
+def choose_device(setting: str) -> torch.device:
+    if setting == "cpu":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if setting == "cuda":
+        raise InputError(
+            f"device is cuda, but {why_no_cuda()}. Set device to auto or cpu to train without it."
+        )
+    return torch.device("cpu")
+
+
+def describe_device(device: torch.device) -> str:
+    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
+
+
+def gpu_is_present() -> bool:
+    """Tell whether the machine has an NVIDIA GPU, even if this process cannot use it."""
+    return torch.cuda.is_available() or any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def why_no_cuda() -> str:
+    if not gpu_is_present():
+        return "this machine has no CUDA GPU"
+    if torch.version.cuda is None:
+        return "this PyTorch was built without CUDA"
+    return (
+        "PyTorch cannot see the GPU: check the driver and CUDA_VISIBLE_DEVICES, and under "
+        "`flwr run` pass --federation-config 'client-resources-num-gpus=0.1'"
+    )
+
+
+def make_repeatable(threads: int) -> None:
+    """Fix what would otherwise differ between launchers and change a result's bits."""
+    torch.set_num_threads(threads)
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.benchmark = False

@@ -1,0 +1,93 @@
+"""Where a method can step into a client's training."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from lipfed_flwr.data.examples import Batch, Examples
+from lipfed_flwr.fairness.statistics import GroupLosses
+from lipfed_flwr.randomness import stream
+from lipfed_flwr.settings import Settings
+from lipfed_flwr.task import Task
+from lipfed_flwr.training.evaluation import group_losses, measured_rows
+from lipfed_flwr.training.weights import trainable_parameters
+
+Payload = dict[str, Any]
+"""Numbers, text and NumPy arrays, by name."""
+
+
+@dataclass
+class Turn:
+    """One client's part in one round."""
+
+    settings: Settings
+    task: Task
+    client: int
+    round: int
+    model: nn.Module
+    examples: Examples
+    received: Payload = field(default_factory=dict)
+    """What the server sent beside the model."""
+    state: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """Arrays that stay with this client until its next turn. Change them in place."""
+    steps: int = 0
+    """Optimiser steps taken so far in this turn."""
+    _losses: GroupLosses | None = field(init=False, default=None, repr=False)
+
+    @cached_property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """The model's trainable parameters."""
+        return trainable_parameters(self.model)
+
+    @cached_property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def received_model_losses(self) -> GroupLosses:
+        """Measure the global model on a fixed sample of the training data, before training."""
+        if self._losses is None:
+            if self.steps:
+                raise RuntimeError("The received model must be measured before training starts.")
+            generator = stream(self.settings.seed, "measured", self.client)
+            rows = measured_rows(self.examples.groups, generator)
+            self._losses = group_losses(self.model, self.examples, rows, len(self.task.groups))
+        return self._losses
+
+    def random(self, purpose: str) -> np.random.Generator:
+        """Return a generator that depends on the seed, client, round and purpose alone."""
+        return stream(self.settings.seed, purpose, self.client, self.round)
+
+
+class Step(NamedTuple):
+    """One forward pass. `losses` holds each example's cross-entropy."""
+
+    batch: Batch
+    logits: Tensor
+    losses: Tensor
+
+
+class TrainingHooks:
+    """The client's side of a method. It is built anew for each turn, before training starts."""
+
+    def __init__(self, turn: Turn) -> None:
+        self.turn = turn
+
+    def transform_batch(self, batch: Batch) -> Batch:
+        """Return the batch to train on."""
+        return batch
+
+    def loss_term(self, step: Step) -> Tensor | None:
+        """Return a scalar to add to the mean cross-entropy, or None."""
+        return None
+
+    def correct_gradients(self) -> None:
+        """Change the parameters' `.grad` in place, after clipping and before the step."""
+
+    def reply(self) -> Payload:
+        """Return what the server should get beside the trained model. Called after training."""
+        return {}

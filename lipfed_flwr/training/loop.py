@@ -1,0 +1,80 @@
+"""The one local training loop. It never asks which method it runs."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils import clip_grad_norm_
+from torch.optim.sgd import sgd
+
+from lipfed_flwr.data.examples import Batch
+from lipfed_flwr.randomness import derive_seed
+from lipfed_flwr.training.hooks import Step, TrainingHooks, Turn
+
+
+def train(turn: Turn, hooks: Sequence[TrainingHooks]) -> Tensor:
+    """Run SGD on mean cross-entropy plus the hooks' terms, and return the summed loss.
+
+    The sum stays on the device. It is finite only if every step's loss was.
+    """
+    settings, model = turn.settings, turn.model
+    parameters = list(turn.parameters.values())
+    for parameter in parameters:  # so that hooks find a gradient even on an unused parameter
+        parameter.grad = torch.zeros_like(parameter)
+    momenta: list[Tensor | None] = [None] * len(parameters)
+    total = torch.zeros((), device=turn.device)
+    # Dropout, and whatever else a model or a hook draws from PyTorch's global generator.
+    torch.manual_seed(derive_seed(settings.seed, "torch", turn.client, turn.round))
+    model.train()
+
+    for batch in _batches(turn):
+        for hook in hooks:
+            batch = hook.transform_batch(batch)
+        logits = model(batch.features)
+        step = Step(batch, logits, cross_entropy(logits, batch.labels, reduction="none"))
+        loss = step.losses.mean()
+        for hook in hooks:
+            if (term := hook.loss_term(step)) is not None:
+                loss = loss + term
+
+        model.zero_grad(set_to_none=False)
+        loss.backward()
+        if settings.max_gradient_norm:
+            clip_grad_norm_(parameters, settings.max_gradient_norm, foreach=True)
+        for hook in hooks:
+            hook.correct_gradients()
+        _sgd_step(turn, momenta)
+        total += loss.detach()
+        turn.steps += 1
+    return total
+
+
+def _batches(turn: Turn) -> Iterator[Batch]:
+    settings, size = turn.settings, len(turn.examples)
+    generator = turn.random("shuffle")
+    # A last batch of one example joins the one before it: BatchNorm cannot train on one.
+    starts = range(settings.batch_size, size - (settings.batch_size > 1), settings.batch_size)
+    for local_epoch in range(settings.local_epochs):
+        epoch = (turn.round - 1) * settings.local_epochs + local_epoch
+        for rows in np.split(generator.permutation(size), starts):
+            yield turn.examples.batch(rows, epoch).to(turn.device)
+
+
+@torch.no_grad()
+def _sgd_step(turn: Turn, momenta: list[Tensor | None]) -> None:
+    # The class torch.optim.SGD does the same, but first imports the compiler, for seconds.
+    parameters: list[Tensor] = list(turn.parameters.values())
+    sgd(
+        parameters,
+        [parameter.grad for parameter in parameters],  # type: ignore[misc]
+        momenta,
+        foreach=True,
+        lr=turn.settings.learning_rate,
+        momentum=turn.settings.momentum,
+        weight_decay=turn.settings.weight_decay,
+        dampening=0,
+        nesterov=False,
+        maximize=False,
+    )

@@ -1,0 +1,93 @@
+"""The built-in models. Each is a function of (input_shape, num_classes) that returns logits."""
+
+import math
+
+import torch
+from torch import nn
+
+from lipfed_flwr import catalog
+from lipfed_flwr.errors import InputError
+from lipfed_flwr.randomness import derive_seed
+from lipfed_flwr.settings import Settings
+from lipfed_flwr.task import Task
+
+Shape = tuple[int, ...]
+
+
+def build_model(settings: Settings, task: Task) -> nn.Module:
+    """Return the initial model. It depends on the seed, and on no other random state."""
+    factory = catalog.import_object(catalog.import_string(settings.model, catalog.MODELS, "model"))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(settings.seed, "model"))
+        model: nn.Module = factory(task.input_shape, len(task.labels))
+    return model
+
+
+def lenet(input_shape: Shape, num_classes: int) -> nn.Module:
+    """LeNet-5 (6, 16, 120, 84) with ReLU and max pooling."""
+    channels, height, width = _image_shape(input_shape, "lenet")
+    padding = max(0, math.ceil((16 - min(height, width)) / 2))
+    sides = [((side + 2 * padding - 4) // 2 - 4) // 2 for side in (height, width)]
+    # Pooling before ReLU gives the same values from a quarter of the work.
+    return _channels_last(
+        nn.Conv2d(channels, 6, 5, padding=padding), nn.MaxPool2d(2), nn.ReLU(),
+        nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(16 * math.prod(sides), 120), nn.ReLU(),
+        nn.Linear(120, 84), nn.ReLU(),
+        nn.Linear(84, num_classes),
+    )  # fmt: skip
+
+
+def vgg(input_shape: Shape, num_classes: int) -> nn.Module:
+    """A small VGG: 3x3 convolutions of 16, 32 and 64 channels with BatchNorm, then 128 units."""
+    channels, height, width = _image_shape(input_shape, "vgg")
+    layers: list[nn.Module] = []
+    for inputs, outputs in ((channels, 16), (16, 32), (32, 64)):
+        convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+        layers += [convolution, nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(outputs), nn.ReLU()]
+    features = 64 * math.ceil(height / 8) * math.ceil(width / 8)
+    return _channels_last(
+        *layers, nn.Flatten(), nn.Linear(features, 128), nn.ReLU(), nn.Linear(128, num_classes)
+    )
+
+
+def resnet18(input_shape: Shape, num_classes: int) -> nn.Module:
+    """torchvision's ResNet-18, untrained, for any number of channels."""
+    from torchvision import models  # slow to import, and no other model needs it
+
+    channels, _, _ = _image_shape(input_shape, "resnet18")
+    model: nn.Module = models.resnet18(num_classes=num_classes)
+    first = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
+    nn.init.kaiming_normal_(first.weight, mode="fan_out", nonlinearity="relu")
+    model.conv1 = first
+    return model
+
+
+def logistic(input_shape: Shape, num_classes: int) -> nn.Module:
+    """Multinomial logistic regression. It is convex, so it starts at zero."""
+    linear = nn.Linear(math.prod(input_shape), num_classes)
+    nn.init.zeros_(linear.weight)
+    nn.init.zeros_(linear.bias)
+    return nn.Sequential(nn.Flatten(), linear)
+
+
+def mlp(input_shape: Shape, num_classes: int) -> nn.Module:
+    """Two hidden layers of 128 and 64 units."""
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(math.prod(input_shape), 128), nn.ReLU(),
+        nn.Linear(128, 64), nn.ReLU(),
+        nn.Linear(64, num_classes),
+    )  # fmt: skip
+
+
+def _image_shape(input_shape: Shape, model: str) -> Shape:
+    if len(input_shape) != 3:
+        raise InputError(f"The model '{model}' needs images. For a table take logistic or mlp.")
+    return input_shape
+
+
+def _channels_last(*layers: nn.Module) -> nn.Module:
+    model: nn.Module = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model

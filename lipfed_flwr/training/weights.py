@@ -1,0 +1,35 @@
+"""A model's state as NumPy arrays, which is how it travels and is stored."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+Weights = dict[str, NDArray[Any]]
+
+
+def get_weights(model: nn.Module) -> Weights:
+    """Return a copy of the parameters and buffers, in the order of the state dict."""
+    return {name: value.cpu().numpy().copy(order="C") for name, value in model.state_dict().items()}
+
+
+def set_weights(model: nn.Module, arrays: Iterable[NDArray[Any]]) -> None:
+    names = model.state_dict()
+    model.load_state_dict({name: torch.tensor(a) for name, a in zip(names, arrays, strict=True)})
+
+
+def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: value for name, value in model.named_parameters() if value.requires_grad}
+
+
+def trainable_names(model: nn.Module) -> list[str]:
+    """Return the state dict's keys that training changes, tied weights under each name."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    return [name for name, value in parameters if value.requires_grad]
+
+
+def all_finite(arrays: Iterable[NDArray[Any]]) -> bool:
+    return all(np.isfinite(array).all() for array in arrays)
