@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from lipfed_flwr.results.run import Run
     from lipfed_flwr.results.sweep import Sweep, load
     from lipfed_flwr.settings import Settings
-    from lipfed_flwr.simulation import run
+    from lipfed_flwr.simulation import dry_run, run
     from lipfed_flwr.strategies.fedavg import FedAvg, Setup, Update
     from lipfed_flwr.strategies.lipfed import LipFed
     from lipfed_flwr.strategies.lipfed_client import LipFedBarrier
@@ -45,6 +45,7 @@ __all__ = [
     "Weights",
     "__version__",
     "compare",
+    "dry_run",
     "load",
     "run",
 ]
@@ -66,6 +67,7 @@ _HOMES = {
     "Update": "strategies.fedavg",
     "Weights": "training.weights",
     "compare": "sweeps",
+    "dry_run": "simulation",
     "load": "results.sweep",
     "run": "simulation",
 }

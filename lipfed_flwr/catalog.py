@@ -4,8 +4,10 @@ Code is named by import strings, so settings can be checked without importing Py
 """
 
 import importlib
+import os
 import re
-from dataclasses import dataclass, field
+import sys
+from dataclasses import dataclass
 from typing import Any
 
 from lipfed_flwr.errors import InputError, suggestion
@@ -13,30 +15,73 @@ from lipfed_flwr.errors import InputError, suggestion
 
 @dataclass(frozen=True)
 class Dataset:
-    """How to open a data set, and the values that unset settings take with it."""
+    """How to open a data set, and which settings go with it."""
 
     opener: str
-    defaults: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any]
+    takes: set[str]
+    """The data settings that have an effect. Any other is refused."""
+    needs: tuple[str, ...] = ()
 
 
-# The paper's Tables 2 and 3.
-_PAPER_IMAGES = {"num_clients": 10, "local_epochs": 5, "learning_rate": 0.01, "momentum": 0.9}
-_PAPER_DIGITS = _PAPER_IMAGES | {"rounds": 65, "batch_size": 256, "noise_std": "0.4,0.5,0.7,1,1.5"}
+def _training(model: str, rounds: int, batch_size: int, **others: Any) -> dict[str, Any]:
+    """For the paper's data sets, the values are those of its Tables 2 and 3."""
+    usual = {"local_epochs": 5, "learning_rate": 0.01, "momentum": 0.9, "weight_decay": 5e-4}
+    return usual | {"model": model, "rounds": rounds, "batch_size": batch_size} | others
+
+
+_NOISE = {"noise_std", "noise_clip", "noise_fresh"}
+_DEALT = _NOISE | {"partition", "dirichlet_alpha"}
+_TABLE = {"data", "label", "label_threshold", "client_column", "columns", "drop_columns", "sheet"}
+_TABLE |= {"categorical", "missing_values", "decimal", "date_order", "group_by", "schema_file"}
+_DIGITS: dict[str, Any] = {"num_clients": 10, "noise_std": "0.4,0.5,0.7,1,1.5"}
+_FACES: dict[str, Any] = {"num_clients": 10, "image_size": 48}
+_ACS = _training("logistic", 10, 128, learning_rate=0.001, momentum=0, weight_decay=0)
+_ACS |= {"states": "DE,HI,ID,ME,MT,NE,NH,NM,RI,WV"}
 
 DATASETS = {
     "sample": Dataset(
         "lipfed_flwr.data.sample:open_sample",
-        _PAPER_DIGITS
-        | {"model": "lenet", "weight_decay": 1e-4}
-        | {"rounds": 12, "local_epochs": 2, "batch_size": 64, "learning_rate": 0.05},
+        _training(
+            "lenet", 12, 64, local_epochs=2, learning_rate=0.05, weight_decay=1e-4, **_DIGITS
+        ),
+        _DEALT,
     ),
     "mnist": Dataset(
         "lipfed_flwr.data.mnist:open_mnist",
-        _PAPER_DIGITS | {"model": "lenet", "weight_decay": 1e-4},
+        _training("lenet", 65, 256, weight_decay=1e-4, **_DIGITS),
+        _DEALT,
     ),
     "fashion-mnist": Dataset(
-        "lipfed_flwr.data.mnist:open_fashion_mnist",
-        _PAPER_DIGITS | {"model": "vgg", "weight_decay": 5e-4},
+        "lipfed_flwr.data.mnist:open_fashion_mnist", _training("vgg", 65, 256, **_DIGITS), _DEALT
+    ),
+    "fer2013": Dataset(
+        "lipfed_flwr.data.fer2013:open_fer2013",
+        _training("resnet18", 30, 128, noise_std="0,0.09,0.18,0.27,0.36", **_FACES),
+        _DEALT | {"data", "image_size"},
+    ),
+    "utkface": Dataset(
+        "lipfed_flwr.data.utkface:open_utkface",
+        _training("resnet18", 75, 64, noise_std="0,0.1,0.3,0.5,0.7", **_FACES),
+        _DEALT | {"data", "image_size", "group_by"},
+    ),
+    "acs-income": Dataset(
+        "lipfed_flwr.data.acs:open_income", _ACS, {"states", "group_by", "schema_file"}
+    ),
+    "acs-employment": Dataset(
+        "lipfed_flwr.data.acs:open_employment", _ACS, {"states", "group_by", "schema_file"}
+    ),
+    "table": Dataset(
+        "lipfed_flwr.data.tables.user_table:open_table",
+        _training("logistic", 15, 128, local_epochs=1, learning_rate=0.1, weight_decay=1e-4),
+        _TABLE,
+        needs=("data", "label"),
+    ),
+    "images": Dataset(
+        "lipfed_flwr.data.user_images:UserImages",
+        _training("vgg", 20, 32, local_epochs=2, image_size=48),
+        _NOISE | {"data", "image_size"},
+        needs=("data",),
     ),
 }
 
@@ -56,6 +101,7 @@ METHODS = {
     "fedprox": "baselines.fedprox:FedProx",
     "qfedavg": "baselines.qfedavg:QFedAvg",
     "fedfv": "baselines.fedfv:FedFV",
+    "fairfed": "baselines.fairfed:FairFed",
     "fedminmax": "baselines.fedminmax:FedMinMax",
 }
 
@@ -94,6 +140,8 @@ def import_string(name: str, built_in: dict[str, str], what: str) -> str:
 def import_object(reference: str) -> Any:
     """Import what `package.module:Name` names."""
     module_name, _, attribute = reference.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # last, so that a file there cannot hide a library
     try:
         module = importlib.import_module(module_name)
     except Exception as error:  # a user's module can raise anything while it loads

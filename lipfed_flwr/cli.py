@@ -12,7 +12,7 @@ from lipfed_flwr.errors import InputError, RunError, suggestion
 from lipfed_flwr.reference import default_text
 from lipfed_flwr.resolve import by_setting_name
 from lipfed_flwr.settings import Settings, choices_of, section_of, spelled
-from lipfed_flwr.simulation import run
+from lipfed_flwr.simulation import dry_run, run
 from lipfed_flwr.sweeps import DEFAULT_METHODS, DEFAULT_SEEDS, compare
 from lipfed_flwr.version import __version__
 
@@ -63,8 +63,12 @@ def _dispatch(argv: list[str]) -> int:
     return code
 
 
-def _run(file: str | None = None, **options: Any) -> int:
-    run(file, **options)
+def _run(file: str | None = None, is_dry: bool = False, **options: Any) -> int:
+    if is_dry or "save_schema" in options:
+        options.pop("quiet", None)
+        dry_run(file, **options)
+    else:
+        run(file, **options)
     return 0
 
 
@@ -93,6 +97,20 @@ def _report(folder: str) -> int:
     return 0
 
 
+def _predict(folder: str, source: str, **options: Any) -> int:
+    from lipfed_flwr.results.sweep import Sweep, load
+    from lipfed_flwr.results.text import csv_text
+
+    result = load(folder)
+    if isinstance(result, Sweep):
+        example = result.path / next(result.layout.slots()).folder
+        raise InputError(f"{result.path} is a sweep. Name one of its runs, such as {example}.")
+    table = result.predict(source, **options).round(6)
+    rows: Any = (dict(zip(table, row, strict=True)) for row in table.itertuples(index=False))
+    print_line(csv_text(rows, list(table.columns)).removesuffix("\n"))
+    return 0
+
+
 def _build_parser() -> tuple[_Parser, list[str]]:
     parser = _Parser(
         prog="lipfed",
@@ -109,7 +127,17 @@ def _build_parser() -> tuple[_Parser, list[str]]:
         return subparser
 
     usage = "[FILE.toml] [--SETTING VALUE]..."
-    _add_settings(command("run", _run, "Train one model on Flower's Ray engine.", usage))
+    single = command("run", _run, "Train one model on Flower's Ray engine.", usage)
+    single.add_argument(
+        "--dry-run",
+        dest="is_dry",
+        action="store_true",
+        help="Print what was understood of the data, and train nothing.",
+    )
+    single.add_argument(
+        "--save-schema", metavar="FILE", help="A dry run that saves a table's preprocessing."
+    )
+    _add_settings(single)
 
     sweep = command("compare", _compare, "Compare methods over several seeds.", usage)
     sweep.add_argument("--methods", metavar="A,B", help=f"Default: {DEFAULT_METHODS}.")
@@ -124,6 +152,12 @@ def _build_parser() -> tuple[_Parser, list[str]]:
 
     report = command("report", _report, "Draw the report of a run or a sweep again.", "DIR")
     report.add_argument("folder", metavar="DIR")
+
+    predict = command("predict", _predict, "Apply a run's model, and print CSV.", "DIR INPUT")
+    predict.add_argument("folder", metavar="DIR")
+    predict.add_argument("source", metavar="INPUT", help="A table, an image or a folder of images.")
+    for name in ("columns", "decimal", "date_order", "sheet"):
+        predict.add_argument(f"--{spelled(name)}", help=Settings.model_fields[name].description)
     return parser, list(commands.choices)
 
 

@@ -1,9 +1,40 @@
-"""Writing files so that a crash never leaves half of one."""
+"""Reading small files and folders, and writing so that a crash never leaves half a file."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from lipfed_flwr.errors import InputError
+
+_LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    """List a folder, without what operating systems and office programs leave in it."""
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from None
+    return [folder / n for n in names if not n.startswith((".", "~$")) and n.lower() not in _LITTER]
+
+
+def read_small_text(path: Path, what: str, megabytes: int) -> str:
+    """Read a file that someone edited, in UTF-8, UTF-16 or Windows-1252, with any line ending."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(megabytes * 10**6 + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the {what} file {path}: {error.strerror}.") from None
+    if len(content) > megabytes * 10**6:
+        raise InputError(f"{path} is over {megabytes} MB, so it is not a {what} file.")
+    try:
+        text = content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        )
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextmanager

@@ -13,10 +13,10 @@ from pydantic import ValidationError
 
 from lipfed_flwr import catalog
 from lipfed_flwr.errors import InputError, suggestion
-from lipfed_flwr.settings import Settings, choices_of, spelled
+from lipfed_flwr.files import read_small_text
+from lipfed_flwr.settings import DATA, TABLES, Settings, choices_of, names_in, spelled
 
-PATH_SETTINGS = ("out", "data_dir")
-_MAX_FILE_BYTES = 1_000_000
+PATH_SETTINGS = ("out", "data_dir", "data", "schema_file")
 _HABITS = {"lr": "learning_rate", "clients": "num_clients", "num_server_rounds": "rounds"}
 
 
@@ -40,9 +40,28 @@ def resolve_settings(given: Mapping[str, Any]) -> Settings:
         if name in values:
             values[name] = _absolute(name, values[name], Path.cwd())
     try:
-        return Settings(**values)
+        settings = Settings(**values)
     except ValidationError as error:
         raise InputError(_explain(error)) from None
+    _check_fits_dataset(settings)
+    return settings
+
+
+def _check_fits_dataset(settings: Settings) -> None:
+    """Refuse a data setting that would be ignored, and ask for one that is needed."""
+    dataset = catalog.DATASETS[settings.dataset]
+    unused = (names_in(DATA) | names_in(TABLES)) - dataset.takes - {"data_dir", "num_clients"}
+    for name, value in settings:
+        if name in unused and value != Settings.model_fields[name].default:
+            fitting = [key for key, other in catalog.DATASETS.items() if name in other.takes]
+            raise InputError(
+                f"{spelled(name)} does not apply to the dataset {settings.dataset}. "
+                f"Leave it out, or set dataset to one of: {', '.join(fitting)}."
+            )
+    for name in dataset.needs:
+        if getattr(settings, name) is None:
+            meaning = Settings.model_fields[name].description
+            raise InputError(f"The dataset {settings.dataset} needs the setting {name}. {meaning}")
 
 
 def by_setting_name(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,6 +69,10 @@ def by_setting_name(given: Mapping[str, Any]) -> dict[str, Any]:
     values = {key.replace("-", "_"): value for key, value in given.items()}
     for name in values:
         if name not in Settings.model_fields:
+            if name in ("dry_run", "save_schema"):
+                raise InputError(
+                    f"{spelled(name)} goes with `lipfed run` or lipfed_flwr.dry_run()."
+                )
             known = Settings.model_fields
             nearest = get_close_matches(_HABITS.get(name, name), known, n=1)
             advice = f"Did you mean '{spelled(nearest[0])}'? " if nearest else ""
@@ -69,20 +92,9 @@ def given_settings(
 def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Read a TOML file of settings. Relative paths in it start at the file's own folder."""
     path = Path(path).expanduser()
+    text = read_small_text(path, "settings", megabytes=1)
     try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
-    if len(content) > _MAX_FILE_BYTES:
-        raise InputError(f"{path} is over 1 MB, so it is not a TOML file of settings.")
-    try:
-        is_utf16 = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-        values = by_setting_name(
-            tomllib.loads(content.decode("utf-16" if is_utf16 else "utf-8-sig"))
-        )
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        values = by_setting_name(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. "

@@ -8,7 +8,7 @@ from flwr.serverapp import Grid, ServerApp
 from lipfed_flwr.console import Console
 from lipfed_flwr.errors import InputError, RunError
 from lipfed_flwr.federation.nodes import GridNodes
-from lipfed_flwr.federation.plan import make_plan
+from lipfed_flwr.federation.plan import make_plans
 from lipfed_flwr.federation.server import serve
 from lipfed_flwr.resolve import resolve_settings, with_run_folder
 from lipfed_flwr.results.folder import check_free
@@ -40,7 +40,7 @@ def _run(grid: Grid, context: Context, console: Console) -> None:
         settings = settings.model_copy(update={"num_clients": len(nodes)})
         if len(nodes) < paper_clients:
             console.say(f"Flower started {len(nodes)} nodes. {_how_to_get(paper_clients)}")
-    plan = make_plan(settings, console)
+    [plan] = make_plans([settings], console)
     if (needed := len(plan.task.clients)) > len(nodes):
         raise InputError(
             f"The run has {needed} clients, but Flower started {len(nodes)} nodes. "

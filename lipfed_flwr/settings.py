@@ -4,6 +4,7 @@ The command line, TOML files, Flower's run config and the settings reference all
 `Settings` class. `python -m lipfed_flwr.reference` rewrites the last two.
 """
 
+import csv
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, get_args
 
@@ -22,14 +23,25 @@ def spelled(name: str) -> str:
 
 
 def split_list(value: Any) -> list[str]:
-    """Return the items of a comma-separated string, of a Python list, or a single value."""
-    if isinstance(value, str):
-        value = value.split(",")
+    """Return the items of a Python list, or of a comma-separated string, which may quote them."""
+    if isinstance(value, str | None):
+        value = next(csv.reader([" ".join((value or "").splitlines())], skipinitialspace=True), [])
     items = value if isinstance(value, Iterable) else [value]
     return [str(item).strip() for item in items if str(item).strip()]
 
 
-def _noise_levels(value: Any) -> str:
+def _joined(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return value
+    return ",".join('"' + i.replace('"', '""') + '"' if "," in i else i for i in split_list(value))
+
+
+NameList = Annotated[str | None, BeforeValidator(_joined)]
+
+
+def _noise_levels(value: Any) -> str | None:
+    if value is None:
+        return None
     try:
         levels = [float(item) for item in split_list(value)]
     except ValueError:
@@ -72,11 +84,13 @@ def section_of(field: FieldInfo) -> str:
 
 def choices_of(field: FieldInfo) -> tuple[str, ...]:
     """Return the values of a setting that takes one of a few words."""
-    return tuple(value for value in get_args(field.annotation) if isinstance(value, str))
+    members = get_args(field.annotation)
+    nested = (value for member in members for value in get_args(member))
+    return tuple(value for value in (*members, *nested) if isinstance(value, str))
 
 
 RUN, DATA, TRAINING, LIPFED = "Run", "Data", "Training", "LipFed"
-BASELINES, MACHINE = "Baselines", "Machine"
+TABLES, BASELINES, MACHINE = "Tables", "Baselines", "Machine"
 
 
 class Settings(BaseModel):
@@ -121,6 +135,22 @@ class Settings(BaseModel):
     data_dir: str | None = _setting(
         DATA, None, "Where public data sets live. Unset: $LIPFED_DATA_DIR, else your cache folder."
     )
+    data: str | None = _setting(
+        DATA,
+        None,
+        "Your table, your folder with a table per site, or your folder of SITE/LABEL/* images. "
+        "Also FER2013 or UTKFace, if it lies outside data-dir.",
+    )
+    states: NameList = _setting(DATA, None, "ACS: the states, one client each. Unset: ten.")
+    group_by: NameList = _setting(
+        DATA,
+        None,
+        "Columns whose combinations, with the label, define the groups, as in sex,race. age:40:60 "
+        "cuts a number into bands. Unset: the label alone.",
+    )
+    image_size: int | None = _setting(
+        DATA, None, "Side in pixels to which images are resized. Unset: 48.", ge=4, le=1024
+    )
     num_clients: int | None = _setting(
         DATA,
         None,
@@ -134,11 +164,44 @@ class Settings(BaseModel):
     dirichlet_alpha: float = _setting(
         DATA, 0.5, "Concentration of the Dirichlet split. Smaller is more uneven.", ge=1e-3, le=1e6
     )
-    noise_std: Annotated[str, BeforeValidator(_noise_levels)] = _setting(
-        DATA, ..., "Standard deviations of pixel noise, comma-separated, cycled over the clients."
+    noise_std: Annotated[str | None, BeforeValidator(_noise_levels)] = _setting(
+        DATA,
+        None,
+        "Standard deviations of pixel noise, comma-separated, cycled over the clients. "
+        "Unset: the paper's, and none on your own images.",
     )
     noise_clip: bool = _setting(DATA, False, "Clip noisy pixels to [0, 1].")
     noise_fresh: bool = _setting(DATA, False, "Draw the training noise anew in each epoch.")
+
+    label: str | None = _setting(TABLES, None, "The column to predict.")
+    label_threshold: float | None = _setting(
+        TABLES, None, "Turn a numeric label into two classes: up to this value, and above it."
+    )
+    client_column: str | None = _setting(
+        TABLES, None, "The column that names each row's site, if all sites are in one file."
+    )
+    columns: NameList = _setting(
+        TABLES, None, "Column names, in order, for files without a header."
+    )
+    drop_columns: NameList = _setting(
+        TABLES, None, "Columns that the model must not see. group-by can still use them."
+    )
+    categorical: NameList = _setting(TABLES, None, "Columns of numbers that are codes.")
+    missing_values: NameList = _setting(
+        TABLES, None, "More values that mean missing: -999 in any column, or chol=0 in one."
+    )
+    decimal: Literal["point", "comma"] | None = _setting(
+        TABLES, None, "The decimal sign, for a file that leaves 1,234 open to doubt."
+    )
+    date_order: Literal["day-first", "month-first"] | None = _setting(
+        TABLES, None, "The order in dates, for a file that leaves 01/02/2024 open to doubt."
+    )
+    sheet: str | None = _setting(TABLES, None, "The sheet to read, if a workbook has several.")
+    schema_file: str | None = _setting(
+        TABLES,
+        None,
+        "A file that fixes the preprocessing. Unset: from the sites' training aggregates.",
+    )
 
     rounds: int = _setting(TRAINING, ..., "Rounds of federated training.", ge=1, le=10_000)
     local_epochs: int = _setting(TRAINING, ..., "Passes over a client's data per round.", ge=1)
@@ -203,6 +266,12 @@ class Settings(BaseModel):
     fedfv_tau: int = _setting(
         BASELINES, 1, "FedFV: for how many rounds an absent client is still spared.", ge=0
     )
+    fairfed_beta: float = _setting(
+        BASELINES, 1.0, "FairFed: step size of the client weights.", ge=0
+    )
+    fairfed_reweigh: bool = _setting(
+        BASELINES, True, "FairFed: also reweigh each client's examples."
+    )
     fedminmax_step: float = _setting(
         BASELINES, 0.05, "FedMinMax: step size of the group weights.", ge=0
     )
@@ -223,7 +292,7 @@ class Settings(BaseModel):
 
     @property
     def noise_levels(self) -> list[float]:
-        return [float(level) for level in split_list(self.noise_std)]
+        return [float(level) for level in split_list(self.noise_std)] or [0.0]
 
     def as_table(self) -> dict[str, Any]:
         """Return the settings as TOML spells them, where unset is "auto"."""

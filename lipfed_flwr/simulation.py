@@ -1,4 +1,4 @@
-"""`lipfed_flwr.run`: one simulation."""
+"""`lipfed_flwr.run`, one simulation, and its dry run."""
 
 import os
 from pathlib import Path
@@ -35,3 +35,23 @@ def run(
     result = Run(folder)
     console.say(f"\n{result}")
     return result
+
+
+def dry_run(
+    file: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    save_schema: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> None:
+    """Make every check that `run` makes, and print what was understood of the data. Train nothing.
+
+    `save_schema` names a new file for a table's preprocessing, to edit and pass as `schema_file`.
+    """
+    resolved = resolve_settings(given_settings(file, settings))
+    if resolved.out:
+        check_free(Path(resolved.out))
+
+    from lipfed_flwr.preview import preview  # imports PyTorch
+
+    preview(resolved, Path(save_schema).expanduser() if save_schema else None, Console())

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, ConfigDict
 
+from lipfed_flwr.schema import Schema
+
 
 class Task(BaseModel):
     """The learning problem. It holds names and aggregates, never an example."""
@@ -12,3 +14,5 @@ class Task(BaseModel):
     labels: list[str]
     groups: list[str]
     input_shape: tuple[int, ...]
+    table: Schema | None = None
+    """The preprocessing, if the data is a table."""

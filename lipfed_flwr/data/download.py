@@ -1,11 +1,14 @@
 """Downloads that show progress, continue after a cut, and never leave a bad file in place."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import requests
+from filelock import FileLock
 
 from lipfed_flwr.console import Console
+from lipfed_flwr.errors import InputError
 
 _ATTEMPTS_WITHOUT_PROGRESS = 3
 _MAX_ATTEMPTS = 50
@@ -14,6 +17,25 @@ _TIMEOUT_SECONDS = (10, 30)
 
 class DownloadError(Exception):
     """No address gave a whole, sound file."""
+
+    def explained(self, what: str, folder: Path, urls: Sequence[str]) -> InputError:
+        return InputError(
+            f"Could not download {what} ({self}). Run again to continue, or fetch these files on "
+            f"another machine and put them in {folder}:" + "".join(f"\n  {url}" for url in urls)
+        )
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Have a folder of the data cache to oneself, while other runs wait."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another data-dir."
+        ) from None
 
 
 def download(

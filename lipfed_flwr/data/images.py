@@ -1,6 +1,7 @@
 """Images with a client's own Gaussian noise, and image sets that are dealt out to clients."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -27,16 +28,19 @@ class Images:
     rows: Indices
     labels: Indices
     groups: Indices
+    identity: Indices
+    """Equal for images that are copies of each other."""
 
     @classmethod
-    def whole(cls, pixels: Pixels, labels: NDArray[np.integer]) -> "Images":
-        indices = labels.astype(np.int64)
-        return cls(pixels, np.arange(len(labels)), indices, indices)
+    def whole(
+        cls, pixels: Pixels, labels: NDArray[np.integer], identity: Indices | None = None
+    ) -> "Images":
+        rows, indices = np.arange(len(labels)), labels.astype(np.int64)
+        return cls(pixels, rows, indices, indices, rows if identity is None else identity)
 
     def take(self, which: Indices) -> "Images":
-        return replace(
-            self, rows=self.rows[which], labels=self.labels[which], groups=self.groups[which]
-        )
+        columns = (self.rows, self.labels, self.groups, self.identity)
+        return Images(self.pixels, *(column[which] for column in columns))
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Noise:
         return cls(levels[client % len(levels)], settings.noise_clip, settings.noise_fresh, seed)
 
     def add(self, pixels: Pixels, *purpose: str | int) -> NDArray[np.float32]:
-        scaled = pixels.astype(np.float32) / np.float32(255)
+        scaled = np.array(pixels, dtype=np.float32) / np.float32(255)
         if self.std:
             draws = stream(self.seed, *purpose).standard_normal(pixels.shape, dtype=np.float32)
             scaled += np.float32(self.std) * draws
@@ -68,18 +72,19 @@ class ImageExamples(Examples):
 
     images: Images
     noise: Noise
-    _in_memory: NDArray[np.float32] | None = field(init=False, default=None)
 
     @classmethod
     def of(cls, images: Images, noise: Noise) -> "ImageExamples":
-        examples = cls(images.labels, images.groups, images, noise)
-        if 4 * len(images.rows) * images.pixels[0].size <= _MAX_BYTES_IN_MEMORY:
-            examples._in_memory = noise.add(images.pixels[images.rows])
-        return examples
+        return cls(images.labels, images.groups, images, noise)
 
     @property
     def nbytes(self) -> int:
-        return 0 if self._in_memory is None else self._in_memory.nbytes
+        needed: int = 4 * len(self) * self.images.pixels[0].size
+        return needed if needed <= _MAX_BYTES_IN_MEMORY else 0
+
+    @cached_property
+    def _in_memory(self) -> NDArray[np.float32] | None:
+        return self.noise.add(self.images.pixels[self.images.rows]) if self.nbytes else None
 
     def features(self, rows: Indices, epoch: int | None) -> Tensor:
         pixels, stored = self.images.pixels, self.images.rows[rows]
@@ -99,11 +104,18 @@ class DealtImages(FederatedData):
     noise.
     """
 
-    def __init__(self, settings: Settings, train: Images, test: Images, labels: list[str]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        train: Images,
+        test: Images,
+        labels: list[str],
+        groups: list[str] | None = None,
+    ) -> None:
         assert settings.num_clients is not None
         if settings.evaluate_on == "validation":
             generator = stream(settings.seed, "validation")
-            kept, held = hold_out(train.groups, _VALIDATION_ONE_IN, generator)
+            kept, held = hold_out(train.labels, _VALIDATION_ONE_IN, generator, train.identity)
             train, test = train.take(kept), train.take(held)
 
         generator = stream(settings.seed, "partition")
@@ -113,13 +125,14 @@ class DealtImages(FederatedData):
             alpha = settings.dirichlet_alpha
             shares = dirichlet_split(train.labels, settings.num_clients, alpha, generator)
         self._settings, self._labels, self._test = settings, labels, test
+        self._groups = groups or labels
         self._shares = [train.take(rows) for rows in shares]
 
     def task(self) -> Task:
         return Task(
             clients=[str(client) for client in range(len(self._shares))],
             labels=self._labels,
-            groups=self._labels,
+            groups=self._groups,
             input_shape=self._test.pixels.shape[1:],
         )
 

@@ -1,8 +1,11 @@
 """Opening the data set that the settings name, and keeping clients' examples between rounds."""
 
+from pathlib import Path
+
 from lipfed_flwr import catalog
 from lipfed_flwr.console import Console
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
+from lipfed_flwr.errors import InputError
 from lipfed_flwr.settings import Settings
 from lipfed_flwr.task import Task
 
@@ -10,6 +13,8 @@ _MAX_CACHED_BYTES = 2**30
 
 
 def open_data(settings: Settings, console: Console) -> FederatedData:
+    if settings.data and not Path(settings.data).exists():
+        raise InputError(f"data is {settings.data}, which does not exist. Check the path.")
     opener = catalog.import_object(catalog.DATASETS[settings.dataset].opener)
     data: FederatedData = opener(settings, console)
     return data

@@ -4,12 +4,11 @@ import gzip
 from functools import partial
 from pathlib import Path
 
-from filelock import FileLock
 from torchvision.datasets import MNIST, FashionMNIST
 from torchvision.datasets.utils import check_integrity
 
 from lipfed_flwr.console import Console
-from lipfed_flwr.data.download import DownloadError, download
+from lipfed_flwr.data.download import DownloadError, download, writing_to
 from lipfed_flwr.data.images import DealtImages, Images
 from lipfed_flwr.errors import InputError
 from lipfed_flwr.files import write_atomically
@@ -53,8 +52,7 @@ def ensure_files(kind: type[MNIST], folder: Path, console: Console) -> None:
     if not missing():
         return
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".lock"):
+        with writing_to(folder):
             for name, md5 in missing().items():
                 archive, is_sound = folder / name, partial(check_integrity, md5=md5)
                 if not archive.exists():
@@ -63,12 +61,5 @@ def ensure_files(kind: type[MNIST], folder: Path, console: Console) -> None:
                     raise InputError(f"{archive} is damaged. Delete it to download it again.")
                 write_atomically(archive.with_suffix(""), gzip.decompress(archive.read_bytes()))
     except DownloadError as error:
-        addresses = "".join(f"\n  {kind.mirrors[0]}{name}" for name in missing())
-        raise InputError(
-            f"Could not download {kind.__name__} ({error}). Run again to continue, or fetch these "
-            f"files on another machine and put them in {folder}:{addresses}"
-        ) from None
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Choose another data-dir."
-        ) from None
+        urls = [kind.mirrors[0] + name for name in missing()]
+        raise error.explained(kind.__name__, folder, urls) from None

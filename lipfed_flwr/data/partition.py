@@ -4,8 +4,11 @@ import numpy as np
 
 from lipfed_flwr.data.examples import Indices
 from lipfed_flwr.errors import InputError
+from lipfed_flwr.randomness import stream
+from lipfed_flwr.settings import MAX_CLIENTS, Settings
 
 MIN_DIRICHLET_CLIENT_SIZE = 10
+TEST_ONE_IN = 5
 
 
 def _shuffled_by_label(labels: Indices, generator: np.random.Generator) -> Indices:
@@ -54,13 +57,43 @@ def dirichlet_split(
 
 
 def hold_out(
-    strata: Indices, one_in: int, generator: np.random.Generator
+    strata: Indices, one_in: int, generator: np.random.Generator, identity: Indices | None = None
 ) -> tuple[Indices, Indices]:
     """Return (kept, held out), holding out one example in `one_in` of every stratum.
 
-    Of three or more examples at least one is held out, and at least two are kept.
+    Of three or more examples at least one is held out, and at least two are kept. Examples with the
+    same `identity` are copies, which count as one and stay together.
     """
-    order = _shuffled_by_label(strata, generator)
-    held = np.zeros(len(strata), dtype=bool)
-    held[order[min(one_in // 2, 2) :: one_in]] = True
+    identity = np.arange(len(strata)) if identity is None else identity
+    originals = np.sort(np.unique(identity, return_index=True)[1])
+    order = originals[_shuffled_by_label(strata[originals], generator)]
+    held = np.isin(identity, identity[order[min(one_in // 2, 2) :: one_in]])
     return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def split_site(
+    strata: Indices, settings: Settings, site: str, identity: Indices | None = None
+) -> tuple[Indices, Indices]:
+    """Return a real site's examples to train on and to score on.
+
+    A fifth is the test set. For validation it is set aside unused, and a fifth of the rest is scored.
+    """
+    train, held = hold_out(strata, TEST_ONE_IN, stream(settings.seed, "test", site), identity)
+    if settings.evaluate_on == "test":
+        return train, held
+    generator = stream(settings.seed, "validation", site)
+    copies = None if identity is None else identity[train]
+    kept, held = hold_out(strata[train], TEST_ONE_IN, generator, copies)
+    return train[kept], train[held]
+
+
+def min_site_size(settings: Settings) -> int:
+    return 3 if settings.evaluate_on == "test" else 4
+
+
+def check_sites(sites: int) -> None:
+    if sites > MAX_CLIENTS:
+        raise InputError(
+            f"The data has {sites:,} sites, and the limit is {MAX_CLIENTS:,}. "
+            "Check client-column, or merge sites."
+        )

@@ -21,7 +21,7 @@ from lipfed_flwr.console import Console
 from lipfed_flwr.errors import InputError, RunError
 from lipfed_flwr.federation.launcher import end_process_tree
 from lipfed_flwr.federation.nodes import ClientError, GridNodes
-from lipfed_flwr.federation.plan import Plan, make_plan
+from lipfed_flwr.federation.plan import Plan, make_plans
 from lipfed_flwr.federation.resources import share_out
 from lipfed_flwr.federation.server import serve
 from lipfed_flwr.settings import Settings
@@ -49,7 +49,7 @@ def main() -> None:
 
     try:
         uses_gpu = [choose_device(settings.device).type == "cuda" for settings in runs]
-        plans = [make_plan(settings, Console(say_once)) for settings in runs]
+        plans = make_plans(runs, Console(say_once))
     except InputError as error:
         emit("refused", str(error))
         return

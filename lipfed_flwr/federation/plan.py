@@ -1,5 +1,6 @@
 """All the checks that come before training, and what they settle."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +12,13 @@ from lipfed_flwr.console import Console
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.errors import InputError
 from lipfed_flwr.methods.composition import load_parts
-from lipfed_flwr.settings import Settings
+from lipfed_flwr.settings import DATA, TABLES, Settings, names_in
 from lipfed_flwr.strategies.fedavg import Setup
 from lipfed_flwr.task import Task
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.weights import get_weights, trainable_names
+
+_DECIDE_THE_DATA = names_in(DATA) | names_in(TABLES) | {"dataset", "seed", "evaluate_on"}
 
 
 @dataclass(frozen=True)
@@ -33,16 +36,34 @@ class Plan:
         )
 
 
-def make_plan(settings: Settings, console: Console) -> Plan:
-    """Check the method, data and model, cheapest first. Writes only to the data cache."""
-    console = console.for_one_run()
-    parts = load_parts(settings.method)
-    task = open_data(settings, console).task()
+def make_plans(runs: Sequence[Settings], console: Console) -> list[Plan]:
+    """Check each run's method, data and model, cheapest first. Writes only to the data cache."""
+    for settings in runs:
+        load_parts(settings.method)
+    opened: dict[str, tuple[Task, list[str]]] = {}
+    plans = []
+    for settings in runs:
+        data_key = settings.model_dump_json(include=_DECIDE_THE_DATA)
+        if data_key not in opened:
+            data_console = console.for_one_run()
+            opened[data_key] = open_data(settings, data_console).task(), data_console.warnings
+        task, warnings = opened[data_key]
+        plans.append(plan_run(settings, task, console.for_one_run(warnings)))
+    return plans
+
+
+def plan_run(settings: Settings, task: Task, console: Console) -> Plan:
+    """Check what remains once the data is open."""
+    if settings.num_clients not in (None, len(task.clients)):
+        raise InputError(
+            f"num-clients is {settings.num_clients}, but the data has {len(task.clients)} sites, and "
+            "each is one client. Leave num-clients out."
+        )
     settings = settings.model_copy(update={"num_clients": len(task.clients)})
     if len(task.clients) == 1:
         console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
     _check_model(settings, task)
-    for part in parts:
+    for part in load_parts(settings.method):
         part.check(settings, task, console.warn)
     return Plan(settings, task, console.warnings)
 

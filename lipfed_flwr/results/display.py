@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import re
 import shutil
 import textwrap
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -23,13 +25,13 @@ _MAX_CLIENTS_PRINTED = 60
 
 
 def run_text(run: Run) -> str:
-    blocks = _tpr_blocks(run) if run.status == "completed" else []
+    blocks = [_tpr_text(run)] if run.status == "completed" else []
     return _with_ending(blocks, run_verdict(run), run.summary["warnings"], run)
 
 
 def sweep_text(sweep: Sweep) -> str:
     tables = [summary_table(sweep.arms), differences_table(sweep.paired)]
-    blocks = [_plain(table) for table in tables if table.rows]
+    blocks = [table_text(table) for table in tables if table.rows]
     return _with_ending(blocks, sweep_verdict(sweep), html.sweep_warnings(sweep), sweep)
 
 
@@ -57,8 +59,7 @@ def _wrapped(text: str) -> str:
     return textwrap.fill(text, min(_width(), 100), break_long_words=False, break_on_hyphens=False)
 
 
-def _tpr_blocks(run: Run) -> list[str]:
-    """Return the clients-by-groups table, cut into as many blocks as the terminal needs."""
+def _tpr_text(run: Run) -> str:
     counts, clients, groups = run.counts, run.task.clients, run.task.groups
     shown = sorted(counts.client_accuracy.argsort()[:_MAX_CLIENTS_PRINTED])
     caption = "Share of each subgroup that the model gets right (TPR, %)."
@@ -73,30 +74,44 @@ def _tpr_blocks(run: Run) -> list[str]:
         text = f"{100 * counts.correct[k, g] / counts.count[k, g]:.0f}"
         return text if counts.judged[k, g] else f"({text})"
 
-    columns = [[group, *(cell(k, g) for k in shown)] for g, group in enumerate(groups)]
-    columns.append(["All", *(f"{100 * counts.client_accuracy[k]:.0f}" for k in shown)])
-    names = ["Client", *(clients[k] for k in shown)]
-    pages: list[list[list[str]]] = [[names]]
-    for column in columns:
-        if sum(max(map(len, c)) + 2 for c in [*pages[-1], column]) > _width() and pages[-1][1:]:
+    cells = [
+        [*(cell(k, g) for g in range(len(groups))), f"{100 * counts.client_accuracy[k]:.0f}"]
+        for k in shown
+    ]
+    return grid_text(caption, [clients[k] for k in shown], [*groups, "All"], cells)
+
+
+def grid_text(caption: str, clients: list[str], groups: list[str], cells: list[list[str]]) -> str:
+    """Return a clients-by-groups table, cut into as many blocks as the terminal needs."""
+    names = ["Client", *clients]
+    pages = [[names]]
+    for column in map(list, zip(groups, *cells, strict=True)):
+        if sum(_column_width(c) + 2 for c in [*pages[-1], column]) > _width() and pages[-1][1:]:
             pages.append([names])
         pages[-1].append(column)
-    blocks = []
+    blocks: list[str] = []
     for page in pages:
         header, *rows = map(list, zip(*page, strict=True))
-        blocks.append(_plain(Table("" if blocks else caption, header, rows)))
-    return blocks
+        blocks.append(table_text(Table("" if blocks else caption, header, rows)))
+    return "\n\n".join(blocks)
 
 
-def _plain(table: Table) -> str:
+def _column_width(column: Sequence[str]) -> int:
+    """A long title breaks over lines, so that it does not widen its column of figures."""
+    title, *cells = column
+    pieces = re.split("(?<=,) ", title) if "," in title else title.split()
+    return max(map(len, [" ", *([title] if len(title) <= 10 else pieces), *cells]))
+
+
+def table_text(table: Table) -> str:
     grid = RichTable(box=None, pad_edge=False)
     for index, title in enumerate(table.header):
-        # A long title breaks over lines, so that it does not widen its column of figures.
-        width = max(max(len(row[index]) for row in table.rows), *map(len, title.split() or " "))
+        width = _column_width([title, *(row[index] for row in table.rows)])
         lines = "\n".join(textwrap.wrap(title, width, break_on_hyphens=False))
         grid.add_column(Text(lines), justify="left" if index < table.name_columns else "right")
     for row in table.rows:
         grid.add_row(*map(Text, row))
     buffer = io.StringIO()
     Console(file=buffer, width=10_000, color_system=None, force_jupyter=False).print(grid)
-    return f"{_wrapped(table.caption)}\n{buffer.getvalue()}".strip("\n")
+    text = "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+    return f"{_wrapped(table.caption)}\n{text}".strip("\n")

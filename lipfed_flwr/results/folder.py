@@ -26,7 +26,8 @@ FORMAT_VERSION = 1
 SETTINGS, TASK, SUMMARY = "settings.toml", "task.json", "summary.json"
 ROUNDS, SUBGROUPS, MODEL = "rounds.csv", "subgroups.csv", "model.safetensors"
 REPORT, LOG, CLIENT_STATE, SWEEP = "report.html", "engine.log", "client-state", "sweep.json"
-RUN_FILES = (SUMMARY, SETTINGS, TASK, ROUNDS, SUBGROUPS, MODEL, REPORT, LOG, CLIENT_STATE)
+SCHEMA = "schema.toml"
+RUN_FILES = (SUMMARY, SETTINGS, TASK, SCHEMA, ROUNDS, SUBGROUPS, MODEL, REPORT, LOG, CLIENT_STATE)
 
 
 def check_free(path: Path, names: tuple[str, ...] = (*RUN_FILES, SWEEP)) -> None:
@@ -109,6 +110,8 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot start a run in {path}: {error.strerror}.") from None
         write_atomically(path / TASK, task.model_dump_json(indent=1) + "\n")
+        if task.table:
+            write_atomically(path / SCHEMA, task.table.to_toml())
         self._write_rounds()
         self._update()
 

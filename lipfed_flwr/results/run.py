@@ -1,6 +1,7 @@
 """A run folder, read back."""
 
 import os
+import sys
 import tomllib
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from lipfed_flwr.console import Console, print_line
 from lipfed_flwr.errors import InputError
 from lipfed_flwr.fairness.intervals import wilson_interval
 from lipfed_flwr.fairness.metrics import SubgroupCounts
@@ -85,6 +87,29 @@ class Run:
         with folder.reading(self._result(folder.MODEL)) as file:
             model.load_state_dict(load_file(file))
         return model.eval()
+
+    def predict(
+        self,
+        source: str | os.PathLike[str] | pd.DataFrame,
+        /,
+        *,
+        columns: str | list[str] | None = None,
+        decimal: str | None = None,
+        date_order: str | None = None,
+        sheet: str | None = None,
+    ) -> pd.DataFrame:
+        """Apply the model to a DataFrame, a table file, an image or a folder of images.
+
+        The keywords describe a file that is saved otherwise than the run's own were. Warnings about
+        unknown categories and broken images go to standard error.
+        """
+        from lipfed_flwr.prediction import predict
+
+        given = {"columns": columns, "decimal": decimal, "date-order": date_order, "sheet": sheet}
+        changed = {name: value for name, value in given.items() if value or name == "sheet"}
+        settings = resolve_settings(self.settings | changed)
+        console = Console(lambda line: print_line(line, sys.stderr))
+        return predict(self.model, self.task, settings, source, console)
 
     def _result(self, name: str) -> Path:
         if self.status != "completed":

@@ -38,6 +38,12 @@ def run_verdict(run: Run) -> list[str]:
             f"{(run.counts.count > 0).sum()} subgroups, with fewer than {run.counts.min_size} "
             "examples to score (min-subgroup-size)."
         )
+    sizes = zip(run.task.clients, run.counts.count.sum(axis=1), strict=True)
+    if tiny := [client for client, size in sizes if size < run.counts.min_size]:
+        lines.append(
+            f"Accuracy counts every client alike, also these with under {run.counts.min_size} "
+            f"examples to score: {listing(tiny)}."
+        )
     return lines + _validation_note(run)
 
 

@@ -1,0 +1,73 @@
+"""FairFed (Ezzeldin, Yan, He, Ferrara and Avestimehr 2023)."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lipfed_flwr import FedAvg, InputError, Method, Settings, Step, Task, Turn, Update, Weights
+
+# The four groups are (label, attribute): (0, 0), (0, 1), (1, 0), (1, 1). Label 1 is the positive one.
+POSITIVES = slice(2, 4)
+
+
+class FairFedRule(FedAvg):
+    """Favours clients whose equal opportunity difference, TPR(A=0) - TPR(A=1), is near the global one.
+
+        u_k <- u_k - beta (gap_k - mean gap),   w <- sum_k u_k w_k / sum_k u_k
+
+    gap_k compares the client's difference with that of the pooled counts. Where the client has
+    none, it compares accuracies. u starts at the clients' shares of the data, and stays at 0 or more.
+    """
+
+    needs_losses = True
+
+    def aggregate(self, updates: list[Update]) -> Weights:
+        sizes = np.array([update.group_sizes for update in updates])
+        correct = np.nan_to_num(sizes * np.array([update.group_accuracies for update in updates]))
+        gaps = np.abs(_scores(correct, sizes) - _scores(correct.sum(axis=0), sizes.sum(axis=0)))
+        gaps = np.where(np.isnan(gaps[:, 0]), gaps[:, 1], gaps[:, 0])
+
+        weights = self.state.setdefault("weights", self.shares.copy())
+        present = np.array([update.client for update in updates])
+        if (known := ~np.isnan(gaps)).any():
+            weights[present[known]] -= self.settings.fairfed_beta * (
+                gaps[known] - gaps[known].mean()
+            )
+            weights.clip(min=0, out=weights)
+        return self.average(updates, (weights if weights[present].any() else self.shares)[present])
+
+
+def _scores(correct: NDArray[np.float64], sizes: NDArray[np.int64]) -> NDArray[np.float64]:
+    """Return (equal opportunity difference, accuracy) along the last axis, or NaN for no data."""
+    with np.errstate(invalid="ignore"):
+        tpr = correct[..., POSITIVES] / sizes[..., POSITIVES]
+        return np.stack([tpr[..., 0] - tpr[..., 1], correct.sum(-1) / sizes.sum(-1)], axis=-1)
+
+
+class FairFed(Method):
+    """Clients also reweigh their examples by P(A=a) P(Y=y) / P(A=a, Y=y), unless that is turned off."""
+
+    server_rule = FairFedRule
+
+    @classmethod
+    def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
+        if len(task.labels) != 2 or len(task.groups) != 4:
+            raise InputError(
+                "fairfed needs two labels, and group-by with one attribute of two values, such as sex "
+                f"or age:50. Here there are {len(task.labels)} labels and {len(task.groups)} groups."
+            )
+
+    def __init__(self, turn: Turn) -> None:
+        super().__init__(turn)
+        sizes = turn.examples.group_sizes(4).reshape(2, 2)
+        if_independent = np.outer(sizes.sum(axis=1), sizes.sum(axis=0)) / sizes.sum()
+        extra = (if_independent / np.maximum(sizes, 1)).ravel() - 1
+        self._extra = torch.tensor(extra, dtype=torch.float32, device=turn.device)
+
+    def loss_term(self, step: Step) -> Tensor | None:
+        if not self.turn.settings.fairfed_reweigh:
+            return None
+        return (self._extra[step.batch.groups] * step.losses).mean()

@@ -1,0 +1,73 @@
+"""Intersectional groups: a label combined with the values of some attributes (Example 1)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise, product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lipfed_flwr.data.examples import Indices
+from lipfed_flwr.errors import InputError
+from lipfed_flwr.settings import split_list
+
+MAX_GROUPS = 2000
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """One entry of `group-by`: `sex`, or `age:40:60` for a number cut into bands."""
+
+    name: str
+    cuts: tuple[float, ...] = ()
+
+    @property
+    def bands(self) -> list[str]:
+        cuts = [f"{cut:.15g}" for cut in self.cuts]
+        between = [f"{low} to under {high}" for low, high in pairwise(cuts)]
+        return [f"under {cuts[0]}", *between, f"{cuts[-1]} or more"]
+
+    def band_of(self, values: NDArray[np.float64]) -> Indices:
+        return np.searchsorted(self.cuts, values, side="right")
+
+
+def parse_group_by(text: str | None) -> list[Attribute]:
+    attributes: list[Attribute] = []
+    for entry in split_list(text):
+        name, cuts = entry, set()
+        while ":" in name:
+            rest, _, last = name.rpartition(":")
+            try:
+                cuts.add(float(last))
+            except ValueError:
+                break
+            name = rest.strip()
+        if not all(map(math.isfinite, cuts)) or name.casefold() in (
+            a.name.casefold() for a in attributes
+        ):
+            raise InputError(
+                f"Bad value for group-by: '{entry}'. Name each column once, as in sex,age:40:60."
+            )
+        attributes.append(Attribute(name, tuple(sorted(cuts))))
+    return attributes
+
+
+def group_names(labels: Sequence[str], attributes: dict[str, list[str]]) -> list[str]:
+    """Return every combination, label first, as in "yes, sex=F"."""
+    total = len(labels) * math.prod(map(len, attributes.values()))
+    if total > MAX_GROUPS:
+        raise InputError(
+            f"group-by makes {total:,} groups, and the limit is {MAX_GROUPS:,}. Group by fewer "
+            "columns, or cut a number into bands, as in age:40:60."
+        )
+    named = [[f"{name}={value}" for value in values] for name, values in attributes.items()]
+    return [", ".join(parts) for parts in product(labels, *named)]
+
+
+def group_indices(labels: Indices, attributes: Sequence[tuple[Indices, int]]) -> Indices:
+    """Return each example's place in `group_names`, from (value indices, number of values)."""
+    groups = labels
+    for indices, size in attributes:
+        groups = groups * size + indices
+    return groups

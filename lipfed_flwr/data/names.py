@@ -1,0 +1,70 @@
+"""Names of sites, labels and categories, which people spell in many ways."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lipfed_flwr.errors import listing
+
+Names = NDArray[np.object_]
+INVISIBLE = "[\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u200e\u200f\u2060\ufeff]"
+SPACES = "[\\s\u00a0\u2007\u2009\u202f\u3000]+"
+
+
+def tidy(text: str) -> str:
+    """Return a name without stray spaces, invisible characters or variant encodings of accents."""
+    text = text.encode(errors="replace").decode()  # a file name need not be valid UTF-8
+    return unicodedata.normalize("NFC", re.sub(SPACES, " ", re.sub(INVISIBLE, "", text)).strip())
+
+
+def key_of(name: str) -> str:
+    """Return what identifies a name, whatever its case and spacing."""
+    return tidy(name).casefold()
+
+
+def natural_order(name: str) -> tuple[float, list[str], str]:
+    """A sort key under which 2 comes before 10, and site2 before site10."""
+    key = key_of(name)
+    value = float(key) if re.fullmatch(r"-?\d+(\.\d+)?", key) else np.inf
+    return value, [p.zfill(20) if p.isdigit() else p for p in re.split(r"(\d+)", key)], key
+
+
+def vocabulary(tallies: Iterable[Counter[str]], most: int | None = None) -> list[str]:
+    """Merge names that differ only in case, each in its commonest spelling, in natural order."""
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for tally in tallies:
+        for name, count in tally.items():
+            spellings[key_of(name)][name] += count
+    commonest = sorted(spellings, key=lambda key: (-spellings[key].total(), key))[:most]
+    names = (max(sorted(spellings[key]), key=spellings[key].__getitem__) for key in commonest)
+    return sorted(names, key=natural_order)
+
+
+def positions(names: Names, vocabulary: list[str]) -> NDArray[np.int64]:
+    """Return each name's place in the vocabulary, or -1."""
+    places = {key_of(name): index for index, name in enumerate(vocabulary)}
+    codes, distinct = pd.factorize(names)
+    return np.array([places.get(key_of(name), -1) for name in distinct], dtype=np.int64)[codes]
+
+
+def numbered(names: Names) -> NDArray[np.int64]:
+    """Number the names in their natural order."""
+    return positions(names, vocabulary([Counter(names)]))
+
+
+def warn_about_labels(labels_by_site: dict[str, Names], warn: Callable[[str], None]) -> None:
+    """Point out sites with one class, and labels that may be another site's in other words."""
+    keys = {site: {key_of(label) for label in set(names)} for site, names in labels_by_site.items()}
+    if single := [site for site, labels in keys.items() if len(labels) == 1]:
+        warn(f"These sites train on only one label: {listing(single)}.")
+    sites_with = Counter(label for labels in keys.values() for label in labels)
+    if len(keys) > 1 and (lone := sorted(label for label, n in sites_with.items() if n == 1)):
+        warn(
+            f"These labels occur at only one site, so they cannot be compared across sites: "
+            f"{listing(lone)}. Check that all sites spell their labels alike."
+        )

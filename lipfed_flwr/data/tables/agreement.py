@@ -1,0 +1,117 @@
+"""The server's side of preprocessing: one schema from the sites' profiles, and warnings."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from lipfed_flwr.data.names import key_of, vocabulary
+from lipfed_flwr.data.tables.profile import ColumnProfile, Profile
+from lipfed_flwr.data.tables.site import MISSING_NAME, Roles
+from lipfed_flwr.data.tables.values import Kind
+from lipfed_flwr.errors import InputError
+from lipfed_flwr.schema import MAX_CATEGORIES, MAX_CLASSES, CategoryColumn, NumberColumn, Schema
+
+Warn = Callable[[str], None]
+_ID_NAME = re.compile(
+    r"(^|[\W_])(id|uuid|guid|mrn|ssn|index|serialno)$|(patient|subject|record|row).?(id|n)"
+)
+_MAX_FRACTIONAL_LABELS = 20
+_MIN_ROWS_TO_JUDGE = 20
+
+
+def agree_on_schema(profiles: Sequence[Profile], roles: Roles, warn: Warn) -> Schema:
+    labels = _labels(profiles, roles)
+    keys = sorted({key for profile in profiles for key in profile.columns})
+    columns: dict[str, NumberColumn | CategoryColumn] = {}
+    for key in keys:
+        having = [profile for profile in profiles if key in profile.columns]
+        name = having[0].columns[key].name
+        for lacking in (profile for profile in profiles if key not in profile.columns):
+            raise InputError(
+                f"{lacking.source} has no column '{name}', but {having[0].source} has. "
+                "Give it the same name in both, or list it in drop-columns."
+            )
+        sites = [profile.columns[key] for profile in profiles]
+        columns[name] = column = _column(sites, key in roles.categorical)
+        _warn_about(name, column, sites, profiles, warn)
+
+    groups = {}
+    for attribute in roles.attributes:
+        values = vocabulary(profile.attributes[attribute.name] for profile in profiles)
+        bands = attribute.cuts and [*attribute.bands, *[MISSING_NAME] * (MISSING_NAME in values)]
+        groups[attribute.name] = bands or values
+    return Schema(labels=labels, groups=groups, columns=columns)
+
+
+def _labels(profiles: Sequence[Profile], roles: Roles) -> list[str]:
+    labels = vocabulary(profile.labels for profile in profiles)
+    if len(labels) < 2:
+        raise InputError(
+            f"Every training row has the label '{labels[0]}', so there is nothing to learn. "
+            "Check label and label-threshold."
+        )
+    is_measured = sum(bool(re.fullmatch(r"-?\d+\.\d+", label)) for label in labels)
+    rows = sum(profile.labels.total() for profile in profiles)
+    is_mostly_distinct = len(labels) > max(_MIN_ROWS_TO_JUDGE, rows / 2)
+    if len(labels) > MAX_CLASSES or is_measured > _MAX_FRACTIONAL_LABELS or is_mostly_distinct:
+        raise InputError(
+            f"The label column '{roles.label}' has {len(labels):,} different values in {rows:,} "
+            f"rows, so they are not classes (the limit is {MAX_CLASSES:,}). Choose another label, or "
+            "turn a number into two classes with label-threshold."
+        )
+    return labels if roles.threshold is None else roles.threshold_labels
+
+
+def _column(sites: Sequence[ColumnProfile], is_code: bool) -> NumberColumn | CategoryColumn:
+    kinds: Counter[Kind] = sum((site.kinds for site in sites), Counter())
+    kind = Kind.DATE if kinds[Kind.DATE] > kinds[Kind.NUMBER] else Kind.NUMBER
+    # One site of numbers is enough: text at the others is then refused, not silently mixed in.
+    tallies = [kinds, *(site.kinds for site in sites if site.kinds[kind] >= _MIN_ROWS_TO_JUDGE)]
+    if is_code or not any(tally[kind] > tally[Kind.TEXT] for tally in tallies):
+        has_values = kinds[Kind.TEXT] + kinds[kind] > 0
+        values = vocabulary((site.categories for site in sites), MAX_CATEGORIES)
+        return CategoryColumn(values=values if has_values and any(values) else [])
+
+    count = max(sum(site.numbers for site in sites), 1)
+    mean = math.fsum(site.numbers * site.mean for site in sites) / count
+    spread = math.fsum(s.squared_deviations + s.numbers * (s.mean - mean) ** 2 for s in sites)
+    std = math.sqrt(spread / count)
+    return NumberColumn(
+        type="date" if kind == Kind.DATE else "number",
+        mean=mean,
+        std=std if std > 1e-12 * abs(mean) else 1,
+        missing=kinds[Kind.MISSING] + kinds[Kind.GAP] > 0,
+    )
+
+
+def _warn_about(
+    name: str,
+    column: NumberColumn | CategoryColumn,
+    sites: Sequence[ColumnProfile],
+    profiles: Sequence[Profile],
+    warn: Warn,
+) -> None:
+    filled = sum(n for site in sites for kind, n in site.kinds.items() if kind > Kind.GAP)
+    distinct = sum(site.distinct for site in sites)
+    # Whole numbers that lie close together and still never repeat have been counted off.
+    is_counted = column.type == "number" and all(s.is_whole for s in sites) and column.std < filled
+    is_all_different = distinct >= 0.98 * filled and (column.type == "category" or is_counted)
+    is_named_id = _ID_NAME.search(key_of(name)) and distinct >= 0.2 * filled
+    guessing_errors = sum(p.labels.total() - max(p.labels.values()) for p in profiles)
+
+    if filled >= _MIN_ROWS_TO_JUDGE and (is_all_different or is_named_id):
+        warn(
+            f"The column '{name}' looks like an ID or free text, from which a model can learn "
+            "nothing that holds for new rows. List it in drop-columns."
+        )
+    elif not column.width:
+        warn(f"The column '{name}' is empty, or has no value twice, so it is not used.")
+    elif column.width == MAX_CATEGORIES:
+        warn(f"Only the {MAX_CATEGORIES:,} commonest values of the column '{name}' are used.")
+    errors = sum(site.label_errors for site in sites)
+    if guessing_errors >= _MIN_ROWS_TO_JUDGE / 2 and errors <= 0.02 * guessing_errors:
+        warn(
+            f"The column '{name}' gives the label away, as a copy of it would, and the results will "
+            "flatter the model. List it in drop-columns."
+        )

@@ -1,0 +1,74 @@
+"""Dates with the day first (style 0) or the month first (style 1), as days since 1970."""
+
+import re
+import warnings
+from datetime import UTC, datetime
+
+import numpy as np
+import pandas as pd
+from dateutil import parser
+from numpy.typing import NDArray
+
+from lipfed_flwr.data.tables.readings import Readings
+
+STYLES = ("day-first", "month-first")
+
+_TIME = r"(?:,?[ T]\d\d?:\d\d.*)?"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAY, _YEAR = r"\d\d?(?:st|nd|rd|th|\.)?", r"(?:\d{4}|\d\d)"
+_WITH_MONTH_NAME = (
+    rf"(?:[a-z]{{3,9}},? )?(?:{_DAY}[ /-]?{_MONTH}|{_MONTH}[ /-]{_DAY}),?[ /-]?{_YEAR}{_TIME}"
+)
+_YEAR_FIRST = rf"\d{{4}}(?:[/.-]\d\d?[/.-]\d\d?{_TIME}|-(?:0[1-9]|1[0-2]))"
+_YEAR_LAST = rf"(\d\d?)([/.-]) ?(\d\d?)[/.-] ?({_YEAR})({_TIME})"
+_COMPACT = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
+_EPOCH = datetime(1970, 1, 1)
+
+
+class _FixedCentury(parser.parserinfo):
+    """Reads 00 to 49 as 20xx. The default follows today's date, so a run would not repeat."""
+
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        return year if year >= 100 or century_specified else year + (2000 if year < 50 else 1900)
+
+
+_PARSER = parser.parser(_FixedCentury())
+
+
+def readings(texts: "pd.Series[str]", is_number: NDArray[np.bool_]) -> Readings:
+    pattern = f"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_WITH_MONTH_NAME})"
+    is_candidate = texts.str.fullmatch(pattern, case=False).to_numpy(bool) & ~is_number
+    # 20240131 is a date only in a column where every number could be one.
+    if texts[is_number].str.fullmatch(_COMPACT).all():
+        is_candidate |= is_number
+    values = np.full((2, len(texts)), np.nan)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", parser.UnknownTimezoneWarning)
+        for index, text in zip(np.flatnonzero(is_candidate), texts[is_candidate], strict=True):
+            values[:, index] = _both_readings(text)
+    return Readings(values)
+
+
+def _both_readings(text: str) -> tuple[float, float]:
+    if not (match := re.fullmatch(_YEAR_LAST, text)):
+        days = _days(text)
+        return days, days
+    first, separator, second, digits, time = match.groups()
+    year = _PARSER.info.convertyear(int(digits))  # type: ignore[attr-defined]
+    day_first = _days(f"{year}-{second:0>2}-{first:0>2}{time}") if int(second) <= 12 else np.nan
+    month_first = _days(f"{year}-{first:0>2}-{second:0>2}{time}") if int(first) <= 12 else np.nan
+    # Where dates are written with dots, the day comes first.
+    return day_first, np.nan if separator == "." and int(second) <= 12 else month_first
+
+
+def _days(text: str) -> float:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        try:
+            moment = _PARSER.parse(text, default=_EPOCH)
+        except (ValueError, OverflowError):
+            return np.nan
+    if moment.tzinfo:
+        moment = moment.astimezone(UTC).replace(tzinfo=None)
+    return (moment - _EPOCH).total_seconds() / 86_400

@@ -1,0 +1,67 @@
+"""Applying a schema: the same for training, scoring and prediction."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lipfed_flwr.data.examples import Examples, Indices
+from lipfed_flwr.data.names import positions
+from lipfed_flwr.data.tables.sheet import Sheet
+from lipfed_flwr.data.tables.values import Kind
+from lipfed_flwr.schema import CategoryColumn, Schema
+
+MAX_STANDARD_SCORE = 10  # so that one slip of the finger cannot throw the training off
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Rows in compact form. Categories become one-hot only a batch at a time."""
+
+    numbers: NDArray[np.float32]
+    ones: NDArray[np.int32]
+    """For each category column, the feature that is 1, or `width` if none is."""
+    width: int
+
+    def features(self, rows: Indices) -> Tensor:
+        dense = np.zeros((len(rows), self.width + 1), dtype=np.float32)
+        dense[:, : self.numbers.shape[1]] = self.numbers[rows]
+        dense[np.arange(len(rows))[:, None], self.ones[rows]] = 1
+        return torch.from_numpy(np.ascontiguousarray(dense[:, :-1]))
+
+
+def encode(sheet: Sheet, rows: Indices, schema: Schema) -> Encoded:
+    """Return the features: first all numbers, and then all categories, in the schema's order."""
+    numbers, ones = [], []
+    start = sum(c.width for c in schema.columns.values() if not isinstance(c, CategoryColumn))
+    for name, rule in schema.columns.items():
+        if not rule.width:
+            continue
+        column = sheet.column(name, "a feature")
+        if isinstance(rule, CategoryColumn):
+            places = positions(column.names(rows), rule.values)
+            ones.append(np.where(places < 0, schema.width, start + places).astype(np.int32))
+            start += rule.width
+        else:
+            scores = (sheet.numbers(column, rows, Kind[rule.type.upper()]) - rule.mean) / rule.std
+            clipped = np.nan_to_num(scores).clip(-MAX_STANDARD_SCORE, MAX_STANDARD_SCORE)
+            numbers += [clipped.astype(np.float32), np.isnan(scores)][: rule.width]
+    return Encoded(
+        np.array(numbers, np.float32).reshape(len(numbers), len(rows)).T.copy(),
+        np.array(ones, np.int32).reshape(len(ones), len(rows)).T.copy(),
+        schema.width,
+    )
+
+
+@dataclass
+class TableExamples(Examples):
+    encoded: Encoded
+
+    def features(self, rows: Indices, epoch: int | None) -> Tensor:
+        return self.encoded.features(rows)
+
+    @property
+    def nbytes(self) -> int:
+        return self.encoded.numbers.nbytes + self.encoded.ones.nbytes

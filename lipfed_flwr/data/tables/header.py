@@ -1,0 +1,61 @@
+"""Finding where a table starts, under any title, from the column names that must be in it."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lipfed_flwr.data.names import key_of, tidy
+from lipfed_flwr.data.tables.records import Record
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]
+    first_row: int
+    """The index of the first record of data."""
+    fit: tuple[int, float, int]
+    """Higher is likelier: wanted names found, share of the rows that are as wide, and the width."""
+
+
+def filled(cells: Sequence[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def used_width(cells: Sequence[str]) -> int:
+    """Return the number of cells, less the empty ones at the end."""
+    return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
+
+
+def find_header(start: Sequence[Record], wanted: Sequence[str]) -> Header:
+    """Return the row with the most wanted names or, among equals, the first of the widest."""
+    wanted_keys = {key_of(name) for name in wanted}
+    rows = [[cells[0].lstrip("# "), *cells[1:]] if cells else [] for _, cells in start]
+    rows = [row if row and row[0] else cells for row, (_, cells) in zip(rows, start, strict=True)]
+    found = [len(wanted_keys & {key_of(cell) for cell in row}) for row in rows]
+    if not any(map(filled, rows)):
+        return Header([], 0, (0, 0, 0))
+    index = max(range(len(rows)), key=lambda i: (found[i], filled(rows[i]), -i))
+    names = [tidy(cell) for cell in rows[index]]
+    widths = [len(row) for row in rows[index + 1 :] if filled(row)]
+    agreement = widths.count(len(names)) / max(len(widths), 1) if len(names) > 1 else 0
+    return Header(names, index + 1, (found[index], round(agreement, 1), filled(names)))
+
+
+def without_header(start: Sequence[Record], names: Sequence[str]) -> Header:
+    """Return the given names, for data that starts at the first row which is not a title."""
+    rows = [(index, cells) for index, (_, cells) in enumerate(start) if filled(cells)]
+    fitting = [i for i, cells in rows if used_width(cells) <= len(names) <= len(cells)]
+    first = next((i for i in fitting if filled(start[i][1]) > min(len(names) - 1, 1)), len(start))
+    reaches_end = any(used_width(start[i][1]) == len(names) for i in fitting)
+    share = len(fitting) / max(len(rows), 1) if reaches_end else 0
+    return Header(list(names), first, (0, round(share, 1), len(names)))
+
+
+def usual_width(start: Sequence[Record]) -> int:
+    widths = Counter(len(cells) for _, cells in start if filled(cells))
+    return widths.most_common(1)[0][0] if widths else 0
+
+
+def looks_like_data(names: Sequence[str]) -> bool:
+    return any(re.fullmatch(r"-?[\d.,]+(e0)?", name) for name in names)

@@ -1,0 +1,281 @@
+"""One file as named columns. This is the only way in which a table is read."""
+
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import parquet
+
+from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.data.names import key_of, tidy
+from lipfed_flwr.data.tables import dates, header, numbers, records
+from lipfed_flwr.data.tables.readings import common_style
+from lipfed_flwr.data.tables.records import Record
+from lipfed_flwr.data.tables.values import Column, Kind
+from lipfed_flwr.errors import InputError, listing, suggestion
+from lipfed_flwr.settings import Settings, split_list
+
+MAX_COLUMNS = 5000
+_START_RECORDS, _CHUNK_CELLS = 100, 500_000
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?", re.IGNORECASE)
+_TEXT = pd.StringDtype("pyarrow")
+
+
+@dataclass
+class Sheet:
+    source: str
+    lines: NDArray[np.int64]
+    """Each row's line in a text file, or its row number."""
+    unit: str = "line"
+    columns: dict[str, Column] = field(default_factory=dict)
+    """By `key_of` their names."""
+
+    def place(self, row: int) -> str:
+        return f"{self.source}, {self.unit} {self.lines[row]}"
+
+    def column(self, name: str, role: str) -> Column:
+        if key_of(name) not in self.columns:
+            known = [column.name for column in self.columns.values()]
+            raise InputError(
+                f"{self.source} has no column '{name}' ({role}). {suggestion(name, known)}"
+            )
+        return self.columns[key_of(name)]
+
+    def numbers(self, column: Column, rows: NDArray[np.int64], kind: Kind) -> NDArray[np.float64]:
+        """Return a column as numbers or dates. A cell that is neither that nor missing is refused."""
+        kinds, values = column.kinds(rows), column.numbers(rows)
+        for row in rows[(kinds > Kind.GAP) & ((kinds != kind) | np.isnan(values))][:1]:
+            text = column.text(row)
+            start = f"{self.place(row)}, column '{column.name}': '{text[:40]}'"
+            if column.kinds(np.array([row]))[0] != kind:
+                raise InputError(
+                    f"{start} is not a {kind.name.lower()}, unlike the rest of the column. Correct it, "
+                    "list it in missing-values, or list the column in categorical or drop-columns."
+                )
+            setting, styles = ("date-order", dates) if kind == Kind.DATE else ("decimal", numbers)
+            raise InputError(
+                f"{start} can be read in two ways. Set {setting} to {' or '.join(styles.STYLES)}, "
+                "and write the whole column in that way."
+            )
+        return values
+
+
+def read_sheet(path: Path, settings: Settings, wanted: Sequence[str], left_out: LeftOut) -> Sheet:
+    """Read a table. `wanted` are column names that it should have, which mark its header."""
+    try:
+        kind = records.file_format(path)
+        if kind == "parquet":
+            return sheet_from_frame(_read_parquet(path), str(path), settings)
+        if kind == "workbook":
+            sheets = records.workbook_sheets(path)
+            readers = {name: partial(iter, rows) for name, rows in _chosen(sheets, path, settings)}
+        else:
+            text = records.TextFile(path)
+            readers = {mark: partial(text.records, mark) for mark in text.delimiters}
+        choice, found = _best_reading(readers, path, settings, wanted, kind)
+        sheet = Sheet(str(path), np.empty(0, np.int64), "line" if kind == "text" else "row")
+        cells = _collect(
+            sheet, islice(readers[choice](), found.first_row, None), found.names, left_out
+        )
+    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(
+            f"Cannot read {path}: {cause}. Check the file, or save it again."
+        ) from None
+    # Where commas part the cells, they are not the decimal sign.
+    is_point = kind == "workbook" or choice == ","
+    return _interpret(
+        sheet, zip(found.names, cells, strict=True), settings, 0 if is_point else None
+    )
+
+
+def sheet_from_frame(
+    frame: pd.DataFrame, source: str, settings: Settings, unit: str = "row"
+) -> Sheet:
+    _check_width(source, frame.shape[1])
+    cells = []
+    for name, column in frame.items():
+        if pd.api.types.is_float_dtype(column) and column.dtype.itemsize == 4:
+            column = column.astype(str).astype(float)  # 0.1 as float32 is not 0.1 as float64
+        try:
+            codes, distinct = column.factorize()
+        except (TypeError, pa.ArrowException):
+            codes, distinct = column.astype(str).factorize()
+        texts = pd.array([*map(records.cell_text, distinct.tolist()), ""], dtype=_TEXT)
+        cells.append((tidy(str(name)), pd.Series(texts[codes])))
+    return _interpret(Sheet(source, np.arange(1, len(frame) + 1), unit), cells, settings, 0)
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    with parquet.ParquetFile(path) as file:
+        _check_width(str(path), file.metadata.num_columns)
+        frame: pd.DataFrame = file.read().to_pandas(ignore_metadata=True)
+    return frame.drop(columns=[name for name in frame if str(name).startswith("__index_level_")])
+
+
+def _chosen(sheets: dict[str, Any], path: Path, settings: Settings) -> Iterable[tuple[str, Any]]:
+    if settings.sheet is None:
+        return sheets.items()
+    chosen = [item for item in sheets.items() if key_of(item[0]) == key_of(settings.sheet)]
+    if not chosen:
+        raise InputError(
+            f"{path} has no sheet '{settings.sheet}'. {suggestion(settings.sheet, sheets)}"
+        )
+    return chosen
+
+
+def _best_reading(
+    readers: dict[str, Any], path: Path, settings: Settings, wanted: Sequence[str], kind: str
+) -> tuple[str, header.Header]:
+    """Choose among a file's possible delimiters, or a workbook's sheets, and find the header."""
+    starts = {choice: _start(reader) for choice, reader in readers.items()}
+    given = split_list(settings.columns)
+    found = {choice: header.find_header(start, given or wanted) for choice, start in starts.items()}
+    best = max(found, key=lambda choice: found[choice].fit)
+    _check_width(str(path), len(found[best].names))
+    if not found[best].names:
+        list(readers[best]())  # says so if a stray quote is why nothing was read
+        raise InputError(f"{path} is empty. Remove it, or save it again.")
+
+    if given and found[best].fit[0] <= len(given) / 2:
+        # New rows to predict may come without their label.
+        unlabelled = [name for name in given if key_of(name) != key_of(settings.label or "")]
+        forms = [given] if settings.label in wanted else [given, unlabelled]
+        width = header.usual_width(starts[best])
+        found = {
+            choice: max(
+                (header.without_header(start, names) for names in forms), key=lambda h: h.fit
+            )
+            for choice, start in starts.items()
+        }
+        best = max(found, key=lambda choice: found[choice].fit)
+        if found[best].fit[1] < 0.3:
+            raise InputError(
+                f"{path} has {width} columns, but the setting columns names {len(given)}. "
+                "Name every column, in order."
+            )
+    elif not found[best].fit[0] and header.looks_like_data(found[best].names):
+        raise InputError(
+            f"{path} has no column '{wanted[0]}', and seems to have no header. "
+            "Name its columns, in order, with the setting columns."
+        )
+    rivals = [choice for choice in found if found[choice].fit[0] == found[best].fit[0] > 0]
+    if kind == "workbook" and len(rivals) > 1:
+        raise InputError(
+            f"{path} has several sheets that could be meant: {listing(rivals)}. Name one with the "
+            "setting sheet. If they are sites, save each as a file of its own in one folder."
+        )
+    return best, found[best]
+
+
+def _start(reader: Callable[[], Iterator[Record]]) -> list[Record]:
+    start: list[Record] = []
+    with suppress(InputError):  # under a wrong delimiter, quotes need not pair up
+        for record in islice(reader(), _START_RECORDS):
+            start.append(record)
+    return start
+
+
+def _check_width(source: str, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{source} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")
+
+
+def _collect(
+    sheet: Sheet, body: Iterator[Record], names: list[str], left_out: LeftOut
+) -> list["pd.Series[str]"]:
+    """Gather the rows of data into columns, a chunk at a time, and note their lines in `sheet`."""
+    chunks: list[list[Any]] = [[pa.array([], pa.large_string())] for _ in names]
+    lines = [sheet.lines]
+    rows = _data_rows(sheet, body, names, left_out)
+    while chunk := list(islice(rows, _CHUNK_CELLS // len(names))):
+        lines.append(np.array([line for line, _ in chunk]))
+        for parts, cells in zip(chunks, zip(*(row for _, row in chunk), strict=True), strict=True):
+            parts.append(pa.array(cells, pa.large_string()))
+    sheet.lines = np.concatenate(lines)
+    return [pd.Series(pa.chunked_array(parts), dtype=_TEXT) for parts in chunks]
+
+
+def _data_rows(
+    sheet: Sheet, body: Iterator[Record], names: list[str], left_out: LeftOut
+) -> Iterator[Record]:
+    width, named_width = len(names), header.used_width(names)
+    last_name = names[named_width - 1]
+    for line, cells in body:
+        # Nearly every row is ordinary, and must get past quickly.
+        is_whole = len(cells) == width and cells[0] and cells[named_width - 1].strip()
+        if is_whole and cells[named_width - 1].strip() != last_name and not _TOTAL.match(cells[0]):
+            yield line, cells
+            continue
+        place, used = f"{sheet.source}, {sheet.unit} {line}", header.used_width(cells)
+        if not any(map(tidy, cells)):
+            continue
+        if [tidy(cell) for cell in cells[:named_width]] == names[:named_width]:
+            left_out.add("rows that repeat the header", place)
+        elif _is_note(cells, width):
+            left_out.add("rows that hold only a note or a total", place)
+        elif used > width:
+            raise InputError(
+                f"{place} has {used} cells, but there are {width} columns. "
+                "Put quotes around a value that contains the separator, or correct the row."
+            )
+        else:
+            if len(cells) < named_width:
+                left_out.note("Rows that end early, whose last cells count as missing", place)
+            yield line, (cells + [""] * width)[:width]
+
+
+def _is_note(cells: list[str], width: int) -> bool:
+    first = tidy(cells[0])
+    is_lone_text = (
+        width > 1 and header.used_width(cells) == 1 and not header.looks_like_data([first])
+    )
+    is_total = _TOTAL.fullmatch(first) and (
+        header.filled(cells) < width or "total" in first.lower()
+    )
+    return bool(is_lone_text or is_total or (first.startswith("# ") and len(cells) != width))
+
+
+def _interpret(
+    sheet: Sheet,
+    cells: Iterable[tuple[str, "pd.Series[str]"]],
+    settings: Settings,
+    usual_decimal: int | None,
+) -> Sheet:
+    for position, (name, texts) in enumerate(cells, start=1):
+        is_nameless = not name or re.fullmatch(r"Unnamed: \d+", name)
+        if is_nameless and (position == 1 or not texts.str.strip().str.len().any()):
+            continue  # the row numbers that pandas and R write, or an empty margin
+        name = f"column {position}" if is_nameless else name
+        if key_of(name) in sheet.columns:
+            raise InputError(f"{sheet.source} has two columns named '{name}'. Rename one.")
+        sheet.columns[key_of(name)] = Column(name, texts, _missing_values(settings, name))
+    if not len(sheet.lines):
+        raise InputError(f"{sheet.source} has no rows of data. Remove it, or save it again.")
+
+    columns = sheet.columns.values()
+    decimal = common_style((column.as_numbers for column in columns), usual_decimal)
+    date_order = common_style(column.as_dates for column in columns)
+    for column in columns:
+        column.settle(
+            numbers.STYLES.index(settings.decimal) if settings.decimal else decimal,
+            dates.STYLES.index(settings.date_order) if settings.date_order else date_order,
+        )
+    return sheet
+
+
+def _missing_values(settings: Settings, column: str) -> set[str]:
+    entries = (entry.rpartition("=") for entry in split_list(settings.missing_values))
+    return {
+        tidy(value).lower() for name, _, value in entries if key_of(name) in ("", key_of(column))
+    }

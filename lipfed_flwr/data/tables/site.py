@@ -1,0 +1,75 @@
+"""One site's rows: which are usable, their labels, and which are held out."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lipfed_flwr.data.examples import Indices
+from lipfed_flwr.data.grouping import Attribute
+from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.data.names import Names, key_of, numbered
+from lipfed_flwr.data.partition import split_site
+from lipfed_flwr.data.tables.sheet import Sheet
+from lipfed_flwr.data.tables.values import Kind
+from lipfed_flwr.settings import Settings
+
+MISSING_NAME = "missing"
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What each column is for."""
+
+    label: str
+    threshold: float | None = None
+    attributes: list[Attribute] = field(default_factory=list)
+    categorical: set[str] = field(default_factory=set)
+    not_features: set[str] = field(default_factory=set)
+    """Both sets hold `key_of` the names."""
+    value_names: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Words for the codes of an attribute."""
+
+    @property
+    def threshold_labels(self) -> list[str]:
+        return [f"{self.label} {sign} {self.threshold:.15g}" for sign in ("<=", ">")]
+
+
+@dataclass
+class Site:
+    name: str
+    sheet: Sheet
+    roles: Roles
+    rows: Indices
+
+    def label_names(self, rows: Indices) -> Names:
+        """Return each row's label, or "" where it has none."""
+        column = self.sheet.column(self.roles.label, "label")
+        if self.roles.threshold is None:
+            return column.names(rows)
+        values = self.sheet.numbers(column, rows, Kind.NUMBER)
+        names = np.array([*self.roles.threshold_labels, ""], dtype=object)
+        return names[np.where(np.isnan(values), 2, values > self.roles.threshold)]
+
+    def attribute_names(self, attribute: Attribute, rows: Indices) -> Names:
+        """Return each row's value of an attribute. Rows without one are a group too."""
+        column = self.sheet.column(attribute.name, "group-by")
+        if not attribute.cuts:
+            names = column.names(rows)
+            words = {"": MISSING_NAME} | self.roles.value_names.get(key_of(attribute.name), {})
+            for code, word in words.items():
+                names[names == code] = word
+            return names
+        values = self.sheet.numbers(column, rows, Kind.NUMBER)
+        bands = np.array([*attribute.bands, MISSING_NAME], dtype=object)
+        return bands[np.where(np.isnan(values), -1, attribute.band_of(values))]
+
+    def keep(self, usable: NDArray[np.bool_], reason: str, left_out: LeftOut) -> None:
+        if not usable.all():
+            left_out.add(reason, self.sheet.place(self.rows[~usable][0]), int((~usable).sum()))
+            self.rows = self.rows[usable]
+
+    def split(self, settings: Settings) -> tuple[Indices, Indices]:
+        """Return the rows to train on and the rows to score on."""
+        train, held = split_site(numbered(self.label_names(self.rows)), settings, key_of(self.name))
+        return self.rows[train], self.rows[held]

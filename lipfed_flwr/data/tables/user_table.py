@@ -1,0 +1,110 @@
+"""`dataset = table`: one file with a site column, or a folder with one file per site."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from lipfed_flwr.console import Console
+from lipfed_flwr.data.grouping import parse_group_by
+from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.data.names import key_of, natural_order, positions, tidy, vocabulary
+from lipfed_flwr.data.partition import check_sites
+from lipfed_flwr.data.tables.federated import FederatedTable
+from lipfed_flwr.data.tables.sheet import Sheet, read_sheet
+from lipfed_flwr.data.tables.site import Roles, Site
+from lipfed_flwr.errors import InputError
+from lipfed_flwr.files import visible_entries
+from lipfed_flwr.settings import Settings, split_list
+
+Readers = dict[str, Callable[[], Site]]
+_TABLE_FILE = re.compile(
+    r"(?!readme|licen[cs]e)(.+?)\.(csv|tsv|tab|txt|data?|xls[xmb]?|ods|parquet|pq)(\.gz)?",
+    re.IGNORECASE,
+)
+
+
+def open_table(settings: Settings, console: Console) -> FederatedTable:
+    path, roles, left_out = Path(str(settings.data)), _roles(settings), LeftOut()
+    console.say(f"Data: {path}")
+    find = _sites_from_files if path.is_dir() else _sites_from_column
+    return FederatedTable(settings, roles, find(path, settings, roles, left_out), left_out, console)
+
+
+def _roles(settings: Settings) -> Roles:
+    label, attributes = str(settings.label), parse_group_by(settings.group_by)
+    for name in (attribute.name for attribute in attributes):
+        if key_of(name) in (key_of(label), key_of(settings.client_column or "")):
+            raise InputError(
+                f"Leave '{name}' out of group-by: every subgroup has a label and a site."
+            )
+    if key_of(label) == key_of(settings.client_column or ""):
+        raise InputError(f"'{label}' cannot be both the label and the client-column.")
+    not_features = [label, settings.client_column or "", *split_list(settings.drop_columns)]
+    return Roles(
+        label,
+        settings.label_threshold,
+        attributes,
+        {key_of(name) for name in split_list(settings.categorical)},
+        {key_of(name) for name in not_features},
+    )
+
+
+def _read(path: Path, settings: Settings, roles: Roles, left_out: LeftOut) -> Sheet:
+    wanted = [roles.label, settings.client_column, *(a.name for a in roles.attributes)]
+    sheet = read_sheet(path, settings, [name for name in wanted if name], left_out)
+    sheet.column(roles.label, "label")
+    return sheet
+
+
+def _sites_from_files(folder: Path, settings: Settings, roles: Roles, left_out: LeftOut) -> Readers:
+    if settings.client_column:
+        raise InputError(
+            f"{folder} is a folder, where each file is one site. Leave out client-column, and list "
+            f"'{settings.client_column}' in drop-columns."
+        )
+
+    def read(name: str, path: Path) -> Site:
+        sheet = _read(path, settings, roles, left_out)
+        return Site(name, sheet, roles, np.arange(len(sheet.lines)))
+
+    files: dict[str, tuple[str, Path]] = {}
+    for path in visible_entries(folder):
+        if not (match := _TABLE_FILE.fullmatch(path.name)) or path.is_dir():
+            left_out.add("files and folders that are not tables", path)
+            continue
+        name = tidy(match[1])
+        if (other := files.setdefault(key_of(name), (name, path))[1]) != path:
+            raise InputError(
+                f"{other} and {path} would both be the site '{name}'. Move or rename one."
+            )
+    if not files:
+        raise InputError(
+            f"{folder} holds no CSV, TSV, Excel or Parquet file. Put one there per site."
+        )
+    ordered = sorted(files.values(), key=lambda item: natural_order(item[0]))
+    return {name: partial(read, name, path) for name, path in ordered}
+
+
+def _sites_from_column(path: Path, settings: Settings, roles: Roles, left_out: LeftOut) -> Readers:
+    if not settings.client_column:
+        raise InputError(
+            f"{path} is one file, so set client-column to the column that names each row's site. "
+            "Or set data to a folder with one file per site."
+        )
+    sheet = _read(path, settings, roles, left_out)
+    column = sheet.column(settings.client_column, "client-column")
+    whole = Site("", sheet, roles, np.arange(len(sheet.lines)))
+    whole.keep(column.names(whole.rows) != "", "rows without a site", left_out)
+    check_sites(len(set(column.keys(whole.rows))))
+    names = column.names(whole.rows)
+    sites = vocabulary([Counter(names)])
+    members = pd.Series(whole.rows).groupby(positions(names, sites)).indices
+    return {
+        name: partial(Site, name, sheet, roles, whole.rows[members[index]])
+        for index, name in enumerate(sites)
+    }

@@ -1,0 +1,108 @@
+"""Running the real client and round loop in the test's own process."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from flwr.common import EvaluateIns, FitIns, GetPropertiesIns
+
+from lipfed_flwr.console import Console
+from lipfed_flwr.errors import InputError, RunError
+from lipfed_flwr.federation.client import SubgroupClient
+from lipfed_flwr.federation.nodes import ClientError
+from lipfed_flwr.federation.plan import make_plans
+from lipfed_flwr.federation.rounds import RoundLoop
+from lipfed_flwr.federation.server import serve
+from lipfed_flwr.resolve import resolve_settings
+
+CHECKOUT = Path(__file__).parents[1]
+QUIET = Console.for_user(quiet=True)
+# A run of about a second, with clients of unequal size.
+TINY = {
+    "model": "logistic",
+    "num_clients": 3,
+    "partition": "dirichlet",
+    "rounds": 3,
+    "local_epochs": 1,
+    "batch_size": 512,
+    "lipfed_warmup_rounds": 1,
+    "device": "cpu",
+}
+
+
+class LocalNodes:
+    """Calls each client directly, and keeps every request and reply."""
+
+    def __init__(self):
+        self.traffic = []
+
+    def proxy(self, client):
+        return SimpleNamespace(cid=str(client))
+
+    def ask(self, requests):
+        calls = {GetPropertiesIns: "get_properties", FitIns: "fit", EvaluateIns: "evaluate"}
+        replies = {}
+        for client, request in sorted(requests.items()):
+            node = SubgroupClient(client, num_nodes=0).to_client()
+            try:
+                replies[client] = getattr(node, calls[type(request)])(request)
+            except RunError as error:
+                raise ClientError(client, str(error)) from error
+            self.traffic.append((client, request, replies[client]))
+        return replies
+
+
+def launch_here(runs, console, on_checked=lambda: None):
+    plans = make_plans(runs, console)
+    on_checked()
+    errors = []
+    for plan in plans:
+        try:
+            serve(LocalNodes(), plan, console)
+            errors.append(None)
+        except (InputError, RunError) as error:
+            errors.append(str(error))
+    return errors
+
+
+def plan_for(**settings):
+    return make_plans([resolve_settings(settings)], QUIET)[0]
+
+
+def round_loop(out, nodes=None, **settings):
+    return RoundLoop(nodes or LocalNodes(), plan_for(out=out, **settings))
+
+
+def final_model(out, **settings):
+    return list(round_loop(out, **{"evaluate_every": 1000} | settings))[-1].model
+
+
+def same_bits(a, b):
+    return a.keys() == b.keys() and all(a[name].tobytes() == b[name].tobytes() for name in a)
+
+
+def distance(a, b):
+    return max(np.abs(a[name].astype(float) - b[name]).max() for name in a)
+
+
+def flags(settings):
+    return [
+        word for name, v in settings.items() for word in (f"--{name.replace('_', '-')}", str(v))
+    ]
+
+
+def command(*words, cwd, timeout=280, env=None):
+    """Run a program as a user would, with this environment's scripts on the PATH."""
+    env = dict(os.environ if env is None else env)
+    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", "")])
+    return subprocess.run(
+        [str(word) for word in words],
+        cwd=cwd,
+        env=env,
+        timeout=timeout,
+        capture_output=True,
+        text=True,
+    )
