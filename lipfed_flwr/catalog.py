@@ -105,19 +105,21 @@ METHODS = {
     "fedminmax": "baselines.fedminmax:FedMinMax",
 }
 
+# docs/method.md says how the tuned values were chosen.
 BARRIER_PRESETS: dict[str, dict[str, Any]] = {
     "tuned": {
-        "tolerance": 0.01,
-        "lipfed_risk": "cross-entropy",
+        "tolerance": 0.1,
+        "lipfed_risk": "bounded",
         "lipfed_reduction": "mean",
-        "lipfed_max_slope": 1.0,
-        "lipfed_warmup_rounds": 3,
+        "lipfed_max_slope": 6.0,
+        "lipfed_reference_margin": 0.25,
     },
     "paper": {
         "tolerance": 0.01,
         "lipfed_risk": "cross-entropy",
         "lipfed_reduction": "sum",
         "lipfed_max_slope": 0.0,
+        "lipfed_reference_margin": 0.0,
         "lipfed_warmup_rounds": 0,
     },
 }

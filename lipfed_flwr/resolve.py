@@ -12,7 +12,7 @@ from platformdirs import user_cache_path
 from pydantic import ValidationError
 
 from lipfed_flwr import catalog
-from lipfed_flwr.errors import InputError, suggestion
+from lipfed_flwr.errors import InputError
 from lipfed_flwr.files import read_small_text
 from lipfed_flwr.settings import DATA, TABLES, Settings, choices_of, names_in, spelled
 
@@ -44,6 +44,8 @@ def resolve_settings(given: Mapping[str, Any]) -> Settings:
     except ValidationError as error:
         raise InputError(_explain(error)) from None
     _check_fits_dataset(settings)
+    if settings.lipfed_warmup_rounds is None:
+        return settings.model_copy(update={"lipfed_warmup_rounds": 4 * settings.rounds // 5})
     return settings
 
 
@@ -137,6 +139,6 @@ def _explain(error: ValidationError) -> str:
     name, value = str(problem["loc"][0]), problem["input"]
     start = f"Bad value for {spelled(name)}: {value!r}."
     if choices := choices_of(Settings.model_fields[name]):
-        return f"{start} {suggestion(str(value), choices)}"
+        return f"{start} Choose from: {', '.join(choices)}."
     reason = str(cause or problem["msg"]).split(", unable to")[0]
     return f"{start} {reason.replace('Input', 'it').capitalize()}."

@@ -238,8 +238,14 @@ class Settings(BaseModel):
     lipfed_max_slope: float = _setting(
         LIPFED, ..., "Cap on the barrier's slope. 0 is no cap.", ge=0
     )
-    lipfed_warmup_rounds: int = _setting(
-        LIPFED, ..., "Rounds trained before the barrier starts.", ge=0
+    lipfed_reference_margin: float = _setting(
+        LIPFED,
+        ...,
+        "Cap on how far a reference may lie above a client's mean one. 0 is no cap.",
+        ge=0,
+    )
+    lipfed_warmup_rounds: int | None = _setting(
+        LIPFED, None, "Rounds trained before the barrier starts. Unset: four fifths of them.", ge=0
     )
     lipfed_t: float = _setting(LIPFED, 5.0, "The barrier's t in round 1.", ge=1e-3, le=1e6)
     lipfed_t_growth: float = _setting(LIPFED, 1.1, "Factor on t per round.", ge=1, le=10)

@@ -1,4 +1,6 @@
 import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 # Flower reads these as it is imported.
@@ -32,3 +34,31 @@ def no_engine(monkeypatch):
 
     monkeypatch.setattr("lipfed_flwr.simulation.launch", launch_here)
     monkeypatch.setattr("lipfed_flwr.sweeps.launch", launch_here)
+
+
+class Mirror(BaseHTTPRequestHandler):
+    """Serves `server.files`, and hangs up after `server.cut_after` bytes of each reply."""
+
+    def do_GET(self):
+        body = self.server.files.get(self.path.rsplit("/", 1)[-1])
+        if body is None:
+            return self.send_error(404)
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) * self.server.resumes
+        self.server.starts.append(start)
+        self.send_response(206 if start else 200)
+        self.send_header("Content-Length", str(len(body) - start))
+        self.end_headers()
+        self.wfile.write(body[start:][: self.server.cut_after])
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        server.files, server.starts, server.cut_after, server.resumes = {}, [], None, True
+        server.url = f"http://127.0.0.1:{server.server_port}/"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()

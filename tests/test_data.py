@@ -1,8 +1,6 @@
 import gzip
 import hashlib
 import io
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -50,9 +48,10 @@ def test_a_dirichlet_split_starves_no_client(clients, alpha, seed):
 def test_a_small_alpha_gives_more_uneven_labels():
     def largest_share(alpha):
         shares = dirichlet_split(LABELS, 4, alpha, np.random.default_rng(0))
-        return max((LABELS[rows] == 0).sum() for rows in shares) / 200
+        per_label = np.array([np.bincount(LABELS[rows], minlength=4) for rows in shares])
+        return (per_label.max(axis=0) / per_label.sum(axis=0)).mean()
 
-    assert largest_share(0.01) > 0.8 > 0.35 > largest_share(1000)
+    assert largest_share(0.01) > 0.7 > 0.4 > largest_share(1000)
 
 
 def test_holding_out_is_stratified():
@@ -113,34 +112,6 @@ def test_validation_comes_from_the_training_images_and_is_not_trained_on():
 def idx_archive(array):
     header = bytes([0, 0, 8, array.ndim]) + b"".join(n.to_bytes(4) for n in array.shape)
     return gzip.compress(header + array.astype(np.uint8).tobytes())
-
-
-class Mirror(BaseHTTPRequestHandler):
-    """Serves `server.files`, and hangs up after `server.cut_after` bytes of each reply."""
-
-    def do_GET(self):
-        body = self.server.files.get(self.path.rsplit("/", 1)[-1])
-        if body is None:
-            return self.send_error(404)
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) * self.server.resumes
-        self.server.starts.append(start)
-        self.send_response(206 if start else 200)
-        self.send_header("Content-Length", str(len(body) - start))
-        self.end_headers()
-        self.wfile.write(body[start:][: self.server.cut_after])
-
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture
-def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
-        server.files, server.starts, server.cut_after, server.resumes = {}, [], None, True
-        server.url = f"http://127.0.0.1:{server.server_port}/"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ def example_risks(losses: Tensor, risk: Risk) -> Tensor:
 def extended_log_barrier(z: Tensor, t: float, max_slope: float = math.inf) -> Tensor:
     """Return psi(z): the paper's Equation 7, continued as a line where the log would blow up.
 
-        psi(z) = -ln(-z) / t                   if z <= -1 / (t s)
+        psi(z) = -ln(-z) / t                   if z < -1 / (t s)
                  s z + (ln(t s) + 1) / t       otherwise,   with s = min(t, max_slope)
 
     Without a cap this is the extension of Kervadec et al. (2019), which the paper cites.
@@ -29,7 +29,7 @@ def extended_log_barrier(z: Tensor, t: float, max_slope: float = math.inf) -> Te
     joint = -1 / (t * slope)
     # The clamp keeps the branch that `where` discards from making the gradient NaN.
     logarithm = -torch.log(-z.clamp(max=joint)) / t
-    return torch.where(z <= joint, logarithm, slope * z + (math.log(t * slope) + 1) / t)
+    return torch.where(z < joint, logarithm, slope * z + (math.log(t * slope) + 1) / t)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,20 @@ def reference_risks(
     return np.divide(weighted, total, out=np.full_like(total, np.nan), where=total > 0)
 
 
+def capped_references(references: NDArray[np.float64], margin: float) -> NDArray[np.float64]:
+    """Hold no group to a reference far worse than its client's other groups have. This is ours.
+
+        ref[k, g] <- min(ref[k, g], mean over g' of ref[k, g'] + margin)
+
+    Without it, giving up on the hardest label at every client is a cheap way to close its gap.
+    """
+    known = np.maximum((~np.isnan(references)).sum(axis=1, keepdims=True), 1)
+    capped: NDArray[np.float64] = np.minimum(
+        references, np.nansum(references, axis=1, keepdims=True) / known + margin
+    )
+    return capped
+
+
 def _sum_of_others(values: NDArray[np.float64]) -> NDArray[np.float64]:
     # Subtracting a row from the total would lose the others' digits beside one huge weight.
     others = np.zeros_like(values)

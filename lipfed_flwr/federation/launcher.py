@@ -111,7 +111,7 @@ def _events(runs: Sequence[Settings], log_path: Path) -> Generator[tuple[str, An
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
-            env=_environment(log_path.parent),
+            env=engine_environment(log_path.parent),
             text=True,
             start_new_session=True,  # Ctrl-C reaches only us, and we end the rest in order
         ) as engine,
@@ -131,7 +131,7 @@ def _events(runs: Sequence[Settings], log_path: Path) -> Generator[tuple[str, An
             end_process_tree(engine.pid)
 
 
-def _environment(scratch: Path) -> dict[str, str]:
+def engine_environment(scratch: Path) -> dict[str, str]:
     # Without this file in its home, Ray asks cloud metadata services where it runs.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     # A user's model may load pretrained weights, which should not be fetched anew each run.

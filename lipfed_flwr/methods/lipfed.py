@@ -18,11 +18,13 @@ class LipFedMethod(Method):
 
     @classmethod
     def wrap(cls, strategy: Strategy, settings: Settings) -> Strategy:
-        return LipFed(strategy, **settings.model_dump(include=names_in(LIPFED)))
+        return LipFed(
+            strategy, rounds=settings.rounds, **settings.model_dump(include=names_in(LIPFED))
+        )
 
     @classmethod
     def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
-        first_round = max(settings.lipfed_warmup_rounds, 1) + 1
+        first_round = max(settings.lipfed_warmup_rounds or 0, 1) + 1
         if settings.lipfed_weight and settings.rounds < first_round:
             warn(
                 f"LipFed's barrier starts in round {first_round}, so it has no effect in this run. "

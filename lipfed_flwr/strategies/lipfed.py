@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from lipfed_flwr.errors import InputError, RunError
 from lipfed_flwr.fairness.barrier import BarrierShape
-from lipfed_flwr.fairness.references import reference_risks
+from lipfed_flwr.fairness.references import capped_references, reference_risks
 from lipfed_flwr.resolve import by_setting_name, resolve_settings
 from lipfed_flwr.settings import LIPFED, names_in, spelled
 from lipfed_flwr.strategies.wire import pack, unpack
@@ -34,17 +34,17 @@ class LipFed(StrategyWrapper):
     """Adds LipFed to any Flower Strategy, which goes on aggregating as before.
 
     Clients send their statistics with the training reply, so it takes no extra exchange, and the
-    references are one round old. The keyword arguments are the LipFed settings, such as
-    `tolerance` or `lipfed_weighting`.
+    references are one round old. `rounds` is the length of the run, from which the warm-up follows.
+    The other keyword arguments are the LipFed settings, such as `tolerance`.
     """
 
-    def __init__(self, strategy: Strategy, /, **settings: Any) -> None:
+    def __init__(self, strategy: Strategy, /, *, rounds: int, **settings: Any) -> None:
         super().__init__(strategy)
         if not isinstance(strategy, Strategy):
             raise InputError("LipFed wraps an instance of a flwr.server.strategy.Strategy.")
         for name in by_setting_name(settings).keys() - names_in(LIPFED):
             raise InputError(f"'{spelled(name)}' is not one of LipFed's settings. Leave it out.")
-        self._settings = resolve_settings(settings)
+        self._settings = resolve_settings(settings | {"rounds": rounds})
         self.state: dict[str, NDArray[np.float64]] = {}
         """Each client's latest risks (row 0) and variances (row 1), by its id."""
 
@@ -53,7 +53,8 @@ class LipFed(StrategyWrapper):
     ) -> list[tuple[ClientProxy, FitIns]]:
         requests = super().configure_fit(server_round, parameters, client_manager)
         shape = json.dumps(asdict(self._shape(server_round)))
-        is_on = self._settings.lipfed_weight and server_round > self._settings.lipfed_warmup_rounds
+        is_warm = server_round > (self._settings.lipfed_warmup_rounds or 0)
+        is_on = is_warm and self._settings.lipfed_weight > 0
         references = self._references([proxy.cid for proxy, _ in requests]) if is_on else {}
         added = []
         for proxy, request in requests:
@@ -103,4 +104,6 @@ class LipFed(StrategyWrapper):
         unknown = np.full_like(next(iter(self.state.values())), np.nan)
         risks, variances = np.stack([self.state.get(cid, unknown) for cid in clients], axis=1)
         references = reference_risks(risks, variances, self._settings.lipfed_weighting)
+        if margin := self._settings.lipfed_reference_margin:
+            references = capped_references(references, margin)
         return dict(zip(clients, references, strict=True))

@@ -1,0 +1,41 @@
+"""Made-up data in the layouts that users bring."""
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+
+def patients(rows=240, seed=0):
+    generator = np.random.default_rng(seed)
+    age = generator.integers(20, 90, rows)
+    return pd.DataFrame(
+        {
+            "site": generator.choice(["North", "Süd", "West End"], rows),
+            "age": age,
+            "dose": np.where(
+                generator.random(rows) < 0.1, np.nan, generator.gamma(2, 900, rows).round(2)
+            ),
+            "sex": generator.choice(["F", "M"], rows),
+            "ward": generator.choice(["a", "b", "c"], rows),
+            "seen": pd.Timestamp("2024-01-01")
+            + pd.to_timedelta(generator.integers(360, size=rows), "D"),
+            "outcome": np.where(age + generator.normal(0, 12, rows) > 55, "ill", "well"),
+        }
+    )
+
+
+def picture(label, seed, size=(20, 16), mode="RGB"):
+    """Bright at the top for the label "up", and at the bottom for any other."""
+    pixels = np.random.default_rng(seed).integers(0, 90, (size[1], size[0], 3), dtype=np.uint8)
+    pixels[: size[1] // 2] += 150
+    return Image.fromarray(pixels if label == "up" else pixels[::-1]).convert(mode)
+
+
+def image_folders(root, mode="RGB", per_label=10):
+    for s, site in enumerate(("clinic", "lab")):
+        for label in ("down", "up"):
+            (root / site / label).mkdir(parents=True)
+            for index in range(per_label):
+                image = picture(label, 100 * s + index, (20 + index, 16), mode)
+                image.save(root / site / label / f"{index}.png")
+    return root

@@ -1,0 +1,244 @@
+"""The few tests that start Flower's real Ray engine. Each has a hard time limit."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from safetensors.numpy import load_file
+from support import CHECKOUT, TINY, command, final_model, flags, same_bits
+
+import lipfed_flwr
+from lipfed_flwr.federation.launcher import engine_environment
+
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(420)]
+SMALL = TINY | {"model": "lenet", "evaluate_every": 3}
+
+
+def saved_model(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def marked_processes(mark):
+    """Return the live processes whose environment has this test's mark."""
+    found = []
+    for process in psutil.process_iter(["environ", "status"]):
+        is_marked = (process.info["environ"] or {}).get("LIPFED_TEST_MARK") == mark
+        if is_marked and process.info["status"] != psutil.STATUS_ZOMBIE:
+            found.append(process)
+    return found
+
+
+@pytest.fixture
+def marked(tmp_path):
+    """An environment whose processes are all ended after the test."""
+    yield os.environ | {"LIPFED_TEST_MARK": str(tmp_path), "COLUMNS": "200"}
+    for process in marked_processes(str(tmp_path)):
+        process.kill()
+
+
+@pytest.fixture
+def offline(marked):
+    """An environment for starting Flower directly, in which it contacts nothing."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+        env = marked | engine_environment(Path(home))
+        del env["PYTHONPATH"]
+        yield env | {"FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1"}
+
+
+def test_the_bare_command_from_a_wheel_learns_offline_and_leaves_the_home_empty(tmp_path, marked):
+    unshare = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
+    if (
+        not all(map(shutil.which, ("unshare", "ip", "strace")))
+        or command(*unshare, "true", cwd="/").returncode
+    ):
+        pytest.skip("needs strace, ip, and the right to make a network namespace")
+    site, home, work = (tmp_path / name for name in ("site", "home", "work"))
+    home.mkdir(), work.mkdir()
+    command(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=CHECKOUT)
+    [wheel] = tmp_path.glob("*.whl")
+    command(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "-t",
+        site,
+        wheel,
+        cwd=work,
+    )
+    assert (site / "baselines/afl.py").exists()
+
+    env = {
+        "PATH": marked["PATH"],
+        "HOME": str(home),
+        "PYTHONPATH": str(site),
+        "LIPFED_TEST_MARK": str(tmp_path),
+    }
+    trace = f"strace -f --seccomp-bpf -qq -e trace=connect,sendto,sendmsg,sendmmsg -s 0 -o {tmp_path}/calls"
+    done = command(
+        *unshare,
+        "sh",
+        "-c",
+        f"ip link set lo up && {trace} {site}/bin/lipfed run",
+        cwd=work,
+        env=env,
+        timeout=400,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert not re.search(r"DEPRECATED|INFO|WARNING|pid=", done.stdout)
+    [folder] = (work / "runs").iterdir()
+    run = lipfed_flwr.load(folder)
+    assert run.metrics["accuracy"] >= 0.6 and run.tpr.shape == (10, 10)
+    assert str(CHECKOUT / "lipfed_flwr") not in (folder / "engine.log").read_text()
+
+    calls = (tmp_path / "calls").read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', calls))
+    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert "htons(53)" not in calls
+    assert list(home.iterdir()) == []
+    assert marked_processes(str(tmp_path)) == []
+
+
+FAULTS = """
+import os
+from lipfed_flwr import Method
+
+class Raises(Method):
+    def correct_gradients(self):
+        raise KeyError("no such thing")
+
+class Dies(Method):
+    def correct_gradients(self):
+        if self.turn.client == 1:
+            os._exit(1)
+"""
+
+
+def test_a_sweep_outlives_faults_and_equals_lone_runs_on_any_number_of_workers(
+    tmp_path, marked, monkeypatch
+):
+    shutil.copytree(CHECKOUT / "docs/examples", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "faults.py").write_text(FAULTS)
+    (tmp_path / "baselines.py").write_text(
+        "raise SystemExit('a file of the user must not hide ours')"
+    )
+    settings = SMALL | {"model": "my_model:residual_mlp"}
+    methods = [
+        "my_method:RobustAndCalm",
+        "faults:Raises",
+        "scaffold+lipfed",
+        "faults:Dies",
+        "fedfv",
+    ]
+    words = [
+        "--methods",
+        ",".join(methods),
+        "--seeds",
+        "0",
+        "--out",
+        "sweep",
+        "--parallel-clients",
+        "2",
+    ]
+    done = command(
+        "lipfed", "compare", *words, *flags(settings), cwd=tmp_path, env=marked, timeout=380
+    )
+
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stdout.count("Starting Flower's Ray engine") == 2  # again only after the death
+    raised, died = lipfed_flwr.load(tmp_path / "sweep").failures.values()
+    assert raised == "Client 0 failed in round 1: KeyError: 'no such thing'"
+    assert "its process died" in died
+    assert (
+        "in correct_gradients" in (tmp_path / "sweep/faults:Raises/seed-0/engine.log").read_text()
+    )
+    monkeypatch.syspath_prepend(CHECKOUT / "docs/examples")
+    for method in methods[::2]:
+        alone = final_model(tmp_path / method, **settings, method=method)
+        assert same_bits(alone, saved_model(tmp_path / "sweep" / method / "seed-0"))
+
+
+def test_a_refusal_comes_before_ray_starts(tmp_path, marked):
+    done = command("lipfed", "run", "--num-clients", "601", cwd=tmp_path, env=marked)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.startswith("Error: The data cannot feed") and done.stderr.count("\n") == 1
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_ctrl_c_leaves_an_interrupted_run_and_no_process(tmp_path, marked):
+    words = [
+        sys.executable,
+        "-m",
+        "lipfed_flwr",
+        "run",
+        *flags(TINY),
+        "--rounds",
+        "999",
+        "--out",
+        "run",
+    ]
+    with subprocess.Popen(
+        [*words, "--parallel-clients", "1"],
+        cwd=tmp_path,
+        env=marked,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        assert any(line.startswith("Round") for line in process.stdout)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(30) == 130
+    assert lipfed_flwr.load(tmp_path / "run").status == "interrupted"
+    assert marked_processes(str(tmp_path)) == []
+
+
+def test_flwr_run_gives_the_same_bits_and_makes_the_same_checks(tmp_path, offline):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        offline["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = str(probe.getsockname()[1])
+
+    def flwr_run(settings, *options):
+        config = " ".join(
+            f"{name.replace('_', '-')}={json.dumps(v)}" for name, v in settings.items()
+        )
+        words = ["flwr", "run", ".", "--stream", "--run-config", config, *options]
+        return command(*words, cwd=CHECKOUT, env=offline, timeout=180).stdout
+
+    settings = {name: value for name, value in SMALL.items() if name != "num_clients"}
+    printed = flwr_run(settings | {"method": "afl+lipfed", "out": str(tmp_path / "run")})
+    assert (
+        "Flower started 2 nodes. For 10 clients, add:" in printed
+        and "The worst subgroup" in printed
+    )
+    alone = final_model(tmp_path / "alone", **settings, method="afl+lipfed", num_clients=2)
+    assert same_bits(alone, saved_model(tmp_path / "run"))
+
+    # The README's line for a GPU machine. Flower must accept it, and the bad value stops it there.
+    [line] = re.findall(
+        r"^flwr run .*num-gpus.*", (CHECKOUT / "README.md").read_text(), re.MULTILINE
+    )
+    options = shlex.split(line.replace("num-gpus=0.1", "num-gpus=0.0"))[-2:]
+    assert "Error: Bad value for rounds: 0." in flwr_run(
+        {"rounds": 0, "out": str(tmp_path / "no")}, *options
+    )
+    assert not (tmp_path / "no").exists()
+
+
+def test_lipfed_joins_an_ordinary_app_on_flowers_stock_server(tmp_path, offline):
+    example = CHECKOUT / "docs/examples/own_flower_app.py"
+    assert example.read_text().count("  # LipFed\n") <= 15
+    done = command(sys.executable, example, cwd=tmp_path, env=offline)
+    assert done.returncode == 0
+    assert done.stderr.count("received 3 results and 0 failures") == 5
+    assert re.search(r"'constraint_held': \[\(5, ", done.stderr)
