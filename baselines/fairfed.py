@@ -62,7 +62,7 @@ class FairFed(Method):
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
-        sizes = turn.examples.group_sizes(4).reshape(2, 2)
+        sizes = turn.group_sizes.reshape(2, 2)
         if_independent = np.outer(sizes.sum(axis=1), sizes.sum(axis=0)) / sizes.sum()
         extra = (if_independent / np.maximum(sizes, 1)).ravel() - 1
         self._extra = torch.tensor(extra, dtype=torch.float32, device=turn.device)

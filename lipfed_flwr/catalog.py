@@ -112,7 +112,7 @@ BARRIER_PRESETS: dict[str, dict[str, Any]] = {
         "lipfed_risk": "bounded",
         "lipfed_reduction": "mean",
         "lipfed_max_slope": 6.0,
-        "lipfed_reference_margin": 0.25,
+        "lipfed_reference_margin": 0.35,
     },
     "paper": {
         "tolerance": 0.01,

@@ -45,7 +45,7 @@ def resolve_settings(given: Mapping[str, Any]) -> Settings:
         raise InputError(_explain(error)) from None
     _check_fits_dataset(settings)
     if settings.lipfed_warmup_rounds is None:
-        return settings.model_copy(update={"lipfed_warmup_rounds": 4 * settings.rounds // 5})
+        return settings.model_copy(update={"lipfed_warmup_rounds": 2 * settings.rounds // 3})
     return settings
 
 

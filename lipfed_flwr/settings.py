@@ -245,7 +245,7 @@ class Settings(BaseModel):
         ge=0,
     )
     lipfed_warmup_rounds: int | None = _setting(
-        LIPFED, None, "Rounds trained before the barrier starts. Unset: four fifths of them.", ge=0
+        LIPFED, None, "Rounds trained before the barrier starts. Unset: two thirds of them.", ge=0
     )
     lipfed_t: float = _setting(LIPFED, 5.0, "The barrier's t in round 1.", ge=1e-3, le=1e6)
     lipfed_t_growth: float = _setting(LIPFED, 1.1, "Factor on t per round.", ge=1, le=10)

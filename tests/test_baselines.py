@@ -172,9 +172,11 @@ def test_fairfed_by_hand():
     assert fairfed.state["weights"] == pytest.approx(1 / 3 - gaps + gaps.mean())
     assert model["w"] == pytest.approx(fairfed.state["weights"][:2])
 
-    examples = SimpleNamespace(group_sizes=lambda groups: np.array([40, 10, 20, 30]))
+    turn = SimpleNamespace(
+        group_sizes=np.array([40, 10, 20, 30]), device="cpu", settings=resolve_settings({})
+    )
     step = step_with([1.0], groups=torch.tensor([1]))
-    assert FairFed(turn_with(examples=examples)).loss_term(step) == 0.5 * 0.4 / 0.1 - 1
+    assert FairFed(turn).loss_term(step) == 0.5 * 0.4 / 0.1 - 1
 
 
 def test_fedntd_by_hand():

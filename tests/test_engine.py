@@ -241,4 +241,4 @@ def test_lipfed_joins_an_ordinary_app_on_flowers_stock_server(tmp_path, offline)
     done = command(sys.executable, example, cwd=tmp_path, env=offline)
     assert done.returncode == 0
     assert done.stderr.count("received 3 results and 0 failures") == 5
-    assert re.search(r"'constraint_held': \[\(5, ", done.stderr)
+    assert re.search(r"'constraint_held': \[\(4, ", done.stderr)

@@ -48,6 +48,11 @@ class Turn:
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
+    @property
+    def group_sizes(self) -> NDArray[np.int64]:
+        """This client's training examples per group."""
+        return self.examples.group_sizes(len(self.task.groups))
+
     def received_model_losses(self) -> GroupLosses:
         """Measure the global model on a fixed sample of the training data, before training."""
         if self._losses is None:
