@@ -9,8 +9,13 @@ from torch import Tensor
 
 from lipfed_flwr import FedAvg, InputError, Method, Settings, Step, Task, Turn, Update, Weights
 
-# The four groups are (label, attribute): (0, 0), (0, 1), (1, 0), (1, 1). Label 1 is the positive one.
-POSITIVES = slice(2, 4)
+
+def _positive_label(settings: Settings, task: Task) -> int:
+    labels = [label.casefold() for label in task.labels]
+    positive = (settings.fairfed_positive or labels[-1]).casefold()
+    if positive not in labels:
+        raise InputError(f"fairfed-positive must be one of the labels: {' or '.join(task.labels)}.")
+    return labels.index(positive)
 
 
 class FairFedRule(FedAvg):
@@ -27,7 +32,9 @@ class FairFedRule(FedAvg):
     def aggregate(self, updates: list[Update]) -> Weights:
         sizes = np.array([update.group_sizes for update in updates])
         correct = np.nan_to_num(sizes * np.array([update.group_accuracies for update in updates]))
-        gaps = np.abs(_scores(correct, sizes) - _scores(correct.sum(axis=0), sizes.sum(axis=0)))
+        positive = _positive_label(self.settings, self.setup.task)
+        pooled = _scores(correct.sum(axis=0), sizes.sum(axis=0), positive)
+        gaps = np.abs(_scores(correct, sizes, positive) - pooled)
         gaps = np.where(np.isnan(gaps[:, 0]), gaps[:, 1], gaps[:, 0])
 
         weights = self.state.setdefault("weights", self.shares.copy())
@@ -40,10 +47,14 @@ class FairFedRule(FedAvg):
         return self.average(updates, (weights if weights[present].any() else self.shares)[present])
 
 
-def _scores(correct: NDArray[np.float64], sizes: NDArray[np.int64]) -> NDArray[np.float64]:
+def _scores(
+    correct: NDArray[np.float64], sizes: NDArray[np.int64], positive: int
+) -> NDArray[np.float64]:
     """Return (equal opportunity difference, accuracy) along the last axis, or NaN for no data."""
+    # The four groups are (label, attribute): (0, 0), (0, 1), (1, 0), (1, 1).
+    groups = slice(2 * positive, 2 * positive + 2)
     with np.errstate(invalid="ignore"):
-        tpr = correct[..., POSITIVES] / sizes[..., POSITIVES]
+        tpr = correct[..., groups] / sizes[..., groups]
         return np.stack([tpr[..., 0] - tpr[..., 1], correct.sum(-1) / sizes.sum(-1)], axis=-1)
 
 
@@ -58,7 +69,12 @@ class FairFed(Method):
             raise InputError(
                 "fairfed needs two labels, and group-by with one attribute of two values, such as sex "
                 f"or age:50. Here there are {len(task.labels)} labels and {len(task.groups)} groups."
+                + " Some rows lack the attribute: fill it in, or remove them."
+                * any(g.endswith("=missing") for g in task.groups)
             )
+        positive = task.labels[_positive_label(settings, task)]
+        if not settings.fairfed_positive:
+            warn(f"FairFed takes '{positive}' as the positive label. fairfed-positive sets it.")
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)

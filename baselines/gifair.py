@@ -1,9 +1,8 @@
 """GIFAIR-FL, the global form with one client per group (Yue, Nouiehed and Al Kontar 2023)."""
 
 import numpy as np
-from torch import Tensor
 
-from lipfed_flwr import FedAvg, Method, Payload, Step, Update, Weights
+from lipfed_flwr import FedAvg, Method, Payload, Update, Weights
 
 
 class GIFAIRRule(FedAvg):
@@ -32,6 +31,8 @@ class GIFAIRRule(FedAvg):
 class GIFAIR(Method):
     server_rule = GIFAIRRule
 
-    def loss_term(self, step: Step) -> Tensor | None:
-        extra: float = self.turn.received["gifair.scale"] - 1
-        return extra * step.losses.mean() if extra else None
+    def correct_gradients(self) -> None:
+        # Scaling the loss instead would let the clipping undo it.
+        for parameter in self.turn.parameters.values():
+            assert parameter.grad is not None
+            parameter.grad *= self.turn.received["gifair.scale"]

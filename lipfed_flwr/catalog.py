@@ -34,7 +34,7 @@ _NOISE = {"noise_std", "noise_clip", "noise_fresh"}
 _DEALT = _NOISE | {"partition", "dirichlet_alpha"}
 _TABLE = {"data", "label", "label_threshold", "client_column", "columns", "drop_columns", "sheet"}
 _TABLE |= {"categorical", "missing_values", "decimal", "date_order", "group_by", "schema_file"}
-_DIGITS: dict[str, Any] = {"num_clients": 10, "noise_std": "0.4,0.5,0.7,1,1.5"}
+_DIGITS: dict[str, Any] = {"num_clients": 10, "noise_std": "0.4,0.5,0.7,1.0,1.5"}
 _FACES: dict[str, Any] = {"num_clients": 10, "image_size": 48}
 _ACS = _training("logistic", 10, 128, learning_rate=0.001, momentum=0, weight_decay=0)
 _ACS |= {"states": "DE,HI,ID,ME,MT,NE,NH,NM,RI,WV"}
@@ -43,7 +43,7 @@ DATASETS = {
     "sample": Dataset(
         "lipfed_flwr.data.sample:open_sample",
         _training(
-            "lenet", 12, 64, local_epochs=2, learning_rate=0.05, weight_decay=1e-4, **_DIGITS
+            "lenet", 10, 64, local_epochs=2, learning_rate=0.05, weight_decay=1e-4, **_DIGITS
         ),
         _DEALT,
     ),
@@ -57,12 +57,12 @@ DATASETS = {
     ),
     "fer2013": Dataset(
         "lipfed_flwr.data.fer2013:open_fer2013",
-        _training("resnet18", 30, 128, noise_std="0,0.09,0.18,0.27,0.36", **_FACES),
+        _training("resnet18", 30, 128, noise_std="0.0,0.09,0.18,0.27,0.36", **_FACES),
         _DEALT | {"data", "image_size"},
     ),
     "utkface": Dataset(
         "lipfed_flwr.data.utkface:open_utkface",
-        _training("resnet18", 75, 64, noise_std="0,0.1,0.3,0.5,0.7", **_FACES),
+        _training("resnet18", 75, 64, noise_std="0.0,0.1,0.3,0.5,0.7", **_FACES),
         _DEALT | {"data", "image_size", "group_by"},
     ),
     "acs-income": Dataset(
@@ -131,6 +131,11 @@ def import_string(name: str, built_in: dict[str, str], what: str) -> str:
     """Return `package.module:Name` for a built-in name or for the user's own."""
     if name in built_in:
         return built_in[name]
+    if name.startswith("__main__:"):
+        raise InputError(
+            f"The {what} {name} must be in a .py file that the workers can import, not in the "
+            "running script or notebook. Move it to one, and write that module's name."
+        )
     if _IMPORT_STRING.fullmatch(name):
         return name
     raise InputError(

@@ -6,6 +6,7 @@ from flwr.app import Context, Error, Message
 from flwr.client import Client
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
+from flwr.common.constant import ErrorCode
 
 from lipfed_flwr.errors import InputError, RunError
 from lipfed_flwr.federation.client import SubgroupClient
@@ -28,6 +29,8 @@ def plain_errors(message: Message, context: Context, call_next: ClientAppCallabl
     except Exception as error:
         logging.getLogger(__name__).exception("The client failed")
         reason = f"{type(error).__name__}: {error}"
+        if "CUDA" in reason:  # such an error can spoil the process for all later work
+            return Message(Error(ErrorCode.UNKNOWN, reason), reply_to=message)
     return Message(Error(CLIENT_RAISED, reason), reply_to=message)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+OUT_OF_MEMORY_ADVICE = "If memory ran out, lower parallel-clients or batch-size."
+
 
 class InputError(ValueError):
     """A setting or an input file cannot be used. Nothing was trained; `lipfed` exits with 2."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,11 +14,10 @@ from lipfed_flwr.console import Console
 from lipfed_flwr.data.decoding import read_image, with_channels
 from lipfed_flwr.data.image_files import find_images
 from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.names import positions
-from lipfed_flwr.data.tables.encoding import encode
+from lipfed_flwr.data.tables.encoding import encode, note_unknown_values
 from lipfed_flwr.data.tables.sheet import read_sheet, sheet_from_frame
 from lipfed_flwr.errors import InputError
-from lipfed_flwr.schema import CategoryColumn, Schema
+from lipfed_flwr.schema import Schema
 from lipfed_flwr.settings import Settings
 from lipfed_flwr.task import Task
 
@@ -51,7 +51,7 @@ def predict(
     return pd.DataFrame(places | {"prediction": predictions} | columns, index=index)
 
 
-Places = dict[str, list[object]]
+Places = dict[str, list[Any]]
 
 
 def _rows(
@@ -65,14 +65,9 @@ def _rows(
         sheet = read_sheet(source, settings, list(schema.columns), left_out)
     rows = np.arange(len(sheet.lines))
     encoded = encode(sheet, rows, schema)
-    for name, rule in schema.columns.items():
-        if isinstance(rule, CategoryColumn) and rule.width:
-            unseen = rows[positions(sheet.column(name, "a feature").names(rows), rule.values) < 0]
-            if len(unseen):
-                text = f"Values of '{name}' that the model does not know, and ignores"
-                left_out.note(text, sheet.place(unseen[0]), len(unseen))
+    note_unknown_values(sheet, rows, schema, left_out)
     batches = (encoded.features(rows[at : at + _BATCH_SIZE]) for at in rows[::_BATCH_SIZE])
-    return {"row": (rows + 1).tolist()}, batches
+    return {"row": sheet.lines.tolist()}, batches
 
 
 def _images(

@@ -1,6 +1,7 @@
 """From what the user typed to checked `Settings`."""
 
 import os
+import secrets
 import tomllib
 from collections.abc import Mapping
 from datetime import datetime
@@ -14,7 +15,16 @@ from pydantic import ValidationError
 from lipfed_flwr import catalog
 from lipfed_flwr.errors import InputError
 from lipfed_flwr.files import read_small_text
-from lipfed_flwr.settings import DATA, TABLES, Settings, choices_of, names_in, spelled
+from lipfed_flwr.settings import (
+    DATA,
+    LIPFED,
+    TABLES,
+    TRAINING,
+    Settings,
+    choices_of,
+    names_in,
+    spelled,
+)
 
 PATH_SETTINGS = ("out", "data_dir", "data", "schema_file")
 _HABITS = {"lr": "learning_rate", "clients": "num_clients", "num_server_rounds": "rounds"}
@@ -45,7 +55,7 @@ def resolve_settings(given: Mapping[str, Any]) -> Settings:
         raise InputError(_explain(error)) from None
     _check_fits_dataset(settings)
     if settings.lipfed_warmup_rounds is None:
-        return settings.model_copy(update={"lipfed_warmup_rounds": 2 * settings.rounds // 3})
+        return settings.model_copy(update={"lipfed_warmup_rounds": _usual_warmup(settings.rounds)})
     return settings
 
 
@@ -88,7 +98,24 @@ def given_settings(
     file: str | os.PathLike[str] | None, values: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Return the settings of a TOML file, if there is one, overridden by `values`."""
-    return (read_settings_file(file) if file is not None else {}) | by_setting_name(values)
+    stored = read_settings_file(file) if file is not None else {}
+    if stored.keys() >= names_in(TRAINING) | names_in(LIPFED):
+        stored = _without_derived(stored)
+    return stored | by_setting_name(values)
+
+
+def _without_derived(saved: dict[str, Any]) -> dict[str, Any]:
+    """A run's own file spells out every default. They must follow a new preset, data set or length."""
+    dataset = catalog.DATASETS.get(str(saved.get("dataset")))
+    derived = catalog.BARRIER_PRESETS.get(str(saved["lipfed_preset"]), {})
+    derived = (dataset.defaults if dataset else {}) | derived
+    if isinstance(saved["rounds"], int):
+        derived.setdefault("lipfed_warmup_rounds", _usual_warmup(saved["rounds"]))
+    return {name: value for name, value in saved.items() if value != derived.get(name)}
+
+
+def _usual_warmup(rounds: int) -> int:
+    return 2 * rounds // 3
 
 
 def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -120,9 +147,8 @@ def with_run_folder(settings: Settings) -> Settings:
 
 
 def fresh_folder(name: str) -> Path:
-    """Return a path under ./runs that does not exist yet."""
-    stem = Path.cwd() / "runs" / f"{datetime.now():%Y%m%d-%H%M%S}-{name}"
-    return stem.with_name(f"{stem.name}-{os.getpid()}") if stem.exists() else stem
+    """Return a path under ./runs that no other run has, even one that starts in the same second."""
+    return Path.cwd() / "runs" / f"{datetime.now():%Y%m%d-%H%M%S}-{name}-{secrets.token_hex(2)}"
 
 
 def _absolute(name: str, value: Any, base: Path) -> str:

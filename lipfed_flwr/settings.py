@@ -275,6 +275,9 @@ class Settings(BaseModel):
     fairfed_beta: float = _setting(
         BASELINES, 1.0, "FairFed: step size of the client weights.", ge=0
     )
+    fairfed_positive: str | None = _setting(
+        BASELINES, None, "FairFed: the label whose TPR is equalised. Unset: the last."
+    )
     fairfed_reweigh: bool = _setting(
         BASELINES, True, "FairFed: also reweigh each client's examples."
     )

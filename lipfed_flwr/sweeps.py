@@ -1,6 +1,7 @@
 """`lipfed_flwr.compare`: methods by seeds, optionally by one varied setting."""
 
 import os
+import shlex
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -72,10 +73,16 @@ def compare(
                 _clear(path / slot.folder)
 
         console.say(f"Sweep folder: {path}")
+        if given.keys() & {"method", "seed"}:
+            console.say(f"methods and seeds take the place of method and seed in {file}.")
         if finished := len(list(layout.slots())) - len(pending):
             console.say(f"{finished} runs have completed already, and {len(pending)} are left.")
         runs = [resolve_settings(given | _own_settings(slot, path)) for slot in pending]
-        launch(runs, console, on_checked=claim)
+        try:
+            launch(runs, console, on_checked=claim)
+        except KeyboardInterrupt:
+            console.say(f"To continue, repeat the command with --out {shlex.quote(str(path))}")
+            raise
 
         from lipfed_flwr.results.report import write_report  # slow to import
         from lipfed_flwr.results.sweep import Sweep

@@ -34,7 +34,8 @@ from lipfed_flwr.training.loop import train
 def rule(kind, group_sizes=((10,), (30,)), **settings):
     """A server rule for a model with two parameters at zero, and BatchNorm's two kinds of buffer."""
     model = {"w": np.zeros(2), "variance": np.ones(1), "batches": np.array(0)}
-    made = kind(Setup(resolve_settings(settings), None, model, ["w"], np.array(group_sizes)))
+    task = SimpleNamespace(labels=["no", "yes"])
+    made = kind(Setup(resolve_settings(settings), task, model, ["w"], np.array(group_sizes)))
     made.round = 1
     return made
 
@@ -108,8 +109,11 @@ def test_gifair_by_hand():
     scales = [gifair.instruct(client)["gifair.scale"] for client in range(3)]
     assert scales == pytest.approx([1, 1 - 0.05 / 0.3, 1 + 0.05 / 0.6])
     assert gifair.shares @ scales == pytest.approx(1)
-    client = GIFAIR(turn_with(received={"gifair.scale": 1.5}))
-    assert client.loss_term(step_with([1.0, 3.0])) == 1
+    settings = {"momentum": 0, "weight_decay": 0, "local_epochs": 1, "learning_rate": 0.1}
+    turn = turn_with(received={"gifair.scale": 1.5}, examples=Zeros(), **settings)
+    before = turn.model.bias.item()
+    train(turn, [ConstantGradient(turn), GIFAIR(turn)])
+    assert before - turn.model.bias.item() == pytest.approx(0.1 * 1.5 * 2)
 
 
 def test_qfedavg_by_hand():

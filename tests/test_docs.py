@@ -40,7 +40,9 @@ def users_folder(tmp_path, monkeypatch, no_engine):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+)
 def test_the_examples_of_a_page_work(page, users_folder, real_data, monkeypatch):
     if needed := NEEDS.get(page.name):
         (users_folder / needed).symlink_to(real_data(needed))

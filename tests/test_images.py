@@ -1,5 +1,7 @@
 """Users' images, and the two face data sets on made-up files in the same layout."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -71,8 +73,9 @@ def test_an_untidy_folder_gives_the_clean_folders_examples(tmp_path, load):
     assert before == {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
-def test_sixteen_bits_are_scaled_and_not_clipped(tmp_path):
-    Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)).save(tmp_path / "scan.png")
+@pytest.mark.parametrize("value", [100 * 257, 1606])
+def test_sixteen_and_twelve_bits_are_scaled_and_not_clipped(value, tmp_path):
+    Image.fromarray(np.full((8, 8), value, np.uint16)).save(tmp_path / "scan.png")
     assert (decoding.read_image(tmp_path / "scan.png", 4) == 100).all()
 
 
@@ -81,6 +84,7 @@ def test_copies_stay_on_one_side_and_a_changed_file_is_decoded_again(tmp_path, l
     first = load("images", root)[1]
     for file in list(root.rglob("*.png")):
         file.with_name(f"copy of {file.name}").write_bytes(file.read_bytes())
+    shutil.copytree(root / "clinic/down", root / "lab/down/from the clinic")
     picture("up", 999, mode="L").save(root / "lab/up/0.png")
     task, batches, _ = load("images", root)
     assert task.input_shape == (1, 8, 8)

@@ -176,6 +176,15 @@ def test_the_exchange_by_hand_around_flowers_own_strategy():
     assert json.loads(configs(3)[0][keys.SHAPE])["t"] == pytest.approx(5 * 1.1**2)
 
 
+def test_an_absent_clients_report_expires():
+    strategy = LipFed(StockFedAvg(), rounds=9)
+    strategy.aggregate_fit(1, [result("gone", 0.9, 1)], [])
+    for round in (2, 3, 4):
+        assert "gone" in strategy.state
+        strategy.aggregate_fit(round, [result("here", 0.1, 1)], [])
+    assert list(strategy.state) == ["here"]
+
+
 def test_half_an_integration_is_explained():
     with pytest.raises(InputError, match="Wrap its Strategy"):
         LipFedBarrier(torch.nn.Linear(1, 2), [], {}, 2)
@@ -193,7 +202,9 @@ def test_the_barrier_for_a_users_own_loop_by_hand():
     strategy = LipFed(StockFedAvg(), rounds=3, lipfed_preset="paper", tolerance=0)
     config = strategy.configure_fit(1, None, Everyone("a"))[0][1].config
     config |= pack({keys.REFERENCES: np.array([0.0, NAN])})
-    term = LipFedBarrier(model, [(features, labels)], config, num_classes=2)
+    term = LipFedBarrier(
+        model, zip(features.split(4), labels.split(4), strict=True), config, num_classes=2
+    )
     assert model.training
     assert term(model(features), labels).item() == pytest.approx(5 * math.log(2) + 0.843775)
     sent = unpack(term.metrics())

@@ -81,6 +81,17 @@ def test_levelling_down_is_flagged_and_never_named_the_winner(sweep):
     assert "That is more than chance" in text and "Accuracy rose by 5.1 points" in text
 
 
+def test_runs_that_are_not_alike_and_unjudged_subgroups_are_pointed_out(sweep, tmp_path):
+    folder = shutil.copytree(sweep.path, tmp_path / "sweep")
+    summary, cells = folder / "up/seed-1/summary.json", folder / "up/seed-1/subgroups.csv"
+    summary.write_text(summary.read_text().replace('"torch": "', '"torch": "0'))
+    cells.write_text(cells.read_text().replace("A,x,1000,900", "A,x,10,9"))
+    assert "differ" not in str(sweep)
+    text = " ".join(str(lipfed_flwr.load(folder)).split())
+    assert "differ in their software versions" in text and "differ in their data" in text
+    assert text.count("Up to 1 subgroups a run are too small to judge") == 3  # and in both captions
+
+
 def test_a_noisy_gain_is_called_chance(tmp_path):
     def tpr(method, seed):
         return [[0.9] * 2, [0.5 + (method == "luck") * [0.1, -0.05, 0.02][seed]] * 2]

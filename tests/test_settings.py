@@ -3,13 +3,14 @@ import sys
 import tomllib
 
 import pytest
+import tomli_w
 from support import CHECKOUT, command
 
 import lipfed_flwr
 from lipfed_flwr import InputError, Settings, catalog
 from lipfed_flwr.cli import main
 from lipfed_flwr.reference import generated_files
-from lipfed_flwr.resolve import read_settings_file, resolve_settings
+from lipfed_flwr.resolve import given_settings, read_settings_file, resolve_settings
 from lipfed_flwr.settings import spelled
 
 PYPROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
@@ -105,6 +106,8 @@ def test_a_settings_file_as_people_save_it(encoding, tmp_path):
         ("run --method afl+term", "each is a server rule"),
         ("run --method nowhere:Mine", "Cannot import 'nowhere'"),
         ("run --method json:loads", "is not a method"),
+        ("run --method __main__:Mine", "must be in a .py file"),
+        ("run --method flwr.server.strategy:FedAdam", "cannot be set up"),
         ("run --method fairfed", "fairfed needs two labels"),
         ("run --model json:loads", "The model 'json:loads' does not work here"),
         ("run --dataset MNIST", "Did you mean 'mnist'?"),
@@ -139,6 +142,15 @@ def test_bad_input_exits_2_with_one_message_and_writes_nothing(
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_the_defaults_in_a_saved_file_follow_an_override(tmp_path):
+    saved = resolve_settings({"lipfed_max_slope": 3})
+    (tmp_path / "s.toml").write_text(tomli_w.dumps(saved.as_table()))
+    assert resolve_settings(given_settings(tmp_path / "s.toml", {})) == saved
+    for change in ({"lipfed_preset": "paper"}, {"rounds": 90}, {"dataset": "fer2013"}):
+        changed = resolve_settings(given_settings(tmp_path / "s.toml", change))
+        assert changed == resolve_settings(change | {"lipfed_max_slope": 3})
 
 
 def test_python_raises_the_same_errors():

@@ -119,6 +119,10 @@ VARIANTS = {
     "footer": CLEAN + "Total,999,5,,,,\nExported by the ward system\n",
     "repeated header": CLEAN + HEADER + "\n",
     "trailing separators": CLEAN.replace("\n", ",,\n"),
+    "row numbers from R": saved(index=True, index_label=False),
+    "rows in two encodings": CLEAN[:3000].encode("utf-8-sig") + CLEAN[3000:].encode("cp1252"),
+    "a row of means": CLEAN + "Mean,55,1800,x,x,2024-01-01,0.5\n",
+    "a margin to the last column": CLEAN.replace("\n", "," * 6000 + "\n", 2),
     "row numbers": saved(index=True),
     "another order": saved(TABLE[TABLE.columns[::-1]]),
     "header in capitals": HEADER.upper().replace(",", " ,") + "\n" + BODY,
@@ -212,6 +216,7 @@ OPEN_DATES = saved(
         (OPEN_DATES, {}, "can be read in two ways. Set date-order"),
         (with_cell(7, "ward", "x").replace(",x,", ",x,y,"), {}, "line 9 has 8 cells"),
         (with_cell(7, "ward", "x").replace(",x,", ',"x,'), {}, "line 9: a quote"),
+        (CLEAN + HEADER.replace("age,dose", "dose,age"), {}, "line 242 repeats the header with"),
         (BODY, {}, "seems to have no header"),
         (BODY, {"columns": "site,age,outcome"}, "has 7 columns, but the setting columns names 3"),
         (CLEAN, {"label": "outcom"}, "no column 'outcom' (label). Did you mean 'outcome'?"),
@@ -248,6 +253,36 @@ def test_the_way_out_works(opened, clean):
     assert opened(saved(na_rep="-999.0"), missing_values="dose=-999") == clean
 
 
+def test_a_slip_or_an_unused_column_does_not_decide_what_a_comma_means(opened):
+    table = TABLE.assign(dose=[f"1,{100 + row}" for row in TABLE.index], choices="1,2")
+    table.loc[5, "dose"] = "12,50"
+    assert opened(table, drop_columns="choices").task.table.columns["dose"].mean > 1000
+
+
+def test_a_setting_for_one_site_does_not_override_what_another_file_shows(opened):
+    table = TABLE.assign(age=TABLE["age"] + 0.5, dose=[f"1.{101 + 2 * row}" for row in TABLE.index])
+    assert opened(table, decimal="comma").task.table.columns["dose"].mean < 2
+
+
+def test_what_only_looks_like_a_gap_a_total_or_a_broken_quote(opened):
+    table = TABLE.assign(outcome=TABLE["outcome"].map({"ill": "1", "well": "0"}))
+    table.loc[:5, "outcome"] = "."
+    table.insert(0, "surgery", np.resize(["Partial", "Subtotal", "Total"], len(table)))
+    table["code"] = np.resize(["250.1", "250.10", "038"], len(table))
+    table["note"] = np.resize(["fine", "cough\nfever, chills, nausea\nok"], len(table))
+    read = opened(table, categorical="code")
+    assert read.task.labels == ["0", "1"]
+    assert sum(len(read.examples(split)[1]) for split in ("train", "evaluate")) == len(table) - 6
+    assert read.task.table.columns["code"].values == ["038", "250.1", "250.10"]
+
+
+def test_doubtful_years_and_labels_in_other_words_get_warnings(opened):
+    table = TABLE.assign(seen=np.resize(["14/03/45", "14/03/05"], len(TABLE)))
+    table.loc[table["site"] == "North", "outcome"] += "ness"
+    warnings = opened(table).warnings
+    assert "two-digit years" in warnings and "have no label in common" in warnings
+
+
 def test_a_file_past_the_limit_is_refused(opened, monkeypatch):
     monkeypatch.setattr(records, "MAX_FILE_BYTES", 5000)
     for content in (CLEAN, VARIANTS["gzip"]):
@@ -258,7 +293,7 @@ def test_a_file_past_the_limit_is_refused(opened, monkeypatch):
 def test_features_by_hand(opened, tmp_path):
     (tmp_path / "s.toml").write_text(
         'labels = [0, 1]\n[columns.x]\ntype = "number"\nmean = 10\nstd = 2\nmissing = true\n'
-        '[columns.c]\ntype = "category"\nvalues = ["", 7]\n'
+        '[columns.c]\ntype = "category"\nvalues = ["", 7.0]\n'
     )
     content = "site,outcome,c,x\nA,0,7.0,14\nA,1,,?\nA,1,8,9999\n"
     table = opened(content, schema_file=tmp_path / "s.toml")
@@ -398,6 +433,7 @@ def test_predict_agrees_with_scikit_learn_and_reads_any_form(tmp_path, capsys, n
     assert main(["predict", str(run.path), str(tmp_path / "new.csv")]) == 0
     printed = pd.read_csv(io.StringIO(capsys.readouterr().out))
     assert list(printed) == ["row", "prediction", "p(ill)", "p(well)"]
+    printed["row"] -= 1  # the header is line 1
     pd.testing.assert_frame_equal(printed, predicted, atol=1e-5, check_dtype=False)
 
     assert len(run.predict(new[:1].assign(ward="new wing"))) == 1

@@ -104,6 +104,7 @@ def test_client_state_gives_a_repeated_round_what_it_had_the_first_time(tmp_path
         (10, 16, 1, 1, 3, (3, 0.3333)),
         (10, 16, 1, 4, None, (10, 0.3333)),
         (2, 16, 1, 4, None, (2, 1)),
+        (50, 64, 1, 1, None, (10, 0.1)),
     ],
 )
 def test_workers_fit_on_the_machine(clients, cores, threads, gpus, at_once, expected):

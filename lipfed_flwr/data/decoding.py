@@ -4,14 +4,15 @@ import hashlib
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from shutil import disk_usage, rmtree
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 
 from lipfed_flwr.console import Console
 from lipfed_flwr.data.download import writing_to
@@ -23,32 +24,40 @@ MAX_MEGAPIXELS = 120
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
 IMAGE_SUFFIXES |= {".pgm", ".ppm", ".avif"}
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+_BROKEN = (OSError, SyntaxError, EOFError)
 _CACHE_VERSION = 1
 
 
 def read_image(path: Path, size: int) -> Pixels | None:
     """Return an image as (3, size, size) bytes, or None if the file is broken."""
-    too_large = InputError(
-        f"{path} has more than the limit of {MAX_MEGAPIXELS} megapixels. Shrink it, or move it away."
-    )
+    with suppress(*_BROKEN), _opened(path) as image:
+        image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster when scaled
+        return to_pixels(ImageOps.exif_transpose(image), size)
+    return None
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    """Open an image, which reads only its header."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            with Image.open(path, formats=_FORMATS) as image:
-                if image.width * image.height > MAX_MEGAPIXELS * 10**6:
-                    raise Image.DecompressionBombError
-                image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster when scaled
-                return to_pixels(ImageOps.exif_transpose(image), size)
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_MEGAPIXELS * 10**6:
+                raise Image.DecompressionBombError
+            yield image
     except Image.DecompressionBombError:
-        raise too_large from None
-    except (OSError, UnidentifiedImageError, SyntaxError, ValueError, EOFError):
-        return None
+        raise InputError(
+            f"{path} has more than the limit of {MAX_MEGAPIXELS} megapixels. Shrink it, or move it away."
+        ) from None
+    except ValueError as error:  # kept apart from InputError, which is one too
+        raise OSError(error) from error
 
 
 def to_pixels(image: Image.Image, size: int) -> Pixels:
     if image.mode.startswith(("I", "F")):  # converting these directly would clip them at 255
         values = np.nan_to_num(np.asarray(image, dtype=np.float64))
-        top = 65_535 if image.mode != "F" or values.max() > 255 else 1 if values.max() <= 1 else 255
+        # 16-bit files often hold 12 or 8 bits, and float ones values up to 1.
+        tops = (1, 255, 4095) if image.mode == "F" else (255, 4095)
+        top = next((top for top in tops if values.max() <= top), 65_535)
         image = Image.fromarray((values / top * 255).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -75,9 +84,14 @@ class Decoded:
 
 def decode_files(files: Sequence[Path], settings: Settings, console: Console) -> Decoded:
     size = int(settings.image_size or 0)
-    return decode(
-        files, len(files), lambda: (read_image(f, size) for f in files), settings, console
-    )
+
+    def images() -> Iterator[Pixels | None]:
+        for file in files:  # refuses a huge image before the long work
+            with suppress(*_BROKEN), _opened(file):
+                pass
+        yield from (read_image(file, size) for file in files)
+
+    return decode(files, len(files), images, settings, console)
 
 
 def decode(

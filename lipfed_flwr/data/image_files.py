@@ -27,5 +27,5 @@ def find_images(folder: Path, left_out: LeftOut, _above: tuple[Path, ...] = ()) 
 
 def sound_rows(decoded: Decoded, places: Sequence[object], left_out: LeftOut) -> Indices:
     for row in np.flatnonzero(decoded.identity == 0):
-        left_out.add("broken images", places[row])
+        left_out.add("broken images", places[int(row)])
     return np.flatnonzero(decoded.identity)

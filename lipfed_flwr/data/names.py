@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from lipfed_flwr.errors import listing
 
 Names = NDArray[np.object_]
+_MAX_SITES_COMPARED = 200
 INVISIBLE = "[\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u200e\u200f\u2060\ufeff]"
 SPACES = "[\\s\u00a0\u2007\u2009\u202f\u3000]+"
 
@@ -68,3 +70,12 @@ def warn_about_labels(labels_by_site: dict[str, Names], warn: Callable[[str], No
             f"These labels occur at only one site, so they cannot be compared across sites: "
             f"{listing(lone)}. Check that all sites spell their labels alike."
         )
+    kinds = {frozenset(labels): site for site, labels in keys.items() if len(labels) > 1}
+    for first, second in combinations(list(kinds)[:_MAX_SITES_COMPARED], 2):
+        if not first & second:
+            warn(
+                f"The sites {kinds[first]} ({listing(sorted(first))}) and {kinds[second]} "
+                f"({listing(sorted(second))}) have no label in common. If they mean the same, spell "
+                "them alike."
+            )
+            break

@@ -7,7 +7,7 @@ import numpy as np
 
 from lipfed_flwr.console import Console
 from lipfed_flwr.data.decoding import decode_files
-from lipfed_flwr.data.examples import Examples, FederatedData, Split
+from lipfed_flwr.data.examples import Examples, FederatedData, Indices, Split
 from lipfed_flwr.data.image_files import find_images, sound_rows
 from lipfed_flwr.data.images import ImageExamples, Images, Noise
 from lipfed_flwr.data.left_out import LeftOut
@@ -54,13 +54,14 @@ class UserImages(FederatedData):
         site_of = positions(np.array(sites, dtype=object), site_names)
         strata = numbered(label_array)
         splits = {}
+        sides: dict[int, int] = {}
         for index, name in enumerate(site_names):
             rows = sound[site_of[sound] == index]
             if len(set(decoded.identity[rows])) < (least := min_site_size(settings)):
                 left_out.add(f"sites with fewer than {least} different usable images", name)
                 continue
             parts = split_site(strata[rows], settings, key_of(name), decoded.identity[rows])
-            splits[name] = [rows[part] for part in parts]
+            splits[name] = _following_other_sites(rows, parts, decoded.identity, sides)
 
         self._labels = vocabulary(Counter(label_array[train]) for train, _ in splits.values())
         _check_classes(self._labels, settings)
@@ -71,9 +72,9 @@ class UserImages(FederatedData):
         for name, (train, held) in splits.items():
             for row in held[indices[held] < 0]:
                 left_out.add("images with a label that no training image has", files[row])
-            if not (indices[held] >= 0).any():
+            if not (len(train) and (indices[held] >= 0).any()):
                 raise InputError(
-                    f"Site {name} has no test image with a label that is trained on. Add images."
+                    f"Site {name} has too few images of its own to both train and test. Add images."
                 )
             self._sites[name] = images.take(train), images.take(held[indices[held] >= 0])
         trained_on = {name: label_array[train] for name, (train, _) in splits.items()}
@@ -93,6 +94,17 @@ class UserImages(FederatedData):
         train, held = self._sites[task.clients[client]]
         images = train if split == "train" else held
         return ImageExamples.of(images, Noise.of(self._settings, client, split))
+
+
+def _following_other_sites(
+    rows: Indices, parts: tuple[Indices, Indices], identity: Indices, sides: dict[int, int]
+) -> list[Indices]:
+    """Return a site's training and held-out rows. An image that an earlier site has keeps its side."""
+    own = np.full(len(rows), -1)
+    own[parts[0]], own[parts[1]] = 0, 1
+    pairs = zip(identity[rows].tolist(), own.tolist(), strict=True)
+    agreed = np.array([sides.setdefault(image, side) for image, side in pairs])
+    return [rows[agreed == side] for side in (0, 1)]
 
 
 def _check_classes(labels: list[str], settings: Settings) -> None:

@@ -56,4 +56,4 @@ def holm(p_values: ArrayLike) -> NDArray[np.float64]:
     order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
     adjusted = np.full_like(values, np.nan)
     adjusted[order] = np.maximum.accumulate(values[order] * np.arange(len(order), 0, -1))
-    return np.minimum(adjusted, 1)
+    return adjusted.clip(max=1)

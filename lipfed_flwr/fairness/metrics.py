@@ -23,6 +23,10 @@ class SubgroupCounts:
         return self.count >= max(self.min_size, 1)
 
     @property
+    def too_small(self) -> int:
+        return int(((self.count > 0) & ~self.judged).sum())
+
+    @property
     def tpr(self) -> NDArray[np.float64]:
         """TPR[k, g] = correct / count, or NaN where the cell is not judged."""
         return np.where(self.judged, self.correct / np.maximum(self.count, 1), np.nan)

@@ -3,6 +3,7 @@
 from functools import lru_cache
 from pathlib import Path
 
+import torch
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 from torch import nn
@@ -12,6 +13,7 @@ from lipfed_flwr.errors import RunError
 from lipfed_flwr.fairness.statistics import GroupLosses
 from lipfed_flwr.federation.client_state import ClientState
 from lipfed_flwr.methods.composition import load_parts
+from lipfed_flwr.randomness import derive_seed
 from lipfed_flwr.results.folder import CLIENT_STATE
 from lipfed_flwr.settings import Settings
 from lipfed_flwr.strategies.fedavg import SEND_LOSSES
@@ -89,6 +91,8 @@ class SubgroupClient(NumPyClient):
             received,
             store.before(received[ROUND]),
         )
+        # For dropout, and whatever else a model or a hook draws from PyTorch's global generator.
+        torch.manual_seed(derive_seed(run.settings.seed, "torch", self._client, turn.round))
         reply = _loss_report(turn.received_model_losses()) if received.get(SEND_LOSSES) else {}
         hooks = [part(turn) for part in load_parts(run.settings.method)]
         loss = train(turn, hooks)

@@ -64,7 +64,7 @@ def _simulate(plans: list[Plan], gpus: int, emit: Emit) -> None:
 
     num_nodes = max(len(plan.task.clients) for plan in plans)
     threads = max(plan.settings.threads for plan in plans)
-    cores = min(get_num_cpus(), _cores_allowed())
+    cores = min(int(get_num_cpus()), _cores_allowed())
     resources = share_out(num_nodes, cores, threads, gpus, plans[0].settings.parallel_clients)
     console = Console(lambda line: emit("say", line))
     share = f", each with {resources.gpus_per_worker:g} of a GPU" if gpus else ""

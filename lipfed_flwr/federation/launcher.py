@@ -18,8 +18,8 @@ from typing import Any
 import psutil
 
 from lipfed_flwr.console import Console
-from lipfed_flwr.errors import InputError, RunError
-from lipfed_flwr.results.folder import LOG, mark_failed
+from lipfed_flwr.errors import OUT_OF_MEMORY_ADVICE, InputError, RunError
+from lipfed_flwr.results.folder import LOG, mark_failed, status_of
 from lipfed_flwr.settings import Settings
 
 _QUIET_AND_OFFLINE = {
@@ -77,7 +77,8 @@ def _launch_once(
                         console.say(f"\nRun {len(errors) + 1} of {len(runs)}")
                     current = Path(str(runs[len(errors)].out))
                 elif kind == "finished" and current:
-                    _keep_log(current, log.read())
+                    if status_of(current) != "interrupted":  # else another run took the folder
+                        _keep_log(current, log.read())
                     if value and len(runs) > 1:
                         console.say(f"Failed: {value}")
                     errors.append(value)
@@ -87,9 +88,7 @@ def _launch_once(
             text = log.read()
 
     last_words = "\n".join(text.splitlines()[-8:])
-    message = (
-        f"The simulation engine died, as it does when memory runs out. Its log ends:\n{last_words}"
-    )
+    message = f"The simulation engine died. {OUT_OF_MEMORY_ADVICE} Its log ends:\n{last_words}"
     if current:
         mark_failed(current, message)
         _keep_log(current, text)

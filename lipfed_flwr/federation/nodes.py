@@ -12,7 +12,7 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.serverapp import Grid
 
-from lipfed_flwr.errors import InputError, RunError
+from lipfed_flwr.errors import OUT_OF_MEMORY_ADVICE, InputError, RunError
 
 Request = GetPropertiesIns | FitIns | EvaluateIns
 
@@ -118,7 +118,7 @@ class GridNodes:
                     errors.append(ClientError(client, str(reply.error.reason)))
                 else:
                     cause = " ".join(str(reply.error.reason).split())[:200]
-                    reason = f"its process died or could not start, perhaps out of memory: {cause}"
+                    reason = f"its process died or lost its GPU ({cause}). {OUT_OF_MEMORY_ADVICE}"
                     errors.append(ClientError(client, reason, node_is_lost=True))
         if errors:
             raise min(errors, key=lambda error: (not error.node_is_lost, error.client))

@@ -11,7 +11,7 @@ from torch import nn
 from lipfed_flwr.console import Console
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.errors import InputError
-from lipfed_flwr.methods.composition import load_parts
+from lipfed_flwr.methods.composition import build_strategy, load_parts
 from lipfed_flwr.settings import DATA, TABLES, Settings, names_in
 from lipfed_flwr.strategies.fedavg import Setup
 from lipfed_flwr.task import Task
@@ -63,9 +63,25 @@ def plan_run(settings: Settings, task: Task, console: Console) -> Plan:
     if len(task.clients) == 1:
         console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
     _check_model(settings, task)
-    for part in load_parts(settings.method):
-        part.check(settings, task, console.warn)
-    return Plan(settings, task, console.warnings)
+    plan = Plan(settings, task, console.warnings)
+    _check_method(plan, console)
+    return plan
+
+
+def _check_method(plan: Plan, console: Console) -> None:
+    settings, task = plan.settings, plan.task
+    try:
+        for part in load_parts(settings.method):
+            part.check(settings, task, console.warn)
+        build_strategy(plan.setup(np.ones((len(task.clients), len(task.groups)), dtype=np.int64)))
+    except InputError:
+        raise
+    except Exception as error:  # a user's method can raise anything
+        raise InputError(
+            f"The method '{settings.method}' cannot be set up: {type(error).__name__}: {error}. "
+            "A subclass of lipfed_flwr.FedAvg is built from a Setup, and any other Strategy from "
+            "no arguments."
+        ) from error
 
 
 def _check_model(settings: Settings, task: Task) -> None:

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+_MAX_WORKERS_PER_GPU = 10  # each one holds a CUDA context of its own
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -12,7 +14,8 @@ class Resources:
 
 def share_out(clients: int, cores: int, threads: int, gpus: int, at_once: int | None) -> Resources:
     """Give each worker a core per thread, and spread the workers evenly over the GPUs."""
-    workers = min(clients, at_once or max(1, cores // threads))
+    fitting = min(cores // threads, gpus * _MAX_WORKERS_PER_GPU or cores)
+    workers = min(clients, at_once or max(1, fitting))
     if not gpus:
         return Resources(workers, 0.0)
     # A share cannot span two GPUs, and Ray counts in steps of 0.0001, so round down.

@@ -5,8 +5,11 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
+
 from lipfed_flwr.console import Console
 from lipfed_flwr.errors import RunError, listing
+from lipfed_flwr.fairness.statistics import MIN_SHARED_SIZE
 from lipfed_flwr.federation.nodes import ClientError, Nodes
 from lipfed_flwr.federation.plan import Plan
 from lipfed_flwr.federation.rounds import RoundLoop, RoundResult, Scores
@@ -33,17 +36,25 @@ def serve(nodes: Nodes, plan: Plan, console: Console) -> Run:
     except Exception as error:  # a user's server rule can raise anything
         message = _explain(error, plan, folder.rounds_completed + 1)
         folder.fail(message, console.warnings)
-        write_report(Run(folder.path))
+        _report(Run(folder.path), console)
         raise RunError(message) from error
     shutil.rmtree(folder.path / CLIENT_STATE, ignore_errors=True)
     run = Run(folder.path)
-    write_report(run)
+    _report(run, console)
     return run
+
+
+def _report(run: Run, console: Console) -> None:
+    try:
+        write_report(run)
+    except Exception as error:  # the results are safe, and must not be lost to a picture
+        console.warn(f"The report could not be written ({error}). Try `lipfed report {run.path}`.")
 
 
 def _train(nodes: Nodes, plan: Plan, folder: RunFolder, console: Console) -> None:
     loop = RoundLoop(nodes, plan)
     folder.record_devices(_say_devices(loop.greetings, plan.task.clients, console))
+    _warn_about_small_subgroups(loop.greetings, plan, console)
     recent: list[float] = []
     for result in loop:
         metrics = result.scores.counts.metrics() if result.scores else {}
@@ -68,6 +79,16 @@ def _say_devices(greetings: list[Payload], names: list[str], console: Console) -
     return devices
 
 
+def _warn_about_small_subgroups(greetings: list[Payload], plan: Plan, console: Console) -> None:
+    sizes = np.stack([greeting["group-sizes"] for greeting in greetings])
+    small, present = ((sizes > 0) & (sizes < MIN_SHARED_SIZE)).sum(), (sizes > 0).sum()
+    if small and plan.settings.method != "fedavg":
+        console.warn(
+            f"{small} of {present} subgroups have fewer than {MIN_SHARED_SIZE} training examples. They "
+            "share no statistics, so methods that work on subgroups, such as LipFed, cannot see them."
+        )
+
+
 def _progress(result: RoundResult, metrics: dict[str, float], rounds: int, pace: float) -> str:
     line = f"Round {result.round:>{len(str(rounds))}}/{rounds}"
     line += f"  {duration((rounds - result.round) * pace):>7} left"
@@ -80,7 +101,10 @@ def _progress(result: RoundResult, metrics: dict[str, float], rounds: int, pace:
 
 def _warn_if_collapsed(scores: Scores, labels: list[str], console: Console) -> None:
     share = scores.predicted.max() / scores.predicted.sum()
-    if share >= _COLLAPSED_SHARE:
+    # Where one label is nearly all of the data, a sound model predicts it nearly always.
+    truth = scores.counts.count.sum(axis=0).reshape(len(labels), -1).sum(axis=1)
+    true_share = truth[scores.predicted.argmax()] / truth.sum()
+    if share >= _COLLAPSED_SHARE and 1 - share <= (1 - true_share) / 5:
         console.warn(
             f"The model has collapsed: {share:.0%} of its predictions are "
             f"'{labels[scores.predicted.argmax()]}'. It treats all clients alike, so its low "

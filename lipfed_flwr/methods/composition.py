@@ -24,7 +24,8 @@ def load_parts(method: str) -> list[type[Method]]:
 def build_strategy(setup: Setup) -> Strategy:
     parts = load_parts(setup.settings.method)
     rule = next((part.server_rule for part in parts if part.server_rule is not None), FedAvg)
-    strategy = rule(setup)
+    # Flower's own Strategy classes take no `Setup`.
+    strategy = rule(setup) if issubclass(rule, FedAvg) else rule()
     for part in parts:
         strategy = part.wrap(strategy, setup.settings)
     return strategy
@@ -35,9 +36,7 @@ def _load_part(name: str) -> type[Method]:
     if isinstance(found, type) and issubclass(found, Method):
         return found
     if isinstance(found, type) and issubclass(found, Strategy):
-        # A server rule alone is a method too. Flower's own Strategy classes take no `Setup`.
-        rule = found if issubclass(found, FedAvg) else lambda setup: found()
-        return type(found.__name__, (Method,), {"server_rule": staticmethod(rule)})
+        return type(found.__name__, (Method,), {"server_rule": found})  # a server rule alone
     raise InputError(
         f"{name} is not a method. It must be a subclass of lipfed_flwr.Method, "
         "of lipfed_flwr.FedAvg or of flwr.server.strategy.Strategy."

@@ -6,7 +6,6 @@ from typing import ClassVar
 from flwr.server.strategy import Strategy
 
 from lipfed_flwr.settings import Settings
-from lipfed_flwr.strategies.fedavg import Setup
 from lipfed_flwr.task import Task
 from lipfed_flwr.training.hooks import TrainingHooks
 
@@ -18,7 +17,7 @@ class Method(TrainingHooks):
     the methods of `TrainingHooks`.
     """
 
-    server_rule: ClassVar[Callable[[Setup], Strategy] | None] = None
+    server_rule: ClassVar[type[Strategy] | None] = None
     """Usually a subclass of `FedAvg`. None leaves the rule to another part, or to FedAvg."""
 
     @classmethod

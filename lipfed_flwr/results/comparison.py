@@ -1,7 +1,7 @@
 """The statistics of a sweep: means over seeds, and paired differences from FedAvg."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 BASELINE = "fedavg"
 SIGNIFICANCE = 0.05
+_NOTABLE_FALL = 0.002
+VALIDATION_NOTE = "These are validation figures, for tuning. No test data was scored."
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,11 @@ class Arm:
     @property
     def first(self) -> "Run":
         return next(iter(self.runs.values()))
+
+    @property
+    def too_small(self) -> int:
+        """The most subgroups that any of the runs had to leave unjudged."""
+        return max(run.counts.too_small for run in self.runs.values())
 
     def estimate(self, metric: str) -> Estimate:
         values = [run.summary[metric] for run in self.runs.values()]
@@ -83,9 +90,9 @@ class Difference:
     @property
     def levels_down(self) -> str:
         """Did the gap narrow `only`, or `mostly`, because better subgroups got worse? Else `no`."""
-        if not (self.discrepancy.mean < 0 and self.upper_end < 0):
+        if not (self.discrepancy.mean < 0 and self.upper_end < -_NOTABLE_FALL):
             return "no"
-        if self.lower_end <= 0:
+        if self.lower_end < -self.upper_end / 10:
             return "only"
         return "mostly" if self.lower_end < -self.upper_end else "no"
 
@@ -108,12 +115,21 @@ def differences_from_baseline(arms: Sequence[Arm]) -> list[Difference]:
             for metric in METRIC_TITLES
         }
         ends = np.mean([_ends(ours.counts) - _ends(base.counts) for ours, base in pairs], axis=0)
-        found.append((arm, changes, *map(float, ends)))
-    adjusted = holm([changes["subgroup_discrepancy"].p_value for _, changes, *_ in found])
-    return [
-        Difference(arm, changes, lower, upper, float(p_value))
-        for (arm, changes, lower, upper), p_value in zip(found, adjusted, strict=True)
-    ]
+        found.append(Difference(arm, changes, float(ends[0]), float(ends[1]), p_value=np.nan))
+    adjusted = holm([difference.discrepancy.p_value for difference in found])
+    return [replace(d, p_value=float(p)) for d, p in zip(found, adjusted, strict=True)]
+
+
+def caveats(arms: Sequence[Arm]) -> list[str]:
+    """Return what must be said wherever these arms' figures appear."""
+    lines = []
+    if small := max((arm.too_small for arm in arms), default=0):
+        lines.append(
+            f"Up to {small} subgroups a run are too small to judge, and are left out of the "
+            "discrepancies and the worst subgroup."
+        )
+    is_validation = any(arm.first.summary["evaluated_on"] == "validation" for arm in arms)
+    return lines + [VALIDATION_NOTE] * is_validation
 
 
 def _ends(counts: SubgroupCounts) -> np.ndarray:
@@ -128,7 +144,10 @@ def summary_frame(arms: Sequence[Arm]) -> pd.DataFrame:
         arm.key
         | {"seeds": len(arm.runs)}
         | _columns({metric: arm.estimate(metric) for metric in METRIC_TITLES})
-        | {"sampling_floor": arm.estimate("sampling_floor").mean}
+        | {
+            "sampling_floor": arm.estimate("sampling_floor").mean,
+            "subgroups_too_small": arm.too_small,
+        }
         for arm in arms
     )
 
@@ -154,7 +173,7 @@ def subgroups_frame(arms: Sequence[Arm]) -> pd.DataFrame:
 
 
 def _columns(estimates: dict[str, Estimate]) -> dict[str, float]:
-    columns = {}
+    columns: dict[str, float] = {}
     for name, estimate in estimates.items():
         columns |= {name: estimate.mean, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
     return columns

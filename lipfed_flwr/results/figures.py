@@ -22,7 +22,7 @@ from lipfed_flwr.results.text import METRIC_TITLES
 DPI = 150
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _LINES = ("-", "--", ":", "-.")
-_MARKERS = "os^DvP*X<>ph"
+_MARKERS = "os^DvP*X<>phd"  # 13 against 6 colours, so that pairs do not repeat
 _STYLE: Any = {
     "text.parse_math": False,  # a $ in a name is text
     "text.usetex": False,
@@ -60,7 +60,7 @@ def _short(name: str, most: int = 44) -> str:
 
 
 def _style(arms: Sequence[Arm], index: int) -> dict[str, Any]:
-    colour = "black" if arms[index].name == BASELINE else _COLOURS[index % len(_COLOURS)]
+    colour = "black" if arms[index].method == BASELINE else _COLOURS[index % len(_COLOURS)]
     line = _LINES[index // len(_COLOURS) % len(_LINES)]
     return {"color": colour, "linestyle": line, "marker": _MARKERS[index % len(_MARKERS)]}
 
@@ -136,7 +136,7 @@ def trade_off(arms: Sequence[Arm]) -> Figure:
         (x, x_reach), (y, y_reach) = (
             _error(arm, f"{m}_discrepancy") for m in ("subgroup", "group")
         )
-        style = _style(arms, index) | {"linestyle": "none"}
+        style: dict[str, Any] = _style(arms, index) | {"linestyle": "none"}
         ax.errorbar(x, y, y_reach, x_reach, fmt="none", ecolor=style["color"], alpha=0.35)
         ax.plot(x, y, ms=8, label=str(index), **style)
     ax.set(xlabel="Subgroup discrepancy", ylabel="Group discrepancy")

@@ -145,6 +145,7 @@ class RunFolder:
         figures = counts.metrics() | {"sampling_floor": counts.sampling_floor()}
         self._update(
             status="completed",
+            subgroups_too_small=counts.too_small,
             warnings=warnings,
             **{name: None if is_missing(value) else value for name, value in figures.items()},
         )

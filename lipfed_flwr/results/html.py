@@ -64,6 +64,20 @@ def sweep_warnings(sweep: Sweep) -> list[str]:
     return [
         text if len(names) == len(sweep.runs) else f"{listing(names, most=4)}: {text}"
         for text, names in concerned.items()
+    ] + _mismatches(sweep)
+
+
+def _mismatches(sweep: Sweep) -> list[str]:
+    """A sweep that was continued later may pair runs that are not alike."""
+    seen: dict[tuple[str, object], set[str]] = defaultdict(set)
+    for arm in sweep.arms:
+        for seed, run in arm.runs.items():
+            seen["software versions", None].add(str(run.summary["versions"]))
+            seen["devices", arm.condition].add(str(run.summary["device"]))
+            seen["data", (arm.condition, seed)].add(f"{run.task!r}{run.counts.count.tolist()}")
+    differing = dict.fromkeys(what for (what, _), values in seen.items() if len(values) > 1)
+    return [
+        f"The runs differ in their {what}. Repeat the sweep in a new folder." for what in differing
     ]
 
 

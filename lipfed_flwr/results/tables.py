@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lipfed_flwr.fairness.intervals import Estimate
-from lipfed_flwr.results.comparison import Arm, Difference
+from lipfed_flwr.results.comparison import Arm, Difference, caveats
 from lipfed_flwr.results.text import METRIC_TITLES, MISSING, is_missing, number
 
 _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
@@ -62,7 +62,7 @@ def summary_table(arms: Sequence[Arm]) -> Table:
         for arm in arms
     ]
     header = ["Method", "Seeds", *_titles("%"), "Sampling floor"]
-    return Table(_caption("Last round", [len(arm.runs) for arm in arms]), header, rows)
+    return Table(_caption("Last round", arms), header, rows)
 
 
 def differences_table(differences: Sequence[Difference]) -> Table:
@@ -73,8 +73,8 @@ def differences_table(differences: Sequence[Difference]) -> Table:
         + [difference.levels_down]
         for difference in differences
     ]
-    seeds = [difference.changes["accuracy"].n for difference in differences]
-    caption = _caption("Each method minus FedAvg on the same seed", seeds) + (
+    arms = [difference.arm for difference in differences]
+    caption = _caption("Each method minus FedAvg on the same seed", arms) + (
         " p is for the subgroup discrepancy: a paired t-test, adjusted by Holm's method. Levels "
         "down tells if the gap narrowed only, or mostly, because better subgroups got worse."
     )
@@ -104,10 +104,11 @@ def _titles(unit: str) -> list[str]:
     ]
 
 
-def _caption(what: str, seeds: Sequence[int]) -> str:
-    if all(count == 1 for count in seeds):
-        return f"{what}. There is one seed, so there is no interval over seeds."
-    return f"{what}: the mean over seeds, ± half the width of its 95% t interval."
+def _caption(what: str, arms: Sequence[Arm]) -> str:
+    start = f"{what}: the mean over seeds, ± half the width of its 95% t interval."
+    if all(len(arm.runs) == 1 for arm in arms):
+        start = f"{what}. There is one seed, so there is no interval over seeds."
+    return " ".join([start, *caveats(arms)])
 
 
 def _cell(metric: str, estimate: Estimate, sign: str = "") -> str:

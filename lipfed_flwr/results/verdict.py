@@ -7,9 +7,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from lipfed_flwr import catalog
 from lipfed_flwr.errors import listing
 from lipfed_flwr.fairness.intervals import Estimate
-from lipfed_flwr.results.comparison import BASELINE, SIGNIFICANCE, Arm, Difference
+from lipfed_flwr.results.comparison import (
+    BASELINE,
+    SIGNIFICANCE,
+    VALIDATION_NOTE,
+    Arm,
+    Difference,
+    caveats,
+)
 from lipfed_flwr.results.text import is_missing, number, percent
 
 if TYPE_CHECKING:
@@ -32,7 +40,7 @@ def run_verdict(run: Run) -> list[str]:
         f"{percent(metrics['worst_client_accuracy'])} at the worst one, client {worst_client}.",
         _discrepancy(run),
     ]
-    if small := int(((run.counts.count > 0) & ~run.counts.judged).sum()):
+    if small := run.counts.too_small:
         lines.append(
             f"Too small to judge, and left out of the discrepancy and the worst subgroup: {small} of "
             f"{(run.counts.count > 0).sum()} subgroups, with fewer than {run.counts.min_size} "
@@ -44,12 +52,7 @@ def run_verdict(run: Run) -> list[str]:
             f"Accuracy counts every client alike, also these with under {run.counts.min_size} "
             f"examples to score: {listing(tiny)}."
         )
-    return lines + _validation_note(run)
-
-
-def _validation_note(run: Run) -> list[str]:
-    is_validation = run.summary["evaluated_on"] == "validation"
-    return ["These are validation figures, for tuning. No test data was scored."] * is_validation
+    return lines + [VALIDATION_NOTE] * (run.summary["evaluated_on"] == "validation")
 
 
 def _worst_subgroup(subgroups: pd.DataFrame) -> str:
@@ -73,11 +76,15 @@ def _discrepancy(run: Run) -> str:
     if is_missing(discrepancy):
         return "There is no subgroup discrepancy: no group can be judged at two clients."
     by_chance = discrepancy <= np.quantile(run.counts.fair_discrepancies(), 1 - SIGNIFICANCE)
+    conclusion = "this could be chance" if by_chance else "the gap is more than chance"
+    if by_chance and "partition" in catalog.DATASETS[run.settings["dataset"]].takes:
+        conclusion += (
+            ". The clients share their test images, though, which makes that floor too high"
+        )
     return (
         f"The subgroup discrepancy, a typical group's gap between its best and worst client, is "
         f"{number(discrepancy)}. Sampling alone would give about "
-        f"{number(run.summary['sampling_floor'])}, so "
-        + ("this could be chance." if by_chance else "the gap is more than chance.")
+        f"{number(run.summary['sampling_floor'])}, so {conclusion}."
     )
 
 
@@ -98,7 +105,7 @@ def sweep_verdict(sweep: Sweep) -> list[str]:
             lines.append("There is one seed, so there is no interval over seeds. Add more seeds.")
         if BASELINE not in sweep.layout.methods:
             lines.append(f"Add {BASELINE} to the methods to see how far each one differs from it.")
-        lines += _validation_note(sweep.arms[0].first)
+        lines += caveats(sweep.arms)
     return lines
 
 
@@ -109,6 +116,8 @@ def _condition_verdict(arms: list[Arm], paired: list[Difference]) -> list[str]:
         f"subgroup discrepancy is {number(start.estimate('subgroup_discrepancy').mean)}, where "
         f"sampling alone would give about {number(start.estimate('sampling_floor').mean)}. "
         + _worst_subgroup(start.subgroups).replace(" (95% interval n/a to n/a)", "")
+        + " These are means over the seeds. The tables take each seed's own worst."
+        * (len(start.runs) > 1)
     ]
     lower = [difference for difference in paired if difference.discrepancy.mean < 0]
     helped = [difference for difference in lower if difference.levels_down != "only"]
@@ -154,6 +163,8 @@ def _what_helped(best: Difference, baseline: Arm, others: int) -> str:
     )
     if best.levels_down == "mostly":
         text += " Most of the narrowing came from better subgroups getting worse."
+    if best.lower_end < best.upper_end:
+        text += " Only the median gap narrowed: the mean gap over the groups grew."
     return text
 
 

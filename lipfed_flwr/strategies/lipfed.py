@@ -27,6 +27,7 @@ SHAPE, REFERENCES = PREFIX + "shape", PREFIX + "references"
 COUNTS, RISK_SUMS, VARIANCES = PREFIX + "counts", PREFIX + "risk-sums", PREFIX + "variances"
 STEPS_HELD, STEPS = PREFIX + "steps-held", PREFIX + "steps"
 
+_MAX_REPORT_AGE = 3
 _MAX_T = 1e12  # t grows without bound, and would overflow float32 in a long run
 
 
@@ -34,7 +35,7 @@ class LipFed(StrategyWrapper):
     """Adds LipFed to any Flower Strategy, which goes on aggregating as before.
 
     Clients send their statistics with the training reply, so it takes no extra exchange, and the
-    references are one round old. `rounds` is the length of the run, from which the warm-up follows.
+    references are at least one round old. `rounds` is the length of the run, from which the warm-up follows.
     The other keyword arguments are the LipFed settings, such as `tolerance`.
     """
 
@@ -47,6 +48,7 @@ class LipFed(StrategyWrapper):
         self._settings = resolve_settings(settings | {"rounds": rounds})
         self.state: dict[str, NDArray[np.float64]] = {}
         """Each client's latest risks (row 0) and variances (row 1), by its id."""
+        self._reported_in: dict[str, int] = {}
 
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -77,9 +79,14 @@ class LipFed(StrategyWrapper):
                 )
             counts = np.where(report[COUNTS] > 0, report[COUNTS], np.nan)
             self.state[proxy.cid] = np.stack([report[RISK_SUMS] / counts, report[VARIANCES]])
+            self._reported_in[proxy.cid] = server_round
             steps_held, steps = steps_held + report[STEPS_HELD], steps + report[STEPS]
             others = {key: value for key, value in result.metrics.items() if key not in ours}
             plain.append((proxy, replace(result, metrics=others)))
+
+        # Risks fall as the model learns, so an old one would hold the other clients back.
+        recent = server_round - _MAX_REPORT_AGE
+        self.state = {cid: v for cid, v in self.state.items() if self._reported_in[cid] > recent}
 
         parameters, logged = super().aggregate_fit(server_round, plain, failures)
         return parameters, logged | ({"constraint_held": steps_held / steps} if steps else {})

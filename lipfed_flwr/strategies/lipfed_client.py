@@ -1,7 +1,7 @@
 """The client's end of LipFed's exchange."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -65,14 +65,28 @@ class LipFedBarrier:
             raise InputError(
                 "The server sent nothing for LipFed. Wrap its Strategy in LipFed(...)."
             )
-        if iter(batches) is batches:
-            raise InputError("batches is read twice, so pass a DataLoader or a list.")
+        measured = []
+
+        def measuring() -> Iterator[tuple[Tensor, Tensor]]:
+            for batch in batches:
+                if isinstance(batch, Mapping):
+                    raise InputError(
+                        "Each batch must be (features, labels). For batches that are dicts, pass "
+                        "((batch['image'], batch['label']) for batch in loader)."
+                    )
+                features, labels = batch
+                measured.append(outcomes(model, [Batch(features, labels, labels)]))
+                yield features, labels
+
         # A shuffling DataLoader draws random numbers, which must not change the training.
         with torch.random.fork_rng(devices=[]):
-            result = outcomes(model, (Batch(x, y, y) for x, y in batches))
-            self._variances = feature_variances(((x, y) for x, y in batches), num_classes)
-        size = np.bincount(result.groups.numpy(), minlength=num_classes)
-        self._losses = GroupLosses.of(result.losses, result.correct, result.groups, size)
+            self._variances = feature_variances(measuring(), num_classes)
+        losses, correct, labels = (
+            torch.cat([getattr(part, name) for part in measured])
+            for name in ("losses", "correct", "labels")
+        )
+        size = np.bincount(labels.numpy(), minlength=num_classes)
+        self._losses = GroupLosses.of(losses, correct, labels, size)
         self._barrier = barrier_from(self._received, next(model.parameters()).device)
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ class Turn:
     """Arrays that stay with this client until its next turn. Change them in place."""
     steps: int = 0
     """Optimiser steps taken so far in this turn."""
+    _streams: dict[str, np.random.Generator] = field(init=False, default_factory=dict, repr=False)
     _losses: GroupLosses | None = field(init=False, default=None, repr=False)
 
     @cached_property
@@ -64,8 +65,10 @@ class Turn:
         return self._losses
 
     def random(self, purpose: str) -> np.random.Generator:
-        """Return a generator that depends on the seed, client, round and purpose alone."""
-        return stream(self.settings.seed, purpose, self.client, self.round)
+        """Return this turn's generator for a purpose. It follows from the seed, client and round."""
+        if purpose not in self._streams:
+            self._streams[purpose] = stream(self.settings.seed, purpose, self.client, self.round)
+        return self._streams[purpose]
 
 
 class Step(NamedTuple):

@@ -10,7 +10,6 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim.sgd import sgd
 
 from lipfed_flwr.data.examples import Batch
-from lipfed_flwr.randomness import derive_seed
 from lipfed_flwr.training.hooks import Step, TrainingHooks, Turn
 
 
@@ -25,8 +24,6 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks]) -> Tensor:
         parameter.grad = torch.zeros_like(parameter)
     momenta: list[Tensor | None] = [None] * len(parameters)
     total = torch.zeros((), device=turn.device)
-    # Dropout, and whatever else a model or a hook draws from PyTorch's global generator.
-    torch.manual_seed(derive_seed(settings.seed, "torch", turn.client, turn.round))
     model.train()
 
     for batch in _batches(turn):

@@ -89,5 +89,5 @@ def _image_shape(input_shape: Shape, model: str) -> Shape:
 
 
 def _channels_last(*layers: nn.Module) -> nn.Module:
-    model: nn.Module = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model: nn.Module = nn.Sequential(*layers).to(memory_format=torch.channels_last)
     return model

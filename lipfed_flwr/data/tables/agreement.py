@@ -14,7 +14,8 @@ from lipfed_flwr.schema import MAX_CATEGORIES, MAX_CLASSES, CategoryColumn, Numb
 
 Warn = Callable[[str], None]
 _ID_NAME = re.compile(
-    r"(^|[\W_])(id|uuid|guid|mrn|ssn|index|serialno)$|(patient|subject|record|row).?(id|n)"
+    r"(?i:(^|[\W_])(id|uuid|guid|mrn|ssn|index|serialno)$|(patient|subject|record|row).?(id|n))"
+    r"|[a-z]I[dD]$"
 )
 _MAX_FRACTIONAL_LABELS = 20
 _MIN_ROWS_TO_JUDGE = 20
@@ -55,12 +56,16 @@ def _labels(profiles: Sequence[Profile], roles: Roles) -> list[str]:
     rows = sum(profile.labels.total() for profile in profiles)
     is_mostly_distinct = len(labels) > max(_MIN_ROWS_TO_JUDGE, rows / 2)
     if len(labels) > MAX_CLASSES or is_measured > _MAX_FRACTIONAL_LABELS or is_mostly_distinct:
-        raise InputError(
-            f"The label column '{roles.label}' has {len(labels):,} different values in {rows:,} "
-            f"rows, so they are not classes (the limit is {MAX_CLASSES:,}). Choose another label, or "
-            "turn a number into two classes with label-threshold."
-        )
+        raise not_classes(roles.label, len(labels), rows)
     return labels if roles.threshold is None else roles.threshold_labels
+
+
+def not_classes(label: str, values: int, rows: int) -> InputError:
+    return InputError(
+        f"The label column '{label}' has {values:,} different values in {rows:,} rows, so they are "
+        f"not classes (the limit is {MAX_CLASSES:,}). Choose another label, or turn a number into two "
+        "classes with label-threshold."
+    )
 
 
 def _column(sites: Sequence[ColumnProfile], is_code: bool) -> NumberColumn | CategoryColumn:
@@ -96,8 +101,10 @@ def _warn_about(
     distinct = sum(site.distinct for site in sites)
     # Whole numbers that lie close together and still never repeat have been counted off.
     is_counted = column.type == "number" and all(s.is_whole for s in sites) and column.std < filled
-    is_all_different = distinct >= 0.98 * filled and (column.type == "category" or is_counted)
-    is_named_id = _ID_NAME.search(key_of(name)) and distinct >= 0.2 * filled
+    is_all_different = distinct >= 0.98 * filled and (
+        column.type == "category" or is_counted or key_of(name).endswith("id")
+    )
+    is_named_id = _ID_NAME.search(name) and distinct >= 0.2 * filled
     guessing_errors = sum(p.labels.total() - max(p.labels.values()) for p in profiles)
 
     if filled >= _MIN_ROWS_TO_JUDGE and (is_all_different or is_named_id):

@@ -26,10 +26,10 @@ _EPOCH = datetime(1970, 1, 1)
 
 
 class _FixedCentury(parser.parserinfo):
-    """Reads 00 to 49 as 20xx. The default follows today's date, so a run would not repeat."""
+    """Reads 00 to 29 as 20xx, as Excel does. The default follows today's date, so a run would not repeat."""
 
     def convertyear(self, year: int, century_specified: bool = False) -> int:
-        return year if year >= 100 or century_specified else year + (2000 if year < 50 else 1900)
+        return year if year >= 100 or century_specified else year + (2000 if year < 30 else 1900)
 
 
 _PARSER = parser.parser(_FixedCentury())
@@ -47,6 +47,13 @@ def readings(texts: "pd.Series[str]", is_number: NDArray[np.bool_]) -> Readings:
         for index, text in zip(np.flatnonzero(is_candidate), texts[is_candidate], strict=True):
             values[:, index] = _both_readings(text)
     return Readings(values)
+
+
+def spans_two_centuries(texts: "pd.Series[str]", dates: Readings) -> bool:
+    """Tell whether dates with two-digit years fall on both sides of 2000, where a guess can be wrong."""
+    is_short = dates.is_possible & ~texts.str.contains(r"\d{4}").to_numpy(bool)
+    is_recent = np.fmax(*dates.values)[is_short] >= _days("2000-01-01")
+    return bool(is_recent.any() and not is_recent.all())
 
 
 def _both_readings(text: str) -> tuple[float, float]:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lipfed_flwr.data.examples import Examples, Indices
+from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import positions
 from lipfed_flwr.data.tables.sheet import Sheet
 from lipfed_flwr.data.tables.values import Kind
@@ -53,6 +54,15 @@ def encode(sheet: Sheet, rows: Indices, schema: Schema) -> Encoded:
         np.array(ones, np.int32).reshape(len(ones), len(rows)).T.copy(),
         schema.width,
     )
+
+
+def note_unknown_values(sheet: Sheet, rows: Indices, schema: Schema, left_out: LeftOut) -> None:
+    for name, rule in schema.columns.items():
+        if isinstance(rule, CategoryColumn) and rule.width:
+            unknown = rows[positions(sheet.column(name, "a feature").names(rows), rule.values) < 0]
+            if len(unknown):
+                text = f"Values of '{name}' that the model does not know, and ignores"
+                left_out.note(text, sheet.place(unknown[0]), len(unknown))
 
 
 @dataclass

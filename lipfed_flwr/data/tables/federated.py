@@ -12,11 +12,12 @@ from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, positions, warn_about_labels
 from lipfed_flwr.data.partition import check_sites, min_site_size
 from lipfed_flwr.data.tables.agreement import agree_on_schema
-from lipfed_flwr.data.tables.encoding import TableExamples, encode
+from lipfed_flwr.data.tables.encoding import TableExamples, encode, note_unknown_values
 from lipfed_flwr.data.tables.profile import profile_site
 from lipfed_flwr.data.tables.site import Roles, Site
-from lipfed_flwr.errors import InputError, suggestion
-from lipfed_flwr.schema import MAX_FEATURES, Schema, read_schema
+from lipfed_flwr.data.tables.values import as_cell_names
+from lipfed_flwr.errors import InputError, listing, suggestion
+from lipfed_flwr.schema import MAX_FEATURES, CategoryColumn, Schema, read_schema
 from lipfed_flwr.settings import Settings, split_list
 from lipfed_flwr.task import Task
 
@@ -71,6 +72,8 @@ class FederatedTable(FederatedData):
         for site in sites:  # finds a bad cell now, and not in the middle of the run
             for rows in site.split(self._settings):
                 self._examples(site, rows, schema)
+            if self._settings.schema_file:
+                self._note_what_the_schema_lacks(site, schema)
         labels = {site.name: site.label_names(rows) for site, rows in training}
         warn_about_labels(labels, self._console.warn)
         self._left_out.warn(self._console)
@@ -111,7 +114,18 @@ class FederatedTable(FederatedData):
         columns = {
             n: rule for n, rule in schema.columns.items() if key_of(n) not in roles.not_features
         }
-        return schema.model_copy(update={"groups": groups, "columns": columns})
+        for rule in columns.values():
+            if isinstance(rule, CategoryColumn):
+                rule.values = as_cell_names(rule.values)
+        groups = {name: as_cell_names(values) for name, values in groups.items()}
+        labels = as_cell_names(schema.labels)
+        return schema.model_copy(update={"labels": labels, "groups": groups, "columns": columns})
+
+    def _note_what_the_schema_lacks(self, site: Site, schema: Schema) -> None:
+        note_unknown_values(site.sheet, site.rows, schema, self._left_out)
+        known = self._roles.not_features | set(map(key_of, schema.columns))
+        if unlisted := [c.name for key, c in site.sheet.columns.items() if key not in known]:
+            self._console.warn(f"Columns that the schema lacks are not used: {listing(unlisted)}.")
 
     def examples(self, task: Task, client: int, split: Split) -> Examples:
         assert task.table is not None

@@ -30,16 +30,31 @@ def used_width(cells: Sequence[str]) -> int:
 def find_header(start: Sequence[Record], wanted: Sequence[str]) -> Header:
     """Return the row with the most wanted names or, among equals, the first of the widest."""
     wanted_keys = {key_of(name) for name in wanted}
-    rows = [[cells[0].lstrip("# "), *cells[1:]] if cells else [] for _, cells in start]
-    rows = [row if row and row[0] else cells for row, (_, cells) in zip(rows, start, strict=True)]
+    rows = [cells for _, cells in start]
+    for index, cells in enumerate(rows):  # NumPy writes a header as a comment
+        if (
+            cells
+            and key_of(cells[0]) not in wanted_keys
+            and key_of(cells[0].lstrip("#")) in wanted_keys
+        ):
+            rows[index] = [cells[0].lstrip("#"), *cells[1:]]
     found = [len(wanted_keys & {key_of(cell) for cell in row}) for row in rows]
     if not any(map(filled, rows)):
         return Header([], 0, (0, 0, 0))
     index = max(range(len(rows)), key=lambda i: (found[i], filled(rows[i]), -i))
     names = [tidy(cell) for cell in rows[index]]
-    widths = [len(row) for row in rows[index + 1 :] if filled(row)]
-    agreement = widths.count(len(names)) / max(len(widths), 1) if len(names) > 1 else 0
-    return Header(names, index + 1, (found[index], round(agreement, 1), filled(names)))
+    body = [row for row in rows[index + 1 :] if filled(row)]
+    if _has_row_numbers(body, len(names)):
+        names.insert(0, "")
+    as_wide = sum(len(row) == len(names) for row in body) if len(names) > 1 else 0
+    fit = (found[index], round(as_wide / max(len(body), 1), 1), filled(names))
+    return Header(names[: max(map(used_width, [names, *body]))], index + 1, fit)
+
+
+def _has_row_numbers(body: Sequence[Sequence[str]], width: int) -> bool:
+    """R's write.table numbers the rows, and gives that column no cell in the header."""
+    numbers = {row[0] for row in body if len(row) == width + 1 and row[0].isdigit() and row[-1]}
+    return len(numbers) == len(body) > 1
 
 
 def without_header(start: Sequence[Record], names: Sequence[str]) -> Header:

@@ -24,7 +24,7 @@ def readings(texts: "pd.Series[str]") -> Readings:
     texts = texts.str.removesuffix("%").str.strip()
 
     values = np.full((2, len(texts)), np.nan)
-    for style, (decimal, thousands) in enumerate([".,", ",."]):
+    for style, (decimal, thousands) in enumerate([(".", ","), (",", ".")]):
         fits = texts.str.fullmatch(_pattern(decimal, thousands)).to_numpy(bool)
         digits = texts[fits].str.replace(f"[{thousands} '\u2019]", "", regex=True)
         values[style, fits] = digits.str.replace(",", ".").to_numpy(object).astype(float)

@@ -34,7 +34,6 @@ class ColumnProfile:
 
 @dataclass
 class Profile:
-    site: str
     source: str
     labels: Counter[str]
     attributes: dict[str, Counter[str]]
@@ -45,7 +44,6 @@ def profile_site(site: Site, train: Indices) -> Profile:
     names = site.label_names(train)
     labels = numbered(names)
     return Profile(
-        site.name,
         site.sheet.source,
         _tally(names),
         {a.name: _tally(site.attribute_names(a, train)) for a in site.roles.attributes},

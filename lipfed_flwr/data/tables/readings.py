@@ -19,25 +19,28 @@ class Readings:
     def is_possible(self) -> NDArray[np.bool_]:
         return np.asarray(~np.isnan(self.values).all(axis=0))
 
+    @property
+    def _is_open(self) -> NDArray[np.bool_]:
+        first, second = self.values
+        return np.asarray(~np.isnan(first) & ~np.isnan(second) & (first != second))
+
     def styles_seen(self) -> set[int]:
-        """Return the styles that some text fits alone."""
+        """Return the styles that texts fit alone. One or two among many open ones may be slips."""
         fits = ~np.isnan(self.values)
-        return {s for s in (0, 1) if (fits[s] & ~fits[1 - s] & self.is_evidence).any()}
+        enough = np.clip(self._is_open.sum() / 4, 1, 3)
+        return {s for s in (0, 1) if (fits[s] & ~fits[1 - s] & self.is_evidence).sum() >= enough}
 
     def settled(self, fallback: int | None) -> NDArray[np.float64]:
         """Return one value a text. The column's own evidence counts first, then the fallback.
 
         A text with two readings stays NaN if neither decides, or if the column mixes the styles.
         """
-        seen = self.styles_seen()
-        style = fallback if not seen else seen.pop() if len(seen) == 1 else None
-        first, second = self.values
-        is_open = ~np.isnan(first) & ~np.isnan(second) & (first != second)
+        style = common_style([self], fallback)
         chosen = np.nan if style is None else self.values[style]
-        return np.where(is_open, chosen, np.fmax(first, second))
+        return np.where(self._is_open, chosen, np.fmax(*self.values))
 
 
 def common_style(columns: Iterable[Readings], default: int | None = None) -> int | None:
-    """Return the one style that a file's columns show, or the default if they show none."""
+    """Return the one style that these columns show, or the default if they show none."""
     seen = {style for column in columns for style in column.styles_seen()}
     return default if not seen else seen.pop() if len(seen) == 1 else None

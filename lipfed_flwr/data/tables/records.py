@@ -7,7 +7,7 @@ import gzip
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import IO, Any, TextIO
 
 from python_calamine import CalamineError, CalamineWorkbook
 
@@ -27,6 +27,16 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _SIGNATURES = {b"PAR1": "parquet", b"PK\x03\x04": "workbook", b"\xd0\xcf\x11\xe0": "workbook"}
+_AS_WINDOWS = "lipfed-cp1252"
+
+
+def _as_windows(error: UnicodeError) -> tuple[str, int]:
+    """Read bytes that are not UTF-8 as Windows-1252. A file may have rows of each."""
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error(_AS_WINDOWS, _as_windows)
 
 
 def file_format(path: Path) -> str:
@@ -43,7 +53,7 @@ def _check_size(path: Path, size: int, limit: int) -> None:
     if size > limit:
         raise InputError(
             f"{path} is over the limit of {limit // 10**6:,} MB for such a file. "
-            "Split it into one file per site, or save it as Parquet."
+            "Split it into one file per site, or drop columns."
         )
 
 
@@ -61,7 +71,7 @@ class TextFile:
         self._has_sep_line = first[:4].lower() == "sep=" and len(first) > 4
         self.delimiters = (first[4],) if self._has_sep_line else DELIMITERS
 
-    def _detect_encoding(self, file: BinaryIO) -> str:
+    def _detect_encoding(self, file: IO[bytes] | gzip.GzipFile) -> str:
         chunk = file.read(2**20)
         for mark, encoding in _BYTE_ORDER_MARKS.items():
             if chunk.startswith(mark):
@@ -72,20 +82,16 @@ class TextFile:
             if min(even, odd) > len(start) / 50 or max(even, odd) < len(start) / 5:
                 raise InputError(f"{self._path} is not a table. Save it as CSV, Excel or Parquet.")
             return "utf-16-le" if odd > even else "utf-16-be"
-        decoder, encoding, size = codecs.getincrementaldecoder("utf-8")(), "utf-8-sig", 0
-        while chunk:
-            size += len(chunk)
-            _check_size(self._path, size, MAX_FILE_BYTES)
-            try:
-                decoder.decode(chunk)
-            except UnicodeDecodeError:
-                encoding = "cp1252"
+        # A gzipped file can hide any size.
+        while chunk and isinstance(file, gzip.GzipFile):
+            _check_size(self._path, file.tell(), MAX_FILE_BYTES)
             chunk = file.read(2**20)
-        return encoding
+        return "utf-8-sig"
 
     def _open(self) -> TextIO:
+        errors = _AS_WINDOWS if self._encoding == "utf-8-sig" else "replace"
         text: TextIO = self._opener(
-            self._path, "rt", encoding=self._encoding, errors="replace", newline=""
+            self._path, "rt", encoding=self._encoding, errors=errors, newline=""
         )
         return text
 
@@ -96,14 +102,14 @@ class TextFile:
             reader = csv.reader(
                 spaced if delimiter == " " else lines, delimiter=delimiter, skipinitialspace=True
             )
-            line = 1 + self._has_sep_line
+            line, width = 1 + self._has_sep_line, 2
             try:
                 for cells in reader:
                     following = reader.line_num + 1 + self._has_sep_line
-                    if following > line + 1 and _swallowed_rows(cells, delimiter):
+                    if following > line + 1 and _swallowed_rows(cells, delimiter, width):
                         raise csv.Error
                     yield line, cells
-                    line = following
+                    line, width = following, max(width, len(cells))
             except csv.Error:
                 raise InputError(
                     f'{self._path}, line {line}: a quote (") opens and is not closed. '
@@ -111,13 +117,15 @@ class TextFile:
                 ) from None
 
 
-def _swallowed_rows(cells: list[str], delimiter: str) -> bool:
+def _swallowed_rows(cells: list[str], delimiter: str, width: int) -> bool:
     """Tell a cell with line breaks from a stray quote, which takes the following rows with it."""
     for cell in cells:
-        if later_lines := [line for line in cell.splitlines()[1:] if line]:
-            least = max(len(cells) - 1, 2) if len(later_lines) == 1 else 2
-            if all(line.count(delimiter) >= least for line in later_lines[:-1] or later_lines):
-                return True
+        later = [line.count(delimiter) >= width - 1 for line in cell.splitlines()[1:] if line]
+        # The last line may be cut short by the next quote.
+        if (len(later) > 1 and all(later[:-1]) and len(cells) != width) or sum(later) > 1:
+            return True
+        if later == [True] and len(cells) < width:
+            return True
     return False
 
 

@@ -19,15 +19,15 @@ from pyarrow import parquet
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, tidy
 from lipfed_flwr.data.tables import dates, header, numbers, records
+from lipfed_flwr.data.tables.body import data_rows
 from lipfed_flwr.data.tables.readings import common_style
 from lipfed_flwr.data.tables.records import Record
 from lipfed_flwr.data.tables.values import Column, Kind
 from lipfed_flwr.errors import InputError, listing, suggestion
 from lipfed_flwr.settings import Settings, split_list
 
-MAX_COLUMNS = 5000
+MAX_COLUMNS, MAX_PARQUET_CELLS = 5000, 500_000_000
 _START_RECORDS, _CHUNK_CELLS = 100, 500_000
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?", re.IGNORECASE)
 _TEXT = pd.StringDtype("pyarrow")
 
 
@@ -53,6 +53,8 @@ class Sheet:
 
     def numbers(self, column: Column, rows: NDArray[np.int64], kind: Kind) -> NDArray[np.float64]:
         """Return a column as numbers or dates. A cell that is neither that nor missing is refused."""
+        if kind == Kind.NUMBER:
+            column.read_as_numbers()
         kinds, values = column.kinds(rows), column.numbers(rows)
         for row in rows[(kinds > Kind.GAP) & ((kinds != kind) | np.isnan(values))][:1]:
             text = column.text(row)
@@ -94,9 +96,12 @@ def read_sheet(path: Path, settings: Settings, wanted: Sequence[str], left_out: 
         ) from None
     # Where commas part the cells, they are not the decimal sign.
     is_point = kind == "workbook" or choice == ","
-    return _interpret(
-        sheet, zip(found.names, cells, strict=True), settings, 0 if is_point else None
-    )
+    _interpret(sheet, zip(found.names, cells, strict=True), settings, 0 if is_point else None)
+    for column in sheet.columns.values():
+        if dates.spans_two_centuries(column.texts, column.as_dates):
+            text = f"Files where '{column.name}' has two-digit years, read as 1930 to 2029"
+            left_out.note(text, path)
+    return sheet
 
 
 def sheet_from_frame(
@@ -105,7 +110,7 @@ def sheet_from_frame(
     _check_width(source, frame.shape[1])
     cells = []
     for name, column in frame.items():
-        if pd.api.types.is_float_dtype(column) and column.dtype.itemsize == 4:
+        if pd.api.types.is_float_dtype(column) and str(column.dtype).lower() == "float32":
             column = column.astype(str).astype(float)  # 0.1 as float32 is not 0.1 as float64
         try:
             codes, distinct = column.factorize()
@@ -119,6 +124,10 @@ def sheet_from_frame(
 def _read_parquet(path: Path) -> pd.DataFrame:
     with parquet.ParquetFile(path) as file:
         _check_width(str(path), file.metadata.num_columns)
+        if file.metadata.num_rows * file.metadata.num_columns > MAX_PARQUET_CELLS:
+            raise InputError(
+                f"{path} has over {MAX_PARQUET_CELLS:,} cells. Split it, or drop columns."
+            )
         frame: pd.DataFrame = file.read().to_pandas(ignore_metadata=True)
     return frame.drop(columns=[name for name in frame if str(name).startswith("__index_level_")])
 
@@ -140,14 +149,14 @@ def _best_reading(
     """Choose among a file's possible delimiters, or a workbook's sheets, and find the header."""
     starts = {choice: _start(reader) for choice, reader in readers.items()}
     given = split_list(settings.columns)
-    found = {choice: header.find_header(start, given or wanted) for choice, start in starts.items()}
+    found = {choice: header.find_header(start, wanted) for choice, start in starts.items()}
     best = max(found, key=lambda choice: found[choice].fit)
     _check_width(str(path), len(found[best].names))
     if not found[best].names:
         list(readers[best]())  # says so if a stray quote is why nothing was read
         raise InputError(f"{path} is empty. Remove it, or save it again.")
 
-    if given and found[best].fit[0] <= len(given) / 2:
+    if given and not _is_header(found[best], given, wanted):
         # New rows to predict may come without their label.
         unlabelled = [name for name in given if key_of(name) != key_of(settings.label or "")]
         forms = [given] if settings.label in wanted else [given, unlabelled]
@@ -178,6 +187,12 @@ def _best_reading(
     return best, found[best]
 
 
+def _is_header(found: header.Header, given: Sequence[str], wanted: Sequence[str]) -> bool:
+    """Tell whether a file has a header of its own, although the setting `columns` is given."""
+    keys = set(map(key_of, found.names))
+    return keys >= set(map(key_of, wanted)) or len(keys & set(map(key_of, given))) > len(given) / 2
+
+
 def _start(reader: Callable[[], Iterator[Record]]) -> list[Record]:
     start: list[Record] = []
     with suppress(InputError):  # under a wrong delimiter, quotes need not pair up
@@ -197,53 +212,13 @@ def _collect(
     """Gather the rows of data into columns, a chunk at a time, and note their lines in `sheet`."""
     chunks: list[list[Any]] = [[pa.array([], pa.large_string())] for _ in names]
     lines = [sheet.lines]
-    rows = _data_rows(sheet, body, names, left_out)
+    rows = data_rows(body, names, f"{sheet.source}, {sheet.unit}", left_out)
     while chunk := list(islice(rows, _CHUNK_CELLS // len(names))):
         lines.append(np.array([line for line, _ in chunk]))
         for parts, cells in zip(chunks, zip(*(row for _, row in chunk), strict=True), strict=True):
             parts.append(pa.array(cells, pa.large_string()))
     sheet.lines = np.concatenate(lines)
     return [pd.Series(pa.chunked_array(parts), dtype=_TEXT) for parts in chunks]
-
-
-def _data_rows(
-    sheet: Sheet, body: Iterator[Record], names: list[str], left_out: LeftOut
-) -> Iterator[Record]:
-    width, named_width = len(names), header.used_width(names)
-    last_name = names[named_width - 1]
-    for line, cells in body:
-        # Nearly every row is ordinary, and must get past quickly.
-        is_whole = len(cells) == width and cells[0] and cells[named_width - 1].strip()
-        if is_whole and cells[named_width - 1].strip() != last_name and not _TOTAL.match(cells[0]):
-            yield line, cells
-            continue
-        place, used = f"{sheet.source}, {sheet.unit} {line}", header.used_width(cells)
-        if not any(map(tidy, cells)):
-            continue
-        if [tidy(cell) for cell in cells[:named_width]] == names[:named_width]:
-            left_out.add("rows that repeat the header", place)
-        elif _is_note(cells, width):
-            left_out.add("rows that hold only a note or a total", place)
-        elif used > width:
-            raise InputError(
-                f"{place} has {used} cells, but there are {width} columns. "
-                "Put quotes around a value that contains the separator, or correct the row."
-            )
-        else:
-            if len(cells) < named_width:
-                left_out.note("Rows that end early, whose last cells count as missing", place)
-            yield line, (cells + [""] * width)[:width]
-
-
-def _is_note(cells: list[str], width: int) -> bool:
-    first = tidy(cells[0])
-    is_lone_text = (
-        width > 1 and header.used_width(cells) == 1 and not header.looks_like_data([first])
-    )
-    is_total = _TOTAL.fullmatch(first) and (
-        header.filled(cells) < width or "total" in first.lower()
-    )
-    return bool(is_lone_text or is_total or (first.startswith("# ") and len(cells) != width))
 
 
 def _interpret(
@@ -263,13 +238,19 @@ def _interpret(
     if not len(sheet.lines):
         raise InputError(f"{sheet.source} has no rows of data. Remove it, or save it again.")
 
-    columns = sheet.columns.values()
-    decimal = common_style((column.as_numbers for column in columns), usual_decimal)
-    date_order = common_style(column.as_dates for column in columns)
-    for column in columns:
+    # Only columns that are used as numbers or dates say anything about the file's style.
+    unused = set(
+        map(key_of, [*split_list(settings.drop_columns), *split_list(settings.categorical)])
+    )
+    voters = [c for key, c in sheet.columns.items() if key not in unused and not c.has_text]
+    given_decimal = numbers.STYLES.index(settings.decimal) if settings.decimal else None
+    given_order = dates.STYLES.index(settings.date_order) if settings.date_order else None
+    usual_decimal = usual_decimal if given_decimal is None else given_decimal
+    decimal = common_style((column.as_numbers for column in voters), usual_decimal)
+    order = common_style(column.as_dates for column in voters)
+    for column in sheet.columns.values():
         column.settle(
-            numbers.STYLES.index(settings.decimal) if settings.decimal else decimal,
-            dates.STYLES.index(settings.date_order) if settings.date_order else date_order,
+            given_decimal if decimal is None else decimal, given_order if order is None else order
         )
     return sheet
 

@@ -14,11 +14,13 @@ from lipfed_flwr.data.grouping import parse_group_by
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, natural_order, positions, tidy, vocabulary
 from lipfed_flwr.data.partition import check_sites
+from lipfed_flwr.data.tables.agreement import not_classes
 from lipfed_flwr.data.tables.federated import FederatedTable
 from lipfed_flwr.data.tables.sheet import Sheet, read_sheet
 from lipfed_flwr.data.tables.site import Roles, Site
 from lipfed_flwr.errors import InputError
 from lipfed_flwr.files import visible_entries
+from lipfed_flwr.schema import MAX_CLASSES
 from lipfed_flwr.settings import Settings, split_list
 
 Readers = dict[str, Callable[[], Site]]
@@ -57,7 +59,9 @@ def _roles(settings: Settings) -> Roles:
 def _read(path: Path, settings: Settings, roles: Roles, left_out: LeftOut) -> Sheet:
     wanted = [roles.label, settings.client_column, *(a.name for a in roles.attributes)]
     sheet = read_sheet(path, settings, [name for name in wanted if name], left_out)
-    sheet.column(roles.label, "label")
+    spellings = len(sheet.column(roles.label, "label").texts)
+    if roles.threshold is None and spellings > 5 * MAX_CLASSES:  # before any work on each of them
+        raise not_classes(roles.label, spellings, len(sheet.lines))
     return sheet
 
 

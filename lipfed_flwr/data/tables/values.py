@@ -1,5 +1,6 @@
 """What the cells of a column mean: missing, a number, a date or a name."""
 
+import re
 import unicodedata
 from collections.abc import Set
 from enum import IntEnum
@@ -40,11 +41,14 @@ class Column:
 
         lowered = self.texts.str.lower()
         self.as_numbers = numbers.readings(self.texts)
-        is_number = self.as_numbers.is_possible
-        self.as_dates = dates.readings(self.texts, is_number)
+        is_number, is_missing = (
+            self.as_numbers.is_possible,
+            lowered.isin(MISSING_WORDS | missing).to_numpy(),
+        )
+        self.as_dates = dates.readings(self.texts, is_number & ~is_missing)
         self._kinds = np.select(
             [
-                lowered.isin(MISSING_WORDS | missing),
+                is_missing,
                 lowered.isin(_GAP_WORDS),
                 self.as_dates.is_possible,
                 is_number,
@@ -52,6 +56,9 @@ class Column:
             [Kind.MISSING, Kind.GAP, Kind.DATE, Kind.NUMBER],
             Kind.TEXT,
         )
+        self.has_text = bool((self._kinds == Kind.TEXT).any())
+        if not self.has_text and (self._kinds >= Kind.NUMBER).any():
+            self._kinds[self._kinds == Kind.GAP] = Kind.MISSING
         self.values: NDArray[np.float64] = np.full(len(texts), np.nan)
         """Each distinct text as a number, or as days since 1970. NaN if it has no one reading."""
 
@@ -62,6 +69,12 @@ class Column:
         missing = numbers.readings(pd.Series(sorted(self._missing), dtype="string")).settled(0)
         self._kinds[np.isin(as_numbers, missing)] = Kind.MISSING
         self.values = np.where(self._kinds >= Kind.NUMBER, values, np.nan)
+
+    def read_as_numbers(self) -> None:
+        """Take 20240131 for the number that the schema says it is, and not for a date."""
+        is_compact = (self._kinds == Kind.DATE) & self.as_numbers.is_possible
+        self._kinds[is_compact] = Kind.NUMBER
+        self.values[is_compact] = self.as_numbers.values[0, is_compact]
 
     def kinds(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         return self._kinds[self.codes[rows]]
@@ -89,10 +102,22 @@ class Column:
         return np.array([name.casefold() for name in self._names], dtype=object)
 
 
+def as_cell_names(names: list[str]) -> list[str]:
+    """Spell names that a user typed in the way that `Column.names` spells the same cells."""
+    column = Column("", pd.Series(names, dtype="string"), set())
+    column.settle(decimal=0, date_order=None)
+    return list(column.names(np.arange(len(names))))
+
+
 def _name(text: str, kind: int, value: float) -> str:
     if kind == Kind.MISSING:
         return ""
-    if kind == Kind.NUMBER and abs(value) < 1e15:  # a longer code would lose digits
+    # In a code, zeros as in 007 or 250.10 matter, and a long one would lose digits as a number.
+    if (
+        kind == Kind.NUMBER
+        and abs(value) < 1e15
+        and not re.fullmatch(r"0\d.*|\d+\.\d*[1-9]0+", text)
+    ):
         return f"{value:z.15g}"
     if kind == Kind.DATE and value.is_integer():
         return str(np.datetime64(int(value), "D"))
