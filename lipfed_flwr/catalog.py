@@ -73,7 +73,7 @@ DATASETS = {
     ),
     "table": Dataset(
         "lipfed_flwr.data.tables.user_table:open_table",
-        _training("logistic", 15, 128, local_epochs=1, learning_rate=0.1, weight_decay=1e-4),
+        _training("logistic", 15, 128, local_epochs=1, learning_rate=0.05, weight_decay=1e-4),
         _TABLE,
         needs=("data", "label"),
     ),

@@ -14,6 +14,7 @@ MAX_CLASSES, MAX_CATEGORIES, MAX_FEATURES = 1000, 1000, 50_000
 _INTRODUCTION = """\
 # How a table's rows become features. Edit it freely, and pass it as the setting `schema-file`.
 # A number may give `range = [low, high]` in place of `mean` and `std`. A date is in days since 1970.
+# A category may leave out `shares`.
 """
 
 
@@ -47,10 +48,21 @@ class NumberColumn(_Strict):
 
 
 class CategoryColumn(_Strict):
-    """Becomes one feature per value, where "" is a missing cell. Other values give all zeros."""
+    """Becomes one indicator per value, where "" is a missing cell. Other values set none of them.
+
+    With `shares`, each value's share p of the rows, an indicator x is standardised like a number:
+    (x - p) / max(sqrt(p (1 - p)), 1/4). Without them it stays 0 or 1.
+    """
 
     type: Literal["category"] = "category"
     values: list[str] = Field(max_length=MAX_CATEGORIES)
+    shares: list[Annotated[float, Field(ge=0, le=1)]] = []
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.shares and len(self.shares) != len(self.values):
+            raise ValueError("shares needs one entry per value, or leave it out")
+        return self
 
     @property
     def width(self) -> int:

@@ -300,6 +300,12 @@ def test_features_by_hand(opened, tmp_path):
     rows = torch.cat([table.examples(split)[0] for split in ("train", "evaluate")])
     assert sorted(rows.tolist()) == [[0, 1, 1, 0], [2, 0, 0, 1], [10, 0, 0, 0]]
 
+    with (tmp_path / "s.toml").open("a") as file:
+        file.write("shares = [0, 0.2]")
+    table = opened(content, schema_file=tmp_path / "s.toml")
+    rows = torch.cat([table.examples(split)[0] for split in ("train", "evaluate")])
+    assert sorted(rows.tolist()) == [[0, 1, 4, -0.5], [2, 0, 0, 2], [10, 0, 0, -0.5]]
+
 
 def test_scaling_is_that_of_the_training_rows_and_test_rows_change_nothing(opened, clean):
     sites = [clean.data._site(name) for name in clean.task.clients]
@@ -311,6 +317,9 @@ def test_scaling_is_that_of_the_training_rows_and_test_rows_change_nothing(opene
     assert (dose.mean, dose.std) == pytest.approx(
         (TABLE["dose"][train].mean(), TABLE["dose"][train].std(ddof=0))
     )
+
+    shares = TABLE["sex"][train].value_counts(normalize=True).sort_index().tolist()
+    assert clean.task.table.columns["sex"].shares == pytest.approx(shares, abs=1e-6)
 
     changed = TABLE.copy()
     changed.loc[test, ["age", "ward", "dose"]] = 1000, "only in test", np.nan

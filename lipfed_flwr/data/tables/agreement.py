@@ -76,7 +76,14 @@ def _column(sites: Sequence[ColumnProfile], is_code: bool) -> NumberColumn | Cat
     if is_code or not any(tally[kind] > tally[Kind.TEXT] for tally in tallies):
         has_values = kinds[Kind.TEXT] + kinds[kind] > 0
         values = vocabulary((site.categories for site in sites), MAX_CATEGORIES)
-        return CategoryColumn(values=values if has_values and any(values) else [])
+        if not (has_values and any(values)):
+            return CategoryColumn(values=[])
+        counts: Counter[str] = Counter()
+        for site in sites:
+            for name, count in site.categories.items():
+                counts[key_of(name)] += count
+        shares = [round(counts[key_of(value)] / kinds.total(), 6) for value in values]
+        return CategoryColumn(values=values, shares=shares)
 
     count = max(sum(site.numbers for site in sites), 1)
     mean = math.fsum(site.numbers * site.mean for site in sites) / count

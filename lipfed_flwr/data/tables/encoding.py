@@ -15,6 +15,7 @@ from lipfed_flwr.data.tables.values import Kind
 from lipfed_flwr.schema import CategoryColumn, Schema
 
 MAX_STANDARD_SCORE = 10  # so that one slip of the finger cannot throw the training off
+MIN_INDICATOR_STD = 0.25  # so that a rare category does not become a huge feature
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,16 @@ class Encoded:
 
     numbers: NDArray[np.float32]
     ones: NDArray[np.int32]
-    """For each category column, the feature that is 1, or `width` if none is."""
+    """For each category column, the indicator that is 1, or `width` if none is."""
     width: int
+    off: NDArray[np.float32]
+    on: NDArray[np.float32]
+    """Each feature's value when its indicator is 0, and 1."""
 
     def features(self, rows: Indices) -> Tensor:
-        dense = np.zeros((len(rows), self.width + 1), dtype=np.float32)
+        dense, ones = np.tile(self.off, (len(rows), 1)), self.ones[rows]
         dense[:, : self.numbers.shape[1]] = self.numbers[rows]
-        dense[np.arange(len(rows))[:, None], self.ones[rows]] = 1
+        dense[np.arange(len(rows))[:, None], ones] = self.on[ones]
         return torch.from_numpy(np.ascontiguousarray(dense[:, :-1]))
 
 
@@ -37,6 +41,7 @@ def encode(sheet: Sheet, rows: Indices, schema: Schema) -> Encoded:
     """Return the features: first all numbers, and then all categories, in the schema's order."""
     numbers, ones = [], []
     start = sum(c.width for c in schema.columns.values() if not isinstance(c, CategoryColumn))
+    off, on = np.zeros(schema.width + 1, np.float32), np.ones(schema.width + 1, np.float32)
     for name, rule in schema.columns.items():
         if not rule.width:
             continue
@@ -44,6 +49,10 @@ def encode(sheet: Sheet, rows: Indices, schema: Schema) -> Encoded:
         if isinstance(rule, CategoryColumn):
             places = positions(column.names(rows), rule.values)
             ones.append(np.where(places < 0, schema.width, start + places).astype(np.int32))
+            if rule.shares:
+                shares, span = np.array(rule.shares), slice(start, start + rule.width)
+                spread = np.maximum(np.sqrt(shares * (1 - shares)), MIN_INDICATOR_STD)
+                off[span], on[span] = -shares / spread, (1 - shares) / spread
             start += rule.width
         else:
             scores = (sheet.numbers(column, rows, Kind[rule.type.upper()]) - rule.mean) / rule.std
@@ -53,6 +62,8 @@ def encode(sheet: Sheet, rows: Indices, schema: Schema) -> Encoded:
         np.array(numbers, np.float32).reshape(len(numbers), len(rows)).T.copy(),
         np.array(ones, np.int32).reshape(len(ones), len(rows)).T.copy(),
         schema.width,
+        off,
+        on,
     )
 
 
