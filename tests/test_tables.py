@@ -111,6 +111,8 @@ VARIANTS = {
     "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
     "Windows-1252": CLEAN.encode("cp1252"),
     "decomposed accents": CLEAN.replace("ü", "u\u0308"),
+    "full-width letters": CLEAN.replace("well", "\uff57ell", 3),
+    "a stray NUL": CLEAN.replace("well", "we\0ll", 1),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "gzip": gzip.compress(CLEAN.encode()),

@@ -25,8 +25,8 @@ def tidy(text: str) -> str:
 
 
 def key_of(name: str) -> str:
-    """Return what identifies a name, whatever its case and spacing."""
-    return tidy(name).casefold()
+    """Return what identifies a name, whatever its case, spacing and width of letters."""
+    return unicodedata.normalize("NFKC", tidy(name)).casefold()
 
 
 def natural_order(name: str) -> tuple[float, list[str], str]:

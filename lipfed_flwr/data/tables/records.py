@@ -77,7 +77,7 @@ class TextFile:
             if chunk.startswith(mark):
                 return encoding
         start = chunk[:400]
-        if 0 in start:  # UTF-16 without a mark has a zero in every other byte
+        if start.count(0) > 2:  # UTF-16 without a mark has a zero in every other byte
             even, odd = start[::2].count(0), start[1::2].count(0)
             if min(even, odd) > len(start) / 50 or max(even, odd) < len(start) / 5:
                 raise InputError(f"{self._path} is not a table. Save it as CSV, Excel or Parquet.")

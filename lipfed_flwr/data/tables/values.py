@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lipfed_flwr.data.names import INVISIBLE, SPACES
+from lipfed_flwr.data.names import INVISIBLE, SPACES, key_of
 from lipfed_flwr.data.tables import dates, numbers
 
 MISSING_WORDS = {"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", r"\n"}
@@ -99,7 +99,7 @@ class Column:
 
     @cached_property
     def _keys(self) -> NDArray[np.object_]:
-        return np.array([name.casefold() for name in self._names], dtype=object)
+        return np.array([key_of(name) for name in self._names], dtype=object)
 
 
 def as_cell_names(names: list[str]) -> list[str]:
