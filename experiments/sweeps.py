@@ -20,10 +20,7 @@ REDUCED = {"rounds": 15, "local_epochs": 2, "learning_rate": 0.03, "model": "len
 PAIR = {"methods": "fedavg,lipfed", "seeds": "0,1,2"}
 ONCE = {"methods": "lipfed", "seeds": "0"}
 SHORT_VGG = {"model": "vgg", "rounds": 6, "local_epochs": 2}
-ALL_METHODS = (
-    "fedavg,lipfed,afl,term,gifair,fedntd,scaffold,fedprox,qfedavg,fedfv,fedminmax,"
-    "afl+lipfed,term+lipfed,scaffold+lipfed"
-)
+ALL_METHODS = "fedavg,lipfed,afl,term,gifair,fedntd,scaffold,fedprox,qfedavg,fedfv,fedminmax"
 HEART = {
     "dataset": "table",
     "data": Path(os.environ.get("LIPFED_DATA_DIR", ""), "heart"),

@@ -8,6 +8,9 @@ import os
 import re
 import sys
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
 from typing import Any
 
 from lipfed_flwr.errors import InputError, suggestion
@@ -144,11 +147,21 @@ def import_string(name: str, built_in: dict[str, str], what: str) -> str:
     )
 
 
+def _import_our_baselines() -> None:
+    """Take `baselines` from beside this package. Ray's workers would find a user's own first."""
+    spec = PathFinder.find_spec("baselines", [str(Path(__file__).parents[1])])
+    if spec and spec.loader and "baselines" not in sys.modules:
+        sys.modules["baselines"] = module = module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
 def import_object(reference: str) -> Any:
     """Import what `package.module:Name` names."""
     module_name, _, attribute = reference.partition(":")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # last, so that a file there cannot hide a library
+    if reference in METHODS.values():
+        _import_our_baselines()
     try:
         module = importlib.import_module(module_name)
     except Exception as error:  # a user's module can raise anything while it loads

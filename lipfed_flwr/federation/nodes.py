@@ -1,5 +1,6 @@
 """Reaching the clients through Flower's Grid. Flower's semi-internal modules are used only here."""
 
+import re
 import time
 from collections.abc import Callable, Mapping
 from itertools import islice
@@ -60,6 +61,11 @@ class Nodes(Protocol):
         """Return each client's reply, in the clients' order, or raise `ClientError`."""
 
 
+def _first_sentence(reason: str) -> str:
+    """Flower words an exception as <class 'X'>:<'message'>."""
+    return re.split(r"\.\s|\n", reason.rpartition(":<'")[2])[0][:200]
+
+
 class GridNodes:
     """A Grid's nodes, numbered by their partition ids, since Flower's node ids are random."""
 
@@ -117,7 +123,7 @@ class GridNodes:
                 elif reply.error.code == CLIENT_RAISED:
                     errors.append(ClientError(client, str(reply.error.reason)))
                 else:
-                    cause = " ".join(str(reply.error.reason).split())[:200]
+                    cause = _first_sentence(str(reply.error.reason))
                     reason = f"its process died or lost its GPU ({cause}). {OUT_OF_MEMORY_ADVICE}"
                     errors.append(ClientError(client, reason, node_is_lost=True))
         if errors:
