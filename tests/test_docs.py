@@ -4,6 +4,7 @@
 """
 
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -81,3 +82,10 @@ def test_the_lines_shown_for_an_own_flower_app_are_the_examples():
 def test_every_method_is_in_the_table():
     table = re.findall(r"^\| `(\w+)`", (CHECKOUT / "docs/methods.md").read_text(), re.MULTILINE)
     assert {*catalog.METHODS, *catalog.MODELS} <= set(table)
+
+
+def test_the_published_tables_follow_from_the_result_files():
+    tables = runpy.run_path(CHECKOUT / "experiments/tables.py")["tables"]()
+    page = (CHECKOUT / "docs/results.md").read_text()
+    assert [table for table in tables if table not in page] == []
+    assert tables[0] in (CHECKOUT / "README.md").read_text()

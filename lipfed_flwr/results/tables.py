@@ -57,7 +57,7 @@ class Table:
 def summary_table(arms: Sequence[Arm]) -> Table:
     rows = [
         [arm.name, str(len(arm.runs))]
-        + [_cell(metric, arm.estimate(metric)) for metric in METRIC_TITLES]
+        + [estimate_text(metric, arm.estimate(metric)) for metric in METRIC_TITLES]
         + [number(arm.estimate("sampling_floor").mean)]
         for arm in arms
     ]
@@ -68,7 +68,7 @@ def summary_table(arms: Sequence[Arm]) -> Table:
 def differences_table(differences: Sequence[Difference]) -> Table:
     rows = [
         [difference.arm.name, str(difference.changes["accuracy"].n)]
-        + [_cell(metric, difference.changes[metric], sign="+") for metric in METRIC_TITLES]
+        + [estimate_text(metric, difference.changes[metric], sign="+") for metric in METRIC_TITLES]
         + ["<0.001" if difference.p_value < 0.001 else number(difference.p_value)]
         + [difference.levels_down]
         for difference in differences
@@ -111,7 +111,7 @@ def _caption(what: str, arms: Sequence[Arm]) -> str:
     return " ".join([start, *caveats(arms)])
 
 
-def _cell(metric: str, estimate: Estimate, sign: str = "") -> str:
+def estimate_text(metric: str, estimate: Estimate, sign: str = "") -> str:
     scale, digits = (1, 3) if metric.endswith("discrepancy") else (100, 1)
     if is_missing(estimate.mean):
         return MISSING

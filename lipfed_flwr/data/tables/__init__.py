@@ -1,5 +1,6 @@
 """Users' tables: from files as people save them to features, with federated preprocessing.
 
-`records` finds the rows of a file, `sheet` its header, and `values` what its cells mean. Each
-`site` sums up its training rows in a `profile`, from which the sites agree on a schema.
+`records` gives a file's rows, `locating` and `header` find the table in it, `body` keeps the rows of
+data, and `values` says what the cells mean. `sheet` joins these steps. Each `site` then sums up its
+training rows in a `profile`, from which `agreement` makes the schema that `encoding` applies.
 """

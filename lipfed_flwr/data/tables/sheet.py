@@ -2,8 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -18,16 +17,17 @@ from pyarrow import parquet
 
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, tidy
-from lipfed_flwr.data.tables import dates, header, numbers, records
+from lipfed_flwr.data.tables import dates, numbers, records
 from lipfed_flwr.data.tables.body import data_rows
+from lipfed_flwr.data.tables.locating import best_reading, check_width, chosen_sheets
 from lipfed_flwr.data.tables.readings import common_style
 from lipfed_flwr.data.tables.records import Record
 from lipfed_flwr.data.tables.values import Column, Kind
-from lipfed_flwr.errors import InputError, listing, suggestion
+from lipfed_flwr.errors import InputError, suggestion
 from lipfed_flwr.settings import Settings, split_list
 
-MAX_COLUMNS, MAX_PARQUET_CELLS = 5000, 500_000_000
-_START_RECORDS, _CHUNK_CELLS = 100, 500_000
+MAX_PARQUET_CELLS = 500_000_000
+_CHUNK_CELLS = 500_000
 _TEXT = pd.StringDtype("pyarrow")
 
 
@@ -80,11 +80,13 @@ def read_sheet(path: Path, settings: Settings, wanted: Sequence[str], left_out: 
             return sheet_from_frame(_read_parquet(path), str(path), settings)
         if kind == "workbook":
             sheets = records.workbook_sheets(path)
-            readers = {name: partial(iter, rows) for name, rows in _chosen(sheets, path, settings)}
+            readers = {
+                name: partial(iter, rows) for name, rows in chosen_sheets(sheets, path, settings)
+            }
         else:
             text = records.TextFile(path)
             readers = {mark: partial(text.records, mark) for mark in text.delimiters}
-        choice, found = _best_reading(readers, path, settings, wanted, kind)
+        choice, found = best_reading(readers, path, settings, wanted, kind)
         sheet = Sheet(str(path), np.empty(0, np.int64), "line" if kind == "text" else "row")
         cells = _collect(
             sheet, islice(readers[choice](), found.first_row, None), found.names, left_out
@@ -107,7 +109,7 @@ def read_sheet(path: Path, settings: Settings, wanted: Sequence[str], left_out: 
 def sheet_from_frame(
     frame: pd.DataFrame, source: str, settings: Settings, unit: str = "row"
 ) -> Sheet:
-    _check_width(source, frame.shape[1])
+    check_width(source, frame.shape[1])
     cells = []
     for name, column in frame.items():
         if pd.api.types.is_float_dtype(column) and str(column.dtype).lower() == "float32":
@@ -123,87 +125,13 @@ def sheet_from_frame(
 
 def _read_parquet(path: Path) -> pd.DataFrame:
     with parquet.ParquetFile(path) as file:
-        _check_width(str(path), file.metadata.num_columns)
+        check_width(str(path), file.metadata.num_columns)
         if file.metadata.num_rows * file.metadata.num_columns > MAX_PARQUET_CELLS:
             raise InputError(
                 f"{path} has over {MAX_PARQUET_CELLS:,} cells. Split it, or drop columns."
             )
         frame: pd.DataFrame = file.read().to_pandas(ignore_metadata=True)
     return frame.drop(columns=[name for name in frame if str(name).startswith("__index_level_")])
-
-
-def _chosen(sheets: dict[str, Any], path: Path, settings: Settings) -> Iterable[tuple[str, Any]]:
-    if settings.sheet is None:
-        return sheets.items()
-    chosen = [item for item in sheets.items() if key_of(item[0]) == key_of(settings.sheet)]
-    if not chosen:
-        raise InputError(
-            f"{path} has no sheet '{settings.sheet}'. {suggestion(settings.sheet, sheets)}"
-        )
-    return chosen
-
-
-def _best_reading(
-    readers: dict[str, Any], path: Path, settings: Settings, wanted: Sequence[str], kind: str
-) -> tuple[str, header.Header]:
-    """Choose among a file's possible delimiters, or a workbook's sheets, and find the header."""
-    starts = {choice: _start(reader) for choice, reader in readers.items()}
-    given = split_list(settings.columns)
-    found = {choice: header.find_header(start, wanted) for choice, start in starts.items()}
-    best = max(found, key=lambda choice: found[choice].fit)
-    _check_width(str(path), len(found[best].names))
-    if not found[best].names:
-        list(readers[best]())  # says so if a stray quote is why nothing was read
-        raise InputError(f"{path} is empty. Remove it, or save it again.")
-
-    if given and not _is_header(found[best], given, wanted):
-        # New rows to predict may come without their label.
-        unlabelled = [name for name in given if key_of(name) != key_of(settings.label or "")]
-        forms = [given] if settings.label in wanted else [given, unlabelled]
-        width = header.usual_width(starts[best])
-        found = {
-            choice: max(
-                (header.without_header(start, names) for names in forms), key=lambda h: h.fit
-            )
-            for choice, start in starts.items()
-        }
-        best = max(found, key=lambda choice: found[choice].fit)
-        if found[best].fit[1] < 0.3:
-            raise InputError(
-                f"{path} has {width} columns, but the setting columns names {len(given)}. "
-                "Name every column, in order."
-            )
-    elif not found[best].fit[0] and header.looks_like_data(found[best].names):
-        raise InputError(
-            f"{path} has no column '{wanted[0]}', and seems to have no header. "
-            "Name its columns, in order, with the setting columns."
-        )
-    rivals = [choice for choice in found if found[choice].fit[0] == found[best].fit[0] > 0]
-    if kind == "workbook" and len(rivals) > 1:
-        raise InputError(
-            f"{path} has several sheets that could be meant: {listing(rivals)}. Name one with the "
-            "setting sheet. If they are sites, save each as a file of its own in one folder."
-        )
-    return best, found[best]
-
-
-def _is_header(found: header.Header, given: Sequence[str], wanted: Sequence[str]) -> bool:
-    """Tell whether a file has a header of its own, although the setting `columns` is given."""
-    keys = set(map(key_of, found.names))
-    return keys >= set(map(key_of, wanted)) or len(keys & set(map(key_of, given))) > len(given) / 2
-
-
-def _start(reader: Callable[[], Iterator[Record]]) -> list[Record]:
-    start: list[Record] = []
-    with suppress(InputError):  # under a wrong delimiter, quotes need not pair up
-        for record in islice(reader(), _START_RECORDS):
-            start.append(record)
-    return start
-
-
-def _check_width(source: str, columns: int) -> None:
-    if columns > MAX_COLUMNS:
-        raise InputError(f"{source} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")
 
 
 def _collect(
