@@ -221,6 +221,19 @@ def test_with_the_barrier_off_lipfed_is_fedavg_bit_for_bit(model, tmp_path):
     assert distance(fedavg, final_model(tmp_path, **settings)) > 1e-4
 
 
+def test_batch_norms_two_modes_do_not_count_as_a_gap():
+    """The client's risks in eval mode equal its references, so the constraint must hold."""
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(1), torch.nn.Linear(1, 2, bias=False))
+    model[1].weight.data = torch.tensor([[-1.0], [1.0]])
+    labels = torch.arange(10) % 2
+    features = 5.0 + labels[:, None]  # far from the running mean, so eval mode always says 1
+    config = LipFed(StockFedAvg(), rounds=3).configure_fit(1, None, Everyone("a"))[0][1].config
+    config |= pack({keys.REFERENCES: np.array([1.0, 0.0])})
+    term = LipFedBarrier(model, [(features, labels)], config, num_classes=2)
+    assert model[0].num_batches_tracked == 0
+    assert term(model(features), labels).item() == pytest.approx(-math.log(0.1) / 5, abs=1e-3)
+
+
 def test_only_the_model_and_per_group_aggregates_leave_a_client(tmp_path):
     nodes = LocalNodes()
     list(round_loop(tmp_path, nodes, **TINY, method="afl+lipfed"))

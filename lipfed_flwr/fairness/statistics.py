@@ -49,6 +49,10 @@ class GroupLosses:
     def risk_sum(self, risk: Risk) -> NDArray[np.float64]:
         return self.loss_sum if risk == "cross-entropy" else self.bounded_sum
 
+    def mean_risks(self, risk: Risk) -> NDArray[np.float64]:
+        """Return R for each group, or 0 for an empty one."""
+        return self.risk_sum(risk) / np.maximum(self.measured, 1)
+
     def client_mean(self, sums: NDArray[np.float64]) -> float:
         """Estimate the mean over the client's training data from one of the per-group sums."""
         included = self.measured > 0

@@ -8,7 +8,7 @@ from torch import Tensor
 from lipfed_flwr.methods.method import Method
 from lipfed_flwr.settings import LIPFED, Settings, names_in
 from lipfed_flwr.strategies.lipfed import LipFed
-from lipfed_flwr.strategies.lipfed_client import barrier_from, report
+from lipfed_flwr.strategies.lipfed_client import barrier_from, has_references, report
 from lipfed_flwr.task import Task
 from lipfed_flwr.training.hooks import Payload, Step, Turn
 
@@ -33,8 +33,10 @@ class LipFedMethod(Method):
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
-        self._losses = turn.received_model_losses()
-        self._barrier = barrier_from(turn.received, turn.device)
+        self._losses, self._barrier = turn.received_model_losses(), None
+        if has_references(turn.received):
+            in_training = turn.training_mode_losses()
+            self._barrier = barrier_from(turn.received, self._losses, in_training, turn.device)
 
     def loss_term(self, step: Step) -> Tensor | None:
         return self._barrier(step.losses, step.batch.groups) if self._barrier else None

@@ -16,15 +16,27 @@ from lipfed_flwr.fairness.barrier import Barrier, BarrierShape
 from lipfed_flwr.fairness.statistics import GroupLosses, feature_variances
 from lipfed_flwr.strategies import lipfed as keys
 from lipfed_flwr.strategies.wire import pack, unpack
-from lipfed_flwr.training.evaluation import outcomes
+from lipfed_flwr.training.evaluation import Outcomes, outcomes, training_mode_copy
 from lipfed_flwr.training.hooks import Payload
 
 
-def barrier_from(received: Payload, device: torch.device) -> Barrier | None:
-    """Return this round's barrier, or None while the server sends no references."""
-    if keys.REFERENCES not in received:
-        return None
-    return Barrier(received[keys.REFERENCES], _shape(received), device)
+def has_references(received: Payload) -> bool:
+    return keys.REFERENCES in received
+
+
+def barrier_from(
+    received: Payload, losses: GroupLosses, in_training: GroupLosses | None, device: torch.device
+) -> Barrier:
+    """Return this round's barrier, given the received model's losses in eval and training mode.
+
+    References are risks in eval mode, but the barrier sees risks in training mode. With BatchNorm
+    these differ, so each reference is shifted by the difference at this client. Otherwise the barrier
+    would chase that difference, up to the point of a constant classifier.
+    """
+    shape, references = _shape(received), received[keys.REFERENCES]
+    if in_training is not None:
+        references = references + in_training.mean_risks(shape.risk) - losses.mean_risks(shape.risk)
+    return Barrier(references, shape, device)
 
 
 def report(
@@ -65,29 +77,32 @@ class LipFedBarrier:
             raise InputError(
                 "The server sent nothing for LipFed. Wrap its Strategy in LipFed(...)."
             )
-        measured = []
+        copy = training_mode_copy(model) if has_references(self._received) else None
+        in_eval: list[Outcomes] = []
+        in_training: list[Outcomes] = []
 
         def measuring() -> Iterator[tuple[Tensor, Tensor]]:
-            for batch in batches:
-                if isinstance(batch, Mapping):
+            for pair in batches:
+                if isinstance(pair, Mapping):
                     raise InputError(
                         "Each batch must be (features, labels). For batches that are dicts, pass "
                         "((batch['image'], batch['label']) for batch in loader)."
                     )
-                features, labels = batch
-                measured.append(outcomes(model, [Batch(features, labels, labels)]))
+                features, labels = pair
+                batch = Batch(features, labels, labels)
+                in_eval.append(outcomes(model, [batch]))
+                if copy is not None and len(labels) > 1:
+                    in_training.append(outcomes(copy, [batch], training=True))
                 yield features, labels
 
         # A shuffling DataLoader draws random numbers, which must not change the training.
         with torch.random.fork_rng(devices=[]):
             self._variances = feature_variances(measuring(), num_classes)
-        losses, correct, labels = (
-            torch.cat([getattr(part, name) for part in measured])
-            for name in ("losses", "correct", "labels")
-        )
-        size = np.bincount(labels.numpy(), minlength=num_classes)
-        self._losses = GroupLosses.of(losses, correct, labels, size)
-        self._barrier = barrier_from(self._received, next(model.parameters()).device)
+        self._losses, self._barrier = _summed(in_eval, num_classes), None
+        if has_references(self._received):
+            shifted = _summed(in_training, num_classes) if in_training else None
+            device = next(model.parameters()).device
+            self._barrier = barrier_from(self._received, self._losses, shifted, device)
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self._barrier is None:
@@ -96,3 +111,13 @@ class LipFedBarrier:
 
     def metrics(self) -> dict[str, Scalar]:
         return pack(report(self._received, self._losses, self._variances, self._barrier))
+
+
+def _summed(parts: list[Outcomes], num_classes: int) -> GroupLosses:
+    losses, correct, labels = (
+        torch.cat([getattr(part, name) for part in parts])
+        for name in ("losses", "correct", "labels")
+    )
+    return GroupLosses.of(
+        losses, correct, labels, np.bincount(labels.numpy(), minlength=num_classes)
+    )

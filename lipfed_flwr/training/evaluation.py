@@ -1,12 +1,15 @@
 """Measuring a model, in eval mode, on one client's examples."""
 
+import math
 from collections.abc import Iterable
+from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from lipfed_flwr.data.examples import Batch, Examples, Indices
 from lipfed_flwr.errors import RunError
@@ -32,22 +35,28 @@ class Outcomes:
 
 
 @torch.no_grad()
-def outcomes(model: nn.Module, batches: Iterable[Batch]) -> Outcomes:
+def outcomes(model: nn.Module, batches: Iterable[Batch], training: bool = False) -> Outcomes:
     device = next(model.parameters()).device
     modes = {module: module.training for module in model.modules()}
-    model.eval()
+    model.train(training)
     parts = []
     for batch in batches:
         features, labels, groups = batch.to(device)
         logits = model(features)
         losses = cross_entropy(logits, labels, reduction="none")
         parts.append((losses, logits.argmax(dim=1), labels, groups))
-    for module, training in modes.items():
-        module.training = training
+    for module, mode in modes.items():
+        module.training = mode
     result = Outcomes(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
     if not result.losses.isfinite().all():
         raise RunError("the global model's loss is not finite. Lower learning-rate.")
     return result
+
+
+def training_mode_copy(model: nn.Module) -> nn.Module | None:
+    """Return a copy to measure in training mode, if the model has BatchNorm and so differs there."""
+    has_batch_norm = any(isinstance(module, _BatchNorm) for module in model.modules())
+    return deepcopy(model) if has_batch_norm else None
 
 
 def count_outcomes(model: nn.Module, examples: Examples, task: Task) -> dict[str, Indices]:
@@ -73,8 +82,13 @@ def measured_rows(groups: Indices, generator: np.random.Generator) -> Indices:
 
 
 def group_losses(
-    model: nn.Module, examples: Examples, rows: Indices, num_groups: int
+    model: nn.Module, examples: Examples, rows: Indices, num_groups: int, training: bool = False
 ) -> GroupLosses:
-    result = outcomes(model, examples.in_order(EVALUATION_BATCH_SIZE, rows))
+    # Batches of equal size, since BatchNorm cannot take a last one of a single example.
+    parts = np.array_split(rows, math.ceil(len(rows) / EVALUATION_BATCH_SIZE)) if training else None
+    batches = (
+        map(examples.batch, parts) if parts else examples.in_order(EVALUATION_BATCH_SIZE, rows)
+    )
+    result = outcomes(model, batches, training)
     size = examples.group_sizes(num_groups)
     return GroupLosses.of(result.losses, result.correct, result.groups, size)

@@ -14,7 +14,7 @@ from lipfed_flwr.fairness.statistics import GroupLosses
 from lipfed_flwr.randomness import stream
 from lipfed_flwr.settings import Settings
 from lipfed_flwr.task import Task
-from lipfed_flwr.training.evaluation import group_losses, measured_rows
+from lipfed_flwr.training.evaluation import group_losses, measured_rows, training_mode_copy
 from lipfed_flwr.training.weights import trainable_parameters
 
 Payload = dict[str, Any]
@@ -59,10 +59,21 @@ class Turn:
         if self._losses is None:
             if self.steps:
                 raise RuntimeError("The received model must be measured before training starts.")
-            generator = stream(self.settings.seed, "measured", self.client)
-            rows = measured_rows(self.examples.groups, generator)
+            rows = self._measured_rows()
             self._losses = group_losses(self.model, self.examples, rows, len(self.task.groups))
         return self._losses
+
+    def training_mode_losses(self) -> GroupLosses | None:
+        """Measure the same in training mode, if BatchNorm makes that differ."""
+        if (copy := training_mode_copy(self.model)) is None:
+            return None
+        rows = self.random("training mode").permutation(self._measured_rows())
+        return group_losses(copy, self.examples, rows, len(self.task.groups), training=True)
+
+    def _measured_rows(self) -> NDArray[np.int64]:
+        return measured_rows(
+            self.examples.groups, stream(self.settings.seed, "measured", self.client)
+        )
 
     def random(self, purpose: str) -> np.random.Generator:
         """Return this turn's generator for a purpose. It follows from the seed, client and round."""

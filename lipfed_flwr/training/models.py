@@ -40,12 +40,20 @@ def lenet(input_shape: Shape, num_classes: int) -> nn.Module:
 
 
 def vgg(input_shape: Shape, num_classes: int) -> nn.Module:
-    """A small VGG: 3x3 convolutions of 16, 32 and 64 channels with BatchNorm, then 128 units."""
+    """A small VGG: 3x3 convolutions of 16, 32 and 64 channels, then 128 units.
+
+    It has GroupNorm, since BatchNorm's averaged statistics fit no client when their noise differs.
+    """
     channels, height, width = _image_shape(input_shape, "vgg")
     layers: list[nn.Module] = []
     for inputs, outputs in ((channels, 16), (16, 32), (32, 64)):
         convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-        layers += [convolution, nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(outputs), nn.ReLU()]
+        layers += [
+            convolution,
+            nn.MaxPool2d(2, ceil_mode=True),
+            nn.GroupNorm(4, outputs),
+            nn.ReLU(),
+        ]
     features = 64 * math.ceil(height / 8) * math.ceil(width / 8)
     return _channels_last(
         *layers, nn.Flatten(), nn.Linear(features, 128), nn.ReLU(), nn.Linear(128, num_classes)
