@@ -37,7 +37,9 @@ def users_folder(tmp_path, monkeypatch, no_engine):
             monkeypatch.setitem(dataset.defaults, name, value)
     for name, value in {"model": "logistic", "num_clients": 2}.items():
         monkeypatch.setitem(catalog.DATASETS["sample"].defaults, name, value)
-    monkeypatch.setattr(report, "_write_run_report", lambda run: None)  # slow, and tested elsewhere
+    # Drawing is slow, and is tested elsewhere.
+    monkeypatch.setattr(report, "_write_run_report", lambda run: None)
+    monkeypatch.setattr(report, "CHARTS", {})
     return tmp_path
 
 

@@ -61,7 +61,7 @@ def _both_readings(text: str) -> tuple[float, float]:
         days = _days(text)
         return days, days
     first, separator, second, digits, time = match.groups()
-    year = _PARSER.info.convertyear(int(digits))  # type: ignore[attr-defined]
+    year = _PARSER.info.convertyear(int(digits))
     day_first = _days(f"{year}-{second:0>2}-{first:0>2}{time}") if int(second) <= 12 else np.nan
     month_first = _days(f"{year}-{first:0>2}-{second:0>2}{time}") if int(first) <= 12 else np.nan
     # Where dates are written with dots, the day comes first.

@@ -101,8 +101,8 @@ def read_sheet(path: Path, settings: Settings, wanted: Sequence[str], left_out: 
     _interpret(sheet, zip(found.names, cells, strict=True), settings, 0 if is_point else None)
     for column in sheet.columns.values():
         if dates.spans_two_centuries(column.texts, column.as_dates):
-            text = f"Files where '{column.name}' has two-digit years, read as 1930 to 2029"
-            left_out.note(text, path)
+            doubt = f"Files where '{column.name}' has two-digit years, read as 1930 to 2029"
+            left_out.note(doubt, path)
     return sheet
 
 
