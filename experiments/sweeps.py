@@ -35,7 +35,6 @@ SWEEPS: dict[str, dict[str, Any]] = {
     "mnist": PAIR | REDUCED | {"dataset": "mnist"},
     "fashion-mnist": PAIR | REDUCED | {"dataset": "fashion-mnist"},
     "sample": {"methods": ALL_METHODS, "seeds": "0"},
-    "paper-preset": ONCE | {"lipfed_preset": "paper"},
     "acs-income": ONCE | {"dataset": "acs-income"},
     "acs-employment": ONCE | {"dataset": "acs-employment"},
     "fer2013": ONCE | SHORT_VGG | {"dataset": "fer2013"},

@@ -71,7 +71,7 @@ def tables() -> list[str]:
     memory = read("sweep_memory")
     return [
         paired("mnist", "fashion-mnist"),
-        single("Method", sample | {"paper-preset": read("paper-preset")}),
+        single("Method", sample),
         single("Sweep", {name: read(name) for name in real}),
         paired("heart"),
         markdown(["Rows", "Seconds", "Peak GB", "FedAvg", "scikit-learn, pooled"], large),
