@@ -141,8 +141,9 @@ def test_a_diverging_run_raises(tmp_path):
 def test_a_collapsed_model_and_an_unused_gpu_get_warnings(tmp_path, monkeypatch):
     monkeypatch.setattr(device, "gpu_is_present", lambda: True)
     run = lipfed_flwr.run(out=tmp_path, method="test_runs:SaysSeven", **QUICK)
-    gpu, collapse = run.summary["warnings"]
+    gpu, small, collapse = run.summary["warnings"]
     assert "A GPU is present but unused" in gpu and "are '7'" in collapse
+    assert "1 of 29 subgroups have fewer than 5 training examples" in small
     assert "has collapsed" in str(run) and "has collapsed" in (tmp_path / "report.html").read_text()
 
 
