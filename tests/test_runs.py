@@ -158,7 +158,7 @@ def test_the_examples_load_from_the_working_folder_and_learn(setting, tmp_path, 
         main(
             [
                 "run",
-                *flags(QUICK | {"partition": "equal", "batch_size": 128}),
+                *flags(QUICK | {"partition": "equal", "batch_size": 128, "method": "fedavg"}),
                 f"--{setting}",
                 "--out",
                 "run",
