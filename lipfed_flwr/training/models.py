@@ -10,6 +10,7 @@ from lipfed_flwr.errors import InputError
 from lipfed_flwr.randomness import derive_seed
 from lipfed_flwr.settings import Settings
 from lipfed_flwr.task import Task
+from lipfed_flwr.training.fused import FusedSequential
 
 Shape = tuple[int, ...]
 
@@ -97,5 +98,5 @@ def _image_shape(input_shape: Shape, model: str) -> Shape:
 
 
 def _channels_last(*layers: nn.Module) -> nn.Module:
-    model: nn.Module = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+    model: nn.Module = FusedSequential(*layers).to(memory_format=torch.channels_last)
     return model
