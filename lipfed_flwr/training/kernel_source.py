@@ -88,7 +88,10 @@ static inline void forward_block(Scratch *s, Size block, Size y, Size x, int kee
         sums[w][p][v] = s->forward.bias[block][v];
     ROLLED(row, SIDE) ROLLED(tap, FILTER_ROW) {
         const float *in = s->image + (2 * y + row) * IMAGE_ROW + 2 * x * INPUTS + tap;
-        const Floats *filter = s->forward.filters[block][row * FILTER_ROW + tap];
+        Floats filter[BLOCK_VECTORS];
+        UNROLLED(v, BLOCK_VECTORS) /* volatile, or GCC loads it again for every sum */
+            filter[v] = *(volatile Floats *)&s->forward.filters[block][row * FILTER_ROW + tap][v];
+        __asm__("" : "+r"(in)); /* or GCC keeps pixels for the next tap, and spills the sums */
         UNROLLED(w, BLOCK_WINDOWS) UNROLLED(p, 4) UNROLLED(v, BLOCK_VECTORS)
             sums[w][p][v] += filter[v] * in[p / 2 * IMAGE_ROW + (2 * w + p % 2) * INPUTS];
     }
@@ -182,6 +185,7 @@ static inline void add_to_image(Scratch *s, Size o, Size listed) {
     ROLLED(i, listed) {
         Floats *patch = s->backward.d_image + (Size)s->backward.pixels[i] * INPUT_VECTORS;
         float slope = s->backward.slopes[i];
+        __asm__("" : "+r"(patch)); /* or GCC computes every address below on its own */
         UNROLLED(row, SIDE) UNROLLED(v, SIDE * INPUT_VECTORS)
             patch[row * PADDED_WIDTH * INPUT_VECTORS + v] += slope * s->backward.filters[o][row][v];
     }

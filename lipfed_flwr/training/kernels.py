@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-# No -ffast-math, which would lose NaN.
-_FLAGS = ("-O3", "-ffp-contract=fast", "-shared", "-fPIC")
+# -O3 only compiles longer, as the loops say how to unroll. -ffast-math would lose NaN.
+_FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=fast", "-shared", "-fPIC")
 # Some compilers for ARM know only the second.
 _NATIVE_FLAGS = ("-march=native", "-mcpu=native")
 _TIMEOUT_SECONDS = 60
