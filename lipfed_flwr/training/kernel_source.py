@@ -45,9 +45,9 @@ CONVOLVE_AND_POOL = (
 #define RESULT_AT(window, o) (PLANAR ? (o) * WINDOWS + (window) : (window) * OUTPUTS + (o))
 
 /* A block has 8 or 12 sums: enough to hide the latency, and few enough for 16 registers. */
-#define BLOCK_VECTORS (OUTPUT_VECTORS == 1 ? 1 : OUTPUT_VECTORS % 3 ? 2 : 3)
+#define BLOCK_VECTORS (OUTPUT_VECTORS % 2 ? 1 : 2)
 #define BLOCK_WINDOWS MIN(POOLED_WIDTH, BLOCK_VECTORS == 1 ? 3 : 1)
-#define BLOCKS CEIL_DIV(OUTPUT_VECTORS, BLOCK_VECTORS)
+#define BLOCKS (OUTPUT_VECTORS / BLOCK_VECTORS)
 #define BLOCK_LANES (BLOCK_VECTORS * LANES)
 #define PATCH_VECTORS (SIDE * ROW_VECTORS)
 #define CHUNKS CEIL_DIV(PATCH_VECTORS, 12)
@@ -82,18 +82,27 @@ static void load_image(Scratch *s, const float *image) {
              WIDTH * INPUTS);
 }
 
+__attribute__((always_inline))
 static inline void forward_block(Scratch *s, Size block, Size y, Size x, int keep_winners) {
     Floats sums[BLOCK_WINDOWS][4][BLOCK_VECTORS];
     UNROLLED(w, BLOCK_WINDOWS) UNROLLED(p, 4) UNROLLED(v, BLOCK_VECTORS)
         sums[w][p][v] = s->forward.bias[block][v];
-    ROLLED(row, SIDE) ROLLED(tap, FILTER_ROW) {
-        const float *in = s->image + (2 * y + row) * IMAGE_ROW + 2 * x * INPUTS + tap;
-        Floats filter[BLOCK_VECTORS];
-        UNROLLED(v, BLOCK_VECTORS) /* volatile, or GCC loads it again for every sum */
-            filter[v] = *(volatile Floats *)&s->forward.filters[block][row * FILTER_ROW + tap][v];
+    ROLLED(tap, FILTER_ROW) {
+        const float *in = s->image + 2 * y * IMAGE_ROW + 2 * x * INPUTS + tap;
         __asm__("" : "+r"(in)); /* or GCC keeps pixels for the next tap, and spills the sums */
-        UNROLLED(w, BLOCK_WINDOWS) UNROLLED(p, 4) UNROLLED(v, BLOCK_VECTORS)
-            sums[w][p][v] += filter[v] * in[p / 2 * IMAGE_ROW + (2 * w + p % 2) * INPUTS];
+        /* Volatile, or GCC loads a filter again for every sum. */
+        const volatile Floats *column = s->forward.filters[block][tap];
+        Floats filter[SIDE][BLOCK_VECTORS];
+        /* Each pixel is loaded once, for both rows of a window. */
+        UNROLLED(row, SIDE + 1) {
+            if (row < SIDE) UNROLLED(v, BLOCK_VECTORS)
+                filter[row][v] = column[row * FILTER_ROW * BLOCK_VECTORS + v];
+            UNROLLED(i, 2 * BLOCK_WINDOWS) UNROLLED(v, BLOCK_VECTORS) {
+                float pixel = in[row * IMAGE_ROW + i * INPUTS];
+                if (row < SIDE) sums[i / 2][i % 2][v] += filter[row][v] * pixel;
+                if (row > 0) sums[i / 2][2 + i % 2][v] += filter[row - 1][v] * pixel;
+            }
+        }
     }
     UNROLLED(w, BLOCK_WINDOWS) UNROLLED(v, BLOCK_VECTORS) {
         Floats best = sums[w][0][v];
