@@ -28,8 +28,11 @@ def use_kernels(enabled: bool) -> None:
 
 def kernels_work() -> bool:
     """Say whether this machine can compile and load a kernel. Only the first call takes time."""
-    smallest = nn.Conv2d(1, 1, 1, device="meta")  # meta draws no random numbers
-    return _convolution_kernel(smallest, 2, 2, relu=False, planar=False) is not None
+    smallest = load_kernel(
+        CONVOLVE_AND_POOL, INPUTS=1, OUTPUTS=1, HEIGHT=2, WIDTH=2, SIDE=1,
+        PAD_Y=0, PAD_X=0, RELU=False, PLANAR=False,
+    )  # fmt: skip
+    return smallest is not None
 
 
 class FusedSequential(nn.Sequential):
