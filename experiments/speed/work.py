@@ -1,0 +1,181 @@
+"""The work that every peer in the speed benchmark does: FedAvg on noisy MNIST with LeNet-5.
+
+It imports nothing from lipfed_flwr, so that no peer pays for our imports or gains from our code.
+"""
+
+import argparse
+import functools
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.sgd import sgd
+
+CLIENTS = 10
+NOISE_STDS = (0.4, 0.5, 0.7, 1.0, 1.5)
+ROUNDS = 15
+LOCAL_EPOCHS = 2
+BATCH_SIZE = 256
+LEARNING_RATE = 0.03
+MOMENTUM = 0.9
+WEIGHT_DECAY = 1e-4
+MAX_GRADIENT_NORM = 2.0
+SEED = 0
+
+TRAIN, TEST = "train", "t10k"  # as MNIST's files are named
+
+Examples = tuple[Tensor, Tensor]  # images and labels
+
+
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    cores = len(os.sched_getaffinity(0))
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--share", type=float, default=1.0, help="fraction of the data to use")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument(
+        "--processes",
+        type=int,
+        choices=range(1, CLIENTS + 1),
+        default=min(cores, CLIENTS),
+        help="clients that work at once, on one thread each (default: one per core)",
+    )
+    return parser
+
+
+def report(accuracies: list[float]) -> None:
+    print(f"accuracy {sum(accuracies) / len(accuracies):.4f}")
+
+
+@functools.cache
+def read_mnist(split: str, share: float) -> Examples:
+    """The first `share` of a split, with the pixels still as bytes."""
+    folder = Path(os.environ["LIPFED_DATA_DIR"], "MNIST", "raw")
+    labels = np.fromfile(folder / f"{split}-labels-idx1-ubyte", np.uint8, offset=8)
+    count = round(share * len(labels))
+    pixels = np.fromfile(folder / f"{split}-images-idx3-ubyte", np.uint8, count * 784, offset=16)
+    return torch.from_numpy(pixels).view(count, 1, 28, 28), torch.from_numpy(labels[:count]).long()
+
+
+def raw_examples(client: int, split: str, share: float) -> Examples:
+    """An equal share of each label for training, and all the images for testing."""
+    pixels, labels = read_mnist(split, share)
+    if split == TEST:
+        return pixels, labels
+    dealt = labels.argsort(stable=True)[client::CLIENTS]
+    return pixels[dealt], labels[dealt]
+
+
+def draw_noise(client: int, split: str, shape: torch.Size) -> Tensor:
+    std = NOISE_STDS[client % len(NOISE_STDS)]
+    return torch.empty(shape).normal_(std=std, generator=generator("noise", client, split))
+
+
+@functools.cache
+def examples(client: int, split: str, share: float, device: str) -> Examples:
+    """A client's noisy examples, made once in each process that asks for them."""
+    pixels, labels = raw_examples(client, split, share)
+    images = draw_noise(client, split, pixels.shape)
+    # In pieces, since adding bytes to floats makes a temporary copy of them as floats.
+    for noise, clean in zip(images.split(BATCH_SIZE), pixels.split(BATCH_SIZE), strict=True):
+        noise.add_(clean, alpha=1 / 255)
+    return images.to(device), labels.to(device)
+
+
+@functools.cache
+def untransformed_examples(client: int, split: str, share: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The pixels, noise and labels of `examples`, for a loader that joins them one by one."""
+    pixels, labels = raw_examples(client, split, share)
+    return pixels, draw_noise(client, split, pixels.shape), labels
+
+
+def generator(*purpose: object) -> torch.Generator:
+    """Random numbers that depend on their purpose alone, so that all peers draw the same."""
+    return torch.Generator().manual_seed(zlib.crc32(repr((SEED, *purpose)).encode()))
+
+
+def epochs_of(round_index: int) -> range:
+    return range(round_index * LOCAL_EPOCHS, (round_index + 1) * LOCAL_EPOCHS)
+
+
+def training_order(size: int, client: int, epoch: int) -> Tensor:
+    return torch.randperm(size, generator=generator("order", client, epoch))
+
+
+def training_batches(data: Examples, client: int, epochs: Iterable[int]) -> Iterator[Examples]:
+    images, labels = data
+    for epoch in epochs:
+        for rows in training_order(len(labels), client, epoch).to(labels.device).split(BATCH_SIZE):
+            yield images.index_select(0, rows), labels.index_select(0, rows)
+
+
+def scoring_batch_size(device: str) -> int:
+    """Small enough for a processor's cache, or large enough to keep a GPU busy."""
+    return 256 if device == "cpu" else 10_000
+
+
+def scoring_batches(data: Examples) -> Iterator[Examples]:
+    images, labels = data
+    size = scoring_batch_size(images.device.type)
+    return zip(images.split(size), labels.split(size), strict=True)
+
+
+def lenet(device: str) -> nn.Sequential:
+    """The initial model. Pooling before ReLU and channels_last change its speed, not its values."""
+    torch.default_generator.manual_seed(SEED)
+    return nn.Sequential(
+        nn.Conv2d(1, 6, 5), nn.MaxPool2d(2), nn.ReLU(),
+        nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(256, 120), nn.ReLU(),
+        nn.Linear(120, 84), nn.ReLU(),
+        nn.Linear(84, 10),
+    ).to(device, memory_format=torch.channels_last)  # fmt: skip
+
+
+class SGD:
+    """PyTorch's fused SGD. Building a torch.optim.SGD would spend seconds importing the compiler."""
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        lr: float = LEARNING_RATE,
+        momentum: float = MOMENTUM,
+        weight_decay: float = WEIGHT_DECAY,
+    ) -> None:
+        self.parameters = list(parameters)
+        self.velocities: list[Tensor | None] = [None] * len(self.parameters)
+        self.param_groups = [{"lr": lr, "momentum": momentum, "weight_decay": weight_decay}]
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self) -> None:
+        gradients = [parameter.grad for parameter in self.parameters]
+        sgd(
+            self.parameters, gradients, self.velocities, **self.param_groups[0],
+            fused=True, dampening=0.0, nesterov=False, maximize=False,
+        )  # fmt: skip
+
+
+def train(model: nn.Module, batches: Iterable[Examples]) -> None:
+    """One client's round. The optimizer is new, so momentum starts from zero."""
+    optimizer = SGD(model.parameters())
+    for images, labels in batches:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(images), labels).backward()
+        nn.utils.clip_grad_norm_(optimizer.parameters, MAX_GRADIENT_NORM, foreach=True)
+        optimizer.step()
+
+
+@torch.inference_mode()
+def score(model: nn.Module, batches: Iterable[Examples]) -> float:
+    """The accuracy, read from the device once."""
+    hits = torch.cat([model(images).argmax(1) == labels for images, labels in batches])
+    return int(hits.sum()) / len(hits)
