@@ -27,7 +27,7 @@ class FairFedRule(FedAvg):
     none, it compares accuracies. u starts at the clients' shares of the data, and stays at 0 or more.
     """
 
-    needs_losses = True
+    needs_accuracies = True
 
     def aggregate(self, updates: list[Update]) -> Weights:
         sizes = np.array([update.group_sizes for update in updates])

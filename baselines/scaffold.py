@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from lipfed_flwr import FedAvg, Method, Payload, Turn, Update, Weights
+from lipfed_flwr import FedAvg, Method, Payload, Setup, Turn, Update, Weights
 
 CONTROL = "scaffold.control."
 
@@ -27,6 +27,15 @@ class Scaffold(Method):
     """Each gradient gains c - c_k. After training, c_k <- c_k - c + (w - w_k) / (lr A)."""
 
     server_rule = ScaffoldRule
+    replies_under_privacy = (
+        True  # the variates follow from the model update, and are as unprotected
+    )
+
+    @classmethod
+    def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:
+        for key in (key for key in reply if key.startswith(CONTROL)):
+            if np.shape(reply[key]) != setup.initial_model[key.removeprefix(CONTROL)].shape:
+                raise ValueError(f"'{key}' has another shape than its parameter")
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)

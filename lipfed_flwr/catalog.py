@@ -26,6 +26,10 @@ class Dataset:
     """The data settings that have an effect. Any other is refused."""
     needs: tuple[str, ...] = ()
 
+    @property
+    def is_public(self) -> bool:
+        return "data" not in self.needs
+
 
 def _training(model: str, rounds: int, batch_size: int, **others: Any) -> dict[str, Any]:
     """For the paper's data sets, the values are those of its Tables 2 and 3."""
@@ -34,7 +38,7 @@ def _training(model: str, rounds: int, batch_size: int, **others: Any) -> dict[s
 
 
 _NOISE = {"noise_std", "noise_clip", "noise_fresh"}
-_DEALT = _NOISE | {"partition", "dirichlet_alpha"}
+_DEALT = _NOISE | {"partition", "dirichlet_alpha", "divide_test"}
 _TABLE = {"data", "label", "label_threshold", "client_column", "columns", "drop_columns", "sheet"}
 _TABLE |= {"categorical", "missing_values", "decimal", "date_order", "group_by", "schema_file"}
 _DIGITS: dict[str, Any] = {"num_clients": 10, "noise_std": "0.4,0.5,0.7,1.0,1.5"}
@@ -69,10 +73,10 @@ DATASETS = {
         _DEALT | {"data", "image_size", "group_by"},
     ),
     "acs-income": Dataset(
-        "lipfed_flwr.data.acs:open_income", _ACS, {"states", "group_by", "schema_file"}
+        "lipfed_flwr.data.acs:open_acs", _ACS, {"states", "group_by", "schema_file"}
     ),
     "acs-employment": Dataset(
-        "lipfed_flwr.data.acs:open_employment", _ACS, {"states", "group_by", "schema_file"}
+        "lipfed_flwr.data.acs:open_acs", _ACS, {"states", "group_by", "schema_file"}
     ),
     "table": Dataset(
         "lipfed_flwr.data.tables.user_table:open_table",

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -35,8 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, RunError) as error:
         print_line(f"Error: {error}", sys.stderr)
         return BAD_INPUT if isinstance(error, InputError) else FAILED
-    except KeyboardInterrupt:
-        print_line("Interrupted.", sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print_line(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]), sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -66,6 +67,8 @@ def _dispatch(argv: list[str]) -> int:
 def _run(file: str | None = None, is_dry: bool = False, **options: Any) -> int:
     if is_dry or "save_schema" in options:
         options.pop("quiet", None)
+        if "resume" in options:
+            raise InputError("A dry run cannot resume. Leave out one of the two.")
         dry_run(file, **options)
     else:
         run(file, **options)
@@ -75,10 +78,11 @@ def _run(file: str | None = None, is_dry: bool = False, **options: Any) -> int:
 def _compare(file: str | None = None, vary: Sequence[str] = (), **options: Any) -> int:
     if len(vary) > 1:
         raise InputError("Only one setting can be varied. Give --vary once.")
-    if failures := compare(file, vary=vary[0] if vary else None, **options).failures:
+    sweep = compare(file, vary=vary[0] if vary else None, **options)
+    if sweep.failures:
         raise RunError(
-            f"{len(failures)} of the runs failed. The same command, with the same --out, tries them "
-            "again."
+            f"{len(sweep.failures)} of the runs failed. To try them again: "
+            f"lipfed compare --resume {shlex.quote(str(sweep.path))}"
         )
     return 0
 
@@ -166,6 +170,14 @@ def _add_settings(parser: argparse.ArgumentParser, hidden: Sequence[str] = ()) -
         "file", nargs="?", metavar="FILE.toml", help="Settings. Flags override them."
     )
     parser.add_argument("--quiet", action="store_true", help="Print nothing but errors.")
+    parser.add_argument(
+        "--resume",
+        nargs="?",
+        const=True,
+        metavar="DIR",
+        help="Continue what DIR holds, with its own settings and perhaps more rounds. Without DIR, "
+        "continue in --out, or start there if it is empty.",
+    )
     fields = Settings.model_fields
     titles = dict.fromkeys(section_of(field) for field in fields.values())
     groups = {title: parser.add_argument_group(title) for title in titles}

@@ -1,37 +1,54 @@
-"""The Flower ClientApp, for `flwr run` and `lipfed run` alike."""
+"""The Flower ClientApp, for simulations and SuperNodes alike.
+
+A SuperNode starts a process for every message, so PyTorch is imported only by those that need it.
+"""
 
 import logging
 
-from flwr.app import Context, Error, Message
+from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
 from flwr.client import Client
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode
 
-from lipfed_flwr.errors import InputError, RunError
-from lipfed_flwr.federation.client import SubgroupClient
-from lipfed_flwr.federation.nodes import CLIENT_RAISED
+from lipfed_flwr.errors import GPU_MEMORY_ADVICE, InputError, RunError, file_trouble
+from lipfed_flwr.federation.brief import CLIENT_RAISED, CLIENT_REFUSED
+from lipfed_flwr.federation.node_config import Node
 
 
 def client_fn(context: Context) -> Client:
-    node = context.node_config
-    if not {"partition-id", "num-partitions"} <= node.keys():
-        raise InputError("Start the node with --node-config 'partition-id=K num-partitions=N'.")
-    return SubgroupClient(int(node["partition-id"]), int(node["num-partitions"])).to_client()
+    from lipfed_flwr.federation.client import SubgroupClient
+
+    return SubgroupClient(Node.here(context.node_config)).to_client()
 
 
 def plain_errors(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """Reply with an error's cause alone, where Flower and Ray would send layers of tracebacks."""
     try:
         return call_next(message, context)
-    except (InputError, RunError) as error:
-        reason = str(error)
     except Exception as error:
-        logging.getLogger(__name__).exception("The client failed")
-        reason = f"{type(error).__name__}: {error}"
-        if "CUDA" in reason:  # such an error can spoil the process for all later work
-            return Message(Error(ErrorCode.UNKNOWN, reason), reply_to=message)
-    return Message(Error(CLIENT_RAISED, reason), reply_to=message)
+        if not isinstance(error, InputError | RunError):
+            logging.getLogger("flwr").exception("The client failed")
+        return Message(described(error), reply_to=message)
 
 
-app = ClientApp(client_fn=client_fn, mods=[plain_errors])
+def described(error: Exception) -> Error:
+    if isinstance(error, InputError | RunError):
+        return Error(CLIENT_RAISED if isinstance(error, RunError) else CLIENT_REFUSED, str(error))
+    if isinstance(error, OSError) and error.errno:
+        return Error(CLIENT_RAISED, f"it {file_trouble(error)}")
+    reason = f"{type(error).__name__}: {error}"
+    if "CUDA" in reason and "out of memory" in reason:
+        return Error(CLIENT_RAISED, f"the GPU ran out of memory. {GPU_MEMORY_ADVICE}")
+    # Another CUDA error can spoil the process for all later work, so it counts as lost.
+    return Error(ErrorCode.UNKNOWN if "CUDA" in reason else CLIENT_RAISED, reason)
+
+
+def say_hello(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    if message.metadata.message_type != MessageType.QUERY:
+        return call_next(message, context)
+    hello = ConfigRecord({"json": Node.here(context.node_config).hello().model_dump_json()})
+    return Message(RecordDict({"hello": hello}), reply_to=message)
+
+
+app = ClientApp(client_fn=client_fn, mods=[plain_errors, say_hello])

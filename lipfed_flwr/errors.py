@@ -1,17 +1,32 @@
 """The two ways in which a job can go wrong."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 OUT_OF_MEMORY_ADVICE = "If memory ran out, lower parallel-clients or batch-size."
+GPU_MEMORY_ADVICE = (
+    "Lower parallel-clients (under `flwr run`, raise client-resources-num-gpus) and resume, or "
+    "start a run with a lower batch-size."
+)
 
 
 class InputError(ValueError):
     """A setting or an input file cannot be used. Nothing was trained; `lipfed` exits with 2."""
 
 
+class RefusalError(InputError):
+    """A client will not take part as asked. The message holds nothing of its data."""
+
+
 class RunError(RuntimeError):
     """A run began and could not finish. `lipfed` exits with 1."""
+
+
+def file_trouble(error: OSError) -> str:
+    """Return the rest of a sentence that starts with who met the error."""
+    advice = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that"
+    return f"cannot use {error.filename or 'a file'}: {error.strerror}. {advice}, and resume."
 
 
 def suggestion(given: str, known: Iterable[str], *, most_listed: int = 20) -> str:

@@ -1,12 +1,18 @@
 """Reading small files and folders, and writing so that a crash never leaves half a file."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from lipfed_flwr.errors import InputError
 
+TABLE_FILE = re.compile(
+    r"(?!readme|licen[cs]e)(.+?)\.(csv|tsv|tab|txt|data?|xls[xmb]?|ods|parquet|pq)(\.gz)?",
+    re.IGNORECASE,
+)
+"""The name of a table's file. Its first group is the name of the site."""
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
 
 
@@ -44,11 +50,27 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield temporary
         temporary.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(temporary)):
+            error.filename = str(path)
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """Write the whole of `content` to `path`, or leave `path` as it was."""
-    with replacing(path) as temporary:
-        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+def write_atomically(path: Path, content: str | bytes, durable: bool = False) -> None:
+    """Write the whole of `content` to `path`, or leave `path` as it was.
+
+    If `durable`, that holds through a power cut too.
+    """
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+    if durable and os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

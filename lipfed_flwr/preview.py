@@ -8,6 +8,7 @@ from lipfed_flwr.console import Console
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.errors import InputError, listing
 from lipfed_flwr.federation.plan import plan_run
+from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.results.display import grid_text, table_text
 from lipfed_flwr.results.tables import Table
 from lipfed_flwr.schema import CategoryColumn, NumberColumn, Schema
@@ -55,6 +56,8 @@ def preview(settings: Settings, save_schema: Path | None, console: Console) -> N
         )
     console.say(f"\n{grid_text(caption, task.clients, [*task.groups, 'All'], cells)}\n")
 
+    if budget := Budget.of(settings):
+        console.say(f"Privacy: {budget}.")
     if save_schema and task.table:
         try:
             with save_schema.open("x", encoding="utf-8") as file:

@@ -23,13 +23,16 @@ def default_text(name: str) -> str:
     return "by data set" if field.is_required() else _plain(field.default)
 
 
-def run_config() -> str:
+def run_config_defaults() -> dict[str, Any]:
     """Flower needs a value for every key, so a default that depends on another setting is "auto"."""
-    values = {
+    return {"resume": False} | {
         spelled(name): "auto" if field.is_required() or field.default is None else field.default
         for name, field in Settings.model_fields.items()
     }
-    return f"{RUN_CONFIG_HEADER}# {MARK}\n{tomli_w.dumps(values)}"
+
+
+def run_config() -> str:
+    return f"{RUN_CONFIG_HEADER}# {MARK}\n{tomli_w.dumps(run_config_defaults())}"
 
 
 def settings_tables() -> str:

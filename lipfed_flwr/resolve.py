@@ -45,7 +45,7 @@ def resolve_settings(given: Mapping[str, Any]) -> Settings:
     dataset = catalog.DATASETS.get(str(values.get("dataset")), catalog.DATASETS["sample"])
     preset = catalog.BARRIER_PRESETS.get(str(values.get("lipfed_preset")), {})
     values = catalog.BARRIER_PRESETS["tuned"] | preset | dataset.defaults | values
-    values.setdefault("data_dir", os.environ.get("LIPFED_DATA_DIR") or cache_folder())
+    values.setdefault("data_dir", default_data_dir())
     for name in PATH_SETTINGS:
         if name in values:
             values[name] = _absolute(name, values[name], Path.cwd())
@@ -54,6 +54,7 @@ def resolve_settings(given: Mapping[str, Any]) -> Settings:
     except ValidationError as error:
         raise InputError(_explain(error)) from None
     _check_fits_dataset(settings)
+    _check_privacy(settings)
     if settings.lipfed_warmup_rounds is None:
         return settings.model_copy(update={"lipfed_warmup_rounds": _usual_warmup(settings.rounds)})
     return settings
@@ -70,10 +71,31 @@ def _check_fits_dataset(settings: Settings) -> None:
                 f"{spelled(name)} does not apply to the dataset {settings.dataset}. "
                 f"Leave it out, or set dataset to one of: {', '.join(fitting)}."
             )
-    for name in dataset.needs:
-        if getattr(settings, name) is None:
-            meaning = Settings.model_fields[name].description
-            raise InputError(f"The dataset {settings.dataset} needs the setting {name}. {meaning}")
+    _require(settings, [name for name in dataset.needs if name != "data"])
+
+
+def require_data(settings: Settings) -> None:
+    """Ask for the user's files. A deployment's server has none, so resolving does not."""
+    _require(settings, [n for n in catalog.DATASETS[settings.dataset].needs if n == "data"])
+
+
+def _require(settings: Settings, names: list[str]) -> None:
+    for name in (name for name in names if getattr(settings, name) is None):
+        meaning = Settings.model_fields[name].description
+        raise InputError(f"The dataset {settings.dataset} needs the setting {name}. {meaning}")
+
+
+def _check_privacy(settings: Settings) -> None:
+    if settings.dp_epsilon and settings.dp_total_epsilon:
+        raise InputError(
+            "dp-epsilon and dp-total-epsilon conflict: each follows from the other and the number "
+            "of rounds. Give one, and set the other to auto."
+        )
+    if settings.is_private and settings.dataset == "table" and not settings.schema_file:
+        raise InputError(
+            "With privacy on, a table needs schema-file: means and categories taken from the data "
+            "would give it away. Without the budget, --save-schema FILE writes one to edit."
+        )
 
 
 def by_setting_name(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,6 +107,8 @@ def by_setting_name(given: Mapping[str, Any]) -> dict[str, Any]:
                 raise InputError(
                     f"{spelled(name)} goes with `lipfed run` or lipfed_flwr.dry_run()."
                 )
+            if name == "resume":
+                raise InputError("resume is no setting to store. Give it as --resume DIR.")
             known = Settings.model_fields
             nearest = get_close_matches(_HABITS.get(name, name), known, n=1)
             advice = f"Did you mean '{spelled(nearest[0])}'? " if nearest else ""
@@ -137,6 +161,10 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     return values
 
 
+def default_data_dir() -> str | Path:
+    return os.environ.get("LIPFED_DATA_DIR") or cache_folder()
+
+
 def cache_folder() -> Path:
     return user_cache_path("lipfed-flwr")
 
@@ -166,5 +194,5 @@ def _explain(error: ValidationError) -> str:
     start = f"Bad value for {spelled(name)}: {value!r}."
     if choices := choices_of(Settings.model_fields[name]):
         return f"{start} Choose from: {', '.join(choices)}."
-    reason = str(cause or problem["msg"]).split(", unable to")[0]
-    return f"{start} {reason.replace('Input', 'it').capitalize()}."
+    reason = str(cause or problem["msg"]).split(", unable to")[0].replace("Input", "it")
+    return f"{start} {reason[0].upper()}{reason[1:]}."

@@ -1,5 +1,6 @@
 """A table's preprocessing, and the TOML file that holds it."""
 
+import math
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -83,6 +84,14 @@ class Schema(_Strict):
     def width(self) -> int:
         return sum(column.width for column in self.columns.values())
 
+    @property
+    def looks_measured(self) -> bool:
+        """Tell whether it has shares, or means with more digits than a person would write."""
+        return any(
+            bool(c.shares) if isinstance(c, CategoryColumn) else _has_many_digits(c.mean)
+            for c in self.columns.values()
+        )
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         categories = [c.values for c in self.columns.values() if isinstance(c, CategoryColumn)]
@@ -93,6 +102,10 @@ class Schema(_Strict):
 
     def to_toml(self) -> str:
         return _INTRODUCTION + tomli_w.dumps(self.model_dump())
+
+
+def _has_many_digits(value: float) -> bool:
+    return not math.isclose(value, float(f"{value:.7g}"), rel_tol=1e-12)
 
 
 def read_schema(path: Path) -> Schema:

@@ -1,17 +1,27 @@
-"""The Flower ServerApp that `flwr run` starts."""
+"""The Flower ServerApp that `flwr run` starts, for a simulation or on a SuperLink."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from lipfed_flwr.console import Console
 from lipfed_flwr.errors import InputError, RunError
-from lipfed_flwr.federation.nodes import GridNodes
-from lipfed_flwr.federation.plan import make_plans
+from lipfed_flwr.federation.deployed import Roll
+from lipfed_flwr.federation.deployment import plan_deployment
+from lipfed_flwr.federation.grid import Link
+from lipfed_flwr.federation.nodes import Nodes
+from lipfed_flwr.federation.plan import Plan, make_plans
 from lipfed_flwr.federation.server import serve
-from lipfed_flwr.resolve import resolve_settings, with_run_folder
-from lipfed_flwr.results.folder import check_free
+from lipfed_flwr.federation.simulated import SimulatedNodes
+from lipfed_flwr.reference import run_config_defaults
+from lipfed_flwr.resolve import by_setting_name, resolve_settings, with_run_folder
+from lipfed_flwr.results import folder
+from lipfed_flwr.results.run import Run
+from lipfed_flwr.resuming import check_launcher, folder_to_resume, is_complete, resumed_settings
+from lipfed_flwr.settings import Settings
 from lipfed_flwr.training.device import choose_device
 
 app = ServerApp()
@@ -21,34 +31,62 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     console = Console()
     try:
-        _run(grid, context, console)
+        console.say(f"\n{run_on(grid, context.run_config, console)}")
     except (InputError, RunError) as error:
         console.say(f"Error: {error}")
         raise
 
 
-def _run(grid: Grid, context: Context, console: Console) -> None:
-    settings = with_run_folder(resolve_settings(context.run_config))
-    # A relative path starts in the folder of whichever `flwr run` started the SuperLink.
-    console.say(f"Run folder: {settings.out}")
-    check_free(Path(str(settings.out)))
-    choose_device(settings.device)
+def run_on(grid: Grid, run_config: Mapping[str, Any], console: Console) -> Run:
+    # Flower fills in every key, so only a value that is not the default counts as given.
+    defaults = run_config_defaults()
+    changed = {key: value for key, value in run_config.items() if value != defaults.get(key)}
+    resume = changed.pop("resume", False)
+    given = by_setting_name(changed)
+    if resumed := folder_to_resume(resume, given, folder.SUMMARY):
+        settings = resumed_settings(resumed, given, is_deployed=None)
+    else:
+        settings = with_run_folder(resolve_settings(given))
+        folder.check_free(Path(str(settings.out)))
+    # A relative path starts in the SuperLink's working folder, which may surprise.
+    console.say(f"Run folder: {(path := Path(str(settings.out)))}")
+    if is_complete(settings):
+        return Run(path)
+    if settings.ray_address:
+        raise InputError("ray-address goes with `lipfed run`. Leave it out here.")
 
-    nodes = GridNodes(grid)
-    paper_clients = settings.num_clients
-    if paper_clients and context.run_config.get("num-clients", "auto") == "auto":
-        settings = settings.model_copy(update={"num_clients": len(nodes)})
-        if len(nodes) < paper_clients:
-            console.say(f"Flower started {len(nodes)} nodes. {_how_to_get(paper_clients)}")
-    [plan] = make_plans([settings], console)
-    if (needed := len(plan.task.clients)) > len(nodes):
-        raise InputError(
-            f"The run has {needed} clients, but Flower started {len(nodes)} nodes. "
-            f"{_how_to_get(needed)}"
+    roll = Roll(Link(grid))
+    if not (hellos := roll.wait_for(1, settings.node_wait)):
+        raise RunError(
+            f"No node connected within {settings.node_wait:g} s (node-wait). Start the SuperNodes, "
+            "and see their logs if they are running."
         )
-    console.say(f"\n{serve(nodes, plan, console)}")
+    is_simulated = all(hello.is_simulated for hello in hellos)
+    if folder.stored_task(path):
+        check_launcher(path, is_deployed=not is_simulated)
+    elif "num_clients" not in given and settings.num_clients:
+        settings = _one_client_per_node(settings, roll, is_simulated, console)
+    nodes: Nodes
+    if is_simulated:
+        nodes, plan = SimulatedNodes(grid), _plan_simulation(settings, bool(resumed), console)
+    else:
+        nodes, plan = plan_deployment(roll, settings, bool(resumed), console)
+    try:
+        return serve(nodes, plan, console)
+    except RunError as error:
+        raise RunError(f'{error}\nTo continue, add to the run config: resume="{path}"') from error
 
 
-def _how_to_get(nodes: int) -> str:
-    options = f"num-supernodes={nodes} client-resources-num-cpus=1"
-    return f"For {nodes} clients, add: --federation-config '{options}'"
+def _one_client_per_node(
+    settings: Settings, roll: Roll, is_simulated: bool, console: Console
+) -> Settings:
+    """In a deployment the nodes' own num-partitions decides."""
+    nodes = len(roll.link.online()) if is_simulated else None
+    if nodes and nodes < (usual := settings.num_clients or 0):
+        console.say(f"Flower started {nodes} nodes. For {usual} clients, set num-clients={usual}.")
+    return settings.model_copy(update={"num_clients": nodes})
+
+
+def _plan_simulation(settings: Settings, resumes: bool, console: Console) -> Plan:
+    choose_device(settings.device)
+    return make_plans([settings], console, resumes)[0]

@@ -8,7 +8,7 @@ import csv
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 from pydantic.fields import FieldInfo
 
 from lipfed_flwr import catalog
@@ -91,6 +91,7 @@ def choices_of(field: FieldInfo) -> tuple[str, ...]:
 
 RUN, DATA, TRAINING, LIPFED = "Run", "Data", "Training", "LipFed"
 TABLES, BASELINES, MACHINE = "Tables", "Baselines", "Machine"
+PRIVACY, FAULTS = "Privacy", "Faults"
 
 
 class Settings(BaseModel):
@@ -163,6 +164,9 @@ class Settings(BaseModel):
     )
     dirichlet_alpha: float = _setting(
         DATA, 0.5, "Concentration of the Dirichlet split. Smaller is more uneven.", ge=1e-3, le=1e6
+    )
+    divide_test: bool = _setting(
+        DATA, False, "Deal out the test images too. Otherwise every client scores on them all."
     )
     noise_std: Annotated[str | None, BeforeValidator(_noise_levels)] = _setting(
         DATA,
@@ -250,6 +254,37 @@ class Settings(BaseModel):
     lipfed_t: float = _setting(LIPFED, 5.0, "The barrier's t in round 1.", ge=1e-3, le=1e6)
     lipfed_t_growth: float = _setting(LIPFED, 1.1, "Factor on t per round.", ge=1, le=10)
 
+    dp_epsilon: float | None = _setting(
+        PRIVACY, None, "Laplace budget per round for the shared statistics. Unset: no noise."
+    )
+    dp_total_epsilon: float | None = _setting(
+        PRIVACY, None, "Laplace budget for the whole run, in place of dp-epsilon."
+    )
+    dp_every: int = _setting(
+        PRIVACY, 1, "Release new statistics only in every Nth round, and resend them between.", ge=1
+    )
+    dp_loss_clip: float = _setting(
+        PRIVACY, 5.0, "The most cross-entropy that one record can add to a sum.", gt=0, le=1e4
+    )
+
+    round_deadline: float | None = _setting(
+        FAULTS, None, "Seconds to wait for a round's replies, per try. Unset: no limit.", gt=0
+    )
+    retries: int = _setting(
+        FAULTS, 2, "How often a lost or late client, or a dead worker, is tried again.", ge=0
+    )
+    quorum: float = _setting(
+        FAULTS,
+        1.0,
+        "Share of the asked clients that must reply. Below 1 the run goes on without the rest, "
+        "and says who was missing.",
+        gt=0,
+        le=1,
+    )
+    node_wait: float = _setting(
+        FAULTS, 120.0, "Seconds to wait for nodes, at the start and before each retry.", ge=0
+    )
+
     afl_step: float = _setting(BASELINES, 0.01, "AFL: step size of the client weights.", ge=0)
     term_tilt: float = _setting(BASELINES, 1.0, "TERM: above 0 favours clients with a high loss.")
     gifair_fraction: float = _setting(
@@ -294,10 +329,41 @@ class Settings(BaseModel):
     parallel_clients: int | None = _setting(
         MACHINE,
         None,
-        "Clients that `lipfed` trains at once. Unset: as many as the cores allow. "
-        "It never changes a result.",
+        "Clients that `lipfed` trains at once. Unset: as many as the cores and the free GPU memory "
+        "allow. It never changes a result.",
         ge=1,
     )
+    precision: Literal["float32", "bfloat16"] = _setting(
+        MACHINE, "float32", "bfloat16 trains in mixed precision. Losses and scores stay in float32."
+    )
+    cpu_kernels: bool = _setting(
+        MACHINE,
+        True,
+        "Compile faster convolutions for lenet and vgg, if there is a C compiler. It changes a "
+        "result's last bits.",
+    )
+    ray_address: str | None = _setting(
+        MACHINE, None, "HOST:PORT of a running Ray cluster. Unset: `lipfed` starts its own."
+    )
+
+    @field_validator("dp_epsilon", "dp_total_epsilon")
+    @classmethod
+    def _usable_budget(cls, epsilon: float | None) -> float | None:
+        if epsilon is not None and not 1e-4 <= epsilon <= 1e12:
+            raise ValueError("it should be from 0.0001 to 1e12. For no noise, leave it out")
+        return epsilon
+
+    @field_validator("ray_address")
+    @classmethod
+    def _host_and_port(cls, address: str | None) -> str | None:
+        host, _, port = (address or "").rpartition(":")
+        if address is not None and not (host and "/" not in host and port.isdecimal()):
+            raise ValueError("it should be the head's HOST:PORT, as `ray start --head` prints it")
+        return address
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.dp_epsilon or self.dp_total_epsilon)
 
     @property
     def noise_levels(self) -> list[float]:

@@ -1,34 +1,55 @@
 """`lipfed_flwr.run`, one simulation, and its dry run."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lipfed_flwr.console import Console
 from lipfed_flwr.errors import RunError
 from lipfed_flwr.federation.launcher import launch
-from lipfed_flwr.resolve import given_settings, resolve_settings, with_run_folder
-from lipfed_flwr.results.folder import check_free
+from lipfed_flwr.resolve import given_settings, require_data, resolve_settings, with_run_folder
+from lipfed_flwr.results.folder import SUMMARY, TASK, check_free
+from lipfed_flwr.resuming import folder_to_resume, is_complete, resumed_settings
 
 if TYPE_CHECKING:
     from lipfed_flwr.results.run import Run
 
 
 def run(
-    file: str | os.PathLike[str] | None = None, /, *, quiet: bool = False, **settings: Any
+    file: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    resume: bool | str | os.PathLike[str] = False,
+    quiet: bool = False,
+    **settings: Any,
 ) -> "Run":
     """Train one model on Flower's Ray engine, and return the results.
 
     `file` is a TOML file of settings. Keyword arguments override it, as in `local_epochs=2`.
+    `resume` names a run folder to continue. `resume=True` continues `out`, or starts there.
     `quiet` prints nothing. Raises `InputError` before any training, and `RunError` if the run fails.
     """
     console = Console.for_user(quiet)
-    resolved = with_run_folder(resolve_settings(given_settings(file, settings)))
+    given = given_settings(file, settings)
+    if resumed := folder_to_resume(resume, given, SUMMARY):
+        resolved = resumed_settings(resumed, given, is_deployed=False)
+    else:
+        resolved = with_run_folder(resolve_settings(given))
+        check_free(Path(str(resolved.out)))
     folder = Path(str(resolved.out))
-    check_free(folder)
-    [error] = launch([resolved], console)
+    how_to_resume = f"To continue: lipfed run --resume {shlex.quote(str(folder))}"
+    try:
+        [error] = (
+            [None] if is_complete(resolved) else launch([resolved], console, resumes=bool(resumed))
+        )
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(
+            how_to_resume if (folder / TASK).exists() else "Nothing was trained yet."
+        )
+        raise
     if error:
-        raise RunError(f"{error}\nThe run failed. Its folder, with the log, is {folder}")
+        raise RunError(f"{error}\nThe run failed. Its log is in its folder. {how_to_resume}")
 
     from lipfed_flwr.results.run import Run  # late, so that a refusal need not wait for pandas
 
@@ -51,6 +72,7 @@ def dry_run(
     resolved = resolve_settings(given_settings(file, settings))
     if resolved.out:
         check_free(Path(resolved.out))
+    require_data(resolved)
 
     from lipfed_flwr.preview import preview  # imports PyTorch
 

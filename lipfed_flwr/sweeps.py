@@ -2,13 +2,10 @@
 
 import os
 import shlex
-import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from filelock import FileLock, Timeout
 
 from lipfed_flwr.console import Console
 from lipfed_flwr.errors import InputError, listing
@@ -17,6 +14,7 @@ from lipfed_flwr.files import write_atomically
 from lipfed_flwr.resolve import by_setting_name, fresh_folder, given_settings, resolve_settings
 from lipfed_flwr.results import folder
 from lipfed_flwr.results.layout import COMPARISON, FIGURES, TABLES, Slot, SweepLayout
+from lipfed_flwr.resuming import continued, folder_to_resume, is_complete, refused_changes
 from lipfed_flwr.settings import Settings, spelled, split_list
 
 if TYPE_CHECKING:
@@ -25,24 +23,26 @@ if TYPE_CHECKING:
 MAX_RUNS = 2000
 DEFAULT_METHODS, DEFAULT_SEEDS = "fedavg,lipfed", "0,1,2"
 _PER_RUN = ("method", "seed", "out")
-_WITHOUT_EFFECT = ("parallel-clients", "data-dir")
 
 
 def compare(
     file: str | os.PathLike[str] | None = None,
     /,
     *,
-    methods: str | Iterable[str] = DEFAULT_METHODS,
-    seeds: str | Iterable[int] = DEFAULT_SEEDS,
+    methods: str | Iterable[str] | None = None,
+    seeds: str | Iterable[int] | None = None,
     vary: str | Mapping[str, Iterable[Any]] | None = None,
+    resume: bool | str | os.PathLike[str] = False,
     quiet: bool = False,
     **settings: Any,
 ) -> "Sweep":
     """Run every method with every seed, write tables, figures and a report, and return them.
 
+    The defaults are FedAvg and LipFed, with seeds 0, 1 and 2.
     `vary={"tolerance": [0.01, 0.1]}` repeats all that for each value of one setting. Other
     arguments are as for `run`. A failed run does not stop the rest: see `Sweep.failures`. Called
-    again with the same `out`, it runs only what has not completed.
+    again with the same `out`, it runs only what has not completed. `resume` does so with the
+    stored methods, seeds and settings, and allows more rounds.
     """
     console = Console.for_user(quiet)
     varied_name, values = _varied(vary)
@@ -50,38 +50,48 @@ def compare(
         instead = "vary" if name == varied_name else f"{name}s"
         raise InputError(f"In a comparison, give {spelled(name)} through {instead} alone.")
     given = given_settings(file, settings)
-    layout = _layout(given, methods, seeds, varied_name, values)
+    names_its_own = bool(given.keys() & {"method", "seed"})
+    if resumed := folder_to_resume(resume, given, folder.SWEEP):
+        given["out"] = resumed
+    usual_methods: Any = DEFAULT_METHODS
+    usual_seeds: Any = DEFAULT_SEEDS
+    if resumed and (old := _stored_layout(resumed)):
+        given = continued(old.shared_settings, given)
+        usual_methods, usual_seeds = old.methods, old.seeds
+        if old.varied_setting and not vary:
+            varied_name, values = _varied({old.varied_setting: list(old.settings)})
+    methods = usual_methods if methods is None else methods
+    layout = _layout(given, methods, usual_seeds if seeds is None else seeds, varied_name, values)
     first = resolve_settings(given | layout.conditions[0])
     path = Path(first.out or fresh_folder(f"compare-{first.dataset}"))
 
     with ExitStack() as stack:
         is_claimed = (path / folder.SWEEP).is_file()
         if is_claimed:
-            stack.enter_context(_locked(path))
-            _check_continues(path, layout)
+            stack.enter_context(folder.locked(path, "sweep"))
+            _check_continues(path, layout, may_grow=bool(resumed))
         else:
             folder.check_free(path, (*folder.RUN_FILES, COMPARISON, TABLES, FIGURES))
-        pending = _pending(path, layout)
+        _check_new_folders(path, layout)
+        every = [resolve_settings(given | _own_settings(slot, path)) for slot in layout.slots()]
+        runs = [run for run in every if not is_complete(run)]
 
         def claim() -> None:
             if not is_claimed:
-                path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(_locked(path))
+                stack.enter_context(folder.locked(path, "sweep"))
                 folder.check_free(path)
             write_atomically(path / folder.SWEEP, layout.model_dump_json(indent=1) + "\n")
-            for slot in pending:
-                _clear(path / slot.folder)
 
         console.say(f"Sweep folder: {path}")
-        if given.keys() & {"method", "seed"}:
+        if names_its_own:
             console.say(f"methods and seeds take the place of method and seed in {file}.")
-        if finished := len(list(layout.slots())) - len(pending):
-            console.say(f"{finished} runs have completed already, and {len(pending)} are left.")
-        runs = [resolve_settings(given | _own_settings(slot, path)) for slot in pending]
+        if finished := len(every) - len(runs):
+            console.say(f"{finished} runs have completed already, and {len(runs)} are left.")
         try:
-            launch(runs, console, on_checked=claim)
-        except KeyboardInterrupt:
-            console.say(f"To continue, repeat the command with --out {shlex.quote(str(path))}")
+            launch(runs, console, on_checked=claim, resumes=True)
+        except KeyboardInterrupt as interrupt:
+            if (path / folder.SWEEP).exists():
+                interrupt.add_note(f"To continue: lipfed compare --resume {shlex.quote(str(path))}")
             raise
 
         from lipfed_flwr.results.report import write_report  # slow to import
@@ -109,7 +119,7 @@ def _varied(vary: str | Mapping[str, Iterable[Any]] | None) -> tuple[str | None,
             f"Only one setting can be varied, not {listing(vary)}. Run several sweeps."
         )
     [(name, raw)] = by_setting_name(vary).items()
-    if name in _PER_RUN or spelled(name) == "parallel-clients":
+    if name in _PER_RUN or name in ("parallel_clients", "ray_address"):
         raise InputError(
             f"{spelled(name)} cannot be varied. Use methods and seeds, or vary another."
         )
@@ -150,27 +160,29 @@ def _layout(
     )
 
 
-def _check_continues(path: Path, new: SweepLayout) -> None:
-    """A sweep may gain methods, seeds and varied values. Any other change is refused."""
+def _stored_layout(path: Path) -> SweepLayout | None:
+    if not (path / folder.SWEEP).is_file():
+        return None
     with folder.reading(path / folder.SWEEP) as file:
-        old = SweepLayout(**folder.read_versioned(file))
+        return SweepLayout(**folder.read_versioned(file))
+
+
+def _check_continues(path: Path, new: SweepLayout, may_grow: bool) -> None:
+    """A sweep may gain methods, seeds and varied values. Any other change is refused."""
+    old = _stored_layout(path) or new
     changes = [
         f"{what} no longer has {listing(lost)}"
-        for what, before, now in (
+        for what, earlier, later in (
             ("methods", old.methods, new.methods),
             ("seeds", old.seeds, new.seeds),
             ("vary", old.conditions, new.conditions),
         )
-        if (lost := [item or "the plain runs" for item in before if item not in now])
+        if (lost := [item or "the plain runs" for item in earlier if item not in later])
     ]
     for value in old.settings.keys() & new.settings.keys():
         # Resolving again fills in the settings that a later release has added.
-        before = resolve_settings(old.settings[value]).as_table()
-        changes += [
-            f"{name} was {before[name]} and is now {now}"
-            for name, now in new.settings[value].items()
-            if now != before[name] and name not in _WITHOUT_EFFECT
-        ]
+        before, now = (resolve_settings(layout.settings[value]) for layout in (old, new))
+        changes += refused_changes(before, now, may_grow)
     if changes:
         raise InputError(
             f"{path} holds a sweep with other settings: {'; '.join(dict.fromkeys(changes))}. "
@@ -179,37 +191,10 @@ def _check_continues(path: Path, new: SweepLayout) -> None:
         )
 
 
-def _pending(path: Path, layout: SweepLayout) -> list[Slot]:
-    """Return the runs still to do. A folder that the sweep did not make itself must be free."""
-    ours: list[Slot] = []
-    if (path / folder.SWEEP).is_file():
-        ours = list(SweepLayout(**folder.read_versioned(path / folder.SWEEP)).slots())
-    known = {slot.folder for slot in ours}
+def _check_new_folders(path: Path, layout: SweepLayout) -> None:
+    """A folder that the sweep did not make itself must be free."""
+    old = _stored_layout(path)
+    known = {slot.folder for slot in old.slots()} if old else set()
     for slot in layout.slots():
         if slot.folder not in known:
             folder.check_free(path / slot.folder)
-    return [slot for slot in layout.slots() if folder.status_of(path / slot.folder) != "completed"]
-
-
-def _clear(path: Path) -> None:
-    """Remove what an unfinished run wrote, and nothing else."""
-    shutil.rmtree(path / folder.CLIENT_STATE, ignore_errors=True)
-    for name in folder.RUN_FILES:
-        (path / name).unlink(missing_ok=True)
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    lock = FileLock(path / ".lock", blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(
-            f"A sweep is running in {path}. Wait for it, or choose another out."
-        ) from None
-    except OSError as error:
-        raise InputError(f"Cannot write to {path}: {error.strerror}. Choose another out.") from None
-    try:
-        yield
-    finally:
-        lock.release()

@@ -1,6 +1,7 @@
 """Running the real client and round loop in the test's own process."""
 
 import os
+import secrets
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +10,13 @@ from types import SimpleNamespace
 import numpy as np
 from flwr.common import EvaluateIns, FitIns, GetPropertiesIns
 
+from lipfed_flwr.client_app import described
 from lipfed_flwr.console import Console
 from lipfed_flwr.errors import InputError, RunError
+from lipfed_flwr.federation.brief import Brief
 from lipfed_flwr.federation.client import SubgroupClient
-from lipfed_flwr.federation.nodes import ClientError
+from lipfed_flwr.federation.node_config import Node
+from lipfed_flwr.federation.nodes import Cause, Fault
 from lipfed_flwr.federation.plan import make_plans
 from lipfed_flwr.federation.rounds import RoundLoop
 from lipfed_flwr.federation.server import serve
@@ -36,32 +40,38 @@ TINY = {
 class LocalNodes:
     """Calls each client directly, and keeps every request and reply."""
 
+    is_simulated = True
+
     def __init__(self):
         self.traffic = []
 
     def proxy(self, client):
         return SimpleNamespace(cid=str(client))
 
-    def ask(self, requests):
-        calls = {GetPropertiesIns: "get_properties", FitIns: "fit", EvaluateIns: "evaluate"}
-        replies = {}
+    def wait_for(self, clients, seconds):
+        pass
+
+    def ask(self, requests, seconds):
         for client, request in sorted(requests.items()):
-            node = SubgroupClient(client, num_nodes=0).to_client()
-            try:
-                replies[client] = getattr(node, calls[type(request)])(request)
-            except RunError as error:
-                raise ClientError(client, str(error)) from error
-            self.traffic.append((client, request, replies[client]))
-        return replies
+            yield client, self.answer(client, request)
+
+    def answer(self, client, request):
+        calls = {GetPropertiesIns: "get_properties", FitIns: "fit", EvaluateIns: "evaluate"}
+        try:
+            reply = getattr(SubgroupClient(Node(None)).to_client(), calls[type(request)])(request)
+        except (InputError, RunError, OSError) as error:
+            return Fault(Cause.RAISED, described(error).reason)
+        self.traffic.append((client, request, reply))
+        return reply
 
 
-def launch_here(runs, console, on_checked=lambda: None):
-    plans = make_plans(runs, console)
+def launch_here(runs, console, on_checked=lambda: None, resumes=False, nodes=None):
+    plans = make_plans(runs, console, resumes)
     on_checked()
     errors = []
     for plan in plans:
         try:
-            serve(LocalNodes(), plan, console)
+            serve(nodes or LocalNodes(), plan, console)
             errors.append(None)
         except (InputError, RunError) as error:
             errors.append(str(error))
@@ -73,7 +83,9 @@ def plan_for(**settings):
 
 
 def round_loop(out, nodes=None, **settings):
-    return RoundLoop(nodes or LocalNodes(), plan_for(out=out, **settings))
+    plan = plan_for(out=out, **settings)
+    brief = Brief(run=secrets.token_hex(8), settings=plan.settings, task=plan.task)
+    return RoundLoop(nodes or LocalNodes(), plan, brief, QUIET)
 
 
 def final_model(out, **settings):

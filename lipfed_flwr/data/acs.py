@@ -6,6 +6,7 @@ hides errors, and trusts a half-written file.
 
 import shutil
 import zipfile
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,21 +18,23 @@ import pandas as pd
 from folktables.load_acs import _STATE_CODES as STATE_CODES
 
 from lipfed_flwr.console import Console
+from lipfed_flwr.data.acs_schema import NUMBERS, public_column, public_values
 from lipfed_flwr.data.download import DownloadError, download, writing_to
 from lipfed_flwr.data.grouping import Attribute, parse_group_by
 from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.names import key_of
+from lipfed_flwr.data.names import key_of, vocabulary
 from lipfed_flwr.data.tables.federated import FederatedTable
+from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.sheet import sheet_from_frame
 from lipfed_flwr.data.tables.site import Roles, Site
 from lipfed_flwr.errors import InputError, suggestion
 from lipfed_flwr.files import replacing
+from lipfed_flwr.schema import Schema
 from lipfed_flwr.settings import Settings, split_list
 
 BASE_URL = "https://www2.census.gov/programs-surveys/acs/data/pums/2018/1-Year"
 AGE_CUTS = (30.0, 45.0, 60.0)
 
-_NUMBERS = {"AGEP", "SCHL", "WKHP"}  # the rest are codes
 _SEXES = {"1": "male", "2": "female"}
 _RACES = {1: "White", 2: "Black", 6: "Asian", 7: "Pacific Islander", 8: "other", 9: "two or more"}
 _RACES |= dict.fromkeys((3, 4, 5), "American Indian or Alaska Native")
@@ -43,34 +46,51 @@ class _Problem:
     labels: tuple[str, str]
 
 
-def open_income(settings: Settings, console: Console) -> FederatedTable:
-    return _open(_Problem(folktables.ACSIncome, ("50K or less", "over 50K")), settings, console)
+_PROBLEMS = {
+    "acs-income": _Problem(folktables.ACSIncome, ("50K or less", "over 50K")),
+    "acs-employment": _Problem(folktables.ACSEmploymentFiltered, ("not working", "working")),
+}
 
 
-def open_employment(settings: Settings, console: Console) -> FederatedTable:
-    problem = _Problem(folktables.ACSEmploymentFiltered, ("not working", "working"))
-    return _open(problem, settings, console)
-
-
-def _open(problem: _Problem, settings: Settings, console: Console) -> FederatedTable:
+def open_acs(settings: Settings, console: Console) -> FederatedTable:
     states = sorted({state.upper() for state in split_list(settings.states)})
     for state in (state for state in states or [""] if state not in STATE_CODES):
         raise InputError(
             f"Unknown state '{state}'. states takes the two-letter codes of the 50 states, and PR."
         )
+    problem, rules = _PROBLEMS[settings.dataset], acs_rules(settings)
+    folder = Path(str(settings.data_dir), "acs", "2018", "1-Year")
+    console.say(f"Data folder: {folder}")
+    ensure_files(states, folder, console)
+    readers = {
+        s: partial(_read, s, _csv(s, folder), problem, rules.roles, settings) for s in states
+    }
+    return FederatedTable(rules, dict(readers), LeftOut(), console)
+
+
+def acs_rules(settings: Settings) -> TableRules:
+    problem = _PROBLEMS[settings.dataset]
     features = problem.definition.features
     roles = Roles(
         "label",
         attributes=[_attribute(entry, features) for entry in parse_group_by(settings.group_by)],
-        categorical={key_of(name) for name in features if name not in _NUMBERS},
+        categorical={key_of(name) for name in features if name not in NUMBERS},
         not_features={"label", "race", "age"},
         value_names={"sex": _SEXES},
     )
-    folder = Path(str(settings.data_dir), "acs", "2018", "1-Year")
-    console.say(f"Data folder: {folder}")
-    ensure_files(states, folder, console)
-    readers = {s: partial(_read, s, _csv(s, folder), problem, roles, settings) for s in states}
-    return FederatedTable(settings, roles, dict(readers), LeftOut(), console)
+    schema = Schema(
+        labels=list(problem.labels),
+        groups={attribute.name: _values_of(attribute) for attribute in roles.attributes},
+        columns={name: public_column(name) for name in sorted(features)},
+    )
+    return TableRules(settings, roles, schema)
+
+
+def _values_of(attribute: Attribute) -> list[str]:
+    if attribute.cuts:
+        return attribute.bands
+    words = {"sex": _SEXES.values(), "race": _RACES.values()}.get(key_of(attribute.name))
+    return vocabulary([Counter(words or public_values(key_of(attribute.name).upper()))])
 
 
 def _attribute(attribute: Attribute, features: list[str]) -> Attribute:

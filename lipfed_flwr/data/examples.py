@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.fairness.statistics import feature_variances
 from lipfed_flwr.task import Task
 
@@ -25,7 +26,14 @@ class Batch(NamedTuple):
     groups: Tensor
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(*(tensor.to(device) for tensor in self))
+        return Batch(*(sent_to(device, tensor) for tensor in self))
+
+
+def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
+    """Move a tensor. A copy from pinned memory lets the host go on while the GPU works."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 @dataclass
@@ -47,6 +55,11 @@ class Examples(ABC):
     @abstractmethod
     def nbytes(self) -> int:
         """The memory that these examples keep to themselves."""
+
+    @property
+    def are_fixed(self) -> bool:
+        """Whether an example's features are the same in every epoch."""
+        return True
 
     def batch(self, rows: Indices, epoch: int | None = None) -> Batch:
         labels, groups = torch.from_numpy(self.labels[rows]), torch.from_numpy(self.groups[rows])
@@ -75,6 +88,13 @@ class FederatedData(ABC):
     @abstractmethod
     def task(self) -> Task:
         """Agree on names, shapes and preprocessing. The server does this once."""
+
+    @abstractmethod
+    def surveys(self) -> list[Survey]:
+        """Describe each site that is open here. A deployed node has one."""
+
+    def check(self, task: Task) -> None:  # noqa: B027
+        """Find now what does not fit the task, and warn about what is left out."""
 
     @abstractmethod
     def examples(self, task: Task, client: int, split: Split) -> Examples:

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lipfed_flwr.data.examples import Examples, FederatedData, Indices, Split
-from lipfed_flwr.data.partition import dirichlet_split, equal_split, hold_out
+from lipfed_flwr.data.partition import dealt, dirichlet_split, equal_split, hold_out
+from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.randomness import derive_seed, stream
 from lipfed_flwr.settings import Settings
 from lipfed_flwr.task import Task
@@ -56,7 +57,8 @@ class Noise:
     def of(cls, settings: Settings, client: int, split: Split) -> "Noise":
         levels = settings.noise_levels
         seed = derive_seed(settings.seed, "noise", client, split)
-        return cls(levels[client % len(levels)], settings.noise_clip, settings.noise_fresh, seed)
+        is_fresh = settings.noise_fresh and split == "train"
+        return cls(levels[client % len(levels)], settings.noise_clip, is_fresh, seed)
 
     def add(self, pixels: Pixels, *purpose: str | int) -> NDArray[np.float32]:
         scaled = np.array(pixels, dtype=np.float32) / np.float32(255)
@@ -82,6 +84,10 @@ class ImageExamples(Examples):
         needed: int = 4 * len(self) * self.images.pixels[0].size
         return needed if needed <= _MAX_BYTES_IN_MEMORY else 0
 
+    @property
+    def are_fixed(self) -> bool:
+        return not self.noise.fresh
+
     @cached_property
     def _in_memory(self) -> NDArray[np.float32] | None:
         return self.noise.add(self.images.pixels[self.images.rows]) if self.nbytes else None
@@ -101,7 +107,7 @@ class DealtImages(FederatedData):
     """A public image set as the paper uses it.
 
     The training images are dealt out. Every client is scored on the whole test set, with its own
-    noise.
+    noise, unless `divide-test` deals that out too.
     """
 
     def __init__(
@@ -127,6 +133,10 @@ class DealtImages(FederatedData):
         self._settings, self._labels, self._test = settings, labels, test
         self._groups = groups or labels
         self._shares = [train.take(rows) for rows in shares]
+        self._test_shares = [test] * len(shares)
+        if settings.divide_test:
+            generator = stream(settings.seed, "test partition")
+            self._test_shares = [test.take(r) for r in dealt(test.labels, len(shares), generator)]
 
     def task(self) -> Task:
         return Task(
@@ -136,6 +146,9 @@ class DealtImages(FederatedData):
             input_shape=self._test.pixels.shape[1:],
         )
 
+    def surveys(self) -> list[Survey]:
+        return [Survey("", task=self.task())]
+
     def examples(self, task: Task, client: int, split: Split) -> Examples:
-        images = self._shares[client] if split == "train" else self._test
+        images = (self._shares if split == "train" else self._test_shares)[client]
         return ImageExamples.of(images, Noise.of(self._settings, client, split))

@@ -3,13 +3,14 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.errors import listing
 
 Names = NDArray[np.object_]
@@ -59,9 +60,9 @@ def numbered(names: Names) -> NDArray[np.int64]:
     return positions(names, vocabulary([Counter(names)]))
 
 
-def warn_about_labels(labels_by_site: dict[str, Names], warn: Callable[[str], None]) -> None:
+def warn_about_labels(surveys: Sequence[Survey], warn: Callable[[str], None]) -> None:
     """Point out sites with one class, and labels that may be another site's in other words."""
-    keys = {site: {key_of(label) for label in set(names)} for site, names in labels_by_site.items()}
+    keys = _label_keys(surveys)
     if single := [site for site, labels in keys.items() if len(labels) == 1]:
         warn(f"These sites train on only one label: {listing(single)}.")
     sites_with = Counter(label for labels in keys.values() for label in labels)
@@ -70,12 +71,22 @@ def warn_about_labels(labels_by_site: dict[str, Names], warn: Callable[[str], No
             f"These labels occur at only one site, so they cannot be compared across sites: "
             f"{listing(lone)}. Check that all sites spell their labels alike."
         )
-    kinds = {frozenset(labels): site for site, labels in keys.items() if len(labels) > 1}
+    if clash := label_clash(surveys):
+        warn(clash)
+
+
+def label_clash(surveys: Sequence[Survey]) -> str | None:
+    """Name two sites that have several labels each and none in common, if there are any."""
+    kinds = {labels: site for site, labels in _label_keys(surveys).items() if len(labels) > 1}
     for first, second in combinations(list(kinds)[:_MAX_SITES_COMPARED], 2):
         if not first & second:
-            warn(
+            return (
                 f"The sites {kinds[first]} ({listing(sorted(first))}) and {kinds[second]} "
                 f"({listing(sorted(second))}) have no label in common. If they mean the same, spell "
                 "them alike."
             )
-            break
+    return None
+
+
+def _label_keys(surveys: Sequence[Survey]) -> dict[str, frozenset[str]]:
+    return {survey.site: frozenset(map(key_of, survey.labels)) for survey in surveys}

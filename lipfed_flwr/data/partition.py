@@ -1,6 +1,7 @@
 """Dealing examples out to clients, and holding some out."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lipfed_flwr.data.examples import Indices
 from lipfed_flwr.errors import InputError
@@ -24,6 +25,15 @@ def equal_split(labels: Indices, num_clients: int, generator: np.random.Generato
         raise InputError(
             f"The data cannot feed {num_clients} clients: each needs every label, and the rarest "
             f"has {rarest} training examples. Lower num-clients, or take a larger data set."
+        )
+    return dealt(labels, num_clients, generator)
+
+
+def dealt(labels: Indices, num_clients: int, generator: np.random.Generator) -> list[Indices]:
+    """Deal examples like cards, one label after the other."""
+    if num_clients > len(labels):
+        raise InputError(
+            f"{len(labels)} examples cannot be divided among {num_clients} clients. Lower num-clients."
         )
     order = _shuffled_by_label(labels, generator)
     return [np.sort(order[client::num_clients]) for client in range(num_clients)]
@@ -85,6 +95,20 @@ def split_site(
     copies = None if identity is None else identity[train]
     kept, held = hold_out(strata[train], TEST_ONE_IN, generator, copies)
     return train[kept], train[held]
+
+
+def split_by_content(hashes: NDArray[np.uint64], settings: Settings) -> tuple[Indices, Indices]:
+    """Split like `split_site`, but by a hash of each record alone, as privacy needs.
+
+    Under a stratified split one more record would move many others, and the exact test counts
+    would give the training counts away. It takes no seed, so that no run scores on another's
+    training records.
+    """
+    is_test = hashes % TEST_ONE_IN == 0
+    if settings.evaluate_on == "test":
+        return np.flatnonzero(~is_test), np.flatnonzero(is_test)
+    is_held = hashes // TEST_ONE_IN % TEST_ONE_IN == 0
+    return np.flatnonzero(~is_test & ~is_held), np.flatnonzero(~is_test & is_held)
 
 
 def min_site_size(settings: Settings) -> int:

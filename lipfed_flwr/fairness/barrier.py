@@ -43,6 +43,8 @@ class BarrierShape:
     risk: Risk
     reduction: Literal["mean", "sum"]
     one_sided: bool
+    max_risk: float = math.inf
+    """With privacy on, references are means of clipped risks, so a client clips its own alike."""
 
 
 class Barrier:
@@ -70,7 +72,10 @@ class Barrier:
         # A product with the membership matrix is deterministic on a GPU, unlike a scatter.
         membership = (groups[:, None] == self._group_ids).float()
         counts = membership.sum(dim=0)
-        risks = example_risks(losses.float(), shape.risk) @ membership / counts.clamp(min=1)
+        each = example_risks(losses.float(), shape.risk)
+        if shape.max_risk < math.inf:
+            each = each.clamp(max=shape.max_risk)
+        risks = each @ membership / counts.clamp(min=1)
         compared = self._has_reference & (counts > 0)
 
         differences = risks - self._references

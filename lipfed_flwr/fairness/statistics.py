@@ -14,6 +14,19 @@ from lipfed_flwr.fairness.barrier import Risk, example_risks
 # zero, which would give it all the weight in every reference.
 MIN_SHARED_SIZE = 5
 
+# What a server can ask for: per group, the mean of each.
+CROSS_ENTROPY, BOUNDED, CORRECT, VARIANCES = "cross-entropy", "bounded", "correct", "variances"
+
+
+@dataclass(frozen=True)
+class Released:
+    """A private client's estimates, by statistic. They are made from noisy totals alone."""
+
+    counts: NDArray[np.int64]
+    """Examples per group, or 0 where that seems too few to go by."""
+    means: dict[str, NDArray[np.float64]]
+    client_means: dict[str, float]
+
 
 @dataclass(frozen=True)
 class GroupLosses:

@@ -1,126 +1,166 @@
 """The one NumPyClient. It sends models, sums and counts, never an example."""
 
-from functools import lru_cache
-from pathlib import Path
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import torch
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
+from pydantic import TypeAdapter
 from torch import nn
 
-from lipfed_flwr.data.loading import RunData
-from lipfed_flwr.errors import RunError
-from lipfed_flwr.fairness.statistics import GroupLosses
-from lipfed_flwr.federation.client_state import ClientState
+from lipfed_flwr.data.survey import Survey
+from lipfed_flwr.errors import RefusalError, RunError
+from lipfed_flwr.fairness.statistics import CORRECT, CROSS_ENTROPY, Released
+from lipfed_flwr.federation import brief as keys
+from lipfed_flwr.federation.node_config import Node
+from lipfed_flwr.federation.workspace import Workspace, workspace_for
 from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.randomness import derive_seed
-from lipfed_flwr.results.folder import CLIENT_STATE
-from lipfed_flwr.settings import Settings
-from lipfed_flwr.strategies.fedavg import SEND_LOSSES
-from lipfed_flwr.strategies.wire import pack, unpack
-from lipfed_flwr.task import Task
+from lipfed_flwr.strategies.wire import asked_in, pack, unpack
 from lipfed_flwr.training import device as devices
 from lipfed_flwr.training.evaluation import count_outcomes
 from lipfed_flwr.training.hooks import Payload, Turn
 from lipfed_flwr.training.loop import train
-from lipfed_flwr.training.models import build_model
-from lipfed_flwr.training.weights import all_finite, get_weights, set_weights
+from lipfed_flwr.training.weights import all_finite, get_weights
 
-# Every request names its run in full, so one set of nodes can serve many runs.
-SETTINGS, TASK, ROUND = "run.settings", "run.task", "run.round"
-
-
-class _Workspace:
-    """What a process keeps for the run that it is serving."""
-
-    def __init__(self, settings_json: str, task_json: str) -> None:
-        self.settings = Settings.model_validate_json(settings_json)
-        self.task = Task.model_validate_json(task_json)
-        devices.make_repeatable(self.settings.threads)
-        self.device = devices.choose_device(self.settings.device)
-        self.data = RunData(self.settings, self.task)
-
-    def model(self, arrays: NDArrays) -> nn.Module:
-        # Built anew, so that nothing one client leaves in a model can reach another.
-        model = build_model(self.settings, self.task)
-        set_weights(model, arrays)
-        return model.to(self.device)
-
-
-_cached_workspace = lru_cache(maxsize=1)(_Workspace)
-
-
-def _workspace(config: dict[str, Scalar]) -> _Workspace:
-    return _cached_workspace(config[SETTINGS], config[TASK])
+Config = dict[str, Scalar]
 
 
 class SubgroupClient(NumPyClient):
     """Trains and scores the model for one client, whatever the method."""
 
-    def __init__(self, client: int, num_nodes: int) -> None:
-        self._client, self._num_nodes = client, num_nodes
+    def __init__(self, node: Node) -> None:
+        self._node = node
 
-    def get_properties(self, config: dict[str, Scalar]) -> dict[str, Scalar]:
-        """Say which client this node is or, if a run is named, how it will train in that run."""
-        if SETTINGS not in config:
-            return {"client": self._client, "num-nodes": self._num_nodes}
-        run = _workspace(config)
-        is_unused = run.device.type == "cpu" and devices.gpu_is_present()
-        cause = "device is cpu" if run.settings.device == "cpu" else devices.why_no_cuda()
-        examples = run.data.examples(self._client, "train")
-        return pack(
-            {
-                "device": devices.describe_device(run.device),
-                "gpu-unused-because": cause if is_unused else "",
-                "group-sizes": examples.group_sizes(len(run.task.groups)),
-            }
-        )
+    def get_properties(self, config: Config) -> Config:
+        """Describe the site's data or, once the task is agreed, how this client will train."""
+        with self._serving(config) as run:
+            if run.has_task:
+                return pack(self._greeting(run, int(config[keys.CLIENT])))
+            return {"survey": TypeAdapter(Survey).dump_json(self._survey(run)).decode()}
 
-    def fit(
-        self, parameters: NDArrays, config: dict[str, Scalar]
-    ) -> tuple[NDArrays, int, dict[str, Scalar]]:
-        run, received = _workspace(config), unpack(config)
-        store = ClientState(Path(str(run.settings.out), CLIENT_STATE), self._client)
-        turn = Turn(
-            run.settings,
-            run.task,
-            self._client,
-            received[ROUND],
-            run.model(parameters),
-            run.data.examples(self._client, "train"),
-            received,
-            store.before(received[ROUND]),
-        )
-        # For dropout, and whatever else a model or a hook draws from PyTorch's global generator.
-        torch.manual_seed(derive_seed(run.settings.seed, "torch", self._client, turn.round))
-        reply = _loss_report(turn.received_model_losses()) if received.get(SEND_LOSSES) else {}
-        hooks = [part(turn) for part in load_parts(run.settings.method)]
-        loss = train(turn, hooks)
+    def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
+        with self._serving(config) as run:
+            received = unpack(config)
+            client, round = received[keys.CLIENT], received[keys.ROUND]
+            if self._node.config:  # a node may have been restarted on other data
+                run.check_data_is_unchanged(client)
+            model, store = run.model(parameters), run.state(client)
+            examples = run.data.examples(client, "train")
+            state = store.after(received[keys.LAST_TURN])
+            scores = _scores(run, client, model) if received.get(keys.SCORE) else {}
+            private = run.private_statistics(client)
+            released = private.of_round(round, model, asked_in(received)) if private else None
+            turn = Turn(
+                run.settings, run.task, client, round, model, examples, received, state, released
+            )
+            trained, reply = _take_turn(turn)
+            if turn.state:
+                store.save(round, turn.state, received[keys.LAST_TURN])
+            reply |= {keys.SCORES + name: value for name, value in scores.items()}
+            size = int(private.sizes.sum()) if private else len(examples)
+            return trained, size, pack(reply | {keys.KEEPS_STATE: bool(turn.state)})
 
-        trained = list(get_weights(turn.model).values())
-        if not (loss.isfinite() and all_finite(trained)):
-            raise RunError("the training loss is not finite. Lower learning-rate.")
-        for hook in hooks:
-            reply |= hook.reply()
-        store.save(turn.round, turn.state)
-        return trained, len(turn.examples), pack(reply)
+    def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
+        with self._serving(config) as run:
+            client = int(config[keys.CLIENT])
+            if self._node.config:
+                run.check_data_is_unchanged(client)
+            scores = _scores(run, client, run.model(parameters))
+            reply: Payload = {keys.SCORES + name: value for name, value in scores.items()}
+            if run.budget:
+                reply[keys.SPENT] = run.ledger(client).spent()
+            size = int(scores["count"].sum())
+            # Flower asks for a loss. The error rate reveals nothing beyond the counts.
+            return 1 - int(scores["correct"].sum()) / size, size, pack(reply)
 
-    def evaluate(
-        self, parameters: NDArrays, config: dict[str, Scalar]
-    ) -> tuple[float, int, dict[str, Scalar]]:
-        run = _workspace(config)
-        examples = run.data.examples(self._client, "evaluate")
-        counts = count_outcomes(run.model(parameters), examples, run.task)
-        # Flower asks for a loss. The error rate reveals nothing beyond the counts.
-        return 1 - int(counts["correct"].sum()) / len(examples), len(examples), pack(counts)
+    @contextmanager
+    def _serving(self, config: Config) -> Iterator[Workspace]:
+        run = workspace_for(self._node, str(config[keys.BRIEF]))
+        try:
+            yield run
+        except (RefusalError, RunError, OSError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            if not (run.budget and self._node.config):
+                raise
+            logging.getLogger("flwr").exception("The client failed")
+            raise RefusalError(
+                f"it met {type(error).__name__}. The message may quote its data, so with privacy on "
+                "it is only in that node's log."
+            ) from None
+
+    def _survey(self, run: Workspace) -> Survey:
+        assert self._node.config is not None
+        [survey] = run.open_source().surveys()
+        survey.site = survey.site or self._node.config.name
+        if survey.profile:
+            survey.profile.source = f"Site {survey.site}"
+        return survey
+
+    def _greeting(self, run: Workspace, client: int) -> Payload:
+        if self._node.config:  # in a simulation the server has opened and checked the data
+            run.data.source.check(run.task)
+        run.check_data_is_unchanged(client)
+        if private := run.private_statistics(client):
+            sizes = private.sizes
+        else:
+            sizes = run.data.examples(client, "train").group_sizes(len(run.task.groups))
+        tells_warnings = self._node.config and not private  # they hold exact counts
+        return {
+            "device": devices.describe_device(run.device),
+            "slower-because": devices.why_slower(run.device, run.settings),
+            "data-warnings": "\n".join(run.console.warnings) if tells_warnings else "",
+            "group-sizes": sizes,
+        }
 
 
-def _loss_report(losses: GroupLosses) -> Payload:
-    """Return what `Update` offers to a server rule with `needs_losses`."""
-    return {
-        "loss": losses.client_mean(losses.loss_sum),
+def _scores(run: Workspace, client: int, model: nn.Module) -> Payload:
+    return count_outcomes(model, run.data.examples(client, "evaluate"), run.task)
+
+
+def _take_turn(turn: Turn) -> tuple[NDArrays, Payload]:
+    # For dropout, and whatever else a model or a hook draws from PyTorch's global generator.
+    torch.manual_seed(derive_seed(turn.settings.seed, "torch", turn.client, turn.round))
+    asked = asked_in(turn.received)
+    reply = _noisy_report(turn.released, asked) if turn.released else _exact_report(turn, asked)
+    hooks = [part(turn) for part in load_parts(turn.settings.method)]
+    loss = train(turn, hooks)
+
+    trained = list(get_weights(turn.model).values())
+    if not (loss.isfinite() and all_finite(trained)):
+        raise RunError("the training loss is not finite. Lower learning-rate.")
+    for hook in hooks:
+        reply |= hook.reply()
+    return trained, reply
+
+
+def _exact_report(turn: Turn, asked: Collection[str]) -> Payload:
+    """Return what `Update` offers to a server rule with `needs_losses` or `needs_accuracies`."""
+    if CROSS_ENTROPY not in asked and CORRECT not in asked:
+        return {}
+    losses = turn.received_model_losses()
+    report: Payload = {
         "group-sizes": losses.size * losses.shared,
         "group-counts": losses.measured * losses.shared,
-        "group-loss-sums": losses.loss_sum * losses.shared,
-        "group-correct": losses.correct * losses.shared,
     }
+    if CROSS_ENTROPY in asked:
+        report["loss"] = losses.client_mean(losses.loss_sum)
+        report["group-loss-sums"] = losses.loss_sum * losses.shared
+    if CORRECT in asked:
+        report["group-correct"] = losses.correct * losses.shared
+    return report
+
+
+def _noisy_report(released: Released, asked: Collection[str]) -> Payload:
+    if CROSS_ENTROPY not in asked and CORRECT not in asked:
+        return {}
+    report: Payload = {"group-sizes": released.counts, "group-counts": released.counts}
+    if CROSS_ENTROPY in asked:
+        report["loss"] = released.client_means[CROSS_ENTROPY]
+        report["group-loss-sums"] = released.means[CROSS_ENTROPY] * released.counts
+    if CORRECT in asked:
+        report["group-correct"] = released.means[CORRECT] * released.counts
+    return report

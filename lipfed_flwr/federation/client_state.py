@@ -5,31 +5,54 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors.numpy import load_file, save
 
+from lipfed_flwr.errors import RefusalError
+from lipfed_flwr.federation.sealed import DamagedError, read_sealed, write_sealed
 from lipfed_flwr.files import write_atomically
+
+State = dict[str, NDArray[Any]]
 
 
 class ClientState:
-    """One client's arrays, keyed by round, so that repeating a round changes nothing."""
+    """One client's arrays in one run, by round.
 
-    def __init__(self, folder: Path, client: int) -> None:
-        self._folder = folder / str(client)
+    The server names the turn to start from. So a round can be repeated, and a turn whose reply
+    never arrived leaves no trace.
+    """
 
-    def before(self, round: int) -> dict[str, NDArray[Any]]:
-        """Return what the client saved in its last turn before this round."""
-        earlier = self._files_before(round)
-        return load_file(earlier[-1]) if earlier else {}
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
-    def save(self, round: int, state: dict[str, NDArray[Any]]) -> None:
-        earlier = self._files_before(round)
-        if state or earlier:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            arrays = {name: np.array(value, order="C") for name, value in state.items()}
-            write_atomically(self._folder / f"{round}.safetensors", save(arrays))
-        for file in earlier[:-1]:
-            file.unlink()
+    def after(self, round: int) -> State:
+        """Return what the client saved in this round. Round 0 is the empty start."""
+        try:
+            return read_sealed(self._file(round))[0] if round else {}
+        except DamagedError as error:
+            raise RefusalError(f"{error} Restore it, or start a new run.") from None
 
-    def _files_before(self, round: int) -> list[Path]:
-        files = [file for file in self._folder.glob("*.safetensors") if int(file.stem) < round]
-        return sorted(files, key=lambda file: int(file.stem))
+    def save(self, round: int, state: State, last_turn: int) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_sealed(self._file(round), {name: np.asarray(a) for name, a in state.items()}, {})
+        # The turn before the last serves the server's older checkpoint.
+        accepted = [number for number in self._rounds() if number <= last_turn]
+        self.keep_only(round, *accepted[-2:])
+
+    def keep_only(self, *rounds: int) -> None:
+        for number in set(self._rounds()) - set(rounds):
+            self._file(number).unlink(missing_ok=True)
+
+    def check_fingerprint(self, fingerprint: str) -> None:
+        file = self.folder / "data.txt"
+        if not file.exists():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(file, fingerprint)
+        elif file.read_bytes() != fingerprint.encode():
+            raise RefusalError(
+                "its data has changed since the run began. Restore the data, or start a new run."
+            )
+
+    def _file(self, round: int) -> Path:
+        return self.folder / f"{round}.safetensors"
+
+    def _rounds(self) -> list[int]:
+        return sorted(int(f.stem) for f in self.folder.glob("*.safetensors") if f.stem.isdecimal())

@@ -10,8 +10,9 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +20,19 @@ import psutil
 
 from lipfed_flwr.console import Console
 from lipfed_flwr.errors import OUT_OF_MEMORY_ADVICE, InputError, RunError
-from lipfed_flwr.results.folder import LOG, mark_failed, status_of
+from lipfed_flwr.resolve import require_data
+from lipfed_flwr.results.folder import LOG, SUMMARY, mark_failed
 from lipfed_flwr.settings import Settings
 
 _QUIET_AND_OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, keeps Ray on loopback on Linux
     "RAY_worker_niceness": "0",  # by default Ray's workers starve beside any other load
     "RAY_COLOR_PREFIX": "0",
     "PYTHONUNBUFFERED": "1",
 }
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, on Linux too
 _MAX_TEMP_PATH = 20  # Ray's sockets lie deep inside, and a socket's path has at most 103 bytes
 
 
@@ -38,15 +40,28 @@ def launch(
     runs: Sequence[Settings],
     console: Console,
     on_checked: Callable[[], None] = lambda: None,
+    resumes: bool = False,
 ) -> list[str | None]:
     """Check all the runs, then simulate them in turn. Return each one's error, or None.
 
     `on_checked` is called between the two, before any run writes. Ray starts once, and again only
-    after one of its processes has died.
+    after one of its processes has died. The run then goes on from its checkpoint.
     """
+    for settings in runs:
+        require_data(settings)
     errors: list[str | None] = []
+    deaths: Counter[int] = Counter()
     while len(errors) < len(runs):
-        _launch_once(runs, errors, console, on_checked)
+        death = _launch_once(runs, errors, console, on_checked, resumes)
+        on_checked, resumes = lambda: None, True
+        if death:
+            deaths[len(errors)] += 1
+            tries, retries = deaths[len(errors)], runs[len(errors)].retries
+            if tries > retries:
+                errors.append(death)
+            else:
+                cause = death.splitlines()[0].removesuffix(" Its log ends:")
+                console.say(f"{cause}\nStarting the engine again ({tries} of {retries}).")
     return errors
 
 
@@ -55,36 +70,39 @@ def _launch_once(
     errors: list[str | None],
     console: Console,
     on_checked: Callable[[], None],
-) -> None:
-    """Start an engine for the runs that have no entry in `errors` yet, and add theirs."""
+    resumes: bool,
+) -> str | None:
+    """Add to `errors` for the runs that it lacks. If a process dies during one, say so and stop."""
     done_before = len(errors)
     current: Path | None = None
-    base = "/tmp" if len(tempfile.gettempdir()) > _MAX_TEMP_PATH and os.name == "posix" else None
-    with tempfile.TemporaryDirectory(prefix="lf", dir=base, ignore_cleanup_errors=True) as scratch:
-        log_path = Path(scratch, LOG)
+    with _scratch_folders() as scratch:
+        log_path = Path(scratch[0], LOG)
         log_path.touch()
-        events = _events(runs[done_before:], log_path)
+        events = _events(runs[done_before:], resumes, scratch, log_path)
         with log_path.open(errors="replace") as log, closing(events):
             for kind, value in events:
                 if kind == "say":
                     console.say(value)
-                elif kind == "refused":
+                elif kind == "refused" or (kind == "turned-away" and len(runs) == 1):
                     raise InputError(value)
-                elif kind == "checked" and not done_before:
+                elif kind == "checked":
                     on_checked()
                 elif kind == "started":
                     if len(runs) > 1:
                         console.say(f"\nRun {len(errors) + 1} of {len(runs)}")
                     current = Path(str(runs[len(errors)].out))
-                elif kind == "finished" and current:
-                    if status_of(current) != "interrupted":  # else another run took the folder
+                elif kind == "worker-died" and current:
+                    _keep_log(current, log.read())
+                    return str(value)
+                elif kind in ("finished", "turned-away") and current:
+                    if kind == "finished":
                         _keep_log(current, log.read())
                     if value and len(runs) > 1:
                         console.say(f"Failed: {value}")
                     errors.append(value)
                     current = None
                 elif kind == "done":
-                    return
+                    return None
             text = log.read()
 
     last_words = "\n".join(text.splitlines()[-8:])
@@ -92,17 +110,34 @@ def _launch_once(
     if current:
         mark_failed(current, message)
         _keep_log(current, text)
-        errors.append(message)
-    elif len(errors) == done_before:
+        return message
+    if len(errors) == done_before:
         raise RunError(message)
+    return None
+
+
+@contextmanager
+def _scratch_folders() -> Iterator[tuple[str, str]]:
+    """Yield a home for Ray, whose path is short, and a folder for temporary data."""
+    base = "/tmp" if len(tempfile.gettempdir()) > _MAX_TEMP_PATH and os.name == "posix" else None
+    with (
+        tempfile.TemporaryDirectory(prefix="lf", dir=base, ignore_cleanup_errors=True) as home,
+        tempfile.TemporaryDirectory(prefix="lipfed-", ignore_cleanup_errors=True) as data,
+    ):
+        yield home, data
 
 
 def _keep_log(folder: Path, text: str) -> None:
-    with suppress(OSError), (folder / LOG).open("x", encoding="utf-8") as file:
-        file.write(text)
+    if (folder / SUMMARY).exists():
+        with suppress(OSError), (folder / LOG).open("a", encoding="utf-8") as file:
+            file.write(text)
 
 
-def _events(runs: Sequence[Settings], log_path: Path) -> Generator[tuple[str, Any], None, None]:
+def _events(
+    runs: Sequence[Settings], resumes: bool, scratch: tuple[str, str], log_path: Path
+) -> Generator[tuple[str, Any], None, None]:
+    job = {"runs": [run.model_dump_json() for run in runs], "resumes": resumes, "scratch": scratch}
+    environment = engine_environment(Path(scratch[0]), bool(runs[0].ray_address))
     with (
         log_path.open("a") as log,
         subprocess.Popen(
@@ -110,34 +145,38 @@ def _events(runs: Sequence[Settings], log_path: Path) -> Generator[tuple[str, An
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
-            env=engine_environment(log_path.parent),
+            env=environment | {"TMPDIR": scratch[1]},
             text=True,
             start_new_session=True,  # Ctrl-C reaches only us, and we end the rest in order
         ) as engine,
     ):
         assert engine.stdin and engine.stdout
         try:
-            print(
-                json.dumps([run.model_dump_json() for run in runs]), file=engine.stdin, flush=True
-            )
+            print(json.dumps(job), file=engine.stdin, flush=True)
             for line in engine.stdout:
-                with suppress(ValueError, TypeError):  # a library may print as it is imported
+                try:
                     kind, value = json.loads(line)
-                    yield kind, value
-                    if kind == "checked":
-                        print("go", file=engine.stdin, flush=True)
+                except (ValueError, TypeError):  # a library may print as it is imported
+                    continue
+                yield kind, value
+                if kind == "checked":
+                    print("go", file=engine.stdin, flush=True)
         finally:
             end_process_tree(engine.pid)
 
 
-def engine_environment(scratch: Path) -> dict[str, str]:
+def engine_environment(scratch: Path, joins_cluster: bool = False) -> dict[str, str]:
     # Without this file in its home, Ray asks cloud metadata services where it runs.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     # A user's model may load pretrained weights, which should not be fetched anew each run.
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     model_caches = {"TORCH_HOME": str(cache / "torch"), "HF_HOME": str(cache / "huggingface")}
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("XDG_")}
-    folders = ("HOME", "USERPROFILE", "FLWR_HOME", "RAY_TMPDIR", "MPLCONFIGDIR")
+    folders = ["HOME", "USERPROFILE", "FLWR_HOME", "MPLCONFIGDIR"]
+    if joins_cluster:  # its token, if it has one, lies in the real home
+        inherited.setdefault("RAY_AUTH_TOKEN_PATH", str(Path.home() / ".ray" / "auth_token"))
+    else:
+        inherited |= _LOOPBACK_ONLY | {"RAY_TMPDIR": str(scratch)}
     return (
         model_caches
         | inherited
@@ -156,7 +195,7 @@ def _import_path() -> list[str]:
     return list(dict.fromkeys([*libraries, package_root, *own]))
 
 
-def end_process_tree(leader: int) -> None:
+def end_process_tree(leader: int, before_the_leader: Callable[[], None] = lambda: None) -> None:
     """Kill a session's leader and all that it started, the leader last, and wait for them."""
     others: set[psutil.Process] = set()
     with suppress(psutil.Error):
@@ -169,6 +208,7 @@ def end_process_tree(leader: int) -> None:
     for process in others:
         with suppress(psutil.Error):
             process.kill()
+    before_the_leader()
     with suppress(psutil.Error):
         psutil.Process(leader).kill()
     psutil.wait_procs(others, timeout=1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,10 +12,14 @@ from torch import nn
 from lipfed_flwr.console import Console
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.errors import InputError
-from lipfed_flwr.methods.composition import build_strategy, load_parts
+from lipfed_flwr.federation.checkpoints import Checkpoints
+from lipfed_flwr.methods.composition import build_strategy, check_can_be_private, load_parts
+from lipfed_flwr.resolve import PATH_SETTINGS
+from lipfed_flwr.results.folder import stored_task
 from lipfed_flwr.settings import DATA, TABLES, Settings, names_in
 from lipfed_flwr.strategies.fedavg import Setup
 from lipfed_flwr.task import Task
+from lipfed_flwr.training.memory import training_bytes
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.weights import get_weights, trainable_names
 
@@ -28,6 +33,9 @@ class Plan:
     settings: Settings
     task: Task
     warnings: list[str]
+    resumes: bool
+    """Whether to go on with a run that the folder may hold."""
+    training_bytes: int
 
     def setup(self, group_sizes: NDArray[np.int64]) -> Setup:
         model = build_model(self.settings, self.task)
@@ -36,23 +44,24 @@ class Plan:
         )
 
 
-def make_plans(runs: Sequence[Settings], console: Console) -> list[Plan]:
+def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False) -> list[Plan]:
     """Check each run's method, data and model, cheapest first. Writes only to the data cache."""
     for settings in runs:
         load_parts(settings.method)
     opened: dict[str, tuple[Task, list[str]]] = {}
     plans = []
     for settings in runs:
-        data_key = settings.model_dump_json(include=_DECIDE_THE_DATA)
+        data_key = f"{settings.is_private} {settings.model_dump_json(include=_DECIDE_THE_DATA)}"
         if data_key not in opened:
             data_console = console.for_one_run()
             opened[data_key] = open_data(settings, data_console).task(), data_console.warnings
         task, warnings = opened[data_key]
-        plans.append(plan_run(settings, task, console.for_one_run(warnings)))
+        kept = [] if settings.is_private else warnings  # they hold exact counts
+        plans.append(plan_run(settings, task, console.for_one_run(kept), resumes))
     return plans
 
 
-def plan_run(settings: Settings, task: Task, console: Console) -> Plan:
+def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = False) -> Plan:
     """Check what remains once the data is open."""
     if settings.num_clients not in (None, len(task.clients)):
         raise InputError(
@@ -62,14 +71,32 @@ def plan_run(settings: Settings, task: Task, console: Console) -> Plan:
     settings = settings.model_copy(update={"num_clients": len(task.clients)})
     if len(task.clients) == 1:
         console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
-    _check_model(settings, task)
-    plan = Plan(settings, task, console.warnings)
+    plan = Plan(settings, task, console.warnings, resumes, _check_model(settings, task))
     _check_method(plan, console)
+    if resumes:
+        _check_can_resume(Path(str(settings.out)), task)
     return plan
+
+
+def without_paths(settings: Settings) -> Settings:
+    """Return the settings as deployed nodes get them. They learn only that there is a schema."""
+    schema = settings.schema_file and Path(settings.schema_file).name
+    return settings.model_copy(update=dict.fromkeys(PATH_SETTINGS) | {"schema_file": schema})
+
+
+def _check_can_resume(path: Path, task: Task) -> None:
+    if stored_task(path) not in (None, task):
+        raise InputError(
+            f"The data has changed since the run in {path} began: its sites, labels or columns are "
+            "not the same. Restore the data, or start a new run."
+        )
+    Checkpoints(path).latest(warn=lambda text: None)
 
 
 def _check_method(plan: Plan, console: Console) -> None:
     settings, task = plan.settings, plan.task
+    if settings.is_private:
+        check_can_be_private(settings.method)
     try:
         for part in load_parts(settings.method):
             part.check(settings, task, console.warn)
@@ -84,7 +111,8 @@ def _check_method(plan: Plan, console: Console) -> None:
         ) from error
 
 
-def _check_model(settings: Settings, task: Task) -> None:
+def _check_model(settings: Settings, task: Task) -> int:
+    """Try the model on a batch, and return the memory that training it takes."""
     batch_size = min(settings.batch_size, 2)
     wanted = (batch_size, len(task.labels))
     try:
@@ -92,9 +120,11 @@ def _check_model(settings: Settings, task: Task) -> None:
         if not isinstance(model, nn.Module) or not trainable_names(model):
             raise TypeError("it gave no torch.nn.Module with trainable parameters")
         get_weights(model)
-        logits = model(torch.zeros(batch_size, *task.input_shape))
+        features = torch.zeros(batch_size, *task.input_shape)
+        logits = model(features)
         if logits.shape != wanted:
             raise ValueError(f"its output has the shape {tuple(logits.shape)}, not {wanted}")
+        return training_bytes(model, features, settings.batch_size)
     except InputError:
         raise
     except Exception as error:  # a user's model can raise anything

@@ -1,40 +1,47 @@
-"""The one round loop. It drives any Strategy, and never goes on without a client."""
+"""The one round loop. It drives any Strategy, with one exchange a round."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from flwr.common import (
     EvaluateIns,
+    FitIns,
     GetPropertiesIns,
     Parameters,
     Scalar,
     ndarrays_to_parameters,
     parameters_to_ndarrays,
 )
-from flwr.server.client_manager import SimpleClientManager
-from flwr.server.client_proxy import ClientProxy
-from flwr.server.criterion import Criterion
 
-from lipfed_flwr.errors import RunError
+from lipfed_flwr.console import Console
+from lipfed_flwr.errors import RunError, listing
 from lipfed_flwr.fairness.metrics import SubgroupCounts
-from lipfed_flwr.federation.client import ROUND, SETTINGS, TASK
-from lipfed_flwr.federation.nodes import Nodes
+from lipfed_flwr.federation import brief as keys
+from lipfed_flwr.federation.attendance import Attendance, ClientError
+from lipfed_flwr.federation.checkpoints import Progress
+from lipfed_flwr.federation.nodes import Nodes, Request
+from lipfed_flwr.federation.participants import Participants
 from lipfed_flwr.federation.plan import Plan
+from lipfed_flwr.federation.replies import Reply, Spool, open_fit, open_greeting, open_scores
 from lipfed_flwr.methods.composition import build_strategy
-from lipfed_flwr.randomness import stream
-from lipfed_flwr.strategies.wire import unpack
-from lipfed_flwr.training.hooks import Payload
+from lipfed_flwr.strategies.state import is_restorable, restore_states, states_of
+from lipfed_flwr.strategies.wire import asked_in
 from lipfed_flwr.training.weights import Weights, all_finite
 
 
 @dataclass(frozen=True)
 class Scores:
+    """Of the model after `round`. A missing client has counts of zero."""
+
+    round: int
     counts: SubgroupCounts
     predicted: np.ndarray
     """How often each label was predicted, over all clients."""
+    missing: list[int]
+    spent: dict[int, float]
 
 
 @dataclass(frozen=True)
@@ -43,102 +50,144 @@ class RoundResult:
     seconds: float
     model: Weights
     logged: dict[str, Scalar]
-    scores: Scores | None
-
-
-class _Participants(SimpleClientManager):
-    """One round's clients. Unlike its base, it never waits, and it samples repeatably."""
-
-    def __init__(self, proxies: list[ClientProxy], generator: np.random.Generator) -> None:
-        super().__init__()
-        self.clients = {proxy.cid: proxy for proxy in proxies}
-        self._generator = generator
-
-    def wait_for(self, num_clients: int, timeout: int = 0) -> bool:
-        return len(self) >= num_clients
-
-    def sample(
-        self,
-        num_clients: int,
-        min_num_clients: int | None = None,
-        criterion: Criterion | None = None,
-    ) -> list[ClientProxy]:
-        fitting = [p for p in self.clients.values() if criterion is None or criterion.select(p)]
-        return [fitting[i] for i in sorted(self._generator.permutation(len(fitting))[:num_clients])]
+    missing: list[int]
+    earlier_scores: Scores | None
+    """Clients score a model as they receive it for training, so one round after it was made."""
 
 
 class RoundLoop:
     """Greets the clients when it is built. Iterating over it trains, and yields each round."""
 
-    def __init__(self, nodes: Nodes, plan: Plan) -> None:
-        self._nodes, self._settings = nodes, plan.settings
-        self._clients = range(len(plan.task.clients))
-        self._run: dict[str, Scalar] = {
-            SETTINGS: plan.settings.model_dump_json(),
-            TASK: plan.task.model_dump_json(),
-        }
-        replies = nodes.ask(dict.fromkeys(self._clients, GetPropertiesIns(self._run)))
-        self.greetings: list[Payload] = [unpack(reply.properties) for reply in replies.values()]
-        setup = plan.setup(np.stack([greeting["group-sizes"] for greeting in self.greetings]))
-        self.strategy = build_strategy(setup)
-        self._model = setup.initial_model
+    def __init__(
+        self,
+        nodes: Nodes,
+        plan: Plan,
+        brief: keys.Brief,
+        console: Console,
+        start: Progress | None = None,
+    ) -> None:
+        self._nodes, self._settings, self._brief = nodes, plan.settings, brief.model_dump_json()
+        self._names = plan.task.clients
+        self._clients = range(len(self._names))
+        self._attendance = Attendance(nodes, plan.settings, self._names, console)
+        self.greetings = self._attendance.ask(
+            {client: GetPropertiesIns(self._header(client)) for client in self._clients},
+            lambda _, reply: open_greeting(reply, plan.task),
+            round=None,
+            needs_all=start is None,
+        )
+        sizes = [greeting["group-sizes"] for greeting in self.greetings.values()]
+        self.setup = plan.setup(start.group_sizes if start else np.stack(sizes))
+        self.strategy = build_strategy(self.setup)
+        self.round, self.model = 0, self.setup.initial_model
+        self._last_turns = np.zeros(len(self._clients), dtype=np.int64)
+        if initial := self.strategy.initialize_parameters(self._participants(0)):
+            self.model = self._checked(initial)
+        if start and is_restorable(self.strategy):
+            self.round, self.model, self._last_turns = start.round, start.model, start.last_turns
+            restore_states(self.strategy, start.strategy_states)
+
+    @property
+    def progress(self) -> Progress:
+        states, turns = states_of(self.strategy), self._last_turns.copy()
+        return Progress(self.round, self.model, states, self.setup.group_sizes, turns)
+
+    def statistics_asked_for(self) -> set[str]:
+        """Find out, from a spare copy of the Strategy, what it wants to know of the clients."""
+        spare = build_strategy(self.setup)
+        requests = spare.configure_fit(1, self._parameters(), self._participants(1))
+        return {name for _, request in requests for name in asked_in(request.config)}
 
     def __iter__(self) -> Iterator[RoundResult]:
-        settings = self._settings
-        if initial := self.strategy.initialize_parameters(self._participants(0)):
-            self._model = self._checked(initial)
-        for round in range(1, settings.rounds + 1):
-            start = time.monotonic()
-            logged = self._fit(round)
-            is_scored = round % settings.evaluate_every == 0 or round == settings.rounds
-            scores = self._evaluate() if is_scored else None
-            yield RoundResult(round, time.monotonic() - start, self._model, logged, scores)
+        while self.round < self._settings.rounds:
+            yield self._next_round()
 
-    def _participants(self, round: int) -> _Participants:
-        generator = stream(self._settings.seed, "participants", round)
-        number = max(1, int(self._settings.fraction_fit * len(self._clients) + 0.5))
-        chosen = sorted(generator.permutation(len(self._clients))[:number].tolist())
-        return _Participants([self._nodes.proxy(client) for client in chosen], generator)
+    def score(self) -> Scores:
+        """Score the current model in an exchange of its own."""
+        request = EvaluateIns(self._parameters(), {})
+        return self._scores(self._ask(dict.fromkeys(self._clients, request), self.round))
+
+    def _next_round(self) -> RoundResult:
+        start, round, current = time.monotonic(), self.round + 1, self._parameters()
+        offered = replace(current, tensors=list(current.tensors))  # a Strategy may change its list
+        chosen = self.strategy.configure_fit(round, offered, self._participants(round))
+        fits = {int(proxy.cid): request for proxy, request in chosen}
+        is_due = self.round > 0 and self.round % self._settings.evaluate_every == 0
+        rides_along = is_due and all(fit.parameters == current for fit in fits.values())
+        scores = self.score() if is_due and not rides_along else None
+
+        requests: dict[int, Request] = {}
+        for client, fit in fits.items():
+            turn: dict[str, Scalar] = {keys.ROUND: round, keys.SCORE: rides_along}
+            turn[keys.LAST_TURN] = int(self._last_turns[client])
+            requests[client] = replace(fit, config=fit.config | turn)
+        if rides_along:
+            idle = (client for client in self._clients if client not in fits)
+            requests |= dict.fromkeys(idle, EvaluateIns(current, {}))
+        replies = self._ask(requests, round)
+        scores = self._scores(replies) if rides_along else scores
+
+        trained = {client: reply.fit for client, reply in replies.items() if reply.fit}
+        missing = [client for client in sorted(fits) if client not in trained]
+        if len(trained) < self._attendance.quorum_of(len(fits)):
+            names = listing(self._names[client] for client in missing)
+            raise ClientError(f"Too few of round {round}'s clients trained. Missing: {names}.")
+        results = [(self._nodes.proxy(client), fit) for client, fit in trained.items()]
+        aggregated, logged = self.strategy.aggregate_fit(round, results, [])
+        if aggregated is None:
+            raise RunError("the server rule gave no model.")
+        self.round, self.model = round, self._checked(aggregated)
+        for client in trained:
+            self._last_turns[client] = round * replies[client].keeps_state
+        return RoundResult(round, time.monotonic() - start, self.model, logged, missing, scores)
+
+    def _ask(self, requests: Mapping[int, Request], round: int) -> dict[int, Reply]:
+        spool = Spool()
+
+        def opened(client: int, answer: Any) -> Reply:
+            request = requests[client]
+            if not isinstance(request, FitIns):
+                return open_scores(answer, self.setup)
+            reply = open_fit(answer, request, client, self.setup)
+            answer.parameters.tensors = spool.keep(answer.parameters.tensors)
+            return reply
+
+        addressed = {k: replace(r, config=r.config | self._header(k)) for k, r in requests.items()}
+        return self._attendance.ask(addressed, opened, round)
+
+    def _scores(self, replies: dict[int, Reply]) -> Scores:
+        task = self.setup.task
+        count, correct = np.zeros((2, len(task.clients), len(task.groups)), dtype=np.int64)
+        predicted = np.zeros(len(task.labels), dtype=np.int64)
+        for client, reply in replies.items():
+            assert reply.scores is not None
+            count[client], correct[client] = reply.scores["count"], reply.scores["correct"]
+            predicted += reply.scores["predicted"]
+        return Scores(
+            self.round,
+            SubgroupCounts(count, correct, self._settings.min_subgroup_size),
+            predicted,
+            missing=[client for client in self._clients if client not in replies],
+            spent={k: reply.spent for k, reply in replies.items() if reply.spent is not None},
+        )
+
+    def _header(self, client: int) -> dict[str, Scalar]:
+        return {keys.BRIEF: self._brief, keys.CLIENT: client}
+
+    def _participants(self, round: int) -> Participants:
+        return Participants(self._nodes, len(self._clients), self._settings, round)
 
     def _parameters(self) -> Parameters:
-        return ndarrays_to_parameters(list(self._model.values()))
-
-    def _fit(self, round: int) -> dict[str, Scalar]:
-        requests = self.strategy.configure_fit(round, self._parameters(), self._participants(round))
-        replies = self._nodes.ask(
-            {
-                int(proxy.cid): replace(request, config=request.config | self._run | {ROUND: round})
-                for proxy, request in requests
-            }
-        )
-        results = [(self._nodes.proxy(client), reply) for client, reply in replies.items()]
-        parameters, logged = self.strategy.aggregate_fit(round, results, [])
-        if parameters is None:
-            raise RunError("the server rule gave no model.")
-        self._model = self._checked(parameters)
-        return logged
+        return ndarrays_to_parameters(list(self.model.values()))
 
     def _checked(self, parameters: Parameters) -> Weights:
         arrays = parameters_to_ndarrays(parameters)
-        if [array.shape for array in arrays] != [array.shape for array in self._model.values()]:
+        if [array.shape for array in arrays] != [array.shape for array in self.model.values()]:
             raise RunError("the server rule gave a model of another shape.")
         model = {
             name: array.astype(old.dtype)
-            for (name, old), array in zip(self._model.items(), arrays, strict=True)
+            for (name, old), array in zip(self.model.items(), arrays, strict=True)
         }
         if not all_finite(model.values()):
             raise RunError("the server rule gave a model that is not finite.")
         return model
-
-    def _evaluate(self) -> Scores:
-        request = EvaluateIns(self._parameters(), self._run)
-        replies = self._nodes.ask(dict.fromkeys(self._clients, request))
-        reports = [unpack(reply.metrics) for reply in replies.values()]
-
-        def stacked(name: str) -> Any:
-            return np.stack([report[name] for report in reports])
-
-        counts = SubgroupCounts(
-            stacked("count"), stacked("correct"), self._settings.min_subgroup_size
-        )
-        return Scores(counts, stacked("predicted").sum(axis=0))

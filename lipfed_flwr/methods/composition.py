@@ -3,9 +3,10 @@
 from flwr.server.strategy import Strategy
 
 from lipfed_flwr import catalog
-from lipfed_flwr.errors import InputError
+from lipfed_flwr.errors import InputError, RefusalError
 from lipfed_flwr.methods.method import Method
 from lipfed_flwr.strategies.fedavg import FedAvg, Setup
+from lipfed_flwr.training.hooks import TrainingHooks
 
 
 def load_parts(method: str) -> list[type[Method]]:
@@ -19,6 +20,15 @@ def load_parts(method: str) -> list[type[Method]]:
             f"Join one of them with a part that works on the clients, as in {rules[0]}+lipfed."
         )
     return list(parts.values())
+
+
+def check_can_be_private(method: str) -> None:
+    for part in load_parts(method):
+        if part.reply is not TrainingHooks.reply and not part.replies_under_privacy:
+            raise RefusalError(
+                f"{part.__name__} sends a reply of its own, which no noise covers. Leave out the "
+                "privacy budget or, if it holds no exact statistic, set replies_under_privacy = True."
+            )
 
 
 def build_strategy(setup: Setup) -> Strategy:

@@ -1,5 +1,6 @@
 """LipFed: the exchange of subgroup risks on the server, and the barrier term on each client."""
 
+import math
 from collections.abc import Callable
 
 from flwr.server.strategy import Strategy
@@ -7,14 +8,22 @@ from torch import Tensor
 
 from lipfed_flwr.methods.method import Method
 from lipfed_flwr.settings import LIPFED, Settings, names_in
-from lipfed_flwr.strategies.lipfed import LipFed
-from lipfed_flwr.strategies.lipfed_client import barrier_from, has_references, report
+from lipfed_flwr.strategies.fedavg import Setup
+from lipfed_flwr.strategies.lipfed import LipFed, check_report
+from lipfed_flwr.strategies.lipfed_client import (
+    barrier_from,
+    has_references,
+    private_report,
+    report,
+)
 from lipfed_flwr.task import Task
 from lipfed_flwr.training.hooks import Payload, Step, Turn
 
 
 class LipFedMethod(Method):
     """Each client minimises cross-entropy + psi(C - tolerance), the paper's Equation 7."""
+
+    replies_under_privacy = True
 
     @classmethod
     def wrap(cls, strategy: Strategy, settings: Settings) -> Strategy:
@@ -31,16 +40,26 @@ class LipFedMethod(Method):
                 "Raise rounds, or lower lipfed-warmup-rounds."
             )
 
+    @classmethod
+    def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:
+        check_report(reply, setup.group_sizes[client], setup.settings.lipfed_risk)
+
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
-        self._losses, self._barrier = turn.received_model_losses(), None
+        in_training = turn.training_mode_losses() if has_references(turn.received) else None
+        # A private client has been measured for its release, and needs this only for BatchNorm.
+        losses = turn.received_model_losses() if in_training or not turn.released else None
+        self._barrier = None
         if has_references(turn.received):
-            in_training = turn.training_mode_losses()
-            self._barrier = barrier_from(turn.received, self._losses, in_training, turn.device)
+            clip = turn.settings.dp_loss_clip if turn.released else math.inf
+            self._barrier = barrier_from(turn.received, losses, in_training, turn.device, clip)
 
     def loss_term(self, step: Step) -> Tensor | None:
         return self._barrier(step.losses, step.batch.groups) if self._barrier else None
 
     def reply(self) -> Payload:
-        variances = self.turn.examples.group_variances(len(self.turn.task.groups))
-        return report(self.turn.received, self._losses, variances, self._barrier)
+        turn = self.turn
+        if turn.released:
+            return private_report(turn.received, turn.released)
+        variances = turn.examples.group_variances(len(turn.task.groups))
+        return report(turn.received, turn.received_model_losses(), variances, self._barrier)

@@ -6,8 +6,9 @@ from typing import ClassVar
 from flwr.server.strategy import Strategy
 
 from lipfed_flwr.settings import Settings
+from lipfed_flwr.strategies.fedavg import Setup
 from lipfed_flwr.task import Task
-from lipfed_flwr.training.hooks import TrainingHooks
+from lipfed_flwr.training.hooks import Payload, TrainingHooks
 
 
 class Method(TrainingHooks):
@@ -20,6 +21,9 @@ class Method(TrainingHooks):
     server_rule: ClassVar[type[Strategy] | None] = None
     """Usually a subclass of `FedAvg`. None leaves the rule to another part, or to FedAvg."""
 
+    replies_under_privacy: ClassVar[bool] = False
+    """Your word that `reply` holds no exact statistic. Without it a private run refuses a reply."""
+
     @classmethod
     def wrap(cls, strategy: Strategy, settings: Settings) -> Strategy:
         """Return the Strategy to run, given the server rule. This is how LipFed joins any rule."""
@@ -28,3 +32,7 @@ class Method(TrainingHooks):
     @classmethod
     def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
         """Raise `InputError` if the method cannot work here. Called before anything trains."""
+
+    @classmethod
+    def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:
+        """Raise `ValueError` to reject a reply, on the server. NaN and infinity never get here."""

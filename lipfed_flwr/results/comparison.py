@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from lipfed_flwr.errors import listing
 from lipfed_flwr.fairness.intervals import Estimate, holm
 from lipfed_flwr.fairness.metrics import SubgroupCounts
+from lipfed_flwr.results.disclosures import privacy_limits
 from lipfed_flwr.results.text import METRIC_TITLES
 
 if TYPE_CHECKING:
@@ -49,6 +51,12 @@ class Arm:
     def too_small(self) -> int:
         """The most subgroups that any of the runs had to leave unjudged."""
         return max(run.counts.too_small for run in self.runs.values())
+
+    @property
+    def missing(self) -> list[str]:
+        """The clients that any of the runs went on without."""
+        each = (run.summary.get("missing_clients", ()) for run in self.runs.values())
+        return list(dict.fromkeys(name for names in each for name in names))
 
     def estimate(self, metric: str) -> Estimate:
         values = [run.summary[metric] for run in self.runs.values()]
@@ -128,6 +136,19 @@ def caveats(arms: Sequence[Arm]) -> list[str]:
             f"Up to {small} subgroups a run are too small to judge, and are left out of the "
             "discrepancies and the worst subgroup."
         )
+    summaries = [run.summary for arm in arms for run in arm.runs.values()]
+    if missing := dict.fromkeys(name for arm in arms for name in arm.missing):
+        lines.append(
+            f"Some runs trained or were scored without these clients: {listing(missing, most=20)}. "
+            "Their figures may cover fewer sites."
+        )
+    if private := [summary for summary in summaries if summary.get("privacy")]:
+        most = max(private, key=lambda summary: summary["dp_epsilon_spent"])
+        lines.append(
+            f"In the runs with Laplace noise a client spent an epsilon of up to "
+            f"{most['dp_epsilon_spent']:.6g} a run, at {most['privacy']['epsilon_per_round']:.4g} a "
+            f"round. {privacy_limits(most)}"
+        )
     is_validation = any(arm.first.summary["evaluated_on"] == "validation" for arm in arms)
     return lines + [VALIDATION_NOTE] * is_validation
 
@@ -148,6 +169,7 @@ def summary_frame(arms: Sequence[Arm]) -> pd.DataFrame:
             "sampling_floor": arm.estimate("sampling_floor").mean,
             "subgroups_too_small": arm.too_small,
         }
+        | ({"missing_clients": "; ".join(arm.missing)} if arm.missing else {})
         for arm in arms
     )
 

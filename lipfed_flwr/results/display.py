@@ -74,10 +74,10 @@ def _tpr_text(run: Run) -> str:
         text = f"{100 * counts.correct[k, g] / counts.count[k, g]:.0f}"
         return text if counts.judged[k, g] else f"({text})"
 
-    cells = [
-        [*(cell(k, g) for g in range(len(groups))), f"{100 * counts.client_accuracy[k]:.0f}"]
-        for k in shown
-    ]
+    def overall(k: int) -> str:
+        return f"{100 * counts.client_accuracy[k]:.0f}" if counts.count[k].any() else "missing"
+
+    cells = [[*(cell(k, g) for g in range(len(groups))), overall(k)] for k in shown]
     return grid_text(caption, [clients[k] for k in shown], [*groups, "All"], cells)
 
 

@@ -40,6 +40,13 @@ class SweepLayout(BaseModel):
         name = self.varied_setting
         return [{name: value} if name else {} for value in self.settings]
 
+    @property
+    def shared_settings(self) -> dict[str, Any]:
+        """The settings that neither are the varied one nor follow from it."""
+        first, *others = self.settings.values()
+        same = (name for name in first if all(other[name] == first[name] for other in others))
+        return {name: first[name] for name in same if name != self.varied_setting}
+
     def slots(self) -> Iterator[Slot]:
         """Yield the runs seed by seed, so that a sweep that stops early still has pairs."""
         for seed in self.seeds:

@@ -3,6 +3,7 @@
 import os
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -33,7 +34,7 @@ class Sweep:
 
     def _open(self, slot: Slot) -> Run | None:
         path = self.path / slot.folder
-        return Run(path) if (path / folder.SUMMARY).exists() else None
+        return Run(path) if (path / folder.TASK).exists() else None
 
     @property
     def runs(self) -> dict[str, Run]:
@@ -57,6 +58,7 @@ class Sweep:
             | (run.metrics if run else dict.fromkeys(METRIC_TITLES))
             | {"sampling_floor": run.summary.get("sampling_floor") if run else None}
             | {"status": run.status if run else "not started"}
+            | (_marks(run) if run else {})
             for slot, run in self._slots
         ]
         return pd.DataFrame(rows).astype(dict.fromkeys([*METRIC_TITLES, "sampling_floor"], float))
@@ -99,6 +101,15 @@ class Sweep:
 
     def _repr_html_(self) -> str:
         return sweep_html(self)
+
+
+def _marks(run: Run) -> dict[str, Any]:
+    """Return the columns that only a private run, or one that lost clients, has."""
+    marks = {
+        "dp_epsilon_spent": run.summary.get("dp_epsilon_spent"),
+        "missing_clients": "; ".join(run.summary.get("missing_clients", ())),
+    }
+    return {name: value for name, value in marks.items() if value}
 
 
 def load(path: str | os.PathLike[str]) -> Run | Sweep:

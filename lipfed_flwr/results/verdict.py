@@ -18,6 +18,7 @@ from lipfed_flwr.results.comparison import (
     Difference,
     caveats,
 )
+from lipfed_flwr.results.disclosures import absences, privacy_statement
 from lipfed_flwr.results.text import is_missing, number, percent
 
 if TYPE_CHECKING:
@@ -26,6 +27,11 @@ if TYPE_CHECKING:
 
 
 def run_verdict(run: Run) -> list[str]:
+    summary = run.summary
+    return [*absences(summary, len(run.task.clients)), *_findings(run), *privacy_statement(summary)]
+
+
+def _findings(run: Run) -> list[str]:
     if run.status == "failed":
         return [f"This run failed, so it has no result. {run.summary['error']}"]
     if run.status != "completed":
@@ -47,7 +53,7 @@ def run_verdict(run: Run) -> list[str]:
             "examples to score (min-subgroup-size)."
         )
     sizes = zip(run.task.clients, run.counts.count.sum(axis=1), strict=True)
-    if tiny := [client for client, size in sizes if size < run.counts.min_size]:
+    if tiny := [client for client, size in sizes if 0 < size < run.counts.min_size]:
         lines.append(
             f"Accuracy counts every client alike, also these with under {run.counts.min_size} "
             f"examples to score: {listing(tiny)}."

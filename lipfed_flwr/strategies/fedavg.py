@@ -1,6 +1,6 @@
 """FedAvg (McMahan et al. 2017), which is also the base class of every other server rule."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,6 +11,7 @@ from flwr.common import (
     FitRes,
     Parameters,
     Scalar,
+    bytes_to_ndarray,
     ndarrays_to_parameters,
     parameters_to_ndarrays,
 )
@@ -20,14 +21,32 @@ from flwr.server.strategy import Strategy
 from numpy.typing import ArrayLike, NDArray
 
 from lipfed_flwr.errors import RunError
+from lipfed_flwr.fairness.statistics import CORRECT, CROSS_ENTROPY
 from lipfed_flwr.settings import Settings
-from lipfed_flwr.strategies.wire import pack, unpack
+from lipfed_flwr.strategies.wire import asking_for, pack, unpack
 from lipfed_flwr.task import Task
 from lipfed_flwr.training.hooks import Payload
 from lipfed_flwr.training.weights import Weights
 
 Vector = NDArray[np.float64]
-SEND_LOSSES = "send-losses"
+
+
+class _ReplyWeights(Mapping[str, NDArray[Any]]):
+    """A reply's arrays, read one at a time, so that a round's models need not fit in memory."""
+
+    def __init__(self, places: dict[str, int], parameters: Parameters) -> None:
+        self._places, self._tensors = places, parameters.tensors
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        array = bytes_to_ndarray(self._tensors[self._places[name]])
+        array.flags.writeable = False
+        return array
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
 
 
 @dataclass(frozen=True)
@@ -39,7 +58,7 @@ class Setup:
     initial_model: Weights
     trainable: list[str]
     group_sizes: NDArray[np.int64]
-    """Training examples, clients by groups."""
+    """Training examples, clients by groups. With privacy on they are noisy."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +67,7 @@ class Update:
 
     client: int
     size: int
-    weights: Weights
+    weights: Mapping[str, NDArray[Any]]
     reply: Payload
 
     @property
@@ -77,7 +96,8 @@ class Update:
 
     def _measured(self, name: str) -> Any:
         if name not in self.reply:
-            raise RunError("the server rule reads losses, so it must set needs_losses = True.")
+            need = "needs_accuracies" if name == "group-correct" else "needs_losses"
+            raise RunError(f"the server rule reads statistics, so it must set {need} = True.")
         return self.reply[name]
 
 
@@ -89,6 +109,7 @@ class FedAvg(Strategy):
     """
 
     needs_losses: ClassVar[bool] = False
+    needs_accuracies: ClassVar[bool] = False
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -113,11 +134,11 @@ class FedAvg(Strategy):
         shares = shares / shares.sum()
         averaged = {}
         for name, current in self.model.items():
-            arrays = [update.weights[name] for update in updates]
+            arrays = (update.weights[name] for update in updates)
             if np.issubdtype(current.dtype, np.floating):
                 total = sum(s * a.astype(np.float64) for s, a in zip(shares, arrays, strict=True))
             else:
-                total = np.max(arrays, axis=0)
+                total = np.max(list(arrays), axis=0)
             averaged[name] = np.asarray(total, dtype=current.dtype)
         return averaged
 
@@ -134,7 +155,7 @@ class FedAvg(Strategy):
             model[name] = piece.reshape(model[name].shape).astype(model[name].dtype)
         return model
 
-    def _flatten(self, weights: Weights) -> Vector:
+    def _flatten(self, weights: Mapping[str, NDArray[Any]]) -> Vector:
         arrays = [weights[name].ravel() for name in self.setup.trainable]
         return np.concatenate(arrays, dtype=np.float64)
 
@@ -150,7 +171,9 @@ class FedAvg(Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         self.round, self.model, self.logged = server_round, self._named(parameters), {}
-        common = {SEND_LOSSES: self.needs_losses}
+        common = asking_for(
+            *[CROSS_ENTROPY] * self.needs_losses, *[CORRECT] * self.needs_accuracies
+        )
         return [
             (proxy, FitIns(parameters, pack(common | self.instruct(int(proxy.cid)))))
             for proxy in client_manager.all().values()
@@ -159,9 +182,13 @@ class FedAvg(Strategy):
     def aggregate_fit(
         self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: list[Any]
     ) -> tuple[Parameters, dict[str, Scalar]]:
+        places = {name: place for place, name in enumerate(self.model)}
         updates = [
             Update(
-                int(proxy.cid), fit.num_examples, self._named(fit.parameters), unpack(fit.metrics)
+                int(proxy.cid),
+                fit.num_examples,
+                _ReplyWeights(places, fit.parameters),
+                unpack(fit.metrics),
             )
             for proxy, fit in results
         ]

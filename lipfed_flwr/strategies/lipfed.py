@@ -13,22 +13,33 @@ from flwr.server.strategy import Strategy
 from numpy.typing import NDArray
 
 from lipfed_flwr.errors import InputError, RunError
+from lipfed_flwr.fairness import statistics
 from lipfed_flwr.fairness.barrier import BarrierShape
 from lipfed_flwr.fairness.references import capped_references, reference_risks
 from lipfed_flwr.resolve import by_setting_name, resolve_settings
 from lipfed_flwr.settings import LIPFED, names_in, spelled
-from lipfed_flwr.strategies.wire import pack, unpack
+from lipfed_flwr.strategies.wire import asking_for, check_counts, check_sums, pack, unpack
 from lipfed_flwr.strategies.wrapper import StrategyWrapper
+from lipfed_flwr.training.hooks import Payload
 
 PREFIX = "lipfed."
 # From the server.
 SHAPE, REFERENCES = PREFIX + "shape", PREFIX + "references"
-# From a client: per group, and then two counts of steps.
+# From a client: per group, and then two counts of steps, which a private client leaves out.
 COUNTS, RISK_SUMS, VARIANCES = PREFIX + "counts", PREFIX + "risk-sums", PREFIX + "variances"
 STEPS_HELD, STEPS = PREFIX + "steps-held", PREFIX + "steps"
 
 _MAX_REPORT_AGE = 3
 _MAX_T = 1e12  # t grows without bound, and would overflow float32 in a long run
+
+
+def check_report(reply: Payload, group_sizes: NDArray[np.int64], risk: str) -> None:
+    """Raise `ValueError` if no client of these sizes could have sent this report."""
+    counts = check_counts(reply, COUNTS, len(group_sizes), at_most=group_sizes)
+    check_sums(reply, RISK_SUMS, len(counts), counts if risk == statistics.BOUNDED else np.inf)
+    check_sums(reply, VARIANCES, len(counts))
+    if not 0 <= reply.get(STEPS_HELD, 0) <= reply.get(STEPS, 0):
+        raise ValueError("its counts of steps do not add up")
 
 
 class LipFed(StrategyWrapper):
@@ -37,6 +48,8 @@ class LipFed(StrategyWrapper):
     Clients send their statistics with the training reply, so it takes no extra exchange, and the
     references are at least one round old. `rounds` is the length of the run, from which the warm-up follows.
     The other keyword arguments are the LipFed settings, such as `tolerance`.
+
+    `state` has three rows by client id: its latest risks, its variances, and that report's round.
     """
 
     def __init__(self, strategy: Strategy, /, *, rounds: int, **settings: Any) -> None:
@@ -46,9 +59,6 @@ class LipFed(StrategyWrapper):
         for name in by_setting_name(settings).keys() - names_in(LIPFED):
             raise InputError(f"'{spelled(name)}' is not one of LipFed's settings. Leave it out.")
         self._settings = resolve_settings(settings | {"rounds": rounds})
-        self.state: dict[str, NDArray[np.float64]] = {}
-        """Each client's latest risks (row 0) and variances (row 1), by its id."""
-        self._reported_in: dict[str, int] = {}
 
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -58,10 +68,11 @@ class LipFed(StrategyWrapper):
         is_warm = server_round > (self._settings.lipfed_warmup_rounds or 0)
         is_on = is_warm and self._settings.lipfed_weight > 0
         references = self._references([proxy.cid for proxy, _ in requests]) if is_on else {}
+        asked = asking_for(self._settings.lipfed_risk, statistics.VARIANCES)
         added = []
         for proxy, request in requests:
             own = {REFERENCES: references[proxy.cid]} if references else {}
-            config = request.config | pack({SHAPE: shape, **own})
+            config = request.config | asked | pack({SHAPE: shape, **own})
             added.append((proxy, replace(request, config=config)))
         return added
 
@@ -78,15 +89,19 @@ class LipFed(StrategyWrapper):
                     "Its fit() must return the barrier's metrics() among its own."
                 )
             counts = np.where(report[COUNTS] > 0, report[COUNTS], np.nan)
-            self.state[proxy.cid] = np.stack([report[RISK_SUMS] / counts, report[VARIANCES]])
-            self._reported_in[proxy.cid] = server_round
-            steps_held, steps = steps_held + report[STEPS_HELD], steps + report[STEPS]
+            rows = [
+                report[RISK_SUMS] / counts,
+                report[VARIANCES],
+                np.full(len(counts), server_round),
+            ]
+            self.state[proxy.cid] = np.stack(rows)
+            steps_held, steps = steps_held + report.get(STEPS_HELD, 0), steps + report.get(STEPS, 0)
             others = {key: value for key, value in result.metrics.items() if key not in ours}
             plain.append((proxy, replace(result, metrics=others)))
 
         # Risks fall as the model learns, so an old one would hold the other clients back.
         recent = server_round - _MAX_REPORT_AGE
-        self.state = {cid: v for cid, v in self.state.items() if self._reported_in[cid] > recent}
+        self.state = {cid: v for cid, v in self.state.items() if v[2, 0] > recent}
 
         parameters, logged = super().aggregate_fit(server_round, plain, failures)
         return parameters, logged | ({"constraint_held": steps_held / steps} if steps else {})
@@ -109,7 +124,7 @@ class LipFed(StrategyWrapper):
             return {}
         clients = sorted({*self.state, *asked}, key=lambda cid: (len(cid), cid))
         unknown = np.full_like(next(iter(self.state.values())), np.nan)
-        risks, variances = np.stack([self.state.get(cid, unknown) for cid in clients], axis=1)
+        risks, variances, _ = np.stack([self.state.get(cid, unknown) for cid in clients], axis=1)
         references = reference_risks(risks, variances, self._settings.lipfed_weighting)
         if margin := self._settings.lipfed_reference_margin:
             references = capped_references(references, margin)

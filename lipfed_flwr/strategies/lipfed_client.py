@@ -1,7 +1,9 @@
 """The client's end of LipFed's exchange."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,7 +15,13 @@ from torch.nn.functional import cross_entropy
 from lipfed_flwr.data.examples import Batch
 from lipfed_flwr.errors import InputError
 from lipfed_flwr.fairness.barrier import Barrier, BarrierShape
-from lipfed_flwr.fairness.statistics import GroupLosses, feature_variances
+from lipfed_flwr.fairness.statistics import (
+    CROSS_ENTROPY,
+    VARIANCES,
+    GroupLosses,
+    Released,
+    feature_variances,
+)
 from lipfed_flwr.strategies import lipfed as keys
 from lipfed_flwr.strategies.wire import pack, unpack
 from lipfed_flwr.training.evaluation import Outcomes, outcomes, training_mode_copy
@@ -25,16 +33,22 @@ def has_references(received: Payload) -> bool:
 
 
 def barrier_from(
-    received: Payload, losses: GroupLosses, in_training: GroupLosses | None, device: torch.device
+    received: Payload,
+    losses: GroupLosses | None,
+    in_training: GroupLosses | None,
+    device: torch.device,
+    max_loss: float = math.inf,
 ) -> Barrier:
-    """Return this round's barrier, given the received model's losses in eval and training mode.
+    """Return this round's barrier, given a BatchNorm model's losses in eval and training mode.
 
     References are risks in eval mode, but the barrier sees risks in training mode. With BatchNorm
     these differ, so each reference is shifted by the difference at this client. Otherwise the barrier
     would chase that difference, up to the point of a constant classifier.
     """
     shape, references = _shape(received), received[keys.REFERENCES]
-    if in_training is not None:
+    if shape.risk == CROSS_ENTROPY:
+        shape = replace(shape, max_risk=max_loss)
+    if losses and in_training:
         references = references + in_training.mean_risks(shape.risk) - losses.mean_risks(shape.risk)
     return Barrier(references, shape, device)
 
@@ -50,6 +64,15 @@ def report(
         keys.VARIANCES: variances * losses.shared,
         keys.STEPS_HELD: steps_held,
         keys.STEPS: steps,
+    }
+
+
+def private_report(received: Payload, released: Released) -> Payload:
+    """Return the same from noisy estimates. The counts of steps are exact, so they stay here."""
+    return {
+        keys.COUNTS: released.counts,
+        keys.RISK_SUMS: released.means[_shape(received).risk] * released.counts,
+        keys.VARIANCES: released.means[VARIANCES] * (released.counts > 0),
     }
 
 

@@ -2,13 +2,25 @@
 
 import io
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from flwr.common import Scalar
+from numpy.typing import ArrayLike, NDArray
 
 from lipfed_flwr.training.hooks import Payload
 
 _ARRAY = ".npy"
+_ASK = "ask."
+
+
+def asking_for(*statistics: str) -> dict[str, Scalar]:
+    """Return the entries of a config that ask a client for statistics of its training data."""
+    return {_ASK + name: True for name in statistics}
+
+
+def asked_in(config: Mapping[str, object]) -> set[str]:
+    return {key.removeprefix(_ASK) for key in config if key.startswith(_ASK)}
 
 
 def pack(payload: Payload) -> dict[str, Scalar]:
@@ -31,3 +43,24 @@ def unpack(packed: Mapping[str, Scalar]) -> Payload:
         else:
             payload[name] = value
     return payload
+
+
+def check_counts(
+    payload: Payload, name: str, length: int, at_most: ArrayLike = 2**53
+) -> NDArray[Any]:
+    """Return a reply's whole numbers, or raise `ValueError` if no client could have counted them."""
+    counts = check_sums(payload, name, length, at_most)
+    if counts.dtype.kind != "i":
+        raise ValueError(f"'{name}' does not hold whole numbers")
+    return counts
+
+
+def check_sums(
+    payload: Payload, name: str, length: int, at_most: ArrayLike = np.inf
+) -> NDArray[Any]:
+    sums = np.asarray(payload[name])
+    if sums.shape != (length,) or sums.dtype.kind not in "if":
+        raise ValueError(f"'{name}' is not {length} numbers")
+    if not ((sums >= 0) & (sums <= at_most)).all():
+        raise ValueError(f"'{name}' is negative, or more than its examples allow")
+    return sums

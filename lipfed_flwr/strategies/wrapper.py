@@ -6,11 +6,13 @@ from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Sc
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
+from numpy.typing import NDArray
 
 
 class StrategyWrapper(Strategy):
     def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
+        self.state: dict[str, NDArray[Any]] = {}
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         return self.strategy.initialize_parameters(client_manager)

@@ -5,6 +5,8 @@ from pathlib import Path
 import torch
 
 from lipfed_flwr.errors import InputError
+from lipfed_flwr.settings import Settings
+from lipfed_flwr.training.fused import kernels_work
 
 
 def choose_device(setting: str) -> torch.device:
@@ -21,6 +23,21 @@ def choose_device(setting: str) -> torch.device:
 
 def describe_device(device: torch.device) -> str:
     return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
+
+
+def why_slower(device: torch.device, settings: Settings) -> str:
+    """Return a line for each reason why this client trains more slowly than its machine could."""
+    lines = []
+    if device.type == "cpu" and gpu_is_present():
+        cause = "device is cpu" if settings.device == "cpu" else why_no_cuda()
+        lines.append(f"A GPU is present but unused, because {cause}.")
+    wants_kernels = settings.cpu_kernels and settings.model in ("lenet", "vgg")
+    if device.type == "cpu" and wants_kernels and not kernels_work():
+        lines.append(
+            "No C compiler works here, so convolutions are slower and differ in their last bits. "
+            "Install gcc or clang, or set cpu-kernels to false."
+        )
+    return "\n".join(lines)
 
 
 def gpu_is_present() -> bool:
@@ -44,3 +61,4 @@ def make_repeatable(threads: int) -> None:
     torch.set_num_threads(threads)
     torch.backends.cudnn.deterministic = True
     torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.allow_tf32 = False  # by default, convolutions on a GPU drop 13 bits

@@ -35,7 +35,9 @@ class Outcomes:
 
 
 @torch.no_grad()
-def outcomes(model: nn.Module, batches: Iterable[Batch], training: bool = False) -> Outcomes:
+def outcomes(
+    model: nn.Module, batches: Iterable[Batch], training: bool = False, checked: bool = True
+) -> Outcomes:
     device = next(model.parameters()).device
     modes = {module: module.training for module in model.modules()}
     model.train(training)
@@ -48,7 +50,7 @@ def outcomes(model: nn.Module, batches: Iterable[Batch], training: bool = False)
     for module, mode in modes.items():
         module.training = mode
     result = Outcomes(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
-    if not result.losses.isfinite().all():
+    if checked and not result.losses.isfinite().all():
         raise RunError("the global model's loss is not finite. Lower learning-rate.")
     return result
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lipfed_flwr.data.examples import Batch, Examples
-from lipfed_flwr.fairness.statistics import GroupLosses
+from lipfed_flwr.fairness.statistics import GroupLosses, Released
 from lipfed_flwr.randomness import stream
 from lipfed_flwr.settings import Settings
 from lipfed_flwr.task import Task
@@ -35,6 +35,8 @@ class Turn:
     """What the server sent beside the model."""
     state: dict[str, NDArray[Any]] = field(default_factory=dict)
     """Arrays that stay with this client until its next turn. Change them in place."""
+    released: Released | None = None
+    """With privacy on, the noisy statistics: all that a reply may be made from."""
     steps: int = 0
     """Optimiser steps taken so far in this turn."""
     _streams: dict[str, np.random.Generator] = field(init=False, default_factory=dict, repr=False)
@@ -59,7 +61,7 @@ class Turn:
         if self._losses is None:
             if self.steps:
                 raise RuntimeError("The received model must be measured before training starts.")
-            rows = self._measured_rows()
+            rows = self._measured_rows
             self._losses = group_losses(self.model, self.examples, rows, len(self.task.groups))
         return self._losses
 
@@ -67,9 +69,10 @@ class Turn:
         """Measure the same in training mode, if BatchNorm makes that differ."""
         if (copy := training_mode_copy(self.model)) is None:
             return None
-        rows = self.random("training mode").permutation(self._measured_rows())
+        rows = self.random("training mode").permutation(self._measured_rows)
         return group_losses(copy, self.examples, rows, len(self.task.groups), training=True)
 
+    @cached_property
     def _measured_rows(self) -> NDArray[np.int64]:
         return measured_rows(
             self.examples.groups, stream(self.settings.seed, "measured", self.client)

@@ -1,6 +1,7 @@
 """The one local training loop. It never asks which method it runs."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -29,7 +30,9 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks]) -> Tensor:
     for batch in _batches(turn):
         for hook in hooks:
             batch = hook.transform_batch(batch)
-        logits = model(batch.features)
+        with _precision(turn):
+            logits = model(batch.features)
+        logits = logits.to(parameters[0].dtype)  # so that every loss term is in full precision
         step = Step(batch, logits, cross_entropy(logits, batch.labels, reduction="none"))
         loss = step.losses.mean()
         for hook in hooks:
@@ -46,6 +49,14 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks]) -> Tensor:
         total += loss.detach()
         turn.steps += 1
     return total
+
+
+def _precision(turn: Turn) -> AbstractContextManager[object]:
+    if (
+        turn.settings.precision == "bfloat16"
+    ):  # it has float32's range, so no loss scaling is needed
+        return torch.autocast(turn.device.type, torch.bfloat16)
+    return nullcontext()
 
 
 def _batches(turn: Turn) -> Iterator[Batch]:

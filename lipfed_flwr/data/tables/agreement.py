@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from lipfed_flwr.data.names import key_of, vocabulary
-from lipfed_flwr.data.tables.profile import ColumnProfile, Profile
+from lipfed_flwr.data.survey import ColumnProfile, Profile
 from lipfed_flwr.data.tables.site import MISSING_NAME, Roles
 from lipfed_flwr.data.tables.values import Kind
 from lipfed_flwr.errors import InputError
@@ -69,7 +69,7 @@ def not_classes(label: str, values: int, rows: int) -> InputError:
 
 
 def _column(sites: Sequence[ColumnProfile], is_code: bool) -> NumberColumn | CategoryColumn:
-    kinds: Counter[Kind] = sum((site.kinds for site in sites), Counter())
+    kinds: Counter[int] = sum((site.kinds for site in sites), Counter())
     kind = Kind.DATE if kinds[Kind.DATE] > kinds[Kind.NUMBER] else Kind.NUMBER
     # One site of numbers is enough: text at the others is then refused, not silently mixed in.
     tallies = [kinds, *(site.kinds for site in sites if site.kinds[kind] >= _MIN_ROWS_TO_JUDGE)]

@@ -4,13 +4,13 @@ A profile holds counts and moments. A category that only one row has is not name
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
 from lipfed_flwr.data.examples import Indices
 from lipfed_flwr.data.names import Names, numbered
+from lipfed_flwr.data.survey import ColumnProfile, Profile
 from lipfed_flwr.data.tables.site import Site
 from lipfed_flwr.data.tables.values import Column, Kind
 from lipfed_flwr.schema import MAX_CATEGORIES
@@ -18,35 +18,13 @@ from lipfed_flwr.schema import MAX_CATEGORIES
 _MIN_NAMED_COUNT = 2
 
 
-@dataclass
-class ColumnProfile:
-    name: str
-    kinds: Counter[Kind]
-    distinct: int
-    categories: Counter[str] = field(default_factory=Counter)
-    numbers: int = 0
-    mean: float = 0.0
-    squared_deviations: float = 0.0
-    is_whole: bool = True
-    label_errors: int = 0
-    """Rows that the best rule on this column alone gives a wrong label."""
-
-
-@dataclass
-class Profile:
-    source: str
-    labels: Counter[str]
-    attributes: dict[str, Counter[str]]
-    columns: dict[str, ColumnProfile]
-
-
 def profile_site(site: Site, train: Indices) -> Profile:
     names = site.label_names(train)
     labels = numbered(names)
     return Profile(
         site.sheet.source,
-        _tally(names),
-        {a.name: _tally(site.attribute_names(a, train)) for a in site.roles.attributes},
+        tally(names),
+        {a.name: tally(site.attribute_names(a, train)) for a in site.roles.attributes},
         {
             key: _profile_column(column, train, labels, key in site.roles.categorical)
             for key, column in site.sheet.columns.items()
@@ -55,15 +33,13 @@ def profile_site(site: Site, train: Indices) -> Profile:
     )
 
 
-def _tally(names: Names) -> Counter[str]:
+def tally(names: Names) -> Counter[str]:
     codes, distinct = pd.factorize(names)
     return Counter(dict(zip(distinct, np.bincount(codes).tolist(), strict=True)))
 
 
 def _profile_column(column: Column, rows: Indices, labels: Indices, is_code: bool) -> ColumnProfile:
-    kinds = Counter(
-        dict(zip(Kind, np.bincount(column.kinds(rows), minlength=5).tolist(), strict=True))
-    )
+    kinds = Counter(dict(enumerate(np.bincount(column.kinds(rows), minlength=5).tolist())))
     profile = ColumnProfile(column.name, kinds, distinct=0)
     values = column.numbers(rows)
     known = values[~np.isnan(values)]
@@ -75,7 +51,7 @@ def _profile_column(column: Column, rows: Indices, labels: Indices, is_code: boo
     if is_code or kinds[Kind.TEXT] or not len(known):
         codes, _ = pd.factorize(column.keys(rows))
         sizes = np.bincount(codes)
-        named = _tally(column.names(rows)[sizes[codes] >= _MIN_NAMED_COUNT])
+        named = tally(column.names(rows)[sizes[codes] >= _MIN_NAMED_COUNT])
         profile.categories = Counter(dict(named.most_common(2 * MAX_CATEGORIES)))
         profile.distinct = len(sizes) - bool(kinds[Kind.MISSING])
         profile.label_errors = _errors_by_value(codes, labels)

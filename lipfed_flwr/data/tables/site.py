@@ -3,13 +3,15 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
+from pandas.util import hash_array, hash_pandas_object
 
 from lipfed_flwr.data.examples import Indices
 from lipfed_flwr.data.grouping import Attribute
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import Names, key_of, numbered
-from lipfed_flwr.data.partition import split_site
+from lipfed_flwr.data.partition import split_by_content, split_site
 from lipfed_flwr.data.tables.sheet import Sheet
 from lipfed_flwr.data.tables.values import Kind
 from lipfed_flwr.settings import Settings
@@ -71,5 +73,17 @@ class Site:
 
     def split(self, settings: Settings) -> tuple[Indices, Indices]:
         """Return the rows to train on and the rows to score on."""
-        train, held = split_site(numbered(self.label_names(self.rows)), settings, key_of(self.name))
+        if settings.is_private:
+            train, held = split_by_content(self._row_hashes(), settings)
+        else:
+            strata = numbered(self.label_names(self.rows))
+            train, held = split_site(strata, settings, key_of(self.name))
         return self.rows[train], self.rows[held]
+
+    def _row_hashes(self) -> NDArray[np.uint64]:
+        """Hash each row's cells, in any order, and how many equal rows came before it."""
+        columns = self.sheet.columns.values()
+        cells = pd.DataFrame(dict(enumerate(hash_array(c.keys(self.rows)) for c in columns)))
+        copy = cells.groupby(list(cells), sort=False).cumcount()
+        unordered = pd.DataFrame(np.sort(cells.to_numpy(), axis=1)).assign(copy=copy)
+        return hash_array(hash_pandas_object(unordered, index=False).to_numpy(np.uint64))

@@ -1,8 +1,8 @@
 """`dataset = table`: one file with a site column, or a folder with one file per site."""
 
-import re
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,28 +16,46 @@ from lipfed_flwr.data.names import key_of, natural_order, positions, tidy, vocab
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.tables.agreement import not_classes
 from lipfed_flwr.data.tables.federated import FederatedTable
+from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.sheet import Sheet, read_sheet
 from lipfed_flwr.data.tables.site import Roles, Site
-from lipfed_flwr.errors import InputError
-from lipfed_flwr.files import visible_entries
+from lipfed_flwr.errors import InputError, RefusalError
+from lipfed_flwr.files import TABLE_FILE, visible_entries
 from lipfed_flwr.schema import MAX_CLASSES
 from lipfed_flwr.settings import Settings, split_list
 
 Readers = dict[str, Callable[[], Site]]
-_TABLE_FILE = re.compile(
-    r"(?!readme|licen[cs]e)(.+?)\.(csv|tsv|tab|txt|data?|xls[xmb]?|ods|parquet|pq)(\.gz)?",
-    re.IGNORECASE,
-)
 
 
 def open_table(settings: Settings, console: Console) -> FederatedTable:
-    path, roles, left_out = Path(str(settings.data)), _roles(settings), LeftOut()
+    path, rules, left_out = Path(str(settings.data)), table_rules(settings), LeftOut()
     console.say(f"Data: {path}")
     find = _sites_from_files if path.is_dir() else _sites_from_column
-    return FederatedTable(settings, roles, find(path, settings, roles, left_out), left_out, console)
+    return FederatedTable(rules, find(path, settings, rules.roles, left_out), left_out, console)
 
 
-def _roles(settings: Settings) -> Roles:
+def open_site_table(settings: Settings, site: str, console: Console) -> FederatedTable:
+    """Open a node's one file. If client-column shows several sites in it, take the node's rows."""
+    path, rules, left_out = Path(str(settings.data)), table_rules(settings), LeftOut()
+    console.say(f"Data: {path}")
+    if path.is_dir():
+        raise RefusalError(f"its data, {path}, is a folder. For a table, give the node one file.")
+    read: Callable[[], Site] = partial(_whole_file, site, path, settings, rules.roles, left_out)
+    if settings.client_column:
+        readers = _sites_from_column(path, settings, rules.roles, left_out)
+        own = [
+            r for name, r in readers.items() if len(readers) == 1 or key_of(name) == key_of(site)
+        ]
+        if not own:
+            raise RefusalError(
+                f"its file holds several sites, and none is '{site}'. Set site in its --node-config "
+                f"to a value of '{settings.client_column}'."
+            )
+        read = partial(replace, own[0](), name=site)
+    return FederatedTable(rules, {site: read}, left_out, console)
+
+
+def table_rules(settings: Settings) -> TableRules:
     label, attributes = str(settings.label), parse_group_by(settings.group_by)
     for name in (attribute.name for attribute in attributes):
         if key_of(name) in (key_of(label), key_of(settings.client_column or "")):
@@ -47,13 +65,14 @@ def _roles(settings: Settings) -> Roles:
     if key_of(label) == key_of(settings.client_column or ""):
         raise InputError(f"'{label}' cannot be both the label and the client-column.")
     not_features = [label, settings.client_column or "", *split_list(settings.drop_columns)]
-    return Roles(
+    roles = Roles(
         label,
         settings.label_threshold,
         attributes,
         {key_of(name) for name in split_list(settings.categorical)},
         {key_of(name) for name in not_features},
     )
+    return TableRules(settings, roles)
 
 
 def _read(path: Path, settings: Settings, roles: Roles, left_out: LeftOut) -> Sheet:
@@ -65,6 +84,11 @@ def _read(path: Path, settings: Settings, roles: Roles, left_out: LeftOut) -> Sh
     return sheet
 
 
+def _whole_file(name: str, path: Path, settings: Settings, roles: Roles, left_out: LeftOut) -> Site:
+    sheet = _read(path, settings, roles, left_out)
+    return Site(name, sheet, roles, np.arange(len(sheet.lines)))
+
+
 def _sites_from_files(folder: Path, settings: Settings, roles: Roles, left_out: LeftOut) -> Readers:
     if settings.client_column:
         raise InputError(
@@ -72,13 +96,9 @@ def _sites_from_files(folder: Path, settings: Settings, roles: Roles, left_out: 
             f"'{settings.client_column}' in drop-columns."
         )
 
-    def read(name: str, path: Path) -> Site:
-        sheet = _read(path, settings, roles, left_out)
-        return Site(name, sheet, roles, np.arange(len(sheet.lines)))
-
     files: dict[str, tuple[str, Path]] = {}
     for path in visible_entries(folder):
-        if not (match := _TABLE_FILE.fullmatch(path.name)) or path.is_dir():
+        if not (match := TABLE_FILE.fullmatch(path.name)) or path.is_dir():
             left_out.add("files and folders that are not tables", path)
             continue
         name = tidy(match[1])
@@ -91,7 +111,9 @@ def _sites_from_files(folder: Path, settings: Settings, roles: Roles, left_out: 
             f"{folder} holds no CSV, TSV, Excel or Parquet file. Put one there per site."
         )
     ordered = sorted(files.values(), key=lambda item: natural_order(item[0]))
-    return {name: partial(read, name, path) for name, path in ordered}
+    return {
+        name: partial(_whole_file, name, path, settings, roles, left_out) for name, path in ordered
+    }
 
 
 def _sites_from_column(path: Path, settings: Settings, roles: Roles, left_out: LeftOut) -> Readers:
@@ -100,15 +122,14 @@ def _sites_from_column(path: Path, settings: Settings, roles: Roles, left_out: L
             f"{path} is one file, so set client-column to the column that names each row's site. "
             "Or set data to a folder with one file per site."
         )
-    sheet = _read(path, settings, roles, left_out)
-    column = sheet.column(settings.client_column, "client-column")
-    whole = Site("", sheet, roles, np.arange(len(sheet.lines)))
+    whole = _whole_file("", path, settings, roles, left_out)
+    column = whole.sheet.column(settings.client_column, "client-column")
     whole.keep(column.names(whole.rows) != "", "rows without a site", left_out)
     check_sites(len(set(column.keys(whole.rows))))
     names = column.names(whole.rows)
     sites = vocabulary([Counter(names)])
     members = pd.Series(whole.rows).groupby(positions(names, sites)).indices
     return {
-        name: partial(Site, name, sheet, roles, whole.rows[members[index]])
+        name: partial(Site, name, whole.sheet, roles, whole.rows[members[index]])
         for index, name in enumerate(sites)
     }

@@ -1,0 +1,108 @@
+"""Clients' examples, made once a run: shared between processes, and kept on the GPU if they fit."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from lipfed_flwr.data.examples import Batch, Examples, FederatedData, Indices, Split, sent_to
+from lipfed_flwr.files import replacing
+from lipfed_flwr.gpu import Gpu
+from lipfed_flwr.task import Task
+
+_MAX_DENSE_BYTES = 256 * 2**20
+_MAX_KEPT_BYTES = 2 * 2**30
+
+
+@dataclass
+class DenseExamples(Examples):
+    """Examples that are one tensor each, on any device. A batch is gathered where they lie."""
+
+    whole: Batch
+
+    @classmethod
+    def of(cls, whole: Batch) -> Self:
+        return cls(whole.labels.numpy(), whole.groups.numpy(), whole)
+
+    def on(self, device: torch.device) -> Self:
+        return type(self)(self.labels, self.groups, Batch(*(t.to(device) for t in self.whole)))
+
+    @property
+    def nbytes(self) -> int:
+        return self.whole.features.nbytes
+
+    def features(self, rows: Indices, epoch: int | None) -> Tensor:
+        return self.batch(rows).features
+
+    def batch(self, rows: Indices, epoch: int | None = None) -> Batch:
+        indices = sent_to(self.whole.features.device, torch.from_numpy(rows))
+        return Batch(*(tensor.index_select(0, indices) for tensor in self.whole))
+
+
+class PreparedData:
+    """One run's data in a process that may serve any of its clients, as a Ray worker does.
+
+    Whichever process first needs a client's examples writes them to the `shared` folder. All then
+    map that file, so the machine holds one copy however many workers there are.
+    """
+
+    def __init__(
+        self,
+        open_source: Callable[[], FederatedData],
+        task: Task,
+        device: torch.device,
+        shared: Path | None,
+    ) -> None:
+        self._open_source, self._task, self._device = open_source, task, device
+        self._shared = shared if shared and shared.is_dir() else None
+        self._kept: dict[tuple[int, Split], Examples] = {}
+        self._kept_bytes = 0
+
+    @cached_property
+    def source(self) -> FederatedData:
+        return self._open_source()
+
+    def examples(self, client: int, split: Split) -> Examples:
+        if (client, split) in self._kept:
+            return self._kept[client, split]
+        examples = self._make(client, split)
+        if isinstance(examples, DenseExamples) and self._fits_on_gpu(examples.nbytes):
+            self._kept[client, split] = examples = examples.on(self._device)
+        # Clients come round in a cycle, where evicting the oldest would miss every time.
+        elif self._kept_bytes + examples.nbytes <= _MAX_KEPT_BYTES:
+            self._kept[client, split] = examples
+            self._kept_bytes += examples.nbytes
+        return examples
+
+    def _make(self, client: int, split: Split) -> Examples:
+        file = self._shared and self._shared / f"{client}-{split}.safetensors"
+        if not (file and file.exists()):
+            examples = self.source.examples(self._task, client, split)
+            size = 4 * len(examples) * int(np.prod(self._task.input_shape))
+            has_room = size <= min(_MAX_DENSE_BYTES, _MAX_KEPT_BYTES - self._kept_bytes)
+            passes_through = size <= _MAX_KEPT_BYTES and self._fits_on_gpu(size)
+            if not (examples.are_fixed and (has_room or passes_through)):
+                return examples
+            whole = examples.batch(np.arange(len(examples)))
+            if not (file and has_room and _saved(whole, file)):
+                return DenseExamples.of(whole)
+        return DenseExamples.of(Batch(**load_file(file)))
+
+    def _fits_on_gpu(self, size: int) -> bool:
+        if self._device.type != "cuda":
+            return False
+        return Gpu(*torch.cuda.mem_get_info(self._device)).has_room_for_data(size)
+
+
+def _saved(whole: Batch, file: Path) -> bool:
+    with suppress(OSError, SafetensorError), replacing(file) as temporary:  # a full disk only slows
+        save_file({name: t.contiguous() for name, t in whole._asdict().items()}, temporary)
+    return file.exists()

@@ -1,0 +1,75 @@
+"""Data in a deployment: each node opens its own site alone, and the server joins their surveys."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from lipfed_flwr.console import Console
+from lipfed_flwr.data.examples import FederatedData
+from lipfed_flwr.data.loading import open_data
+from lipfed_flwr.data.survey import Survey
+from lipfed_flwr.errors import InputError, RefusalError
+from lipfed_flwr.settings import Settings, split_list
+from lipfed_flwr.task import Task
+
+# The imports below are late because a node starts a process for every message.
+
+
+def open_site(
+    settings: Settings, site: str, partition: int | None, console: Console
+) -> FederatedData:
+    if settings.data and not Path(settings.data).exists():
+        raise RefusalError(f"its data, {settings.data}, does not exist. Check its --node-config.")
+    if settings.dataset == "table":
+        from lipfed_flwr.data.tables.user_table import open_site_table
+
+        return open_site_table(settings, site, console)
+    if settings.dataset == "images":
+        from lipfed_flwr.data.user_images import UserImages
+
+        return UserImages(settings, console, only_site=site)
+    if settings.states:
+        states = sorted({state.upper() for state in split_list(settings.states)})
+        if len(states) != settings.num_clients:
+            raise RefusalError(
+                f"num-partitions is {settings.num_clients}, but states names {len(states)}. "
+                "Each node holds one state."
+            )
+        settings = settings.model_copy(update={"states": states[partition or 0]})
+    return open_data(settings, console)
+
+
+def agree_on_task(
+    settings: Settings, surveys: Sequence[Survey], warn: Callable[[str], None]
+) -> Task:
+    """Check the sites against each other, and return the task that they all can work on."""
+    if surveys[0].task:
+        return _common_task(surveys)
+    from lipfed_flwr.data import names
+
+    if clash := names.label_clash(surveys):
+        raise InputError(clash)
+    if settings.dataset == "images":
+        from lipfed_flwr.data.user_images import images_task
+
+        return images_task(settings, surveys, warn)
+    if settings.dataset == "table":
+        from lipfed_flwr.data.tables.user_table import table_rules
+
+        return table_rules(settings).task(surveys, warn)
+    from lipfed_flwr.data.acs import acs_rules
+
+    return acs_rules(settings).task(surveys, warn)
+
+
+def _common_task(surveys: Sequence[Survey]) -> Task:
+    first = surveys[0]
+    assert first.task
+    for other in surveys:
+        for name, what in (("labels", "labels"), ("input_shape", "the image shape")):
+            ours, theirs = getattr(first.task, name), getattr(other.task, name, None)
+            if ours != theirs:
+                raise InputError(
+                    f"Site {other.site} has {what} {theirs}, but site {first.site} has {ours}. "
+                    "Give all nodes the same data set."
+                )
+    return first.task.model_copy(update={"clients": [survey.site for survey in surveys]})

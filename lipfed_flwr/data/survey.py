@@ -1,0 +1,44 @@
+"""What a site tells the server about its data before round one, so that they can agree on a task."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from lipfed_flwr.task import Task
+
+
+@dataclass
+class ColumnProfile:
+    """Counts and moments of one column's training rows. `kinds` is keyed by `values.Kind`."""
+
+    name: str
+    kinds: Counter[int]
+    distinct: int
+    categories: Counter[str] = field(default_factory=Counter)
+    numbers: int = 0
+    mean: float = 0.0
+    squared_deviations: float = 0.0
+    is_whole: bool = True
+    label_errors: int = 0
+    """Rows that the best rule on this column alone gives a wrong label."""
+
+
+@dataclass
+class Profile:
+    source: str
+    labels: Counter[str]
+    attributes: dict[str, Counter[str]]
+    columns: dict[str, ColumnProfile]
+
+
+@dataclass
+class Survey:
+    """With privacy on it holds no statistic: only the names of columns or of label folders."""
+
+    site: str
+    labels: Counter[str] = field(default_factory=Counter)
+    column_names: list[str] = field(default_factory=list)
+    profile: Profile | None = None
+    """A table's aggregates, unless a schema file makes them needless."""
+    is_grey: bool = False
+    task: Task | None = None
+    """A public image set fixes the task itself, and every node must find the same."""

@@ -1,0 +1,103 @@
+"""The server's side of a table: from the settings and the sites' surveys to one task."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lipfed_flwr.data.grouping import group_names
+from lipfed_flwr.data.names import key_of, warn_about_labels
+from lipfed_flwr.data.survey import Survey
+from lipfed_flwr.data.tables.agreement import Warn, agree_on_schema
+from lipfed_flwr.data.tables.site import Roles
+from lipfed_flwr.data.tables.values import as_cell_names
+from lipfed_flwr.errors import InputError, suggestion
+from lipfed_flwr.schema import MAX_FEATURES, CategoryColumn, Schema, read_schema
+from lipfed_flwr.settings import Settings, split_list
+from lipfed_flwr.task import Task
+
+
+@dataclass(frozen=True)
+class TableRules:
+    settings: Settings
+    roles: Roles
+    public_schema: Schema | None = None
+    """A built-in data set's own schema, which a private run takes if it is given no other."""
+
+    @property
+    def needs_profiles(self) -> bool:
+        return not (self.settings.schema_file or self.settings.is_private)
+
+    def task(self, surveys: Sequence[Survey], warn: Warn) -> Task:
+        self._check_named_columns(surveys)
+        schema = self.fixed_schema()
+        if schema is None:
+            profiles = [survey.profile for survey in surveys if survey.profile]
+            schema = agree_on_schema(profiles, self.roles, warn)
+        else:
+            _check_has_columns(surveys, schema)
+        if not 0 < schema.width <= MAX_FEATURES:
+            raise InputError(
+                f"The columns make {schema.width:,} features, and there must be from 1 to "
+                f"{MAX_FEATURES:,}. Check drop-columns and categorical."
+            )
+        if not self.settings.is_private:
+            warn_about_labels(surveys, warn)
+        elif schema.looks_measured:
+            warn(
+                "The schema seems to hold means or shares that were measured on the data. No noise "
+                "covers them. Put public ranges in their place, and delete the shares."
+            )
+        return Task(
+            clients=[survey.site for survey in surveys],
+            labels=schema.labels,
+            groups=group_names(schema.labels, schema.groups),
+            input_shape=(schema.width,),
+            table=schema,
+        )
+
+    def fixed_schema(self) -> Schema | None:
+        if self.settings.schema_file is None:
+            return self.public_schema if self.settings.is_private else None
+        path = Path(self.settings.schema_file)
+        schema, roles = read_schema(path), self.roles
+        listed = {key_of(name): values for name, values in schema.groups.items()}
+        for attribute in roles.attributes:
+            if not listed.get(key_of(attribute.name)):
+                raise InputError(f"List the values of '{attribute.name}' under [groups] in {path}.")
+        groups = {attribute.name: listed[key_of(attribute.name)] for attribute in roles.attributes}
+        columns = {
+            n: rule for n, rule in schema.columns.items() if key_of(n) not in roles.not_features
+        }
+        for rule in columns.values():
+            if isinstance(rule, CategoryColumn):
+                rule.values = as_cell_names(rule.values)
+        groups = {name: as_cell_names(values) for name, values in groups.items()}
+        labels = as_cell_names(schema.labels)
+        return schema.model_copy(update={"labels": labels, "groups": groups, "columns": columns})
+
+    def _check_named_columns(self, surveys: Sequence[Survey]) -> None:
+        """These settings may name a column that only some sites have, but not a misspelt one."""
+        names = {key_of(name): name for survey in surveys for name in survey.column_names}
+        settings = self.settings
+        scopes = [entry.rpartition("=")[0] for entry in split_list(settings.missing_values)]
+        for setting, listed in (
+            ("drop-columns", split_list(settings.drop_columns)),
+            ("categorical", split_list(settings.categorical)),
+            ("missing-values", scopes),
+        ):
+            for name in (name for name in listed if name and key_of(name) not in names):
+                raise InputError(
+                    f"{setting} names '{name}', but {settings.data or 'the data'} has no such "
+                    f"column. {suggestion(name, names.values())}"
+                )
+
+
+def _check_has_columns(surveys: Sequence[Survey], schema: Schema) -> None:
+    needed = [*(name for name, rule in schema.columns.items() if rule.width), *schema.groups]
+    for survey in surveys:
+        keys = set(map(key_of, survey.column_names))
+        for name in (name for name in needed if key_of(name) not in keys):
+            raise InputError(
+                f"Site {survey.site} has no column '{name}', which the schema lists. "
+                f"{suggestion(name, survey.column_names)}"
+            )

@@ -1,0 +1,86 @@
+"""What the server tells the user while a run goes on."""
+
+from collections import defaultdict, deque
+
+from lipfed_flwr.console import Console
+from lipfed_flwr.errors import listing
+from lipfed_flwr.fairness.statistics import MIN_SHARED_SIZE
+from lipfed_flwr.federation.rounds import RoundLoop, RoundResult, Scores
+from lipfed_flwr.privacy.advice import drowning_warning
+from lipfed_flwr.privacy.budget import Budget
+from lipfed_flwr.results.text import duration, number, percent
+
+_COLLAPSED_SHARE = 0.98
+
+
+def say_devices(loop: RoundLoop, console: Console) -> dict[str, str]:
+    """Pass on what the clients said in their greetings, and return each one's device."""
+    greetings = {loop.setup.task.clients[k]: greeting for k, greeting in loop.greetings.items()}
+    users = defaultdict(list)
+    for name, greeting in greetings.items():
+        users[greeting["device"]].append(name)
+    for device, clients in users.items():
+        console.say(f"Device {device}: clients {listing(clients, most=12)}")
+    for name, greeting in greetings.items():
+        for line in greeting["slower-because"].splitlines():
+            console.warn(line)
+        for line in greeting["data-warnings"].splitlines():
+            console.warn(f"Site {name}: {line}")
+    return {name: greeting["device"] for name, greeting in greetings.items()}
+
+
+def say_what_is_shared(loop: RoundLoop, is_simulated: bool, console: Console) -> None:
+    settings, sizes = loop.setup.settings, loop.setup.group_sizes
+    if budget := Budget.of(settings):
+        noise = "Seeded noise, so not private" if is_simulated else "OpenDP's secure noise"
+        console.say(f"Privacy: {budget}. {noise}. Model updates are not differentially private.")
+        if warning := drowning_warning(settings, budget, sizes, loop.statistics_asked_for()):
+            console.warn(warning)
+        return
+    small, present = ((sizes > 0) & (sizes < MIN_SHARED_SIZE)).sum(), (sizes > 0).sum()
+    if small and settings.method != "fedavg":
+        console.warn(
+            f"{small} of {present} subgroups have fewer than {MIN_SHARED_SIZE} training examples. They "
+            "share no statistics, so methods that work on subgroups, such as LipFed, cannot see them."
+        )
+
+
+class Pace:
+    """Words one line for each round, with the time that is left."""
+
+    def __init__(self, rounds: int, names: list[str]) -> None:
+        self._rounds, self._names = rounds, names
+        self._seconds: deque[float] = deque(maxlen=10)
+        self._untrained: dict[int, list[int]] = {}
+
+    def note(self, result: RoundResult) -> None:
+        self._seconds.append(result.seconds)
+        self._untrained[result.round] = result.missing
+
+    def line(self, round: int, scores: Scores | None = None) -> str:
+        rounds_left = self._rounds - max(self._untrained, default=self._rounds)
+        left = rounds_left * sum(self._seconds) / max(len(self._seconds), 1)
+        line = f"Round {round:>{len(str(self._rounds))}}/{self._rounds}  {duration(left):>7} left"
+        if scores:
+            metrics = scores.counts.metrics()
+            line += f"  accuracy {percent(metrics['accuracy']):>5}"
+            line += f"  discrepancy {number(metrics['subgroup_discrepancy'])}"
+            line += f"  worst subgroup {percent(metrics['worst_subgroup_tpr']):>5}"
+        untrained = self._untrained.get(round, [])
+        for what, missing in (("trained", untrained), ("scored", scores.missing if scores else [])):
+            if missing:
+                line += f"  {what} without {listing(self._names[k] for k in missing)}"
+        return line
+
+
+def warn_if_collapsed(scores: Scores, labels: list[str], console: Console) -> None:
+    share = scores.predicted.max() / scores.predicted.sum()
+    # Where one label is nearly all of the data, a sound model predicts it nearly always.
+    truth = scores.counts.count.sum(axis=0).reshape(len(labels), -1).sum(axis=1)
+    true_share = truth[scores.predicted.argmax()] / truth.sum()
+    if share >= _COLLAPSED_SHARE and 1 - share <= (1 - true_share) / 5:
+        console.warn(
+            f"The model has collapsed: {share:.0%} of its predictions are "
+            f"'{labels[scores.predicted.argmax()]}'. It treats all clients alike, so its low "
+            "discrepancy means nothing. Train for longer, change learning-rate, or weaken the method."
+        )

@@ -1,0 +1,109 @@
+"""What a client shares when privacy is on: noisy totals, and estimates made from them alone."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from lipfed_flwr.data.examples import Examples
+from lipfed_flwr.fairness.barrier import example_risks
+from lipfed_flwr.fairness.statistics import BOUNDED, CORRECT, CROSS_ENTROPY, VARIANCES, Released
+from lipfed_flwr.privacy import queries
+from lipfed_flwr.privacy.budget import Budget
+from lipfed_flwr.privacy.laplace import Noise
+from lipfed_flwr.privacy.ledger import Ledger
+from lipfed_flwr.privacy.queries import LEVELS, MAX_SPREAD, Integers, Query
+from lipfed_flwr.settings import Settings
+from lipfed_flwr.task import Task
+from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, outcomes
+
+MIN_NOISY_COUNT = 20
+MIN_NOISY_VARIANCE = 0.01  # or one variance that noise took to zero would get all the weight
+
+
+def bounds(settings: Settings) -> dict[str, float]:
+    """Return the most that one record can add to each of the sums of a round."""
+    return {BOUNDED: 1.0, CORRECT: 1.0, CROSS_ENTROPY: settings.dp_loss_clip}
+
+
+@dataclass
+class PrivateStatistics:
+    """The only way by which a statistic of the training data leaves a private client."""
+
+    settings: Settings
+    task: Task
+    examples: Examples
+    budget: Budget
+    ledger: Ledger
+    noise: Noise
+
+    @cached_property
+    def sizes(self) -> Integers:
+        """The noisy number of records per group. A client counts as at least one record."""
+        sizes = self._counts.clip(min=0)
+        sizes[0] += not sizes.any()
+        return sizes
+
+    def of_round(self, round: int, received_model: nn.Module, asked: Collection[str]) -> Released:
+        """Release what the server asked for. Its sums share the round's epsilon equally."""
+        limits = {name: bound for name, bound in bounds(self.settings).items() if name in asked}
+        sums = self._sums(round, received_model, limits) if limits else {}
+        divisors, total = self._counts.clip(min=1), max(self._counts.sum(), 1)
+        means = {name: (sums[name] / divisors).clip(0, limits[name]) for name in sums}
+        if VARIANCES in asked:
+            means[VARIANCES] = (self._spread_sums() / divisors).clip(MIN_NOISY_VARIANCE, MAX_SPREAD)
+        return Released(
+            counts=self.sizes * (self.sizes >= MIN_NOISY_COUNT),
+            means=means,
+            client_means={n: float(np.clip(sums[n].sum() / total, 0, limits[n])) for n in sums},
+        )
+
+    @cached_property
+    def _counts(self) -> Integers:
+        def exact() -> dict[str, Query]:
+            return {"counts": queries.counts(self.examples.groups, len(self.task.groups))}
+
+        return self._release("counts", self.budget.once, exact)["counts"]
+
+    def _spread_sums(self) -> NDArray[np.float64]:
+        def exact() -> dict[str, Query]:
+            centre = 0.0 if self.task.table else 0.5
+            batches = self.examples.in_order(EVALUATION_BATCH_SIZE)
+            each = [queries.spreads(batch.features.cpu().numpy(), centre) for batch in batches]
+            return {VARIANCES: self._clipped_sums(np.concatenate(each), MAX_SPREAD)}
+
+        return self._release(VARIANCES, self.budget.once, exact)[VARIANCES] * (MAX_SPREAD / LEVELS)
+
+    def _sums(
+        self, round: int, model: nn.Module, limits: dict[str, float]
+    ) -> dict[str, NDArray[np.float64]]:
+        def exact() -> dict[str, Query]:
+            # Every record, in eval mode: under a sample or batch statistics, one moves the others.
+            each = outcomes(model, self.examples.in_order(EVALUATION_BATCH_SIZE), checked=False)
+            values = {
+                BOUNDED: example_risks(each.losses, "bounded"),
+                CORRECT: each.correct,
+                CROSS_ENTROPY: each.losses,
+            }
+            return {n: self._clipped_sums(values[n].numpy(), limits[n]) for n in limits}
+
+        due = round - (round - 1) % self.settings.dp_every
+        noisy = self._release(f"round {due}: {', '.join(limits)}", self.budget.per_round, exact)
+        return {name: noisy[name] * (bound / LEVELS) for name, bound in limits.items()}
+
+    def _clipped_sums(self, values: NDArray[np.float64], bound: float) -> Query:
+        return queries.clipped_sums(values, bound, self.examples.groups, len(self.task.groups))
+
+    def _release(
+        self, name: str, epsilon: float, exact: Callable[[], dict[str, Query]]
+    ) -> dict[str, Integers]:
+        def noised() -> dict[str, list[int]]:
+            asked = exact()
+            share = epsilon / len(asked)
+            return {n: self.noise.add(query, share, f"{name}/{n}") for n, query in asked.items()}
+
+        stored = self.ledger.release(name, epsilon, noised)
+        return {key: np.array(values, dtype=np.int64) for key, values in stored.items()}
