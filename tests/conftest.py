@@ -2,6 +2,7 @@ import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 # Flower reads these as it is imported.
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
@@ -34,6 +35,15 @@ def no_engine(monkeypatch):
 
     monkeypatch.setattr("lipfed_flwr.simulation.launch", launch_here)
     monkeypatch.setattr("lipfed_flwr.sweeps.launch", launch_here)
+
+
+@pytest.fixture
+def no_charts(monkeypatch):
+    """Drawing is slow, and `test_results.py` tests it."""
+    chart = SimpleNamespace(
+        title="", caption="", render=lambda arms, kinds: dict.fromkeys(kinds, b"")
+    )
+    monkeypatch.setattr("lipfed_flwr.results.report.CHARTS", {"convergence": chart})
 
 
 class Mirror(BaseHTTPRequestHandler):

@@ -96,6 +96,16 @@ def same_bits(a, b):
     return a.keys() == b.keys() and all(a[name].tobytes() == b[name].tobytes() for name in a)
 
 
+def model_bytes(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def contents(folder):
+    return {
+        p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and not p.name.endswith(".lock")
+    }
+
+
 def distance(a, b):
     return max(np.abs(a[name].astype(float) - b[name]).max() for name in a)
 

@@ -238,9 +238,10 @@ def test_scaffold_by_hand(momentum):
 
 def test_scaffolds_control_stays_the_weighted_mean_of_the_clients(tmp_path):
     loop = round_loop(tmp_path, **TINY | {"method": "scaffold", "fraction_fit": 0.67})
-    for result in loop:
+    for _ in loop:
         states = [
-            ClientState(tmp_path / "client-state", k).before(result.round + 1) for k in range(3)
+            ClientState(tmp_path / "client-state" / str(k)).after(turn)
+            for k, turn in enumerate(loop.progress.last_turns)
         ]
         for key, control in loop.strategy.state.items():
             mean = sum(
@@ -307,8 +308,8 @@ def test_each_method_joins_lipfed_with_batch_norm_and_absent_unequal_clients(met
     nodes, settings = LocalNodes(), {"model": "test_baselines:batch_norm_model", "num_clients": 5}
     name = method if method == "lipfed" else f"{method}+lipfed"
     settings |= {"method": name, "fraction_fit": 0.6, "batch_size": 128, "evaluate_every": 9}
-    last = list(round_loop(tmp_path, nodes, **TINY | settings))[-1]
-    assert last.scores.counts.metrics()["accuracy"] > 0.25
+    last = list(loop := round_loop(tmp_path, nodes, **TINY | settings))[-1]
+    assert loop.score().counts.metrics()["accuracy"] > 0.25
     assert last.model["2.running_var"].min() > 0
     assert last.model["2.num_batches_tracked"].dtype == np.int64
     assert "constraint_held" in last.logged

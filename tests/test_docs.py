@@ -15,7 +15,6 @@ from support import CHECKOUT
 
 from lipfed_flwr import catalog
 from lipfed_flwr.cli import main
-from lipfed_flwr.results import report
 from lipfed_flwr.schema import read_schema
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
@@ -25,7 +24,7 @@ RUN_ELSEWHERE = ("make", "pip", "export", "flwr", "python")
 
 
 @pytest.fixture
-def users_folder(tmp_path, monkeypatch, no_engine):
+def users_folder(tmp_path, monkeypatch, no_engine, no_charts):
     shutil.copytree(CHECKOUT / "docs/examples", tmp_path, dirs_exist_ok=True)
     patients().to_csv(tmp_path / "patients.csv", index=False)
     patients(5, seed=1).drop(columns="outcome").to_csv(tmp_path / "new_patients.csv", index=False)
@@ -37,9 +36,6 @@ def users_folder(tmp_path, monkeypatch, no_engine):
             monkeypatch.setitem(dataset.defaults, name, value)
     for name, value in {"model": "logistic", "num_clients": 2}.items():
         monkeypatch.setitem(catalog.DATASETS["sample"].defaults, name, value)
-    # Drawing is slow, and is tested elsewhere.
-    monkeypatch.setattr(report, "_write_run_report", lambda run: None)
-    monkeypatch.setattr(report, "CHARTS", {})
     return tmp_path
 
 

@@ -6,7 +6,6 @@ import re
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+from kill_and_resume import kill_repeatedly, outcome
+from local_lab import free_port
+from measuring import LIPFED
 from safetensors.numpy import load_file
 from support import CHECKOUT, TINY, command, final_model, flags, same_bits
 
@@ -121,7 +123,8 @@ class Raises(Method):
 
 class Dies(Method):
     def correct_gradients(self):
-        if self.turn.client == 1:
+        if (self.turn.client, self.turn.round) == (1, 2) and not os.path.exists("died"):
+            open("died", "w").close()
             os._exit(1)
 """
 
@@ -158,15 +161,16 @@ def test_a_sweep_outlives_faults_and_equals_lone_runs_on_any_number_of_workers(
 
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert done.stdout.count("Starting Flower's Ray engine") == 2  # again only after the death
-    raised, died = lipfed_flwr.load(tmp_path / "sweep").failures.values()
+    [raised] = lipfed_flwr.load(tmp_path / "sweep").failures.values()
     assert raised == "Client 0 failed in round 1: KeyError: 'no such thing'"
-    assert "its process died" in died
+    assert "a Ray worker failed" in done.stdout and "Resuming after round 1" in done.stdout
     assert (
         "in correct_gradients" in (tmp_path / "sweep/faults:Raises/seed-0/engine.log").read_text()
     )
     monkeypatch.syspath_prepend(CHECKOUT / "docs/examples")
-    for method in methods[::2]:
-        alone = final_model(tmp_path / method, **settings, method=method)
+    for method in set(methods) - {"faults:Raises"}:
+        same = method.replace("faults:Dies", "fedavg")
+        alone = final_model(tmp_path / method, **settings, method=same)
         assert same_bits(alone, saved_model(tmp_path / "sweep" / method / "seed-0"))
 
 
@@ -177,36 +181,74 @@ def test_a_refusal_comes_before_ray_starts(tmp_path, marked):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_ctrl_c_leaves_an_interrupted_run_and_no_process(tmp_path, marked):
+def test_a_run_that_is_stopped_and_killed_ends_as_one_that_never_was(
+    tmp_path, marked, monkeypatch, no_engine, no_charts
+):
+    monkeypatch.setenv("LIPFED_TEST_MARK", str(tmp_path))
+    settings = TINY | {"method": "scaffold+lipfed", "dp_epsilon": 1, "rounds": 25}
+    folder = tmp_path / "run"
     words = [
-        sys.executable,
-        "-m",
-        "lipfed_flwr",
+        *LIPFED,
         "run",
-        *flags(TINY),
-        "--rounds",
-        "999",
-        "--out",
-        "run",
+        *flags(settings),
+        "--parallel-clients=1",
+        f"--out={folder}",
+        "--resume",
     ]
     with subprocess.Popen(
-        [*words, "--parallel-clients", "1"],
-        cwd=tmp_path,
-        env=marked,
-        stdout=subprocess.PIPE,
-        text=True,
+        words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:
         assert any(line.startswith("Round") for line in process.stdout)
         process.send_signal(signal.SIGTERM)
         assert process.wait(30) == 130
-    assert lipfed_flwr.load(tmp_path / "run").status == "interrupted"
-    assert marked_processes(str(tmp_path)) == []
+        assert f"To continue: lipfed run --resume {folder}" in process.stderr.read()
+    assert lipfed_flwr.load(folder).status == "interrupted"
+    assert set(marked_processes(str(tmp_path))) <= {psutil.Process()}
+
+    kill_repeatedly(words, folder, kills=2, longest=0.8)
+    whole = lipfed_flwr.run(out=tmp_path / "whole", **settings)
+    assert outcome(lipfed_flwr.run(resume=folder).path) == outcome(whole.path)
+
+
+WHERE = """
+import pathlib, ray
+from lipfed_flwr import Method
+
+class Where(Method):
+    def reply(self):
+        pathlib.Path(self.turn.settings.out, "on-" + ray.get_runtime_context().get_node_id()).touch()
+        return {}
+"""
+
+
+def test_a_ray_cluster_of_a_head_and_a_worker_gives_the_same_bits(tmp_path, offline):
+    (tmp_path / "where.py").write_text(WHERE)
+    address = f"127.0.0.1:{free_port()}"
+    words = ["lipfed", "run", *flags(TINY), "--method=where:Where", f"--ray-address={address}"]
+    start = [
+        "start",
+        "--num-cpus=1",
+        "--node-ip-address=127.0.0.1",
+        "--object-store-memory=99000000",
+    ]
+    head = ["--head", f"--port={address.split(':')[1]}", "--include-dashboard=false"]
+    for options in (head, [f"--address={address}"]):
+        subprocess.run(
+            [sys.executable, "-m", "ray.scripts.scripts", *start, *options],
+            env=offline,
+            check=True,
+            timeout=120,
+        )
+    done = command(*words, "--out=run", cwd=tmp_path, env=offline)
+    assert done.returncode == 0, done.stderr
+    assert "2 machines, 2 clients at once" in done.stdout
+    assert len(list(tmp_path.glob("run/on-*"))) == 2
+    alone = final_model(tmp_path / "alone", **TINY, method="fedavg")
+    assert same_bits(alone, saved_model(tmp_path / "run"))
 
 
 def test_flwr_run_gives_the_same_bits_and_makes_the_same_checks(tmp_path, offline):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        offline["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = str(probe.getsockname()[1])
+    offline["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = str(free_port())
 
     def flwr_run(settings, *options):
         config = " ".join(
@@ -218,8 +260,7 @@ def test_flwr_run_gives_the_same_bits_and_makes_the_same_checks(tmp_path, offlin
     settings = {name: value for name, value in SMALL.items() if name != "num_clients"}
     printed = flwr_run(settings | {"method": "afl+lipfed", "out": str(tmp_path / "run")})
     assert (
-        "Flower started 2 nodes. For 10 clients, add:" in printed
-        and "The worst subgroup" in printed
+        "Flower started 2 nodes. For 10 clients, set" in printed and "The worst subgroup" in printed
     )
     alone = final_model(tmp_path / "alone", **settings, method="afl+lipfed", num_clients=2)
     assert same_bits(alone, saved_model(tmp_path / "run"))

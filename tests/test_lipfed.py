@@ -245,4 +245,4 @@ def test_only_the_model_and_per_group_aggregates_leave_a_client(tmp_path):
             assert [len(t) for t in reply.parameters.tensors] == [
                 len(t) for t in request.parameters.tensors
             ]
-    assert len(nodes.traffic) == 3 * 7
+    assert len(nodes.traffic) == 3 * (1 + 3)  # a greeting, and one exchange a round

@@ -15,8 +15,8 @@ from lipfed_flwr import InputError, Task
 from lipfed_flwr.cli import main
 from lipfed_flwr.fairness.metrics import SubgroupCounts
 from lipfed_flwr.resolve import resolve_settings
-from lipfed_flwr.results.folder import RunFolder
 from lipfed_flwr.results.layout import SweepLayout
+from lipfed_flwr.results.recorder import Recorder
 from lipfed_flwr.results.report import write_report
 
 HOSTILE = ["<script>alert(1)</script>", "=HYPERLINK(1)", r"50% $x$ & \input{a}_b|c"]
@@ -29,14 +29,17 @@ def made_up_sweep(path, tpr_of, methods, seeds=(0, 1, 2), clients=("A", "B"), gr
     layout = SweepLayout(methods=methods, seeds=seeds, varied_setting=None, settings={"": table})
     for slot in layout.slots():
         settings = resolve_settings({"seed": slot.seed}).model_copy(update={"method": slot.method})
-        folder = RunFolder(path / slot.folder, settings, task)
+        (path / slot.folder).mkdir(parents=True)
+        folder = Recorder(settings.model_copy(update={"out": str(path / slot.folder)}), task, False)
+        folder.begin(None, {})
         tpr = np.array(tpr_of(slot.method, slot.seed))
         for round in (1, 2):
             counts = SubgroupCounts(
                 np.full(tpr.shape, 1000), np.rint(500 * round * tpr).astype(int)
             )
-            folder.record_round(round, 1.0, counts.metrics(), {})
-        folder.complete({}, counts, [])
+            folder.add_round(round, 1.0, {}, [])
+            folder.record_scores(round, counts.metrics(), [])
+        folder.complete({}, counts, {}, [])
     (path / "sweep.json").write_text(layout.model_dump_json())
     return lipfed_flwr.load(path)
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from filelock import FileLock
-from support import CHECKOUT, TINY, flags
+from support import CHECKOUT, TINY, contents, flags, model_bytes
 
 import lipfed_flwr
 from lipfed_flwr import FedAvg, InputError, Method, RunError
@@ -18,16 +18,8 @@ from lipfed_flwr.cli import main
 from lipfed_flwr.results.text import METRIC_TITLES
 from lipfed_flwr.training import device
 
-pytestmark = pytest.mark.usefixtures("no_engine")
+pytestmark = pytest.mark.usefixtures("no_engine", "no_charts")
 QUICK = TINY | {"rounds": 2}
-
-
-def model_bytes(folder):
-    return (folder / "model.safetensors").read_bytes()
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_run_prints_its_progress_and_fills_its_folder(tmp_path, monkeypatch, capsys):
@@ -43,9 +35,9 @@ def test_a_run_prints_its_progress_and_fills_its_folder(tmp_path, monkeypatch, c
         str(folder),
     ):
         assert text in printed
-    assert {path.name for path in folder.iterdir()} == {
+    assert {path.name for path in folder.glob("[!.]*")} == {
         *("settings.toml", "task.json", "summary.json", "rounds.csv", "subgroups.csv"),
-        *("model.safetensors", "report.html"),
+        *("model.safetensors", "report.html", "checkpoints", "client-state"),
     }
 
     summary, cells = (

@@ -20,7 +20,8 @@ NAMES = {spelled(name) for name in Settings.model_fields}
 def test_the_run_config_and_the_reference_are_in_step():
     for path, content in generated_files(CHECKOUT).items():
         assert path.read_text() == content, "Run `python -m lipfed_flwr.reference`."
-    run_config = PYPROJECT["tool"]["flwr"]["app"]["config"]
+    run_config = dict(PYPROJECT["tool"]["flwr"]["app"]["config"])
+    assert run_config.pop("resume") is False
     assert run_config.keys() == NAMES
     assert resolve_settings(run_config) == resolve_settings({})
 
@@ -29,7 +30,7 @@ def test_help_lists_every_setting(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["run", "--help"])
     flags = set(re.findall(r"^  --([\w-]+)", capsys.readouterr().out, re.MULTILINE))
-    assert flags == NAMES | {"quiet", "dry-run", "save-schema"}
+    assert flags == NAMES | {"quiet", "dry-run", "save-schema", "resume"}
 
 
 def test_the_version_and_the_public_names_are_in_step():

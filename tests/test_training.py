@@ -3,14 +3,13 @@ import copy
 import numpy as np
 import pytest
 import torch
-from support import QUIET, TINY, distance, final_model, plan_for
+from support import QUIET, distance, plan_for
 from torch.nn.functional import cross_entropy
 
 from lipfed_flwr import catalog
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.errors import InputError
 from lipfed_flwr.federation.client_state import ClientState
-from lipfed_flwr.federation.resources import share_out
 from lipfed_flwr.training import device
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
 from lipfed_flwr.training.loop import train
@@ -86,30 +85,16 @@ def test_the_first_model_depends_on_the_seed_alone():
     assert distance(first, get_weights(make_turn(seed=4).model)) > 0
 
 
-def test_client_state_gives_a_repeated_round_what_it_had_the_first_time(tmp_path):
-    store = ClientState(tmp_path, 3)
-    assert store.before(1) == {}
-    for round in (2, 9, 10):
-        store.save(round, {"c": np.array([round])})
-    assert (store.before(10)["c"], store.before(11)["c"]) == (9, 10)
-    assert len(list(tmp_path.rglob("*.safetensors"))) == 2
-
-
-@pytest.mark.parametrize(
-    ("clients", "cores", "threads", "gpus", "at_once", "expected"),
-    [
-        (10, 2, 1, 0, None, (2, 0)),
-        (10, 2, 4, 0, None, (1, 0)),
-        (10, 16, 1, 1, None, (10, 0.1)),
-        (10, 16, 1, 1, 3, (3, 0.3333)),
-        (10, 16, 1, 4, None, (10, 0.3333)),
-        (2, 16, 1, 4, None, (2, 1)),
-        (50, 64, 1, 1, None, (10, 0.1)),
-    ],
-)
-def test_workers_fit_on_the_machine(clients, cores, threads, gpus, at_once, expected):
-    resources = share_out(clients, cores, threads, gpus, at_once)
-    assert (resources.workers, resources.gpus_per_worker) == expected
+def test_a_client_starts_from_the_turn_that_the_server_accepted(tmp_path):
+    store = ClientState(tmp_path)
+    assert store.after(0) == {}
+    # The replies of rounds 5 and 9 never arrived.
+    for round, last_turn in ((2, 0), (3, 2), (5, 3), (7, 3), (9, 7), (10, 7)):
+        store.save(round, {"c": np.array([round])}, last_turn)
+    assert [store.after(round)["c"] for round in (3, 7, 10)] == [3, 7, 10]
+    assert len(list(tmp_path.iterdir())) == 3
+    with pytest.raises(InputError, match=r"9\.safetensors is missing"):
+        store.after(9)
 
 
 def test_auto_takes_cuda_and_an_absent_device_is_an_error(monkeypatch):
@@ -119,14 +104,3 @@ def test_auto_takes_cuda_and_an_absent_device_is_an_error(monkeypatch):
     assert device.choose_device("auto").type == "cpu"
     with pytest.raises(InputError, match="device is cuda, but"):
         device.choose_device("cuda")
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("method", ["lipfed", "scaffold+fedntd+fedprox", "fedminmax"])
-def test_a_gpu_trains_the_same_model_as_the_cpu(method, tmp_path):
-    cpu, gpu = (
-        final_model(tmp_path / name, **TINY | {"method": method, "device": name})
-        for name in ("cpu", "cuda")
-    )
-    assert distance(cpu, gpu) < 1e-3

@@ -36,16 +36,16 @@ class NodeConfig(BaseModel):
         str_min_length=1,
     )
 
-    site: str | None = Field(None, max_length=60)
+    site: str | None = Field(default=None, max_length=60)
     data: Path | None = None
-    partition_id: int | None = Field(None, ge=0)
-    num_partitions: int | None = Field(None, ge=1, le=MAX_CLIENTS)
+    partition_id: int | None = Field(default=None, ge=0)
+    num_partitions: int | None = Field(default=None, ge=1, le=MAX_CLIENTS)
     data_dir: Path | None = None
     dataset: str | None = None
     state_dir: Path | None = None
-    dp_limit: float | None = Field(None, gt=0, strict=True)
+    dp_limit: float | None = Field(default=None, gt=0, strict=True)
     device: Literal["auto", "cpu", "cuda"] | None = None
-    threads: int | None = Field(None, ge=1, le=256)
+    threads: int | None = Field(default=None, ge=1, le=256)
     columns: str | None = None
     sheet: str | None = None
     decimal: Literal["point", "comma"] | None = None

@@ -1,6 +1,10 @@
 """What the server tells the user while a run goes on."""
 
+import sys
+import zlib
 from collections import defaultdict, deque
+from importlib import metadata
+from pathlib import Path
 
 from lipfed_flwr.console import Console
 from lipfed_flwr.errors import listing
@@ -9,6 +13,8 @@ from lipfed_flwr.federation.rounds import RoundLoop, RoundResult, Scores
 from lipfed_flwr.privacy.advice import drowning_warning
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.results.text import duration, number, percent
+from lipfed_flwr.settings import Settings
+from lipfed_flwr.version import __version__
 
 _COLLAPSED_SHARE = 0.98
 
@@ -42,6 +48,26 @@ def say_what_is_shared(loop: RoundLoop, is_simulated: bool, console: Console) ->
         console.warn(
             f"{small} of {present} subgroups have fewer than {MIN_SHARED_SIZE} training examples. They "
             "share no statistics, so methods that work on subgroups, such as LipFed, cannot see them."
+        )
+
+
+def code_in_use(settings: Settings) -> dict[str, str]:
+    """Return the versions that decide a result, and a checksum of each module of the user's own."""
+    code = {"lipfed-flwr": __version__, "PyTorch": metadata.version("torch")}
+    for name in (settings.model, *settings.method.split("+")):
+        module = sys.modules.get(name.partition(":")[0]) if ":" in name else None
+        if module and (file := getattr(module, "__file__", None)) and Path(file).is_file():
+            code[module.__name__] = f"{zlib.crc32(Path(file).read_bytes()):08x}"
+    return code
+
+
+def warn_about_new_code(
+    before: dict[str, str], now: dict[str, str], round: int, console: Console
+) -> None:
+    if changed := [name for name in before if before[name] != now.get(name)]:
+        console.warn(
+            f"The code of {listing(changed)} changed after round {round}, so this run mixes two "
+            "versions. Start a new run for a result that can be repeated."
         )
 
 

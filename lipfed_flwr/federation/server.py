@@ -49,16 +49,22 @@ def serve(nodes: Nodes, plan: Plan, console: Console) -> Run:
 def _train(nodes: Nodes, plan: Plan, brief: Brief, recorder: Recorder, console: Console) -> None:
     checkpoints, rounds = Checkpoints(recorder.path), plan.settings.rounds
     start, results = checkpoints.latest(console.warn) or (None, None)
+    code = notices.code_in_use(plan.settings)
     loop = RoundLoop(nodes, plan, brief, console, start)
     if results and loop.round:
         console.say(f"Resuming after round {loop.round}")
         console.warnings = list(dict.fromkeys([*results["warnings"], *console.warnings]))
+        notices.warn_about_new_code(results["code"], code, loop.round, console)
     elif start and start.round:
         console.say("This Strategy's state cannot be saved, so the run starts again from round 1.")
     recorder.begin(results if loop.round else None, notices.say_devices(loop, console))
     notices.say_what_is_shared(loop, nodes.is_simulated, console)
+
+    def save() -> None:
+        checkpoints.save(loop.progress, recorder.results(console.warnings) | {"code": code})
+
     if not loop.round:
-        checkpoints.save(loop.progress, recorder.results(console.warnings))
+        save()
 
     pace = notices.Pace(rounds, plan.task.clients)
 
@@ -71,7 +77,7 @@ def _train(nodes: Nodes, plan: Plan, brief: Brief, recorder: Recorder, console: 
         if result.earlier_scores:
             record(result.earlier_scores)
         recorder.add_round(result.round, result.seconds, result.logged, result.missing)
-        checkpoints.save(loop.progress, recorder.results(console.warnings))
+        save()
         recorder.write()
         if result.round % plan.settings.evaluate_every and result.round < rounds:
             console.say(pace.line(result.round))

@@ -68,7 +68,7 @@ class PrivateStatistics:
 
         return self._release("counts", self.budget.once, exact)["counts"]
 
-    def _spread_sums(self) -> NDArray[np.float64]:
+    def _spread_sums(self) -> NDArray[np.floating]:
         def exact() -> dict[str, Query]:
             centre = 0.0 if self.task.table else 0.5
             batches = self.examples.in_order(EVALUATION_BATCH_SIZE)
@@ -79,7 +79,7 @@ class PrivateStatistics:
 
     def _sums(
         self, round: int, model: nn.Module, limits: dict[str, float]
-    ) -> dict[str, NDArray[np.float64]]:
+    ) -> dict[str, NDArray[np.floating]]:
         def exact() -> dict[str, Query]:
             # Every record, in eval mode: under a sample or batch statistics, one moves the others.
             each = outcomes(model, self.examples.in_order(EVALUATION_BATCH_SIZE), checked=False)

@@ -84,6 +84,7 @@ class Difference:
     """An arm minus FedAvg, seed by seed."""
 
     arm: Arm
+    baseline: Arm
     changes: dict[str, Estimate]
     lower_end: float
     upper_end: float
@@ -123,7 +124,9 @@ def differences_from_baseline(arms: Sequence[Arm]) -> list[Difference]:
             for metric in METRIC_TITLES
         }
         ends = np.mean([_ends(ours.counts) - _ends(base.counts) for ours, base in pairs], axis=0)
-        found.append(Difference(arm, changes, float(ends[0]), float(ends[1]), p_value=np.nan))
+        found.append(
+            Difference(arm, baseline, changes, float(ends[0]), float(ends[1]), p_value=np.nan)
+        )
     adjusted = holm([difference.discrepancy.p_value for difference in found])
     return [replace(d, p_value=float(p)) for d, p in zip(found, adjusted, strict=True)]
 
@@ -169,7 +172,7 @@ def summary_frame(arms: Sequence[Arm]) -> pd.DataFrame:
             "sampling_floor": arm.estimate("sampling_floor").mean,
             "subgroups_too_small": arm.too_small,
         }
-        | ({"missing_clients": "; ".join(arm.missing)} if arm.missing else {})
+        | _marked(arm)
         for arm in arms
     )
 
@@ -185,12 +188,21 @@ def differences_frame(differences: Sequence[Difference]) -> pd.DataFrame:
             "upper_end": difference.upper_end,
             "levels_down": difference.levels_down,
         }
+        | _marked(difference.arm, difference.baseline)
         for difference in differences
     )
 
 
+def _marked(*arms: Arm) -> dict[str, str]:
+    missing = dict.fromkeys(name for arm in arms for name in arm.missing)
+    return {"missing_clients": "; ".join(missing)} if missing else {}
+
+
 def subgroups_frame(arms: Sequence[Arm]) -> pd.DataFrame:
-    tables = [arm.subgroups.assign(**arm.key)[[*arm.key, *arm.subgroups]] for arm in arms]
+    tables = [
+        arm.subgroups.assign(**arm.key)[[*arm.key, *arm.subgroups]].assign(**_marked(arm))
+        for arm in arms
+    ]
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
 

@@ -38,11 +38,9 @@ def privacy_statement(summary: Summary) -> list[str]:
 
 
 def privacy_limits(summary: Summary) -> str:
-    seeded = "The noise is seeded, so this simulation is not private. "
-    return (
-        seeded
-        * (summary["privacy"]["noise"] == "seeded")
-        + "Model updates are not differentially private, and the counts of test examples and correct "
+    is_seeded: bool = summary["privacy"]["noise"] == "seeded"
+    return "The noise is seeded, so this simulation is not private. " * is_seeded + (
+        "Model updates are not differentially private, and the counts of test examples and correct "
         "predictions are exact."
     )
 

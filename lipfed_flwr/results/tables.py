@@ -1,8 +1,9 @@
 """A sweep's tables, worded once and written as Markdown and LaTeX."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from lipfed_flwr.fairness.intervals import Estimate
 from lipfed_flwr.results.comparison import Arm, Difference, caveats
@@ -73,7 +74,7 @@ def differences_table(differences: Sequence[Difference]) -> Table:
         + [difference.levels_down]
         for difference in differences
     ]
-    arms = [difference.arm for difference in differences]
+    arms = [arm for difference in differences for arm in (difference.arm, difference.baseline)]
     caption = _caption("Each method minus FedAvg on the same seed", arms) + (
         " p is for the subgroup discrepancy: a paired t-test, adjusted by Holm's method. Levels "
         "down tells if the gap narrowed only, or mostly, because better subgroups got worse."
@@ -88,13 +89,17 @@ def subgroups_table(arms: Sequence[Arm]) -> Table:
             MISSING if is_missing(cell[c]) else f"{100 * cell[c]:.1f}"
             for c in ("tpr", "low", "high")
         ]
-        + ["yes" if cell["judged"] else "too small"]
+        + ["yes" if cell["judged"] else "missing" if _is_missing(arm, cell) else "too small"]
         for arm in arms
         for cell in arm.subgroups.to_dict("records")
     ]
     caption = "Each subgroup's TPR. The 95% interval is over seeds or, with one seed, Wilson's."
     header = ["Method", "Client", "Group", "Examples", "TPR (%)", "Low", "High", "Judged"]
-    return Table(caption, header, rows, name_columns=3)
+    return Table(" ".join([caption, *caveats(arms)]), header, rows, name_columns=3)
+
+
+def _is_missing(arm: Arm, cell: Mapping[Any, Any]) -> bool:
+    return not cell["count"] and cell["client"] in arm.missing
 
 
 def _titles(unit: str) -> list[str]:

@@ -42,7 +42,7 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks]) -> Tensor:
         model.zero_grad(set_to_none=False)
         loss.backward()
         if settings.max_gradient_norm:
-            clip_grad_norm_(parameters, settings.max_gradient_norm, foreach=True)
+            clip_grad_norm_(parameters, settings.max_gradient_norm)
         for hook in hooks:
             hook.correct_gradients()
         _sgd_step(turn, momenta)

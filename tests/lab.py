@@ -1,0 +1,58 @@
+"""A SuperLink's Grid, played in this process. Its nodes run the real ClientApp."""
+
+from itertools import count
+from types import SimpleNamespace
+
+from flwr.app import Context, RecordDict
+
+from lipfed_flwr.client_app import app
+from lipfed_flwr.console import Console
+from lipfed_flwr.federation.workspace import workspace_for
+from lipfed_flwr.reference import run_config_defaults
+from lipfed_flwr.server_app import run_on
+
+
+class Lab:
+    run = SimpleNamespace(run_id=1)
+
+    def __init__(self, state_dir, *configs):
+        self._state_dir, self._ids = state_dir, count(1)
+        self.nodes, self.said, self.replies, self._waiting = {}, [], [], {}
+        self.on_request = lambda node, message: True
+        """Return False, and the request is never answered."""
+        for config in configs:
+            self.start(config)
+
+    def start(self, config, node=None):
+        """Start a node. With the id of an earlier one, it restarts as under authentication."""
+        config = {"state_dir": self._state_dir} | config
+        plain = {
+            name.replace("_", "-"): value if isinstance(value, int | float) else str(value)
+            for name, value in config.items()
+        }
+        self.nodes[node or 1000 - next(self._ids)] = plain, str(next(self._ids))
+
+    def flwr_run(self, **settings):
+        config = {name.replace("_", "-"): value for name, value in settings.items()}
+        config = {n: v if isinstance(v, int | float) else str(v) for n, v in config.items()}
+        return run_on(
+            self, run_config_defaults() | {"node-wait": 0} | config, Console(self.said.append)
+        )
+
+    def get_nodes(self):
+        return [SimpleNamespace(node_id=n, last_activated_at=t) for n, (_, t) in self.nodes.items()]
+
+    def push_messages(self, messages):
+        [message] = messages
+        node = message.metadata.dst_node_id
+        message.metadata.__dict__["_message_id"] = message_id = str(next(self._ids))
+        if self.on_request(node, message):
+            workspace_for.cache_clear()  # a SuperNode starts a process for every message
+            self._waiting[message_id] = app(
+                message, Context(1, node, self.nodes[node][0], RecordDict(), {})
+            )
+            self.replies.append(repr(self._waiting[message_id]))
+        return [message_id]
+
+    def pull_messages(self, ids):
+        return [self._waiting.pop(id_) for id_ in ids if id_ in self._waiting]
