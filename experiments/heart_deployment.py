@@ -29,7 +29,7 @@ def shell(script: str, *prefix: str) -> None:
 
 
 def can_isolate() -> bool:
-    probe = "ip link add b type bridge && ip link add a type veth peer name c"
+    probe = "ip link add lab type bridge && ip link add one type veth peer name two"
     if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
         return False
     return subprocess.run([*UNSHARE, "sh", "-c", probe], capture_output=True).returncode == 0

@@ -20,6 +20,8 @@ REDUCED = {"rounds": 15, "local_epochs": 2, "learning_rate": 0.03, "model": "len
 PAIR = {"methods": "fedavg,lipfed", "seeds": "0,1,2"}
 ONCE = {"methods": "lipfed", "seeds": "0"}
 SHORT_VGG = {"model": "vgg", "rounds": 6, "local_epochs": 2}
+SHORT_RESNET = {"rounds": 6, "local_epochs": 2, "image_size": 32, "num_clients": 5}
+PRIVATE = REDUCED | {"methods": "lipfed", "seeds": "0,1,2"}
 ALL_METHODS = "fedavg,lipfed,afl,term,gifair,fedntd,scaffold,fedprox,qfedavg,fedfv,fedminmax"
 HEART = {
     "dataset": "table",
@@ -39,8 +41,13 @@ SWEEPS: dict[str, dict[str, Any]] = {
     "acs-employment": ONCE | {"dataset": "acs-employment"},
     "fer2013": ONCE | SHORT_VGG | {"dataset": "fer2013"},
     "utkface": ONCE | SHORT_VGG | {"dataset": "utkface"},
-    "utkface-resnet18": ONCE
-    | {"dataset": "utkface", "rounds": 3, "local_epochs": 1, "image_size": 32},
+    "utkface-resnet18": PAIR | SHORT_RESNET | {"dataset": "utkface", "seeds": "0"},
+    "privacy-per-round": PRIVATE | {"dataset": "mnist", "vary": "dp-epsilon=0.8,1.0,1.4"},
+    "privacy-total": PRIVATE | {"dataset": "mnist", "vary": "dp-total-epsilon=1,4,10"},
+    "fashion-privacy-per-round": PRIVATE
+    | {"dataset": "fashion-mnist", "vary": "dp-epsilon=0.8,1.0,1.4"},
+    "fashion-privacy-total": PRIVATE
+    | {"dataset": "fashion-mnist", "vary": "dp-total-epsilon=1,4,10"},
     "heart": PAIR | HEART | {"seeds": "0,1,2,3,4"},
 }
 

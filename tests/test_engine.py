@@ -57,13 +57,19 @@ def offline(marked):
         yield env | {"FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1"}
 
 
-def test_the_bare_command_from_a_wheel_learns_offline_and_leaves_the_home_empty(tmp_path, marked):
+@pytest.fixture
+def no_network():
+    """The words that run a shell script in a network namespace that has only loopback."""
     unshare = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
-    if (
-        not all(map(shutil.which, ("unshare", "ip", "strace")))
-        or command(*unshare, "true", cwd="/").returncode
-    ):
+    has_programs = all(map(shutil.which, ("unshare", "ip", "strace")))
+    if not has_programs or command(*unshare, "true", cwd="/").returncode:
         pytest.skip("needs strace, ip, and the right to make a network namespace")
+    return [*unshare, "sh", "-ec", 'ip link set lo up; eval "$0"']
+
+
+def test_the_bare_command_from_a_wheel_learns_offline_and_leaves_the_home_empty(
+    tmp_path, marked, no_network
+):
     site, home, work = (tmp_path / name for name in ("site", "home", "work"))
     home.mkdir(), work.mkdir()
     command(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=CHECKOUT)
@@ -90,10 +96,8 @@ def test_the_bare_command_from_a_wheel_learns_offline_and_leaves_the_home_empty(
     }
     trace = f"strace -f --seccomp-bpf -qq -e trace=connect,sendto,sendmsg,sendmmsg -s 0 -o {tmp_path}/calls"
     done = command(
-        *unshare,
-        "sh",
-        "-c",
-        f"ip link set lo up && {trace} {site}/bin/lipfed run",
+        *no_network,
+        f"{trace} {site}/bin/lipfed run",
         cwd=work,
         env=env,
         timeout=400,
@@ -162,7 +166,7 @@ def test_a_sweep_outlives_faults_and_equals_lone_runs_on_any_number_of_workers(
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert done.stdout.count("Starting Flower's Ray engine") == 2  # again only after the death
     [raised] = lipfed_flwr.load(tmp_path / "sweep").failures.values()
-    assert raised == "Client 0 failed in round 1: KeyError: 'no such thing'"
+    assert raised.startswith("Client 0 failed in round 1: KeyError: 'no such thing'. Also")
     assert "a Ray worker failed" in done.stdout and "Resuming after round 1" in done.stdout
     assert (
         "in correct_gradients" in (tmp_path / "sweep/faults:Raises/seed-0/engine.log").read_text()
@@ -221,25 +225,17 @@ class Where(Method):
 """
 
 
-def test_a_ray_cluster_of_a_head_and_a_worker_gives_the_same_bits(tmp_path, offline):
+def test_a_ray_cluster_of_a_head_and_a_worker_gives_the_same_bits(tmp_path, offline, no_network):
     (tmp_path / "where.py").write_text(WHERE)
-    address = f"127.0.0.1:{free_port()}"
-    words = ["lipfed", "run", *flags(TINY), "--method=where:Where", f"--ray-address={address}"]
-    start = [
-        "start",
-        "--num-cpus=1",
-        "--node-ip-address=127.0.0.1",
-        "--object-store-memory=99000000",
-    ]
-    head = ["--head", f"--port={address.split(':')[1]}", "--include-dashboard=false"]
-    for options in (head, [f"--address={address}"]):
-        subprocess.run(
-            [sys.executable, "-m", "ray.scripts.scripts", *start, *options],
-            env=offline,
-            check=True,
-            timeout=120,
-        )
-    done = command(*words, "--out=run", cwd=tmp_path, env=offline)
+    start = "ray start --num-cpus=1 --node-ip-address=127.0.0.1 --object-store-memory=99000000"
+    run = f"lipfed run {' '.join(flags(TINY))} --method=where:Where --ray-address=127.0.0.1:6379"
+    script = f"""
+        export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1
+        {start} --head --port=6379 --include-dashboard=false >ray.log 2>&1
+        {start} --address=127.0.0.1:6379 >>ray.log 2>&1
+        {run} --out=run
+    """
+    done = command(*no_network, script, cwd=tmp_path, env=offline)
     assert done.returncode == 0, done.stderr
     assert "2 machines, 2 clients at once" in done.stdout
     assert len(list(tmp_path.glob("run/on-*"))) == 2

@@ -85,7 +85,8 @@ class Attendance:
         first, *others = sorted(faults, key=lambda client: (faults[client].may_pass, client))
         message = self._described(first, faults[first], when)
         if others:
-            message += f" Also without a usable reply: {listing(self._names[k] for k in others)}."
+            message = message.removesuffix(".")
+            message += f". Also without a usable reply: {listing(self._names[k] for k in others)}."
         if may_go_on and faults[first].may_pass:
             message += " To go on without a lost client, resume with a lower quorum."
         return message

@@ -7,7 +7,6 @@ a line on standard output. All that Flower and Ray print goes to standard error.
 import json
 import logging
 import os
-import shutil
 import sys
 import threading
 from collections.abc import Callable
@@ -20,9 +19,9 @@ from lipfed_flwr.client_app import app as client_app
 from lipfed_flwr.console import Console
 from lipfed_flwr.errors import InputError, RunError
 from lipfed_flwr.federation.cluster import start_ray
-from lipfed_flwr.federation.launcher import end_process_tree
 from lipfed_flwr.federation.nodes import WorkerDiedError
 from lipfed_flwr.federation.plan import Plan, make_plans
+from lipfed_flwr.federation.processes import end_this_session
 from lipfed_flwr.federation.server import serve
 from lipfed_flwr.federation.simulated import SimulatedNodes
 from lipfed_flwr.settings import Settings
@@ -34,11 +33,14 @@ Emit = Callable[[str, Any], None]
 def main() -> None:
     events = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    job = json.loads(sys.stdin.readline())
 
     def emit(kind: str, value: Any) -> None:
-        events.write(json.dumps([kind, value]) + "\n")
+        try:
+            events.write(json.dumps([kind, value]) + "\n")
+        except BrokenPipeError:
+            end_this_session(job["scratch"])
 
-    job = json.loads(sys.stdin.readline())
     runs = [Settings.model_validate_json(text) for text in job["runs"]]
     may_start = threading.Event()
     threading.Thread(target=_follow_launcher, args=[may_start, job["scratch"]], daemon=True).start()
@@ -98,15 +100,7 @@ def _follow_launcher(may_start: threading.Event, scratch: list[str]) -> None:
     """Wait for the launcher's go-ahead. If the launcher is killed, nothing may outlive it."""
     while os.read(sys.stdin.fileno(), 64):
         may_start.set()
-    _end(scratch)
-
-
-def _end(scratch: list[str]) -> None:
-    def remove_scratch() -> None:
-        for folder in scratch:
-            shutil.rmtree(folder, ignore_errors=True)
-
-    end_process_tree(os.getpid(), before_the_leader=remove_scratch)
+    end_this_session(scratch)
 
 
 if __name__ == "__main__":
@@ -114,4 +108,4 @@ if __name__ == "__main__":
         main()
     except BaseException:
         logging.exception("The engine failed")
-    _end([])  # Flower's threads would keep a failed engine alive
+    end_this_session([])  # Flower's threads would keep a failed engine alive

@@ -16,10 +16,9 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from lipfed_flwr.console import Console
 from lipfed_flwr.errors import OUT_OF_MEMORY_ADVICE, InputError, RunError
+from lipfed_flwr.federation.processes import end_process_tree
 from lipfed_flwr.resolve import require_data
 from lipfed_flwr.results.folder import LOG, SUMMARY, mark_failed
 from lipfed_flwr.settings import Settings
@@ -193,22 +192,3 @@ def _import_path() -> list[str]:
     paths = [os.path.abspath(path) for path in sys.path]
     libraries = [path for path in paths if path not in own or path == package_root]
     return list(dict.fromkeys([*libraries, package_root, *own]))
-
-
-def end_process_tree(leader: int, before_the_leader: Callable[[], None] = lambda: None) -> None:
-    """Kill a session's leader and all that it started, the leader last, and wait for them."""
-    others: set[psutil.Process] = set()
-    with suppress(psutil.Error):
-        others.update(psutil.Process(leader).children(recursive=True))
-    if os.name == "posix":  # orphans have lost their parent, but not their session
-        for process in psutil.process_iter():
-            with suppress(OSError):
-                if process.pid != leader and os.getsid(process.pid) == leader:
-                    others.add(process)
-    for process in others:
-        with suppress(psutil.Error):
-            process.kill()
-    before_the_leader()
-    with suppress(psutil.Error):
-        psutil.Process(leader).kill()
-    psutil.wait_procs(others, timeout=1)
