@@ -26,7 +26,7 @@ def measure(model: str, clients: int) -> dict[str, object]:
         watched = {} if model == "lenet" else {"counts": is_the_server, "every": 0.25}
         samples = watch([*LIPFED, *words.split(), "--out", folder], **watched)
         seconds = lipfed_flwr.Run(folder).rounds["seconds"].median()
-    row = {"model": model, "clients": clients, "round_seconds": round(seconds, 2)}
+    row = {"model": model, "clients": clients, "round_seconds": round(float(seconds), 2)}
     print(row := row | {"peak_gb": peak_gb(samples)}, flush=True)
     return row
 

@@ -123,7 +123,10 @@ def _scores(run: Workspace, client: int, model: nn.Module) -> Payload:
 
 def _take_turn(turn: Turn) -> tuple[NDArrays, Payload]:
     # For dropout, and whatever else a model or a hook draws from PyTorch's global generator.
-    torch.manual_seed(derive_seed(turn.settings.seed, "torch", turn.client, turn.round))
+    seed = derive_seed(turn.settings.seed, "torch", turn.client, turn.round)
+    torch.default_generator.manual_seed(seed)
+    if turn.device.type == "cuda":
+        torch.cuda.manual_seed(seed)
     asked = asked_in(turn.received)
     reply = _noisy_report(turn.released, asked) if turn.released else _exact_report(turn, asked)
     hooks = [part(turn) for part in load_parts(turn.settings.method)]

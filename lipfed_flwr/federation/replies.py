@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import numpy as np
-from flwr.common import EvaluateRes, FitIns, FitRes, GetPropertiesRes, bytes_to_ndarray
+from flwr.common import EvaluateRes, FitIns, FitRes, GetPropertiesRes
 
 from lipfed_flwr.fairness.statistics import CORRECT, CROSS_ENTROPY
 from lipfed_flwr.federation.brief import KEEPS_STATE, SCORE, SCORES, SPENT
 from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.strategies.fedavg import Setup
-from lipfed_flwr.strategies.wire import asked_in, check_counts, check_sums, unpack
+from lipfed_flwr.strategies.wire import asked_in, check_counts, check_sums, unpack, view_of
 from lipfed_flwr.task import Task
 from lipfed_flwr.training.hooks import Payload
 
@@ -71,7 +71,7 @@ def _check_model(tensors: list[bytes], setup: Setup) -> None:
     if len(tensors) != len(setup.initial_model):
         raise ValueError(f"its model has {len(tensors)} arrays, not {len(setup.initial_model)}")
     for (name, known), tensor in zip(setup.initial_model.items(), tensors, strict=True):
-        array = bytes_to_ndarray(tensor)
+        array = view_of(tensor)
         if (array.shape, array.dtype) != (known.shape, known.dtype):
             raise ValueError(
                 f"{name} is {array.dtype} of shape {array.shape}, not {known.dtype} of {known.shape}"

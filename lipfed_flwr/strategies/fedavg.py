@@ -11,7 +11,6 @@ from flwr.common import (
     FitRes,
     Parameters,
     Scalar,
-    bytes_to_ndarray,
     ndarrays_to_parameters,
     parameters_to_ndarrays,
 )
@@ -23,7 +22,7 @@ from numpy.typing import ArrayLike, NDArray
 from lipfed_flwr.errors import RunError
 from lipfed_flwr.fairness.statistics import CORRECT, CROSS_ENTROPY
 from lipfed_flwr.settings import Settings
-from lipfed_flwr.strategies.wire import asking_for, pack, unpack
+from lipfed_flwr.strategies.wire import asking_for, pack, unpack, view_of
 from lipfed_flwr.task import Task
 from lipfed_flwr.training.hooks import Payload
 from lipfed_flwr.training.weights import Weights
@@ -38,9 +37,7 @@ class _ReplyWeights(Mapping[str, NDArray[Any]]):
         self._places, self._tensors = places, parameters.tensors
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        array = bytes_to_ndarray(self._tensors[self._places[name]])
-        array.flags.writeable = False
-        return array
+        return view_of(self._tensors[self._places[name]])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -39,10 +40,26 @@ def unpack(packed: Mapping[str, Scalar]) -> Payload:
     payload: Payload = {}
     for name, value in packed.items():
         if name.endswith(_ARRAY) and isinstance(value, bytes):
-            payload[name.removesuffix(_ARRAY)] = np.load(io.BytesIO(value), allow_pickle=False)
+            payload[name.removesuffix(_ARRAY)] = view_of(value).copy()
         else:
             payload[name] = value
     return payload
+
+
+def view_of(stored: bytes) -> NDArray[Any]:
+    """Return a read-only view of an array as Flower stores it, without parsing a known header."""
+    start = 10 + int.from_bytes(stored[8:10], "little")
+    shape, is_fortran, dtype = _npy_header(stored[:start])
+    return np.frombuffer(stored, dtype, offset=start).reshape(
+        shape, order="F" if is_fortran else "C"
+    )
+
+
+@lru_cache(maxsize=1024)
+def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    file = io.BytesIO(header)
+    np.lib.format.read_magic(file)
+    return np.lib.format.read_array_header_1_0(file)
 
 
 def check_counts(
