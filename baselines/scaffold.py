@@ -27,9 +27,7 @@ class Scaffold(Method):
     """Each gradient gains c - c_k. After training, c_k <- c_k - c + (w - w_k) / (lr A)."""
 
     server_rule = ScaffoldRule
-    replies_under_privacy = (
-        True  # the variates follow from the model update, and are as unprotected
-    )
+    replies_under_privacy = True  # the variates are the model update, rescaled, and as unprotected
 
     @classmethod
     def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:

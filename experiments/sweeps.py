@@ -19,7 +19,7 @@ import lipfed_flwr
 REDUCED = {"rounds": 15, "local_epochs": 2, "learning_rate": 0.03, "model": "lenet"}
 PAIR = {"methods": "fedavg,lipfed", "seeds": "0,1,2"}
 ONCE = {"methods": "lipfed", "seeds": "0"}
-SHORT_VGG = {"model": "vgg", "rounds": 6, "local_epochs": 2}
+SHORT_VGG = {"cpu_kernels": False, "model": "vgg", "rounds": 6, "local_epochs": 2}
 SHORT_RESNET = {"rounds": 6, "local_epochs": 2, "image_size": 32, "num_clients": 5}
 PRIVATE = REDUCED | {"methods": "lipfed", "seeds": "0,1,2"}
 ALL_METHODS = "fedavg,lipfed,afl,term,gifair,fedntd,scaffold,fedprox,qfedavg,fedfv,fedminmax"
@@ -36,7 +36,7 @@ HEART = {
 SWEEPS: dict[str, dict[str, Any]] = {
     "mnist": PAIR | REDUCED | {"dataset": "mnist"},
     "fashion-mnist": PAIR | REDUCED | {"dataset": "fashion-mnist"},
-    "sample": {"methods": ALL_METHODS, "seeds": "0"},
+    "sample": {"methods": ALL_METHODS, "cpu_kernels": False, "seeds": "0"},
     "acs-income": ONCE | {"dataset": "acs-income"},
     "acs-employment": ONCE | {"dataset": "acs-employment"},
     "fer2013": ONCE | SHORT_VGG | {"dataset": "fer2013"},

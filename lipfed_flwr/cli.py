@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from lipfed_flwr.console import print_line
-from lipfed_flwr.errors import InputError, RunError, suggestion
+from lipfed_flwr.errors import InputError, RunError, file_trouble, suggestion
 from lipfed_flwr.reference import default_text
 from lipfed_flwr.resolve import by_setting_name
 from lipfed_flwr.settings import Settings, choices_of, section_of, spelled
@@ -41,6 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    except OSError as error:
+        print_line(f"Error: lipfed {file_trouble(error)}", sys.stderr)
         return FAILED
     finally:
         signal.signal(signal.SIGTERM, previous)

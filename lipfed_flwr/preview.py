@@ -7,7 +7,9 @@ import numpy as np
 from lipfed_flwr.console import Console
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.errors import InputError, listing
+from lipfed_flwr.federation.participants import statistics_asked_for
 from lipfed_flwr.federation.plan import plan_run
+from lipfed_flwr.privacy.advice import drowning_warning
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.results.display import grid_text, table_text
 from lipfed_flwr.results.tables import Table
@@ -22,7 +24,8 @@ def preview(settings: Settings, save_schema: Path | None, console: Console) -> N
         raise InputError(f"{save_schema} exists already. Choose another name for the schema.")
     choose_device(settings.device)
     data = open_data(settings, console)
-    task = plan_run(settings, data.task(), console).task
+    plan = plan_run(settings, data.task(), console)
+    task = plan.task
     if save_schema and not task.table:
         raise InputError("Only a table has a schema. Leave out save-schema.")
 
@@ -58,6 +61,9 @@ def preview(settings: Settings, save_schema: Path | None, console: Console) -> N
 
     if budget := Budget.of(settings):
         console.say(f"Privacy: {budget}.")
+        asked = statistics_asked_for(plan.setup(train))
+        if warning := drowning_warning(settings, budget, train, asked):
+            console.warn(warning)
     if save_schema and task.table:
         try:
             with save_schema.open("x", encoding="utf-8") as file:

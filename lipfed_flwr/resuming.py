@@ -52,12 +52,22 @@ def resumed_settings(path: Path, given: Mapping[str, Any], is_deployed: bool | N
         check_launcher(path, is_deployed)
     stored = read_settings_file(path / folder.SETTINGS)
     settings = resolve_settings(continued(stored, given) | {"out": path})
-    if changes := refused_changes(resolve_settings(stored), settings, may_grow=True):
+    check_can_go_on(settings)
+    return settings
+
+
+def check_can_go_on(settings: Settings) -> None:
+    """Refuse settings that do not continue those of the run in their folder."""
+    path = Path(str(settings.out))
+    before = resolve_settings(read_settings_file(path / folder.SETTINGS))
+    if (path / folder.EARLIER).is_dir():  # rounds that were added and not yet trained can go again
+        done = folder.read_versioned(path / folder.SUMMARY)["rounds_completed"]
+        before = before.model_copy(update={"rounds": done})
+    if changes := refused_changes(before, settings, may_grow=True):
         raise InputError(
             f"The run in {path} cannot go on with other settings: {'; '.join(changes)}. Leave them "
             "out, or start a new run."
         )
-    return settings
 
 
 def check_launcher(path: Path, is_deployed: bool | None) -> None:

@@ -85,6 +85,10 @@ class Schema(_Strict):
         return sum(column.width for column in self.columns.values())
 
     @property
+    def needed_columns(self) -> list[str]:
+        return [*(name for name, rule in self.columns.items() if rule.width), *self.groups]
+
+    @property
     def looks_measured(self) -> bool:
         """Tell whether it has shares, or means with more digits than a person would write."""
         return any(

@@ -38,9 +38,9 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def run_on(grid: Grid, run_config: Mapping[str, Any], console: Console) -> Run:
-    # Flower fills in every key, so only a value that is not the default counts as given.
-    defaults = run_config_defaults()
-    changed = {key: value for key, value in run_config.items() if value != defaults.get(key)}
+    # Flower fills in every key, and a resume must not take those for the user's wishes.
+    defaults, typed = run_config_defaults(), grid.run.override_config
+    changed = {k: v for k, v in run_config.items() if k in typed or v != defaults.get(k)}
     resume = changed.pop("resume", False)
     given = by_setting_name(changed)
     if resumed := folder_to_resume(resume, given, folder.SUMMARY):
@@ -56,7 +56,7 @@ def run_on(grid: Grid, run_config: Mapping[str, Any], console: Console) -> Run:
         raise InputError("ray-address goes with `lipfed run`. Leave it out here.")
 
     roll = Roll(Link(grid))
-    if not (hellos := roll.wait_for(1, settings.node_wait)):
+    if not (hellos := roll.wait_for(1, settings.node_wait, allows_broken=True)):
         raise RunError(
             f"No node connected within {settings.node_wait:g} s (node-wait). Start the SuperNodes, "
             "and see their logs if they are running."
@@ -64,7 +64,7 @@ def run_on(grid: Grid, run_config: Mapping[str, Any], console: Console) -> Run:
     is_simulated = all(hello.is_simulated for hello in hellos)
     if folder.stored_task(path):
         check_launcher(path, is_deployed=not is_simulated)
-    elif "num_clients" not in given and settings.num_clients:
+    elif given.get("num_clients", "auto") == "auto" and settings.num_clients:
         settings = _one_client_per_node(settings, roll, is_simulated, console)
     nodes: Nodes
     if is_simulated:
@@ -74,7 +74,7 @@ def run_on(grid: Grid, run_config: Mapping[str, Any], console: Console) -> Run:
     try:
         return serve(nodes, plan, console)
     except RunError as error:
-        raise RunError(f'{error}\nTo continue, add to the run config: resume="{path}"') from error
+        raise RunError(f'{error}\nIf the settings can stay, set resume="{path}"') from error
 
 
 def _one_client_per_node(

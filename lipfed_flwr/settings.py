@@ -276,7 +276,7 @@ class Settings(BaseModel):
     quorum: float = _setting(
         FAULTS,
         1.0,
-        "Share of the asked clients that must reply. Below 1 the run goes on without the rest, "
+        "Share of the clients that must be present. Below 1 the run goes on without the rest, "
         "and says who was missing.",
         gt=0,
         le=1,

@@ -9,7 +9,7 @@ from lipfed_flwr.console import Console
 from lipfed_flwr.errors import RunError
 from lipfed_flwr.federation.launcher import launch
 from lipfed_flwr.resolve import given_settings, require_data, resolve_settings, with_run_folder
-from lipfed_flwr.results.folder import SUMMARY, TASK, check_free
+from lipfed_flwr.results.folder import REPORT, SUMMARY, TASK, check_free
 from lipfed_flwr.resuming import folder_to_resume, is_complete, resumed_settings
 
 if TYPE_CHECKING:
@@ -38,22 +38,28 @@ def run(
         resolved = with_run_folder(resolve_settings(given))
         check_free(Path(str(resolved.out)))
     folder = Path(str(resolved.out))
-    how_to_resume = f"To continue: lipfed run --resume {shlex.quote(str(folder))}"
+    command = f"lipfed run --resume {shlex.quote(str(folder))}"
     try:
         [error] = (
             [None] if is_complete(resolved) else launch([resolved], console, resumes=bool(resumed))
         )
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(
-            how_to_resume if (folder / TASK).exists() else "Nothing was trained yet."
+            f"To continue: {command}" if (folder / TASK).exists() else "Nothing was trained yet."
         )
         raise
     if error:
-        raise RunError(f"{error}\nThe run failed. Its log is in its folder. {how_to_resume}")
+        raise RunError(
+            f"{error}\nThe run failed. Its folder has the log. If the settings can stay: {command}"
+        )
 
     from lipfed_flwr.results.run import Run  # late, so that a refusal need not wait for pandas
 
     result = Run(folder)
+    if resumed and not (folder / REPORT).exists():  # it was stopped while that was drawn
+        from lipfed_flwr.results.report import write_report
+
+        write_report(result)
     console.say(f"\n{result}")
     return result
 

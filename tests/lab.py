@@ -7,14 +7,12 @@ from flwr.app import Context, RecordDict
 
 from lipfed_flwr.client_app import app
 from lipfed_flwr.console import Console
-from lipfed_flwr.federation.workspace import workspace_for
+from lipfed_flwr.federation.workspace import forget_workspace
 from lipfed_flwr.reference import run_config_defaults
 from lipfed_flwr.server_app import run_on
 
 
 class Lab:
-    run = SimpleNamespace(run_id=1)
-
     def __init__(self, state_dir, *configs):
         self._state_dir, self._ids = state_dir, count(1)
         self.nodes, self.said, self.replies, self._waiting = {}, [], [], {}
@@ -35,6 +33,7 @@ class Lab:
     def flwr_run(self, **settings):
         config = {name.replace("_", "-"): value for name, value in settings.items()}
         config = {n: v if isinstance(v, int | float) else str(v) for n, v in config.items()}
+        self.run = SimpleNamespace(run_id=1, override_config=config)
         return run_on(
             self, run_config_defaults() | {"node-wait": 0} | config, Console(self.said.append)
         )
@@ -47,7 +46,7 @@ class Lab:
         node = message.metadata.dst_node_id
         message.metadata.__dict__["_message_id"] = message_id = str(next(self._ids))
         if self.on_request(node, message):
-            workspace_for.cache_clear()  # a SuperNode starts a process for every message
+            forget_workspace()  # a SuperNode starts a process for every message
             self._waiting[message_id] = app(
                 message, Context(1, node, self.nodes[node][0], RecordDict(), {})
             )

@@ -1,9 +1,11 @@
 """Deployed runs through the real ServerApp and ClientApp, on a Grid in this process."""
 
 import json
+import re
 from itertools import count
 
 import pytest
+from flwr.app import Error, Message
 from flwr.supercore.task_identity import TaskIdentity
 from lab import Lab
 from made_up import image_folders, patients
@@ -11,6 +13,7 @@ from support import TINY, contents, model_bytes
 
 import lipfed_flwr
 from lipfed_flwr import InputError, RunError
+from lipfed_flwr.client_app import app
 from lipfed_flwr.federation import grid, node_config
 from lipfed_flwr.privacy import laplace
 
@@ -230,7 +233,20 @@ def test_a_private_node_sends_no_survey_statistic_warning_or_cell(tmp_path, site
     for sign in ('"well":', "that the schema lacks"):
         assert sign in str(open_lab.replies) and sign not in str(lab.replies)
 
-    patients().assign(age="secret").to_csv(file, index=False)
+    with pytest.raises(RunError, match="has no column 'ill'"):  # no record becomes the header
+        lab.flwr_run(out=tmp_path / "c", **private | {"label": "ill"})
+    file.write_text(file.read_text() + "secret," * 20 + "\n")
     with pytest.raises(RunError, match="only in that node's log"):
         lab.flwr_run(out=tmp_path / "c", **private)
-    assert "secret" not in str(lab.replies)
+    assert not re.search("secret|ward|2024-", str(lab.replies))
+
+
+def test_a_connected_node_that_is_broken_is_not_taken_for_absent(tmp_path, sites, monkeypatch):
+    def unloadable(message, context):
+        if "North" in context.node_config["data"]:
+            return Message(Error(1, "No module named 'pydantic'"), reply_to=message)
+        return app(message, context)
+
+    monkeypatch.setattr("lab.app", unloadable)
+    with pytest.raises(InputError, match=r"cannot take part: .*No module named 'pydantic'"):
+        Lab(tmp_path, *sites).flwr_run(out=tmp_path / "run", **TABLE)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -107,6 +108,15 @@ def test_figures_over_fewer_sites_are_marked_in_every_output(tmp_path, use, caps
         assert "without these clients: 1." in (tmp_path / name).read_text()
     for name in ("comparison.csv", "tables/summary.csv", "tables/differences.csv"):
         assert set(pd.read_csv(tmp_path / name)["missing_clients"]) == {1}
+
+
+def test_a_round_that_draws_only_an_absent_client_leaves_the_model_as_it_was(tmp_path):
+    nodes = Unreliable(lambda round, reply: LOST)
+    results = list(
+        round_loop(tmp_path, nodes, **TINY | {"rounds": 8}, fraction_fit=0.3, quorum=0.6)
+    )
+    unchanged = [same_bits(a.model, b.model) for a, b in pairwise(results)]
+    assert unchanged == [result.missing == [1] for result in results[1:]] and any(unchanged)
 
 
 def test_a_quorum_that_is_not_met_stops_the_run(tmp_path, use):

@@ -3,22 +3,22 @@
 import numpy as np
 import pytest
 import torch
-from support import QUIET, TINY, LocalNodes, distance, final_model, plan_for, same_bits
+from support import QUIET, TINY, distance, final_model, plan_for, same_bits
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lipfed_flwr
-from lipfed_flwr import Batch, Task, Turn, catalog
+from lipfed_flwr import Batch, InputError, Task, Turn, catalog
 from lipfed_flwr.data import prepared
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.prepared import DenseExamples, PreparedData
 from lipfed_flwr.fairness import barrier
 from lipfed_flwr.fairness.statistics import GroupLosses
-from lipfed_flwr.federation.participants import Participants
-from lipfed_flwr.federation.plan import plan_run
+from lipfed_flwr.federation.participants import first_requests
+from lipfed_flwr.federation.plan import Plan
 from lipfed_flwr.federation.resources import share_out
 from lipfed_flwr.gpu import Gpu
-from lipfed_flwr.methods.composition import build_strategy, load_parts
+from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.methods.method import Method
 from lipfed_flwr.resolve import resolve_settings
 from lipfed_flwr.strategies.wire import unpack
@@ -48,17 +48,8 @@ def train_on_meta(method, device="meta", **settings):
     settings = resolve_settings({"local_epochs": 1, "model": "logistic"} | settings)
     groups = torch.arange(16) % 4
     examples = DenseExamples.of(Batch(torch.ones(16, 1, 16, 16), groups // 2, groups))
-    setup = (
-        plan_run(settings, task, QUIET).setup(np.full((2, 4), 4)) if method != "fairfed" else None
-    )
-    received = {}
-    if setup:
-        [(_, request), _] = build_strategy(setup).configure_fit(
-            1,
-            build_strategy(setup).initialize_parameters(None),
-            Participants(LocalNodes(), 2, settings, 1),
-        )
-        received = unpack(request.config) | {"lipfed.references": np.full(4, 0.3)}
+    request = first_requests(Plan(settings, task, [], False, 0).setup(np.full((2, 4), 4)))[0]
+    received = unpack(request.config) | {"lipfed.references": np.full(4, 0.3)}
     model = build_model(settings, task).to(device)
     turn = Turn(settings, task, 0, 1, model, examples.on(torch.device(device)), received)
     # Measuring the received model reads from the device, but once a turn and before any step.
@@ -109,7 +100,7 @@ def test_mixed_precision_changes_little_and_keeps_the_barrier_in_float32(tmp_pat
     [
         (10, 2, 1, None, [], (2, 0, 10)),
         (1000, 16, 4, None, [], (4, 0, 32)),
-        (1000, 128, 1, None, [], (128, 0, 128)),
+        (1000, 128, 1, None, [], (32, 0, 64)),
         (3, 16, 1, None, [], (3, 0, 3)),
         (10, 2, 1, 5, [], (5, 0, 10)),
         # Half of each 24 GB card is for training, and a worker takes 2.3 GB and its context.
@@ -126,6 +117,11 @@ def test_workers_fit_on_the_machine(clients, cores, threads, at_once, free_gb, e
     gpus = [Gpu(free * GB, 24 * GB) for free in free_gb]
     shares = share_out(clients, cores, threads, at_once, gpus, int(2.3 * GB))
     assert (shares.workers, shares.gpus_per_worker, shares.nodes) == expected
+
+
+def test_a_full_gpu_among_free_ones_is_named():
+    with pytest.raises(InputError, match=r"GPU 1 has too little.*CUDA_VISIBLE_DEVICES"):
+        share_out(10, 16, 1, None, [Gpu(24 * GB, 24 * GB), Gpu(GB // 2, 24 * GB)])
 
 
 def test_the_memory_estimate_of_a_linear_model_by_hand():

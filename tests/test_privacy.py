@@ -5,12 +5,13 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from flwr.common import FitIns
 from hypothesis import given
 from hypothesis import strategies as st
-from made_up import patients
+from made_up import image_folders, patients
 from scipy import stats
 from support import QUIET, TINY, LocalNodes, final_model, flags, plan_for, round_loop, same_bits
 from torch import nn
@@ -264,32 +265,37 @@ def test_all_that_a_private_client_sends_follows_from_its_noisy_totals(
 
 
 def test_no_message_of_a_private_run_holds_an_exact_training_statistic(tmp_path):
-    settings = PRIVATE | {"method": "afl+lipfed", "dp_epsilon": None}
-    runs = {}
-    for name, budget in (("exact", 1e11), ("private", 1.0)):
-        runs[name] = nodes = LocalNodes()
-        list(round_loop(tmp_path / name, nodes, **settings | {"dp_total_epsilon": budget}))
-    plain = statistics_sent(tmp_path / "plain", **settings)
+    """Each recorded request is put again to the same client without privacy, which answers exactly."""
+    nodes = LocalNodes()
+    settings = PRIVATE | {"method": "afl+lipfed", "dp_epsilon": None, "dp_total_epsilon": 1}
+    list(loop := round_loop(tmp_path / "private", nodes, **settings))
+    loop.score()
 
-    def numbers(reply):
+    def sent(reply):
         values = unpack(getattr(reply, "metrics", None) or reply.properties)
-        values = {n: v for n, v in values.items() if not isinstance(v, str) and "run." not in n}
-        return values | {"examples": getattr(reply, "num_examples", None)}
+        return values | ({"examples": reply.num_examples} if hasattr(reply, "parameters") else {})
 
+    unprotected = {"run.scores.count", "run.scores.correct", "run.scores.predicted"}
+    unprotected |= {"device", "slower-because", "data-warnings", "run.keeps-state", "run.spent"}
     compared = 0
-    for (k, request, exact), (_, _, noisy) in zip(*(n.traffic for n in runs.values()), strict=True):
-        assert not {"lipfed.steps", "lipfed.steps-held"} & numbers(noisy).keys()
-        for name, value in numbers(noisy).items():
-            if value is not None:
-                compared += 1
-                assert not np.array_equal(value, numbers(exact)[name]), name
-                assert not np.array_equal(value, plain[k, type(request), name]), name
+    for k, request, reply in nodes.traffic:
+        brief = json.loads(request.config["run.brief"])
+        brief["settings"] |= {"dp_total_epsilon": None, "out": str(tmp_path / "exact")}
+        again = replace(request, config=request.config | {"run.brief": json.dumps(brief)})
+        noisy, exact = sent(reply), sent(LocalNodes().answer(k, again))
+        assert not {"lipfed.steps", "lipfed.steps-held"} & noisy.keys()
+        for name in noisy.keys() - unprotected:
+            compared += 1
+            assert not np.allclose(noisy[name], exact[name], rtol=1e-4), name
     assert compared == 3 * (1 + 3 * 8)
 
 
-@pytest.mark.parametrize("method", ["lipfed", "term+lipfed", "gifair", "fedfv", "fedminmax", "afl"])
+@pytest.mark.parametrize(
+    "method", ["qfedavg", "term+lipfed", "gifair", "fedfv", "fedminmax", "afl"]
+)
 def test_the_server_stays_stable_under_wild_noise(method, tmp_path):
     wild = {"dp_epsilon": None, "dp_total_epsilon": 1e-4, "method": method, "batch_size": 128}
+    wild |= {"qfedavg_q": 0.5}
     list(loop := round_loop(tmp_path, **PRIVATE | wild))
     assert loop.score().counts.metrics()["accuracy"] > 0.4
 
@@ -319,6 +325,11 @@ def test_both_figures_are_printed_and_stored_with_what_is_not_protected(tmp_path
     assert "not private" in (tmp_path / "b/tables/summary.md").read_text()
 
 
+def mixing(shape, classes):
+    norm = nn.BatchNorm1d(784, track_running_stats=False)
+    return nn.Sequential(nn.Flatten(), norm, nn.Linear(784, classes))
+
+
 class Tells(Method):
     def reply(self):
         return {"size": len(self.turn.examples)}
@@ -331,6 +342,7 @@ class Tells(Method):
         ({"dp_total_epsilon": 0}, "Bad value for dp-total-epsilon"),
         ({"dp_epsilon": 1, "dp_total_epsilon": 9}, "conflict"),
         ({"dp_epsilon": 1, "dataset": "table", "data": ".", "label": "y"}, "needs schema-file"),
+        ({"dp_epsilon": 1, "model": "test_privacy:mixing"}, "that example alone"),
         ({"dp_epsilon": 1, "method": "test_privacy:Tells"}, "no noise covers"),
     ],
 )
@@ -339,24 +351,60 @@ def test_an_unusable_budget_is_refused_before_the_run(settings, cause):
         plan_for(**settings)
 
 
-def test_one_more_row_changes_neither_the_preprocessing_nor_any_other_rows_side(tmp_path):
-    table = patients()
-    (tmp_path / "schema.toml").write_text(
-        'labels = ["ill", "well"]\n[columns]\nage = { type = "number", range = [0, 100] }\n'
-    )
-    settings = {"dataset": "table", "label": "outcome", "client_column": "site"}
-    settings |= {"dp_epsilon": 1, "schema_file": tmp_path / "schema.toml"}
-    seen = []
-    for name, rows in (("all.csv", table), ("fewer.csv", table.iloc[1:])):
-        rows.to_csv(tmp_path / name, index=False)
-        data = open_data(resolve_settings(settings | {"data": tmp_path / name}), QUIET)
-        task = data.task()
-        parts = [
-            data.examples(task, k, split)
-            for k in range(len(task.clients))
-            for split in ("train", "evaluate")
+SCHEMA = """labels = ["ill", "well"]
+[columns]
+id = { type = "number", mean = 0, std = 100 }
+dose = { type = "number", range = [0, 9000], missing = true }
+seen = { type = "date", range = [19000, 21000], missing = true }
+stage = { type = "category", values = ["1", "none", "20240101", ""] }
+"""
+
+
+def opened(settings):
+    """Return the features of each site's training rows, and of its test rows."""
+    data = open_data(resolve_settings(settings | {"dp_epsilon": 1}), QUIET)
+    task = data.task()
+    splits = ("train", "evaluate")
+    parts = [data.examples(task, k, split) for k in range(len(task.clients)) for split in splits]
+    return [part.batch(np.arange(len(part))).features.tolist() for part in parts]
+
+
+def read_privately(table, folder, **settings):
+    (folder / "schema.toml").write_text(SCHEMA)
+    table.to_csv(folder / "table.csv", index=False, sep=";")
+    settings |= {"dataset": "table", "label": "outcome", "client_column": "site"}
+    return opened(settings | {"data": folder / "table.csv", "schema_file": folder / "schema.toml"})
+
+
+def doubtful_table():
+    rows = np.arange(240)
+    stages = np.array(["1", "none", "20240101"])[rows % 3]
+    return patients().assign(id=rows, dose="1,234", seen="01/02/2024", stage=stages)
+
+
+@pytest.mark.parametrize(
+    "cells", [{}, {"stage": "n/k"}, {"dose": "1,5", "seen": "31/01/2024"}, {"dose": "about 12"}]
+)
+def test_one_more_row_changes_neither_the_reading_nor_the_side_of_any_other(cells, tmp_path):
+    table = doubtful_table()
+    more = pd.concat([table.iloc[:1].assign(id=999, **cells), table])
+    pairs = zip(read_privately(more, tmp_path), read_privately(table, tmp_path), strict=True)
+    assert [longer[1:] == shorter for longer, shorter in pairs if longer != shorter] == [True]
+
+
+def test_no_setting_moves_a_record_to_the_other_side_of_the_split(tmp_path):
+    changes = {"missing_values": "sex=F,ward=a", "decimal": "comma", "date_order": "day-first"}
+    plain, changed = (
+        [
+            [row[0] for row in part]
+            for part in read_privately(doubtful_table(), tmp_path, **settings)
         ]
-        seen.append((task, [p.batch(np.arange(len(p))).features[:, 0].tolist() for p in parts]))
-    (task, whole), (same_task, fewer) = seen
-    assert task == same_task
-    assert [a[1:] == b for a, b in zip(whole, fewer, strict=True) if a != b] == [True]
+        for settings in ({}, changes | {"seed": 5, "drop_columns": "age"})
+    )
+    assert plain == changed
+
+    images = {"dataset": "images", "data": image_folders(tmp_path / "images", per_label=30)}
+    sizes = [
+        list(map(len, opened(images | {"image_size": s, "data_dir": tmp_path}))) for s in (4, 5, 6)
+    ]
+    assert sizes[0] == sizes[1] == sizes[2]

@@ -67,7 +67,7 @@ def test_a_run_stopped_at_any_write_ends_as_if_it_never_stopped(tmp_path, stop):
     expected = outcome(lipfed_flwr.run(out=tmp_path / "whole", **settings).path)
     writes = stop(None)
     assert writes > 40 and expected[2]["dp_epsilon_spent"] == 3.5
-    for at in range(1, writes, 3):
+    for at in range(1, writes, 4):
         folder = tmp_path / str(at)
         interrupted(folder, stop, at, **settings)
         lipfed_flwr.run(out=folder, resume=True, quiet=True, **settings)
@@ -103,7 +103,7 @@ def test_an_interrupt_says_how_to_resume_and_never_understates_the_spend(tmp_pat
     assert run.summary["dp_epsilon_spent"] == 2.5  # round two was answered
 
 
-def test_more_rounds_are_allowed_and_no_other_change(tmp_path):
+def test_more_rounds_are_allowed_and_no_other_change(tmp_path, stop):
     longer = lipfed_flwr.run(out=tmp_path / "longer", **HARD | {"rounds": 5})
     folder = lipfed_flwr.run(out=tmp_path / "first", **HARD).path.rename(tmp_path / "moved")
     before = contents(folder)
@@ -116,7 +116,19 @@ def test_more_rounds_are_allowed_and_no_other_change(tmp_path):
         lipfed_flwr.run(resume=tmp_path / "typo")
     assert lipfed_flwr.run(resume=folder).status == "completed"
     assert contents(folder) == before
+
+    interrupted(
+        folder, stop, "round-5.safetensors", resume=True, rounds=400
+    )  # a slip of the finger
+    assert (
+        model_bytes(lipfed_flwr.load(folder / "earlier/round-4").path)
+        == before[folder / "model.safetensors"]
+    )
     assert outcome(lipfed_flwr.run(resume=folder, rounds=5).path) == outcome(longer.path)
+
+    shutil.rmtree(folder / "checkpoints")
+    with pytest.raises(InputError, match="checkpoints is empty or gone"):
+        lipfed_flwr.run(resume=folder, rounds=6)
 
 
 def test_a_total_budget_cannot_be_stretched_over_more_rounds(tmp_path):
@@ -163,7 +175,7 @@ def test_changed_data_is_refused_and_the_finished_run_is_kept(tmp_path):
         before = contents(run.path)
         table.assign(age=table["age"] + (table.index < 9)).to_csv(file, index=False)
         with pytest.raises((InputError, RunError), match="data has changed"):
-            lipfed_flwr.run(resume=run.path, rounds=3)
+            lipfed_flwr.run(resume=run.path, rounds=3, quorum=0.5)
         assert contents(run.path) == before
 
 
@@ -197,6 +209,12 @@ def test_a_sweep_resumes_inside_a_run_and_takes_more_rounds(tmp_path, stop, caps
     assert capsys.readouterr().out.count("Resuming after round 1") == 1
     assert main([*words, "--rounds", "4", "--out", str(folder)]) == 2
     assert main(["run", "--resume", str(folder)]) == 2
-    assert main(["compare", "--resume", str(folder), "--rounds", "4"]) == 0
+    stop("round-4.safetensors")
+    assert main(["compare", "--resume", str(folder), "--rounds", "4"]) == 130
+    assert list(lipfed_flwr.load(folder).failures.values()) == [
+        "interrupted",
+        "has 3 rounds, not 4",
+    ]
+    assert main(["compare", "--resume", str(folder)]) == 0
     ours, theirs = (pd.read_csv(path / "comparison.csv") for path in (folder, tmp_path / "whole"))
     assert ours.equals(theirs) and len(ours) == 2

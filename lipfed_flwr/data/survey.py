@@ -32,7 +32,7 @@ class Profile:
 
 @dataclass
 class Survey:
-    """With privacy on it holds no statistic: only the names of columns or of label folders."""
+    """With privacy on it holds no statistic: only the names of label folders."""
 
     site: str
     labels: Counter[str] = field(default_factory=Counter)

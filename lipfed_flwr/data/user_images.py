@@ -1,7 +1,9 @@
 """`dataset = images`: a folder laid out as SITE/LABEL/*, or on a node as LABEL/*."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +69,8 @@ class UserImages(FederatedData):
 
     def _split(self, names: list[str], site_of: Indices) -> dict[str, list[Indices]]:
         settings, identity = self._settings, self._decoded.identity
+        if settings.is_private:  # pixels would give each image-size a split of its own
+            identity = np.array([_checksum(file) for file in self._files])
         sound = sound_rows(self._decoded, self._files, self._left_out)
         strata = numbered(self._label_names)
         splits = {}
@@ -139,6 +143,12 @@ def images_task(settings: Settings, surveys: Sequence[Survey], warn: Callable[[s
         groups=labels,
         input_shape=(1 if len(grey) == len(surveys) else 3, side, side),
     )
+
+
+def _checksum(file: Path) -> int:
+    with suppress(OSError):  # such a file is left out as broken
+        return int.from_bytes(hashlib.blake2b(file.read_bytes(), digest_size=7).digest())
+    return 0
 
 
 def _following_other_sites(

@@ -1,15 +1,19 @@
 """Who has to answer: retries, the deadline and the quorum. No client is ever dropped in silence."""
 
 import math
-from collections.abc import Callable, Mapping
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from lipfed_flwr.console import Console
 from lipfed_flwr.errors import RunError, listing
 from lipfed_flwr.federation.nodes import Cause, Fault, Nodes, Request
+from lipfed_flwr.results.text import duration
 from lipfed_flwr.settings import Settings
 
 Opened = TypeVar("Opened")
+_SECONDS_BETWEEN_REMINDERS = 300
 
 
 class ClientError(RunError):
@@ -22,9 +26,6 @@ class Attendance:
     ) -> None:
         self._nodes, self._settings, self._names, self._console = nodes, settings, names, console
         self._away: set[int] = set()
-
-    def quorum_of(self, asked: int) -> int:
-        return min(asked, max(1, math.ceil(round(self._settings.quorum * asked, 6))))
 
     def ask(
         self,
@@ -39,7 +40,11 @@ class Attendance:
         """
         settings = self._settings
         when = f"in round {round}" if round else "before training"
-        needed = len(requests) if needs_all else self.quorum_of(len(requests))
+        everyone = len(self._names)
+        may_miss = (
+            0 if needs_all else everyone - max(1, math.ceil(settings.quorum * everyone - 1e-9))
+        )
+        needed = len(requests) - max(0, may_miss - len(self._away - requests.keys()))
         seconds = settings.round_deadline if round else None
         replies: dict[int, Opened] = {}
         faults: dict[int, Fault] = {}
@@ -52,7 +57,7 @@ class Attendance:
                         f"({attempt} of {settings.retries})."
                     )
                 self._nodes.wait_for(pending, settings.node_wait)
-            for client, answer in self._nodes.ask({k: requests[k] for k in pending}, seconds):
+            for client, answer in self._answers({k: requests[k] for k in pending}, seconds):
                 result = answer if isinstance(answer, Fault) else _tried(opened, client, answer)
                 if isinstance(result, Fault):
                     faults[client] = result
@@ -68,6 +73,25 @@ class Attendance:
             raise ClientError(self._explain(faults, when, may_go_on=not needs_all))
         self._note_changes(set(replies), faults, when)
         return dict(sorted(replies.items()))
+
+    def _answers(
+        self, requests: Mapping[int, Request], seconds: float | None
+    ) -> Iterator[tuple[int, Any]]:
+        """Ask once. A long wait says from time to time for whom."""
+        waiting, start, is_over = set(requests), time.monotonic(), threading.Event()
+
+        def remind() -> None:
+            while not is_over.wait(_SECONDS_BETWEEN_REMINDERS):
+                names = listing(self._names[client] for client in sorted(waiting.copy()))
+                self._console.say(f"Waiting for {names} since {duration(time.monotonic() - start)}")
+
+        threading.Thread(target=remind, daemon=True).start()
+        try:
+            for client, answer in self._nodes.ask(requests, seconds):
+                waiting.discard(client)
+                yield client, answer
+        finally:
+            is_over.set()
 
     def _note_changes(self, present: set[int], faults: dict[int, Fault], when: str) -> None:
         for client in sorted(present & self._away):

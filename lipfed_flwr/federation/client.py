@@ -96,6 +96,8 @@ class SubgroupClient(NumPyClient):
         assert self._node.config is not None
         [survey] = run.open_source().surveys()
         survey.site = survey.site or self._node.config.name
+        if run.budget:  # in a file without a header they would be a record
+            survey.column_names = []
         if survey.profile:
             survey.profile.source = f"Site {survey.site}"
         return survey

@@ -35,7 +35,7 @@ class ClientState:
         write_sealed(self._file(round), {name: np.asarray(a) for name, a in state.items()}, {})
         # The turn before the last serves the server's older checkpoint.
         accepted = [number for number in self._rounds() if number <= last_turn]
-        self.keep_only(round, *accepted[-2:])
+        self.keep_only(round, *accepted[-2:], *(n for n in self._rounds() if n > round))
 
     def keep_only(self, *rounds: int) -> None:
         for number in set(self._rounds()) - set(rounds):

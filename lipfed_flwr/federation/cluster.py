@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import time
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from lipfed_flwr.console import Console
 from lipfed_flwr.errors import InputError
 from lipfed_flwr.federation.plan import Plan
-from lipfed_flwr.federation.resources import gpu_share, nodes_for, share_out
+from lipfed_flwr.federation.resources import gpu_share, most_workers, nodes_for, share_out
 from lipfed_flwr.gpu import Gpu
 from lipfed_flwr.training.device import choose_device
 
@@ -64,12 +65,27 @@ def _join(
 
     # Flower fills the cluster with workers, so a small run makes each of them wider.
     at_once = plans[0].settings.parallel_clients
-    wanted = min(clients, at_once or gpus or clients)
+    wanted = min(clients, at_once or gpus or clients, most_workers(os.cpu_count() or 1))
     width = max(threads, min(sum(cores) // wanted, min(c for c in cores if c >= threads)))
     workers = min(wanted, sum(c // width for c in cores))
+    _wait_until_idle(address, ["CPU", "GPU"] if gpus else ["CPU"], plans[0].settings.node_wait)
     console.say(f"Ray cluster at {address}: {len(machines)} machines, {workers} clients at once")
     nodes = workers if at_once else nodes_for(clients, workers)
     return nodes, {"num_cpus": width, "num_gpus": gpu_share(workers, gpus)}
+
+
+def _wait_until_idle(address: str, kinds: list[str], seconds: float) -> None:
+    """Flower's workers would wait for ever for what another job holds."""
+    import ray
+
+    deadline, total = time.monotonic() + seconds, ray.cluster_resources()
+    while any(ray.available_resources().get(kind, 0) < total[kind] for kind in kinds):
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"The Ray cluster at {address} was still busy after {seconds:g} s (node-wait), and "
+                "Flower needs all of it. Wait for the other job to end."
+            )
+        time.sleep(1)
 
 
 def _init(**options: Any) -> None:

@@ -1,5 +1,6 @@
 """The SuperNodes of a deployment: who is there, and finding a site again after it was lost."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -18,32 +19,40 @@ from lipfed_flwr.federation.nodes import Cause, Fault, Request
 from lipfed_flwr.settings import Settings
 
 _SECONDS_FOR_A_HELLO = 90  # a little more than Flower takes to notice that a node is dead
+_SECONDS_BEFORE_ASKING_AGAIN = 600
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
 class Roll:
-    """Each online node's hello. A node that restarts is asked again."""
+    """Each online node's hello, or why it gave none. A node that restarts is asked again."""
 
     def __init__(self, link: Link) -> None:
         self.link = link
         self._answers: dict[Address, Hello | Fault] = {}
+        self._next_try: dict[Address, float] = {}
 
     def call(self) -> dict[Address, Hello | Fault]:
-        online = self.link.online()
-        if new := [address for address in online if address not in self._answers]:
-            answers = self.link.hellos(new, _SECONDS_FOR_A_HELLO).items()
-            self._answers |= {a: h for a, h in answers if not (isinstance(h, Fault) and h.may_pass)}
-        return {address: self._answers[address] for address in online if address in self._answers}
+        due = [a for a in self.link.online() if self._next_try.get(a, -math.inf) < time.monotonic()]
+        for address, answer in self.link.hellos(due, _SECONDS_FOR_A_HELLO).items():
+            if isinstance(answer, Fault) and answer.cause is Cause.LATE:
+                answer = Fault(Cause.LATE, f"it gave no sign of life in {_SECONDS_FOR_A_HELLO} s.")
+            may_change = isinstance(answer, Fault) and answer.may_pass
+            pause = _SECONDS_BEFORE_ASKING_AGAIN if may_change else math.inf
+            self._answers[address], self._next_try[address] = answer, time.monotonic() + pause
+        return {a: self._answers[a] for a in self.link.online() if a in self._answers}
 
-    def wait_for(self, number: int, seconds: float) -> list[Hello]:
-        """Return the hellos once there are this many, or the time is up. A bad config is refused."""
+    def wait_for(self, number: int, seconds: float, allows_broken: bool = False) -> list[Hello]:
+        """Return the hellos once there are this many, or the time is up."""
         deadline = time.monotonic() + seconds
         while True:
-            hellos = []
-            for address, answer in self.call().items():
-                if isinstance(answer, Fault):
-                    raise InputError(f"Node {address.node_id} cannot take part: {answer.reason}")
-                hellos.append(answer)
+            answers = self.call()
+            hellos = [answer for answer in answers.values() if isinstance(answer, Hello)]
+            for address, answer in answers.items():
+                if isinstance(answer, Fault) and not (allows_broken and hellos):
+                    raise InputError(
+                        f"Node {address.node_id} cannot take part: {answer.reason} Its log and "
+                        "`flwr supernode list` show which it is."
+                    )
             if len(hellos) >= number or time.monotonic() > deadline:
                 return hellos
             time.sleep(_SECONDS_BETWEEN_LOOKS)

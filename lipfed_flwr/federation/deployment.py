@@ -29,7 +29,7 @@ def plan_deployment(
         settings = settings.model_copy(update={"data": None})
     if resumes and (task := stored_task(Path(str(settings.out)))):
         # Whether a site may be absent is for the quorum to decide.
-        check_nodes(roll.wait_for(1, settings.node_wait), is_public)
+        check_nodes(roll.wait_for(1, settings.node_wait, allows_broken=True), is_public)
         nodes = DeployedNodes(roll, task.clients, is_public)
     else:
         sites = [hello.site for hello in gather_sites(roll, settings, console)]

@@ -95,6 +95,10 @@ class NodeConfig(BaseModel):
             "data_dir": str(Path(data_dir).absolute()),
             "out": None,
         }
+        if (
+            self.dp_limit is not None
+        ):  # read in another way, records could change sides of the split
+            own |= {"columns": self.columns, "sheet": self.sheet}
         return run.model_copy(update=own)
 
     def _check_allows(self, run: Settings) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from lipfed_flwr.console import Console
 from lipfed_flwr.errors import listing
 from lipfed_flwr.fairness.statistics import MIN_SHARED_SIZE
+from lipfed_flwr.federation.participants import statistics_asked_for
 from lipfed_flwr.federation.rounds import RoundLoop, RoundResult, Scores
 from lipfed_flwr.privacy.advice import drowning_warning
 from lipfed_flwr.privacy.budget import Budget
@@ -19,7 +20,7 @@ from lipfed_flwr.version import __version__
 _COLLAPSED_SHARE = 0.98
 
 
-def say_devices(loop: RoundLoop, console: Console) -> dict[str, str]:
+def say_devices(loop: RoundLoop, earlier: dict[str, str], console: Console) -> dict[str, str]:
     """Pass on what the clients said in their greetings, and return each one's device."""
     greetings = {loop.setup.task.clients[k]: greeting for k, greeting in loop.greetings.items()}
     users = defaultdict(list)
@@ -28,6 +29,11 @@ def say_devices(loop: RoundLoop, console: Console) -> dict[str, str]:
     for device, clients in users.items():
         console.say(f"Device {device}: clients {listing(clients, most=12)}")
     for name, greeting in greetings.items():
+        if earlier.get(name, greeting["device"]) != greeting["device"]:
+            console.warn(
+                f"The run was resumed on {greeting['device']} after starting on {earlier[name]}, so "
+                "it cannot be repeated bit for bit."
+            )
         for line in greeting["slower-because"].splitlines():
             console.warn(line)
         for line in greeting["data-warnings"].splitlines():
@@ -40,7 +46,7 @@ def say_what_is_shared(loop: RoundLoop, is_simulated: bool, console: Console) ->
     if budget := Budget.of(settings):
         noise = "Seeded noise, so not private" if is_simulated else "OpenDP's secure noise"
         console.say(f"Privacy: {budget}. {noise}. Model updates are not differentially private.")
-        if warning := drowning_warning(settings, budget, sizes, loop.statistics_asked_for()):
+        if warning := drowning_warning(settings, budget, sizes, statistics_asked_for(loop.setup)):
             console.warn(warning)
         return
     small, present = ((sizes > 0) & (sizes < MIN_SHARED_SIZE)).sum(), (sizes > 0).sum()

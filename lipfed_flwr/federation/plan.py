@@ -15,7 +15,8 @@ from lipfed_flwr.errors import InputError
 from lipfed_flwr.federation.checkpoints import Checkpoints
 from lipfed_flwr.methods.composition import build_strategy, check_can_be_private, load_parts
 from lipfed_flwr.resolve import PATH_SETTINGS
-from lipfed_flwr.results.folder import stored_task
+from lipfed_flwr.results.folder import CHECKPOINTS, SUMMARY, read_versioned, stored_task
+from lipfed_flwr.resuming import check_can_go_on
 from lipfed_flwr.settings import DATA, TABLES, Settings, names_in
 from lipfed_flwr.strategies.fedavg import Setup
 from lipfed_flwr.task import Task
@@ -74,7 +75,7 @@ def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = F
     plan = Plan(settings, task, console.warnings, resumes, _check_model(settings, task))
     _check_method(plan, console)
     if resumes:
-        _check_can_resume(Path(str(settings.out)), task)
+        _check_can_resume(settings, task)
     return plan
 
 
@@ -84,13 +85,21 @@ def without_paths(settings: Settings) -> Settings:
     return settings.model_copy(update=dict.fromkeys(PATH_SETTINGS) | {"schema_file": schema})
 
 
-def _check_can_resume(path: Path, task: Task) -> None:
-    if stored_task(path) not in (None, task):
+def _check_can_resume(settings: Settings, task: Task) -> None:
+    path = Path(str(settings.out))
+    if (stored := stored_task(path)) is None:
+        return
+    check_can_go_on(settings)
+    if stored != task:
         raise InputError(
             f"The data has changed since the run in {path} began: its sites, labels or columns are "
             "not the same. Restore the data, or start a new run."
         )
-    Checkpoints(path).latest(warn=lambda text: None)
+    latest = Checkpoints(path).latest(warn=lambda text: None)
+    if latest is None and read_versioned(path / SUMMARY)["rounds_completed"]:
+        raise InputError(f"{path / CHECKPOINTS} is empty or gone. Restore it, or start a new run.")
+    if latest and latest[0].round > settings.rounds:
+        raise InputError(f"The run in {path} has trained {latest[0].round} rounds. Raise rounds.")
 
 
 def _check_method(plan: Plan, console: Console) -> None:
@@ -124,6 +133,8 @@ def _check_model(settings: Settings, task: Task) -> int:
         logits = model(features)
         if logits.shape != wanted:
             raise ValueError(f"its output has the shape {tuple(logits.shape)}, not {wanted}")
+        if settings.is_private:
+            _check_keeps_examples_apart(model, task)
         return training_bytes(model, features, settings.batch_size)
     except InputError:
         raise
@@ -133,3 +144,16 @@ def _check_model(settings: Settings, task: Task) -> int:
             f"called as function({task.input_shape}, {len(task.labels)}), and must return a module "
             "that gives one logit per label."
         ) from error
+
+
+@torch.no_grad()
+def _check_keeps_examples_apart(model: nn.Module, task: Task) -> None:
+    one = torch.rand(4, *task.input_shape, generator=torch.Generator().manual_seed(0))
+    other = torch.cat([one[:1], 3 - 5 * one[1:]])
+    is_apart = torch.allclose(model.eval()(one)[0], model(other)[0], atol=1e-5)
+    model.train()
+    if not is_apart:
+        raise InputError(
+            "With privacy on, a model in eval mode must give each example logits that follow from "
+            "that example alone, and this one does not. Let BatchNorm track running statistics."
+        )

@@ -17,10 +17,10 @@ from flwr.common import (
 )
 
 from lipfed_flwr.console import Console
-from lipfed_flwr.errors import RunError, listing
+from lipfed_flwr.errors import RunError
 from lipfed_flwr.fairness.metrics import SubgroupCounts
 from lipfed_flwr.federation import brief as keys
-from lipfed_flwr.federation.attendance import Attendance, ClientError
+from lipfed_flwr.federation.attendance import Attendance
 from lipfed_flwr.federation.checkpoints import Progress
 from lipfed_flwr.federation.nodes import Nodes, Request
 from lipfed_flwr.federation.participants import Participants
@@ -28,7 +28,6 @@ from lipfed_flwr.federation.plan import Plan
 from lipfed_flwr.federation.replies import Reply, Spool, open_fit, open_greeting, open_scores
 from lipfed_flwr.methods.composition import build_strategy
 from lipfed_flwr.strategies.state import is_restorable, restore_states, states_of
-from lipfed_flwr.strategies.wire import asked_in
 from lipfed_flwr.training.weights import Weights, all_finite
 
 
@@ -74,7 +73,7 @@ class RoundLoop:
             {client: GetPropertiesIns(self._header(client)) for client in self._clients},
             lambda _, reply: open_greeting(reply, plan.task),
             round=None,
-            needs_all=start is None,
+            needs_all=start is None or nodes.is_simulated,
         )
         sizes = [greeting["group-sizes"] for greeting in self.greetings.values()]
         self.setup = plan.setup(start.group_sizes if start else np.stack(sizes))
@@ -91,12 +90,6 @@ class RoundLoop:
     def progress(self) -> Progress:
         states, turns = states_of(self.strategy), self._last_turns.copy()
         return Progress(self.round, self.model, states, self.setup.group_sizes, turns)
-
-    def statistics_asked_for(self) -> set[str]:
-        """Find out, from a spare copy of the Strategy, what it wants to know of the clients."""
-        spare = build_strategy(self.setup)
-        requests = spare.configure_fit(1, self._parameters(), self._participants(1))
-        return {name for _, request in requests for name in asked_in(request.config)}
 
     def __iter__(self) -> Iterator[RoundResult]:
         while self.round < self._settings.rounds:
@@ -129,14 +122,14 @@ class RoundLoop:
 
         trained = {client: reply.fit for client, reply in replies.items() if reply.fit}
         missing = [client for client in sorted(fits) if client not in trained]
-        if len(trained) < self._attendance.quorum_of(len(fits)):
-            names = listing(self._names[client] for client in missing)
-            raise ClientError(f"Too few of round {round}'s clients trained. Missing: {names}.")
-        results = [(self._nodes.proxy(client), fit) for client, fit in trained.items()]
-        aggregated, logged = self.strategy.aggregate_fit(round, results, [])
-        if aggregated is None:
-            raise RunError("the server rule gave no model.")
-        self.round, self.model = round, self._checked(aggregated)
+        logged: dict[str, Scalar] = {}
+        if trained or not missing:  # if only absent clients were drawn, the model stays
+            results = [(self._nodes.proxy(client), fit) for client, fit in trained.items()]
+            aggregated, logged = self.strategy.aggregate_fit(round, results, [])
+            if aggregated is None:
+                raise RunError("the server rule gave no model.")
+            self.model = self._checked(aggregated)
+        self.round = round
         for client in trained:
             self._last_turns[client] = round * replies[client].keeps_state
         return RoundResult(round, time.monotonic() - start, self.model, logged, missing, scores)
@@ -175,7 +168,7 @@ class RoundLoop:
         return {keys.BRIEF: self._brief, keys.CLIENT: client}
 
     def _participants(self, round: int) -> Participants:
-        return Participants(self._nodes, len(self._clients), self._settings, round)
+        return Participants(self._nodes.proxy, len(self._clients), self._settings, round)
 
     def _parameters(self) -> Parameters:
         return ndarrays_to_parameters(list(self.model.values()))

@@ -17,6 +17,7 @@ from lipfed_flwr.federation.rounds import RoundLoop, Scores
 from lipfed_flwr.results.folder import CLIENT_STATE
 from lipfed_flwr.results.recorder import Recorder
 from lipfed_flwr.results.run import Run
+from lipfed_flwr.resuming import check_can_go_on
 
 
 def serve(nodes: Nodes, plan: Plan, console: Console) -> Run:
@@ -27,6 +28,8 @@ def serve(nodes: Nodes, plan: Plan, console: Console) -> Run:
         Recorder.opened(settings, task, plan.resumes, not nodes.is_simulated) as recorder,
         tempfile.TemporaryDirectory(prefix="lipfed-data-", ignore_cleanup_errors=True) as shared,
     ):
+        if plan.resumes:  # again, now that no other run can come between
+            check_can_go_on(settings)
         console.say(
             f"Training {settings.method} on {settings.dataset}: {len(task.clients)} clients, "
             f"{settings.model}, {settings.rounds} rounds, seed {settings.seed}"
@@ -57,7 +60,10 @@ def _train(nodes: Nodes, plan: Plan, brief: Brief, recorder: Recorder, console: 
         notices.warn_about_new_code(results["code"], code, loop.round, console)
     elif start and start.round:
         console.say("This Strategy's state cannot be saved, so the run starts again from round 1.")
-    recorder.begin(results if loop.round else None, notices.say_devices(loop, console))
+    recorder.begin(
+        results if loop.round else None,
+        notices.say_devices(loop, recorder.earlier_devices, console),
+    )
     notices.say_what_is_shared(loop, nodes.is_simulated, console)
 
     def save() -> None:

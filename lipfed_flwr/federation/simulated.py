@@ -8,7 +8,7 @@ from flwr.serverapp import Grid
 
 from lipfed_flwr.errors import OUT_OF_MEMORY_ADVICE
 from lipfed_flwr.federation.grid import Address, Link
-from lipfed_flwr.federation.nodes import Cause, Fault, Request, WorkerDiedError
+from lipfed_flwr.federation.nodes import Fault, Request, WorkerDiedError
 from lipfed_flwr.federation.resources import MAX_NODES
 
 
@@ -32,7 +32,8 @@ class SimulatedNodes:
             return next((node for node in nodes if node not in busy), None)
 
         for client, answer in self._link.exchange(requests, idle_node, seconds):
-            if isinstance(answer, Fault) and answer.cause is Cause.LOST:
+            # A late worker cannot be stopped or told apart from a hung one, so it counts as dead.
+            if isinstance(answer, Fault) and answer.may_pass:
                 raise WorkerDiedError(
                     f"a Ray worker failed: {answer.reason} {OUT_OF_MEMORY_ADVICE}"
                 )

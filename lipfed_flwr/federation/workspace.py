@@ -1,11 +1,13 @@
 """What a client's process keeps for the run that it is serving: its data, device and folders."""
 
 import logging
+import math
 import zlib
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from flwr.common import NDArrays
 from torch import nn
 
@@ -18,21 +20,23 @@ from lipfed_flwr.data.sites import open_site
 from lipfed_flwr.errors import InputError, RefusalError
 from lipfed_flwr.federation.brief import Brief
 from lipfed_flwr.federation.client_state import ClientState
-from lipfed_flwr.federation.node_config import Node
+from lipfed_flwr.federation.node_config import Node, NodeConfig
 from lipfed_flwr.methods.composition import check_can_be_private
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.laplace import SecureNoise, SeededNoise
 from lipfed_flwr.privacy.ledger import Ledger
 from lipfed_flwr.privacy.release import PrivateStatistics
 from lipfed_flwr.results.folder import CLIENT_STATE, SUMMARY
+from lipfed_flwr.settings import Settings
 from lipfed_flwr.task import Task
 from lipfed_flwr.training import device as devices
+from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE
 from lipfed_flwr.training.fused import use_kernels
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.weights import set_weights
 
 LEDGER = "ledger.json"
-_ROWS_IN_A_FINGERPRINT = 256
+_VALUES_IN_A_FINGERPRINT = 2**26
 
 
 class Workspace:
@@ -43,6 +47,8 @@ class Workspace:
         settings = self._brief.settings
         self.settings = node.config.applied_to(settings) if node.config else settings
         self.console = Console(logging.getLogger("flwr").info if node.config else lambda _: None)
+        # No bound method, whose cycle of references would keep an ended run's data alive.
+        self.open_source = partial(_open_source, node.config, self.settings, self.console)
         try:
             self.device = devices.choose_device(self.settings.device)
         except InputError as error:
@@ -74,13 +80,6 @@ class Workspace:
         assert self._brief.task is not None
         return self._brief.task
 
-    def open_source(self) -> FederatedData:
-        if config := self._config:
-            is_public = catalog.DATASETS[self.settings.dataset].is_public
-            partition = config.partition_id if is_public else None
-            return open_site(self.settings, config.name, partition, self.console)
-        return open_data(self.settings, self.console)
-
     def model(self, arrays: NDArrays) -> nn.Module:
         # Built anew, so that nothing one client leaves in a model can reach another.
         model = build_model(self.settings, self.task)
@@ -110,16 +109,35 @@ class Workspace:
 
     def check_data_is_unchanged(self, client: int) -> None:
         parts = (self.data.examples(client, "train"), self.data.examples(client, "evaluate"))
-        self.state(client).check_fingerprint(" ".join(map(_fingerprint, parts)))
+        self.state(client).check_fingerprint(" ".join(_fingerprint(p, self.task) for p in parts))
 
 
-workspace_for = lru_cache(maxsize=1)(Workspace)
+_current: dict[tuple[Node, str], Workspace] = {}
 
 
-def _fingerprint(examples: Examples) -> str:
-    """A checksum, which stays with the client. Features too many for memory are sampled."""
-    step = 1 if examples.nbytes else max(1, len(examples) // _ROWS_IN_A_FINGERPRINT)
+def workspace_for(node: Node, brief_json: str) -> Workspace:
+    if (node, brief_json) not in _current:
+        forget_workspace()
+        _current[node, brief_json] = Workspace(node, brief_json)
+    return _current[node, brief_json]
+
+
+def forget_workspace() -> None:
+    _current.clear()
+    torch.cuda.empty_cache()  # or the last run's data would count as memory in use
+
+
+def _open_source(config: NodeConfig | None, settings: Settings, console: Console) -> FederatedData:
+    if config is None:
+        return open_data(settings, console)
+    partition = config.partition_id if catalog.DATASETS[settings.dataset].is_public else None
+    return open_site(settings, config.name, partition, console)
+
+
+def _fingerprint(examples: Examples, task: Task) -> str:
+    """A checksum, which stays with the client. Of very many features it takes a sample."""
+    step = math.ceil(len(examples) * math.prod(task.input_shape) / _VALUES_IN_A_FINGERPRINT)
     checksum = zlib.crc32(examples.groups.tobytes())
-    for batch in examples.in_order(_ROWS_IN_A_FINGERPRINT, np.arange(0, len(examples), step)):
+    for batch in examples.in_order(EVALUATION_BATCH_SIZE, np.arange(0, len(examples), step)):
         checksum = zlib.crc32(batch.features.cpu().numpy().tobytes(), checksum)
     return f"{checksum:08x}"

@@ -5,9 +5,10 @@ from collections.abc import Collection
 
 import numpy as np
 
+from lipfed_flwr.fairness.statistics import VARIANCES
 from lipfed_flwr.privacy.budget import Budget
-from lipfed_flwr.privacy.queries import Integers
-from lipfed_flwr.privacy.release import MIN_NOISY_COUNT, bounds
+from lipfed_flwr.privacy.queries import MAX_SPREAD, Integers
+from lipfed_flwr.privacy.release import bounds
 from lipfed_flwr.settings import Settings
 
 # Subgroups' risks typically differ by 0.05 to 0.3 of their range.
@@ -21,22 +22,32 @@ def drowning_warning(
 
     sd = sqrt(2) / (epsilon n) from its sum, and up to sqrt(2) / (epsilon_once n) from its count.
     """
+    start, advice = "The noise will drown the signal", "Raise the budget, or use fewer groups"
+    total_noise = math.sqrt(2 * sizes.shape[1]) / budget.once / max(np.median(sizes.sum(axis=1)), 1)
+    if total_noise > 2 * _MAX_USEFUL_NOISE:
+        return f"{start}: even the clients' weights are off by about {total_noise:.0%}. {advice}."
     sums = len(bounds(settings).keys() & asked)
     if not sums:
         return None
-    advice = "Raise the budget or dp-every, lower rounds, or use fewer groups."
     # Noise lifts some empty subgroups over the threshold. The median is that of the rest.
-    usable = sizes[sizes >= MIN_NOISY_COUNT]
+    usable = sizes[sizes >= budget.min_count]
     if not usable.size or 2 * usable.sum() < sizes.sum():
         return (
-            f"The noise will drown the signal: most examples lie in subgroups of under "
-            f"{MIN_NOISY_COUNT}, whose statistics are ignored. Use fewer groups or clients."
+            f"{start}: most examples lie in subgroups of under {budget.min_count:.0f}, whose "
+            f"statistics are ignored. {advice}."
         )
     size = float(np.median(usable))
-    noise = math.sqrt(2) * math.hypot(sums / budget.per_round, 1 / budget.once) / size
-    if noise <= _MAX_USEFUL_NOISE:
-        return None
-    return (
-        f"The noise will drown the signal: at a typical subgroup of {size:,.0f} examples, the standard "
-        f"deviation of a shared risk is about {noise:.0%} of its whole range. {advice}"
-    )
+    start += f": at a typical subgroup of {size:,.0f} examples, the standard deviation of"
+    risk_noise = math.sqrt(2) * math.hypot(sums / budget.per_round, 1 / budget.once) / size
+    if risk_noise > _MAX_USEFUL_NOISE:
+        return (
+            f"{start} a shared risk is about {risk_noise:.0%} of its whole range. Raise the budget or "
+            "dp-every, lower rounds, or use fewer groups."
+        )
+    variance_noise = math.sqrt(2) * MAX_SPREAD / (budget.once * size)
+    if VARIANCES in asked and settings.lipfed_weighting != "uniform" and variance_noise > 0.15:
+        return (
+            f"{start} a shared variance is {variance_noise:.2f}, and variances are near 1 or below. "
+            'Raise dp-total-epsilon, or set lipfed-weighting to "uniform".'
+        )
+    return None

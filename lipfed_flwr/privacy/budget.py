@@ -35,6 +35,11 @@ class Budget:
             return cls(_ONCE, per_round, releases, total, settings.dp_every)
         return None
 
+    @property
+    def min_count(self) -> float:
+        """A noisy count below this is ignored. An empty group passes it under once in 250 times."""
+        return max(20, 5 / self.once)
+
     def spent_by(self, round: int) -> float:
         """Return the most that a client can have spent once it has answered this round."""
         return rounded(2 * self.once + math.ceil(round / self.every) * self.per_round)

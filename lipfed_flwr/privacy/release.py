@@ -20,8 +20,7 @@ from lipfed_flwr.settings import Settings
 from lipfed_flwr.task import Task
 from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, outcomes
 
-MIN_NOISY_COUNT = 20
-MIN_NOISY_VARIANCE = 0.01  # or one variance that noise took to zero would get all the weight
+_FLOOR = 0.01  # methods divide by variances and by losses, which noise can take to zero
 
 
 def bounds(settings: Settings) -> dict[str, float]:
@@ -54,11 +53,17 @@ class PrivateStatistics:
         divisors, total = self._counts.clip(min=1), max(self._counts.sum(), 1)
         means = {name: (sums[name] / divisors).clip(0, limits[name]) for name in sums}
         if VARIANCES in asked:
-            means[VARIANCES] = (self._spread_sums() / divisors).clip(MIN_NOISY_VARIANCE, MAX_SPREAD)
+            # No variance counts as smaller than its own noise, or luck would decide the weights.
+            least = np.maximum(_FLOOR, MAX_SPREAD / (self.budget.once * divisors))
+            means[VARIANCES] = np.maximum(self._spread_sums() / divisors, least).clip(
+                max=MAX_SPREAD
+            )
         return Released(
-            counts=self.sizes * (self.sizes >= MIN_NOISY_COUNT),
+            counts=self.sizes * (self.sizes >= self.budget.min_count),
             means=means,
-            client_means={n: float(np.clip(sums[n].sum() / total, 0, limits[n])) for n in sums},
+            client_means={
+                n: float(np.clip(sums[n].sum() / total, _FLOOR, limits[n])) for n in sums
+            },
         )
 
     @cached_property

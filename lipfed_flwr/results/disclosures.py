@@ -31,8 +31,9 @@ def privacy_statement(summary: Summary) -> list[str]:
     bound = "" if summary["status"] == "completed" else "at most "
     spent = (
         f"Laplace noise on the shared subgroup statistics, with epsilon "
-        f"{privacy['epsilon_per_round']:.4g} a round. A client has spent {bound}"
-        f"{summary['dp_epsilon_spent']:.6g} in total, of a budget of {privacy['epsilon_total']:.6g}."
+        f"{privacy['epsilon_per_round']:.4g} a round. In this run a client has spent {bound}"
+        f"{summary['dp_epsilon_spent']:.6g} in total, of a budget of {privacy['epsilon_total']:.6g}, "
+        "for adding or removing one record."
     )
     return [f"{spent} {privacy_limits(summary)}"]
 
@@ -40,8 +41,8 @@ def privacy_statement(summary: Summary) -> list[str]:
 def privacy_limits(summary: Summary) -> str:
     is_seeded: bool = summary["privacy"]["noise"] == "seeded"
     return "The noise is seeded, so this simulation is not private. " * is_seeded + (
-        "Model updates are not differentially private, and the counts of test examples and correct "
-        "predictions are exact."
+        "Model updates are not differentially private, and the counts of "
+        f"{summary['evaluated_on']} examples and correct predictions are exact."
     )
 
 

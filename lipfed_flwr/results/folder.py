@@ -18,8 +18,9 @@ SETTINGS, TASK, SUMMARY = "settings.toml", "task.json", "summary.json"
 ROUNDS, SUBGROUPS, MODEL = "rounds.csv", "subgroups.csv", "model.safetensors"
 REPORT, LOG, CLIENT_STATE, SWEEP = "report.html", "engine.log", "client-state", "sweep.json"
 SCHEMA, CHECKPOINTS = "schema.toml", "checkpoints"
+EARLIER = "earlier"
 RUN_FILES = (SUMMARY, SETTINGS, TASK, SCHEMA, ROUNDS, SUBGROUPS, MODEL, REPORT, LOG)
-RUN_FOLDERS = (CHECKPOINTS, CLIENT_STATE)
+RUN_FOLDERS = (CHECKPOINTS, CLIENT_STATE, EARLIER)
 _SECONDS_FOR_A_KILLED_RUN_TO_GO = 2
 
 

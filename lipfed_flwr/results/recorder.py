@@ -63,6 +63,10 @@ class Recorder:
     def rounds_completed(self) -> int:
         return len(self._rounds)
 
+    @property
+    def earlier_devices(self) -> dict[str, str]:
+        return dict(self._earlier.get("client_devices", {}))
+
     def results(self, warnings: list[str]) -> dict[str, Any]:
         """Return the results so far, for a checkpoint."""
         self._summary["warnings"] = warnings
@@ -70,9 +74,11 @@ class Recorder:
 
     def begin(self, results: dict[str, Any] | None, devices: dict[str, str]) -> None:
         """Put the folder where a checkpoint's `results` say, or else at the start."""
+        if self._earlier.get("status") == "completed":
+            self._keep_finished_result()
         if results:
             self._rounds, self._missing = results["rounds"], results["missing"]
-        devices = self._earlier.get("client_devices", {}) | devices
+        devices = self.earlier_devices | devices
         self._summary = {
             "format_version": folder.FORMAT_VERSION,
             "status": "interrupted",
@@ -145,6 +151,12 @@ class Recorder:
                 self._remove(folder.MODEL, folder.SUBGROUPS)
                 self._summary |= dict.fromkeys(METRIC_TITLES)
                 self._update(status="failed", error=message, warnings=warnings)
+
+    def _keep_finished_result(self) -> None:
+        copy = self.path / folder.EARLIER / f"round-{self._earlier['rounds_completed']}"
+        copy.mkdir(parents=True, exist_ok=True)
+        for name in (name for name in folder.RUN_FILES if (self.path / name).exists()):
+            write_atomically(copy / name, (self.path / name).read_bytes())
 
     def _note_missing(self, stage: str, number: int, clients: list[int]) -> None:
         names = [self._task.clients[client] for client in clients]

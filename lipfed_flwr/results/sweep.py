@@ -36,6 +36,18 @@ class Sweep:
         path = self.path / slot.folder
         return Run(path) if (path / folder.TASK).exists() else None
 
+    def _status(self, slot: Slot, run: Run | None) -> str:
+        """A run that is shorter or longer than the sweep's must not be compared with them."""
+        if run is None:
+            return "not started"
+        wanted = self.layout.settings[next(iter(slot.varied.values()), "")]["rounds"]
+        if run.status == "completed" and run.settings["rounds"] != wanted:
+            return f"has {run.settings['rounds']} rounds, not {wanted}"
+        return run.status
+
+    def _counts(self, slot: Slot, run: Run) -> bool:
+        return self._status(slot, run) == "completed"
+
     @property
     def runs(self) -> dict[str, Run]:
         """The runs that have started, by their folder, such as `lipfed/seed-0`."""
@@ -45,9 +57,9 @@ class Sweep:
     def failures(self) -> dict[str, str]:
         """The runs that have not completed, by their folder, each with the reason."""
         return {
-            slot.folder.as_posix(): run.summary.get("error", run.status) if run else "not started"
+            slot.folder.as_posix(): run.summary.get("error", status) if run else status
             for slot, run in self._slots
-            if not run or run.status != "completed"
+            if (status := self._status(slot, run)) != "completed"
         }
 
     @property
@@ -55,9 +67,9 @@ class Sweep:
         """One row per run, as in `comparison.csv`."""
         rows = [
             {"method": slot.method, "seed": slot.seed, **slot.varied}
-            | (run.metrics if run else dict.fromkeys(METRIC_TITLES))
+            | (run.metrics if run and self._counts(slot, run) else dict.fromkeys(METRIC_TITLES))
             | {"sampling_floor": run.summary.get("sampling_floor") if run else None}
-            | {"status": run.status if run else "not started"}
+            | {"status": self._status(slot, run)}
             | (_marks(run) if run else {})
             for slot, run in self._slots
         ]
@@ -80,7 +92,7 @@ class Sweep:
 
     @cached_property
     def arms(self) -> list[Arm]:
-        completed = [(slot, run) for slot, run in self._slots if run and run.status == "completed"]
+        completed = [(slot, run) for slot, run in self._slots if run and self._counts(slot, run)]
         arms = []
         for varied in self.layout.conditions:
             for method in self.layout.methods:

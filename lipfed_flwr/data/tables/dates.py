@@ -35,12 +35,13 @@ class _FixedCentury(parser.parserinfo):
 _PARSER = parser.parser(_FixedCentury())
 
 
-def readings(texts: "pd.Series[str]", is_number: NDArray[np.bool_]) -> Readings:
+def readings(texts: "pd.Series[str]", is_number: NDArray[np.bool_], each_alone: bool) -> Readings:
     pattern = f"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_WITH_MONTH_NAME})"
     is_candidate = texts.str.fullmatch(pattern, case=False).to_numpy(bool) & ~is_number
     # 20240131 is a date only in a column where every number could be one.
-    if texts[is_number].str.fullmatch(_COMPACT).all():
-        is_candidate |= is_number
+    is_compact = texts.str.fullmatch(_COMPACT).to_numpy(bool)
+    if each_alone or is_compact[is_number].all():
+        is_candidate |= is_number & is_compact
     values = np.full((2, len(texts)), np.nan)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", parser.UnknownTimezoneWarning)

@@ -74,6 +74,17 @@ def note_unknown_values(sheet: Sheet, rows: Indices, schema: Schema, left_out: L
             if len(unknown):
                 text = f"Values of '{name}' that the model does not know, and ignores"
                 left_out.note(text, sheet.place(unknown[0]), len(unknown))
+        elif rule.width and sheet.is_private:
+            column, kind = sheet.column(name, "a feature"), Kind[rule.type.upper()]
+            if len(
+                bad := rows[
+                    np.isnan(sheet.numbers(column, rows, kind)) & column.unreadable(rows, kind)
+                ]
+            ):
+                text = (
+                    f"Cells of '{name}' taken as missing (mend them, or set decimal or date-order)"
+                )
+                left_out.note(text, sheet.place(bad[0]), len(bad))
 
 
 @dataclass

@@ -27,8 +27,11 @@ def used_width(cells: Sequence[str]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
 
 
-def find_header(start: Sequence[Record], wanted: Sequence[str]) -> Header:
-    """Return the row with the most wanted names or, among equals, the first of the widest."""
+def find_header(start: Sequence[Record], wanted: Sequence[str], is_first: bool) -> Header:
+    """Return the row with the most wanted names or, among equals, the first of the widest.
+
+    `is_first` rules out a title, so that no choice of names can turn a record into the header.
+    """
     wanted_keys = {key_of(name) for name in wanted}
     rows = [cells for _, cells in start]
     for index, cells in enumerate(rows):  # NumPy writes a header as a comment
@@ -41,7 +44,8 @@ def find_header(start: Sequence[Record], wanted: Sequence[str]) -> Header:
     found = [len(wanted_keys & {key_of(cell) for cell in row}) for row in rows]
     if not any(map(filled, rows)):
         return Header([], 0, (0, 0, 0))
-    index = max(range(len(rows)), key=lambda i: (found[i], filled(rows[i]), -i))
+    candidates = [i for i, row in enumerate(rows) if filled(row)][: 1 if is_first else None]
+    index = max(candidates, key=lambda i: (found[i], filled(rows[i]), -i))
     names = [tidy(cell) for cell in rows[index]]
     body = [row for row in rows[index + 1 :] if filled(row)]
     if _has_row_numbers(body, len(names)):

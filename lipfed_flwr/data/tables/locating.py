@@ -35,7 +35,10 @@ def best_reading(
     """Choose among a file's possible delimiters, or a workbook's sheets, and find the header."""
     starts = {choice: _start(reader) for choice, reader in readers.items()}
     given = split_list(settings.columns)
-    found = {choice: header.find_header(start, wanted) for choice, start in starts.items()}
+    found = {
+        choice: header.find_header(start, wanted, settings.is_private)
+        for choice, start in starts.items()
+    }
     best = max(found, key=lambda choice: found[choice].fit)
     check_width(str(path), len(found[best].names))
     if not found[best].names:

@@ -28,13 +28,16 @@ class TableRules:
         return not (self.settings.schema_file or self.settings.is_private)
 
     def task(self, surveys: Sequence[Survey], warn: Warn) -> Task:
-        self._check_named_columns(surveys)
+        # A private node names no columns, and checks its own against the schema.
+        naming = [survey for survey in surveys if survey.column_names]
+        if naming:
+            self._check_named_columns(naming)
         schema = self.fixed_schema()
         if schema is None:
             profiles = [survey.profile for survey in surveys if survey.profile]
             schema = agree_on_schema(profiles, self.roles, warn)
         else:
-            _check_has_columns(surveys, schema)
+            _check_has_columns(naming, schema)
         if not 0 < schema.width <= MAX_FEATURES:
             raise InputError(
                 f"The columns make {schema.width:,} features, and there must be from 1 to "
@@ -60,6 +63,7 @@ class TableRules:
             return self.public_schema if self.settings.is_private else None
         path = Path(self.settings.schema_file)
         schema, roles = read_schema(path), self.roles
+        alone = self.settings.is_private
         listed = {key_of(name): values for name, values in schema.groups.items()}
         for attribute in roles.attributes:
             if not listed.get(key_of(attribute.name)):
@@ -70,9 +74,9 @@ class TableRules:
         }
         for rule in columns.values():
             if isinstance(rule, CategoryColumn):
-                rule.values = as_cell_names(rule.values)
-        groups = {name: as_cell_names(values) for name, values in groups.items()}
-        labels = as_cell_names(schema.labels)
+                rule.values = as_cell_names(rule.values, alone)
+        groups = {name: as_cell_names(values, alone) for name, values in groups.items()}
+        labels = as_cell_names(schema.labels, alone)
         return schema.model_copy(update={"labels": labels, "groups": groups, "columns": columns})
 
     def _check_named_columns(self, surveys: Sequence[Survey]) -> None:
@@ -93,10 +97,9 @@ class TableRules:
 
 
 def _check_has_columns(surveys: Sequence[Survey], schema: Schema) -> None:
-    needed = [*(name for name, rule in schema.columns.items() if rule.width), *schema.groups]
     for survey in surveys:
         keys = set(map(key_of, survey.column_names))
-        for name in (name for name in needed if key_of(name) not in keys):
+        for name in (name for name in schema.needed_columns if key_of(name) not in keys):
             raise InputError(
                 f"Site {survey.site} has no column '{name}', which the schema lists. "
                 f"{suggestion(name, survey.column_names)}"

@@ -23,7 +23,7 @@ from lipfed_flwr.data.tables.locating import best_reading, check_width, chosen_s
 from lipfed_flwr.data.tables.readings import common_style
 from lipfed_flwr.data.tables.records import Record
 from lipfed_flwr.data.tables.values import Column, Kind
-from lipfed_flwr.errors import InputError, suggestion
+from lipfed_flwr.errors import InputError, RefusalError, suggestion
 from lipfed_flwr.settings import Settings, split_list
 
 MAX_PARQUET_CELLS = 500_000_000
@@ -39,12 +39,18 @@ class Sheet:
     unit: str = "line"
     columns: dict[str, Column] = field(default_factory=dict)
     """By `key_of` their names."""
+    is_private: bool = False
 
     def place(self, row: int) -> str:
         return f"{self.source}, {self.unit} {self.lines[row]}"
 
     def column(self, name: str, role: str) -> Column:
         if key_of(name) not in self.columns:
+            if self.is_private:  # a node sends this, so it names none of the file's own columns
+                raise RefusalError(
+                    f"{self.source} has no column '{name}' ({role}). With privacy on, the header "
+                    "must be the first row."
+                )
             known = [column.name for column in self.columns.values()]
             raise InputError(
                 f"{self.source} has no column '{name}' ({role}). {suggestion(name, known)}"
@@ -52,11 +58,16 @@ class Sheet:
         return self.columns[key_of(name)]
 
     def numbers(self, column: Column, rows: NDArray[np.int64], kind: Kind) -> NDArray[np.float64]:
-        """Return a column as numbers or dates. A cell that is neither that nor missing is refused."""
+        """Return a column as numbers or dates. A cell that is neither that nor missing is refused.
+
+        Under privacy it counts as missing, since a refusal would tell of that one record.
+        """
         if kind == Kind.NUMBER:
             column.read_as_numbers()
-        kinds, values = column.kinds(rows), column.numbers(rows)
-        for row in rows[(kinds > Kind.GAP) & ((kinds != kind) | np.isnan(values))][:1]:
+        is_unreadable, values = column.unreadable(rows, kind), column.numbers(rows)
+        if self.is_private:
+            return np.where(is_unreadable, np.nan, values)
+        for row in rows[is_unreadable][:1]:
             text = column.text(row)
             start = f"{self.place(row)}, column '{column.name}': '{text[:40]}'"
             if column.kinds(np.array([row]))[0] != kind:
@@ -155,6 +166,7 @@ def _interpret(
     settings: Settings,
     usual_decimal: int | None,
 ) -> Sheet:
+    sheet.is_private = settings.is_private
     for position, (name, texts) in enumerate(cells, start=1):
         is_nameless = not name or re.fullmatch(r"Unnamed: \d+", name)
         if is_nameless and (position == 1 or not texts.str.strip().str.len().any()):
@@ -162,7 +174,9 @@ def _interpret(
         name = f"column {position}" if is_nameless else name
         if key_of(name) in sheet.columns:
             raise InputError(f"{sheet.source} has two columns named '{name}'. Rename one.")
-        sheet.columns[key_of(name)] = Column(name, texts, _missing_values(settings, name))
+        sheet.columns[key_of(name)] = Column(
+            name, texts, _missing_values(settings, name), sheet.is_private
+        )
     if not len(sheet.lines):
         raise InputError(f"{sheet.source} has no rows of data. Remove it, or save it again.")
 

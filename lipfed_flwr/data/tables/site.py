@@ -83,7 +83,7 @@ class Site:
     def _row_hashes(self) -> NDArray[np.uint64]:
         """Hash each row's cells, in any order, and how many equal rows came before it."""
         columns = self.sheet.columns.values()
-        cells = pd.DataFrame(dict(enumerate(hash_array(c.keys(self.rows)) for c in columns)))
+        cells = pd.DataFrame(dict(enumerate(hash_array(c.contents(self.rows)) for c in columns)))
         copy = cells.groupby(list(cells), sort=False).cumcount()
         unordered = pd.DataFrame(np.sort(cells.to_numpy(), axis=1)).assign(copy=copy)
         return hash_array(hash_pandas_object(unordered, index=False).to_numpy(np.uint64))

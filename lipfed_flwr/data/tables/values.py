@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Set
+from dataclasses import replace
 from enum import IntEnum
 from functools import cached_property
 
@@ -28,9 +29,15 @@ class Kind(IntEnum):
 
 
 class Column:
-    """One column of one file. Each distinct text is interpreted once, and `codes` index them."""
+    """One column of one file. Each distinct text is interpreted once, and `codes` index them.
 
-    def __init__(self, name: str, cells: "pd.Series[str]", missing: Set[str]) -> None:
+    Cells help to read each other: 1,5 shows what 1,234 means. With `each_alone` they do not, since
+    under privacy no record may change how another is read.
+    """
+
+    def __init__(
+        self, name: str, cells: "pd.Series[str]", missing: Set[str], each_alone: bool
+    ) -> None:
         codes, distinct = cells.fillna("").factorize()
         self.name, self.codes = name, codes.astype(np.int32)
         texts = pd.Series(distinct).str.replace(INVISIBLE, "", regex=True)
@@ -45,7 +52,10 @@ class Column:
             self.as_numbers.is_possible,
             lowered.isin(MISSING_WORDS | missing).to_numpy(),
         )
-        self.as_dates = dates.readings(self.texts, is_number & ~is_missing)
+        self.as_dates = dates.readings(self.texts, is_number & ~is_missing, each_alone)
+        if each_alone:
+            self.as_numbers = replace(self.as_numbers, is_evidence=False)
+            self.as_dates = replace(self.as_dates, is_evidence=False)
         self._kinds = np.select(
             [
                 is_missing,
@@ -57,7 +67,7 @@ class Column:
             Kind.TEXT,
         )
         self.has_text = bool((self._kinds == Kind.TEXT).any())
-        if not self.has_text and (self._kinds >= Kind.NUMBER).any():
+        if not (each_alone or self.has_text) and (self._kinds >= Kind.NUMBER).any():
             self._kinds[self._kinds == Kind.GAP] = Kind.MISSING
         self.values: NDArray[np.float64] = np.full(len(texts), np.nan)
         """Each distinct text as a number, or as days since 1970. NaN if it has no one reading."""
@@ -82,6 +92,11 @@ class Column:
     def numbers(self, rows: NDArray[np.int64]) -> NDArray[np.float64]:
         return self.values[self.codes[rows]]
 
+    def unreadable(self, rows: NDArray[np.int64], kind: Kind) -> NDArray[np.bool_]:
+        """Mark the cells that are neither missing nor plainly of this kind."""
+        kinds = self.kinds(rows)
+        return np.asarray((kinds > Kind.GAP) & ((kinds != kind) | np.isnan(self.numbers(rows))))
+
     def text(self, row: int) -> str:
         return str(self.texts.iloc[self.codes[row]])
 
@@ -91,6 +106,12 @@ class Column:
 
     def keys(self, rows: NDArray[np.int64]) -> NDArray[np.object_]:
         return self._keys[self.codes[rows]]
+
+    def contents(self, rows: NDArray[np.int64]) -> NDArray[np.object_]:
+        """Return the cells in a form that no setting and no other cell has a say in."""
+        cells = zip(map(key_of, self.texts), np.fmax(*self.as_numbers.values), strict=True)
+        plain = ["" if t in MISSING_WORDS else t if np.isnan(n) else f"{n:z.15g}" for t, n in cells]
+        return np.array(plain, dtype=object)[self.codes[rows]]
 
     @cached_property
     def _names(self) -> NDArray[np.object_]:
@@ -102,9 +123,9 @@ class Column:
         return np.array([key_of(name) for name in self._names], dtype=object)
 
 
-def as_cell_names(names: list[str]) -> list[str]:
+def as_cell_names(names: list[str], each_alone: bool) -> list[str]:
     """Spell names that a user typed in the way that `Column.names` spells the same cells."""
-    column = Column("", pd.Series(names, dtype="string"), set())
+    column = Column("", pd.Series(names, dtype="string"), set(), each_alone)
     column.settle(decimal=0, date_order=None)
     return list(column.names(np.arange(len(names))))
 
