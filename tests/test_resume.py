@@ -10,8 +10,10 @@ import pytest
 from filelock import FileLock
 from flwr.common import ndarrays_to_parameters
 from flwr.server.strategy import FedAdam
+from kill_and_resume import ledgers
 from made_up import patients
-from support import TINY, contents, flags, model_bytes
+from safetensors.numpy import load_file
+from support import CHECKOUT, TINY, contents, distance, flags, model_bytes
 
 import lipfed_flwr
 from lipfed_flwr import InputError, RunError
@@ -218,3 +220,13 @@ def test_a_sweep_resumes_inside_a_run_and_takes_more_rounds(tmp_path, stop, caps
     assert main(["compare", "--resume", str(folder)]) == 0
     ours, theirs = (pd.read_csv(path / "comparison.csv") for path in (folder, tmp_path / "whole"))
     assert ours.equals(theirs) and len(ours) == 2
+
+
+def test_the_stored_checkpoints_and_ledgers_of_format_1_resume(tmp_path, capsys):
+    folder = shutil.copytree(CHECKOUT / "tests/formats/1-interrupted", tmp_path / "stored") / "run"
+    before = ledgers(folder)
+    run = lipfed_flwr.run(resume=folder)
+    assert "Resuming after round 2" in capsys.readouterr().out
+    assert before.items() < ledgers(folder).items() and run.summary["dp_epsilon_spent"] == 20.5
+    afresh = lipfed_flwr.run(folder / "settings.toml", out=tmp_path / "afresh")
+    assert distance(*(load_file(r.path / "model.safetensors") for r in (run, afresh))) < 1e-5
