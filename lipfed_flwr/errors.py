@@ -43,3 +43,9 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest
+
+
+def clients_named(names: Iterable[object], most: int = 20) -> str:
+    """Return "client 1" or "clients 1, 2", since a bare number would read as a count."""
+    texts = list(names)
+    return f"client{'s' * (len(texts) > 1)} {listing(texts, most)}"

@@ -129,7 +129,7 @@ def test_a_site_that_does_not_match_is_named_before_round_one(change, cause, tmp
     ("nodes", "cause"),
     [
         ([], r"No node connected within 0 s \(node-wait\)"),
-        (PUBLIC[:2], r"Only 2 of 3 nodes connected within 0 s \(node-wait\): 1, 2"),
+        (PUBLIC[:2], r"Only 2 of 3 nodes connected within 0 s \(node-wait\): clients 1, 2"),
         ([*PUBLIC[:2], PUBLIC[0]], "Two nodes have partition-id 1"),
         ([node | {"site": "Bern"} for node in PUBLIC], "Two nodes have the site name 'Bern'"),
         ([*PUBLIC[:2], PUBLIC[2] | {"num_partitions": 2}], "site 0 needs .* num-partitions=3"),

@@ -84,6 +84,6 @@ def test_every_method_is_in_the_table():
 
 def test_the_published_tables_follow_from_the_result_files():
     tables = runpy.run_path(CHECKOUT / "experiments/tables.py")["tables"]()
-    page = (CHECKOUT / "docs/results.md").read_text()
+    page = "".join((CHECKOUT / "docs" / name).read_text() for name in ("results.md", "speed.md"))
     assert [table for table in tables if table not in page] == []
     assert tables[0] in (CHECKOUT / "README.md").read_text()

@@ -73,7 +73,10 @@ def test_under_a_quorum_the_run_goes_on_and_the_client_rejoins(tmp_path, use, ca
     assert run.summary["missing_clients"] == {"1": {"training": [2, 3], "scoring": [1, 2]}}
     assert run.rounds["missing_from_training"].notna().tolist() == [False, True, True, False]
     printed = " ".join(capsys.readouterr().out.split())
-    assert "trained without 1 scored without 1" in printed and "1 is back in round 4" in printed
+    assert (
+        "trained without client 1 scored without client 1" in printed
+        and "1 is back in round 4" in printed
+    )
     assert "1 (training in round 2 to 3; scoring in round 1 to 2)" in printed
     assert "cover only" not in printed
 
@@ -105,7 +108,7 @@ def test_figures_over_fewer_sites_are_marked_in_every_output(tmp_path, use, caps
         "tables/differences.tex",
         "tables/subgroups.md",
     ):
-        assert "without these clients: 1." in (tmp_path / name).read_text()
+        assert "without client 1." in (tmp_path / name).read_text()
     for name in ("comparison.csv", "tables/summary.csv", "tables/differences.csv"):
         assert set(pd.read_csv(tmp_path / name)["missing_clients"]) == {1}
 

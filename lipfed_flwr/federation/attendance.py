@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from lipfed_flwr.console import Console
-from lipfed_flwr.errors import RunError, listing
+from lipfed_flwr.errors import RunError, clients_named
 from lipfed_flwr.federation.nodes import Cause, Fault, Nodes, Request
 from lipfed_flwr.results.text import duration
 from lipfed_flwr.settings import Settings
@@ -82,7 +82,7 @@ class Attendance:
 
         def remind() -> None:
             while not is_over.wait(_SECONDS_BETWEEN_REMINDERS):
-                names = listing(self._names[client] for client in sorted(waiting.copy()))
+                names = clients_named(self._names[client] for client in sorted(waiting.copy()))
                 self._console.say(f"Waiting for {names} since {duration(time.monotonic() - start)}")
 
         threading.Thread(target=remind, daemon=True).start()
@@ -110,7 +110,9 @@ class Attendance:
         message = self._described(first, faults[first], when)
         if others:
             message = message.removesuffix(".")
-            message += f". Also without a usable reply: {listing(self._names[k] for k in others)}."
+            message += (
+                f". Also without a usable reply: {clients_named(self._names[k] for k in others)}."
+            )
         if may_go_on and faults[first].may_pass:
             message += " To go on without a lost client, resume with a lower quorum."
         return message

@@ -11,7 +11,7 @@ from flwr.server.client_proxy import ClientProxy
 from lipfed_flwr import catalog
 from lipfed_flwr.console import Console
 from lipfed_flwr.data.names import key_of, natural_order
-from lipfed_flwr.errors import InputError, RunError, listing
+from lipfed_flwr.errors import InputError, RunError, clients_named
 from lipfed_flwr.federation.brief import Hello
 from lipfed_flwr.federation.grid import Address, Link
 from lipfed_flwr.federation.node_config import package_version
@@ -68,7 +68,7 @@ def gather_sites(roll: Roll, settings: Settings, console: Console) -> list[Hello
             console.say(f"Waiting up to {settings.node_wait:g} s for {expected} nodes")
         hellos = roll.wait_for(expected, settings.node_wait)
     check_nodes(hellos, is_public)
-    names = listing(sorted((hello.site for hello in hellos), key=natural_order), most=20)
+    names = clients_named(sorted((hello.site for hello in hellos), key=natural_order))
     if not expected:
         console.warn(
             f"num-clients is unset, so the run has the sites that were connected at its start: "

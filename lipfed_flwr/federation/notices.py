@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 from lipfed_flwr.console import Console
-from lipfed_flwr.errors import listing
+from lipfed_flwr.errors import clients_named, listing
 from lipfed_flwr.fairness.statistics import MIN_SHARED_SIZE
 from lipfed_flwr.federation.participants import statistics_asked_for
 from lipfed_flwr.federation.rounds import RoundLoop, RoundResult, Scores
@@ -101,7 +101,7 @@ class Pace:
         untrained = self._untrained.get(round, [])
         for what, missing in (("trained", untrained), ("scored", scores.missing if scores else [])):
             if missing:
-                line += f"  {what} without {listing(self._names[k] for k in missing)}"
+                line += f"  {what} without {clients_named((self._names[k] for k in missing), 8)}"
         return line
 
 

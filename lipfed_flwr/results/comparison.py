@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from lipfed_flwr.errors import listing
+from lipfed_flwr.errors import clients_named
 from lipfed_flwr.fairness.intervals import Estimate, holm
 from lipfed_flwr.fairness.metrics import SubgroupCounts
 from lipfed_flwr.results.disclosures import privacy_limits
@@ -142,7 +142,7 @@ def caveats(arms: Sequence[Arm]) -> list[str]:
     summaries = [run.summary for arm in arms for run in arm.runs.values()]
     if missing := dict.fromkeys(name for arm in arms for name in arm.missing):
         lines.append(
-            f"Some runs trained or were scored without these clients: {listing(missing, most=20)}. "
+            f"Some runs trained or were scored without {clients_named(missing)}. "
             "Their figures may cover fewer sites."
         )
     if private := [summary for summary in summaries if summary.get("privacy")]:

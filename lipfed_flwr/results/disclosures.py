@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
-from lipfed_flwr.errors import listing
+from lipfed_flwr.errors import clients_named, listing
 
 Summary = Mapping[str, Any]
 
@@ -14,14 +14,14 @@ def absences(summary: Summary, clients: int) -> list[str]:
     lines = []
     if (scored := summary.get("clients_scored", clients)) < clients:
         last = summary["rounds_completed"]
-        names = listing((n for n, rounds in missing.items() if last in rounds["scoring"]), most=20)
+        names = clients_named(n for n, rounds in missing.items() if last in rounds["scoring"])
         lines.append(
             f"These figures cover only {scored} of {clients} clients. Not scored, and perhaps served "
             f"worse than any here: {names}."
         )
     if missing:
         each = (f"{name} ({_stages(rounds)})" for name, rounds in missing.items())
-        lines.append(f"The run went on without some clients: {listing(each, most=20)}.")
+        lines.append(f"The run went on without {clients_named(each)}.")
     return lines
 
 

@@ -15,7 +15,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from lipfed_flwr.errors import listing
+from lipfed_flwr.errors import clients_named
 from lipfed_flwr.results.comparison import BASELINE, Arm
 from lipfed_flwr.results.html import DARK_FROM, HEAT_COLOURS
 from lipfed_flwr.results.text import METRIC_TITLES
@@ -49,7 +49,9 @@ class Chart:
             warnings.filterwarnings("ignore", "Glyph .* missing")
             figure = self.draw(arms)
             if missing := dict.fromkeys(_short(name) for arm in arms for name in arm.missing):
-                figure.suptitle(f"Some runs went on without: {listing(missing, 3)}", size="medium")
+                figure.suptitle(
+                    f"Some runs went on without {clients_named(missing, 3)}", size="medium"
+                )
             for kind in formats:
                 buffer = io.BytesIO()
                 undated = {"CreationDate": None} if kind == "pdf" else {}
