@@ -1,4 +1,4 @@
-"""Print the tables of docs/results.md and docs/speed.md from the files in `results/`. A test keeps them in step."""
+"""Print the manual's tables from the files in `results/`. A test keeps them in step."""
 
 from pathlib import Path
 
@@ -82,8 +82,14 @@ def speed() -> str:
     means = read("speed-cpu").groupby("contender", sort=False).mean()
     ours = means.loc["ours"]
     rows = [
-        [CONTENDERS[name], f"{r.seconds:.0f}", f"{ours.seconds / r.seconds:.2f}"]
-        + [f"{r.peak_gb:.2f}", f"{ours.peak_gb / r.peak_gb:.2f}", f"{r.accuracy:.2%}"]
+        [
+            CONTENDERS[name],
+            f"{r.seconds:.0f}",
+            f"{ours.seconds / r.seconds:.2f}",
+            f"{r.peak_gb:.2f}",
+            f"{ours.peak_gb / r.peak_gb:.2f}",
+            f"{r.accuracy:.2%}",
+        ]
         for name, r in means.iterrows()
     ]
     return markdown(["Contender", "Seconds", "Ours ÷ it", "Peak GB", "Ours ÷ it", "Accuracy"], rows)
