@@ -37,8 +37,8 @@ def _training(model: str, rounds: int, batch_size: int, **others: Any) -> dict[s
     return usual | {"model": model, "rounds": rounds, "batch_size": batch_size} | others
 
 
-_NOISE = {"noise_std", "noise_clip", "noise_fresh"}
-_DEALT = _NOISE | {"partition", "dirichlet_alpha", "divide_test"}
+_SHIFTS = {"noise_std", "noise_clip", "noise_fresh", "blur_std", "contrast", "resolution"}
+_DEALT = _SHIFTS | {"partition", "dirichlet_alpha", "divide_test"}
 _TABLE = {"data", "label", "label_threshold", "client_column", "columns", "drop_columns", "sheet"}
 _TABLE |= {"categorical", "missing_values", "decimal", "date_order", "group_by", "schema_file"}
 _DIGITS: dict[str, Any] = {"num_clients": 10, "noise_std": "0.4,0.5,0.7,1.0,1.5"}
@@ -87,7 +87,7 @@ DATASETS = {
     "images": Dataset(
         "lipfed_flwr.data.user_images:UserImages",
         _training("vgg", 20, 32, local_epochs=2, image_size=48),
-        _NOISE | {"data", "image_size"},
+        _SHIFTS | {"data", "image_size"},
         needs=("data",),
     ),
 }

@@ -4,6 +4,7 @@ A SuperNode starts a process for every message, so PyTorch is imported only by t
 """
 
 import logging
+import traceback
 
 from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
 from flwr.client import Client
@@ -12,8 +13,8 @@ from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode
 
 from lipfed_flwr.errors import GPU_MEMORY_ADVICE, InputError, RunError, file_trouble
-from lipfed_flwr.federation.brief import CLIENT_RAISED, CLIENT_REFUSED
-from lipfed_flwr.federation.node_config import Node
+from lipfed_flwr.federation.brief import CLIENT_RAISED, CLIENT_REFUSED, TRACEBACK
+from lipfed_flwr.federation.node_config import Node, is_simulated
 
 
 def client_fn(context: Context) -> Client:
@@ -27,9 +28,19 @@ def plain_errors(message: Message, context: Context, call_next: ClientAppCallabl
     try:
         return call_next(message, context)
     except Exception as error:
-        if not isinstance(error, InputError | RunError):
-            logging.getLogger("flwr").exception("The client failed")
-        return Message(described(error), reply_to=message)
+        return Message(reported(error), reply_to=message)
+
+
+def reported(error: Exception) -> Error:
+    """Return the reply to an error, and see that an unexpected one's traceback reaches a log."""
+    reply = described(error)
+    if isinstance(error, InputError | RunError):
+        return reply
+    if is_simulated():  # Ray passes on a worker's log late, perhaps after the run has ended
+        trace = "".join(traceback.format_exception(error))
+        return Error(reply.code, f"{reply.reason}{TRACEBACK}{trace}")
+    logging.getLogger("flwr").error("The client failed", exc_info=error)
+    return reply
 
 
 def described(error: Exception) -> Error:

@@ -39,16 +39,23 @@ def _joined(value: Any) -> Any:
 NameList = Annotated[str | None, BeforeValidator(_joined)]
 
 
-def _noise_levels(value: Any) -> str | None:
-    if value is None:
-        return None
-    try:
-        levels = [float(item) for item in split_list(value)]
-    except ValueError:
-        levels = []
-    if not levels or not all(0 <= level <= 100 for level in levels):
-        raise ValueError("it should be numbers from 0 to 100, separated by commas")
-    return ",".join(str(level) for level in levels)
+def _levels(lowest: float, highest: float) -> BeforeValidator:
+    """Check a list of numbers that is cycled over the clients."""
+
+    def checked(value: Any) -> str | None:
+        if value is None:
+            return None
+        try:
+            levels = [float(item) for item in split_list(value)]
+        except ValueError:
+            levels = []
+        if not levels or not all(lowest <= level <= highest for level in levels):
+            raise ValueError(
+                f"it should be numbers from {lowest} to {highest}, separated by commas"
+            )
+        return ",".join(str(level) for level in levels)
+
+    return BeforeValidator(checked)
 
 
 def _known_dataset(name: str) -> str:
@@ -168,7 +175,7 @@ class Settings(BaseModel):
     divide_test: bool = _setting(
         DATA, False, "Deal out the test images too. Otherwise every client scores on them all."
     )
-    noise_std: Annotated[str | None, BeforeValidator(_noise_levels)] = _setting(
+    noise_std: Annotated[str | None, _levels(0, 100)] = _setting(
         DATA,
         None,
         "Standard deviations of pixel noise, comma-separated, cycled over the clients. "
@@ -176,6 +183,15 @@ class Settings(BaseModel):
     )
     noise_clip: bool = _setting(DATA, False, "Clip noisy pixels to [0, 1].")
     noise_fresh: bool = _setting(DATA, False, "Draw the training noise anew in each epoch.")
+    blur_std: Annotated[str | None, _levels(0, 100)] = _setting(
+        DATA, None, "Widths of a Gaussian blur in pixels, cycled like noise-std. Unset: none."
+    )
+    contrast: Annotated[str | None, _levels(0, 10)] = _setting(
+        DATA, None, "Factors on each image's contrast, cycled like noise-std. Unset: 1."
+    )
+    resolution: Annotated[str | None, _levels(0.01, 1)] = _setting(
+        DATA, None, "Shares of each side that images are coarsened to, cycled likewise. Unset: 1."
+    )
 
     label: str | None = _setting(TABLES, None, "The column to predict.")
     label_threshold: float | None = _setting(
@@ -364,10 +380,6 @@ class Settings(BaseModel):
     @property
     def is_private(self) -> bool:
         return bool(self.dp_epsilon or self.dp_total_epsilon)
-
-    @property
-    def noise_levels(self) -> list[float]:
-        return [float(level) for level in split_list(self.noise_std)] or [0.0]
 
     def as_table(self) -> dict[str, Any]:
         """Return the settings as TOML spells them, where unset is "auto"."""

@@ -15,6 +15,7 @@ from lipfed_flwr.data import images
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.partition import dirichlet_split, equal_split, hold_out
 from lipfed_flwr.data.sample import SAMPLE_FILE
+from lipfed_flwr.data.shifts import Shift
 from lipfed_flwr.errors import InputError
 from lipfed_flwr.resolve import resolve_settings
 
@@ -86,6 +87,31 @@ def test_noise_is_cycled_unclipped_and_each_clients_own():
     assert abs(float((noise[0] * noise[2]).mean())) < 0.001
     clipped = pixels(examples(4, "evaluate", noise_clip=True))
     assert (clipped.min(), clipped.max()) == (0, 1)
+
+
+def shifted(image, **settings):
+    shift = Shift.of(resolve_settings({"noise_std": 0} | settings), client=3, split="train")
+    return shift.apply(np.array([[image]], dtype=np.uint8))[0, 0]
+
+
+def test_blur_contrast_and_resolution_by_hand():
+    dot = np.zeros((15, 15))
+    dot[7, 7] = 255
+    squares = (np.arange(15) - 7) ** 2
+    gaussian = np.exp(-(squares[:, None] + squares) / 2) / (2 * np.pi)
+    assert shifted(dot, blur_std="0,1") == pytest.approx(gaussian, abs=1e-5)
+    stripes = [[0, 255, 255, 255]] * 4
+    assert shifted(stripes, contrast="1,0.5")[0] == pytest.approx([0.375, 0.875, 0.875, 0.875])
+    assert shifted(stripes, resolution="1,0.5")[0] == pytest.approx([0.5, 0.625, 0.875, 1])
+    assert shifted(stripes, resolution="0.5,0.5,0.5,1")[0].tolist() == [0, 1, 1, 1]
+
+
+def test_an_image_is_shifted_alike_alone_and_in_a_batch(monkeypatch):
+    camera = {"noise_std": 0, "blur_std": 1.5, "contrast": 0.4, "resolution": 0.3}
+    together = pixels(examples(0, "evaluate", **camera))[:20]
+    monkeypatch.setattr(images, "_MAX_BYTES_IN_MEMORY", 0)
+    alone = examples(0, "evaluate", **camera).features(np.arange(20), None)
+    assert torch.allclose(alone, together, atol=1e-6)
 
 
 @pytest.mark.parametrize("in_memory", [True, False])

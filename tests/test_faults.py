@@ -13,9 +13,10 @@ from support import TINY, LocalNodes, final_model, launch_here, model_bytes, rou
 
 import lipfed_flwr
 from lipfed_flwr import RunError
-from lipfed_flwr.client_app import described
+from lipfed_flwr.client_app import described, reported
 from lipfed_flwr.federation import replies
 from lipfed_flwr.federation.client_state import ClientState
+from lipfed_flwr.federation.grid import fault_from
 from lipfed_flwr.federation.nodes import Cause, Fault
 from lipfed_flwr.strategies.wire import pack, unpack
 
@@ -178,6 +179,21 @@ def test_an_impossible_reply_is_rejected_by_name_and_never_reaches_the_model(
             for name, nodes in (("b", bad), ("c", silent))
         )
         assert same_bits(one, other)
+
+
+@pytest.mark.parametrize("is_simulated", [True, False])
+def test_a_traceback_travels_with_the_reply_in_a_simulation_alone(
+    is_simulated, monkeypatch, caplog
+):
+    monkeypatch.setattr("lipfed_flwr.client_app.is_simulated", lambda: is_simulated)
+    with pytest.raises(KeyError) as raised:
+        {}["absent"]
+    reply = reported(raised.value)
+    on_the_client, sent = caplog.text, reply.reason
+    caplog.clear()
+    assert fault_from(reply) == Fault(Cause.RAISED, "KeyError: 'absent'")
+    found = ['{}["absent"]' in text for text in (on_the_client, sent, caplog.text)]
+    assert found == [not is_simulated, is_simulated, is_simulated]
 
 
 def test_running_out_of_gpu_memory_names_the_settings():

@@ -89,7 +89,7 @@ def test_a_settings_file_as_people_save_it(encoding, tmp_path):
     text = '# Größe\r\nlocal_epochs = 2\r\nnoise-std = [0, 0.5]\r\nout = "here"\r\n'
     (tmp_path / "s.toml").write_bytes(text.encode(encoding))
     settings = resolve_settings(read_settings_file(tmp_path / "s.toml"))
-    assert (settings.local_epochs, settings.noise_levels) == (2, [0, 0.5])
+    assert (settings.local_epochs, settings.noise_std) == (2, "0.0,0.5")
     assert settings.out == str(tmp_path / "here")
 
 

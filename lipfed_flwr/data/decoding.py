@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 
 from lipfed_flwr.console import Console
 from lipfed_flwr.data.download import writing_to
-from lipfed_flwr.data.images import Pixels
+from lipfed_flwr.data.shifts import Pixels
 from lipfed_flwr.errors import InputError
 from lipfed_flwr.settings import Settings
 

@@ -10,8 +10,9 @@ from PIL import Image
 from lipfed_flwr.console import Console
 from lipfed_flwr.data.decoding import Decoded, decode, decode_files, to_pixels
 from lipfed_flwr.data.image_files import find_images, sound_rows
-from lipfed_flwr.data.images import DealtImages, Images, Pixels
+from lipfed_flwr.data.images import DealtImages, Images
 from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.data.shifts import Pixels
 from lipfed_flwr.errors import InputError, suggestion
 from lipfed_flwr.files import visible_entries
 from lipfed_flwr.settings import Settings

@@ -1,4 +1,4 @@
-"""Images with a client's own Gaussian noise, and image sets that are dealt out to clients."""
+"""Images with a client's own shift, and image sets that are dealt out to clients."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,12 +10,11 @@ from torch import Tensor
 
 from lipfed_flwr.data.examples import Examples, FederatedData, Indices, Split
 from lipfed_flwr.data.partition import dealt, dirichlet_split, equal_split, hold_out
+from lipfed_flwr.data.shifts import Pixels, Shift
 from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.randomness import derive_seed, stream
+from lipfed_flwr.randomness import stream
 from lipfed_flwr.settings import Settings
 from lipfed_flwr.task import Task
-
-Pixels = NDArray[np.uint8]
 
 _MAX_BYTES_IN_MEMORY = 256 * 2**20
 _VALIDATION_ONE_IN = 8
@@ -44,40 +43,16 @@ class Images:
         return Images(self.pixels, *(column[which] for column in columns))
 
 
-@dataclass(frozen=True)
-class Noise:
-    """The paper's Equation 29: pixel in [0, 1] + N(0, std^2)."""
-
-    std: float
-    clip: bool
-    fresh: bool
-    seed: int
-
-    @classmethod
-    def of(cls, settings: Settings, client: int, split: Split) -> "Noise":
-        levels = settings.noise_levels
-        seed = derive_seed(settings.seed, "noise", client, split)
-        is_fresh = settings.noise_fresh and split == "train"
-        return cls(levels[client % len(levels)], settings.noise_clip, is_fresh, seed)
-
-    def add(self, pixels: Pixels, *purpose: str | int) -> NDArray[np.float32]:
-        scaled = np.array(pixels, dtype=np.float32) / np.float32(255)
-        if self.std:
-            draws = stream(self.seed, *purpose).standard_normal(pixels.shape, dtype=np.float32)
-            scaled += np.float32(self.std) * draws
-        return scaled.clip(0, 1) if self.clip else scaled
-
-
 @dataclass
 class ImageExamples(Examples):
-    """Noisy images: kept in memory if they are few, else read and noised a batch at a time."""
+    """Shifted images: kept in memory if they are few, else read and shifted a batch at a time."""
 
     images: Images
-    noise: Noise
+    shift: Shift
 
     @classmethod
-    def of(cls, images: Images, noise: Noise) -> "ImageExamples":
-        return cls(images.labels, images.groups, images, noise)
+    def of(cls, images: Images, shift: Shift) -> "ImageExamples":
+        return cls(images.labels, images.groups, images, shift)
 
     @property
     def nbytes(self) -> int:
@@ -86,28 +61,28 @@ class ImageExamples(Examples):
 
     @property
     def are_fixed(self) -> bool:
-        return not self.noise.fresh
+        return not self.shift.fresh
 
     @cached_property
     def _in_memory(self) -> NDArray[np.float32] | None:
-        return self.noise.add(self.images.pixels[self.images.rows]) if self.nbytes else None
+        return self.shift.apply(self.images.pixels[self.images.rows]) if self.nbytes else None
 
     def features(self, rows: Indices, epoch: int | None) -> Tensor:
         pixels, stored = self.images.pixels, self.images.rows[rows]
-        if self.noise.fresh and epoch is not None:
+        if self.shift.fresh and epoch is not None:
             # Batches of one epoch share no example, so the first one names the batch.
-            return torch.from_numpy(self.noise.add(pixels[stored], "epoch", epoch, int(rows[0])))
+            return torch.from_numpy(self.shift.apply(pixels[stored], "epoch", epoch, int(rows[0])))
         if self._in_memory is not None:
             return torch.from_numpy(self._in_memory[rows])
-        noisy = [self.noise.add(pixels[at], row) for at, row in zip(stored, rows, strict=True)]
-        return torch.from_numpy(np.stack(noisy))
+        shifted = [self.shift.apply(pixels[at], row) for at, row in zip(stored, rows, strict=True)]
+        return torch.from_numpy(np.stack(shifted))
 
 
 class DealtImages(FederatedData):
     """A public image set as the paper uses it.
 
     The training images are dealt out. Every client is scored on the whole test set, with its own
-    noise, unless `divide-test` deals that out too.
+    shift, unless `divide-test` deals that out too.
     """
 
     def __init__(
@@ -151,4 +126,4 @@ class DealtImages(FederatedData):
 
     def examples(self, task: Task, client: int, split: Split) -> Examples:
         images = (self._shares if split == "train" else self._test_shares)[client]
-        return ImageExamples.of(images, Noise.of(self._settings, client, split))
+        return ImageExamples.of(images, Shift.of(self._settings, client, split))

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from lipfed_flwr.console import Console
-from lipfed_flwr.data.images import DealtImages, Images, Pixels
+from lipfed_flwr.data.images import DealtImages, Images
+from lipfed_flwr.data.shifts import Pixels
 from lipfed_flwr.errors import InputError
 from lipfed_flwr.files import write_atomically
 from lipfed_flwr.settings import Settings

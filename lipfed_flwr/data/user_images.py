@@ -12,10 +12,11 @@ from lipfed_flwr.console import Console
 from lipfed_flwr.data.decoding import decode_files
 from lipfed_flwr.data.examples import Examples, FederatedData, Indices, Split
 from lipfed_flwr.data.image_files import find_images, sound_rows
-from lipfed_flwr.data.images import ImageExamples, Images, Noise
+from lipfed_flwr.data.images import ImageExamples, Images
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, numbered, positions, tidy, vocabulary, warn_about_labels
 from lipfed_flwr.data.partition import check_sites, min_site_size, split_by_content, split_site
+from lipfed_flwr.data.shifts import Shift
 from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.errors import InputError, listing
 from lipfed_flwr.files import visible_entries
@@ -126,7 +127,7 @@ class UserImages(FederatedData):
         labels = positions(self._label_names[rows], task.labels)
         pixels = self._decoded.pixels[:, : task.input_shape[0]]
         images = Images(pixels, rows, labels, labels, rows).take(np.flatnonzero(labels >= 0))
-        return ImageExamples.of(images, Noise.of(self._settings, client, split))
+        return ImageExamples.of(images, Shift.of(self._settings, client, split))
 
 
 def images_task(settings: Settings, surveys: Sequence[Survey], warn: Callable[[str], None]) -> Task:

@@ -17,6 +17,8 @@ SCORES, KEEPS_STATE, SPENT = "run.scores.", "run.keeps-state", "run.spent"
 
 # Error codes, beyond Flower's own. After these the node is fit for more work.
 CLIENT_RAISED, CLIENT_REFUSED = 1000, 1001
+TRACEBACK = "\n--- traceback ---\n"
+"""In a simulated client's error, parts the reason from what belongs in the log."""
 
 
 class Hello(BaseModel):

@@ -1,5 +1,6 @@
 """Requests and replies over Flower's Grid. Flower's semi-internal modules are used only here."""
 
+import logging
 import math
 import re
 import time
@@ -8,14 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from flwr.app import Message, MessageType, RecordDict
+from flwr.app import Error, Message, MessageType, RecordDict
 from flwr.common import EvaluateIns, FitIns, GetPropertiesIns, MessageTypeLegacy
 from flwr.compat.common import recorddict_compat as compat
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.serverapp import Grid
 
-from lipfed_flwr.federation.brief import CLIENT_RAISED, CLIENT_REFUSED, Hello
+from lipfed_flwr.federation.brief import CLIENT_RAISED, CLIENT_REFUSED, TRACEBACK, Hello
 from lipfed_flwr.federation.nodes import Cause, Fault, Request
 
 _SECONDS_BETWEEN_ROLL_CALLS = 2
@@ -126,8 +127,14 @@ def _opened(reply: Message, request: Request | None) -> Any:
             return _CODECS[type(request)][2](reply.content)
         except (KeyError, TypeError, ValueError):
             return Fault(Cause.REJECTED, "its reply cannot be read.")
-    reason = str(reply.error.reason)
-    if cause := {CLIENT_RAISED: Cause.RAISED, CLIENT_REFUSED: Cause.REFUSED}.get(reply.error.code):
+    return fault_from(reply.error)
+
+
+def fault_from(error: Error) -> Fault:
+    reason, _, trace = str(error.reason).partition(TRACEBACK)
+    if trace:
+        logging.getLogger("flwr").error("A client failed:\n%s", trace)
+    if cause := {CLIENT_RAISED: Cause.RAISED, CLIENT_REFUSED: Cause.REFUSED}.get(error.code):
         return Fault(cause, reason)
     # Flower words an exception as <class 'X'>:<'message'>.
     first_sentence = re.split(r"\.\s|\n", reason.rpartition(":<'")[2])[0][:200].rstrip(".")

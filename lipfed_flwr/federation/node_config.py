@@ -134,10 +134,7 @@ class Node:
 
     @classmethod
     def here(cls, node_config: Mapping[str, Any]) -> Self:
-        # A simulation's noise is no protection, so no config can make a node take itself for one.
-        ray = sys.modules.get("ray")
-        is_ray_worker = ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id()
-        return cls(None if is_ray_worker else NodeConfig.parse(node_config))
+        return cls(None if is_simulated() else NodeConfig.parse(node_config))
 
     def hello(self) -> Hello:
         config = self.config or NodeConfig(site="simulated")
@@ -148,6 +145,12 @@ class Node:
             is_simulated=self.config is None,
             version=package_version(),
         )
+
+
+def is_simulated() -> bool:
+    # A simulation's noise is no protection, so no config can make a node take itself for one.
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id())
 
 
 def package_version() -> str:
