@@ -1,0 +1,53 @@
+"""How long each profile trains, and roughly what that costs."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+DIGITS = ("mnist", "fashion-mnist")
+FACES = ("fer2013", "utkface")
+ACS = ("acs-income", "acs-employment")
+PAPER_DATA = (*DIGITS, *FACES, *ACS)
+
+# Data beyond the paper's six. `heart` is the tutorial's files, in $LIPFED_DATA_DIR/heart.
+_HEART = {
+    "dataset": "table",
+    "columns": "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num",
+    "label": "num",
+    "label_threshold": 0,
+    "categorical": "cp,restecg,slope,thal",
+    "missing_values": "chol=0",
+}
+_REDUCED_DIGITS = {"rounds": 15, "local_epochs": 2, "learning_rate": 0.03, "model": "lenet"}
+_REDUCED_FACES = {"rounds": 6, "local_epochs": 2, "model": "vgg"}
+_TINY = {"dataset": "sample", "model": "logistic", "num_clients": 2, "batch_size": 1024}
+_TINY |= {"rounds": 2, "local_epochs": 1, "lipfed_warmup_rounds": 1}
+
+PROFILES = ("paper", "reduced", "tiny")
+
+# Seconds for one epoch of all clients, on two CPU cores.
+_EPOCH_SECONDS = {
+    "lenet": {"mnist": 1.9, "fashion-mnist": 1.9, "sample": 0.4},
+    "vgg": {"fashion-mnist": 12, "fer2013": 14, "utkface": 10},
+    "resnet18": {"fer2013": 350, "utkface": 230},
+    "logistic": {"acs-income": 0.3, "acs-employment": 0.5, "table": 0.2, "sample": 0.2},
+}
+
+
+def settings_of(profile: str, data: str) -> dict[str, Any]:
+    """Return what a profile sets. A data set's own defaults are the paper's Tables 2 and 3."""
+    if profile == "tiny":
+        return dict(_TINY)
+    if data == "heart":
+        return _HEART | {"data": Path(os.environ.get("LIPFED_DATA_DIR", ""), "heart")}
+    if profile == "paper":
+        return {"dataset": data}
+    # Scoring less often saves time, and changes no result.
+    shorter = _REDUCED_DIGITS if data in DIGITS else _REDUCED_FACES if data in FACES else {}
+    return {"dataset": data, "evaluate_every": 3} | shorter
+
+
+def seconds_of(settings: Any) -> float:
+    """Estimate one run, from its resolved settings."""
+    epoch = _EPOCH_SECONDS[settings.model][settings.dataset]
+    return float(epoch * settings.rounds * settings.local_epochs)
