@@ -81,7 +81,9 @@ class Results:
     def make(self, piece: Piece, out: Path) -> dict[str, str]:
         """Run a piece in a folder under `out`, store what completes, and return the failures."""
         folder = out / self.profile / piece.data / piece.variant.replace(" ", "_") / piece.method
-        begun = lipfed_flwr.load(folder).comparison["seed"] if (folder / "sweep.json").exists() else []
+        begun = (
+            lipfed_flwr.load(folder).comparison["seed"] if (folder / "sweep.json").exists() else []
+        )
         sweep = lipfed_flwr.compare(
             methods=[piece.method],
             seeds=sorted({*piece.seeds, *begun}),

@@ -100,6 +100,7 @@ MODELS = {
 METHODS = {
     "fedavg": "lipfed_flwr.strategies.fedavg:FedAvg",
     "lipfed": "lipfed_flwr.methods.lipfed:LipFedMethod",
+    "levelup": "lipfed_flwr.methods.levelup:LevelUpMethod",
     "afl": "baselines.afl:AFL",
     "term": "baselines.term:TERM",
     "gifair": "baselines.gifair:GIFAIR",
@@ -110,6 +111,7 @@ METHODS = {
     "fedfv": "baselines.fedfv:FedFV",
     "fairfed": "baselines.fairfed:FairFed",
     "fedminmax": "baselines.fedminmax:FedMinMax",
+    "fedavgm": "lipfed_flwr.methods.fedavgm:FedAvgM",
 }
 
 # docs/method.md says how the tuned values were chosen.

@@ -98,7 +98,7 @@ def choices_of(field: FieldInfo) -> tuple[str, ...]:
 
 RUN, DATA, TRAINING, LIPFED = "Run", "Data", "Training", "LipFed"
 TABLES, BASELINES, MACHINE = "Tables", "Baselines", "Machine"
-PRIVACY, FAULTS = "Privacy", "Faults"
+LEVELUP, PRIVACY, FAULTS = "levelup", "Privacy", "Faults"
 
 
 class Settings(BaseModel):
@@ -270,6 +270,27 @@ class Settings(BaseModel):
     lipfed_t: float = _setting(LIPFED, 5.0, "The barrier's t in round 1.", ge=1e-3, le=1e6)
     lipfed_t_growth: float = _setting(LIPFED, 1.1, "Factor on t per round.", ge=1, le=10)
 
+    levelup_power: float = _setting(
+        LEVELUP,
+        8.0,
+        "How strongly the noisiest peers are preferred. 0 is not at all.",
+        ge=0,
+        le=100,
+    )
+    levelup_keep: float = _setting(
+        LEVELUP,
+        0.05,
+        "Share of a client's examples that always stay as they are. Raise it to spare clean sites.",
+        ge=0,
+        lt=1,
+    )
+    levelup_group_power: float = _setting(
+        LEVELUP, 0.5, "A group's loss weight is its risk to this power. 0 is off.", ge=0, le=10
+    )
+    levelup_momentum: float = _setting(
+        LEVELUP, 0.5, "Server momentum, in rounds in which a client imitates.", ge=0, lt=1
+    )
+
     dp_epsilon: float | None = _setting(
         PRIVACY, None, "Laplace budget per round for the shared statistics. Unset: no noise."
     )
@@ -335,6 +356,7 @@ class Settings(BaseModel):
     fedminmax_step: float = _setting(
         BASELINES, 0.05, "FedMinMax: step size of the group weights.", ge=0
     )
+    fedavgm_momentum: float = _setting(BASELINES, 0.5, "FedAvgM: server momentum.", ge=0, lt=1)
 
     device: Literal["auto", "cpu", "cuda"] = _setting(
         MACHINE, "auto", "auto takes CUDA when it is there. CUDA_VISIBLE_DEVICES picks the GPUs."

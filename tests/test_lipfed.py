@@ -151,8 +151,8 @@ class Everyone:
 
 
 def result(cid, risk, variance, **metrics):
-    report = {keys.COUNTS: np.array([10]), keys.RISK_SUMS: np.array([10 * risk])}
-    report |= {keys.VARIANCES: np.array([variance]), keys.STEPS_HELD: 1, keys.STEPS: 4}
+    report = {"lipfed.counts": np.array([10]), "lipfed.risk-sums": np.array([10 * risk])}
+    report |= {"lipfed.variances": np.array([variance]), keys.STEPS_HELD: 1, keys.STEPS: 4}
     model = ndarrays_to_parameters([np.zeros(1)])
     return SimpleNamespace(cid=cid), FitRes(None, model, 10, pack(report) | metrics)
 
@@ -208,8 +208,8 @@ def test_the_barrier_for_a_users_own_loop_by_hand():
     assert model.training
     assert term(model(features), labels).item() == pytest.approx(5 * math.log(2) + 0.843775)
     sent = unpack(term.metrics())
-    assert sent[keys.RISK_SUMS] == pytest.approx([5 * math.log(2), 0])
-    assert (sent[keys.COUNTS].tolist(), sent[keys.VARIANCES].tolist()) == ([5, 0], [2, 0])
+    assert sent["lipfed.risk-sums"] == pytest.approx([5 * math.log(2), 0])
+    assert (sent["lipfed.counts"].tolist(), sent["lipfed.variances"].tolist()) == ([5, 0], [2, 0])
 
 
 @pytest.mark.parametrize("model", ["logistic", "test_baselines:batch_norm_model"])

@@ -37,7 +37,7 @@ def build_strategy(setup: Setup) -> Strategy:
     # Flower's own Strategy classes take no `Setup`.
     strategy = rule(setup) if issubclass(rule, FedAvg) else rule()
     for part in parts:
-        strategy = part.wrap(strategy, setup.settings)
+        strategy = part.wrap(strategy, setup)
     return strategy
 
 

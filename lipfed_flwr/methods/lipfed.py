@@ -9,13 +9,14 @@ from torch import Tensor
 from lipfed_flwr.methods.method import Method
 from lipfed_flwr.settings import LIPFED, Settings, names_in
 from lipfed_flwr.strategies.fedavg import Setup
-from lipfed_flwr.strategies.lipfed import LipFed, check_report
+from lipfed_flwr.strategies.lipfed import PREFIX, STEPS, STEPS_HELD, LipFed
 from lipfed_flwr.strategies.lipfed_client import (
     barrier_from,
     has_references,
     private_report,
     report,
 )
+from lipfed_flwr.strategies.reports import check_report
 from lipfed_flwr.task import Task
 from lipfed_flwr.training.hooks import Payload, Step, Turn
 
@@ -26,7 +27,8 @@ class LipFedMethod(Method):
     replies_under_privacy = True
 
     @classmethod
-    def wrap(cls, strategy: Strategy, settings: Settings) -> Strategy:
+    def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:
+        settings = setup.settings
         return LipFed(
             strategy, rounds=settings.rounds, **settings.model_dump(include=names_in(LIPFED))
         )
@@ -42,7 +44,9 @@ class LipFedMethod(Method):
 
     @classmethod
     def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:
-        check_report(reply, setup.group_sizes[client], setup.settings.lipfed_risk)
+        check_report(reply, PREFIX, setup.group_sizes[client], setup.settings.lipfed_risk)
+        if not 0 <= reply.get(STEPS_HELD, 0) <= reply.get(STEPS, 0):
+            raise ValueError("its counts of steps do not add up")
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)

@@ -25,7 +25,7 @@ class Method(TrainingHooks):
     """Your word that `reply` holds no exact statistic. Without it a private run refuses a reply."""
 
     @classmethod
-    def wrap(cls, strategy: Strategy, settings: Settings) -> Strategy:
+    def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:
         """Return the Strategy to run, given the server rule. This is how LipFed joins any rule."""
         return strategy
 

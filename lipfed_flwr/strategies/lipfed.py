@@ -18,28 +18,18 @@ from lipfed_flwr.fairness.barrier import BarrierShape
 from lipfed_flwr.fairness.references import capped_references, reference_risks
 from lipfed_flwr.resolve import by_setting_name, resolve_settings
 from lipfed_flwr.settings import LIPFED, names_in, spelled
-from lipfed_flwr.strategies.wire import asking_for, check_counts, check_sums, pack, unpack
+from lipfed_flwr.strategies.reports import Report, taken_from
+from lipfed_flwr.strategies.wire import asking_for, pack
 from lipfed_flwr.strategies.wrapper import StrategyWrapper
-from lipfed_flwr.training.hooks import Payload
 
 PREFIX = "lipfed."
 # From the server.
 SHAPE, REFERENCES = PREFIX + "shape", PREFIX + "references"
-# From a client: per group, and then two counts of steps, which a private client leaves out.
-COUNTS, RISK_SUMS, VARIANCES = PREFIX + "counts", PREFIX + "risk-sums", PREFIX + "variances"
+# From a client, beside its report. A private client leaves them out.
 STEPS_HELD, STEPS = PREFIX + "steps-held", PREFIX + "steps"
 
 _MAX_REPORT_AGE = 3
 _MAX_T = 1e12  # t grows without bound, and would overflow float32 in a long run
-
-
-def check_report(reply: Payload, group_sizes: NDArray[np.int64], risk: str) -> None:
-    """Raise `ValueError` if no client of these sizes could have sent this report."""
-    counts = check_counts(reply, COUNTS, len(group_sizes), at_most=group_sizes)
-    check_sums(reply, RISK_SUMS, len(counts), counts if risk == statistics.BOUNDED else np.inf)
-    check_sums(reply, VARIANCES, len(counts))
-    if not 0 <= reply.get(STEPS_HELD, 0) <= reply.get(STEPS, 0):
-        raise ValueError("its counts of steps do not add up")
 
 
 class LipFed(StrategyWrapper):
@@ -81,23 +71,17 @@ class LipFed(StrategyWrapper):
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
         plain, steps_held, steps = [], 0, 0
         for proxy, result in results:
-            ours = {key: value for key, value in result.metrics.items() if key.startswith(PREFIX)}
-            report = unpack(ours)
-            if COUNTS not in report:
+            ours, rest = taken_from(result, PREFIX)
+            if not ours:
                 raise RunError(
                     f"Client {proxy.cid} sent no subgroup statistics. "
                     "Its fit() must return the barrier's metrics() among its own."
                 )
-            counts = np.where(report[COUNTS] > 0, report[COUNTS], np.nan)
-            rows = [
-                report[RISK_SUMS] / counts,
-                report[VARIANCES],
-                np.full(len(counts), server_round),
-            ]
-            self.state[proxy.cid] = np.stack(rows)
-            steps_held, steps = steps_held + report.get(STEPS_HELD, 0), steps + report.get(STEPS, 0)
-            others = {key: value for key, value in result.metrics.items() if key not in ours}
-            plain.append((proxy, replace(result, metrics=others)))
+            report = Report.read(ours, PREFIX)
+            when = np.full(len(report.counts), server_round)
+            self.state[proxy.cid] = np.stack([report.risks, report.variances, when])
+            steps_held, steps = steps_held + ours.get(STEPS_HELD, 0), steps + ours.get(STEPS, 0)
+            plain.append((proxy, rest))
 
         # Risks fall as the model learns, so an old one would hold the other clients back.
         recent = server_round - _MAX_REPORT_AGE

@@ -15,14 +15,9 @@ from torch.nn.functional import cross_entropy
 from lipfed_flwr.data.examples import Batch
 from lipfed_flwr.errors import InputError
 from lipfed_flwr.fairness.barrier import Barrier, BarrierShape
-from lipfed_flwr.fairness.statistics import (
-    CROSS_ENTROPY,
-    VARIANCES,
-    GroupLosses,
-    Released,
-    feature_variances,
-)
+from lipfed_flwr.fairness.statistics import CROSS_ENTROPY, GroupLosses, Released, feature_variances
 from lipfed_flwr.strategies import lipfed as keys
+from lipfed_flwr.strategies.reports import Report
 from lipfed_flwr.strategies.wire import pack, unpack
 from lipfed_flwr.training.evaluation import Outcomes, outcomes, training_mode_copy
 from lipfed_flwr.training.hooks import Payload
@@ -58,22 +53,13 @@ def report(
 ) -> Payload:
     """Return all that LipFed sends to the server. Subgroups that are too small send zeros."""
     steps_held, steps = barrier.step_counts() if barrier else (0, 0)
-    return {
-        keys.COUNTS: losses.measured * losses.shared,
-        keys.RISK_SUMS: losses.risk_sum(_shape(received).risk) * losses.shared,
-        keys.VARIANCES: variances * losses.shared,
-        keys.STEPS_HELD: steps_held,
-        keys.STEPS: steps,
-    }
+    exact = Report.exact(losses, variances, _shape(received).risk)
+    return exact.payload(keys.PREFIX) | {keys.STEPS_HELD: steps_held, keys.STEPS: steps}
 
 
 def private_report(received: Payload, released: Released) -> Payload:
     """Return the same from noisy estimates. The counts of steps are exact, so they stay here."""
-    return {
-        keys.COUNTS: released.counts,
-        keys.RISK_SUMS: released.means[_shape(received).risk] * released.counts,
-        keys.VARIANCES: released.means[VARIANCES] * (released.counts > 0),
-    }
+    return Report.noisy(released, _shape(received).risk).payload(keys.PREFIX)
 
 
 def _shape(received: Payload) -> BarrierShape:

@@ -1,0 +1,13 @@
+"""FedAvgM (Hsu, Qi and Brown 2019): levelup's server momentum, for any other method."""
+
+from flwr.server.strategy import Strategy
+
+from lipfed_flwr.methods.method import Method
+from lipfed_flwr.strategies.fedavg import Setup
+from lipfed_flwr.strategies.momentum import ServerMomentum
+
+
+class FedAvgM(Method):
+    @classmethod
+    def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:
+        return ServerMomentum(strategy, setup, setup.settings.fedavgm_momentum)

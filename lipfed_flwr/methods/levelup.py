@@ -1,0 +1,89 @@
+"""levelup, which is ours: clients with clean data train on the noise of those served worst."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from flwr.server.strategy import Strategy
+from torch import Tensor
+
+from lipfed_flwr.data.examples import Batch, sent_to
+from lipfed_flwr.methods.method import Method
+from lipfed_flwr.settings import Settings
+from lipfed_flwr.strategies.fedavg import Setup
+from lipfed_flwr.strategies.levelup import GROUP_WEIGHTS, NOISE_STDS, PREFIX, LevelUp
+from lipfed_flwr.strategies.reports import Report, check_report
+from lipfed_flwr.task import Task
+from lipfed_flwr.training.hooks import Payload, Step, Turn
+
+_FIRST_ROUND = 3
+_MIN_WINDOWS = 2**16
+
+
+class LevelUpMethod(Method):
+    """Each client minimises the mean of weight[g] * cross-entropy(x + std z), with z ~ N(0, I).
+
+    Each example draws its std from the levels that the server sent.
+    """
+
+    replies_under_privacy = True
+
+    @classmethod
+    def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:
+        return LevelUp(strategy, setup)
+
+    @classmethod
+    def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
+        if settings.rounds < _FIRST_ROUND:
+            warn(f"levelup starts in round {_FIRST_ROUND}, so it has no effect here. Raise rounds.")
+
+    @classmethod
+    def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:
+        check_report(reply, PREFIX, setup.group_sizes[client], "bounded")
+
+    def __init__(self, turn: Turn) -> None:
+        super().__init__(turn)
+        if turn.released:
+            self._report = Report.noisy(turn.released, "bounded")
+        else:
+            variances = turn.examples.group_variances(len(turn.task.groups))
+            self._report = Report.exact(turn.received_model_losses(), variances, "bounded")
+        self._noise = _Noise(turn) if NOISE_STDS in turn.received else None
+        self._extra_weights = None
+        if GROUP_WEIGHTS in turn.received:
+            extra = torch.from_numpy(turn.received[GROUP_WEIGHTS] - 1)
+            self._extra_weights = extra.float().to(turn.device)
+
+    def transform_batch(self, batch: Batch) -> Batch:
+        return (
+            batch._replace(features=self._noise.added_to(batch.features)) if self._noise else batch
+        )
+
+    def loss_term(self, step: Step) -> Tensor | None:
+        if self._extra_weights is None:
+            return None
+        return (self._extra_weights[step.batch.groups] * step.losses).mean()
+
+    def reply(self) -> Payload:
+        return self._report.payload(PREFIX)
+
+
+class _Noise:
+    """Drawing noise costs a CPU almost as much as a small model's step. So it is drawn once a turn,
+    and each batch takes a window of it at a random offset."""
+
+    def __init__(self, turn: Turn) -> None:
+        self._stds = turn.received[NOISE_STDS].astype(np.float32)
+        self._random = turn.random("levelup")
+        # A lone last example joins the batch before it.
+        rows = min(turn.settings.batch_size + 1, len(turn.examples))
+        size = rows * math.prod(turn.task.input_shape)
+        draws = self._random.standard_normal(size + max(size, _MIN_WINDOWS), dtype=np.float32)
+        self._pool = torch.from_numpy(draws).to(turn.device)
+
+    def added_to(self, features: Tensor) -> Tensor:
+        start = self._random.integers(len(self._pool) - features.numel() + 1)
+        window = self._pool[start : start + features.numel()].view(features.shape)
+        stds = self._random.choice(self._stds, (len(features), *[1] * (features.ndim - 1)))
+        return features.addcmul(sent_to(features.device, torch.from_numpy(stds)), window)

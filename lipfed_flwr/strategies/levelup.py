@@ -1,0 +1,87 @@
+"""levelup's exchange: LipFed's report in, noise levels and group weights out."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from flwr.common import FitIns, FitRes, Parameters, Scalar
+from flwr.server.client_manager import ClientManager
+from flwr.server.client_proxy import ClientProxy
+from flwr.server.strategy import Strategy
+
+from lipfed_flwr.fairness.imitation import Imitation, excess_risks
+from lipfed_flwr.fairness.statistics import BOUNDED, VARIANCES
+from lipfed_flwr.strategies.fedavg import Setup
+from lipfed_flwr.strategies.momentum import ServerMomentum
+from lipfed_flwr.strategies.reports import Report, taken_from
+from lipfed_flwr.strategies.wire import asking_for, pack
+from lipfed_flwr.strategies.wrapper import StrategyWrapper
+
+PREFIX = "levelup."
+NOISE_STDS, GROUP_WEIGHTS = PREFIX + "noise-stds", PREFIX + "group-weights"
+
+
+class LevelUp(StrategyWrapper):
+    """While no client has a peer to imitate, the server rule inside runs as it would alone.
+
+    `state` has each client's latest report, and its excess risks summed over its turns. The sum
+    outlasts the noise of one round, and the fall in training risk as a noisy client is memorised.
+    """
+
+    def __init__(self, strategy: Strategy, setup: Setup) -> None:
+        self._momentum = ServerMomentum(strategy, setup, 0)
+        super().__init__(self._momentum)
+        self._settings = setup.settings
+        shape = setup.group_sizes.shape
+        self.state = {name: np.zeros(shape) for name in ("counts", "risks", "variances")}
+        self.state |= {name: np.zeros(shape[0]) for name in ("excess-sums", "turns")}
+        self._imitated_share = 0.0
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        settings, state = self._settings, self.state
+        excess = state["excess-sums"] / np.maximum(state["turns"], 1)
+        imitation = Imitation.of(
+            state["variances"],
+            state["counts"],
+            excess,
+            settings.levelup_power,
+            settings.levelup_keep,
+        )
+        self._imitated_share = float(imitation.chances.sum(axis=1).mean())
+        self._momentum.momentum = settings.levelup_momentum if self._imitated_share else 0
+
+        common: dict[str, Any] = asking_for(BOUNDED, VARIANCES)
+        if self._imitated_share and (power := settings.levelup_group_power):
+            common[GROUP_WEIGHTS] = imitation.group_weights(state["risks"], state["counts"], power)
+        added = []
+        for proxy, request in super().configure_fit(server_round, parameters, client_manager):
+            levels = imitation.levels(int(proxy.cid))
+            own = {NOISE_STDS: levels} if levels.any() else {}
+            added.append((proxy, replace(request, config=request.config | pack(common | own))))
+        return added
+
+    def aggregate_fit(
+        self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: list[Any]
+    ) -> tuple[Parameters | None, dict[str, Scalar]]:
+        plain, reports = [], {}
+        for proxy, result in results:
+            ours, rest = taken_from(result, PREFIX)
+            reports[int(proxy.cid)] = Report.read(ours, PREFIX)
+            plain.append((proxy, rest))
+        if server_round > 1:  # the untrained model serves everyone equally badly
+            self._remember(reports)
+        parameters, logged = super().aggregate_fit(server_round, plain, failures)
+        return parameters, logged | {"imitated_share": self._imitated_share}
+
+    def _remember(self, reports: dict[int, Report]) -> None:
+        state, clients = self.state, sorted(reports)
+        for client, report in reports.items():
+            state["counts"][client], state["variances"][client] = report.counts, report.variances
+            state["risks"][client] = np.nan_to_num(report.risks)
+        # Only risks of the same model are compared.
+        state["excess-sums"][clients] += excess_risks(
+            state["risks"][clients], state["counts"][clients]
+        )
+        state["turns"][clients] += 1
