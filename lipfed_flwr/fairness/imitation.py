@@ -4,6 +4,7 @@ None of this is in the paper. Arrays are clients by groups, with a count of 0 wh
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +14,10 @@ from lipfed_flwr.fairness.references import MIN_VARIANCE
 Floats = NDArray[np.float64]
 
 # Samples of one population differ in variance too, and that must not pass for noise.
-MIN_VARIANCE_RATIO = 1.25
+_MIN_VARIANCE_RATIO = 1.25
+_MIN_WORTH = 0.1
 # A client gets a fixed number of noise levels, however many peers it has.
-NUM_LEVELS = 100
+_NUM_LEVELS = 100
 
 
 def excess_risks(risks: Floats, counts: Floats) -> Floats:
@@ -27,6 +29,31 @@ def excess_risks(risks: Floats, counts: Floats) -> Floats:
 
 
 @dataclass(frozen=True)
+class Federation:
+    """What the server knows of the clients."""
+
+    counts: Floats
+    risks: Floats
+    variances: Floats
+    excess: Floats
+    """For each client, the mean of its `excess_risks` so far."""
+    variance_errors: Floats
+    """For each client, the standard deviation that privacy noise adds to its mean variance."""
+    num_labels: int
+
+    def paired(self, values: Floats) -> Floats:
+        """Return at [k, j] the mean of k's values, with each group weighted by n[k, g] n[j, g].
+
+        Transposed, it is j's mean with the same weights. So another mix of labels is no difference.
+        """
+        return np.asarray((self.counts * values) @ self.counts.T / np.maximum(self.overlap, 1))
+
+    @cached_property
+    def overlap(self) -> Floats:
+        return self.counts @ self.counts.T
+
+
+@dataclass(frozen=True)
 class Imitation:
     """Both arrays are clients by peers."""
 
@@ -35,32 +62,28 @@ class Imitation:
     noise_stds: Floats
 
     @classmethod
-    def of(
-        cls, variances: Floats, counts: Floats, excess: Floats, power: float, keep: float
-    ) -> "Imitation":
-        """Let k imitate each peer j that is worse served, and noisier by a ratio r of 1.25 or more.
+    def of(cls, clients: Federation, power: float, keep: float) -> "Imitation":
+        """Let k imitate each peer j that is noisier, worse served, and not hopeless.
 
-            chance[k, j] = (1 - keep) w[k, j] / sum over j' of w[k, j']
-            w[k, j]      = r^power for such a peer, else 1
-            std[k, j]    = sqrt(AV[j] - AV[k])
-
-        A pair's AVs are means over the groups that both have, weighted by n[k, g] n[j, g], so that
-        another mix of labels is not taken for noise.
+        std[k, j]    = sqrt(AV[j] - AV[k])
+        chance[k, j] = (1 - keep) worth[k, j] w[k, j] / sum over j' of w[k, j']
+        w[k, j]      = (AV[j] / AV[k])^power for such a peer, else 1
         """
-        shared = counts @ counts.T
-        own = np.maximum((counts * variances) @ counts.T / np.maximum(shared, 1), MIN_VARIANCE)
-        ratios = own.T / own
-        is_target = (ratios >= MIN_VARIANCE_RATIO) & (excess > excess[:, None])
+        own = np.maximum(clients.paired(clients.variances), MIN_VARIANCE)
+        errors = np.hypot(clients.variance_errors, clients.variance_errors[:, None])
+        is_noisier = (_MIN_VARIANCE_RATIO * own <= own.T) & (own.T - own > 3 * errors)
+        worth = _worth(clients)
+        is_target = is_noisier & (clients.excess > clients.excess[:, None]) & (worth > _MIN_WORTH)
         # As logarithms, since a ratio can be in the millions.
-        logs = np.where(is_target, power * np.log(ratios), np.where(shared > 0, 0, -np.inf))
-        weights = np.exp(logs - logs.max(axis=1, keepdims=True, initial=0))
+        logs = np.where(is_target, power * np.log(own.T / own), 0)
+        weights = np.exp(logs - logs.max(axis=1, keepdims=True)) * (clients.overlap > 0)
         shares = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1)
-        return cls((1 - keep) * shares * is_target, np.sqrt((own.T - own) * is_target))
+        return cls((1 - keep) * worth * shares * is_target, np.sqrt((own.T - own) * is_target))
 
     def levels(self, client: int) -> Floats:
         """Return equally likely noise levels for a client: the quantiles of its row."""
         order = np.argsort(-self.noise_stds[client], kind="stable")
-        quantiles = (np.arange(NUM_LEVELS) + 0.5) / NUM_LEVELS
+        quantiles = (np.arange(_NUM_LEVELS) + 0.5) / _NUM_LEVELS
         places = np.searchsorted(np.cumsum(self.chances[client, order]), quantiles)
         return np.append(self.noise_stds[client, order], 0)[places]
 
@@ -74,6 +97,15 @@ class Imitation:
         # The floor keeps a group that has been learnt from being forgotten.
         hardness = np.maximum(_mean(risks, demand, axis=0), 0.05) ** power
         return np.where(totals > 0, hardness / np.average(hardness, weights=totals), 1)
+
+
+def _worth(clients: Federation) -> Floats:
+    """Noise under which little can be learnt would only waste a client's examples.
+
+    worth[k, j] = min(1, 2 skill[j] / skill[k]),   skill = 1 - R - 1 / labels, which is 0 for a guess
+    """
+    skill = (1 - clients.paired(clients.risks) - 1 / clients.num_labels).clip(min=0)
+    return np.asarray(np.minimum(1, 2 * skill.T / np.maximum(skill, 1e-6)))
 
 
 def _mean(values: Floats, weights: Floats, axis: int) -> Floats:

@@ -15,6 +15,7 @@ from lipfed_flwr.privacy.advice import drowning_warning
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.results.text import duration, number, percent
 from lipfed_flwr.settings import Settings
+from lipfed_flwr.strategies import levelup
 from lipfed_flwr.version import __version__
 
 _COLLAPSED_SHARE = 0.98
@@ -115,4 +116,12 @@ def warn_if_collapsed(scores: Scores, labels: list[str], console: Console) -> No
             f"The model has collapsed: {share:.0%} of its predictions are "
             f"'{labels[scores.predicted.argmax()]}'. It treats all clients alike, so its low "
             "discrepancy means nothing. Train for longer, change learning-rate, or weaken the method."
+        )
+
+
+def warn_if_nothing_was_imitated(imitated_shares: list[float], console: Console) -> None:
+    if len(imitated_shares) >= levelup.FIRST_ROUND and not any(imitated_shares):
+        console.warn(
+            "levelup changed nothing in this run: no client's features are both noisier and worse "
+            "served than another's. For sites that differ in other ways, compare term or fedminmax."
         )

@@ -18,6 +18,7 @@ from lipfed_flwr.results.folder import CLIENT_STATE
 from lipfed_flwr.results.recorder import Recorder
 from lipfed_flwr.results.run import Run
 from lipfed_flwr.resuming import check_can_go_on
+from lipfed_flwr.strategies.levelup import IMITATED_SHARE
 
 
 def serve(nodes: Nodes, plan: Plan, console: Console) -> Run:
@@ -89,6 +90,7 @@ def _train(nodes: Nodes, plan: Plan, brief: Brief, recorder: Recorder, console: 
             console.say(pace.line(result.round))
     record(scores := loop.score())
     notices.warn_if_collapsed(scores, plan.task.labels, console)
+    notices.warn_if_nothing_was_imitated(recorder.logged(IMITATED_SHARE), console)
     recorder.complete(loop.model, scores.counts, scores.spent, console.warnings)
 
     # What is left lets the run be given more rounds.

@@ -12,12 +12,11 @@ from lipfed_flwr.data.examples import Batch, sent_to
 from lipfed_flwr.methods.method import Method
 from lipfed_flwr.settings import Settings
 from lipfed_flwr.strategies.fedavg import Setup
-from lipfed_flwr.strategies.levelup import GROUP_WEIGHTS, NOISE_STDS, PREFIX, LevelUp
+from lipfed_flwr.strategies.levelup import FIRST_ROUND, GROUP_WEIGHTS, NOISE_STDS, PREFIX, LevelUp
 from lipfed_flwr.strategies.reports import Report, check_report
 from lipfed_flwr.task import Task
 from lipfed_flwr.training.hooks import Payload, Step, Turn
 
-_FIRST_ROUND = 3
 _MIN_WINDOWS = 2**16
 
 
@@ -35,8 +34,8 @@ class LevelUpMethod(Method):
 
     @classmethod
     def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
-        if settings.rounds < _FIRST_ROUND:
-            warn(f"levelup starts in round {_FIRST_ROUND}, so it has no effect here. Raise rounds.")
+        if settings.rounds < FIRST_ROUND:
+            warn(f"levelup starts in round {FIRST_ROUND}, so it has no effect here. Raise rounds.")
 
     @classmethod
     def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:
@@ -70,8 +69,7 @@ class LevelUpMethod(Method):
 
 
 class _Noise:
-    """Drawing noise costs a CPU almost as much as a small model's step. So it is drawn once a turn,
-    and each batch takes a window of it at a random offset."""
+    """Drawing noise is slow on a CPU, so it is drawn once a turn. A batch takes a random window."""
 
     def __init__(self, turn: Turn) -> None:
         self._stds = turn.received[NOISE_STDS].astype(np.float32)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lipfed_flwr.fairness.statistics import VARIANCES
 from lipfed_flwr.privacy.budget import Budget
@@ -13,6 +14,15 @@ from lipfed_flwr.settings import Settings
 
 # Subgroups' risks typically differ by 0.05 to 0.3 of their range.
 _MAX_USEFUL_NOISE = 0.05
+
+
+def spread_errors(budget: Budget, counts: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the standard deviation of each client's mean spread, over the groups that it reports.
+
+    Each group's sum has Laplace noise with sd = sqrt(2) MAX_SPREAD / epsilon_once.
+    """
+    of_sums = np.sqrt(2 * (counts > 0).sum(axis=1)) * MAX_SPREAD / budget.once
+    return np.asarray(of_sums / np.maximum(counts.sum(axis=1), 1))
 
 
 def drowning_warning(
@@ -45,9 +55,12 @@ def drowning_warning(
             "dp-every, lower rounds, or use fewer groups."
         )
     variance_noise = math.sqrt(2) * MAX_SPREAD / (budget.once * size)
-    if VARIANCES in asked and settings.lipfed_weighting != "uniform" and variance_noise > 0.15:
+    has_levelup = "levelup" in settings.method.split("+")
+    uses_variances = has_levelup or settings.lipfed_weighting != "uniform"
+    if VARIANCES in asked and uses_variances and variance_noise > 0.15:
+        way_out = "use fewer groups" if has_levelup else 'set lipfed-weighting to "uniform"'
         return (
             f"{start} a shared variance is {variance_noise:.2f}, and variances are near 1 or below. "
-            'Raise dp-total-epsilon, or set lipfed-weighting to "uniform".'
+            f"Raise dp-total-epsilon, or {way_out}."
         )
     return None

@@ -111,6 +111,10 @@ class Recorder:
         self._rounds.append(row | extra)
         self._note_missing("training", number, missing)
 
+    def logged(self, name: str) -> list[float]:
+        """Return what the method has logged under a name, over all rounds."""
+        return [row[name] for row in self._rounds if name in row]
+
     def record_scores(self, number: int, metrics: dict[str, float], missing: list[int]) -> None:
         self._rounds[number - 1] |= metrics
         self._note_missing("scoring", number, missing)

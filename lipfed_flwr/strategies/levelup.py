@@ -9,8 +9,10 @@ from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 
-from lipfed_flwr.fairness.imitation import Imitation, excess_risks
+from lipfed_flwr.fairness.imitation import Federation, Imitation, excess_risks
 from lipfed_flwr.fairness.statistics import BOUNDED, VARIANCES
+from lipfed_flwr.privacy.advice import spread_errors
+from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.strategies.fedavg import Setup
 from lipfed_flwr.strategies.momentum import ServerMomentum
 from lipfed_flwr.strategies.reports import Report, taken_from
@@ -19,6 +21,9 @@ from lipfed_flwr.strategies.wrapper import StrategyWrapper
 
 PREFIX = "levelup."
 NOISE_STDS, GROUP_WEIGHTS = PREFIX + "noise-stds", PREFIX + "group-weights"
+IMITATED_SHARE = "imitated_share"
+# Round 2 brings the first risks of a trained model. An untrained one serves everyone equally badly.
+FIRST_ROUND = 3
 
 
 class LevelUp(StrategyWrapper):
@@ -31,7 +36,7 @@ class LevelUp(StrategyWrapper):
     def __init__(self, strategy: Strategy, setup: Setup) -> None:
         self._momentum = ServerMomentum(strategy, setup, 0)
         super().__init__(self._momentum)
-        self._settings = setup.settings
+        self._settings, self._num_labels = setup.settings, len(setup.task.labels)
         shape = setup.group_sizes.shape
         self.state = {name: np.zeros(shape) for name in ("counts", "risks", "variances")}
         self.state |= {name: np.zeros(shape[0]) for name in ("excess-sums", "turns")}
@@ -41,14 +46,7 @@ class LevelUp(StrategyWrapper):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         settings, state = self._settings, self.state
-        excess = state["excess-sums"] / np.maximum(state["turns"], 1)
-        imitation = Imitation.of(
-            state["variances"],
-            state["counts"],
-            excess,
-            settings.levelup_power,
-            settings.levelup_keep,
-        )
+        imitation = Imitation.of(self._clients(), settings.levelup_power, settings.levelup_keep)
         self._imitated_share = float(imitation.chances.sum(axis=1).mean())
         self._momentum.momentum = settings.levelup_momentum if self._imitated_share else 0
 
@@ -70,10 +68,22 @@ class LevelUp(StrategyWrapper):
             ours, rest = taken_from(result, PREFIX)
             reports[int(proxy.cid)] = Report.read(ours, PREFIX)
             plain.append((proxy, rest))
-        if server_round > 1:  # the untrained model serves everyone equally badly
+        if server_round + 1 >= FIRST_ROUND:
             self._remember(reports)
         parameters, logged = super().aggregate_fit(server_round, plain, failures)
-        return parameters, logged | {"imitated_share": self._imitated_share}
+        return parameters, logged | {IMITATED_SHARE: self._imitated_share}
+
+    def _clients(self) -> Federation:
+        state, budget = self.state, Budget.of(self._settings)
+        counts = state["counts"]
+        return Federation(
+            counts,
+            state["risks"],
+            state["variances"],
+            excess=state["excess-sums"] / np.maximum(state["turns"], 1),
+            variance_errors=spread_errors(budget, counts) if budget else np.zeros(len(counts)),
+            num_labels=self._num_labels,
+        )
 
     def _remember(self, reports: dict[int, Report]) -> None:
         state, clients = self.state, sorted(reports)
