@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 import tomli_w
 from filelock import FileLock
-from profiles import settings_of
+from profiles import FACES, settings_of
 
 import lipfed_flwr
 
@@ -62,17 +62,24 @@ class Results:
     def profile(self) -> str:
         return self.folder.name
 
+    def sized(self, piece: Piece) -> Piece:
+        """Return what this profile makes of a piece."""
+        if self.profile == "tiny":
+            return replace(piece, data="sample", seeds=piece.seeds[:1])
+        is_slow = self.profile == "reduced" and piece.data in FACES
+        return replace(piece, seeds=piece.seeds[:1]) if is_slow else piece
+
     def runs(self, piece: Piece) -> pd.DataFrame:
         """Return those of a piece's runs that have been made, by seed."""
-        return self._rows(f"{piece.data}.csv", piece).set_index("seed")
+        return self._rows("csv", piece).set_index("seed")
 
     def rounds(self, piece: Piece) -> pd.DataFrame:
-        return self._rows(f"{piece.data}.rounds.csv", piece)
+        return self._rows("rounds.csv", piece)
 
     def missing(self, pieces: Iterable[Piece]) -> list[Piece]:
         """Return each piece once, with only the seeds that are still to run."""
         wanted: dict[tuple[str, str, str], Piece] = {}
-        for piece in pieces:
+        for piece in map(self.sized, pieces):
             key = piece.data, piece.method, piece.variant
             seeds = {*piece.seeds, *wanted.get(key, piece).seeds} - set(self.runs(piece).index)
             wanted[key] = replace(piece, seeds=tuple(sorted(seeds)))
@@ -115,8 +122,9 @@ class Results:
             return pd.DataFrame(columns=[*KEY, *METRICS])
         return pd.read_csv(self.folder / name, dtype={"commit": str})
 
-    def _rows(self, name: str, piece: Piece) -> pd.DataFrame:
-        rows = self._read(name)
+    def _rows(self, suffix: str, piece: Piece) -> pd.DataFrame:
+        piece = self.sized(piece)
+        rows = self._read(f"{piece.data}.{suffix}")
         is_own = (rows["method"] == piece.method) & (rows["variant"] == piece.variant)
         return rows[is_own & rows["seed"].isin(piece.seeds)]
 

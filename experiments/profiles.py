@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import lipfed_flwr
+
 DIGITS = ("mnist", "fashion-mnist")
 FACES = ("fer2013", "utkface")
 ACS = ("acs-income", "acs-employment")
@@ -47,7 +49,7 @@ def settings_of(profile: str, data: str) -> dict[str, Any]:
     return {"dataset": data, "evaluate_every": 3} | shorter
 
 
-def seconds_of(settings: Any) -> float:
+def seconds_of(settings: lipfed_flwr.Settings) -> float:
     """Estimate one run, from its resolved settings."""
     epoch = _EPOCH_SECONDS[settings.model][settings.dataset]
     return float(epoch * settings.rounds * settings.local_epochs)

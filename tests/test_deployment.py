@@ -58,8 +58,8 @@ def assert_same(deployed, simulated):
         "afl+fedntd",
         "term+fedprox",
         "gifair",
-        "qfedavg",
-        "fedfv",
+        "qfedavg+levelup",
+        "fedfv+fedavgm",
         "fedminmax",
         "fairfed",
     ],
@@ -73,8 +73,10 @@ def test_every_method_gives_the_simulated_model_on_tables_with_groups(method, tm
 
 def test_public_data_and_own_images_give_the_simulated_model(tmp_path):
     settings = {name: value for name, value in TINY.items() if name != "num_clients"}
+    settings |= {"method": "levelup+lipfed", "model": "mlp", "batch_size": 128, "noise_std": "0,1"}
     deployed = Lab(tmp_path, *PUBLIC).flwr_run(out=tmp_path / "a", **settings)
-    assert_same(deployed, lipfed_flwr.run(out=tmp_path / "b", **TINY))
+    assert_same(deployed, lipfed_flwr.run(out=tmp_path / "b", num_clients=3, **settings))
+    assert deployed.rounds["imitated_share"].iloc[-1] > 0
 
     root = image_folders(tmp_path / "images")
     settings = {"dataset": "images", "image_size": 8, "rounds": 2, "model": "logistic"}

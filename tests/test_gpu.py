@@ -50,6 +50,7 @@ def train_on_meta(method, device="meta", **settings):
     examples = DenseExamples.of(Batch(torch.ones(16, 1, 16, 16), groups // 2, groups))
     request = first_requests(Plan(settings, task, [], False, 0).setup(np.full((2, 4), 4)))[0]
     received = unpack(request.config) | {"lipfed.references": np.full(4, 0.3)}
+    received |= {"levelup.noise-stds": np.ones(3), "levelup.group-weights": np.ones(4)}
     model = build_model(settings, task).to(device)
     turn = Turn(settings, task, 0, 1, model, examples.on(torch.device(device)), received)
     # Measuring the received model reads from the device, but once a turn and before any step.

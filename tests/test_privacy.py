@@ -243,7 +243,7 @@ def statistics_sent(folder, **settings):
     return sent
 
 
-@pytest.mark.parametrize("method", ["fedavg", "afl+lipfed", "fedminmax+lipfed", "qfedavg+fedntd"])
+@pytest.mark.parametrize("method", ["fedavg", "afl+levelup", "fedminmax+lipfed", "qfedavg+fedntd"])
 def test_all_that_a_private_client_sends_follows_from_its_noisy_totals(
     method, tmp_path, monkeypatch
 ):
@@ -291,7 +291,7 @@ def test_no_message_of_a_private_run_holds_an_exact_training_statistic(tmp_path)
 
 
 @pytest.mark.parametrize(
-    "method", ["qfedavg", "term+lipfed", "gifair", "fedfv", "fedminmax", "afl"]
+    "method", ["qfedavg", "term+lipfed+levelup", "gifair", "fedfv", "fedminmax", "afl"]
 )
 def test_the_server_stays_stable_under_wild_noise(method, tmp_path):
     wild = {"dp_epsilon": None, "dp_total_epsilon": 1e-4, "method": method, "batch_size": 128}

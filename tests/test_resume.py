@@ -77,7 +77,15 @@ def test_a_run_stopped_at_any_write_ends_as_if_it_never_stopped(tmp_path, stop):
 
 
 @pytest.mark.parametrize(
-    "method", ["scaffold+lipfed", "afl", "gifair", "fedfv", "fedminmax", "test_resume:Adam+lipfed"]
+    "method",
+    [
+        "scaffold+lipfed",
+        "afl",
+        "gifair",
+        "fedfv",
+        "fedminmax",
+        "test_resume:Adam+lipfed",
+    ],
 )
 def test_every_method_with_a_memory_resumes_to_the_same_bits(method, tmp_path, stop, capsys):
     settings = HARD | {"method": method, "dp_epsilon": None, "num_clients": 4}
@@ -87,6 +95,15 @@ def test_every_method_with_a_memory_resumes_to_the_same_bits(method, tmp_path, s
     said = "starts again from round 1" if "Adam" in method else "Resuming after round 2"
     assert said in capsys.readouterr().out
     assert outcome(folder) == outcome(whole.path)
+
+
+def test_levelup_resumes_to_the_same_bits_while_clients_imitate(tmp_path, stop):
+    settings = TINY | {"method": "levelup+term", "model": "mlp", "batch_size": 64, "rounds": 5}
+    settings |= {"noise_std": "0,1", "num_clients": 4, "fraction_fit": 0.75, "evaluate_every": 9}
+    whole = lipfed_flwr.run(out=tmp_path / "whole", quiet=True, **settings)
+    assert (whole.rounds["imitated_share"][3:] > 0).all()
+    folder = interrupted(tmp_path / "cut", stop, "round-5.safetensors", **settings)
+    assert outcome(lipfed_flwr.run(resume=folder, quiet=True).path) == outcome(whole.path)
 
 
 class Adam(FedAdam):

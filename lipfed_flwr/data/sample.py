@@ -7,6 +7,7 @@ licence are inside it, and `experiments/make_sample.py` makes it.
 import base64
 import json
 import lzma
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,13 @@ SAMPLE_FILE = Path(__file__).with_name("sample.json")
 
 
 def open_sample(settings: Settings, console: Console) -> DealtImages:
-    stored = json.loads(SAMPLE_FILE.read_text(encoding="utf-8"))
-    train, test = (_decode(stored[split]) for split in ("train", "test"))
+    train, test = _decoded("train"), _decoded("test")
     return DealtImages(settings, train, test, [str(digit) for digit in range(10)])
 
 
-def _decode(split: dict[str, str]) -> Images:
+@cache
+def _decoded(name: str) -> Images:
+    split = json.loads(SAMPLE_FILE.read_text(encoding="utf-8"))[name]
     pixels = np.frombuffer(lzma.decompress(base64.b64decode(split["pixels"])), dtype=np.uint8)
     labels = np.array([int(digit) for digit in split["labels"]])
     return Images.whole(pixels.reshape(-1, 1, 28, 28), labels)

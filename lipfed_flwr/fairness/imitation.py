@@ -35,8 +35,8 @@ class Federation:
     counts: Floats
     risks: Floats
     variances: Floats
-    excess: Floats
-    """For each client, the mean of its `excess_risks` so far."""
+    is_worse_served: NDArray[np.bool_]
+    """At [k, j], whether j is served worse than k."""
     variance_errors: Floats
     """For each client, the standard deviation that privacy noise adds to its mean variance."""
     num_labels: int
@@ -73,7 +73,7 @@ class Imitation:
         errors = np.hypot(clients.variance_errors, clients.variance_errors[:, None])
         is_noisier = (_MIN_VARIANCE_RATIO * own <= own.T) & (own.T - own > 3 * errors)
         worth = _worth(clients)
-        is_target = is_noisier & (clients.excess > clients.excess[:, None]) & (worth > _MIN_WORTH)
+        is_target = is_noisier & clients.is_worse_served & (worth > _MIN_WORTH)
         # As logarithms, since a ratio can be in the millions.
         logs = np.where(is_target, power * np.log(own.T / own), 0)
         weights = np.exp(logs - logs.max(axis=1, keepdims=True)) * (clients.overlap > 0)

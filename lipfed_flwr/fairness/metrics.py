@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+_MAX_DRAWN_CELLS = 2**20
+
 
 @dataclass(frozen=True)
 class SubgroupCounts:
@@ -74,8 +76,13 @@ class SubgroupCounts:
         count, correct = self.count * self.judged, self.correct * self.judged
         pooled = correct.sum(axis=0) / np.maximum(count.sum(axis=0), 1)
         generator = np.random.default_rng(0)
-        fair = (SubgroupCounts(count, generator.binomial(count, pooled)) for _ in range(draws))
-        return np.array([np.median(_known(counts.group_gaps)) for counts in fair])
+        at_once = max(1, _MAX_DRAWN_CELLS // count.size)
+        gaps = []
+        for start in range(0, draws, at_once):
+            drawn = generator.binomial(count, pooled, (min(at_once, draws - start), *count.shape))
+            gaps.append(_ranges(np.where(count > 0, drawn / np.maximum(count, 1), np.nan), axis=1))
+        known = np.concatenate(gaps)[:, ~np.isnan(self.group_gaps)]
+        return np.median(known, axis=1) if known.size else np.full(draws, np.nan)
 
 
 def _ranges(values: NDArray[np.float64], axis: int) -> NDArray[np.float64]:

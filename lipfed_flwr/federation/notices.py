@@ -122,6 +122,6 @@ def warn_if_collapsed(scores: Scores, labels: list[str], console: Console) -> No
 def warn_if_nothing_was_imitated(imitated_shares: list[float], console: Console) -> None:
     if len(imitated_shares) >= levelup.FIRST_ROUND and not any(imitated_shares):
         console.warn(
-            "levelup changed nothing in this run: no client's features are both noisier and worse "
-            "served than another's. For sites that differ in other ways, compare term or fedminmax."
+            "levelup changed nothing in this run: no client has both noisier features and a higher "
+            "training risk than another. If the sites differ in other ways, compare other methods."
         )

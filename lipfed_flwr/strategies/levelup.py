@@ -8,6 +8,7 @@ from flwr.common import FitIns, FitRes, Parameters, Scalar
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
+from numpy.typing import NDArray
 
 from lipfed_flwr.fairness.imitation import Federation, Imitation, excess_risks
 from lipfed_flwr.fairness.statistics import BOUNDED, VARIANCES
@@ -24,13 +25,14 @@ NOISE_STDS, GROUP_WEIGHTS = PREFIX + "noise-stds", PREFIX + "group-weights"
 IMITATED_SHARE = "imitated_share"
 # Round 2 brings the first risks of a trained model. An untrained one serves everyone equally badly.
 FIRST_ROUND = 3
+_CLEAR_GAP = 0.03
 
 
 class LevelUp(StrategyWrapper):
     """While no client has a peer to imitate, the server rule inside runs as it would alone.
 
-    `state` has each client's latest report, and its excess risks summed over its turns. The sum
-    outlasts the noise of one round, and the fall in training risk as a noisy client is memorised.
+    `state` has each client's latest report, and its excess risks summed over its turns. A gap that
+    was once clear stays on record: training risks hide it as the noisy client is memorised.
     """
 
     def __init__(self, strategy: Strategy, setup: Setup) -> None:
@@ -40,6 +42,7 @@ class LevelUp(StrategyWrapper):
         shape = setup.group_sizes.shape
         self.state = {name: np.zeros(shape) for name in ("counts", "risks", "variances")}
         self.state |= {name: np.zeros(shape[0]) for name in ("excess-sums", "turns")}
+        self.state["clear-gaps"] = np.zeros((shape[0], shape[0]), dtype=bool)
         self._imitated_share = 0.0
 
     def configure_fit(
@@ -80,7 +83,7 @@ class LevelUp(StrategyWrapper):
             counts,
             state["risks"],
             state["variances"],
-            excess=state["excess-sums"] / np.maximum(state["turns"], 1),
+            is_worse_served=state["clear-gaps"] | (self._gaps() > 0),
             variance_errors=spread_errors(budget, counts) if budget else np.zeros(len(counts)),
             num_labels=self._num_labels,
         )
@@ -95,3 +98,10 @@ class LevelUp(StrategyWrapper):
             state["risks"][clients], state["counts"][clients]
         )
         state["turns"][clients] += 1
+        has_reported = state["turns"] > 0
+        state["clear-gaps"] |= (self._gaps() > _CLEAR_GAP) & np.outer(has_reported, has_reported)
+
+    def _gaps(self) -> NDArray[np.float64]:
+        """Return at [k, j] how far j's risk has been above k's, as a mean over their turns."""
+        excess = self.state["excess-sums"] / np.maximum(self.state["turns"], 1)
+        return np.asarray(excess - excess[:, None])

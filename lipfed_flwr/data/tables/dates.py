@@ -37,17 +37,25 @@ _PARSER = parser.parser(_FixedCentury())
 
 def readings(texts: "pd.Series[str]", is_number: NDArray[np.bool_], each_alone: bool) -> Readings:
     pattern = f"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_WITH_MONTH_NAME})"
-    is_candidate = texts.str.fullmatch(pattern, case=False).to_numpy(bool) & ~is_number
+    lengths = texts.str.len().to_numpy(int)
+    is_candidate = _matching(texts, pattern, among=~is_number & (lengths >= len("1/1/24")))
     # 20240131 is a date only in a column where every number could be one.
-    is_compact = texts.str.fullmatch(_COMPACT).to_numpy(bool)
+    is_compact = _matching(texts, _COMPACT, among=is_number & (lengths == len("20240131")))
     if each_alone or is_compact[is_number].all():
-        is_candidate |= is_number & is_compact
+        is_candidate |= is_compact
     values = np.full((2, len(texts)), np.nan)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", parser.UnknownTimezoneWarning)
         for index, text in zip(np.flatnonzero(is_candidate), texts[is_candidate], strict=True):
             values[:, index] = _both_readings(text)
     return Readings(values)
+
+
+def _matching(texts: "pd.Series[str]", pattern: str, among: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    matches = among.copy()
+    if among.any():  # pandas parses the pattern anew on each call, which is slow
+        matches[among] = texts[among].str.fullmatch(pattern, case=False).to_numpy(bool)
+    return matches
 
 
 def spans_two_centuries(texts: "pd.Series[str]", dates: Readings) -> bool:

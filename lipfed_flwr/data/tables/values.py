@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Set
 from dataclasses import replace
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pandas as pd
@@ -76,8 +76,7 @@ class Column:
         """Fix the values, given which reading holds where the column itself leaves it open."""
         as_numbers = self.as_numbers.settled(decimal)
         values = np.where(self._kinds == Kind.DATE, self.as_dates.settled(date_order), as_numbers)
-        missing = numbers.readings(pd.Series(sorted(self._missing), dtype="string")).settled(0)
-        self._kinds[np.isin(as_numbers, missing)] = Kind.MISSING
+        self._kinds[np.isin(as_numbers, _as_numbers(frozenset(self._missing)))] = Kind.MISSING
         self.values = np.where(self._kinds >= Kind.NUMBER, values, np.nan)
 
     def read_as_numbers(self) -> None:
@@ -128,6 +127,11 @@ def as_cell_names(names: list[str], each_alone: bool) -> list[str]:
     column = Column("", pd.Series(names, dtype="string"), set(), each_alone)
     column.settle(decimal=0, date_order=None)
     return list(column.names(np.arange(len(names))))
+
+
+@lru_cache(maxsize=64)
+def _as_numbers(texts: frozenset[str]) -> NDArray[np.float64]:
+    return numbers.readings(pd.Series(sorted(texts), dtype="string")).settled(0)
 
 
 def _name(text: str, kind: int, value: float) -> str:

@@ -1,0 +1,27 @@
+"""Figure 10: how the subgroup discrepancy moves over the rounds."""
+
+from charts import TITLES, by_data, panels, titled
+from command import main
+from matplotlib.figure import Figure
+from pieces import Results, grid
+from profiles import DIGITS, FACES
+
+PIECES = grid([*DIGITS, *FACES], ["fedavg", "lipfed", "afl", "term", "gifair"])
+_SHOWN = ("subgroup_discrepancy", "accuracy")
+
+
+def draw(results: Results) -> Figure:
+    groups = by_data(results, PIECES)
+    figure = titled("Figure 10: test figures by round", results, PIECES, 3 * len(groups))
+    for row, (data, group) in zip(panels(figure, len(groups), 2), groups.items(), strict=True):
+        for axes, metric in zip(row, _SHOWN, strict=True):
+            for piece in group:
+                means = results.rounds(piece).groupby("round")[metric].mean()
+                axes.plot(means, marker="o", label=f"{piece.method} (n={len(results.runs(piece))})")
+            axes.set(title=f"{TITLES[metric]}, {data}", xlabel="Round")
+        row[1].legend()
+    return figure
+
+
+if __name__ == "__main__":
+    main()
