@@ -285,7 +285,7 @@ class Settings(BaseModel):
         lt=1,
     )
     levelup_group_power: float = _setting(
-        LEVELUP, 0.5, "A group's loss weight is its risk to this power. 0 is off.", ge=0, le=10
+        LEVELUP, 0.75, "A group's loss weight is its risk to this power. 0 is off.", ge=0, le=10
     )
     levelup_momentum: float = _setting(
         LEVELUP, 0.5, "Server momentum, in rounds in which a client imitates.", ge=0, lt=1

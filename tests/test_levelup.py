@@ -180,15 +180,15 @@ def test_it_raises_the_noisiest_client_even_once_training_risks_hide_the_gap(tmp
     assert worst_client > trained("fedavg")[2] + 0.02
 
 
-def test_server_momentum_by_hand_leaves_buffers_to_the_average(tmp_path):
+def test_momentum_moves_the_clients_start_but_neither_buffers_nor_the_kept_model(tmp_path):
     settings = NOISY | {"method": "fedavgm", "model": "test_baselines:batch_norm_model"}
-    loop = round_loop(tmp_path, nodes := LocalNodes(), **settings | {"rounds": 2})
-    start, (first, second) = loop.model, (result.model for result in loop)
-    replies = [reply for _, request, reply in nodes.traffic if isinstance(request, FitIns)][3:]
-    for place, name in enumerate(start):
-        arrays = [bytes_to_ndarray(reply.parameters.tensors[place]) for reply in replies]
-        expected = np.average(arrays, axis=0, weights=[reply.num_examples for reply in replies])
-        if name in loop.setup.trainable:
-            expected += 0.5 * (first[name] - start[name])
-        assert second[name] == pytest.approx(expected, abs=1e-5), name
+    loop = round_loop(tmp_path, nodes := LocalNodes(), **settings | {"rounds": 3})
+    start, (first, second, third) = loop.model, (result.model for result in loop)
+    fits = [(ask, reply) for _, ask, reply in nodes.traffic if isinstance(ask, FitIns)][-3:]
     assert distance(first, start) > 1e-3
+    for place, name in enumerate(start):
+        step = (first[name] - start[name]) * (name in loop.setup.trainable)
+        sent = bytes_to_ndarray(fits[0][0].parameters.tensors[place])
+        assert sent == pytest.approx(second[name] + 0.5 * step, abs=1e-6), name
+        arrays = [bytes_to_ndarray(reply.parameters.tensors[place]) for _, reply in fits]
+        assert third[name] == pytest.approx(np.mean(arrays, axis=0), abs=1e-5), name

@@ -20,35 +20,34 @@ from lipfed_flwr.strategies.wrapper import StrategyWrapper
 
 
 class ServerMomentum(StrategyWrapper):
-    """w[t+1] = the rule's model + momentum (w[t] - w[t-1]), over the trainable parameters.
+    """Clients start from y[t] = w[t] + momentum (y[t-1] - y[t-2]), where w is the rule's model.
 
-    `state` holds the last step. Buffers take no momentum: it could make a variance negative.
+    The model that is scored and kept is w, since y overshoots. Buffers take no momentum: it could
+    make a variance negative. `state` holds the last y and the step to it.
     """
 
     def __init__(self, strategy: Strategy, setup: Setup, momentum: float) -> None:
         super().__init__(strategy)
         self.momentum = momentum
         self._setup = setup
+        self._start = setup.initial_model
 
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        self._current = self._named(parameters)
+        arrays = parameters_to_ndarrays(parameters)
+        self._start = start = dict(zip(self._setup.initial_model, arrays, strict=True))
+        if self.momentum and self.state:
+            for name in self._setup.trainable:
+                start[name] = np.asarray(start[name] + self.momentum * self.state[f"step/{name}"])
+            parameters = ndarrays_to_parameters(list(start.values()))
         return super().configure_fit(server_round, parameters, client_manager)
 
     def aggregate_fit(
         self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: list[Any]
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
-        parameters, logged = super().aggregate_fit(server_round, results, failures)
-        if parameters is None:
-            return None, logged
-        model = self._named(parameters)
         for name in self._setup.trainable:
-            if self.momentum and name in self.state:
-                model[name] = np.asarray(model[name] + self.momentum * self.state[name])
-            self.state[name] = model[name] - self._current[name]
-        return ndarrays_to_parameters(list(model.values())), logged
-
-    def _named(self, parameters: Parameters) -> dict[str, Any]:
-        names = self._setup.initial_model
-        return dict(zip(names, parameters_to_ndarrays(parameters), strict=True))
+            start = self._start[name]
+            self.state[f"step/{name}"] = start - self.state.get(f"start/{name}", start)
+            self.state[f"start/{name}"] = start
+        return super().aggregate_fit(server_round, results, failures)
