@@ -1,9 +1,10 @@
 """Running experiments in pieces, and the tables in which all scripts share their results.
 
 A piece is one method on one data set, with all its seeds. A run that is in the tables is not made
-again, and one that was cut short goes on from its checkpoint.
+again, even if the code has changed since, and one that was cut short goes on from its checkpoint.
 """
 
+import json
 import subprocess
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -91,9 +92,11 @@ class Results:
         begun = (
             lipfed_flwr.load(folder).comparison["seed"] if (folder / "sweep.json").exists() else []
         )
+        seeds = sorted({*piece.seeds, *begun})
+        commits = _commits_at_start(folder.with_name(f"{piece.method}.commits.json"), seeds)
         sweep = lipfed_flwr.compare(
             methods=[piece.method],
-            seeds=sorted({*piece.seeds, *begun}),
+            seeds=seeds,
             out=folder,
             **piece.settings(self.profile),
         )
@@ -101,15 +104,15 @@ class Results:
         with FileLock(out / "results.lock"):  # several scripts may run at once
             for run in sweep.runs.values():
                 if run.status == "completed" and run.settings["seed"] in piece.seeds:
-                    self._store(piece, run)
+                    self._store(piece, run, commits[str(run.settings["seed"])])
         return sweep.failures
 
-    def _store(self, piece: Piece, run: lipfed_flwr.Run) -> None:
+    def _store(self, piece: Piece, run: lipfed_flwr.Run, commit: str) -> None:
         key = {"method": piece.method, "variant": piece.variant, "seed": run.settings["seed"]}
         more = {name: run.summary[name] for name in ("sampling_floor", "dp_epsilon_spent")}
         # The means over the groups of their lowest and highest TPR show levelling down.
         more |= {"lower_end": run.tpr.min().mean(), "upper_end": run.tpr.max().mean()}
-        more |= {"device": run.summary["device"], "commit": commit()}
+        more |= {"device": run.summary["device"], "commit": commit}
         rounds = run.rounds[["round", "accuracy", "subgroup_discrepancy"]].dropna().round(4)
         self._add(f"{piece.data}.rounds.csv", rounds.assign(**key)[[*KEY, *rounds]])
         self._add(f"{piece.data}.csv", pd.DataFrame([key | run.metrics | more]).round(6))
@@ -137,7 +140,16 @@ class Results:
         temporary.replace(self.folder / name)
 
 
-def commit() -> str:
+def _commits_at_start(file: Path, seeds: list[int]) -> dict[str, str]:
+    """A run keeps the commit at which it began, however much later it reaches the tables."""
+    commits = dict.fromkeys(map(str, seeds), _commit())
+    commits |= json.loads(file.read_text()) if file.exists() else {}
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(commits))
+    return commits
+
+
+def _commit() -> str:
     """Name the package's code: a commit, with + if it has changed since."""
 
     def git(*words: str) -> str:

@@ -22,8 +22,8 @@ _HEART = {
 }
 _REDUCED_DIGITS = {"rounds": 15, "local_epochs": 2, "learning_rate": 0.03, "model": "lenet"}
 _REDUCED_FACES = {"rounds": 6, "local_epochs": 2, "model": "vgg"}
-_TINY = {"dataset": "sample", "model": "logistic", "num_clients": 2, "batch_size": 1024}
-_TINY |= {"rounds": 2, "local_epochs": 1, "lipfed_warmup_rounds": 1}
+_TINY = {"dataset": "sample", "model": "logistic", "num_clients": 2, "batch_size": 4096}
+_TINY |= {"evaluate_every": 2, "rounds": 3, "local_epochs": 1, "lipfed_warmup_rounds": 1}
 
 PROFILES = ("paper", "reduced", "tiny")
 

@@ -3,16 +3,17 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from flwr.common import FitIns, bytes_to_ndarray
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from support import TINY, LocalNodes, distance, final_model, round_loop, same_bits
+from support import TINY, LocalNodes, distance, final_model, plan_for, round_loop, same_bits
 
 import lipfed_flwr
-from lipfed_flwr import Batch, Step, Task, Turn
+from lipfed_flwr import Batch, InputError, Step, Task, Turn
 from lipfed_flwr.data.prepared import DenseExamples
 from lipfed_flwr.fairness.imitation import Federation, Imitation, excess_risks
 from lipfed_flwr.methods.levelup import LevelUpMethod
@@ -22,6 +23,7 @@ from lipfed_flwr.privacy.laplace import SeededNoise
 from lipfed_flwr.privacy.queries import LEVELS, MAX_SPREAD, Query
 from lipfed_flwr.resolve import resolve_settings
 from lipfed_flwr.strategies.levelup import GROUP_WEIGHTS, NOISE_STDS
+from lipfed_flwr.strategies.reports import Report
 from lipfed_flwr.strategies.wire import unpack
 
 NOISY = TINY | {"method": "levelup", "partition": "equal", "noise_std": "0,0.5,1", "rounds": 4}
@@ -30,8 +32,8 @@ MLP = {"model": "mlp", "batch_size": 64, "evaluate_every": 99}
 
 def federation(variances, risks, counts=None, errors=0):
     variances, risks = (np.array(v, float).reshape(len(v), -1) for v in (variances, risks))
-    counts = np.full(risks.shape, 10.0) if counts is None else np.array(counts, float)
-    errors = np.full(len(counts), errors)
+    counts = np.full(risks.shape, 1000.0) if counts is None else np.array(counts, float)
+    errors = np.broadcast_to(errors, counts.shape)
     excess = excess_risks(risks, counts)
     return Federation(counts, risks, variances, excess > excess[:, None], errors, 10)
 
@@ -46,21 +48,28 @@ def test_who_imitates_whom_by_hand():
     assert not imitation.levels(2).any()
 
 
-@pytest.mark.parametrize(
-    "clients",
-    [
-        federation([1, 5], [0.3, 0.1]),
-        federation([1, 1.2], [0.1, 0.3]),
-        federation([1, 5], [0.1, 0.89]),
-        federation([1, 2], [0.1, 0.3], errors=0.25),
-        federation([[1, 9], [1, 9]], [[0.1, 0.5], [0.2, 0.6]], counts=[[90, 10], [10, 90]]),
-        federation([[1, 0], [0, 9]], [[0.1, 0], [0, 0.5]], counts=[[9, 0], [0, 9]]),
-        federation([0, 5], [0, 0.3], counts=[[0], [10]]),
-    ],
-    ids=["better served", "alike", "hopeless", "privacy", "label mix", "no overlap", "no report"],
-)
-def test_a_peer_is_not_imitated_if(clients):
-    assert not Imitation.of(clients, power=8, keep=0).chances.any()
+NOT_IMITATED = {
+    "better served": ([1, 5], [0.3, 0.1]),
+    "alike": ([1, 1.2], [0.1, 0.3]),
+    "hopeless": ([1, 5], [0.1, 0.89]),
+    "privacy noise": ([1, 2], [0.1, 0.3], None, 0.25),
+    "noise in the one shared group": (
+        [[0, 1], [1, 2]],
+        [[0, 0.1], [0.3, 0.3]],
+        [[0, 2000], [5000, 2000]],
+        [0, 0.3],
+    ),
+    "small groups": ([[0.8] * 10, [1.1] * 10], [[0.1] * 10, [0.3] * 10], [[5] * 10, [150] * 10]),
+    "too rarely to count": ([1] * 300 + [1.3], [0.1] * 300 + [0.3], [[10**4]] * 301),
+    "label mix": ([[1, 9], [1, 9]], [[0.1, 0.5], [0.2, 0.6]], [[900, 100], [100, 900]]),
+    "no shared group": ([[1, 0], [0, 9]], [[0.1, 0], [0, 0.5]], [[900, 0], [0, 900]]),
+    "no report": ([0, 5], [0, 0.3], [[0], [1000]]),
+}
+
+
+@pytest.mark.parametrize("case", NOT_IMITATED)
+def test_a_peer_is_not_imitated(case):
+    assert not Imitation.of(federation(*NOT_IMITATED[case]), power=1, keep=0).chances.any()
 
 
 def test_a_peer_whose_noise_leaves_little_to_learn_is_imitated_less():
@@ -75,7 +84,7 @@ def test_excess_risks_and_group_weights_by_hand():
         np.array([[30, 10, 9], [10, 30, 0]]),
     )
     assert excess_risks(risks, counts) == pytest.approx([-1.875 / 49, 1.875 / 40])
-    imitation = Imitation.of(federation([[1] * 3, [4] * 3], risks, counts), power=2, keep=0)
+    imitation = Imitation.of(federation([[1] * 3, [4] * 3], risks, 10 * counts), power=2, keep=0)
     # The roots are as 1 to 2, on a quarter and three quarters of the imitated client's examples.
     assert imitation.group_weights(risks, counts, 0.5) == pytest.approx([1 / 1.75, 2 / 1.75, 1])
 
@@ -97,10 +106,34 @@ def test_any_reports_give_usable_instructions(variances, risks, counts, power):
 
 
 def test_the_error_of_a_private_variance_is_that_of_the_real_noise():
-    budget, counts = Budget.of(resolve_settings({"dp_epsilon": 1})), np.array([[100.0, 300.0]])
+    budget = Budget.of(resolve_settings({"dp_epsilon": 1}))
     noise = SeededNoise(0, 0).add(Query(np.zeros(8000, int), LEVELS), budget.once, "spreads")
-    means = np.reshape(noise, (-1, 2)).sum(axis=1) * MAX_SPREAD / LEVELS / 400
-    assert spread_errors(budget, counts) == pytest.approx([means.std()], rel=0.05)
+    means = np.array(noise) * MAX_SPREAD / LEVELS / 400
+    assert spread_errors(budget, 400) == pytest.approx(means.std(), rel=0.05)
+
+
+def test_an_impossible_variance_and_a_second_momentum_are_refused(tmp_path):
+    setup = plan_for(out=tmp_path, **NOISY).setup(np.full((3, 10), 50))
+    reply = Report(np.full(10, 50), np.full(10, 25.0), np.full(10, 1.1)).payload("levelup.")
+    LevelUpMethod.check_reply(reply, 0, setup)
+    with pytest.raises(ValueError, match="variances"):
+        LevelUpMethod.check_reply(reply | {"levelup.variances": np.full(10, 100.0)}, 0, setup)
+    with pytest.raises(InputError, match="Leave fedavgm out"):
+        plan_for(out=tmp_path, **NOISY | {"method": "fedavgm+levelup"})
+
+
+def test_it_finds_the_noisy_site_of_a_table_with_groups(tmp_path):
+    generator = np.random.default_rng(0)
+    label, is_noisy = np.arange(3000) % 2, np.arange(3000) >= 2000
+    readings = label[:, None] + generator.normal(0, 1 + is_noisy[:, None], (3000, 6))
+    table = pd.DataFrame(readings).add_prefix("x").assign(y=label, site=np.arange(3000) // 1000)
+    table.assign(sex=generator.choice(["f", "m"], 3000)).to_csv(tmp_path / "t.csv", index=False)
+    settings = {"dataset": "table", "data": tmp_path / "t.csv", "label": "y", "rounds": 4}
+    settings |= {"client_column": "site", "group_by": "sex", "method": "levelup"}
+    list(round_loop(tmp_path / "run", nodes := LocalNodes(), **settings))
+    sent = [unpack(request.config) for _, request, _ in nodes.traffic[-3:]]
+    assert [NOISE_STDS in config for config in sent] == [True, True, False]
+    assert len(sent[0][GROUP_WEIGHTS]) == 4
 
 
 def client_hooks(**received):

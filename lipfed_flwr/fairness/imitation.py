@@ -37,8 +37,8 @@ class Federation:
     variances: Floats
     is_worse_served: NDArray[np.bool_]
     """At [k, j], whether j is served worse than k."""
-    variance_errors: Floats
-    """For each client, the standard deviation that privacy noise adds to its mean variance."""
+    privacy_errors: Floats
+    """The standard deviation of the privacy noise in each variance."""
     num_labels: int
 
     def paired(self, values: Floats) -> Floats:
@@ -51,6 +51,17 @@ class Federation:
     @cached_property
     def overlap(self) -> Floats:
         return self.counts @ self.counts.T
+
+    def variance_margins(self) -> Floats:
+        """Return for each pair how far its variances can differ through sampling and privacy noise.
+
+        That is three standard errors, or each group's error in full, since small groups are biased.
+        """
+        counts = self.counts
+        errors = np.hypot(self.variances * np.sqrt(2 / np.maximum(counts, 1)), self.privacy_errors)
+        standard = np.sqrt((counts * errors) ** 2 @ (counts**2).T) / np.maximum(self.overlap, 1)
+        in_full = self.paired(errors)
+        return np.asarray(np.maximum(3 * np.hypot(standard, standard.T), in_full + in_full.T))
 
 
 @dataclass(frozen=True)
@@ -70,15 +81,18 @@ class Imitation:
         w[k, j]      = (AV[j] / AV[k])^power for such a peer, else 1
         """
         own = np.maximum(clients.paired(clients.variances), MIN_VARIANCE)
-        errors = np.hypot(clients.variance_errors, clients.variance_errors[:, None])
-        is_noisier = (_MIN_VARIANCE_RATIO * own <= own.T) & (own.T - own > 3 * errors)
+        is_noisier = (_MIN_VARIANCE_RATIO * own <= own.T) & (
+            own.T - own > clients.variance_margins()
+        )
         worth = _worth(clients)
         is_target = is_noisier & clients.is_worse_served & (worth > _MIN_WORTH)
         # As logarithms, since a ratio can be in the millions.
         logs = np.where(is_target, power * np.log(own.T / own), 0)
         weights = np.exp(logs - logs.max(axis=1, keepdims=True)) * (clients.overlap > 0)
         shares = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1)
-        return cls((1 - keep) * worth * shares * is_target, np.sqrt((own.T - own) * is_target))
+        chances = (1 - keep) * worth * shares * is_target
+        chances *= chances.sum(axis=1, keepdims=True) > 0.5 / _NUM_LEVELS  # less fills no level
+        return cls(chances, np.sqrt((own.T - own) * is_target))
 
     def levels(self, client: int) -> Floats:
         """Return equally likely noise levels for a client: the quantiles of its row."""

@@ -1,7 +1,7 @@
 """The one NumPyClient. It sends models, sums and counts, never an example."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -12,12 +12,13 @@ from torch import nn
 
 from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.errors import RefusalError, RunError
-from lipfed_flwr.fairness.statistics import CORRECT, CROSS_ENTROPY, Released
+from lipfed_flwr.fairness.statistics import CORRECT, CROSS_ENTROPY
 from lipfed_flwr.federation import brief as keys
 from lipfed_flwr.federation.node_config import Node
 from lipfed_flwr.federation.workspace import Workspace, workspace_for
 from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.randomness import derive_seed
+from lipfed_flwr.strategies.fedavg import SUMS_FOR_RULE
 from lipfed_flwr.strategies.wire import asked_in, pack, unpack
 from lipfed_flwr.training import device as devices
 from lipfed_flwr.training.evaluation import count_outcomes
@@ -59,7 +60,7 @@ class SubgroupClient(NumPyClient):
             trained, reply = _take_turn(turn)
             if turn.state:
                 store.save(round, turn.state, received[keys.LAST_TURN])
-            reply |= {keys.SCORES + name: value for name, value in scores.items()}
+            reply |= _as_reply(scores)
             size = int(private.sizes.sum()) if private else len(examples)
             return trained, size, pack(reply | {keys.KEEPS_STATE: bool(turn.state)})
 
@@ -69,7 +70,7 @@ class SubgroupClient(NumPyClient):
             if self._node.config:
                 run.check_data_is_unchanged(client)
             scores = _scores(run, client, run.model(parameters))
-            reply: Payload = {keys.SCORES + name: value for name, value in scores.items()}
+            reply = _as_reply(scores)
             if run.budget:
                 reply[keys.SPENT] = run.ledger(client).spent()
             size = int(scores["count"].sum())
@@ -123,14 +124,17 @@ def _scores(run: Workspace, client: int, model: nn.Module) -> Payload:
     return count_outcomes(model, run.data.examples(client, "evaluate"), run.task)
 
 
+def _as_reply(scores: Payload) -> Payload:
+    return {keys.SCORES + name: value for name, value in scores.items()}
+
+
 def _take_turn(turn: Turn) -> tuple[NDArrays, Payload]:
     # For dropout, and whatever else a model or a hook draws from PyTorch's global generator.
     seed = derive_seed(turn.settings.seed, "torch", turn.client, turn.round)
     torch.default_generator.manual_seed(seed)
     if turn.device.type == "cuda":
         torch.cuda.manual_seed(seed)
-    asked = asked_in(turn.received)
-    reply = _noisy_report(turn.released, asked) if turn.released else _exact_report(turn, asked)
+    reply = _statistics_for_rule(turn)
     hooks = [part(turn) for part in load_parts(turn.settings.method)]
     loss = train(turn, hooks)
 
@@ -142,30 +146,23 @@ def _take_turn(turn: Turn) -> tuple[NDArrays, Payload]:
     return trained, reply
 
 
-def _exact_report(turn: Turn, asked: Collection[str]) -> Payload:
+def _statistics_for_rule(turn: Turn) -> Payload:
     """Return what `Update` offers to a server rule with `needs_losses` or `needs_accuracies`."""
-    if CROSS_ENTROPY not in asked and CORRECT not in asked:
+    asked = [name for name in SUMS_FOR_RULE if name in asked_in(turn.received)]
+    if not asked:
         return {}
-    losses = turn.received_model_losses()
-    report: Payload = {
-        "group-sizes": losses.size * losses.shared,
-        "group-counts": losses.measured * losses.shared,
-    }
-    if CROSS_ENTROPY in asked:
-        report["loss"] = losses.client_mean(losses.loss_sum)
-        report["group-loss-sums"] = losses.loss_sum * losses.shared
-    if CORRECT in asked:
-        report["group-correct"] = losses.correct * losses.shared
-    return report
-
-
-def _noisy_report(released: Released, asked: Collection[str]) -> Payload:
-    if CROSS_ENTROPY not in asked and CORRECT not in asked:
-        return {}
-    report: Payload = {"group-sizes": released.counts, "group-counts": released.counts}
-    if CROSS_ENTROPY in asked:
-        report["loss"] = released.client_means[CROSS_ENTROPY]
-        report["group-loss-sums"] = released.means[CROSS_ENTROPY] * released.counts
-    if CORRECT in asked:
-        report["group-correct"] = released.means[CORRECT] * released.counts
-    return report
+    if released := turn.released:
+        sizes = counts = released.counts
+        sums = {name: released.means[name] * counts for name in asked}
+        loss = released.client_means.get(CROSS_ENTROPY)
+    else:
+        losses = turn.received_model_losses()
+        sizes, counts = losses.size * losses.shared, losses.measured * losses.shared
+        sums = {
+            CROSS_ENTROPY: losses.loss_sum * losses.shared,
+            CORRECT: losses.correct * losses.shared,
+        }
+        loss = losses.client_mean(losses.loss_sum) if CROSS_ENTROPY in asked else None
+    report: Payload = {"group-sizes": sizes, "group-counts": counts}
+    report |= {SUMS_FOR_RULE[name]: sums[name] for name in asked}
+    return report if loss is None else report | {"loss": loss}

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from textwrap import indent
 from typing import Any
 
 from flwr.app import Error, Message, MessageType, RecordDict
@@ -132,8 +133,8 @@ def _opened(reply: Message, request: Request | None) -> Any:
 
 def fault_from(error: Error) -> Fault:
     reason, _, trace = str(error.reason).partition(TRACEBACK)
-    if trace:
-        logging.getLogger("flwr").error("A client failed:\n%s", trace)
+    if trace:  # marked, so that it cannot pass for the server's own lines
+        logging.getLogger("flwr").error("A client failed:\n%s", indent(trace[-10_000:], "| "))
     if cause := {CLIENT_RAISED: Cause.RAISED, CLIENT_REFUSED: Cause.REFUSED}.get(error.code):
         return Fault(cause, reason)
     # Flower words an exception as <class 'X'>:<'message'>.

@@ -11,7 +11,7 @@ from flwr.common import EvaluateRes, FitIns, FitRes, GetPropertiesRes
 from lipfed_flwr.fairness.statistics import CORRECT, CROSS_ENTROPY
 from lipfed_flwr.federation.brief import KEEPS_STATE, SCORE, SCORES, SPENT
 from lipfed_flwr.methods.composition import load_parts
-from lipfed_flwr.strategies.fedavg import Setup
+from lipfed_flwr.strategies.fedavg import SUMS_FOR_RULE, Setup
 from lipfed_flwr.strategies.wire import asked_in, check_counts, check_sums, unpack, view_of
 from lipfed_flwr.task import Task
 from lipfed_flwr.training.hooks import Payload
@@ -81,7 +81,7 @@ def _check_model(tensors: list[bytes], setup: Setup) -> None:
 
 
 def _check_report(payload: Payload, asked: set[str], sizes: Any) -> None:
-    if not asked & {CROSS_ENTROPY, CORRECT}:
+    if not asked & SUMS_FOR_RULE.keys():
         return
     check_counts(payload, "group-sizes", len(sizes), at_most=sizes)
     counts = check_counts(payload, "group-counts", len(sizes), at_most=sizes)

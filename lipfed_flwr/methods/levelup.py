@@ -9,6 +9,7 @@ from flwr.server.strategy import Strategy
 from torch import Tensor
 
 from lipfed_flwr.data.examples import Batch, sent_to
+from lipfed_flwr.errors import InputError
 from lipfed_flwr.methods.method import Method
 from lipfed_flwr.settings import Settings
 from lipfed_flwr.strategies.fedavg import Setup
@@ -34,12 +35,17 @@ class LevelUpMethod(Method):
 
     @classmethod
     def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
+        if settings.levelup_momentum and "fedavgm" in settings.method.split("+"):
+            raise InputError(
+                "levelup has server momentum of its own, and that of fedavgm would add to it. "
+                "Leave fedavgm out, or set levelup-momentum to 0."
+            )
         if settings.rounds < FIRST_ROUND:
             warn(f"levelup starts in round {FIRST_ROUND}, so it has no effect here. Raise rounds.")
 
     @classmethod
     def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:
-        check_report(reply, PREFIX, setup.group_sizes[client], "bounded")
+        check_report(reply, PREFIX, client, setup, "bounded")
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)

@@ -44,7 +44,7 @@ class LipFedMethod(Method):
 
     @classmethod
     def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:
-        check_report(reply, PREFIX, setup.group_sizes[client], setup.settings.lipfed_risk)
+        check_report(reply, PREFIX, client, setup, setup.settings.lipfed_risk)
         if not 0 <= reply.get(STEPS_HELD, 0) <= reply.get(STEPS, 0):
             raise ValueError("its counts of steps do not add up")
 

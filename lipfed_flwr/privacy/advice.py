@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from lipfed_flwr.fairness.statistics import VARIANCES
 from lipfed_flwr.privacy.budget import Budget
@@ -16,13 +16,9 @@ from lipfed_flwr.settings import Settings
 _MAX_USEFUL_NOISE = 0.05
 
 
-def spread_errors(budget: Budget, counts: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Return the standard deviation of each client's mean spread, over the groups that it reports.
-
-    Each group's sum has Laplace noise with sd = sqrt(2) MAX_SPREAD / epsilon_once.
-    """
-    of_sums = np.sqrt(2 * (counts > 0).sum(axis=1)) * MAX_SPREAD / budget.once
-    return np.asarray(of_sums / np.maximum(counts.sum(axis=1), 1))
+def spread_errors(budget: Budget, counts: ArrayLike) -> NDArray[np.float64]:
+    """Return the standard deviation of a mean spread: sqrt(2) MAX_SPREAD / (epsilon_once n)."""
+    return np.asarray(math.sqrt(2) * MAX_SPREAD / (budget.once * np.maximum(counts, 1)))
 
 
 def drowning_warning(
@@ -54,7 +50,7 @@ def drowning_warning(
             f"{start} a shared risk is about {risk_noise:.0%} of its whole range. Raise the budget or "
             "dp-every, lower rounds, or use fewer groups."
         )
-    variance_noise = math.sqrt(2) * MAX_SPREAD / (budget.once * size)
+    variance_noise = float(spread_errors(budget, size))
     has_levelup = "levelup" in settings.method.split("+")
     uses_variances = has_levelup or settings.lipfed_weighting != "uniform"
     if VARIANCES in asked and uses_variances and variance_noise > 0.15:

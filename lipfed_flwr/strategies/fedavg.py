@@ -29,6 +29,9 @@ from lipfed_flwr.training.weights import Weights
 
 Vector = NDArray[np.float64]
 
+# What a server rule can ask for, and the key of its sums in the reply.
+SUMS_FOR_RULE = {CROSS_ENTROPY: "group-loss-sums", CORRECT: "group-correct"}
+
 
 class _ReplyWeights(Mapping[str, NDArray[Any]]):
     """A reply's arrays, read one at a time, so that a round's models need not fit in memory."""

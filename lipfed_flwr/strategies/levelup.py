@@ -84,7 +84,7 @@ class LevelUp(StrategyWrapper):
             state["risks"],
             state["variances"],
             is_worse_served=state["clear-gaps"] | (self._gaps() > 0),
-            variance_errors=spread_errors(budget, counts) if budget else np.zeros(len(counts)),
+            privacy_errors=spread_errors(budget, counts) if budget else np.zeros_like(counts),
             num_labels=self._num_labels,
         )
 

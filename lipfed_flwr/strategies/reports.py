@@ -7,8 +7,12 @@ import numpy as np
 from flwr.common import FitRes
 from numpy.typing import NDArray
 
+from lipfed_flwr.data.tables.encoding import MAX_STANDARD_SCORE
 from lipfed_flwr.fairness.barrier import Risk
 from lipfed_flwr.fairness.statistics import BOUNDED, VARIANCES, GroupLosses, Released
+from lipfed_flwr.privacy.queries import MAX_SPREAD
+from lipfed_flwr.settings import split_list
+from lipfed_flwr.strategies.fedavg import Setup
 from lipfed_flwr.strategies.wire import check_counts, check_sums, unpack
 from lipfed_flwr.training.hooks import Payload
 
@@ -47,12 +51,26 @@ class Report:
         return self.risk_sums / np.where(self.counts > 0, self.counts, np.nan)
 
 
-def check_report(reply: Payload, prefix: str, group_sizes: NDArray[np.int64], risk: Risk) -> None:
-    """Raise `ValueError` if no client of these sizes could have sent this report."""
+def check_report(reply: Payload, prefix: str, client: int, setup: Setup, risk: Risk) -> None:
+    """Raise `ValueError` if the client could not have sent this report."""
+    group_sizes = setup.group_sizes[client]
     counts_key, risks_key, variances_key = (prefix + key for key in _KEYS)
     counts = check_counts(reply, counts_key, len(group_sizes), at_most=group_sizes)
     check_sums(reply, risks_key, len(counts), counts if risk == BOUNDED else np.inf)
-    check_sums(reply, variances_key, len(counts))
+    check_sums(reply, variances_key, len(counts), _max_variance(setup))
+
+
+def _max_variance(setup: Setup) -> float:
+    settings = setup.settings
+    if settings.is_private:
+        return MAX_SPREAD
+    if setup.task.table:
+        return MAX_STANDARD_SCORE**2
+    contrast, noise = (
+        max(map(float, split_list(levels)), default=0)
+        for levels in (settings.contrast, settings.noise_std)
+    )
+    return (max(contrast, 1) + 3 * noise) ** 2
 
 
 def taken_from(result: FitRes, prefix: str) -> tuple[Payload, FitRes]:
