@@ -1,5 +1,7 @@
 """The GPU path: what can be tested without one, and under the mark `gpu` what cannot."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -55,7 +57,9 @@ def train_on_meta(method, device="meta", **settings):
     turn = Turn(settings, task, 0, 1, model, examples.on(torch.device(device)), received)
     # Measuring the received model reads from the device, but once a turn and before any step.
     turn._losses = GroupLosses.of(torch.ones(16), torch.ones(16), groups, np.full(4, 4))
-    hooks = [part(turn) for part in load_parts(method)]
+    turn.examples._variances = np.ones(4)
+    with mock.patch("lipfed_flwr.methods.levelup._skill_ratio", return_value=1):
+        hooks = [part(turn) for part in load_parts(method)]
     with OnlyOnMeta():
         return train(turn, hooks), turn
 

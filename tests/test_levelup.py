@@ -15,7 +15,7 @@ from support import TINY, LocalNodes, distance, final_model, plan_for, round_loo
 import lipfed_flwr
 from lipfed_flwr import Batch, InputError, Step, Task, Turn
 from lipfed_flwr.data.prepared import DenseExamples
-from lipfed_flwr.fairness.imitation import Federation, Imitation, excess_risks
+from lipfed_flwr.fairness.imitation import Federation, Imitation, excess_risks, thinned
 from lipfed_flwr.methods.levelup import LevelUpMethod
 from lipfed_flwr.privacy.advice import spread_errors
 from lipfed_flwr.privacy.budget import Budget
@@ -136,22 +136,35 @@ def test_it_finds_the_noisy_site_of_a_table_with_groups(tmp_path):
     assert len(sent[0][GROUP_WEIGHTS]) == 4
 
 
-def client_hooks(**received):
-    task = Task(clients=["a"], labels=["x", "y"], groups=["x", "y"], input_shape=(2000,))
+def client_hooks(features=2000, **received):
+    """Each feature is the label's sign, and the model goes by the sign of their sum."""
+    task = Task(clients=["a"], labels=["x", "y"], groups=["x", "y"], input_shape=(features,))
     labels = torch.arange(401) % 2
-    batch = Batch(torch.ones(401, 2000), labels, labels)
+    batch = Batch(torch.ones(401, features) * (2 * labels[:, None] - 1), labels, labels)
+    model = torch.nn.Linear(features, 2, bias=False)
+    model.weight.data = torch.ones(2, features) * torch.tensor([[-100.0], [100.0]])
     settings, examples = resolve_settings({"batch_size": 400}), DenseExamples.of(batch)
-    turn = Turn(settings, task, 0, 3, torch.nn.Linear(2000, 2), examples, received)
-    return LevelUpMethod(turn), batch
+    return LevelUpMethod(Turn(settings, task, 0, 3, model, examples, received)), batch
+
+
+@pytest.mark.parametrize(("std", "share"), [(1.0, 1), (8.0, 0)])
+def test_a_client_tries_the_noise_and_drops_what_leaves_little_skill(std, share):
+    # With one feature the skill left is erf(1 / (std sqrt 2)): 0.68 and 0.10.
+    hooks, batch = client_hooks(1, **{NOISE_STDS: np.full(100, std)})
+    assert (hooks.transform_batch(batch).features != batch.features).float().mean() == share
+
+
+def test_half_of_the_levels_stay_halfway_between_hopeless_and_useful():
+    assert thinned(np.array([2.0, 2, 2, 2, 1, 1, 0, 0]), 0.41).tolist() == [0, 2, 0, 2, 0, 1, 0, 0]
 
 
 def test_each_example_gets_fresh_noise_of_one_of_the_levels():
     hooks, batch = client_hooks(**{NOISE_STDS: np.array([2.0, 2.0, 2.0, 0.0])})
-    first, second = (hooks.transform_batch(batch).features - 1 for _ in range(2))
+    first, second = (hooks.transform_batch(batch).features - batch.features for _ in range(2))
     stds = first.std(dim=1)
     assert ((stds == 0) | ((stds - 2).abs() < 0.15)).all()
     assert (stds > 0).float().mean() == pytest.approx(0.75, abs=0.07)
-    assert abs((first * second).mean()) < 0.02 and (batch.features == 1).all()
+    assert abs((first * second).mean()) < 0.02 and (batch.features.abs() == 1).all()
 
 
 def test_the_loss_is_the_weighted_mean():

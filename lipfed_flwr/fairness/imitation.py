@@ -113,6 +113,18 @@ class Imitation:
         return np.where(totals > 0, hardness / np.average(hardness, weights=totals), 1)
 
 
+def thinned(levels: Floats, skill_ratio: float) -> Floats:
+    """Turn off a share of a client's noise levels, if its own trial finds them too hard.
+
+    share kept = clip((skill under the highest level / skill without noise - 0.3) / 0.2, 0, 1)
+
+    The server's `_worth` cannot tell this where a small, noisy peer has been memorised.
+    """
+    share = np.clip((skill_ratio - 0.3) / 0.2, 0, 1)
+    is_kept = np.diff(np.floor(share * np.arange(len(levels) + 1))) > 0  # evenly spread
+    return np.asarray(levels * is_kept)
+
+
 def _worth(clients: Federation) -> Floats:
     """Noise under which little can be learnt would only waste a client's examples.
 

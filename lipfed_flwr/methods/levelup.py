@@ -10,15 +10,18 @@ from torch import Tensor
 
 from lipfed_flwr.data.examples import Batch, sent_to
 from lipfed_flwr.errors import InputError
+from lipfed_flwr.fairness.imitation import thinned
 from lipfed_flwr.methods.method import Method
 from lipfed_flwr.settings import Settings
 from lipfed_flwr.strategies.fedavg import Setup
 from lipfed_flwr.strategies.levelup import FIRST_ROUND, GROUP_WEIGHTS, NOISE_STDS, PREFIX, LevelUp
 from lipfed_flwr.strategies.reports import Report, check_report
 from lipfed_flwr.task import Task
+from lipfed_flwr.training.evaluation import outcomes
 from lipfed_flwr.training.hooks import Payload, Step, Turn
 
 _MIN_WINDOWS = 2**16
+_TRIAL_SIZE = 256
 
 
 class LevelUpMethod(Method):
@@ -74,11 +77,26 @@ class LevelUpMethod(Method):
         return self._report.payload(PREFIX)
 
 
+def _skill_ratio(turn: Turn, std: float) -> float:
+    """Return the share of the received model's skill that is left under fresh noise."""
+    random = turn.random("levelup trial")
+    plain = turn.examples.batch(np.sort(random.permutation(len(turn.examples))[:_TRIAL_SIZE]))
+    noise = torch.from_numpy(random.standard_normal(plain.features.shape, dtype=np.float32))
+    noisy = plain._replace(features=plain.features + std * noise.to(plain.features.device))
+
+    def skill(batch: Batch) -> float:
+        right = (-outcomes(turn.model, [batch]).losses).exp().mean().item()
+        return max(right - 1 / len(turn.task.labels), 1e-6)
+
+    return skill(noisy) / skill(plain)
+
+
 class _Noise:
     """Drawing noise is slow on a CPU, so it is drawn once a turn. A batch takes a random window."""
 
     def __init__(self, turn: Turn) -> None:
-        self._stds = turn.received[NOISE_STDS].astype(np.float32)
+        levels = turn.received[NOISE_STDS]
+        self._stds = thinned(levels, _skill_ratio(turn, levels.max())).astype(np.float32)
         self._random = turn.random("levelup")
         # A lone last example joins the batch before it.
         rows = min(turn.settings.batch_size + 1, len(turn.examples))
