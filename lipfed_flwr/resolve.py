@@ -17,9 +17,7 @@ from lipfed_flwr.errors import InputError
 from lipfed_flwr.files import read_small_text
 from lipfed_flwr.settings import (
     DATA,
-    LIPFED,
     TABLES,
-    TRAINING,
     Settings,
     choices_of,
     names_in,
@@ -27,6 +25,15 @@ from lipfed_flwr.settings import (
 )
 
 PATH_SETTINGS = ("out", "data_dir", "data", "schema_file")
+# Every release's run folders have all of these, and no one writes them all by hand.
+_MARKS_OF_A_RUNS_FILE = {
+    "rounds",
+    "lipfed_preset",
+    "lipfed_t_growth",
+    "max_gradient_norm",
+    "threads",
+}
+_MARKS_OF_A_RUNS_FILE |= {"min_subgroup_size", "dirichlet_alpha", "fedfv_tau", "schema_file"}
 _HABITS = {"lr": "learning_rate", "clients": "num_clients", "num_server_rounds": "rounds"}
 
 
@@ -123,12 +130,12 @@ def given_settings(
 ) -> dict[str, Any]:
     """Return the settings of a TOML file, if there is one, overridden by `values`."""
     stored = read_settings_file(file) if file is not None else {}
-    if stored.keys() >= names_in(TRAINING) | names_in(LIPFED):
-        stored = _without_derived(stored)
+    if stored.keys() >= _MARKS_OF_A_RUNS_FILE:
+        stored = without_derived(stored)
     return stored | by_setting_name(values)
 
 
-def _without_derived(saved: dict[str, Any]) -> dict[str, Any]:
+def without_derived(saved: dict[str, Any]) -> dict[str, Any]:
     """A run's own file spells out every default. They must follow a new preset, data set or length."""
     dataset = catalog.DATASETS.get(str(saved.get("dataset")))
     derived = catalog.BARRIER_PRESETS.get(str(saved["lipfed_preset"]), {})

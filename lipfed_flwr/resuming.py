@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from lipfed_flwr.errors import InputError
-from lipfed_flwr.resolve import by_setting_name, read_settings_file, resolve_settings
+from lipfed_flwr.resolve import PATH_SETTINGS, by_setting_name, read_settings_file, resolve_settings
 from lipfed_flwr.results import folder
 from lipfed_flwr.settings import FAULTS, Settings, names_in, spelled
 
 Resume = bool | str | os.PathLike[str]
 
-_WITHOUT_EFFECT = {"out", "parallel_clients", "data_dir", "ray_address"} | names_in(FAULTS)
+_WITHOUT_EFFECT = {"out", "parallel_clients", "data_dir", "ray_address", "device"}
+_WITHOUT_EFFECT |= names_in(FAULTS)
 # These are filled in when a run starts, and then stay.
 _SETTLED = {"num_clients", "lipfed_warmup_rounds"}
 
@@ -31,7 +32,16 @@ def folder_to_resume(resume: Resume, given: Mapping[str, Any], marker: str) -> P
             if (path / name).is_file():
                 raise InputError(f"{path} was made by `lipfed {verb}`. Resume it with that.")
         raise InputError(f"{path} holds nothing to resume: it has no {marker}. Check the path.")
+    if given.get("out") not in (None, "auto") and not _is_same(given["out"], path):
+        raise InputError(
+            f"resume goes on in {path}, but out is {given['out']}. Leave out unset. To keep the "
+            "folder as it is, copy it and resume the copy."
+        )
     return path
+
+
+def _is_same(out: Any, path: Path) -> bool:
+    return Path(str(out)).expanduser().resolve() == path.resolve()
 
 
 def continued(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,6 +102,16 @@ def refused_changes(before: Settings, now: Settings, may_grow: bool) -> list[str
         elif not may_grow:
             changes.append(f"{change}, which needs --resume")
     return changes
+
+
+def mismatches(wanted: Mapping[str, Any], found: Mapping[str, Any]) -> list[str]:
+    """Word where two stored tables of settings would give different results."""
+    ignored = {spelled(name) for name in (*_WITHOUT_EFFECT, *PATH_SETTINGS, "num_clients")}
+    return [
+        f"{name} {found[name]}, not {value}"
+        for name, value in wanted.items()
+        if name not in ignored and found.get(name, value) != value
+    ]
 
 
 def is_complete(settings: Settings) -> bool:

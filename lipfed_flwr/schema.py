@@ -12,6 +12,7 @@ from lipfed_flwr.errors import InputError
 from lipfed_flwr.files import read_small_text
 
 MAX_CLASSES, MAX_CATEGORIES, MAX_FEATURES = 1000, 1000, 50_000
+MAX_STANDARD_SCORE = 10  # so that one slip of the finger cannot throw the training off
 _INTRODUCTION = """\
 # How a table's rows become features. Edit it freely, and pass it as the setting `schema-file`.
 # A number may give `range = [low, high]` in place of `mean` and `std`. A date is in days since 1970.

@@ -403,6 +403,11 @@ class Settings(BaseModel):
     def is_private(self) -> bool:
         return bool(self.dp_epsilon or self.dp_total_epsilon)
 
+    @property
+    def state_codes(self) -> list[str]:
+        """The ACS states, in the order of their clients."""
+        return sorted({state.upper() for state in split_list(self.states)})
+
     def as_table(self) -> dict[str, Any]:
         """Return the settings as TOML spells them, where unset is "auto"."""
         return {spelled(name): "auto" if value is None else value for name, value in self}

@@ -11,7 +11,13 @@ from lipfed_flwr.console import Console
 from lipfed_flwr.errors import InputError, listing
 from lipfed_flwr.federation.launcher import launch
 from lipfed_flwr.files import write_atomically
-from lipfed_flwr.resolve import by_setting_name, fresh_folder, given_settings, resolve_settings
+from lipfed_flwr.resolve import (
+    by_setting_name,
+    fresh_folder,
+    given_settings,
+    resolve_settings,
+    without_derived,
+)
 from lipfed_flwr.results import folder
 from lipfed_flwr.results.layout import COMPARISON, FIGURES, TABLES, Slot, SweepLayout
 from lipfed_flwr.resuming import continued, folder_to_resume, is_complete, refused_changes
@@ -55,14 +61,15 @@ def compare(
         given["out"] = resumed
     usual_methods: Any = DEFAULT_METHODS
     usual_seeds: Any = DEFAULT_SEEDS
-    if resumed and (old := _stored_layout(resumed)):
-        given = continued(old.shared_settings, given)
+    if old := _stored_layout(resumed) if resumed else None:
         usual_methods, usual_seeds = old.methods, old.seeds
         if old.varied_setting and not vary:
             varied_name, values = _varied({old.varied_setting: list(old.settings)})
     methods = usual_methods if methods is None else methods
-    layout = _layout(given, methods, usual_seeds if seeds is None else seeds, varied_name, values)
-    first = resolve_settings(given | layout.conditions[0])
+    given_at = {value: _given_at(value, varied_name, given, old) for value in values}
+    conditions = [(value, given_at[value]) for value in values]
+    layout = _layout(methods, usual_seeds if seeds is None else seeds, varied_name, conditions)
+    first = resolve_settings(given_at[values[0]])
     path = Path(first.out or fresh_folder(f"compare-{first.dataset}"))
 
     with ExitStack() as stack:
@@ -73,7 +80,10 @@ def compare(
         else:
             folder.check_free(path, (*folder.RUN_FILES, COMPARISON, TABLES, FIGURES))
         _check_new_folders(path, layout)
-        every = [resolve_settings(given | _own_settings(slot, path)) for slot in layout.slots()]
+        every = [
+            resolve_settings(given_at[slot.value] | _own_settings(slot, path))
+            for slot in layout.slots()
+        ]
         runs = [run for run in every if not is_complete(run)]
 
         def claim() -> None:
@@ -104,7 +114,19 @@ def compare(
 
 
 def _own_settings(slot: Slot, path: Path) -> dict[str, Any]:
-    return slot.varied | {"method": slot.method, "seed": slot.seed, "out": path / slot.folder}
+    return {"method": slot.method, "seed": slot.seed, "out": path / slot.folder}
+
+
+def _given_at(
+    value: str, varied_name: str | None, given: dict[str, Any], old: SweepLayout | None
+) -> dict[str, Any]:
+    """Return the settings at one varied value. A new value gets the defaults that follow from it."""
+    if old and value in old.settings:
+        return continued(old.settings[value], given)
+    if old:
+        tables = [without_derived(by_setting_name(table)) for table in old.settings.values()]
+        given = continued({k: v for table in tables for k, v in table.items()}, given)
+    return given | ({varied_name: value} if varied_name else {})
 
 
 def _varied(vary: str | Mapping[str, Iterable[Any]] | None) -> tuple[str | None, list[str]]:
@@ -131,18 +153,18 @@ def _varied(vary: str | Mapping[str, Iterable[Any]] | None) -> tuple[str | None,
 
 
 def _layout(
-    given: dict[str, Any], methods: Any, seeds: Any, varied_name: str | None, values: list[str]
+    methods: Any, seeds: Any, varied_name: str | None, conditions: list[tuple[str, dict[str, Any]]]
 ) -> SweepLayout:
     def resolved(**changes: Any) -> Settings:
-        first_value = {varied_name: values[0]} if varied_name else {}
-        return resolve_settings(given | first_value | changes)
+        return resolve_settings(conditions[0][1] | changes)
 
+    values = [value for value, _ in conditions]
     methods, seeds = split_list(methods), split_list(seeds)
     if (total := len(methods) * len(seeds) * len(values)) > MAX_RUNS:
         raise InputError(f"That makes {total} runs, and a sweep has at most {MAX_RUNS}. Split it.")
     methods = [resolved(method=method).method for method in methods]
     seeds = [resolved(seed=seed).seed for seed in seeds]
-    tables = [resolved(**({varied_name: v} if varied_name else {})).as_table() for v in values]
+    tables = [resolve_settings(given).as_table() for _, given in conditions]
     same_methods = [sorted(method.split("+")) for method in methods]
     for what, items in (("methods", same_methods), ("seeds", seeds), ("vary", tables)):
         if not items:

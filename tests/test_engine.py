@@ -169,13 +169,15 @@ def test_a_sweep_outlives_faults_and_equals_lone_runs_on_any_number_of_workers(
     assert raised.startswith("Client 0 failed in round 1: KeyError: 'no such thing'. Also")
     assert "a Ray worker failed" in done.stdout and "Resuming after round 1" in done.stdout
     assert (
-        "in correct_gradients" in (tmp_path / "sweep/faults:Raises/seed-0/engine.log").read_text()
+        "in correct_gradients" in (tmp_path / "sweep/faults~Raises/seed-0/engine.log").read_text()
     )
     monkeypatch.syspath_prepend(CHECKOUT / "docs/examples")
     for method in set(methods) - {"faults:Raises"}:
         same = method.replace("faults:Dies", "fedavg")
         alone = final_model(tmp_path / method, **settings, method=same)
-        assert same_bits(alone, saved_model(tmp_path / "sweep" / method / "seed-0"))
+        assert same_bits(
+            alone, saved_model(tmp_path / "sweep" / method.replace(":", "~") / "seed-0")
+        )
 
 
 def test_a_refusal_comes_before_ray_starts(tmp_path, marked):

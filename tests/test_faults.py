@@ -14,7 +14,6 @@ from support import TINY, LocalNodes, final_model, launch_here, model_bytes, rou
 import lipfed_flwr
 from lipfed_flwr import RunError
 from lipfed_flwr.client_app import described, reported
-from lipfed_flwr.federation import replies
 from lipfed_flwr.federation.client_state import ClientState
 from lipfed_flwr.federation.grid import fault_from
 from lipfed_flwr.federation.nodes import Cause, Fault
@@ -204,5 +203,5 @@ def test_running_out_of_gpu_memory_names_the_settings():
 @pytest.mark.parametrize("method", ["fedfv", "flwr.server.strategy:FedMedian"])
 def test_replies_that_wait_on_disk_give_the_same_bits(method, tmp_path, monkeypatch):
     in_memory = final_model(tmp_path / "a", **TINY, method=method)
-    monkeypatch.setattr(replies, "_MAX_BYTES_IN_MEMORY", 40_000)
+    monkeypatch.setattr("lipfed_flwr.federation.spool._MAX_BYTES_IN_MEMORY", 40_000)
     assert same_bits(in_memory, final_model(tmp_path / "b", **TINY, method=method))

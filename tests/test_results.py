@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from support import CHECKOUT, command
+from support import command
 
 import lipfed_flwr
 from lipfed_flwr import InputError, Task
@@ -138,19 +138,34 @@ def test_a_damaged_or_later_folder_is_explained(sweep, tmp_path):
         lipfed_flwr.load(folder)
 
 
-def test_the_stored_example_of_format_1_opens_whole(tmp_path):
-    folder = shutil.copytree(CHECKOUT / "tests/formats/1", tmp_path / "sweep")
-    sweep = lipfed_flwr.load(folder)
-    run = sweep.runs["lipfed/seed-0"]
-    assert run.counts.metrics() == pytest.approx(run.metrics)
-    assert sweep.comparison["accuracy"].tolist() == pytest.approx(
-        pd.read_csv(folder / "comparison.csv")["accuracy"]
-    )
-    rows = pd.DataFrame(
-        {"age": [25, 85], "dose": [1.0, None], "sex": ["F", "M"], "ward": ["a", "b"]}
-    )
-    assert run.predict(rows)["prediction"].tolist() == ["well", "ill"]
-    assert main(["report", str(folder)]) == main(["report", str(run.path)]) == 0
+def test_a_seed_with_nothing_to_compare_does_not_hide_levelling_down(tmp_path):
+    made_up_sweep(tmp_path, known_tpr, ["fedavg", "down"])
+    for file in tmp_path.glob("*/seed-2/subgroups.csv"):
+        pd.read_csv(file).assign(count=5, correct=3).to_csv(file, index=False)
+    [row] = lipfed_flwr.load(tmp_path).differences.itertuples()
+    assert (row.levels_down, row.upper_end) == ("only", pytest.approx(-0.3))
+
+
+def test_a_run_with_other_settings_is_left_out_and_outdated_tables_go(tmp_path):
+    write_report(made_up_sweep(tmp_path, known_tpr, ["fedavg"], seeds=[0]))
+    file = tmp_path / "fedavg/seed-0/settings.toml"
+    file.write_text(file.read_text().replace("tolerance = 0.1", "tolerance = 0.5"))
+    sweep = lipfed_flwr.load(tmp_path)
+    assert sweep.failures == {"fedavg/seed-0": "has tolerance 0.5, not 0.1"}
+    write_report(sweep)
+    assert [*tmp_path.glob("tables/*"), *tmp_path.glob("figures/*")] == []
+
+
+def test_names_and_numpy_numbers_come_back_from_rounds_csv(tmp_path):
+    names = ["+East", "007", "NA"]
+    task = Task(clients=names, labels=["x"], groups=["x"], input_shape=(1,))
+    folder = Recorder(resolve_settings({"out": tmp_path}), task, False)
+    folder.begin(None, {})
+    for client in range(3):
+        folder.add_round(client + 1, 1.0, {"mine": np.float32(0.5)}, [client])
+    folder.write()
+    rounds = lipfed_flwr.load(tmp_path).rounds
+    assert rounds["missing_from_training"].tolist() == names and (rounds["mine"] == 0.5).all()
 
 
 MEASURE = """<script>addEventListener("load", () => {

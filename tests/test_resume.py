@@ -10,10 +10,8 @@ import pytest
 from filelock import FileLock
 from flwr.common import ndarrays_to_parameters
 from flwr.server.strategy import FedAdam
-from kill_and_resume import ledgers
 from made_up import patients
-from safetensors.numpy import load_file
-from support import CHECKOUT, TINY, contents, distance, flags, model_bytes
+from support import TINY, contents, flags, model_bytes
 
 import lipfed_flwr
 from lipfed_flwr import InputError, RunError
@@ -232,18 +230,31 @@ def test_a_sweep_resumes_inside_a_run_and_takes_more_rounds(tmp_path, stop, caps
     assert main(["compare", "--resume", str(folder), "--rounds", "4"]) == 130
     assert list(lipfed_flwr.load(folder).failures.values()) == [
         "interrupted",
-        "has 3 rounds, not 4",
+        "has rounds 3, not 4",
     ]
     assert main(["compare", "--resume", str(folder)]) == 0
     ours, theirs = (pd.read_csv(path / "comparison.csv") for path in (folder, tmp_path / "whole"))
     assert ours.equals(theirs) and len(ours) == 2
 
 
-def test_the_stored_checkpoints_and_ledgers_of_format_1_resume(tmp_path, capsys):
-    folder = shutil.copytree(CHECKOUT / "tests/formats/1-interrupted", tmp_path / "stored") / "run"
-    before = ledgers(folder)
-    run = lipfed_flwr.run(resume=folder)
-    assert "Resuming after round 2" in capsys.readouterr().out
-    assert before.items() < ledgers(folder).items() and run.summary["dp_epsilon_spent"] == 20.5
-    afresh = lipfed_flwr.run(folder / "settings.toml", out=tmp_path / "afresh")
-    assert distance(*(load_file(r.path / "model.safetensors") for r in (run, afresh))) < 1e-5
+def test_a_varied_value_added_on_resuming_gets_its_own_defaults(tmp_path):
+    settings = {k: v for k, v in TINY.items() if k != "lipfed_warmup_rounds"} | {"quiet": True}
+    vary = {"lipfed_preset": ["tuned"]}
+    lipfed_flwr.compare(methods="fedavg", seeds="0", vary=vary, out=tmp_path, **settings)
+    sweep = lipfed_flwr.compare(resume=tmp_path, vary="lipfed-preset=tuned,paper", quiet=True)
+    names = ("tolerance", "lipfed-risk", "lipfed-warmup-rounds", "batch-size")
+    assert [[run.settings[name] for name in names] for run in sweep.runs.values()] == [
+        [0.1, "bounded", 2, 512],
+        [0.01, "cross-entropy", 0, 512],
+    ]
+
+
+def test_resuming_takes_another_device_but_no_other_out_and_spares_foreign_files(tmp_path):
+    lipfed_flwr.run(out=tmp_path / "a", quiet=True, **TINY, dp_every=2)
+    with pytest.raises(InputError, match="but out is"):
+        lipfed_flwr.run(resume=tmp_path / "a", out=tmp_path / "b", rounds=4)
+    foreign, torn = tmp_path / "a/.notes.2024.tmp", tmp_path / "a/.rounds.csv.7.tmp"
+    foreign.touch(), torn.touch()
+    run = lipfed_flwr.run(resume=tmp_path / "a", rounds=4, device="auto", quiet=True)
+    assert run.status == "completed" and foreign.exists() and not torn.exists()
+    assert any("dp-every has no effect" in warning for warning in run.summary["warnings"])

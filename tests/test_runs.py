@@ -175,7 +175,7 @@ def test_a_sweep_survives_a_failure_continues_and_refuses_changes(tmp_path, monk
     words = ["compare", *flags(QUICK), "--methods", f"fedavg,{flaky},term", "--out", str(out)]
     assert main([*words, "--seeds", "0,1"]) == 1
     sweep = lipfed_flwr.load(out)
-    assert list(sweep.failures) == [f"{flaky}/seed-1"]
+    assert list(sweep.failures) == ["test_runs~FailsWhileAsked/seed-1"]
     assert sweep.summary["seeds"].tolist() == [2, 1, 2]
     assert "1 of 6 runs did not complete" in (out / "report.html").read_text()
 
@@ -192,7 +192,9 @@ def test_a_sweep_survives_a_failure_continues_and_refuses_changes(tmp_path, monk
     assert capsys.readouterr().out.count("Training ") == 4
     assert contents(out / "term/seed-1").items() <= before.items()
     # A method that changes nothing gets FedAvg's split, noise and first model, and so its bits.
-    assert model_bytes(out / flaky / "seed-1") == model_bytes(out / "fedavg/seed-1")
+    assert model_bytes(out / "test_runs~FailsWhileAsked/seed-1") == model_bytes(
+        out / "fedavg/seed-1"
+    )
     assert model_bytes(out / "fedavg/seed-0") != model_bytes(out / "fedavg/seed-1")
     assert pd.read_csv(out / "comparison.csv")["status"].tolist() == ["completed"] * 9
 

@@ -30,7 +30,7 @@ from lipfed_flwr.data.tables.site import Roles, Site
 from lipfed_flwr.errors import InputError, suggestion
 from lipfed_flwr.files import replacing
 from lipfed_flwr.schema import Schema
-from lipfed_flwr.settings import Settings, split_list
+from lipfed_flwr.settings import Settings
 
 BASE_URL = "https://www2.census.gov/programs-surveys/acs/data/pums/2018/1-Year"
 AGE_CUTS = (30.0, 45.0, 60.0)
@@ -53,7 +53,7 @@ _PROBLEMS = {
 
 
 def open_acs(settings: Settings, console: Console) -> FederatedTable:
-    states = sorted({state.upper() for state in split_list(settings.states)})
+    states = settings.state_codes
     for state in (state for state in states or [""] if state not in STATE_CODES):
         raise InputError(
             f"Unknown state '{state}'. states takes the two-letter codes of the 50 states, and PR."

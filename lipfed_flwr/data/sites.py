@@ -8,7 +8,7 @@ from lipfed_flwr.data.examples import FederatedData
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.errors import InputError, RefusalError
-from lipfed_flwr.settings import Settings, split_list
+from lipfed_flwr.settings import Settings
 from lipfed_flwr.task import Task
 
 # The imports below are late because a node starts a process for every message.
@@ -28,7 +28,7 @@ def open_site(
 
         return UserImages(settings, console, only_site=site)
     if settings.states:
-        states = sorted({state.upper() for state in split_list(settings.states)})
+        states = settings.state_codes
         if len(states) != settings.num_clients:
             raise RefusalError(
                 f"num-partitions is {settings.num_clients}, but states names {len(states)}. "

@@ -17,7 +17,7 @@ from lipfed_flwr.methods.composition import build_strategy, check_can_be_private
 from lipfed_flwr.resolve import PATH_SETTINGS
 from lipfed_flwr.results.folder import CHECKPOINTS, SUMMARY, read_versioned, stored_task
 from lipfed_flwr.resuming import check_can_go_on
-from lipfed_flwr.settings import DATA, TABLES, Settings, names_in
+from lipfed_flwr.settings import DATA, TABLES, Settings, names_in, spelled
 from lipfed_flwr.strategies.fedavg import Setup
 from lipfed_flwr.task import Task
 from lipfed_flwr.training.memory import training_bytes
@@ -72,6 +72,7 @@ def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = F
     settings = settings.model_copy(update={"num_clients": len(task.clients)})
     if len(task.clients) == 1:
         console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
+    _warn_of_idle_settings(settings, console)
     plan = Plan(settings, task, console.warnings, resumes, _check_model(settings, task))
     _check_method(plan, console)
     if resumes:
@@ -83,6 +84,17 @@ def without_paths(settings: Settings) -> Settings:
     """Return the settings as deployed nodes get them. They learn only that there is a schema."""
     schema = settings.schema_file and Path(settings.schema_file).name
     return settings.model_copy(update=dict.fromkeys(PATH_SETTINGS) | {"schema_file": schema})
+
+
+def _warn_of_idle_settings(settings: Settings, console: Console) -> None:
+    """These are no errors, since a sweep may vary the setting that turns them on."""
+    for name, is_on, switch in (
+        ("dirichlet_alpha", settings.partition == "dirichlet", "partition = dirichlet"),
+        ("dp_every", settings.is_private, "dp-epsilon or dp-total-epsilon"),
+        ("dp_loss_clip", settings.is_private, "dp-epsilon or dp-total-epsilon"),
+    ):
+        if not is_on and getattr(settings, name) != Settings.model_fields[name].default:
+            console.warn(f"{spelled(name)} has no effect without {switch}.")
 
 
 def _check_can_resume(settings: Settings, task: Task) -> None:

@@ -1,9 +1,7 @@
 """Checking what clients send, before any of it is used. An impossible reply raises `ValueError`."""
 
-import tempfile
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from flwr.common import EvaluateRes, FitIns, FitRes, GetPropertiesRes
@@ -15,8 +13,6 @@ from lipfed_flwr.strategies.fedavg import SUMS_FOR_RULE, Setup
 from lipfed_flwr.strategies.wire import asked_in, check_counts, check_sums, unpack, view_of
 from lipfed_flwr.task import Task
 from lipfed_flwr.training.hooks import Payload
-
-_MAX_BYTES_IN_MEMORY = 128 * 2**20
 
 
 @dataclass(frozen=True)
@@ -100,38 +96,3 @@ def _checked_scores(payload: Payload, task: Task) -> Payload:
     if not 0 < count.sum() == check_counts(scores, "predicted", len(task.labels)).sum():
         raise ValueError("it counts no test examples, or other ones than it made predictions for")
     return scores
-
-
-class Spool:
-    """Moves a round's models to a temporary file once they pass 128 MB, so that any number fits."""
-
-    def __init__(self) -> None:
-        self._held = 0
-        self._file: IO[bytes] | None = None
-
-    def keep(self, tensors: list[bytes]) -> Sequence[bytes]:
-        self._held += sum(map(len, tensors))
-        if self._held <= _MAX_BYTES_IN_MEMORY:
-            return tensors
-        # The file has no name, and goes with the last reply that refers to it.
-        file = self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-        return _SpooledTensors(file, [(file.seek(0, 2), file.write(t)) for t in tensors])
-
-
-@dataclass(frozen=True)
-class _SpooledTensors(Sequence[bytes]):
-    file: IO[bytes]
-    places: list[tuple[int, int]]
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[i] for i in range(len(self))[index]]
-        start, size = self.places[index]
-        self.file.seek(start)
-        return self.file.read(size)
-
-    def __iter__(self) -> Iterator[bytes]:
-        return (self[index] for index in range(len(self)))

@@ -25,7 +25,8 @@ from lipfed_flwr.federation.checkpoints import Progress
 from lipfed_flwr.federation.nodes import Nodes, Request
 from lipfed_flwr.federation.participants import Participants
 from lipfed_flwr.federation.plan import Plan
-from lipfed_flwr.federation.replies import Reply, Spool, open_fit, open_greeting, open_scores
+from lipfed_flwr.federation.replies import Reply, open_fit, open_greeting, open_scores
+from lipfed_flwr.federation.spool import Spool
 from lipfed_flwr.methods.composition import build_strategy
 from lipfed_flwr.strategies.state import is_restorable, restore_states, states_of
 from lipfed_flwr.training.weights import Weights, all_finite

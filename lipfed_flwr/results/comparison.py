@@ -59,7 +59,7 @@ class Arm:
         return list(dict.fromkeys(name for names in each for name in names))
 
     def estimate(self, metric: str) -> Estimate:
-        values = [run.summary[metric] for run in self.runs.values()]
+        values = [run.summary.get(metric) for run in self.runs.values()]
         return Estimate.of(np.array(values, dtype=float))
 
     @cached_property
@@ -123,10 +123,9 @@ def differences_from_baseline(arms: Sequence[Arm]) -> list[Difference]:
             )
             for metric in METRIC_TITLES
         }
-        ends = np.mean([_ends(ours.counts) - _ends(base.counts) for ours, base in pairs], axis=0)
-        found.append(
-            Difference(arm, baseline, changes, float(ends[0]), float(ends[1]), p_value=np.nan)
-        )
+        moves = np.array([_ends(ours.counts) - _ends(base.counts) for ours, base in pairs])
+        lower, upper = (Estimate.of(end).mean for end in moves.T)
+        found.append(Difference(arm, baseline, changes, lower, upper, p_value=np.nan))
     adjusted = holm([difference.discrepancy.p_value for difference in found])
     return [replace(d, p_value=float(p)) for d, p in zip(found, adjusted, strict=True)]
 

@@ -19,6 +19,7 @@ ROUNDS, SUBGROUPS, MODEL = "rounds.csv", "subgroups.csv", "model.safetensors"
 REPORT, LOG, CLIENT_STATE, SWEEP = "report.html", "engine.log", "client-state", "sweep.json"
 SCHEMA, CHECKPOINTS = "schema.toml", "checkpoints"
 EARLIER = "earlier"
+MISSING_COLUMNS = {stage: f"missing_from_{stage}" for stage in ("training", "scoring")}
 RUN_FILES = (SUMMARY, SETTINGS, TASK, SCHEMA, ROUNDS, SUBGROUPS, MODEL, REPORT, LOG)
 RUN_FOLDERS = (CHECKPOINTS, CLIENT_STATE, EARLIER)
 _SECONDS_FOR_A_KILLED_RUN_TO_GO = 2
@@ -89,6 +90,14 @@ def stored_task(path: Path) -> Task | None:
         return None
     with reading(path / TASK) as file:
         return Task.model_validate_json(file.read_bytes())
+
+
+def torn_files(path: Path) -> Iterator[Path]:
+    """Yield the temporary files that a killed run left of its own files."""
+    for name in RUN_FILES:
+        yield from path.glob(f".{name}.[0-9]*.tmp")
+    for name in RUN_FOLDERS:
+        yield from (path / name).rglob(".*.[0-9]*.tmp")
 
 
 @contextmanager

@@ -9,6 +9,8 @@ from pydantic import BaseModel
 from lipfed_flwr.results.folder import FORMAT_VERSION
 
 COMPARISON, TABLES, FIGURES = "comparison.csv", "tables", "figures"
+# Common file systems forbid these. The colon of a user's own method stays readable, as a tilde.
+_ESCAPES = str.maketrans({sign: f"%{ord(sign):02X}" for sign in '%~/\\*?"<>|'} | {":": "~"})
 
 
 class Slot(NamedTuple):
@@ -19,9 +21,14 @@ class Slot(NamedTuple):
     seed: int
 
     @property
+    def value(self) -> str:
+        """Its key in `SweepLayout.settings`."""
+        return next(iter(self.varied.values()), "")
+
+    @property
     def folder(self) -> Path:
         names = [self.method, *(f"{name}={value}" for name, value in self.varied.items())]
-        safe = (name.replace("%", "%25").replace("/", "%2F").replace("\\", "%5C") for name in names)
+        safe = (name.translate(_ESCAPES) for name in names)
         return Path(*safe, f"seed-{self.seed}")
 
 
@@ -39,13 +46,6 @@ class SweepLayout(BaseModel):
     def conditions(self) -> list[dict[str, str]]:
         name = self.varied_setting
         return [{name: value} if name else {} for value in self.settings]
-
-    @property
-    def shared_settings(self) -> dict[str, Any]:
-        """The settings that neither are the varied one nor follow from it."""
-        first, *others = self.settings.values()
-        same = (name for name in first if all(other[name] == first[name] for other in others))
-        return {name: first[name] for name in same if name != self.varied_setting}
 
     def slots(self) -> Iterator[Slot]:
         """Yield the runs seed by seed, so that a sweep that stops early still has pairs."""

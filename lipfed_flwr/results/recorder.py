@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import tomli_w
 from safetensors.numpy import save
 
@@ -21,8 +22,6 @@ from lipfed_flwr.settings import Settings
 from lipfed_flwr.task import Task
 from lipfed_flwr.training.weights import Weights
 from lipfed_flwr.version import __version__
-
-_STAGES = ("training", "scoring")
 
 
 class Recorder:
@@ -100,14 +99,15 @@ class Recorder:
             write_atomically(self.path / folder.SCHEMA, self._task.table.to_toml())
         write_atomically(self.path / folder.TASK, self._task.model_dump_json(indent=1) + "\n")
         self._remove(folder.MODEL, folder.SUBGROUPS, folder.REPORT)
-        for torn in self.path.rglob(".*.[0-9]*.tmp") if self._earlier else ():
+        for torn in folder.torn_files(self.path) if self._earlier else ():
             torn.unlink(missing_ok=True)
 
     def add_round(
         self, number: int, seconds: float, logged: Mapping[str, Any], missing: list[int]
     ) -> None:
         row = {"round": number, "seconds": round(seconds, 3)} | dict.fromkeys(METRIC_TITLES)
-        extra = {k: v for k, v in logged.items() if k not in row and isinstance(v, int | float)}
+        plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in logged.items()}
+        extra = {k: v for k, v in plain.items() if k not in row and isinstance(v, int | float)}
         self._rounds.append(row | extra)
         self._note_missing("training", number, missing)
 
@@ -165,9 +165,10 @@ class Recorder:
     def _note_missing(self, stage: str, number: int, clients: list[int]) -> None:
         names = [self._task.clients[client] for client in clients]
         if names:
-            self._rounds[number - 1][f"missing_from_{stage}"] = "; ".join(names)
+            self._rounds[number - 1][folder.MISSING_COLUMNS[stage]] = "; ".join(names)
         for name in names:
-            self._missing.setdefault(name, {stage: [] for stage in _STAGES})[stage].append(number)
+            stages = self._missing.setdefault(name, {each: [] for each in folder.MISSING_COLUMNS})
+            stages[stage].append(number)
 
     def _privacy(self, spent: dict[int, float]) -> dict[str, Any]:
         """A client that has not said what it spent is taken to have answered the round under way."""

@@ -39,7 +39,10 @@ def _write_sweep_report(sweep: Sweep) -> None:
     _write_csv(sweep.path / COMPARISON, sweep.comparison)
     _write_tables(sweep)
     figures = []
-    for name, chart in CHARTS.items() if sweep.arms else ():
+    for name, chart in CHARTS.items():
+        if not sweep.arms:
+            _remove_outdated(sweep.path / FIGURES / name, "png", "pdf")
+            continue
         files = chart.render(sweep.arms, ["png", "pdf"])
         (sweep.path / FIGURES).mkdir(exist_ok=True)
         for kind, content in files.items():
@@ -67,6 +70,13 @@ def _write_tables(sweep: Sweep) -> None:
             _write_csv(sweep.path / TABLES / f"{name}.csv", frame)
             write_atomically(sweep.path / TABLES / f"{name}.md", table.markdown())
             write_atomically(sweep.path / TABLES / f"{name}.tex", table.latex())
+        else:
+            _remove_outdated(sweep.path / TABLES / name, "csv", "md", "tex")
+
+
+def _remove_outdated(stem: Path, *kinds: str) -> None:
+    for kind in kinds:
+        stem.with_suffix(f".{kind}").unlink(missing_ok=True)
 
 
 def _write_csv(path: Path, frame: pd.DataFrame) -> None:

@@ -17,7 +17,7 @@ from lipfed_flwr.fairness.metrics import SubgroupCounts
 from lipfed_flwr.resolve import resolve_settings
 from lipfed_flwr.results import folder
 from lipfed_flwr.results.display import run_html, run_text
-from lipfed_flwr.results.text import METRIC_TITLES
+from lipfed_flwr.results.text import METRIC_TITLES, undefused
 from lipfed_flwr.task import Task
 
 if TYPE_CHECKING:
@@ -40,14 +40,16 @@ class Run:
     @property
     def metrics(self) -> dict[str, float]:
         """The last round's five figures, as fractions. NaN where there is none."""
-        values = {name: self.summary[name] for name in METRIC_TITLES}
+        values = {name: self.summary.get(name) for name in METRIC_TITLES}
         return {name: np.nan if value is None else value for name, value in values.items()}
 
     @cached_property
     def rounds(self) -> pd.DataFrame:
         """One row per round."""
         with folder.reading(self.path / folder.ROUNDS) as file:
-            return pd.read_csv(file).astype({"round": int})
+            names = dict.fromkeys(folder.MISSING_COLUMNS.values(), undefused)
+            table = pd.read_csv(file, converters=names, keep_default_na=False, na_values=[""])
+            return table.astype({"round": int})
 
     @cached_property
     def counts(self) -> SubgroupCounts:

@@ -21,6 +21,7 @@ from lipfed_flwr.results.display import sweep_html, sweep_text
 from lipfed_flwr.results.layout import Slot, SweepLayout
 from lipfed_flwr.results.run import Run
 from lipfed_flwr.results.text import METRIC_TITLES
+from lipfed_flwr.resuming import mismatches
 
 
 class Sweep:
@@ -37,12 +38,12 @@ class Sweep:
         return Run(path) if (path / folder.TASK).exists() else None
 
     def _status(self, slot: Slot, run: Run | None) -> str:
-        """A run that is shorter or longer than the sweep's must not be compared with them."""
+        """A run with other settings than the sweep's must not be compared with the rest."""
         if run is None:
             return "not started"
-        wanted = self.layout.settings[next(iter(slot.varied.values()), "")]["rounds"]
-        if run.status == "completed" and run.settings["rounds"] != wanted:
-            return f"has {run.settings['rounds']} rounds, not {wanted}"
+        wanted = self.layout.settings[slot.value] | {"method": slot.method, "seed": slot.seed}
+        if run.status == "completed" and (others := mismatches(wanted, run.settings)):
+            return f"has {'; '.join(others)}"
         return run.status
 
     def _counts(self, slot: Slot, run: Run) -> bool:

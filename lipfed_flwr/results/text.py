@@ -46,7 +46,11 @@ def defuse(text: str) -> str:
     return "'" + text if is_risky else text
 
 
-def csv_text(rows: Iterable[Mapping[str, Any]], columns: Sequence[str], header: bool = True) -> str:
+def undefused(cell: str) -> str | None:
+    return cell.removeprefix("'") or None
+
+
+def csv_text(rows: Iterable[Mapping[str, Any]], columns: Sequence[str]) -> str:
     """Return CSV with missing values left empty, and all text defused."""
 
     def cell(value: Any) -> Any:
@@ -54,7 +58,6 @@ def csv_text(rows: Iterable[Mapping[str, Any]], columns: Sequence[str], header: 
 
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n")
-    if header:
-        writer.writerow(map(cell, columns))
+    writer.writerow(map(cell, columns))
     writer.writerows([cell(row.get(column)) for column in columns] for row in rows)
     return buffer.getvalue()

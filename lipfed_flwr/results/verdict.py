@@ -83,7 +83,8 @@ def _discrepancy(run: Run) -> str:
         return "There is no subgroup discrepancy: no group can be judged at two clients."
     by_chance = discrepancy <= np.quantile(run.counts.fair_discrepancies(), 1 - SIGNIFICANCE)
     conclusion = "this could be chance" if by_chance else "the gap is more than chance"
-    if by_chance and "partition" in catalog.DATASETS[run.settings["dataset"]].takes:
+    is_dealt = "partition" in catalog.DATASETS[run.settings["dataset"]].takes
+    if by_chance and is_dealt and not run.settings.get("divide-test"):
         conclusion += (
             ". The clients share their test images, though, which makes that floor too high"
         )

@@ -7,10 +7,10 @@ import numpy as np
 from flwr.common import FitRes
 from numpy.typing import NDArray
 
-from lipfed_flwr.data.tables.encoding import MAX_STANDARD_SCORE
 from lipfed_flwr.fairness.barrier import Risk
 from lipfed_flwr.fairness.statistics import BOUNDED, VARIANCES, GroupLosses, Released
 from lipfed_flwr.privacy.queries import MAX_SPREAD
+from lipfed_flwr.schema import MAX_STANDARD_SCORE
 from lipfed_flwr.settings import split_list
 from lipfed_flwr.strategies.fedavg import Setup
 from lipfed_flwr.strategies.wire import check_counts, check_sums, unpack

@@ -36,4 +36,4 @@ def states_of(strategy: Strategy) -> list[State]:
 
 def restore_states(strategy: Strategy, states: list[State]) -> None:
     for layer, state in zip(_layers(strategy), states, strict=True):
-        layer.state = state
+        layer.state = layer.state | state  # a later release may have added keys

@@ -12,9 +12,8 @@ from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import positions
 from lipfed_flwr.data.tables.sheet import Sheet
 from lipfed_flwr.data.tables.values import Kind
-from lipfed_flwr.schema import CategoryColumn, Schema
+from lipfed_flwr.schema import MAX_STANDARD_SCORE, CategoryColumn, Schema
 
-MAX_STANDARD_SCORE = 10  # so that one slip of the finger cannot throw the training off
 MIN_INDICATOR_STD = 0.25  # so that a rare category does not become a huge feature
 
 
