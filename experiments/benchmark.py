@@ -22,6 +22,7 @@ REDUCED = "run --quiet --dataset mnist --model lenet --local-epochs 2 --learning
 CONTENDERS = {
     "ours": [*LIPFED, *REDUCED.split(), "--method=fedavg"],
     "ours-lipfed": [*LIPFED, *REDUCED.split(), "--method=lipfed"],
+    "ours-levelup": [*LIPFED, *REDUCED.split(), "--method=levelup"],
     "plain": [sys.executable, str(PEERS / "plain_pytorch.py")],
     "pfl": [sys.executable, str(PEERS / "with_pfl.py")],
     "flower-cached": [sys.executable, str(PEERS / "stock_flower.py")],

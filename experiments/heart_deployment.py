@@ -15,10 +15,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from local_lab import LocalLab
-from sweeps import HEART
+from profiles import settings_of
 
 import lipfed_flwr
 
+HEART = settings_of("reduced", "heart")
 SETTINGS = HEART | {"method": "scaffold+lipfed", "rounds": 4, "num_clients": 4}
 UNSHARE = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
 BRIDGE = "10.77.0.1"

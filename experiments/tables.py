@@ -1,169 +1,146 @@
-"""Print the manual's tables from the files in `results/`. A test keeps them in step."""
+"""Rewrite the manual's tables from the files in `results/`. A test keeps them in step.
 
+A table follows a line `<!-- table: NAME -->`.
+"""
+
+import re
+from collections.abc import Container, Sequence
 from pathlib import Path
 
+import ablation
+import appendix_g1
+import beyond_the_paper
+import figure_6
+import figures_4_5
 import pandas as pd
+import speed_tables
+import table_1
+from cells import COLUMNS, changes, figures, floor, markdown, read
+from charts import by_data
+from claims import claims
+from measuring import RESULTS
+from pieces import Piece, Results, grid
+from profiles import DIGITS
 
-from lipfed_flwr.fairness.intervals import Estimate
-from lipfed_flwr.results.tables import estimate_text
-
-RESULTS = Path(__file__).with_name("results")
-COLUMNS = {
-    "accuracy": "Accuracy (%)",
-    "subgroup_discrepancy": "Subgroup discrepancy",
-    "worst_client_accuracy": "Worst client (%)",
-    "worst_subgroup_tpr": "Worst subgroup (%)",
-}
-
-CONTENDERS = {
-    "ours": "**lipfed-flwr, FedAvg**",
-    "ours-lipfed": "lipfed-flwr, LipFed",
-    "ours-no-kernels": "lipfed-flwr, FedAvg with `cpu-kernels = false`",
-    "plain": "A plain PyTorch loop, one process per core",
-    "pfl": "pfl 0.6.0, one process per core",
-    "flower-cached": "Stock Flower on Ray, tensors cached",
-    "flower-tutorial": "Stock Flower on Ray, with a transform and a DataLoader",
-}
+CHECKOUT = Path(__file__).parents[1]
+REDUCED, PAPER = Results(RESULTS / "reduced"), Results(RESULTS / "paper")
+NAMES = {"fedavg": "FedAvg", "lipfed": "LipFed", "levelup": "levelup"}
+_TABLE = re.compile(r"^<!-- table: (\S+) -->\n\n(?:\|.*\n)*", re.MULTILINE)
 
 
-def read(name: str) -> pd.DataFrame:
-    return pd.read_csv(RESULTS / f"{name}.csv")
-
-
-def markdown(header: list[str], rows: list[list[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
-
-
-def figures(runs: pd.DataFrame, sign: str = "") -> list[str]:
-    return [estimate_text(metric, Estimate.of(runs[metric]), sign) for metric in COLUMNS]
-
-
-def floor(runs: pd.DataFrame) -> str:
-    return f"{runs['sampling_floor'].mean():.3f}"
-
-
-def paired(*names: str) -> str:
+def beside_fedavg(data: Sequence[str], seeds: int = 3, differences_only: bool = False) -> str:
     rows = []
-    for name in names:
-        runs = read(name).set_index(["method", "seed"])
-        fedavg, lipfed = (
-            runs.loc[method].drop(columns="status") for method in ("fedavg", "lipfed")
+    for name in data:
+        runs = {m: REDUCED.runs(Piece(name, m, seeds=tuple(range(seeds)))) for m in NAMES}
+        own = (
+            [] if differences_only else [[NAMES[m], *figures(r), floor(r)] for m, r in runs.items()]
         )
-        change = lipfed["subgroup_discrepancy"].mean() / fedavg["subgroup_discrepancy"].mean() - 1
-        difference = figures(lipfed - fedavg, sign="+")
-        difference[1] += f" ({change:+.1%})"
-        rows += [
-            [f"`{name}`", "FedAvg", *figures(fedavg), floor(fedavg)],
-            ["", "LipFed", *figures(lipfed), floor(lipfed)],
-            ["", "difference", *difference, ""],
-        ]
-    return markdown(["Data", "Method", *COLUMNS.values(), "Floor"], rows)
+        own += [["levelup minus FedAvg", *changes(runs["levelup"], runs["fedavg"]), ""]]
+        rows += [[f"`{name}`" * (place == 0), *row] for place, row in enumerate(own)]
+    header = ["Data", "Method", *COLUMNS.values(), "Floor"]
+    width = len(header) - differences_only
+    return markdown(header[:width], [row[:width] for row in rows])
 
 
-def single(title: str, runs: dict[str, pd.DataFrame]) -> str:
-    rows = [[f"`{name}`", *figures(run), floor(run)] for name, run in runs.items()]
-    return markdown([title, *COLUMNS.values(), "Floor"], rows)
+def listed(pieces: Sequence[Piece], hidden: Container[str] = (), results: Results = REDUCED) -> str:
+    rows = []
+    for data, made in by_data(results, pieces).items():
+        for place, piece in enumerate(made):
+            runs = results.runs(piece)
+            shown = {k: v for k, v in piece.changes.items() if k not in hidden}
+            name = f"`{piece.method}`" + f", `{Piece(data, '', shown).variant}`" * bool(shown)
+            first = f"`{data}`, floor {floor(runs)}" * (place == 0)
+            rows.append([first, name, str(len(runs)), *figures(runs)])
+    return markdown(["Data", "Method", "Seeds", *COLUMNS.values()], rows)
 
 
-def privacy(plain: str, prefix: str) -> list[list[str]]:
-    """Each budget's figures, and how far they lie from LipFed's without noise on the same seeds."""
-    exact = read(plain).query("method == 'lipfed'").set_index("seed")
-    rows = [[f"`{plain}`", "no noise", "", *figures(exact), "", ""]]
-    for name, setting in (("per-round", "dp-epsilon"), ("total", "dp-total-epsilon")):
-        for value, runs in read(f"{prefix}privacy-{name}").set_index("seed").groupby(setting):
-            changes = figures(runs[list(COLUMNS)] - exact[list(COLUMNS)], sign="+")[:2]
+def best_tries() -> str:
+    """Show each method's try with the lowest discrepancy among those that keep FedAvg's accuracy."""
+    rows = []
+    for data, made in by_data(REDUCED, beyond_the_paper.TUNING).items():
+        runs = pd.concat([REDUCED.runs(piece) for piece in made], ignore_index=True)
+        runs["family"] = runs["method"].str.replace(r"\+fedavgm|(?<=fedavg)m", "", regex=True)
+        kept = runs[runs["accuracy"] >= runs["accuracy"][0] - 0.01]
+        for place, (family, tries) in enumerate(kept.groupby("family", sort=False)):
+            best = tries.nsmallest(1, "subgroup_discrepancy")
+            name = " ".join([*best["method"], *best["variant"].item().split()[2:]])
+            count = str((runs["family"] == family).sum())
+            rows.append([f"`{data}`" * (place == 0), f"`{name}`", count, *figures(best)])
+    return markdown(["Data", "Best try", "Of", *COLUMNS.values()], rows)
+
+
+def no_harm() -> str:
+    rows = []
+    for name, pair in beyond_the_paper.NO_HARM.items():
+        fedavg, levelup = map(REDUCED.runs, pair)
+        is_same = fedavg[list(COLUMNS)].equals(levelup[list(COLUMNS)])
+        rows.append([name, "FedAvg", *figures(fedavg)])
+        rows.append(["", "change", *(["none"] * 4 if is_same else changes(levelup, fedavg))])
+    return markdown(["Sites", "", *COLUMNS.values()], rows)
+
+
+def privacy() -> str:
+    rows = []
+    for data in DIGITS:
+        exact = REDUCED.runs(Piece(data, "lipfed"))
+        rows.append([f"`{data}`", "no noise", "", *figures(exact), "", ""])
+        for budget in table_1.BUDGETS:
+            [(setting, value)] = budget.items()
+            runs = REDUCED.runs(Piece(data, "lipfed", budget))
+            name = f"{value:g} {'in total' if 'total' in setting else 'a round'}"
             spent = f"{runs['dp_epsilon_spent'].max():g}"
-            budget = f"{value:g} {'in total' if name == 'total' else 'a round'}"
-            rows.append(["", budget, spent, *figures(runs), *changes])
-    return rows
+            rows.append(["", name, spent, *figures(runs), *changes(runs, exact)[:2]])
+    effects = ["Change in accuracy", "Change in discrepancy"]
+    return markdown(["Data", "Epsilon", "Spent", *COLUMNS.values(), *effects], rows)
 
 
-def speed() -> str:
-    means = read("speed-cpu").groupby("contender", sort=False).mean()
-    ours = means.loc["ours"]
-    rows = [
-        [
-            CONTENDERS[name],
-            f"{r.seconds:.0f}",
-            f"{ours.seconds / r.seconds:.2f}",
-            f"{r.peak_gb:.2f}",
-            f"{ours.peak_gb / r.peak_gb:.2f}",
-            f"{r.accuracy:.2%}",
-        ]
-        for name, r in means.iterrows()
-    ]
-    return markdown(["Contender", "Seconds", "Ours ÷ it", "Peak GB", "Ours ÷ it", "Accuracy"], rows)
+def resnet() -> str:
+    runs = read("utkface-resnet18").groupby("method", sort=False)
+    rows = [[f"`{method}`", *figures(run), floor(run)] for method, run in runs]
+    return markdown(["Method", *COLUMNS.values(), "Floor"], rows)
 
 
-def many_clients() -> list[str]:
-    runs = read("many_clients")
-    lenet, resnet = (runs[runs["model"] == name] for name in ("lenet", "resnet18"))
-    added = 1000 * lenet["round_seconds"].diff() / lenet["clients"].diff()
-    rows = [
-        [
-            f"{r.clients:,}",
-            f"{r.round_seconds:.1f}",
-            "" if pd.isna(ms) else f"{ms:.0f}",
-            f"{r.peak_gb:.2f}",
-        ]
-        for r, ms in zip(lenet.itertuples(), added, strict=True)
-    ]
-    return [
-        markdown(["Clients", "Seconds a round", "ms per added client", "Peak GB"], rows),
-        markdown(
-            ["Clients", "Server's peak GB"],
-            [[str(r.clients), f"{r.peak_gb:.2f}"] for r in resnet.itertuples()],
-        ),
-    ]
+def tables() -> dict[str, str]:
+    pooled = [[f"`{p.data}`", figures(REDUCED.runs(p))[0]] for p in beyond_the_paper.POOLED]
+    many_clients, server_memory = speed_tables.many_clients()
+    compared = figures_4_5.PIECES + figure_6.PIECES + appendix_g1.PIECES
+    compared += beyond_the_paper.AGAINST_BASELINES + beyond_the_paper.TUNED
+    return {
+        "headline": beside_fedavg(DIGITS),
+        "claims": claims(REDUCED, PAPER),
+        "methods": listed(compared),
+        "full-length": listed(grid(["mnist"], NAMES), results=PAPER),
+        "lipfed-ablation": listed([p for p in ablation.LIPFED if p.changes]),
+        "privacy": privacy(),
+        "small-data": beside_fedavg(beyond_the_paper.SMALL_DATA, seeds=5),
+        "resnet": resnet(),
+        "levelup-gain": beside_fedavg(DIGITS, differences_only=True),
+        "best-tries": best_tries(),
+        "levelup-ablation": listed([p for p in ablation.LEVELUP if p.changes or "+" in p.method]),
+        "long": listed(beyond_the_paper.LONG, hidden=["rounds"]),
+        "pooled": markdown(["Data", "Accuracy at noise 1.5 (%)"], pooled),
+        "no-harm": no_harm(),
+        "large-table": speed_tables.large_table(),
+        "sweep-memory": speed_tables.sweep_memory(),
+        "speed": speed_tables.speed("speed-cpu"),
+        "speed-levelup": speed_tables.speed("speed-levelup"),
+        "many-clients": many_clients,
+        "server-memory": server_memory,
+        "deployed-round": speed_tables.deployed_round(),
+    }
 
 
-def deployed_round() -> str:
-    ours, stock = read("deployed_round").mean()
-    row = [f"{ours:.1f}", f"{stock:.1f}", f"{ours / stock:.2f}"]
-    return markdown(["Ours (s)", "Stock Flower (s)", "Ratio"], [row])
-
-
-def tables() -> list[str]:
-    sample = dict(iter(read("sample").groupby("method", sort=False)))
-    real = ("acs-income", "acs-employment", "fer2013", "utkface")
-    large = [
-        [
-            f"{r.rows:,}",
-            str(r.seconds),
-            f"{r.peak_gb:.2f}",
-            f"{r.accuracy:.1%}",
-            f"{r.pooled_accuracy:.1%}",
-        ]
-        for r in read("large_table").itertuples()
-    ]
-    memory = read("sweep_memory")
-    return [
-        paired("mnist", "fashion-mnist"),
-        single("Method", sample),
-        single("Sweep", {name: read(name) for name in real}),
-        single("Method", dict(iter(read("utkface-resnet18").groupby("method")))),
-        paired("heart"),
-        markdown(
-            [
-                "Data",
-                "Epsilon",
-                "Spent",
-                *COLUMNS.values(),
-                "Change in accuracy",
-                "Change in discrepancy",
-            ],
-            privacy("mnist", "") + privacy("fashion-mnist", "fashion-"),
-        ),
-        markdown(["Rows", "Seconds", "Peak GB", "FedAvg", "scikit-learn, pooled"], large),
-        markdown(
-            ["Runs", *(f"{run - 4} to {run}" for run in memory["after_run"])],
-            [["Peak GB", *(f"{gb:.2f}" for gb in memory["gb"])]],
-        ),
-        speed(),
-        *many_clients(),
-        deployed_round(),
-    ]
+def pages() -> dict[Path, str]:
+    """Return each page as it should be."""
+    made = tables()
+    return {
+        page: _TABLE.sub(
+            lambda old: f"<!-- table: {old[1]} -->\n\n{made[old[1]]}", page.read_text("utf-8")
+        )
+        for page in [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")]
+    }
 
 
 if __name__ == "__main__":
-    print("\n".join(tables()))
+    for page, text in pages().items():
+        page.write_text(text, "utf-8")

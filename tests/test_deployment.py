@@ -74,6 +74,7 @@ def test_every_method_gives_the_simulated_model_on_tables_with_groups(method, tm
 def test_public_data_and_own_images_give_the_simulated_model(tmp_path):
     settings = {name: value for name, value in TINY.items() if name != "num_clients"}
     settings |= {"method": "levelup+lipfed", "model": "mlp", "batch_size": 128, "noise_std": "0,1"}
+    settings |= {"partition": "equal", "rounds": 4}
     deployed = Lab(tmp_path, *PUBLIC).flwr_run(out=tmp_path / "a", **settings)
     assert_same(deployed, lipfed_flwr.run(out=tmp_path / "b", num_clients=3, **settings))
     assert deployed.rounds["imitated_share"].iloc[-1] > 0

@@ -4,12 +4,12 @@
 """
 
 import re
-import runpy
 import shlex
 import shutil
 import sys
 
 import pytest
+import tables
 from made_up import image_folders, patients
 from support import CHECKOUT
 
@@ -17,7 +17,7 @@ from lipfed_flwr import catalog
 from lipfed_flwr.cli import main
 from lipfed_flwr.schema import read_schema
 
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted((CHECKOUT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|toml)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 NEEDS = {"tutorial.md": "heart", "data-sets.md": "acs"}
 RUN_ELSEWHERE = ("make", "pip", "export", "flwr", "python")
@@ -77,13 +77,20 @@ def test_the_lines_shown_for_an_own_flower_app_are_the_examples():
     assert len(added) == 5 and set(added) <= set(shown)
 
 
+def test_the_index_names_every_page():
+    index = (CHECKOUT / "docs/README.md").read_text()
+    assert {page.name for page in CHECKOUT.glob("docs/*.md")} - {"README.md"} == set(
+        re.findall(r"\]\(([\w-]+\.md)", index)
+    )
+
+
 def test_every_method_is_in_the_table():
     table = re.findall(r"^\| `(\w+)`", (CHECKOUT / "docs/methods.md").read_text(), re.MULTILINE)
     assert {*catalog.METHODS, *catalog.MODELS} <= set(table)
 
 
 def test_the_published_tables_follow_from_the_result_files():
-    tables = runpy.run_path(CHECKOUT / "experiments/tables.py")["tables"]()
-    page = "".join((CHECKOUT / "docs" / name).read_text() for name in ("results.md", "speed.md"))
-    assert [table for table in tables if table not in page] == []
-    assert tables[0] in (CHECKOUT / "README.md").read_text()
+    pages = tables.pages()
+    assert [page.name for page, text in pages.items() if text != page.read_text("utf-8")] == []
+    shown = re.findall(r"<!-- table: (\S+) -->\n\n\|", "".join(pages.values()))
+    assert set(shown) == tables.tables().keys()

@@ -1,5 +1,7 @@
 """The scripts of the paper's experiments, at their tiny size and without Ray."""
 
+import importlib
+
 import beyond_the_paper
 import figure_2
 import pytest
@@ -7,6 +9,7 @@ import reproduce
 from command import main
 from pieces import Piece, Results
 from profiles import PAPER_DATA, seconds_of, settings_of
+from support import CHECKOUT
 
 import lipfed_flwr
 from lipfed_flwr.resolve import resolve_settings
@@ -64,3 +67,8 @@ def test_the_paper_profile_is_table_3():
         ("logistic", 128, 0, 0, 0.001, 10),
     ]
     assert {settings.local_epochs for settings in found} == {5}
+
+
+@pytest.mark.parametrize("script", sorted(p.stem for p in CHECKOUT.glob("experiments/*.py")))
+def test_every_script_loads(script):
+    assert importlib.import_module(script).__doc__
