@@ -48,12 +48,12 @@ def claims(reduced: Results, paper: Results) -> str:
         [
             "It has less bias than AFL, TERM and GIFAIR-FL (Figure 4)",
             "Discrepancy against TERM:" + effect(GAP, "term"),
-            "**Not reproduced**",
+            "**Not reproduced**: no difference can be told",
         ],
         [
             "It keeps accuracy (Figure 5)",
             "Points against FedAvg:" + effect("accuracy"),
-            "**Partly**",
+            "**Partly**: it loses up to two points",
         ],
         [
             "It lowers the bias of AFL and TERM by up to 25% (Figure 6)",
@@ -61,17 +61,17 @@ def claims(reduced: Results, paper: Results) -> str:
             + effect(GAP, "afl", "afl+lipfed")
             + "<br>Added to TERM:"
             + effect(GAP, "term", "term+lipfed"),
-            "**Partly**",
+            "**Partly**: always lower, but by far less, and mostly within chance",
         ],
         [
             "It costs some group fairness (Figure 7)",
             "Group discrepancy against FedAvg:" + effect("group_discrepancy"),
-            "**Partly**",
+            "**Partly**: on some data it helps",
         ],
         [
             "It reaches 0.24 at 87.13% on MNIST (Table 1)",
             f"{full.subgroup_discrepancy:.3f} at {full.accuracy:.2%}, in the paper profile with one seed",
-            "**Partly**: the accuracy, and not the discrepancy",
+            "**Not reproduced**",
         ],
         ["It reaches 0.09 at 74.55% on Fashion-MNIST (Table 1)", "", "**Not run** at full length"],
         [
@@ -86,7 +86,7 @@ def claims(reduced: Results, paper: Results) -> str:
             + effect(GAP, "fedntd")
             + "<br>Against SCAFFOLD:"
             + effect(GAP, "scaffold"),
-            "**Not reproduced**",
+            "**Not reproduced**: no difference can be told",
         ],
         [
             "Its bias is the lowest in every round (Figure 10)",
