@@ -61,7 +61,7 @@ def claims(reduced: Results, paper: Results) -> str:
             + effect(GAP, "afl", "afl+lipfed")
             + "<br>Added to TERM:"
             + effect(GAP, "term", "term+lipfed"),
-            "**Partly**: always lower, but by far less, and mostly within chance",
+            "**Partly**: mostly lower, but by less, and mostly within chance",
         ],
         [
             "It costs some group fairness (Figure 7)",
