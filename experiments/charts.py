@@ -15,6 +15,7 @@ TITLES = {
     "accuracy": "Accuracy",
     "worst_subgroup_tpr": "Worst subgroup",
 }
+MEANS = "Final accuracy, worst subgroup"
 
 
 def by_data(results: Results, pieces: Sequence[Piece]) -> dict[str, list[Piece]]:
@@ -27,6 +28,13 @@ def by_data(results: Results, pieces: Sequence[Piece]) -> dict[str, list[Piece]]
 
 def label(piece: Piece) -> str:
     return f"{piece.method}, {piece.variant}" if piece.changes else piece.method
+
+
+def with_means(piece: Piece, results: Results) -> str:
+    """Name a piece in a legend whose title is `MEANS`."""
+    runs = results.runs(piece)
+    means = f"{runs['accuracy'].mean():.1%}, {runs['worst_subgroup_tpr'].mean():.1%}"
+    return f"{label(piece)} (n={len(runs)}): {means}"
 
 
 def titled(title: str, results: Results, pieces: Sequence[Piece], height: float) -> Figure:
@@ -45,7 +53,7 @@ def panels(figure: Figure, rows: int, columns: int, **options: object) -> list[l
 def dot_chart(title: str, results: Results, pieces: Sequence[Piece]) -> Figure:
     """One row of panels per data set, with each piece's mean and its 95% interval over seeds."""
     groups = by_data(results, pieces)
-    heights = [0.9 + 0.25 * len(group) for group in groups.values()]
+    heights = [1.05 + 0.25 * len(group) for group in groups.values()]
     figure = titled(title, results, pieces, sum(heights))
     grid = panels(figure, len(groups), len(TITLES), sharey="row", height_ratios=heights)
     for row, (data, group) in zip(grid, groups.items(), strict=True):
@@ -54,7 +62,8 @@ def dot_chart(title: str, results: Results, pieces: Sequence[Piece]) -> Figure:
             for place, each in enumerate(runs):
                 mean = Estimate.of(each[metric])
                 axes.errorbar(mean.mean, -place, xerr=mean.high - mean.mean, fmt="o", color="C0")
-            axes.set_title(f"{name}, {data}", fontsize=9)
+            axes.set_title(f"{name}\n{data}", fontsize=9)
+            axes.locator_params("x", nbins=4)
             axes.grid(alpha=0.3)
         names = [f"{label(piece)} (n={len(each)})" for piece, each in zip(group, runs, strict=True)]
         row[0].set_yticks([-place for place in range(len(group))], names)

@@ -61,7 +61,7 @@ def claims(reduced: Results, paper: Results) -> str:
             + effect(GAP, "afl", "afl+lipfed")
             + "<br>Added to TERM:"
             + effect(GAP, "term", "term+lipfed"),
-            "**Partly**: mostly lower, but by less, and mostly within chance",
+            "**Partly**: by 3% to 14% over three seeds, mostly within chance. Single face runs go both ways",
         ],
         [
             "It costs some group fairness (Figure 7)",

@@ -1,6 +1,6 @@
 """Figure 10: how the subgroup discrepancy moves over the rounds."""
 
-from charts import TITLES, by_data, panels, titled
+from charts import MEANS, TITLES, by_data, panels, titled, with_means
 from command import main
 from matplotlib.figure import Figure
 from pieces import Results, grid
@@ -17,9 +17,10 @@ def draw(results: Results) -> Figure:
         for axes, metric in zip(row, _SHOWN, strict=True):
             for piece in group:
                 means = results.rounds(piece).groupby("round")[metric].mean()
-                axes.plot(means, marker="o", label=f"{piece.method} (n={len(results.runs(piece))})")
+                axes.plot(means, marker="o", label=with_means(piece, results))
             axes.set(title=f"{TITLES[metric]}, {data}", xlabel="Round")
-        row[1].legend()
+            axes.locator_params("x", integer=True)
+        row[1].legend(title=MEANS, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
 
 

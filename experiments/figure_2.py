@@ -1,6 +1,6 @@
 """Figure 2: subgroup bias under FedAvg."""
 
-from charts import dot_chart
+from charts import by_data, titled
 from command import main
 from matplotlib.figure import Figure
 from pieces import Results, grid
@@ -10,7 +10,24 @@ PIECES = grid([*DIGITS, *FACES], ["fedavg"])
 
 
 def draw(results: Results) -> Figure:
-    return dot_chart("Figure 2: subgroup bias under FedAvg", results, PIECES)
+    runs = {data: results.runs(piece) for data, [piece] in by_data(results, PIECES).items()}
+    figure = titled("Figure 2: subgroup bias under FedAvg", results, PIECES, 3.2)
+    axes = figure.subplots()
+    names = [f"{data} (n={len(each)})" for data, each in runs.items()]
+
+    def means(metric: str) -> list[float]:
+        return [each[metric].mean() for each in runs.values()]
+
+    gaps = means("subgroup_discrepancy")
+    span = "Subgroup discrepancy: from a group's worst client to its best, as a mean over groups"
+    bars = axes.barh(names, gaps, 0.4, means("lower_end"), color="lightsteelblue", label=span)
+    axes.bar_label(bars, fmt="%.3f", padding=4)
+    axes.plot(means("accuracy"), names, "o", color="C0", label="Accuracy")
+    axes.plot(means("worst_subgroup_tpr"), names, "X", color="C3", label="Worst subgroup")
+    axes.set(xlim=(-0.02, 1.06), xlabel="True positive rate")
+    axes.invert_yaxis()
+    figure.legend(loc="outside lower center", ncols=3)
+    return figure
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Figure 7: is there a trade-off between subgroup and group fairness?"""
 
-from charts import TITLES, by_data, panels, titled
+from charts import MEANS, TITLES, by_data, panels, titled, with_means
 from command import main
 from matplotlib.figure import Figure
 from pieces import Results, grid
@@ -11,24 +11,24 @@ PIECES = grid([*DIGITS, *FACES], ["fedavg", "lipfed", "afl", "term", "gifair"])
 
 def draw(results: Results) -> Figure:
     groups = by_data(results, PIECES)
-    figure = titled("Figure 7: subgroup and group discrepancy, a dot per run", results, PIECES, 4)
+    figure = titled("Figure 7: subgroup and group discrepancy, a dot per run", results, PIECES, 4.6)
     for axes, (data, group) in zip(
         *panels(figure, 1, max(len(groups), 1)), groups.items(), strict=False
     ):
         for piece in group:
             runs = results.runs(piece)
-            means = f"{runs['accuracy'].mean():.1%}, {runs['worst_subgroup_tpr'].mean():.1%}"
-            name = f"{piece.method} ({means})"
+            name = with_means(piece, results)
             axes.scatter(runs["subgroup_discrepancy"], runs["group_discrepancy"], label=name)
         axes.set(
             title=data, xlabel=TITLES["subgroup_discrepancy"], ylabel=TITLES["group_discrepancy"]
         )
+        axes.locator_params("x", nbins=4)
         axes.legend(
-            title="accuracy, worst subgroup",
+            title=MEANS,
+            title_fontsize=8,
             fontsize=8,
             loc="upper center",
             bbox_to_anchor=(0.5, -0.2),
-            ncols=2,
         )
     return figure
 

@@ -25,7 +25,7 @@ from profiles import DIGITS
 CHECKOUT = Path(__file__).parents[1]
 REDUCED, PAPER = Results(RESULTS / "reduced"), Results(RESULTS / "paper")
 NAMES = {"fedavg": "FedAvg", "lipfed": "LipFed", "levelup": "levelup"}
-_TABLE = re.compile(r"^<!-- table: (\S+) -->\n\n(?:\|.*\n)*", re.MULTILINE)
+_TABLE = re.compile(r"^<!-- table: (\S+) -->\n+(?:\|.*\n)*\n*", re.MULTILINE)
 
 
 def beside_fedavg(data: Sequence[str], seeds: int = 3, differences_only: bool = False) -> str:
@@ -133,10 +133,13 @@ def tables() -> dict[str, str]:
 def pages() -> dict[Path, str]:
     """Return each page as it should be."""
     made = tables()
+
+    def filled(old: re.Match[str]) -> str:
+        # Markdown takes text right under a table for another row.
+        return f"<!-- table: {old[1]} -->\n\n{made[old[1]]}\n"
+
     return {
-        page: _TABLE.sub(
-            lambda old: f"<!-- table: {old[1]} -->\n\n{made[old[1]]}", page.read_text("utf-8")
-        )
+        page: _TABLE.sub(filled, page.read_text("utf-8")).rstrip() + "\n"
         for page in [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")]
     }
 

@@ -70,6 +70,11 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_text_runs_into_a_table(page):
+    assert re.findall(r"^\|.*\|\n([^|\n].*)", page.read_text(), re.MULTILINE) == []
+
+
 def test_the_lines_shown_for_an_own_flower_app_are_the_examples():
     example = (CHECKOUT / "docs/examples/own_flower_app.py").read_text()
     added = re.findall(r"^ *(.*)  # LipFed$", example, re.MULTILINE)
