@@ -41,7 +41,7 @@ def main(*scripts: ModuleType, words: Sequence[str] | None = None) -> None:
     results.folder.mkdir(parents=True, exist_ok=True)
     for script in scripts:
         path = results.folder / f"{Path(str(script.__file__)).stem}.png"
-        script.draw(results).savefig(path, dpi=90)
+        script.draw(results).savefig(path, dpi=90, bbox_inches="tight")
         print(f"Drew {path}")
     if failures:
         sys.exit("\n".join(f"Failed: {run}: {cause}" for run, cause in failures.items()))
