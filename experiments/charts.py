@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from pieces import Piece, Results
@@ -30,11 +31,14 @@ def label(piece: Piece) -> str:
     return f"{piece.method}, {piece.variant}" if piece.changes else piece.method
 
 
-def with_means(piece: Piece, results: Results) -> str:
+def counted(name: str, runs: pd.DataFrame) -> str:
+    return f"{name} (n={len(runs)})"
+
+
+def with_means(piece: Piece, runs: pd.DataFrame) -> str:
     """Name a piece in a legend whose title is `MEANS`."""
-    runs = results.runs(piece)
     means = f"{runs['accuracy'].mean():.1%}, {runs['worst_subgroup_tpr'].mean():.1%}"
-    return f"{label(piece)} (n={len(runs)}): {means}"
+    return f"{counted(label(piece), runs)}: {means}"
 
 
 def titled(title: str, results: Results, pieces: Sequence[Piece], height: float) -> Figure:
@@ -65,7 +69,7 @@ def dot_chart(title: str, results: Results, pieces: Sequence[Piece]) -> Figure:
             axes.set_title(f"{name}\n{data}", fontsize=9)
             axes.locator_params("x", nbins=4)
             axes.grid(alpha=0.3)
-        names = [f"{label(piece)} (n={len(each)})" for piece, each in zip(group, runs, strict=True)]
+        names = [counted(label(piece), each) for piece, each in zip(group, runs, strict=True)]
         row[0].set_yticks([-place for place in range(len(group))], names)
         row[0].set_ylim(0.5 - len(group), 0.5)
     return figure

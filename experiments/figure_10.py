@@ -14,10 +14,10 @@ def draw(results: Results) -> Figure:
     groups = by_data(results, PIECES)
     figure = titled("Figure 10: test figures by round", results, PIECES, 3 * len(groups))
     for row, (data, group) in zip(panels(figure, len(groups), 2), groups.items(), strict=True):
+        rounds = {with_means(piece, results.runs(piece)): results.rounds(piece) for piece in group}
         for axes, metric in zip(row, _SHOWN, strict=True):
-            for piece in group:
-                means = results.rounds(piece).groupby("round")[metric].mean()
-                axes.plot(means, marker="o", label=with_means(piece, results))
+            for name, each in rounds.items():
+                axes.plot(each.groupby("round")[metric].mean(), marker="o", label=name)
             axes.set(title=f"{TITLES[metric]}, {data}", xlabel="Round")
             axes.locator_params("x", integer=True)
         row[1].legend(title=MEANS, loc="center left", bbox_to_anchor=(1, 0.5))

@@ -1,6 +1,6 @@
 """Figure 2: subgroup bias under FedAvg."""
 
-from charts import by_data, titled
+from charts import by_data, counted, titled
 from command import main
 from matplotlib.figure import Figure
 from pieces import Results, grid
@@ -13,7 +13,7 @@ def draw(results: Results) -> Figure:
     runs = {data: results.runs(piece) for data, [piece] in by_data(results, PIECES).items()}
     figure = titled("Figure 2: subgroup bias under FedAvg", results, PIECES, 3.2)
     axes = figure.subplots()
-    names = [f"{data} (n={len(each)})" for data, each in runs.items()]
+    names = [counted(data, each) for data, each in runs.items()]
 
     def means(metric: str) -> list[float]:
         return [each[metric].mean() for each in runs.values()]

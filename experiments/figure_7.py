@@ -17,7 +17,7 @@ def draw(results: Results) -> Figure:
     ):
         for piece in group:
             runs = results.runs(piece)
-            name = with_means(piece, results)
+            name = with_means(piece, runs)
             axes.scatter(runs["subgroup_discrepancy"], runs["group_discrepancy"], label=name)
         axes.set(
             title=data, xlabel=TITLES["subgroup_discrepancy"], ylabel=TITLES["group_discrepancy"]
