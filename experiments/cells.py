@@ -3,8 +3,8 @@
 import pandas as pd
 from measuring import RESULTS
 
-from lipfed_flwr.fairness.intervals import Estimate
-from lipfed_flwr.results.tables import estimate_text
+from lipfed_flwr.metrics.intervals import Estimate
+from lipfed_flwr.reporting.tables import estimate_text
 
 COLUMNS = {
     "accuracy": "Accuracy (%)",

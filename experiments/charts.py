@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from pieces import Piece, Results
 
-from lipfed_flwr.fairness.intervals import Estimate
+from lipfed_flwr.metrics.intervals import Estimate
 
 TITLES = {
     "subgroup_discrepancy": "Subgroup discrepancy",

@@ -8,8 +8,8 @@ from cells import change, markdown, read
 from pieces import Piece, Results
 from profiles import DIGITS, PAPER_DATA
 
-from lipfed_flwr.fairness.intervals import Estimate
-from lipfed_flwr.results.tables import estimate_text
+from lipfed_flwr.metrics.intervals import Estimate
+from lipfed_flwr.reporting.tables import estimate_text
 
 GAP = "subgroup_discrepancy"
 

@@ -10,7 +10,7 @@ from pieces import Results
 from profiles import PROFILES, seconds_of
 
 from lipfed_flwr import InputError
-from lipfed_flwr.resolve import resolve_settings
+from lipfed_flwr.config.resolve import resolve_settings
 
 _ENGINE_START_SECONDS = 20
 

@@ -15,9 +15,9 @@ from measuring import LIPFED, RESULTS, watch
 from sklearn.linear_model import LogisticRegression
 
 import lipfed_flwr
-from lipfed_flwr.console import Console
+from lipfed_flwr.config.resolve import resolve_settings
+from lipfed_flwr.core.console import Console
 from lipfed_flwr.data.loading import open_data
-from lipfed_flwr.resolve import resolve_settings
 
 
 def pooled_accuracy(run: lipfed_flwr.Run) -> float:

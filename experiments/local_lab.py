@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from lipfed_flwr.federation.processes import end_process_tree
+from lipfed_flwr.engines.ray.processes import end_process_tree
 
 CHECKOUT = Path(__file__).parents[1]
 _GUIDE = (CHECKOUT / "docs/deployment.md").read_text()

@@ -11,7 +11,7 @@ import sys
 import numpy as np
 from torchvision.datasets import MNIST
 
-from lipfed_flwr.data.sample import SAMPLE_FILE
+from lipfed_flwr.data.datasets.sample import SAMPLE_FILE
 
 
 def encode(data_dir: str, train: bool, per_digit: int) -> dict[str, str]:

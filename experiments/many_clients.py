@@ -17,7 +17,7 @@ RESNET = "--dataset sample --model resnet18 --rounds 1 --batch-size 256"
 
 
 def is_the_server(process: psutil.Process) -> bool:
-    return "lipfed_flwr.federation.engine" in process.cmdline()
+    return "lipfed_flwr.engines.ray.driver" in process.cmdline()
 
 
 def measure(model: str, clients: int) -> dict[str, object]:

@@ -12,13 +12,13 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode
 
-from lipfed_flwr.errors import GPU_MEMORY_ADVICE, InputError, RunError, file_trouble
-from lipfed_flwr.federation.brief import CLIENT_RAISED, CLIENT_REFUSED, TRACEBACK
-from lipfed_flwr.federation.node_config import Node, is_simulated
+from lipfed_flwr.client.node_config import Node, is_simulated
+from lipfed_flwr.config.run_description import CLIENT_RAISED, CLIENT_REFUSED, TRACEBACK
+from lipfed_flwr.core.errors import GPU_MEMORY_ADVICE, InputError, RunError, file_trouble
 
 
 def client_fn(context: Context) -> Client:
-    from lipfed_flwr.federation.client import SubgroupClient
+    from lipfed_flwr.client.numpy_client import SubgroupClient
 
     return SubgroupClient(Node.here(context.node_config)).to_client()
 

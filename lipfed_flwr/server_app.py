@@ -7,21 +7,26 @@ from typing import Any
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from lipfed_flwr.console import Console
-from lipfed_flwr.errors import InputError, RunError
-from lipfed_flwr.federation.deployed import Roll
-from lipfed_flwr.federation.deployment import plan_deployment
-from lipfed_flwr.federation.grid import Link
-from lipfed_flwr.federation.nodes import Nodes
-from lipfed_flwr.federation.plan import Plan, make_plans
-from lipfed_flwr.federation.server import serve
-from lipfed_flwr.federation.simulated import SimulatedNodes
-from lipfed_flwr.reference import run_config_defaults
-from lipfed_flwr.resolve import by_setting_name, resolve_settings, with_run_folder
-from lipfed_flwr.results import folder
-from lipfed_flwr.results.run import Run
-from lipfed_flwr.resuming import check_launcher, folder_to_resume, is_complete, resumed_settings
-from lipfed_flwr.settings import Settings
+from lipfed_flwr.api.run_result import Run
+from lipfed_flwr.cli.reference import run_config_defaults
+from lipfed_flwr.config.resolve import by_setting_name, resolve_settings, with_run_folder
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError, RunError
+from lipfed_flwr.core.messages import Nodes
+from lipfed_flwr.engines.flower.deployed import NodeRegistry
+from lipfed_flwr.engines.flower.link import Link
+from lipfed_flwr.engines.flower.planning import plan_deployment
+from lipfed_flwr.engines.flower.simulated import SimulatedNodes
+from lipfed_flwr.server.plan import Plan, make_plans
+from lipfed_flwr.server.serve import serve
+from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.resuming import (
+    check_launcher,
+    folder_to_resume,
+    is_complete,
+    resumed_settings,
+)
 from lipfed_flwr.training.device import choose_device
 
 app = ServerApp()
@@ -55,7 +60,7 @@ def run_on(grid: Grid, run_config: Mapping[str, Any], console: Console) -> Run:
     if settings.ray_address:
         raise InputError("ray-address goes with `lipfed run`. Leave it out here.")
 
-    roll = Roll(Link(grid))
+    roll = NodeRegistry(Link(grid))
     if not (hellos := roll.wait_for(1, settings.node_wait, allows_broken=True)):
         raise RunError(
             f"No node connected within {settings.node_wait:g} s (node-wait). Start the SuperNodes, "
@@ -78,7 +83,7 @@ def run_on(grid: Grid, run_config: Mapping[str, Any], console: Console) -> Run:
 
 
 def _one_client_per_node(
-    settings: Settings, roll: Roll, is_simulated: bool, console: Console
+    settings: Settings, roll: NodeRegistry, is_simulated: bool, console: Console
 ) -> Settings:
     """In a deployment the nodes' own num-partitions decides."""
     nodes = len(roll.link.online()) if is_simulated else None

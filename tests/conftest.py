@@ -33,8 +33,8 @@ def no_engine(monkeypatch):
     """Let `lipfed` run in this process, on the real client, loop and folder, but without Ray."""
     from support import launch_here
 
-    monkeypatch.setattr("lipfed_flwr.simulation.launch", launch_here)
-    monkeypatch.setattr("lipfed_flwr.sweeps.launch", launch_here)
+    monkeypatch.setattr("lipfed_flwr.api.run.launch", launch_here)
+    monkeypatch.setattr("lipfed_flwr.api.compare.launch", launch_here)
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def no_charts(monkeypatch):
     chart = SimpleNamespace(
         title="", caption="", render=lambda arms, kinds: dict.fromkeys(kinds, b"")
     )
-    monkeypatch.setattr("lipfed_flwr.results.report.CHARTS", {"convergence": chart})
+    monkeypatch.setattr("lipfed_flwr.reporting.report.CHARTS", {"convergence": chart})
 
 
 class Mirror(BaseHTTPRequestHandler):

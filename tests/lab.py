@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 from flwr.app import Context, RecordDict
 
+from lipfed_flwr.cli.reference import run_config_defaults
+from lipfed_flwr.client.workspace import forget_workspace
 from lipfed_flwr.client_app import app
-from lipfed_flwr.console import Console
-from lipfed_flwr.federation.workspace import forget_workspace
-from lipfed_flwr.reference import run_config_defaults
+from lipfed_flwr.core.console import Console
 from lipfed_flwr.server_app import run_on
 
 

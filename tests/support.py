@@ -10,17 +10,17 @@ from types import SimpleNamespace
 import numpy as np
 from flwr.common import EvaluateIns, FitIns, GetPropertiesIns
 
+from lipfed_flwr.client.node_config import Node
+from lipfed_flwr.client.numpy_client import SubgroupClient
 from lipfed_flwr.client_app import described
-from lipfed_flwr.console import Console
-from lipfed_flwr.errors import InputError, RunError
-from lipfed_flwr.federation.brief import Brief
-from lipfed_flwr.federation.client import SubgroupClient
-from lipfed_flwr.federation.node_config import Node
-from lipfed_flwr.federation.nodes import Cause, Fault
-from lipfed_flwr.federation.plan import make_plans
-from lipfed_flwr.federation.rounds import RoundLoop
-from lipfed_flwr.federation.server import serve
-from lipfed_flwr.resolve import resolve_settings
+from lipfed_flwr.config.resolve import resolve_settings
+from lipfed_flwr.config.run_description import RunDescription
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError, RunError
+from lipfed_flwr.core.messages import Cause, Fault
+from lipfed_flwr.server.plan import make_plans
+from lipfed_flwr.server.rounds import RoundLoop
+from lipfed_flwr.server.serve import serve
 
 CHECKOUT = Path(__file__).parents[1]
 QUIET = Console.for_user(quiet=True)
@@ -84,7 +84,7 @@ def plan_for(**settings):
 
 def round_loop(out, nodes=None, **settings):
     plan = plan_for(out=out, **settings)
-    brief = Brief(run=secrets.token_hex(8), settings=plan.settings, task=plan.task)
+    brief = RunDescription(run=secrets.token_hex(8), settings=plan.settings, task=plan.task)
     return RoundLoop(nodes or LocalNodes(), plan, brief, QUIET)
 
 

@@ -1,1 +1,1 @@
-"""Data sets, and how they are split into clients. No Flower, no Ray."""
+"""Data sets, and how they are split into clients."""

@@ -1,7 +1,7 @@
 """The one form in which training sees any data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -10,11 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.fairness.statistics import feature_variances
-from lipfed_flwr.task import Task
 
-Indices = NDArray[np.int64]
 Split = Literal["train", "evaluate"]
 
 
@@ -99,3 +98,23 @@ class FederatedData(ABC):
     @abstractmethod
     def examples(self, task: Task, client: int, split: Split) -> Examples:
         """Return one client's examples. `evaluate` is the test or the validation part."""
+
+
+def feature_variances(
+    batches: Iterable[tuple[Tensor, Tensor]], num_groups: int
+) -> NDArray[np.float64]:
+    """Return AV[g], the mean over features of each feature's variance within group g.
+
+    `batches` yields (features, groups). An empty group gets 0.
+    """
+    count = torch.zeros(num_groups, dtype=torch.float64)
+    square_sum = torch.zeros(num_groups, dtype=torch.float64)
+    total = torch.zeros(num_groups, 1, dtype=torch.float64)
+    for features, groups in batches:
+        rows, groups = features.detach().cpu().reshape(len(features), -1).double(), groups.cpu()
+        count += torch.bincount(groups, minlength=num_groups)
+        square_sum.index_add_(0, groups, rows.square().mean(dim=1))
+        total = total.expand(-1, rows.shape[1]).index_add(0, groups, rows)
+    count = count.clamp(min=1)
+    variances = square_sum / count - (total / count[:, None]).square().mean(dim=1)
+    return variances.clamp(min=0).numpy()

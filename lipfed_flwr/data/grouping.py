@@ -8,9 +8,9 @@ from itertools import pairwise, product
 import numpy as np
 from numpy.typing import NDArray
 
-from lipfed_flwr.data.examples import Indices
-from lipfed_flwr.errors import InputError
-from lipfed_flwr.settings import split_list
+from lipfed_flwr.config.settings import split_list
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.types import Indices
 
 MAX_GROUPS = 2000
 

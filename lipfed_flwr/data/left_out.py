@@ -1,6 +1,6 @@
 """Keeping count of the rows and files that were not used, and why."""
 
-from lipfed_flwr.console import Console
+from lipfed_flwr.core.console import Console
 
 
 class LeftOut:

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from lipfed_flwr import catalog
-from lipfed_flwr.console import Console
+from lipfed_flwr.config import catalog
+from lipfed_flwr.config.resolve import require_data
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.data.examples import FederatedData
-from lipfed_flwr.errors import InputError
-from lipfed_flwr.resolve import require_data
-from lipfed_flwr.settings import Settings
 
 
 def open_data(settings: Settings, console: Console) -> FederatedData:

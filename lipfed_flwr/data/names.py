@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from lipfed_flwr.core.errors import listing
 from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.errors import listing
 
 Names = NDArray[np.object_]
 _MAX_SITES_COMPARED = 200

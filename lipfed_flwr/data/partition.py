@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from lipfed_flwr.data.examples import Indices
-from lipfed_flwr.errors import InputError
-from lipfed_flwr.randomness import stream
-from lipfed_flwr.settings import MAX_CLIENTS, Settings
+from lipfed_flwr.config.settings import MAX_CLIENTS, Settings
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.randomness import stream
+from lipfed_flwr.core.types import Indices
 
 MIN_DIRICHLET_CLIENT_SIZE = 10
 TEST_ONE_IN = 5

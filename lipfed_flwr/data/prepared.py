@@ -13,10 +13,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lipfed_flwr.data.examples import Batch, Examples, FederatedData, Indices, Split, sent_to
-from lipfed_flwr.files import replacing
-from lipfed_flwr.gpu import Gpu
-from lipfed_flwr.task import Task
+from lipfed_flwr.core.files import replacing
+from lipfed_flwr.core.gpu_memory import Gpu
+from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.examples import Batch, Examples, FederatedData, Split, sent_to
 
 _MAX_DENSE_BYTES = 256 * 2**20
 _MAX_KEPT_BYTES = 2 * 2**30

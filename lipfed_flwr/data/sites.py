@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from lipfed_flwr.console import Console
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError, RefusalError
+from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.examples import FederatedData
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.errors import InputError, RefusalError
-from lipfed_flwr.settings import Settings
-from lipfed_flwr.task import Task
 
 # The imports below are late because a node starts a process for every message.
 
@@ -24,7 +24,7 @@ def open_site(
 
         return open_site_table(settings, site, console)
     if settings.dataset == "images":
-        from lipfed_flwr.data.user_images import UserImages
+        from lipfed_flwr.data.images.user_images import UserImages
 
         return UserImages(settings, console, only_site=site)
     if settings.states:
@@ -49,14 +49,14 @@ def agree_on_task(
     if clash := names.label_clash(surveys):
         raise InputError(clash)
     if settings.dataset == "images":
-        from lipfed_flwr.data.user_images import images_task
+        from lipfed_flwr.data.images.user_images import images_task
 
         return images_task(settings, surveys, warn)
     if settings.dataset == "table":
         from lipfed_flwr.data.tables.user_table import table_rules
 
         return table_rules(settings).task(surveys, warn)
-    from lipfed_flwr.data.acs import acs_rules
+    from lipfed_flwr.data.datasets.acs import acs_rules
 
     return acs_rules(settings).task(surveys, warn)
 

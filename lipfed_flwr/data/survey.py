@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from lipfed_flwr.task import Task
+from lipfed_flwr.core.task import Task
 
 
 @dataclass

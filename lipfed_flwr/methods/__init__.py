@@ -1,1 +1,1 @@
-"""The method interface, the composition of methods, and the package's own methods."""
+"""The method interface, how methods are joined, and the package's own methods."""

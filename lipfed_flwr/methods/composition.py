@@ -2,10 +2,10 @@
 
 from flwr.server.strategy import Strategy
 
-from lipfed_flwr import catalog
-from lipfed_flwr.errors import InputError, RefusalError
+from lipfed_flwr.config import catalog
+from lipfed_flwr.core.errors import InputError, RefusalError
+from lipfed_flwr.methods.fedavg import FedAvg, Setup
 from lipfed_flwr.methods.method import Method
-from lipfed_flwr.strategies.fedavg import FedAvg, Setup
 from lipfed_flwr.training.hooks import TrainingHooks
 
 

@@ -2,9 +2,9 @@
 
 from flwr.server.strategy import Strategy
 
+from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.method import Method
-from lipfed_flwr.strategies.fedavg import Setup
-from lipfed_flwr.strategies.momentum import ServerMomentum
+from lipfed_flwr.methods.momentum import ServerMomentum
 
 
 class FedAvgM(Method):

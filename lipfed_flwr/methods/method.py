@@ -5,10 +5,11 @@ from typing import ClassVar
 
 from flwr.server.strategy import Strategy
 
-from lipfed_flwr.settings import Settings
-from lipfed_flwr.strategies.fedavg import Setup
-from lipfed_flwr.task import Task
-from lipfed_flwr.training.hooks import Payload, TrainingHooks
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.types import Payload
+from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.training.hooks import TrainingHooks
 
 
 class Method(TrainingHooks):

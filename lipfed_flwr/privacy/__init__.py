@@ -1,1 +1,1 @@
-"""Laplace noise on the shared subgroup statistics, and its accounting. No Flower, no Ray."""
+"""Laplace noise on the shared subgroup statistics, and its accounting."""

@@ -6,11 +6,11 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lipfed_flwr.fairness.statistics import VARIANCES
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.queries import MAX_SPREAD, Integers
 from lipfed_flwr.privacy.release import bounds
-from lipfed_flwr.settings import Settings
+from lipfed_flwr.training.statistics import VARIANCES
 
 # Subgroups' risks typically differ by 0.05 to 0.3 of their range.
 _MAX_USEFUL_NOISE = 0.05

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from lipfed_flwr.settings import Settings
+from lipfed_flwr.config.settings import Settings
 
 _ONCE = 0.25
 _ONCE_SHARE_OF_TOTAL = 0.1

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from lipfed_flwr.errors import RefusalError
+from lipfed_flwr.core.errors import RefusalError
+from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.privacy.queries import Query
-from lipfed_flwr.randomness import stream
 
 
 class Noise(Protocol):

@@ -8,8 +8,8 @@ from typing import Literal
 from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
 
-from lipfed_flwr.errors import RefusalError
-from lipfed_flwr.files import write_atomically
+from lipfed_flwr.core.errors import RefusalError
+from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.privacy.budget import rounded
 
 Values = dict[str, list[int]]

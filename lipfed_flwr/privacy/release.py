@@ -8,17 +8,23 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.examples import Examples
-from lipfed_flwr.fairness.barrier import example_risks
-from lipfed_flwr.fairness.statistics import BOUNDED, CORRECT, CROSS_ENTROPY, VARIANCES, Released
 from lipfed_flwr.privacy import queries
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.laplace import Noise
 from lipfed_flwr.privacy.ledger import Ledger
 from lipfed_flwr.privacy.queries import LEVELS, MAX_SPREAD, Integers, Query
-from lipfed_flwr.settings import Settings
-from lipfed_flwr.task import Task
 from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, outcomes
+from lipfed_flwr.training.statistics import (
+    BOUNDED,
+    CORRECT,
+    CROSS_ENTROPY,
+    VARIANCES,
+    Released,
+    example_risks,
+)
 
 _FLOOR = 0.01  # methods divide by variances and by losses, which noise can take to zero
 

@@ -1,1 +1,1 @@
-"""Models, devices, the one local training loop and evaluation. No Flower, no Ray."""
+"""Models, devices, the one training loop and evaluation."""

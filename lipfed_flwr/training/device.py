@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from lipfed_flwr.errors import InputError
-from lipfed_flwr.settings import Settings
-from lipfed_flwr.training.fused import kernels_work
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.training.kernels.fused import kernels_work
 
 
 def choose_device(setting: str) -> torch.device:

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lipfed_flwr.data.examples import Batch, Examples, Indices
-from lipfed_flwr.errors import RunError
-from lipfed_flwr.fairness.statistics import GroupLosses
-from lipfed_flwr.task import Task
+from lipfed_flwr.core.errors import RunError
+from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.examples import Batch, Examples
+from lipfed_flwr.training.statistics import GroupLosses
 
 EVALUATION_BATCH_SIZE = 256
 MEASURED_PER_GROUP = 150

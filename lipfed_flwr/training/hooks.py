@@ -9,16 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.randomness import stream
+from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.types import Payload
 from lipfed_flwr.data.examples import Batch, Examples
-from lipfed_flwr.fairness.statistics import GroupLosses, Released
-from lipfed_flwr.randomness import stream
-from lipfed_flwr.settings import Settings
-from lipfed_flwr.task import Task
 from lipfed_flwr.training.evaluation import group_losses, measured_rows, training_mode_copy
+from lipfed_flwr.training.statistics import GroupLosses, Released
 from lipfed_flwr.training.weights import trainable_parameters
-
-Payload = dict[str, Any]
-"""Numbers, text and NumPy arrays, by name."""
 
 
 @dataclass

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import nn
 
-from lipfed_flwr import catalog
-from lipfed_flwr.errors import InputError
-from lipfed_flwr.randomness import derive_seed
-from lipfed_flwr.settings import Settings
-from lipfed_flwr.task import Task
-from lipfed_flwr.training.fused import FusedSequential
+from lipfed_flwr.config import catalog
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.randomness import derive_seed
+from lipfed_flwr.core.task import Task
+from lipfed_flwr.training.kernels.fused import FusedSequential
 
 Shape = tuple[int, ...]
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-Weights = dict[str, NDArray[Any]]
+from lipfed_flwr.core.types import Weights
 
 
 def get_weights(model: nn.Module) -> Weights:

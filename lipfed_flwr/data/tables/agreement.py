@@ -5,12 +5,18 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.schema import (
+    MAX_CATEGORIES,
+    MAX_CLASSES,
+    CategoryColumn,
+    NumberColumn,
+    Schema,
+)
 from lipfed_flwr.data.names import key_of, vocabulary
 from lipfed_flwr.data.survey import ColumnProfile, Profile
+from lipfed_flwr.data.tables.reading.values import Kind
 from lipfed_flwr.data.tables.site import MISSING_NAME, Roles
-from lipfed_flwr.data.tables.values import Kind
-from lipfed_flwr.errors import InputError
-from lipfed_flwr.schema import MAX_CATEGORIES, MAX_CLASSES, CategoryColumn, NumberColumn, Schema
 
 Warn = Callable[[str], None]
 _ID_NAME = re.compile(

@@ -7,12 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lipfed_flwr.data.examples import Examples, Indices
+from lipfed_flwr.core.schema import MAX_STANDARD_SCORE, CategoryColumn, Schema
+from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.examples import Examples
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import positions
-from lipfed_flwr.data.tables.sheet import Sheet
-from lipfed_flwr.data.tables.values import Kind
-from lipfed_flwr.schema import MAX_STANDARD_SCORE, CategoryColumn, Schema
+from lipfed_flwr.data.tables.reading.sheet import Sheet
+from lipfed_flwr.data.tables.reading.values import Kind
 
 MIN_INDICATOR_STD = 0.25  # so that a rare category does not become a huge feature
 

@@ -4,8 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lipfed_flwr.console import Console
-from lipfed_flwr.data.examples import Examples, FederatedData, Indices, Split
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.schema import Schema
+from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.grouping import group_indices
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, positions
@@ -15,9 +19,6 @@ from lipfed_flwr.data.tables.encoding import TableExamples, encode, note_unknown
 from lipfed_flwr.data.tables.profile import profile_site, tally
 from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.site import Site
-from lipfed_flwr.errors import InputError, listing
-from lipfed_flwr.schema import Schema
-from lipfed_flwr.task import Task
 
 
 class FederatedTable(FederatedData):

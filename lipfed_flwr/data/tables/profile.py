@@ -8,12 +8,12 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
-from lipfed_flwr.data.examples import Indices
+from lipfed_flwr.core.schema import MAX_CATEGORIES
+from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.names import Names, numbered
 from lipfed_flwr.data.survey import ColumnProfile, Profile
+from lipfed_flwr.data.tables.reading.values import Column, Kind
 from lipfed_flwr.data.tables.site import Site
-from lipfed_flwr.data.tables.values import Column, Kind
-from lipfed_flwr.schema import MAX_CATEGORIES
 
 _MIN_NAMED_COUNT = 2
 

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from lipfed_flwr.config.settings import Settings, split_list
+from lipfed_flwr.core.errors import InputError, suggestion
+from lipfed_flwr.core.schema import MAX_FEATURES, CategoryColumn, Schema, read_schema
+from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.grouping import group_names
 from lipfed_flwr.data.names import key_of, warn_about_labels
 from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.data.tables.agreement import Warn, agree_on_schema
+from lipfed_flwr.data.tables.reading.values import as_cell_names
 from lipfed_flwr.data.tables.site import Roles
-from lipfed_flwr.data.tables.values import as_cell_names
-from lipfed_flwr.errors import InputError, suggestion
-from lipfed_flwr.schema import MAX_FEATURES, CategoryColumn, Schema, read_schema
-from lipfed_flwr.settings import Settings, split_list
-from lipfed_flwr.task import Task
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.util import hash_array, hash_pandas_object
 
-from lipfed_flwr.data.examples import Indices
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.grouping import Attribute
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import Names, key_of, numbered
 from lipfed_flwr.data.partition import split_by_content, split_site
-from lipfed_flwr.data.tables.sheet import Sheet
-from lipfed_flwr.data.tables.values import Kind
-from lipfed_flwr.settings import Settings
+from lipfed_flwr.data.tables.reading.sheet import Sheet
+from lipfed_flwr.data.tables.reading.values import Kind
 
 MISSING_NAME = "missing"
 

@@ -9,20 +9,20 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from lipfed_flwr.console import Console
+from lipfed_flwr.config.settings import Settings, split_list
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError, RefusalError
+from lipfed_flwr.core.files import TABLE_FILE, visible_entries
+from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.data.grouping import parse_group_by
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, natural_order, positions, tidy, vocabulary
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.tables.agreement import not_classes
 from lipfed_flwr.data.tables.federated import FederatedTable
+from lipfed_flwr.data.tables.reading.sheet import Sheet, read_sheet
 from lipfed_flwr.data.tables.rules import TableRules
-from lipfed_flwr.data.tables.sheet import Sheet, read_sheet
 from lipfed_flwr.data.tables.site import Roles, Site
-from lipfed_flwr.errors import InputError, RefusalError
-from lipfed_flwr.files import TABLE_FILE, visible_entries
-from lipfed_flwr.schema import MAX_CLASSES
-from lipfed_flwr.settings import Settings, split_list
 
 Readers = dict[str, Callable[[], Site]]
 

@@ -1,0 +1,1 @@
+"""The functions and result classes that `lipfed_flwr` exports."""

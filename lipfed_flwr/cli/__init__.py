@@ -1,0 +1,5 @@
+"""The `lipfed` command."""
+
+from lipfed_flwr.cli.main import main
+
+__all__ = ["main"]

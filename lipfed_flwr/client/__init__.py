@@ -1,0 +1,1 @@
+"""The NumPyClient, and what a node allows."""

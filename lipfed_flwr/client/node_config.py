@@ -1,0 +1,160 @@
+"""What a node's operator decides in `--node-config`. No run can override it."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal, Self
+from urllib.parse import quote
+
+from platformdirs import user_state_path
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from lipfed_flwr.config import catalog
+from lipfed_flwr.config.resolve import default_data_dir
+from lipfed_flwr.config.run_description import Hello
+from lipfed_flwr.config.settings import MAX_CLIENTS, Settings, spelled
+from lipfed_flwr.core.errors import RefusalError, suggestion
+from lipfed_flwr.core.files import TABLE_FILE
+from lipfed_flwr.core.version import __version__
+
+_OVERRIDES = {"device", "threads", "columns", "sheet", "decimal", "date_order"}
+
+
+class NodeConfig(BaseModel):
+    """`docs/deployment.md` describes each key."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        alias_generator=spelled,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        str_strip_whitespace=True,
+        str_min_length=1,
+    )
+
+    site: str | None = Field(default=None, max_length=60)
+    data: Path | None = None
+    partition_id: int | None = Field(default=None, ge=0)
+    num_partitions: int | None = Field(default=None, ge=1, le=MAX_CLIENTS)
+    data_dir: Path | None = None
+    dataset: str | None = None
+    state_dir: Path | None = None
+    dp_limit: float | None = Field(default=None, gt=0, strict=True)
+    device: Literal["auto", "cpu", "cuda"] | None = None
+    threads: int | None = Field(default=None, ge=1, le=256)
+    columns: str | None = None
+    sheet: str | None = None
+    decimal: Literal["point", "comma"] | None = None
+    date_order: Literal["day-first", "month-first"] | None = None
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            config = cls.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key, reason = str(problem["loc"][0]), problem["msg"].replace("Input", "It") + "."
+            if problem["type"] == "extra_forbidden":
+                reason = f"It is no key. {suggestion(key, map(spelled, cls.model_fields))}"
+            raise RefusalError(f"its --node-config has {key}={values[key]!r}. {reason}") from None
+        if (config.partition_id is None) != (config.num_partitions is None):
+            raise RefusalError("its --node-config needs both partition-id and num-partitions.")
+        if config.partition_id is None and not config.data:
+            raise RefusalError(
+                'it names no data. Start it with --node-config \'site="NAME" data="PATH"\', or for '
+                "a public data set with 'partition-id=K num-partitions=N'."
+            )
+        if (config.partition_id or 0) >= (config.num_partitions or 1):
+            raise RefusalError("its partition-id must be below num-partitions. They count from 0.")
+        return config
+
+    @property
+    def name(self) -> str:
+        if self.site or self.partition_id is not None:
+            return self.site or str(self.partition_id)
+        assert self.data is not None
+        table = TABLE_FILE.fullmatch(self.data.name)
+        return table[1] if table else self.data.name
+
+    @property
+    def folder(self) -> Path:
+        """Where this site's ledger and its state in each run live."""
+        base = self.state_dir.expanduser() if self.state_dir else user_state_path("lipfed-flwr")
+        return base.absolute() / f"site-{quote(self.name, safe='')}"
+
+    def applied_to(self, run: Settings) -> Settings:
+        """Return a run's settings with this node's own paths. No path of the run's is ever opened."""
+        self._check_allows(run)
+        data_dir = self.data_dir.expanduser() if self.data_dir else default_data_dir()
+        own = self.model_dump(include=_OVERRIDES, exclude_none=True) | {
+            "data": str(self.data.expanduser().absolute()) if self.data else None,
+            "data_dir": str(Path(data_dir).absolute()),
+            "out": None,
+        }
+        if (
+            self.dp_limit is not None
+        ):  # read in another way, records could change sides of the split
+            own |= {"columns": self.columns, "sheet": self.sheet}
+        return run.model_copy(update=own)
+
+    def _check_allows(self, run: Settings) -> None:
+        dataset = catalog.DATASETS[run.dataset]
+        start = f"the run's dataset is {run.dataset}, but"
+        if self.dataset not in (None, run.dataset):
+            raise RefusalError(f"{start} its --node-config allows only {self.dataset}.")
+        if self.data and "data" not in dataset.takes:
+            raise RefusalError(f"{start} it has data of its own. Set dataset to table or images.")
+        if not (self.partition_id is not None if dataset.is_public else self.data):
+            keys = "partition-id and num-partitions" if dataset.is_public else "data"
+            raise RefusalError(f"{start} its --node-config lacks {keys}.")
+        if run.noise_std and run.is_private and not dataset.is_public:
+            # A record's noise follows from its position, so one more record would change them all.
+            raise RefusalError("noise-std cannot be used with privacy on. Leave it out.")
+        if self.dp_limit is not None and not run.is_private:
+            raise RefusalError(
+                f"it has a dp-limit of {self.dp_limit:g}, so it takes part in private runs alone. "
+                "Set dp-total-epsilon or dp-epsilon."
+            )
+        if self.dp_limit is not None and run.evaluate_on == "validation":
+            raise RefusalError(
+                "it has a dp-limit, and validation scores are exact statistics of records that "
+                "other runs train on. Set evaluate-on to test."
+            )
+
+
+@dataclass(frozen=True)
+class Node:
+    """Where a client runs. `config` is None in a simulation, whose nodes serve any client."""
+
+    config: NodeConfig | None
+
+    @classmethod
+    def here(cls, node_config: Mapping[str, Any]) -> Self:
+        return cls(None if is_simulated() else NodeConfig.parse(node_config))
+
+    def hello(self) -> Hello:
+        config = self.config or NodeConfig(site="simulated")
+        return Hello(
+            site=config.name,
+            partition=config.partition_id,
+            num_partitions=config.num_partitions,
+            is_simulated=self.config is None,
+            version=package_version(),
+        )
+
+
+def is_simulated() -> bool:
+    # A simulation's noise is no protection, so no config can make a node take itself for one.
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id())
+
+
+def package_version() -> str:
+    """Flower ships the code with each run, but its dependencies come from the installed release."""
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version("lipfed-flwr")
+    return __version__

@@ -1,0 +1,143 @@
+"""What a client's process keeps for the run that it is serving: its data, device and folders."""
+
+import logging
+import math
+import zlib
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from flwr.common import NDArrays
+from torch import nn
+
+from lipfed_flwr.client.node_config import Node, NodeConfig
+from lipfed_flwr.config import catalog
+from lipfed_flwr.config.run_description import RunDescription
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError, RefusalError
+from lipfed_flwr.core.task import Task
+from lipfed_flwr.data.examples import Examples, FederatedData
+from lipfed_flwr.data.loading import open_data
+from lipfed_flwr.data.prepared import PreparedData
+from lipfed_flwr.data.sites import open_site
+from lipfed_flwr.methods.composition import check_can_be_private
+from lipfed_flwr.privacy.budget import Budget
+from lipfed_flwr.privacy.laplace import SecureNoise, SeededNoise
+from lipfed_flwr.privacy.ledger import Ledger
+from lipfed_flwr.privacy.release import PrivateStatistics
+from lipfed_flwr.storage.client_state import ClientState
+from lipfed_flwr.storage.run_folder import CLIENT_STATE, SUMMARY
+from lipfed_flwr.training import device as devices
+from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE
+from lipfed_flwr.training.kernels.fused import use_kernels
+from lipfed_flwr.training.models import build_model
+from lipfed_flwr.training.weights import set_weights
+
+LEDGER = "ledger.json"
+_VALUES_IN_A_FINGERPRINT = 2**26
+
+
+class Workspace:
+    """Building one makes every check that needs no data."""
+
+    def __init__(self, node: Node, brief_json: str) -> None:
+        self._config, self._brief = node.config, RunDescription.model_validate_json(brief_json)
+        settings = self._brief.settings
+        self.settings = node.config.applied_to(settings) if node.config else settings
+        self.console = Console(logging.getLogger("flwr").info if node.config else lambda _: None)
+        # No bound method, whose cycle of references would keep an ended run's data alive.
+        self.open_source = partial(_open_source, node.config, self.settings, self.console)
+        try:
+            self.device = devices.choose_device(self.settings.device)
+        except InputError as error:
+            raise RefusalError(str(error)) from None
+        devices.make_repeatable(self.settings.threads)
+        use_kernels(self.settings.cpu_kernels)
+
+        self.budget = Budget.of(self.settings)
+        if self.budget:
+            check_can_be_private(settings.method)
+        self._secure_noise = SecureNoise() if self.budget and node.config else None
+        if self.budget and node.config:
+            self.ledger(0).check_whole_run_fits()
+        if settings.ray_address and not (node.config or Path(str(settings.out), SUMMARY).exists()):
+            raise RefusalError(
+                f"a machine of the Ray cluster cannot see {settings.out}. Choose an out, and data, "
+                "on a file system that all its machines share."
+            )
+        if task := self._brief.task:
+            shared = Path(self._brief.shared) if self._brief.shared and not node.config else None
+            self.data = PreparedData(self.open_source, task, self.device, shared)
+
+    @property
+    def has_task(self) -> bool:
+        return self._brief.task is not None
+
+    @property
+    def task(self) -> Task:
+        assert self._brief.task is not None
+        return self._brief.task
+
+    def model(self, arrays: NDArrays) -> nn.Module:
+        # Built anew, so that nothing one client leaves in a model can reach another.
+        model = build_model(self.settings, self.task)
+        set_weights(model, arrays)
+        return model.to(self.device)
+
+    def state(self, client: int) -> ClientState:
+        if self._config:
+            return ClientState(self._config.folder / "runs" / self._brief.run)
+        return ClientState(Path(str(self.settings.out), CLIENT_STATE, str(client)))
+
+    def ledger(self, client: int) -> Ledger:
+        """A node has one ledger for all its runs. A simulated client's ends with the run."""
+        assert self.budget is not None
+        folder = self._config.folder if self._config else self.state(client).folder
+        limit = self._config.dp_limit if self._config else None
+        return Ledger(folder / LEDGER, self._brief.run, self.budget.total, limit)
+
+    def private_statistics(self, client: int) -> PrivateStatistics | None:
+        if self.budget is None:
+            return None
+        noise = self._secure_noise or SeededNoise(self.settings.seed, client)
+        examples = self.data.examples(client, "train")
+        return PrivateStatistics(
+            self.settings, self.task, examples, self.budget, self.ledger(client), noise
+        )
+
+    def check_data_is_unchanged(self, client: int) -> None:
+        parts = (self.data.examples(client, "train"), self.data.examples(client, "evaluate"))
+        self.state(client).check_fingerprint(" ".join(_fingerprint(p, self.task) for p in parts))
+
+
+_current: dict[tuple[Node, str], Workspace] = {}
+
+
+def workspace_for(node: Node, brief_json: str) -> Workspace:
+    if (node, brief_json) not in _current:
+        forget_workspace()
+        _current[node, brief_json] = Workspace(node, brief_json)
+    return _current[node, brief_json]
+
+
+def forget_workspace() -> None:
+    _current.clear()
+    torch.cuda.empty_cache()  # or the last run's data would count as memory in use
+
+
+def _open_source(config: NodeConfig | None, settings: Settings, console: Console) -> FederatedData:
+    if config is None:
+        return open_data(settings, console)
+    partition = config.partition_id if catalog.DATASETS[settings.dataset].is_public else None
+    return open_site(settings, config.name, partition, console)
+
+
+def _fingerprint(examples: Examples, task: Task) -> str:
+    """A checksum, which stays with the client. Of very many features it takes a sample."""
+    step = math.ceil(len(examples) * math.prod(task.input_shape) / _VALUES_IN_A_FINGERPRINT)
+    checksum = zlib.crc32(examples.groups.tobytes())
+    for batch in examples.in_order(EVALUATION_BATCH_SIZE, np.arange(0, len(examples), step)):
+        checksum = zlib.crc32(batch.features.cpu().numpy().tobytes(), checksum)
+    return f"{checksum:08x}"

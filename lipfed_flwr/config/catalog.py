@@ -1,0 +1,186 @@
+"""The built-in data sets, models and methods, by name.
+
+Code is named by import strings, so settings can be checked without importing PyTorch.
+"""
+
+import importlib
+import os
+import re
+import sys
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
+from typing import Any
+
+from lipfed_flwr.core.errors import InputError, suggestion
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """How to open a data set, and which settings go with it."""
+
+    opener: str
+    defaults: dict[str, Any]
+    takes: set[str]
+    """The data settings that have an effect. Any other is refused."""
+    needs: tuple[str, ...] = ()
+
+    @property
+    def is_public(self) -> bool:
+        return "data" not in self.needs
+
+
+def _training(model: str, rounds: int, batch_size: int, **others: Any) -> dict[str, Any]:
+    """For the paper's data sets, the values are those of its Tables 2 and 3."""
+    usual = {"local_epochs": 5, "learning_rate": 0.01, "momentum": 0.9, "weight_decay": 5e-4}
+    return usual | {"model": model, "rounds": rounds, "batch_size": batch_size} | others
+
+
+_SHIFTS = {"noise_std", "noise_clip", "noise_fresh", "blur_std", "contrast", "resolution"}
+_DEALT = _SHIFTS | {"partition", "dirichlet_alpha", "divide_test"}
+_TABLE = {"data", "label", "label_threshold", "client_column", "columns", "drop_columns", "sheet"}
+_TABLE |= {"categorical", "missing_values", "decimal", "date_order", "group_by", "schema_file"}
+_DIGITS: dict[str, Any] = {"num_clients": 10, "noise_std": "0.4,0.5,0.7,1.0,1.5"}
+_FACES: dict[str, Any] = {"num_clients": 10, "image_size": 48}
+_ACS = _training("logistic", 10, 128, learning_rate=0.001, momentum=0, weight_decay=0)
+_ACS |= {"states": "DE,HI,ID,ME,MT,NE,NH,NM,RI,WV"}
+
+DATASETS = {
+    "sample": Dataset(
+        "lipfed_flwr.data.datasets.sample:open_sample",
+        _training(
+            "lenet", 10, 64, local_epochs=2, learning_rate=0.05, weight_decay=1e-4, **_DIGITS
+        ),
+        _DEALT,
+    ),
+    "mnist": Dataset(
+        "lipfed_flwr.data.datasets.mnist:open_mnist",
+        _training("lenet", 65, 256, weight_decay=1e-4, **_DIGITS),
+        _DEALT,
+    ),
+    "fashion-mnist": Dataset(
+        "lipfed_flwr.data.datasets.mnist:open_fashion_mnist",
+        _training("vgg", 65, 256, **_DIGITS),
+        _DEALT,
+    ),
+    "fer2013": Dataset(
+        "lipfed_flwr.data.datasets.fer2013:open_fer2013",
+        _training("resnet18", 30, 128, noise_std="0.0,0.09,0.18,0.27,0.36", **_FACES),
+        _DEALT | {"data", "image_size"},
+    ),
+    "utkface": Dataset(
+        "lipfed_flwr.data.datasets.utkface:open_utkface",
+        _training("resnet18", 75, 64, noise_std="0.0,0.1,0.3,0.5,0.7", **_FACES),
+        _DEALT | {"data", "image_size", "group_by"},
+    ),
+    "acs-income": Dataset(
+        "lipfed_flwr.data.datasets.acs:open_acs", _ACS, {"states", "group_by", "schema_file"}
+    ),
+    "acs-employment": Dataset(
+        "lipfed_flwr.data.datasets.acs:open_acs", _ACS, {"states", "group_by", "schema_file"}
+    ),
+    "table": Dataset(
+        "lipfed_flwr.data.tables.user_table:open_table",
+        _training("logistic", 15, 128, local_epochs=1, learning_rate=0.05, weight_decay=1e-4),
+        _TABLE,
+        needs=("data", "label"),
+    ),
+    "images": Dataset(
+        "lipfed_flwr.data.images.user_images:UserImages",
+        _training("vgg", 20, 32, local_epochs=2, image_size=48),
+        _SHIFTS | {"data", "image_size"},
+        needs=("data",),
+    ),
+}
+
+MODELS = {
+    name: f"lipfed_flwr.training.models:{name}"
+    for name in ("lenet", "vgg", "resnet18", "logistic", "mlp")
+}
+
+METHODS = {
+    "fedavg": "lipfed_flwr.methods.fedavg:FedAvg",
+    "lipfed": "lipfed_flwr.methods.lipfed.method:LipFedMethod",
+    "levelup": "lipfed_flwr.methods.levelup.method:LevelUpMethod",
+    "afl": "baselines.afl:AFL",
+    "term": "baselines.term:TERM",
+    "gifair": "baselines.gifair:GIFAIR",
+    "fedntd": "baselines.fedntd:FedNTD",
+    "scaffold": "baselines.scaffold:Scaffold",
+    "fedprox": "baselines.fedprox:FedProx",
+    "qfedavg": "baselines.qfedavg:QFedAvg",
+    "fedfv": "baselines.fedfv:FedFV",
+    "fairfed": "baselines.fairfed:FairFed",
+    "fedminmax": "baselines.fedminmax:FedMinMax",
+    "fedavgm": "lipfed_flwr.methods.fedavgm:FedAvgM",
+}
+
+# docs/method.md says how the tuned values were chosen.
+BARRIER_PRESETS: dict[str, dict[str, Any]] = {
+    "tuned": {
+        "tolerance": 0.1,
+        "lipfed_risk": "bounded",
+        "lipfed_reduction": "mean",
+        "lipfed_max_slope": 6.0,
+        "lipfed_reference_margin": 0.35,
+    },
+    "paper": {
+        "tolerance": 0.01,
+        "lipfed_risk": "cross-entropy",
+        "lipfed_reduction": "sum",
+        "lipfed_max_slope": 0.0,
+        "lipfed_reference_margin": 0.0,
+        "lipfed_warmup_rounds": 0,
+    },
+}
+
+_IMPORT_STRING = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
+
+
+def import_string(name: str, built_in: dict[str, str], what: str) -> str:
+    """Return `package.module:Name` for a built-in name or for the user's own."""
+    if name in built_in:
+        return built_in[name]
+    if name.startswith("__main__:"):
+        raise InputError(
+            f"The {what} {name} must be in a .py file that the workers can import, not in the "
+            "running script or notebook. Move it to one, and write that module's name."
+        )
+    if _IMPORT_STRING.fullmatch(name):
+        return name
+    raise InputError(
+        f"Unknown {what} '{name}'. {suggestion(name, built_in)} "
+        f"A {what} of your own is written package.module:Name, without '.py'."
+    )
+
+
+def _import_our_baselines() -> None:
+    """Take `baselines` from beside this package. Ray's workers would find a user's own first."""
+    spec = PathFinder.find_spec("baselines", [str(Path(__file__).parents[2])])
+    if spec and spec.loader and "baselines" not in sys.modules:
+        sys.modules["baselines"] = module = module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+def import_object(reference: str) -> Any:
+    """Import what `package.module:Name` names."""
+    module_name, _, attribute = reference.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # last, so that a file there cannot hide a library
+    if reference in METHODS.values():
+        _import_our_baselines()
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:  # a user's module can raise anything while it loads
+        raise InputError(
+            f"Cannot import '{module_name}' for {reference}: {type(error).__name__}: {error}. "
+            "The module must load without errors, and be installed or lie in the working folder."
+        ) from error
+    if not hasattr(module, attribute):
+        public = [name for name in vars(module) if not name.startswith("_")]
+        raise InputError(
+            f"{module.__file__ or module_name} has no '{attribute}'. "
+            f"{suggestion(attribute, public)}"
+        )
+    return getattr(module, attribute)

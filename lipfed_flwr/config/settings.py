@@ -1,0 +1,417 @@
+"""Every setting, declared once.
+
+The command line, TOML files, Flower's run config and the settings reference all follow from the
+`Settings` class. `python -m lipfed_flwr.cli.reference` rewrites the last two.
+"""
+
+import csv
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic.fields import FieldInfo
+
+from lipfed_flwr.config import catalog
+from lipfed_flwr.core.errors import InputError, suggestion
+
+MAX_CLIENTS = 2000
+
+
+def spelled(name: str) -> str:
+    """Return a setting's name as flags and TOML files spell it."""
+    return name.replace("_", "-")
+
+
+def split_list(value: Any) -> list[str]:
+    """Return the items of a Python list, or of a comma-separated string, which may quote them."""
+    if isinstance(value, str | None):
+        value = next(csv.reader([" ".join((value or "").splitlines())], skipinitialspace=True), [])
+    items = value if isinstance(value, Iterable) else [value]
+    return [str(item).strip() for item in items if str(item).strip()]
+
+
+def _joined(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return value
+    return ",".join('"' + i.replace('"', '""') + '"' if "," in i else i for i in split_list(value))
+
+
+NameList = Annotated[str | None, BeforeValidator(_joined)]
+
+
+def _levels(lowest: float, highest: float) -> BeforeValidator:
+    """Check a list of numbers that is cycled over the clients."""
+
+    def checked(value: Any) -> str | None:
+        if value is None:
+            return None
+        try:
+            levels = [float(item) for item in split_list(value)]
+        except ValueError:
+            levels = []
+        if not levels or not all(lowest <= level <= highest for level in levels):
+            raise ValueError(
+                f"it should be numbers from {lowest} to {highest}, separated by commas"
+            )
+        return ",".join(str(level) for level in levels)
+
+    return BeforeValidator(checked)
+
+
+def _known_dataset(name: str) -> str:
+    if name not in catalog.DATASETS:
+        raise InputError(f"Unknown dataset '{name}'. {suggestion(name, catalog.DATASETS)}")
+    return name
+
+
+def _known_model(name: str) -> str:
+    catalog.import_string(name, catalog.MODELS, "model")
+    return name
+
+
+def _known_method(name: str) -> str:
+    parts = [part.strip() for part in name.split("+")]
+    for part in parts:
+        catalog.import_string(part, catalog.METHODS, "method")
+        if parts.count(part) > 1:
+            raise InputError(f"The method '{name}' names '{part}' twice. Name each part once.")
+    return "+".join(parts)
+
+
+def _setting(section: str, default: Any, text: str, **limits: Any) -> Any:
+    """Declare a setting. A default of `...` means that the data set or the preset supplies it."""
+    return Field(default, description=text, json_schema_extra={"section": section}, **limits)
+
+
+def section_of(field: FieldInfo) -> str:
+    """Return the heading under which a setting is listed."""
+    assert isinstance(field.json_schema_extra, dict)
+    return str(field.json_schema_extra["section"])
+
+
+def choices_of(field: FieldInfo) -> tuple[str, ...]:
+    """Return the values of a setting that takes one of a few words."""
+    members = get_args(field.annotation)
+    nested = (value for member in members for value in get_args(member))
+    return tuple(value for value in (*members, *nested) if isinstance(value, str))
+
+
+RUN, DATA, TRAINING, LIPFED = "Run", "Data", "Training", "LipFed"
+TABLES, BASELINES, MACHINE = "Tables", "Baselines", "Machine"
+LEVELUP, PRIVACY, FAULTS = "levelup", "Privacy", "Faults"
+
+
+class Settings(BaseModel):
+    """The settings of one run, with defaults filled in. `resolve_settings` builds them."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    dataset: Annotated[str, AfterValidator(_known_dataset)] = _setting(
+        RUN, "sample", f"The data set: {', '.join(catalog.DATASETS)}."
+    )
+    method: Annotated[str, AfterValidator(_known_method)] = _setting(
+        RUN,
+        "lipfed",
+        f"Parts joined by +: {', '.join(catalog.METHODS)}, or package.module:Name.",
+    )
+    model: Annotated[str, AfterValidator(_known_model)] = _setting(
+        RUN, ..., f"The model: {', '.join(catalog.MODELS)}, or package.module:function."
+    )
+    seed: int = _setting(
+        RUN, 0, "Decides the split, the noise, the first model and the batches.", ge=0, lt=2**63
+    )
+    out: str | None = _setting(RUN, None, "The run folder. Unset: a fresh one under ./runs.")
+    evaluate_on: Literal["test", "validation"] = _setting(
+        RUN,
+        "test",
+        "Use validation for tuning: it scores a held-out part of the training data, "
+        "and never the test data.",
+    )
+    evaluate_every: int = _setting(
+        RUN, 1, "Score the model after every Nth round. The last round is always scored.", ge=1
+    )
+    min_subgroup_size: int = _setting(
+        RUN,
+        20,
+        "A subgroup with fewer test examples is marked as too small to judge, and is left out of "
+        "the discrepancies and the worst subgroup.",
+        ge=1,
+    )
+
+    data_dir: str | None = _setting(
+        DATA, None, "Where public data sets live. Unset: $LIPFED_DATA_DIR, else your cache folder."
+    )
+    data: str | None = _setting(
+        DATA,
+        None,
+        "Your table, your folder with a table per site, or your folder of SITE/LABEL/* images. "
+        "Also FER2013 or UTKFace, if it lies outside data-dir.",
+    )
+    states: NameList = _setting(DATA, None, "ACS: the states, one client each. Unset: ten.")
+    group_by: NameList = _setting(
+        DATA,
+        None,
+        "Columns whose combinations, with the label, define the groups, as in sex,race. age:40:60 "
+        "cuts a number into bands. Unset: the label alone.",
+    )
+    image_size: int | None = _setting(
+        DATA, None, "Side in pixels to which images are resized. Unset: 48.", ge=4, le=1024
+    )
+    num_clients: int | None = _setting(
+        DATA,
+        None,
+        "Unset: one client per site, else 10, or under `flwr run` one per node.",
+        ge=1,
+        le=MAX_CLIENTS,
+    )
+    partition: Literal["equal", "dirichlet"] = _setting(
+        DATA, "equal", "How each label of a public image set is dealt out to the clients."
+    )
+    dirichlet_alpha: float = _setting(
+        DATA, 0.5, "Concentration of the Dirichlet split. Smaller is more uneven.", ge=1e-3, le=1e6
+    )
+    divide_test: bool = _setting(
+        DATA, False, "Deal out the test images too. Otherwise every client scores on them all."
+    )
+    noise_std: Annotated[str | None, _levels(0, 100)] = _setting(
+        DATA,
+        None,
+        "Standard deviations of pixel noise, comma-separated, cycled over the clients. "
+        "Unset: the paper's, and none on your own images.",
+    )
+    noise_clip: bool = _setting(DATA, False, "Clip noisy pixels to [0, 1].")
+    noise_fresh: bool = _setting(DATA, False, "Draw the training noise anew in each epoch.")
+    blur_std: Annotated[str | None, _levels(0, 100)] = _setting(
+        DATA, None, "Widths of a Gaussian blur in pixels, cycled like noise-std. Unset: none."
+    )
+    contrast: Annotated[str | None, _levels(0, 10)] = _setting(
+        DATA, None, "Factors on each image's contrast, cycled like noise-std. Unset: 1."
+    )
+    resolution: Annotated[str | None, _levels(0.01, 1)] = _setting(
+        DATA, None, "Shares of each side that images are coarsened to, cycled likewise. Unset: 1."
+    )
+
+    label: str | None = _setting(TABLES, None, "The column to predict.")
+    label_threshold: float | None = _setting(
+        TABLES, None, "Turn a numeric label into two classes: up to this value, and above it."
+    )
+    client_column: str | None = _setting(
+        TABLES, None, "The column that names each row's site, if all sites are in one file."
+    )
+    columns: NameList = _setting(
+        TABLES, None, "Column names, in order, for files without a header."
+    )
+    drop_columns: NameList = _setting(
+        TABLES, None, "Columns that the model must not see. group-by can still use them."
+    )
+    categorical: NameList = _setting(TABLES, None, "Columns of numbers that are codes.")
+    missing_values: NameList = _setting(
+        TABLES, None, "More values that mean missing: -999 in any column, or chol=0 in one."
+    )
+    decimal: Literal["point", "comma"] | None = _setting(
+        TABLES, None, "The decimal sign, for a file that leaves 1,234 open to doubt."
+    )
+    date_order: Literal["day-first", "month-first"] | None = _setting(
+        TABLES, None, "The order in dates, for a file that leaves 01/02/2024 open to doubt."
+    )
+    sheet: str | None = _setting(TABLES, None, "The sheet to read, if a workbook has several.")
+    schema_file: str | None = _setting(
+        TABLES,
+        None,
+        "A file that fixes the preprocessing. Unset: from the sites' training aggregates.",
+    )
+
+    rounds: int = _setting(TRAINING, ..., "Rounds of federated training.", ge=1, le=10_000)
+    local_epochs: int = _setting(TRAINING, ..., "Passes over a client's data per round.", ge=1)
+    batch_size: int = _setting(TRAINING, ..., "Examples per training step.", ge=1)
+    learning_rate: float = _setting(TRAINING, ..., "Step size of the clients' SGD.", gt=0)
+    momentum: float = _setting(TRAINING, ..., "SGD momentum, reset each round.", ge=0, lt=1)
+    weight_decay: float = _setting(TRAINING, ..., "SGD weight decay.", ge=0)
+    max_gradient_norm: float = _setting(
+        TRAINING, 2.0, "Clip each step's gradient to this norm, for every method. 0 is off.", ge=0
+    )
+    fraction_fit: float = _setting(
+        TRAINING, 1.0, "Share of the clients that train in a round. All are scored.", gt=0, le=1
+    )
+
+    lipfed_preset: Literal["tuned", "paper"] = _setting(
+        LIPFED, "tuned", "Fills the unset barrier settings. paper is literal, and trains badly."
+    )
+    tolerance: float = _setting(LIPFED, ..., "The bound on LipFed's constraint C.", ge=0)
+    lipfed_weight: float = _setting(
+        LIPFED, 1.0, "Factor on the barrier term. 0 turns it off.", ge=0
+    )
+    lipfed_weighting: Literal["inverse-variance", "variance", "uniform"] = _setting(
+        LIPFED, "inverse-variance", "How other clients' risks are weighted into a reference."
+    )
+    lipfed_one_sided: bool = _setting(
+        LIPFED, False, "Penalise a subgroup only for being worse than its reference."
+    )
+    lipfed_risk: Literal["cross-entropy", "bounded"] = _setting(
+        LIPFED, ..., "The risk that C compares: -ln p, or 1 - p, of the true label."
+    )
+    lipfed_reduction: Literal["mean", "sum"] = _setting(
+        LIPFED, ..., "Whether C is the mean or the sum of the groups' gaps."
+    )
+    lipfed_max_slope: float = _setting(
+        LIPFED, ..., "Cap on the barrier's slope. 0 is no cap.", ge=0
+    )
+    lipfed_reference_margin: float = _setting(
+        LIPFED,
+        ...,
+        "Cap on how far a reference may lie above a client's mean one. 0 is no cap.",
+        ge=0,
+    )
+    lipfed_warmup_rounds: int | None = _setting(
+        LIPFED, None, "Rounds trained before the barrier starts. Unset: two thirds of them.", ge=0
+    )
+    lipfed_t: float = _setting(LIPFED, 5.0, "The barrier's t in round 1.", ge=1e-3, le=1e6)
+    lipfed_t_growth: float = _setting(LIPFED, 1.1, "Factor on t per round.", ge=1, le=10)
+
+    levelup_power: float = _setting(
+        LEVELUP,
+        8.0,
+        "How strongly the noisiest peers are preferred. 0 is not at all.",
+        ge=0,
+        le=100,
+    )
+    levelup_keep: float = _setting(
+        LEVELUP,
+        0.05,
+        "Share of a client's examples that always stay as they are. Raise it to spare clean sites.",
+        ge=0,
+        lt=1,
+    )
+    levelup_group_power: float = _setting(
+        LEVELUP, 0.75, "A group's loss weight is its risk to this power. 0 is off.", ge=0, le=10
+    )
+    levelup_momentum: float = _setting(
+        LEVELUP, 0.5, "Server momentum, in rounds in which a client imitates.", ge=0, lt=1
+    )
+
+    dp_epsilon: float | None = _setting(
+        PRIVACY, None, "Laplace budget per round for the shared statistics. Unset: no noise."
+    )
+    dp_total_epsilon: float | None = _setting(
+        PRIVACY, None, "Laplace budget for the whole run, in place of dp-epsilon."
+    )
+    dp_every: int = _setting(
+        PRIVACY, 1, "Release new statistics only in every Nth round, and resend them between.", ge=1
+    )
+    dp_loss_clip: float = _setting(
+        PRIVACY, 5.0, "The most cross-entropy that one record can add to a sum.", gt=0, le=1e4
+    )
+
+    round_deadline: float | None = _setting(
+        FAULTS, None, "Seconds to wait for a round's replies, per try. Unset: no limit.", gt=0
+    )
+    retries: int = _setting(
+        FAULTS, 2, "How often a lost or late client, or a dead worker, is tried again.", ge=0
+    )
+    quorum: float = _setting(
+        FAULTS,
+        1.0,
+        "Share of the clients that must be present. Below 1 the run goes on without the rest, "
+        "and says who was missing.",
+        gt=0,
+        le=1,
+    )
+    node_wait: float = _setting(
+        FAULTS, 120.0, "Seconds to wait for nodes, at the start and before each retry.", ge=0
+    )
+
+    afl_step: float = _setting(BASELINES, 0.01, "AFL: step size of the client weights.", ge=0)
+    term_tilt: float = _setting(BASELINES, 1.0, "TERM: above 0 favours clients with a high loss.")
+    gifair_fraction: float = _setting(
+        BASELINES, 0.5, "GIFAIR-FL: lambda, as a fraction of its upper limit.", ge=0, lt=1
+    )
+    fedntd_beta: float = _setting(BASELINES, 1.0, "FedNTD: weight of the distillation.", ge=0)
+    fedntd_tau: float = _setting(BASELINES, 1.0, "FedNTD: temperature.", gt=0)
+    fedprox_mu: float = _setting(BASELINES, 0.01, "FedProx: pull towards the global model.", ge=0)
+    qfedavg_q: float = _setting(BASELINES, 1.0, "q-FedAvg: the power on the losses.", ge=0)
+    qfedavg_lipschitz: float = _setting(
+        BASELINES,
+        0.1,
+        "q-FedAvg: L, where larger means shorter steps. 0 takes the published 1 / learning-rate, "
+        "which hardly moves when clients train with momentum.",
+        ge=0,
+    )
+    fedfv_alpha: float = _setting(
+        BASELINES, 0.1, "FedFV: share of clients whose updates are kept whole.", ge=0, le=1
+    )
+    fedfv_tau: int = _setting(
+        BASELINES, 1, "FedFV: for how many rounds an absent client is still spared.", ge=0
+    )
+    fairfed_beta: float = _setting(
+        BASELINES, 1.0, "FairFed: step size of the client weights.", ge=0
+    )
+    fairfed_positive: str | None = _setting(
+        BASELINES, None, "FairFed: the label whose TPR is equalised. Unset: the last."
+    )
+    fairfed_reweigh: bool = _setting(
+        BASELINES, True, "FairFed: also reweigh each client's examples."
+    )
+    fedminmax_step: float = _setting(
+        BASELINES, 0.05, "FedMinMax: step size of the group weights.", ge=0
+    )
+    fedavgm_momentum: float = _setting(BASELINES, 0.5, "FedAvgM: server momentum.", ge=0, lt=1)
+
+    device: Literal["auto", "cpu", "cuda"] = _setting(
+        MACHINE, "auto", "auto takes CUDA when it is there. CUDA_VISIBLE_DEVICES picks the GPUs."
+    )
+    threads: int = _setting(
+        MACHINE, 1, "PyTorch threads per client. It can change a result's last bits.", ge=1, le=256
+    )
+    parallel_clients: int | None = _setting(
+        MACHINE,
+        None,
+        "Clients that `lipfed` trains at once. Unset: as many as the cores and the free GPU memory "
+        "allow. It never changes a result.",
+        ge=1,
+    )
+    precision: Literal["float32", "bfloat16"] = _setting(
+        MACHINE, "float32", "bfloat16 trains in mixed precision. Losses and scores stay in float32."
+    )
+    cpu_kernels: bool = _setting(
+        MACHINE,
+        True,
+        "Compile faster convolutions for lenet and vgg, if there is a C compiler. It changes a "
+        "result's last bits.",
+    )
+    ray_address: str | None = _setting(
+        MACHINE, None, "HOST:PORT of a running Ray cluster. Unset: `lipfed` starts its own."
+    )
+
+    @field_validator("dp_epsilon", "dp_total_epsilon")
+    @classmethod
+    def _usable_budget(cls, epsilon: float | None) -> float | None:
+        if epsilon is not None and not 1e-4 <= epsilon <= 1e12:
+            raise ValueError("it should be from 0.0001 to 1e12. For no noise, leave it out")
+        return epsilon
+
+    @field_validator("ray_address")
+    @classmethod
+    def _host_and_port(cls, address: str | None) -> str | None:
+        host, _, port = (address or "").rpartition(":")
+        if address is not None and not (host and "/" not in host and port.isdecimal()):
+            raise ValueError("it should be the head's HOST:PORT, as `ray start --head` prints it")
+        return address
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.dp_epsilon or self.dp_total_epsilon)
+
+    @property
+    def state_codes(self) -> list[str]:
+        """The ACS states, in the order of their clients."""
+        return sorted({state.upper() for state in split_list(self.states)})
+
+    def as_table(self) -> dict[str, Any]:
+        """Return the settings as TOML spells them, where unset is "auto"."""
+        return {spelled(name): "auto" if value is None else value for name, value in self}
+
+
+def names_in(section: str) -> set[str]:
+    return {name for name, field in Settings.model_fields.items() if section_of(field) == section}

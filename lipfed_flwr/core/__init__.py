@@ -1,0 +1,1 @@
+"""What every other layer uses: errors, the task, messages, files and random streams."""

@@ -1,0 +1,91 @@
+"""Reading small files and folders, and writing so that a crash never leaves half a file."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from lipfed_flwr.core.errors import InputError
+
+TABLE_FILE = re.compile(
+    r"(?!readme|licen[cs]e)(.+?)\.(csv|tsv|tab|txt|data?|xls[xmb]?|ods|parquet|pq)(\.gz)?",
+    re.IGNORECASE,
+)
+"""The name of a table's file. Its first group is the name of the site."""
+_LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    """List a folder, without what operating systems and office programs leave in it."""
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from None
+    return [folder / n for n in names if not n.startswith((".", "~$")) and n.lower() not in _LITTER]
+
+
+def read_small_text(path: Path, what: str, megabytes: int) -> str:
+    """Read a file that someone edited, in UTF-8, UTF-16 or Windows-1252, with any line ending."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(megabytes * 10**6 + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the {what} file {path}: {error.strerror}.") from None
+    if len(content) > megabytes * 10**6:
+        raise InputError(f"{path} is over {megabytes} MB, so it is not a {what} file.")
+    try:
+        text = content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        )
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that takes the place of `path` if the block succeeds."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        yield temporary
+        temporary.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(temporary)):
+            error.filename = str(path)
+        raise
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: str | bytes, durable: bool = False) -> None:
+    """Write the whole of `content` to `path`, or leave `path` as it was.
+
+    If `durable`, that holds through a power cut too.
+    """
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+    if durable and os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Have a folder of the data cache to oneself, while other runs wait."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another data-dir."
+        ) from None

@@ -1,0 +1,83 @@
+"""Arrays inside Flower's configs and metrics, which hold only scalars and bytes."""
+
+import io
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from flwr.common import Scalar
+from numpy.typing import ArrayLike, NDArray
+
+from lipfed_flwr.core.types import Payload
+
+_ARRAY = ".npy"
+_ASK = "ask."
+
+
+def asking_for(*statistics: str) -> dict[str, Scalar]:
+    """Return the entries of a config that ask a client for statistics of its training data."""
+    return {_ASK + name: True for name in statistics}
+
+
+def asked_in(config: Mapping[str, object]) -> set[str]:
+    return {key.removeprefix(_ASK) for key in config if key.startswith(_ASK)}
+
+
+def pack(payload: Payload) -> dict[str, Scalar]:
+    packed: dict[str, Scalar] = {}
+    for name, value in payload.items():
+        if isinstance(value, np.ndarray):
+            buffer = io.BytesIO()
+            np.save(buffer, value, allow_pickle=False)
+            packed[name + _ARRAY] = buffer.getvalue()
+        else:
+            packed[name] = value.item() if isinstance(value, np.generic) else value
+    return packed
+
+
+def unpack(packed: Mapping[str, Scalar]) -> Payload:
+    payload: Payload = {}
+    for name, value in packed.items():
+        if name.endswith(_ARRAY) and isinstance(value, bytes):
+            payload[name.removesuffix(_ARRAY)] = view_of(value).copy()
+        else:
+            payload[name] = value
+    return payload
+
+
+def view_of(stored: bytes) -> NDArray[Any]:
+    """Return a read-only view of an array as Flower stores it, without parsing a known header."""
+    start = 10 + int.from_bytes(stored[8:10], "little")
+    shape, is_fortran, dtype = _npy_header(stored[:start])
+    return np.frombuffer(stored, dtype, offset=start).reshape(
+        shape, order="F" if is_fortran else "C"
+    )
+
+
+@lru_cache(maxsize=1024)
+def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    file = io.BytesIO(header)
+    np.lib.format.read_magic(file)
+    return np.lib.format.read_array_header_1_0(file)
+
+
+def check_counts(
+    payload: Payload, name: str, length: int, at_most: ArrayLike = 2**53
+) -> NDArray[Any]:
+    """Return a reply's whole numbers, or raise `ValueError` if no client could have counted them."""
+    counts = check_sums(payload, name, length, at_most)
+    if counts.dtype.kind != "i":
+        raise ValueError(f"'{name}' does not hold whole numbers")
+    return counts
+
+
+def check_sums(
+    payload: Payload, name: str, length: int, at_most: ArrayLike = np.inf
+) -> NDArray[Any]:
+    sums = np.asarray(payload[name])
+    if sums.shape != (length,) or sums.dtype.kind not in "if":
+        raise ValueError(f"'{name}' is not {length} numbers")
+    if not ((sums >= 0) & (sums <= at_most)).all():
+        raise ValueError(f"'{name}' is negative, or more than its examples allow")
+    return sums

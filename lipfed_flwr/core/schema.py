@@ -1,0 +1,124 @@
+"""A table's preprocessing, and the TOML file that holds it."""
+
+import math
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.files import read_small_text
+
+MAX_CLASSES, MAX_CATEGORIES, MAX_FEATURES = 1000, 1000, 50_000
+MAX_STANDARD_SCORE = 10  # so that one slip of the finger cannot throw the training off
+_INTRODUCTION = """\
+# How a table's rows become features. Edit it freely, and pass it as the setting `schema-file`.
+# A number may give `range = [low, high]` in place of `mean` and `std`. A date is in days since 1970.
+# A category may leave out `shares`.
+"""
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class NumberColumn(_Strict):
+    """Becomes (x - mean) / std, and a second feature that marks gaps if `missing` is set."""
+
+    type: Literal["number", "date"]
+    mean: float
+    std: float = Field(gt=0)
+    missing: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_range(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "range" in given:
+            given = dict(given)
+            match given.pop("range"):
+                case [int() | float() as low, int() | float() as high] if low < high:
+                    # The mean and standard deviation of a uniform spread over the range.
+                    return {"mean": (low + high) / 2, "std": (high - low) / 12**0.5} | given
+            raise ValueError("range should be [low, high]")
+        return given
+
+    @property
+    def width(self) -> int:
+        return 1 + self.missing
+
+
+class CategoryColumn(_Strict):
+    """Becomes one indicator per value, where "" is a missing cell. Other values set none of them.
+
+    With `shares`, each value's share p of the rows, an indicator x is standardised like a number:
+    (x - p) / max(sqrt(p (1 - p)), 1/4). Without them it stays 0 or 1.
+    """
+
+    type: Literal["category"] = "category"
+    values: list[str] = Field(max_length=MAX_CATEGORIES)
+    shares: list[Annotated[float, Field(ge=0, le=1)]] = []
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.shares and len(self.shares) != len(self.values):
+            raise ValueError("shares needs one entry per value, or leave it out")
+        return self
+
+    @property
+    def width(self) -> int:
+        return len(self.values)
+
+
+ColumnSchema = Annotated[NumberColumn | CategoryColumn, Field(discriminator="type")]
+
+
+class Schema(_Strict):
+    format_version: Literal[1] = 1
+    labels: list[str] = Field(min_length=2, max_length=MAX_CLASSES)
+    groups: dict[str, list[str]] = {}
+    """The values of each `group-by` column."""
+    columns: dict[str, ColumnSchema]
+
+    @property
+    def width(self) -> int:
+        return sum(column.width for column in self.columns.values())
+
+    @property
+    def needed_columns(self) -> list[str]:
+        return [*(name for name, rule in self.columns.items() if rule.width), *self.groups]
+
+    @property
+    def looks_measured(self) -> bool:
+        """Tell whether it has shares, or means with more digits than a person would write."""
+        return any(
+            bool(c.shares) if isinstance(c, CategoryColumn) else _has_many_digits(c.mean)
+            for c in self.columns.values()
+        )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        categories = [c.values for c in self.columns.values() if isinstance(c, CategoryColumn)]
+        for names in (self.labels, list(self.columns), *self.groups.values(), *categories):
+            if len({name.strip().casefold() for name in names}) < len(names):
+                raise ValueError(f"a name comes twice in {names[:8]}")
+        return self
+
+    def to_toml(self) -> str:
+        return _INTRODUCTION + tomli_w.dumps(self.model_dump())
+
+
+def _has_many_digits(value: float) -> bool:
+    return not math.isclose(value, float(f"{value:.7g}"), rel_tol=1e-12)
+
+
+def read_schema(path: Path) -> Schema:
+    try:
+        return Schema(**tomllib.loads(read_small_text(path, "schema", megabytes=20)))
+    except tomllib.TOMLDecodeError as error:
+        problem = str(error)
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}".lstrip(": ")
+    raise InputError(f"{path} is not a valid schema: {problem}. --save-schema writes one to edit.")

@@ -1,0 +1,15 @@
+"""Names for the arrays that pass between the layers."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Scalar = bool | bytes | float | int | str
+
+Weights = dict[str, NDArray[Any]]
+"""NumPy arrays by name: a model's state dict, or what a method keeps between rounds."""
+Payload = dict[str, Any]
+"""Numbers, text and NumPy arrays, by name."""

@@ -1,0 +1,102 @@
+"""FER2013 (Goodfellow et al. 2013), from folders of images or from the original CSV."""
+
+import csv
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError, suggestion
+from lipfed_flwr.core.files import visible_entries
+from lipfed_flwr.data.images.decoding import Decoded, decode, decode_files, to_pixels
+from lipfed_flwr.data.images.examples import DealtImages, Images
+from lipfed_flwr.data.images.files import find_images, sound_rows
+from lipfed_flwr.data.images.shifts import Pixels
+from lipfed_flwr.data.left_out import LeftOut
+
+# The order of the CSV's codes. Folders are matched by name, since they sort differently.
+EMOTIONS = ["angry", "disgust", "fear", "happy", "sad", "surprise", "neutral"]
+_SIDE = 48
+Entry = tuple[object, int, bool]
+"""Where an image is, its label, and whether it is for training."""
+
+
+def open_fer2013(settings: Settings, console: Console) -> DealtImages:
+    folder, left_out = Path(settings.data or Path(str(settings.data_dir), "fer2013")), LeftOut()
+    table = folder if folder.is_file() else folder / "fer2013.csv"
+    console.say(f"Data: {folder}")
+    if (folder / "train").is_dir() and (folder / "test").is_dir():
+        entries, decoded = _from_folders(folder, settings, console, left_out)
+    elif table.is_file():
+        entries, decoded = _from_csv(table, settings, console)
+    else:
+        raise InputError(
+            f"FER2013 is not in {folder}, and cannot be downloaded without an account. Get it from "
+            "Kaggle's competition 'Challenges in Representation Learning: Facial Expression "
+            "Recognition Challenge'. It states no licence: accept the competition's rules, use it for "
+            f"research, and do not republish the faces. Put fer2013.csv in {folder}, or the folders "
+            "train/EMOTION/ and test/EMOTION/."
+        )
+    places, labels, is_train = (np.array(column) for column in zip(*entries, strict=True))
+    sound = sound_rows(decoded, list(places), left_out)
+    train, test = sound[is_train[sound]], sound[~is_train[sound]]
+    # The official test set stays whole, and the model never trains on any of it.
+    is_copy = np.isin(decoded.identity[train], decoded.identity[test])
+    for row in train[is_copy]:
+        left_out.add("training images that are also in the test set", places[row])
+    if is_copy.all() or not len(test):
+        raise InputError(f"{folder} lacks training or test images. Unpack FER2013 there again.")
+    left_out.warn(console)
+    images = Images.whole(decoded.pixels[:, :1], labels, decoded.identity)
+    return DealtImages(settings, images.take(train[~is_copy]), images.take(test), EMOTIONS)
+
+
+def _from_folders(
+    root: Path, settings: Settings, console: Console, left_out: LeftOut
+) -> tuple[list[Entry], Decoded]:
+    entries = []
+    for part in ("train", "test"):
+        for folder in filter(Path.is_dir, visible_entries(root / part)):
+            if (name := folder.name.strip().lower()) not in EMOTIONS:
+                raise InputError(f"{folder} is not an emotion. {suggestion(name, EMOTIONS)}")
+            label = EMOTIONS.index(name)
+            entries += [(file, label, part == "train") for file in find_images(folder, left_out)]
+    if not entries:
+        raise InputError(f"{root} holds no images in train/EMOTION/. Unpack FER2013 there again.")
+    return list(entries), decode_files([file for file, *_ in entries], settings, console)
+
+
+def _from_csv(path: Path, settings: Settings, console: Console) -> tuple[list[Entry], Decoded]:
+    def rows() -> Iterator[dict[str, str]]:
+        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            names = [name.strip(' "\r\n').lower() for name in file.readline().split(",")]
+            yield from csv.DictReader(file, names, restval="")
+
+    def images() -> Iterator[Pixels | None]:
+        for row in rows():
+            try:
+                grey = np.array(row["pixels"].split(), dtype=np.uint8).reshape(_SIDE, _SIDE)
+                yield to_pixels(Image.fromarray(grey), int(settings.image_size or 0))
+            except (ValueError, OverflowError):
+                yield None
+
+    entries: list[Entry] = []
+    try:
+        for line, row in enumerate(rows(), start=2):
+            is_train = {"Training": True, "PublicTest": False, "PrivateTest": False}[
+                row["usage"].strip()
+            ]
+            if not row["pixels"] or (label := int(row["emotion"])) not in range(len(EMOTIONS)):
+                raise ValueError
+            entries.append((f"{path}, line {line}", label, is_train))
+        if not entries:
+            raise ValueError
+    except (KeyError, ValueError, csv.Error):
+        raise InputError(
+            f"{path}, line {len(entries) + 2}: expected the columns emotion (0 to 6), pixels and Usage "
+            "of the original fer2013.csv. Download it again."
+        ) from None
+    return entries, decode([path], len(entries), images, settings, console)

@@ -1,0 +1,130 @@
+"""Images with a client's own shift, and image sets that are dealt out to clients."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.randomness import stream
+from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.examples import Examples, FederatedData, Split
+from lipfed_flwr.data.images.shifts import Pixels, Shift
+from lipfed_flwr.data.partition import dealt, dirichlet_split, equal_split, hold_out
+from lipfed_flwr.data.survey import Survey
+
+_MAX_BYTES_IN_MEMORY = 256 * 2**20
+_VALIDATION_ONE_IN = 8
+
+
+@dataclass(frozen=True)
+class Images:
+    """Some `rows` of a shared array of pixels, shaped (image, channel, height, width)."""
+
+    pixels: Pixels
+    rows: Indices
+    labels: Indices
+    groups: Indices
+    identity: Indices
+    """Equal for images that are copies of each other."""
+
+    @classmethod
+    def whole(
+        cls, pixels: Pixels, labels: NDArray[np.integer], identity: Indices | None = None
+    ) -> "Images":
+        rows, indices = np.arange(len(labels)), labels.astype(np.int64)
+        return cls(pixels, rows, indices, indices, rows if identity is None else identity)
+
+    def take(self, which: Indices) -> "Images":
+        columns = (self.rows, self.labels, self.groups, self.identity)
+        return Images(self.pixels, *(column[which] for column in columns))
+
+
+@dataclass
+class ImageExamples(Examples):
+    """Shifted images: kept in memory if they are few, else read and shifted a batch at a time."""
+
+    images: Images
+    shift: Shift
+
+    @classmethod
+    def of(cls, images: Images, shift: Shift) -> "ImageExamples":
+        return cls(images.labels, images.groups, images, shift)
+
+    @property
+    def nbytes(self) -> int:
+        needed: int = 4 * len(self) * self.images.pixels[0].size
+        return needed if needed <= _MAX_BYTES_IN_MEMORY else 0
+
+    @property
+    def are_fixed(self) -> bool:
+        return not self.shift.fresh
+
+    @cached_property
+    def _in_memory(self) -> NDArray[np.float32] | None:
+        return self.shift.apply(self.images.pixels[self.images.rows]) if self.nbytes else None
+
+    def features(self, rows: Indices, epoch: int | None) -> Tensor:
+        pixels, stored = self.images.pixels, self.images.rows[rows]
+        if self.shift.fresh and epoch is not None:
+            # Batches of one epoch share no example, so the first one names the batch.
+            return torch.from_numpy(self.shift.apply(pixels[stored], "epoch", epoch, int(rows[0])))
+        if self._in_memory is not None:
+            return torch.from_numpy(self._in_memory[rows])
+        shifted = [self.shift.apply(pixels[at], row) for at, row in zip(stored, rows, strict=True)]
+        return torch.from_numpy(np.stack(shifted))
+
+
+class DealtImages(FederatedData):
+    """A public image set as the paper uses it.
+
+    The training images are dealt out. Every client is scored on the whole test set, with its own
+    shift, unless `divide-test` deals that out too.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        train: Images,
+        test: Images,
+        labels: list[str],
+        groups: list[str] | None = None,
+    ) -> None:
+        assert settings.num_clients is not None
+        if settings.evaluate_on == "validation":
+            generator = stream(settings.seed, "validation")
+            kept, held = hold_out(train.labels, _VALIDATION_ONE_IN, generator, train.identity)
+            train, test = train.take(kept), train.take(held)
+
+        generator = stream(settings.seed, "partition")
+        if settings.partition == "equal":
+            shares = equal_split(train.labels, settings.num_clients, generator)
+        else:
+            alpha = settings.dirichlet_alpha
+            shares = dirichlet_split(train.labels, settings.num_clients, alpha, generator)
+        self._settings, self._labels, self._test = settings, labels, test
+        self._groups = groups or labels
+        self._shares = [train.take(rows) for rows in shares]
+        self._test_shares = [test] * len(shares)
+        if settings.divide_test:
+            generator = stream(settings.seed, "test partition")
+            self._test_shares = [test.take(r) for r in dealt(test.labels, len(shares), generator)]
+
+    def task(self) -> Task:
+        return Task(
+            clients=[str(client) for client in range(len(self._shares))],
+            labels=self._labels,
+            groups=self._groups,
+            input_shape=self._test.pixels.shape[1:],
+        )
+
+    def surveys(self) -> list[Survey]:
+        return [Survey("", task=self.task())]
+
+    def examples(self, task: Task, client: int, split: Split) -> Examples:
+        images = (self._shares if split == "train" else self._test_shares)[client]
+        return ImageExamples.of(images, Shift.of(self._settings, client, split))

@@ -1,0 +1,73 @@
+"""What makes a simulated site's images differ from another's."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.functional import interpolate
+
+from lipfed_flwr.config.settings import Settings, split_list
+from lipfed_flwr.core.randomness import derive_seed, stream
+from lipfed_flwr.data.examples import Split
+
+Pixels = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Shift:
+    """One client's camera: blur, then resolution, then contrast, then noise."""
+
+    blur_std: float
+    resolution: float
+    contrast: float
+    noise_std: float
+    clip: bool
+    fresh: bool
+    seed: int
+
+    @classmethod
+    def of(cls, settings: Settings, client: int, split: Split) -> "Shift":
+        def own(levels: str | None, neutral: float) -> float:
+            cycle = split_list(levels)
+            return float(cycle[client % len(cycle)]) if cycle else neutral
+
+        return cls(
+            blur_std=own(settings.blur_std, 0),
+            resolution=own(settings.resolution, 1),
+            contrast=own(settings.contrast, 1),
+            noise_std=own(settings.noise_std, 0),
+            clip=settings.noise_clip,
+            fresh=settings.noise_fresh and split == "train",
+            seed=derive_seed(settings.seed, "noise", client, split),
+        )
+
+    def apply(self, pixels: Pixels, *purpose: str | int) -> Floats:
+        """Shift one image or a batch. The noise is the paper's Equation 29: x + N(0, std^2)."""
+        images = np.array(pixels, dtype=np.float32) / np.float32(255)
+        if self.blur_std:
+            images = _blurred(images, self.blur_std)
+        if self.resolution != 1:
+            images = _coarsened(images, self.resolution)
+        if self.contrast != 1:
+            means = images.mean(axis=(-3, -2, -1), keepdims=True)
+            images = means + np.float32(self.contrast) * (images - means)
+        if self.noise_std:
+            draws = stream(self.seed, *purpose).standard_normal(pixels.shape, dtype=np.float32)
+            images += np.float32(self.noise_std) * draws
+        return images.clip(0, 1) if self.clip else images
+
+
+def _blurred(images: Floats, std: float) -> Floats:
+    from scipy.ndimage import gaussian_filter  # slow to import
+
+    return np.asarray(gaussian_filter(images, std, mode="reflect", axes=(-2, -1)))
+
+
+def _coarsened(images: Floats, share: float) -> Floats:
+    """Average down to a share of each side, and scale up again, so that the shape stays."""
+    sides = images.shape[-2:]
+    planes = torch.from_numpy(images).reshape(-1, 1, *sides)
+    small = interpolate(planes, [max(1, round(share * side)) for side in sides], mode="area")
+    return interpolate(small, sides, mode="bilinear").reshape(images.shape).numpy()

@@ -1,0 +1,1 @@
+"""How a request reaches a client: in this process, on Ray, or through a SuperLink."""

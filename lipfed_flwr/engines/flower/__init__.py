@@ -1,0 +1,1 @@
+"""Requests over Flower's Grid, to Ray's workers or to SuperNodes."""

@@ -1,0 +1,1 @@
+"""Flower's simulation on Ray, in a process of its own."""

@@ -1,0 +1,103 @@
+"""Starting Ray on this machine, or joining the user's cluster, with room for the planned runs."""
+
+import os
+import socket
+import sys
+import time
+from typing import Any
+
+import torch
+
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.gpu_memory import Gpu
+from lipfed_flwr.engines.ray.resources import gpu_share, most_workers, nodes_for, share_out
+from lipfed_flwr.server.plan import Plan
+from lipfed_flwr.training.device import choose_device
+
+ClientResources = dict[str, Any]
+
+
+def start_ray(plans: list[Plan], console: Console) -> tuple[int, ClientResources]:
+    """Return the number of Flower's nodes, and what each of its workers takes."""
+    clients = max(len(plan.task.clients) for plan in plans)
+    threads = max(plan.settings.threads for plan in plans)
+    if address := plans[0].settings.ray_address:
+        return _join(address, plans, clients, threads, console)
+
+    uses_gpu = any(choose_device(plan.settings.device).type == "cuda" for plan in plans)
+    gpus = [Gpu(*torch.cuda.mem_get_info(i)) for i in range(torch.cuda.device_count() * uses_gpu)]
+    needed = max(plan.training_bytes for plan in plans)
+    shares = share_out(clients, _cores(), threads, plans[0].settings.parallel_clients, gpus, needed)
+    line = f"Starting Flower's Ray engine: {shares.workers} clients at once"
+    if gpus:
+        free = ", ".join(f"{gpu.free / 1e9:.1f}" for gpu in gpus)
+        line += f" on {len(gpus)} GPU(s) with {free} GB free. parallel-clients sets the number"
+    console.say(line)
+    _init(address="local", num_cpus=shares.workers, num_gpus=len(gpus))
+    return shares.nodes, {"num_cpus": 1, "num_gpus": shares.gpus_per_worker}
+
+
+def _join(
+    address: str, plans: list[Plan], clients: int, threads: int, console: Console
+) -> tuple[int, ClientResources]:
+    import ray
+
+    host, _, port = address.rpartition(":")
+    try:  # Ray itself would go on trying for minutes
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        _init(address=address)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"Cannot join a Ray cluster at {address}: {str(error).splitlines()[0].rstrip('.')}. "
+            "Start one with `ray start --head`, and run `lipfed` on one of its machines."
+        ) from None
+    machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    devices = {plan.settings.device for plan in plans}
+    gpus = sum(int(machine.get("GPU", 0)) for machine in machines) * (devices != {"cpu"})
+    if "cuda" in devices and not gpus:
+        raise InputError(
+            f"device is cuda, but the cluster at {address} has no GPU. Set it to auto."
+        )
+    cores = [int(m.get("CPU", 0)) for m in machines if m.get("GPU") or not gpus]
+    if max(cores) < threads:
+        raise InputError(f"No machine at {address} has {threads} CPUs. Add some, or lower threads.")
+
+    # Flower fills the cluster with workers, so a small run makes each of them wider.
+    at_once = plans[0].settings.parallel_clients
+    wanted = min(clients, at_once or gpus or clients, most_workers(os.cpu_count() or 1))
+    width = max(threads, min(sum(cores) // wanted, min(c for c in cores if c >= threads)))
+    workers = min(wanted, sum(c // width for c in cores))
+    _wait_until_idle(address, ["CPU", "GPU"] if gpus else ["CPU"], plans[0].settings.node_wait)
+    console.say(f"Ray cluster at {address}: {len(machines)} machines, {workers} clients at once")
+    nodes = workers if at_once else nodes_for(clients, workers)
+    return nodes, {"num_cpus": width, "num_gpus": gpu_share(workers, gpus)}
+
+
+def _wait_until_idle(address: str, kinds: list[str], seconds: float) -> None:
+    """Flower's workers would wait for ever for what another job holds."""
+    import ray
+
+    deadline, total = time.monotonic() + seconds, ray.cluster_resources()
+    while any(ray.available_resources().get(kind, 0) < total[kind] for kind in kinds):
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"The Ray cluster at {address} was still busy after {seconds:g} s (node-wait), and "
+                "Flower needs all of it. Wait for the other job to end."
+            )
+        time.sleep(1)
+
+
+def _init(**options: Any) -> None:
+    import ray
+
+    path = {"env_vars": {"PYTHONPATH": os.environ["PYTHONPATH"]}}
+    is_own = options["address"] == "local"  # then the workers inherit the environment
+    ray.init(include_dashboard=False, runtime_env=None if is_own else path, **options)
+
+
+def _cores() -> int:
+    from ray._private.utils import get_num_cpus  # knows about a container's limits
+
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(int(get_num_cpus()), allowed)

@@ -1,1 +1,0 @@
-"""The paper's mathematics: subgroup metrics, references and the barrier. No Flower, no Ray."""

@@ -1,1 +1,0 @@
-"""Running a method on Flower: the client, the round loop and the Ray launcher."""

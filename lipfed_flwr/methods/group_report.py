@@ -1,0 +1,79 @@
+"""The per-group aggregates that a client sends for LipFed, and for levelup."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from flwr.common import FitRes
+from numpy.typing import NDArray
+
+from lipfed_flwr.config.settings import split_list
+from lipfed_flwr.core.payload import check_counts, check_sums, unpack
+from lipfed_flwr.core.schema import MAX_STANDARD_SCORE
+from lipfed_flwr.core.types import Payload
+from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.privacy.queries import MAX_SPREAD
+from lipfed_flwr.training.statistics import BOUNDED, VARIANCES, GroupLosses, Released, Risk
+
+_KEYS = ("counts", "risk-sums", "variances")
+
+
+@dataclass(frozen=True)
+class Report:
+    """A group that is too small to report has zeros."""
+
+    counts: NDArray[np.int64]
+    risk_sums: NDArray[np.float64]
+    variances: NDArray[np.float64]
+
+    @classmethod
+    def exact(cls, losses: GroupLosses, variances: NDArray[np.float64], risk: Risk) -> Self:
+        shared = losses.shared
+        return cls(losses.measured * shared, losses.risk_sum(risk) * shared, variances * shared)
+
+    @classmethod
+    def noisy(cls, released: Released, risk: Risk) -> Self:
+        counts, means = released.counts, released.means
+        return cls(counts, means[risk] * counts, means[VARIANCES] * (counts > 0))
+
+    @classmethod
+    def read(cls, payload: Payload, prefix: str) -> Self:
+        return cls(*(payload[prefix + key] for key in _KEYS))
+
+    def payload(self, prefix: str) -> Payload:
+        values = self.counts, self.risk_sums, self.variances
+        return {prefix + key: value for key, value in zip(_KEYS, values, strict=True)}
+
+    @property
+    def risks(self) -> NDArray[np.float64]:
+        """R for each group, or NaN where none was reported."""
+        return self.risk_sums / np.where(self.counts > 0, self.counts, np.nan)
+
+
+def check_report(reply: Payload, prefix: str, client: int, setup: Setup, risk: Risk) -> None:
+    """Raise `ValueError` if the client could not have sent this report."""
+    group_sizes = setup.group_sizes[client]
+    counts_key, risks_key, variances_key = (prefix + key for key in _KEYS)
+    counts = check_counts(reply, counts_key, len(group_sizes), at_most=group_sizes)
+    check_sums(reply, risks_key, len(counts), counts if risk == BOUNDED else np.inf)
+    check_sums(reply, variances_key, len(counts), _max_variance(setup))
+
+
+def _max_variance(setup: Setup) -> float:
+    settings = setup.settings
+    if settings.is_private:
+        return MAX_SPREAD
+    if setup.task.table:
+        return MAX_STANDARD_SCORE**2
+    contrast, noise = (
+        max(map(float, split_list(levels)), default=0)
+        for levels in (settings.contrast, settings.noise_std)
+    )
+    return (max(contrast, 1) + 3 * noise) ** 2
+
+
+def taken_from(result: FitRes, prefix: str) -> tuple[Payload, FitRes]:
+    """Return a wrapper's own part of a reply, and the reply as the Strategy inside should see it."""
+    own: dict[str, Any] = {k: v for k, v in result.metrics.items() if k.startswith(prefix)}
+    others = {key: value for key, value in result.metrics.items() if key not in own}
+    return unpack(own), replace(result, metrics=others)

@@ -1,0 +1,1 @@
+"""levelup. Read imitation.py for the equations, then strategy.py and method.py."""

@@ -1,0 +1,118 @@
+"""levelup, which is ours: clients with clean data train on the noise of those served worst."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from flwr.server.strategy import Strategy
+from torch import Tensor
+
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.types import Payload
+from lipfed_flwr.data.examples import Batch, sent_to
+from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.methods.group_report import Report, check_report
+from lipfed_flwr.methods.levelup.imitation import thinned
+from lipfed_flwr.methods.levelup.strategy import (
+    FIRST_ROUND,
+    GROUP_WEIGHTS,
+    NOISE_STDS,
+    PREFIX,
+    LevelUp,
+)
+from lipfed_flwr.methods.method import Method
+from lipfed_flwr.training.evaluation import outcomes
+from lipfed_flwr.training.hooks import Step, Turn
+
+_MIN_WINDOWS = 2**16
+_TRIAL_SIZE = 256
+
+
+class LevelUpMethod(Method):
+    """Each client minimises the mean of weight[g] * cross-entropy(x + std z), with z ~ N(0, I).
+
+    Each example draws its std from the levels that the server sent.
+    """
+
+    replies_under_privacy = True
+
+    @classmethod
+    def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:
+        return LevelUp(strategy, setup)
+
+    @classmethod
+    def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
+        if settings.levelup_momentum and "fedavgm" in settings.method.split("+"):
+            raise InputError(
+                "levelup has server momentum of its own, and that of fedavgm would add to it. "
+                "Leave fedavgm out, or set levelup-momentum to 0."
+            )
+        if settings.rounds < FIRST_ROUND:
+            warn(f"levelup starts in round {FIRST_ROUND}, so it has no effect here. Raise rounds.")
+
+    @classmethod
+    def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:
+        check_report(reply, PREFIX, client, setup, "bounded")
+
+    def __init__(self, turn: Turn) -> None:
+        super().__init__(turn)
+        if turn.released:
+            self._report = Report.noisy(turn.released, "bounded")
+        else:
+            variances = turn.examples.group_variances(len(turn.task.groups))
+            self._report = Report.exact(turn.received_model_losses(), variances, "bounded")
+        self._noise = _Noise(turn) if NOISE_STDS in turn.received else None
+        self._extra_weights = None
+        if GROUP_WEIGHTS in turn.received:
+            extra = torch.from_numpy(turn.received[GROUP_WEIGHTS] - 1)
+            self._extra_weights = extra.float().to(turn.device)
+
+    def transform_batch(self, batch: Batch) -> Batch:
+        return (
+            batch._replace(features=self._noise.added_to(batch.features)) if self._noise else batch
+        )
+
+    def loss_term(self, step: Step) -> Tensor | None:
+        if self._extra_weights is None:
+            return None
+        return (self._extra_weights[step.batch.groups] * step.losses).mean()
+
+    def reply(self) -> Payload:
+        return self._report.payload(PREFIX)
+
+
+def _skill_ratio(turn: Turn, std: float) -> float:
+    """Return the share of the received model's skill that is left under fresh noise."""
+    random = turn.random("levelup trial")
+    plain = turn.examples.batch(np.sort(random.permutation(len(turn.examples))[:_TRIAL_SIZE]))
+    noise = torch.from_numpy(random.standard_normal(plain.features.shape, dtype=np.float32))
+    noisy = plain._replace(features=plain.features + std * noise.to(plain.features.device))
+
+    def skill(batch: Batch) -> float:
+        right = (-outcomes(turn.model, [batch]).losses).exp().mean().item()
+        return max(right - 1 / len(turn.task.labels), 1e-6)
+
+    return skill(noisy) / skill(plain)
+
+
+class _Noise:
+    """Drawing noise is slow on a CPU, so it is drawn once a turn. A batch takes a random window."""
+
+    def __init__(self, turn: Turn) -> None:
+        levels = turn.received[NOISE_STDS]
+        self._stds = thinned(levels, _skill_ratio(turn, levels.max())).astype(np.float32)
+        self._random = turn.random("levelup")
+        # A lone last example joins the batch before it.
+        rows = min(turn.settings.batch_size + 1, len(turn.examples))
+        size = rows * math.prod(turn.task.input_shape)
+        draws = self._random.standard_normal(size + max(size, _MIN_WINDOWS), dtype=np.float32)
+        self._pool = torch.from_numpy(draws).to(turn.device)
+
+    def added_to(self, features: Tensor) -> Tensor:
+        start = self._random.integers(len(self._pool) - features.numel() + 1)
+        window = self._pool[start : start + features.numel()].view(features.shape)
+        stds = self._random.choice(self._stds, (len(features), *[1] * (features.ndim - 1)))
+        return features.addcmul(sent_to(features.device, torch.from_numpy(stds)), window)

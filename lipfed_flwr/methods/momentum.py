@@ -1,0 +1,53 @@
+"""Server momentum (Hsu, Qi and Brown 2019), around any server rule."""
+
+from typing import Any
+
+import numpy as np
+from flwr.common import (
+    FitIns,
+    FitRes,
+    Parameters,
+    Scalar,
+    ndarrays_to_parameters,
+    parameters_to_ndarrays,
+)
+from flwr.server.client_manager import ClientManager
+from flwr.server.client_proxy import ClientProxy
+from flwr.server.strategy import Strategy
+
+from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.methods.wrapper import StrategyWrapper
+
+
+class ServerMomentum(StrategyWrapper):
+    """Clients start from y[t] = w[t] + momentum (y[t-1] - y[t-2]), where w is the rule's model.
+
+    The model that is scored and kept is w, since y overshoots. Buffers take no momentum: it could
+    make a variance negative. `state` holds the last y and the step to it.
+    """
+
+    def __init__(self, strategy: Strategy, setup: Setup, momentum: float) -> None:
+        super().__init__(strategy)
+        self.momentum = momentum
+        self._setup = setup
+        self._start = setup.initial_model
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        arrays = parameters_to_ndarrays(parameters)
+        self._start = start = dict(zip(self._setup.initial_model, arrays, strict=True))
+        if self.momentum and self.state:
+            for name in self._setup.trainable:
+                start[name] = np.asarray(start[name] + self.momentum * self.state[f"step/{name}"])
+            parameters = ndarrays_to_parameters(list(start.values()))
+        return super().configure_fit(server_round, parameters, client_manager)
+
+    def aggregate_fit(
+        self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: list[Any]
+    ) -> tuple[Parameters | None, dict[str, Scalar]]:
+        for name in self._setup.trainable:
+            start = self._start[name]
+            self.state[f"step/{name}"] = start - self.state.get(f"start/{name}", start)
+            self.state[f"start/{name}"] = start
+        return super().aggregate_fit(server_round, results, failures)

@@ -1,0 +1,1 @@
+"""Counts, intervals and tests, on NumPy and SciPy alone."""

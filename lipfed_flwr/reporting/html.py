@@ -1,0 +1,107 @@
+"""Filling the HTML templates, which escape every name."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+from jinja2 import DictLoader, Environment, StrictUndefined
+
+from lipfed_flwr.core.errors import listing
+from lipfed_flwr.core.text import METRIC_TITLES, is_missing, metric_text, number, percent
+from lipfed_flwr.reporting.tables import differences_table, summary_table
+from lipfed_flwr.reporting.templates import TEMPLATES
+from lipfed_flwr.reporting.verdict import run_verdict, sweep_verdict
+
+if TYPE_CHECKING:
+    from lipfed_flwr.api.run_result import Run
+    from lipfed_flwr.api.sweep_result import Sweep
+
+# From pale (served badly) to dark blue (served well): one hue, so it suits any colour vision.
+HEAT_COLOURS = ((255, 250, 235), (8, 62, 128))
+DARK_FROM = 0.62
+
+_ENVIRONMENT = Environment(loader=DictLoader(TEMPLATES), autoescape=True, undefined=StrictUndefined)
+
+
+def render(template: str, **context: Any) -> str:
+    return _ENVIRONMENT.get_template(template).render(**context)
+
+
+def run_context(run: Run) -> dict[str, Any]:
+    is_complete = run.status == "completed"
+    tiles = {METRIC_TITLES[name]: metric_text(name, value) for name, value in run.metrics.items()}
+    tiles["Sampling floor"] = number(run.summary.get("sampling_floor"))
+    return {
+        "title": f"{run.settings['method']} on {run.settings['dataset']}",
+        "verdict": run_verdict(run),
+        "warnings": run.summary["warnings"],
+        "tiles": tiles if is_complete else {},
+        "heat": heat_map(run.subgroups) if is_complete else None,
+    }
+
+
+def sweep_context(sweep: Sweep) -> dict[str, Any]:
+    datasets = dict.fromkeys(table["dataset"] for table in sweep.layout.settings.values())
+    return {
+        "title": f"Comparison on {listing(datasets)}",
+        "verdict": sweep_verdict(sweep),
+        "warnings": sweep_warnings(sweep),
+        "summary": summary_table(sweep.arms),
+        "differences": differences_table(sweep.paired),
+    }
+
+
+def sweep_warnings(sweep: Sweep) -> list[str]:
+    """Return each warning and failure once, with the runs that it concerns."""
+    concerned = defaultdict(list)
+    for name, run in sweep.runs.items():
+        for warning in run.summary["warnings"]:
+            concerned[warning].append(name)
+        if run.status == "failed":
+            concerned[run.summary["error"]].append(name)
+    return [
+        text if len(names) == len(sweep.runs) else f"{listing(names, most=4)}: {text}"
+        for text, names in concerned.items()
+    ] + _mismatches(sweep)
+
+
+def _mismatches(sweep: Sweep) -> list[str]:
+    """A sweep that was continued later may pair runs that are not alike."""
+    seen: dict[tuple[str, object], set[str]] = defaultdict(set)
+    for arm in sweep.arms:
+        for seed, run in arm.runs.items():
+            seen["software versions", None].add(str(run.summary["versions"]))
+            seen["devices", arm.condition].add(str(run.summary["device"]))
+            seen["data", (arm.condition, seed)].add(f"{run.task!r}{run.counts.count.tolist()}")
+    differing = dict.fromkeys(what for (what, _), values in seen.items() if len(values) > 1)
+    return [
+        f"The runs differ in their {what}. Repeat the sweep in a new folder." for what in differing
+    ]
+
+
+def heat_map(subgroups: pd.DataFrame) -> dict[str, Any]:
+    """Lay out a table of subgroups as coloured cells, with clients as rows."""
+    judged = subgroups.loc[subgroups["judged"], "tpr"]
+    rows = defaultdict(list)
+    for cell in subgroups.to_dict("records"):
+        tpr, is_judged = cell["tpr"], cell["judged"]
+        has_interval = not is_missing(cell["low"])
+        rows[cell["client"]].append(
+            {
+                "text": "-" if is_missing(tpr) else f"{100 * tpr:.0f}",
+                "interval": f"{100 * cell['low']:.0f} to {100 * cell['high']:.0f}" * has_interval,
+                "hover": f"{percent(tpr)} of {cell['count']} examples",
+                "style": _heat_style(tpr) if is_judged else "",
+                "kind": "small" if not is_judged else "worst" if tpr == judged.min() else "",
+            }
+        )
+    groups = list(dict.fromkeys(subgroups["group"]))
+    return {"groups": groups, "rows": dict(rows), "has_small": len(judged) < len(subgroups)}
+
+
+def _heat_style(tpr: float) -> str:
+    channels = (round(low + tpr * (high - low)) for low, high in zip(*HEAT_COLOURS, strict=True))
+    background = "".join(f"{channel:02x}" for channel in channels)
+    return f"background:#{background};color:{'#fff' if tpr > DARK_FROM else '#000'}"

@@ -1,0 +1,118 @@
+"""How results look in a terminal and in a notebook."""
+
+from __future__ import annotations
+
+import io
+import re
+import shutil
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from lipfed_flwr.reporting import html
+from lipfed_flwr.reporting.tables import Table, differences_table, summary_table
+from lipfed_flwr.reporting.verdict import run_verdict, sweep_verdict
+from lipfed_flwr.storage import run_folder as folder
+
+if TYPE_CHECKING:
+    from lipfed_flwr.api.run_result import Run
+    from lipfed_flwr.api.sweep_result import Sweep
+
+_MAX_CLIENTS_PRINTED = 60
+
+
+def run_text(run: Run) -> str:
+    blocks = [_tpr_text(run)] if run.status == "completed" else []
+    return _with_ending(blocks, run_verdict(run), run.summary["warnings"], run)
+
+
+def sweep_text(sweep: Sweep) -> str:
+    tables = [summary_table(sweep.arms), differences_table(sweep.paired)]
+    blocks = [table_text(table) for table in tables if table.rows]
+    return _with_ending(blocks, sweep_verdict(sweep), html.sweep_warnings(sweep), sweep)
+
+
+def run_html(run: Run) -> str:
+    return html.render("run_brief", **html.run_context(run))
+
+
+def sweep_html(sweep: Sweep) -> str:
+    return html.render("sweep_brief", **html.sweep_context(sweep))
+
+
+def _with_ending(
+    blocks: list[str], verdict: list[str], warnings: list[str], result: Run | Sweep
+) -> str:
+    lines = [*verdict, *(f"Warning: {warning}" for warning in warnings)]
+    places = f"Folder: {result.path}\nReport: {result.path / folder.REPORT}"
+    return "\n\n".join([*blocks, "\n".join(map(_wrapped, lines)), places])
+
+
+def _width() -> int:
+    return max(80, shutil.get_terminal_size((120, 24)).columns)
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, min(_width(), 100), break_long_words=False, break_on_hyphens=False)
+
+
+def _tpr_text(run: Run) -> str:
+    counts, clients, groups = run.counts, run.task.clients, run.task.groups
+    shown = sorted(counts.client_accuracy.argsort()[:_MAX_CLIENTS_PRINTED])
+    caption = "Share of each subgroup that the model gets right (TPR, %)."
+    if not counts.judged.all():
+        caption += " (n) is too small to judge, and - is empty."
+    if len(shown) < len(clients):
+        caption += f" These are the worst {len(shown)} of {len(clients)} clients."
+
+    def cell(k: int, g: int) -> str:
+        if not counts.count[k, g]:
+            return "-"
+        text = f"{100 * counts.correct[k, g] / counts.count[k, g]:.0f}"
+        return text if counts.judged[k, g] else f"({text})"
+
+    def overall(k: int) -> str:
+        return f"{100 * counts.client_accuracy[k]:.0f}" if counts.count[k].any() else "missing"
+
+    cells = [[*(cell(k, g) for g in range(len(groups))), overall(k)] for k in shown]
+    return grid_text(caption, [clients[k] for k in shown], [*groups, "All"], cells)
+
+
+def grid_text(caption: str, clients: list[str], groups: list[str], cells: list[list[str]]) -> str:
+    """Return a clients-by-groups table, cut into as many blocks as the terminal needs."""
+    names = ["Client", *clients]
+    pages = [[names]]
+    for column in map(list, zip(groups, *cells, strict=True)):
+        if sum(_column_width(c) + 2 for c in [*pages[-1], column]) > _width() and pages[-1][1:]:
+            pages.append([names])
+        pages[-1].append(column)
+    blocks: list[str] = []
+    for page in pages:
+        header, *rows = map(list, zip(*page, strict=True))
+        blocks.append(table_text(Table("" if blocks else caption, header, rows)))
+    return "\n\n".join(blocks)
+
+
+def _column_width(column: Sequence[str]) -> int:
+    """A long title breaks over lines, so that it does not widen its column of figures."""
+    title, *cells = column
+    pieces = re.split("(?<=,) ", title) if "," in title else title.split()
+    return max(map(len, [" ", *([title] if len(title) <= 10 else pieces), *cells]))
+
+
+def table_text(table: Table) -> str:
+    grid = RichTable(box=None, pad_edge=False)
+    for index, title in enumerate(table.header):
+        width = _column_width([title, *(row[index] for row in table.rows)])
+        lines = "\n".join(textwrap.wrap(title, width, break_on_hyphens=False))
+        grid.add_column(Text(lines), justify="left" if index < table.name_columns else "right")
+    for row in table.rows:
+        grid.add_row(*map(Text, row))
+    buffer = io.StringIO()
+    Console(file=buffer, width=10_000, color_system=None, force_jupyter=False).print(grid)
+    text = "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+    return f"{_wrapped(table.caption)}\n{text}".strip("\n")

@@ -1,1 +1,0 @@
-"""The run folder, comparisons, figures and reports. No Flower, no Ray."""

@@ -1,0 +1,1 @@
+"""The checks before a run, the round loop, who must answer, and checks on replies."""

@@ -1,0 +1,128 @@
+"""Who has to answer: retries, the deadline and the quorum. No client is ever dropped in silence."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import RunError, clients_named
+from lipfed_flwr.core.messages import Cause, Fault, Nodes, Request
+from lipfed_flwr.core.text import duration
+
+Opened = TypeVar("Opened")
+_SECONDS_BETWEEN_REMINDERS = 300
+
+
+class ClientError(RunError):
+    """Too few clients answered. The message names those that did not."""
+
+
+class Attendance:
+    def __init__(
+        self, nodes: Nodes, settings: Settings, names: list[str], console: Console
+    ) -> None:
+        self._nodes, self._settings, self._names, self._console = nodes, settings, names, console
+        self._away: set[int] = set()
+
+    def ask(
+        self,
+        requests: Mapping[int, Request],
+        opened: Callable[[int, Any], Opened],
+        round: int | None,
+        needs_all: bool = False,
+    ) -> dict[int, Opened]:
+        """Return `opened(client, reply)` in the clients' order. A reply that it rejects is a fault.
+
+        `round` is None before the first, where opening the data may take any time.
+        """
+        settings = self._settings
+        when = f"in round {round}" if round else "before training"
+        everyone = len(self._names)
+        may_miss = (
+            0 if needs_all else everyone - max(1, math.ceil(settings.quorum * everyone - 1e-9))
+        )
+        needed = len(requests) - max(0, may_miss - len(self._away - requests.keys()))
+        seconds = settings.round_deadline if round else None
+        replies: dict[int, Opened] = {}
+        faults: dict[int, Fault] = {}
+        pending = list(requests)
+        for attempt in range(settings.retries + 1):
+            if attempt:
+                for client in pending:
+                    self._console.say(
+                        f"{self._described(client, faults[client], when)} Trying again "
+                        f"({attempt} of {settings.retries})."
+                    )
+                self._nodes.wait_for(pending, settings.node_wait)
+            for client, answer in self._answers({k: requests[k] for k in pending}, seconds):
+                result = answer if isinstance(answer, Fault) else _tried(opened, client, answer)
+                if isinstance(result, Fault):
+                    faults[client] = result
+                else:
+                    replies[client] = result
+                    faults.pop(client, None)
+            pending = sorted(client for client, fault in faults.items() if fault.may_pass)
+            if len(replies) >= needed:  # then a client that is known to be away costs no waiting
+                pending = [client for client in pending if client not in self._away]
+            if not pending or len(replies) + len(pending) < needed:
+                break
+        if len(replies) < needed:
+            raise ClientError(self._explain(faults, when, may_go_on=not needs_all))
+        self._note_changes(set(replies), faults, when)
+        return dict(sorted(replies.items()))
+
+    def _answers(
+        self, requests: Mapping[int, Request], seconds: float | None
+    ) -> Iterator[tuple[int, Any]]:
+        """Ask once. A long wait says from time to time for whom."""
+        waiting, start, is_over = set(requests), time.monotonic(), threading.Event()
+
+        def remind() -> None:
+            while not is_over.wait(_SECONDS_BETWEEN_REMINDERS):
+                names = clients_named(self._names[client] for client in sorted(waiting.copy()))
+                self._console.say(f"Waiting for {names} since {duration(time.monotonic() - start)}")
+
+        threading.Thread(target=remind, daemon=True).start()
+        try:
+            for client, answer in self._nodes.ask(requests, seconds):
+                waiting.discard(client)
+                yield client, answer
+        finally:
+            is_over.set()
+
+    def _note_changes(self, present: set[int], faults: dict[int, Fault], when: str) -> None:
+        for client in sorted(present & self._away):
+            self._console.say(f"Client {self._names[client]} is back {when}.")
+        for client in sorted(faults.keys() - self._away):
+            described = self._described(client, faults[client], when)
+            self._console.warn(f"{described} The run went on without it (quorum).")
+        self._away = self._away - present | faults.keys()
+
+    def _described(self, client: int, fault: Fault, when: str) -> str:
+        verb = {Cause.REFUSED: "refused", Cause.REJECTED: "was rejected"}.get(fault.cause, "failed")
+        return f"Client {self._names[client]} {verb} {when}: {fault.reason}"
+
+    def _explain(self, faults: dict[int, Fault], when: str, may_go_on: bool) -> str:
+        first, *others = sorted(faults, key=lambda client: (faults[client].may_pass, client))
+        message = self._described(first, faults[first], when)
+        if others:
+            message = message.removesuffix(".")
+            message += (
+                f". Also without a usable reply: {clients_named(self._names[k] for k in others)}."
+            )
+        if may_go_on and faults[first].may_pass:
+            message += " To go on without a lost client, resume with a lower quorum."
+        return message
+
+
+def _tried(opened: Callable[[int, Any], Opened], client: int, reply: Any) -> Opened | Fault:
+    try:
+        return opened(client, reply)
+    except (KeyError, TypeError, ValueError, EOFError) as error:
+        reason = (
+            f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+        )
+        return Fault(Cause.REJECTED, f"its reply is impossible: {reason.rstrip('.')}.")

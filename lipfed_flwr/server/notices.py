@@ -1,0 +1,127 @@
+"""What the server tells the user while a run goes on."""
+
+import sys
+import zlib
+from collections import defaultdict, deque
+from importlib import metadata
+from pathlib import Path
+
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import clients_named, listing
+from lipfed_flwr.core.text import duration, number, percent
+from lipfed_flwr.core.version import __version__
+from lipfed_flwr.methods.levelup import strategy as levelup
+from lipfed_flwr.privacy.advice import drowning_warning
+from lipfed_flwr.privacy.budget import Budget
+from lipfed_flwr.server.participants import statistics_asked_for
+from lipfed_flwr.server.rounds import RoundLoop, RoundResult, Scores
+from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
+
+_COLLAPSED_SHARE = 0.98
+
+
+def say_devices(loop: RoundLoop, earlier: dict[str, str], console: Console) -> dict[str, str]:
+    """Pass on what the clients said in their greetings, and return each one's device."""
+    greetings = {loop.setup.task.clients[k]: greeting for k, greeting in loop.greetings.items()}
+    users = defaultdict(list)
+    for name, greeting in greetings.items():
+        users[greeting["device"]].append(name)
+    for device, clients in users.items():
+        console.say(f"Device {device}: clients {listing(clients, most=12)}")
+    for name, greeting in greetings.items():
+        if earlier.get(name, greeting["device"]) != greeting["device"]:
+            console.warn(
+                f"The run was resumed on {greeting['device']} after starting on {earlier[name]}, so "
+                "it cannot be repeated bit for bit."
+            )
+        for line in greeting["slower-because"].splitlines():
+            console.warn(line)
+        for line in greeting["data-warnings"].splitlines():
+            console.warn(f"Site {name}: {line}")
+    return {name: greeting["device"] for name, greeting in greetings.items()}
+
+
+def say_what_is_shared(loop: RoundLoop, is_simulated: bool, console: Console) -> None:
+    settings, sizes = loop.setup.settings, loop.setup.group_sizes
+    if budget := Budget.of(settings):
+        noise = "Seeded noise, so not private" if is_simulated else "OpenDP's secure noise"
+        console.say(f"Privacy: {budget}. {noise}. Model updates are not differentially private.")
+        if warning := drowning_warning(settings, budget, sizes, statistics_asked_for(loop.setup)):
+            console.warn(warning)
+        return
+    small, present = ((sizes > 0) & (sizes < MIN_SHARED_SIZE)).sum(), (sizes > 0).sum()
+    if small and settings.method != "fedavg":
+        console.warn(
+            f"{small} of {present} subgroups have fewer than {MIN_SHARED_SIZE} training examples. They "
+            "share no statistics, so methods that work on subgroups, such as LipFed, cannot see them."
+        )
+
+
+def code_in_use(settings: Settings) -> dict[str, str]:
+    """Return the versions that decide a result, and a checksum of each module of the user's own."""
+    code = {"lipfed-flwr": __version__, "PyTorch": metadata.version("torch")}
+    for name in (settings.model, *settings.method.split("+")):
+        module = sys.modules.get(name.partition(":")[0]) if ":" in name else None
+        if module and (file := getattr(module, "__file__", None)) and Path(file).is_file():
+            code[module.__name__] = f"{zlib.crc32(Path(file).read_bytes()):08x}"
+    return code
+
+
+def warn_about_new_code(
+    before: dict[str, str], now: dict[str, str], round: int, console: Console
+) -> None:
+    if changed := [name for name in before if before[name] != now.get(name)]:
+        console.warn(
+            f"The code of {listing(changed)} changed after round {round}, so this run mixes two "
+            "versions. Start a new run for a result that can be repeated."
+        )
+
+
+class RoundProgress:
+    """Words one line for each round, with the time that is left."""
+
+    def __init__(self, rounds: int, names: list[str]) -> None:
+        self._rounds, self._names = rounds, names
+        self._seconds: deque[float] = deque(maxlen=10)
+        self._untrained: dict[int, list[int]] = {}
+
+    def note(self, result: RoundResult) -> None:
+        self._seconds.append(result.seconds)
+        self._untrained[result.round] = result.missing
+
+    def line(self, round: int, scores: Scores | None = None) -> str:
+        rounds_left = self._rounds - max(self._untrained, default=self._rounds)
+        left = rounds_left * sum(self._seconds) / max(len(self._seconds), 1)
+        line = f"Round {round:>{len(str(self._rounds))}}/{self._rounds}  {duration(left):>7} left"
+        if scores:
+            metrics = scores.counts.metrics()
+            line += f"  accuracy {percent(metrics['accuracy']):>5}"
+            line += f"  discrepancy {number(metrics['subgroup_discrepancy'])}"
+            line += f"  worst subgroup {percent(metrics['worst_subgroup_tpr']):>5}"
+        untrained = self._untrained.get(round, [])
+        for what, missing in (("trained", untrained), ("scored", scores.missing if scores else [])):
+            if missing:
+                line += f"  {what} without {clients_named((self._names[k] for k in missing), 8)}"
+        return line
+
+
+def warn_if_collapsed(scores: Scores, labels: list[str], console: Console) -> None:
+    share = scores.predicted.max() / scores.predicted.sum()
+    # Where one label is nearly all of the data, a sound model predicts it nearly always.
+    truth = scores.counts.count.sum(axis=0).reshape(len(labels), -1).sum(axis=1)
+    true_share = truth[scores.predicted.argmax()] / truth.sum()
+    if share >= _COLLAPSED_SHARE and 1 - share <= (1 - true_share) / 5:
+        console.warn(
+            f"The model has collapsed: {share:.0%} of its predictions are "
+            f"'{labels[scores.predicted.argmax()]}'. It treats all clients alike, so its low "
+            "discrepancy means nothing. Train for longer, change learning-rate, or weaken the method."
+        )
+
+
+def warn_if_nothing_was_imitated(imitated_shares: list[float], console: Console) -> None:
+    if len(imitated_shares) >= levelup.FIRST_ROUND and not any(imitated_shares):
+        console.warn(
+            "levelup changed nothing in this run: no client has both noisier features and a higher "
+            "training risk than another. If the sites differ in other ways, compare other methods."
+        )

@@ -1,0 +1,171 @@
+"""All the checks that come before training, and what they settle."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from lipfed_flwr.config.resolve import PATH_SETTINGS
+from lipfed_flwr.config.settings import DATA, TABLES, Settings, names_in, spelled
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.task import Task
+from lipfed_flwr.data.loading import open_data
+from lipfed_flwr.methods.composition import build_strategy, check_can_be_private, load_parts
+from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.storage.checkpoints import Checkpoints
+from lipfed_flwr.storage.resuming import check_can_go_on
+from lipfed_flwr.storage.run_folder import CHECKPOINTS, SUMMARY, read_versioned, stored_task
+from lipfed_flwr.training.memory import training_bytes
+from lipfed_flwr.training.models import build_model
+from lipfed_flwr.training.weights import get_weights, trainable_names
+
+_DECIDE_THE_DATA = names_in(DATA) | names_in(TABLES) | {"dataset", "seed", "evaluate_on"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run that has passed its checks."""
+
+    settings: Settings
+    task: Task
+    warnings: list[str]
+    resumes: bool
+    """Whether to go on with a run that the folder may hold."""
+    training_bytes: int
+
+    def setup(self, group_sizes: NDArray[np.int64]) -> Setup:
+        model = build_model(self.settings, self.task)
+        return Setup(
+            self.settings, self.task, get_weights(model), trainable_names(model), group_sizes
+        )
+
+
+def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False) -> list[Plan]:
+    """Check each run's method, data and model, cheapest first. Writes only to the data cache."""
+    for settings in runs:
+        load_parts(settings.method)
+    opened: dict[str, tuple[Task, list[str]]] = {}
+    plans = []
+    for settings in runs:
+        data_key = f"{settings.is_private} {settings.model_dump_json(include=_DECIDE_THE_DATA)}"
+        if data_key not in opened:
+            data_console = console.for_one_run()
+            opened[data_key] = open_data(settings, data_console).task(), data_console.warnings
+        task, warnings = opened[data_key]
+        kept = [] if settings.is_private else warnings  # they hold exact counts
+        plans.append(plan_run(settings, task, console.for_one_run(kept), resumes))
+    return plans
+
+
+def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = False) -> Plan:
+    """Check what remains once the data is open."""
+    if settings.num_clients not in (None, len(task.clients)):
+        raise InputError(
+            f"num-clients is {settings.num_clients}, but the data has {len(task.clients)} sites, and "
+            "each is one client. Leave num-clients out."
+        )
+    settings = settings.model_copy(update={"num_clients": len(task.clients)})
+    if len(task.clients) == 1:
+        console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
+    _warn_of_idle_settings(settings, console)
+    plan = Plan(settings, task, console.warnings, resumes, _check_model(settings, task))
+    _check_method(plan, console)
+    if resumes:
+        _check_can_resume(settings, task)
+    return plan
+
+
+def without_paths(settings: Settings) -> Settings:
+    """Return the settings as deployed nodes get them. They learn only that there is a schema."""
+    schema = settings.schema_file and Path(settings.schema_file).name
+    return settings.model_copy(update=dict.fromkeys(PATH_SETTINGS) | {"schema_file": schema})
+
+
+def _warn_of_idle_settings(settings: Settings, console: Console) -> None:
+    """These are no errors, since a sweep may vary the setting that turns them on."""
+    for name, is_on, switch in (
+        ("dirichlet_alpha", settings.partition == "dirichlet", "partition = dirichlet"),
+        ("dp_every", settings.is_private, "dp-epsilon or dp-total-epsilon"),
+        ("dp_loss_clip", settings.is_private, "dp-epsilon or dp-total-epsilon"),
+    ):
+        if not is_on and getattr(settings, name) != Settings.model_fields[name].default:
+            console.warn(f"{spelled(name)} has no effect without {switch}.")
+
+
+def _check_can_resume(settings: Settings, task: Task) -> None:
+    path = Path(str(settings.out))
+    if (stored := stored_task(path)) is None:
+        return
+    check_can_go_on(settings)
+    if stored != task:
+        raise InputError(
+            f"The data has changed since the run in {path} began: its sites, labels or columns are "
+            "not the same. Restore the data, or start a new run."
+        )
+    latest = Checkpoints(path).latest(warn=lambda text: None)
+    if latest is None and read_versioned(path / SUMMARY)["rounds_completed"]:
+        raise InputError(f"{path / CHECKPOINTS} is empty or gone. Restore it, or start a new run.")
+    if latest and latest[0].round > settings.rounds:
+        raise InputError(f"The run in {path} has trained {latest[0].round} rounds. Raise rounds.")
+
+
+def _check_method(plan: Plan, console: Console) -> None:
+    settings, task = plan.settings, plan.task
+    if settings.is_private:
+        check_can_be_private(settings.method)
+    try:
+        for part in load_parts(settings.method):
+            part.check(settings, task, console.warn)
+        build_strategy(plan.setup(np.ones((len(task.clients), len(task.groups)), dtype=np.int64)))
+    except InputError:
+        raise
+    except Exception as error:  # a user's method can raise anything
+        raise InputError(
+            f"The method '{settings.method}' cannot be set up: {type(error).__name__}: {error}. "
+            "A subclass of lipfed_flwr.FedAvg is built from a Setup, and any other Strategy from "
+            "no arguments."
+        ) from error
+
+
+def _check_model(settings: Settings, task: Task) -> int:
+    """Try the model on a batch, and return the memory that training it takes."""
+    batch_size = min(settings.batch_size, 2)
+    wanted = (batch_size, len(task.labels))
+    try:
+        model = build_model(settings, task)
+        if not isinstance(model, nn.Module) or not trainable_names(model):
+            raise TypeError("it gave no torch.nn.Module with trainable parameters")
+        get_weights(model)
+        features = torch.zeros(batch_size, *task.input_shape)
+        logits = model(features)
+        if logits.shape != wanted:
+            raise ValueError(f"its output has the shape {tuple(logits.shape)}, not {wanted}")
+        if settings.is_private:
+            _check_keeps_examples_apart(model, task)
+        return training_bytes(model, features, settings.batch_size)
+    except InputError:
+        raise
+    except Exception as error:  # a user's model can raise anything
+        raise InputError(
+            f"The model '{settings.model}' does not work here: {str(error).rstrip('.')}. It is "
+            f"called as function({task.input_shape}, {len(task.labels)}), and must return a module "
+            "that gives one logit per label."
+        ) from error
+
+
+@torch.no_grad()
+def _check_keeps_examples_apart(model: nn.Module, task: Task) -> None:
+    one = torch.rand(4, *task.input_shape, generator=torch.Generator().manual_seed(0))
+    other = torch.cat([one[:1], 3 - 5 * one[1:]])
+    is_apart = torch.allclose(model.eval()(one)[0], model(other)[0], atol=1e-5)
+    model.train()
+    if not is_apart:
+        raise InputError(
+            "With privacy on, a model in eval mode must give each example logits that follow from "
+            "that example alone, and this one does not. Let BatchNorm track running statistics."
+        )

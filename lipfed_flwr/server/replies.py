@@ -1,0 +1,98 @@
+"""Checking what clients send, before any of it is used. An impossible reply raises `ValueError`."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from flwr.common import EvaluateRes, FitIns, FitRes, GetPropertiesRes
+
+from lipfed_flwr.config.run_description import KEEPS_STATE, SCORE, SCORES, SPENT
+from lipfed_flwr.core.payload import asked_in, check_counts, check_sums, unpack, view_of
+from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.types import Payload
+from lipfed_flwr.methods.composition import load_parts
+from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE, Setup
+from lipfed_flwr.training.statistics import CORRECT, CROSS_ENTROPY
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A client's checked answer in a round."""
+
+    fit: FitRes | None = None
+    """What a Strategy may see, so without the scores."""
+    scores: Payload | None = None
+    keeps_state: bool = False
+    spent: float | None = None
+
+
+def open_greeting(reply: GetPropertiesRes, task: Task) -> Payload:
+    greeting = unpack(reply.properties)
+    if not check_counts(greeting, "group-sizes", len(task.groups)).any():
+        raise ValueError("it has no training examples")
+    texts = {name: str(greeting[name]) for name in ("device", "slower-because", "data-warnings")}
+    return texts | {"group-sizes": greeting["group-sizes"]}
+
+
+def open_scores(reply: EvaluateRes, setup: Setup) -> Reply:
+    payload = unpack(reply.metrics)
+    spent = float(payload[SPENT]) if setup.settings.is_private else None
+    if spent is not None and not 0 <= spent < np.inf:
+        raise ValueError(f"it has spent an epsilon of {spent}")
+    return Reply(scores=_checked_scores(payload, setup.task), spent=spent)
+
+
+def open_fit(reply: FitRes, request: FitIns, client: int, setup: Setup) -> Reply:
+    _check_model(reply.parameters.tensors, setup)
+    sizes = setup.group_sizes[client]
+    if reply.num_examples != sizes.sum():
+        raise ValueError(
+            f"it counts {reply.num_examples} examples, after {sizes.sum()} at the start"
+        )
+    payload = unpack(reply.metrics)
+    for name, value in payload.items():
+        if np.asarray(value).dtype.kind == "f" and not np.isfinite(value).all():
+            raise ValueError(f"'{name}' holds NaN or infinity")
+    _check_report(payload, asked_in(request.config), sizes)
+    for part in load_parts(setup.settings.method):
+        part.check_reply(payload, client, setup)
+    scores = _checked_scores(payload, setup.task) if request.config.get(SCORE) else None
+    for_strategy = {
+        key: value for key, value in reply.metrics.items() if not key.startswith("run.")
+    }
+    return Reply(replace(reply, metrics=for_strategy), scores, bool(payload[KEEPS_STATE]))
+
+
+def _check_model(tensors: list[bytes], setup: Setup) -> None:
+    if len(tensors) != len(setup.initial_model):
+        raise ValueError(f"its model has {len(tensors)} arrays, not {len(setup.initial_model)}")
+    for (name, known), tensor in zip(setup.initial_model.items(), tensors, strict=True):
+        array = view_of(tensor)
+        if (array.shape, array.dtype) != (known.shape, known.dtype):
+            raise ValueError(
+                f"{name} is {array.dtype} of shape {array.shape}, not {known.dtype} of {known.shape}"
+            )
+        if not np.isfinite(array).all():
+            raise ValueError(f"{name} holds NaN or infinity")
+
+
+def _check_report(payload: Payload, asked: set[str], sizes: Any) -> None:
+    if not asked & SUMS_FOR_RULE.keys():
+        return
+    check_counts(payload, "group-sizes", len(sizes), at_most=sizes)
+    counts = check_counts(payload, "group-counts", len(sizes), at_most=sizes)
+    if CROSS_ENTROPY in asked:
+        check_sums(payload, "group-loss-sums", len(sizes))
+        if not float(payload["loss"]) >= 0:
+            raise ValueError("its loss is negative")
+    if CORRECT in asked:
+        check_sums(payload, "group-correct", len(sizes), at_most=counts)
+
+
+def _checked_scores(payload: Payload, task: Task) -> Payload:
+    scores = {name: payload[SCORES + name] for name in ("count", "correct", "predicted")}
+    count = check_counts(scores, "count", len(task.groups))
+    check_counts(scores, "correct", len(task.groups), at_most=count)
+    if not 0 < count.sum() == check_counts(scores, "predicted", len(task.labels)).sum():
+        raise ValueError("it counts no test examples, or other ones than it made predictions for")
+    return scores

@@ -1,0 +1,1 @@
+"""The stored formats: run and sweep folders, checkpoints and clients' state."""

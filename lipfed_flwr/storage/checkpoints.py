@@ -1,0 +1,87 @@
+"""All that the server needs to go on after a round, and its files."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.storage.checksummed_file import (
+    Arrays,
+    DamagedError,
+    read_checksummed,
+    write_checksummed,
+)
+from lipfed_flwr.storage.run_folder import CHECKPOINTS
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The round loop's state after a round. Random streams follow from the round, and need none."""
+
+    round: int
+    model: Arrays
+    strategy_states: list[Arrays]
+    """The `state` of each Strategy, from the outermost wrapper to the server rule."""
+    group_sizes: NDArray[np.int64]
+    last_turns: NDArray[np.int64]
+    """For each client, the round of the state that it starts from."""
+
+
+class Checkpoints:
+    """The last two rounds' progress, each with the results so far."""
+
+    def __init__(self, run_folder: Path) -> None:
+        self._folder = run_folder / CHECKPOINTS
+
+    def save(self, progress: Progress, results: dict[str, Any]) -> None:
+        arrays = {"group-sizes": progress.group_sizes, "last-turns": progress.last_turns}
+        for prefix, part in (("model", progress.model), *enumerate(progress.strategy_states)):
+            arrays |= {f"{prefix}/{name}": array for name, array in part.items()}
+        facts = {"strategies": len(progress.strategy_states), "results": results}
+        self._folder.mkdir(exist_ok=True)
+        write_checksummed(self._file(progress.round), arrays, facts)
+        self.keep_only(progress.round, progress.round - 1)
+
+    def keep_only(self, *rounds: int) -> None:
+        for round in set(self._rounds()) - set(rounds):
+            self._file(round).unlink()
+
+    def latest(self, warn: Callable[[str], None]) -> tuple[Progress, dict[str, Any]] | None:
+        """Return the last sound checkpoint, or None if the run never made one."""
+        damage = []
+        for round in reversed(self._rounds()):
+            try:
+                found = self._read(round)
+            except DamagedError as error:
+                damage.append(str(error))
+                continue
+            if damage:
+                warn(f"{' '.join(damage)} The run goes on from the one of round {round}.")
+            return found
+        if damage:
+            raise InputError(
+                f"{' '.join(damage)} No sound checkpoint is left. Restore one, or start a new run."
+            )
+        return None
+
+    def _read(self, round: int) -> tuple[Progress, dict[str, Any]]:
+        arrays, facts = read_checksummed(self._file(round))
+
+        def part(prefix: object) -> Arrays:
+            start = f"{prefix}/"
+            return {n.removeprefix(start): a for n, a in arrays.items() if n.startswith(start)}
+
+        states = [part(index) for index in range(facts["strategies"])]
+        sizes, turns = arrays["group-sizes"], arrays["last-turns"]
+        return Progress(round, part("model"), states, sizes, turns), facts["results"]
+
+    def _file(self, round: int) -> Path:
+        return self._folder / f"round-{round}.safetensors"
+
+    def _rounds(self) -> list[int]:
+        numbers = (f.stem.removeprefix("round-") for f in self._folder.glob("round-*.safetensors"))
+        return sorted(int(number) for number in numbers if number.isdecimal())

@@ -1,0 +1,130 @@
+"""Continuing a run or a sweep: which settings it takes, and which may change."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lipfed_flwr.config.resolve import (
+    PATH_SETTINGS,
+    by_setting_name,
+    read_settings_file,
+    resolve_settings,
+)
+from lipfed_flwr.config.settings import FAULTS, Settings, names_in, spelled
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.storage import run_folder as folder
+
+Resume = bool | str | os.PathLike[str]
+
+_WITHOUT_EFFECT = {"out", "parallel_clients", "data_dir", "ray_address", "device"}
+_WITHOUT_EFFECT |= names_in(FAULTS)
+# These are filled in when a run starts, and then stay.
+_SETTLED = {"num_clients", "lipfed_warmup_rounds"}
+
+
+def folder_to_resume(resume: Resume, given: Mapping[str, Any], marker: str) -> Path | None:
+    """Return the folder that `resume` means. One that it names must hold the file `marker`."""
+    if resume is False:
+        return None
+    if resume is True:
+        if given.get("out") in (None, "auto"):
+            raise InputError("resume needs a folder: write --resume DIR, or set out.")
+        return Path(given["out"]).expanduser().absolute()
+    path = Path(resume).expanduser().absolute()
+    if not (path / marker).is_file():
+        for name, verb in ((folder.SUMMARY, "run"), (folder.SWEEP, "compare")):
+            if (path / name).is_file():
+                raise InputError(f"{path} was made by `lipfed {verb}`. Resume it with that.")
+        raise InputError(f"{path} holds nothing to resume: it has no {marker}. Check the path.")
+    if given.get("out") not in (None, "auto") and not _is_same(given["out"], path):
+        raise InputError(
+            f"resume goes on in {path}, but out is {given['out']}. Leave out unset. To keep the "
+            "folder as it is, copy it and resume the copy."
+        )
+    return path
+
+
+def _is_same(out: Any, path: Path) -> bool:
+    return Path(str(out)).expanduser().resolve() == path.resolve()
+
+
+def continued(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the stored settings, overridden by the given ones."""
+    changes = {n: v for n, v in given.items() if not (n in _SETTLED and v in (None, "auto"))}
+    return by_setting_name(stored) | changes
+
+
+def resumed_settings(path: Path, given: Mapping[str, Any], is_deployed: bool | None) -> Settings:
+    """Return the settings with which the run in a folder goes on, or starts if there is none."""
+    if folder.status_of(path) is None:
+        folder.check_free(path)
+    if folder.stored_task(path) is None:
+        if not given.keys() - {"out"} and folder.status_of(path):
+            raise InputError(f"The run in {path} stopped as it began. Repeat its whole command.")
+        return resolve_settings({**given, "out": path})
+    with folder.locked(path):
+        check_launcher(path, is_deployed)
+    stored = read_settings_file(path / folder.SETTINGS)
+    settings = resolve_settings(continued(stored, given) | {"out": path})
+    check_can_go_on(settings)
+    return settings
+
+
+def check_can_go_on(settings: Settings) -> None:
+    """Refuse settings that do not continue those of the run in their folder."""
+    path = Path(str(settings.out))
+    before = resolve_settings(read_settings_file(path / folder.SETTINGS))
+    if (path / folder.EARLIER).is_dir():  # rounds that were added and not yet trained can go again
+        done = folder.read_versioned(path / folder.SUMMARY)["rounds_completed"]
+        before = before.model_copy(update={"rounds": done})
+    if changes := refused_changes(before, settings, may_grow=True):
+        raise InputError(
+            f"The run in {path} cannot go on with other settings: {'; '.join(changes)}. Leave them "
+            "out, or start a new run."
+        )
+
+
+def check_launcher(path: Path, is_deployed: bool | None) -> None:
+    was_deployed = folder.read_versioned(path / folder.SUMMARY).get("deployed", False)
+    if is_deployed not in (None, was_deployed):
+        how = "`flwr run` on its SuperLink" if was_deployed else "`lipfed run --resume`"
+        kind = "deployed" if was_deployed else "simulated"
+        raise InputError(f"The run in {path} was {kind}. Resume it with {how}.")
+
+
+def refused_changes(before: Settings, now: Settings, may_grow: bool) -> list[str]:
+    changes = []
+    for name, value in now:
+        earlier = getattr(before, name)
+        if value == earlier or name in _WITHOUT_EFFECT:
+            continue
+        change = f"{spelled(name)} was {_shown(earlier)} and is now {_shown(value)}"
+        if name != "rounds" or value < earlier:
+            changes.append(change)
+        elif before.dp_total_epsilon:
+            changes.append(f"{change}, but dp-total-epsilon is divided among the first number")
+        elif not may_grow:
+            changes.append(f"{change}, which needs --resume")
+    return changes
+
+
+def mismatches(wanted: Mapping[str, Any], found: Mapping[str, Any]) -> list[str]:
+    """Word where two stored tables of settings would give different results."""
+    ignored = {spelled(name) for name in (*_WITHOUT_EFFECT, *PATH_SETTINGS, "num_clients")}
+    return [
+        f"{name} {found[name]}, not {value}"
+        for name, value in wanted.items()
+        if name not in ignored and found.get(name, value) != value
+    ]
+
+
+def is_complete(settings: Settings) -> bool:
+    path = Path(str(settings.out))
+    if folder.status_of(path) != "completed":
+        return False
+    return bool(folder.read_versioned(path / folder.SUMMARY)["rounds_completed"] >= settings.rounds)
+
+
+def _shown(value: Any) -> Any:
+    return "auto" if value is None else value

@@ -1,0 +1,119 @@
+"""The files of a run folder, and who may write there. `docs/run-folder.md` defines its format."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.files import write_atomically
+from lipfed_flwr.core.task import Task
+
+FORMAT_VERSION = 1
+SETTINGS, TASK, SUMMARY = "settings.toml", "task.json", "summary.json"
+ROUNDS, SUBGROUPS, MODEL = "rounds.csv", "subgroups.csv", "model.safetensors"
+REPORT, LOG, CLIENT_STATE, SWEEP = "report.html", "engine.log", "client-state", "sweep.json"
+SCHEMA, CHECKPOINTS = "schema.toml", "checkpoints"
+EARLIER = "earlier"
+MISSING_COLUMNS = {stage: f"missing_from_{stage}" for stage in ("training", "scoring")}
+RUN_FILES = (SUMMARY, SETTINGS, TASK, SCHEMA, ROUNDS, SUBGROUPS, MODEL, REPORT, LOG)
+RUN_FOLDERS = (CHECKPOINTS, CLIENT_STATE, EARLIER)
+_SECONDS_FOR_A_KILLED_RUN_TO_GO = 2
+
+
+def check_free(path: Path, names: tuple[str, ...] = (*RUN_FILES, *RUN_FOLDERS, SWEEP)) -> None:
+    """Refuse a folder that cannot be written, or where one of `names` would be overwritten."""
+    try:
+        existing = next(folder for folder in (path, *path.parents) if folder.exists())
+        if not existing.is_dir():
+            raise InputError(f"{existing} is a file, not a folder. Choose another out.")
+        for name in names:
+            if (path / name).exists():
+                what = {SUMMARY: "a run", SWEEP: "a sweep"}.get(name, name)
+                instead = "resume it" if name in (SUMMARY, SWEEP) else "move it"
+                raise InputError(f"{path} already holds {what}. Choose another out, or {instead}.")
+    except OSError as error:
+        raise InputError(f"Cannot use {path}: {error.strerror}. Choose another out.") from None
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(f"You cannot write to {existing}. Choose another out.")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Path]:
+    """Turn whatever goes wrong while a stored file is read into one message."""
+    try:
+        yield path
+    except InputError:
+        raise
+    except Exception as error:  # JSON, TOML, CSV and safetensors each have errors of their own
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise InputError(
+            f"{path} is missing or damaged ({cause}). Restore it, or run again."
+        ) from error
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    """Read a JSON file that carries a `format_version`, and refuse one from a later release."""
+    content: dict[str, Any] = json.loads(path.read_bytes())
+    if content["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a later release. Upgrade lipfed-flwr to open it.")
+    return content
+
+
+def status_of(path: Path) -> str | None:
+    """Return the status of the run in a folder, or None if none has started there."""
+    if not (path / SUMMARY).exists():
+        return None
+    with reading(path / SUMMARY) as file:
+        return str(read_versioned(file)["status"])
+
+
+def mark_failed(path: Path, message: str) -> None:
+    """Record the failure of a run whose own process could not."""
+    with suppress(OSError):
+        summary = json.loads((path / SUMMARY).read_bytes())
+        if summary["status"] == "interrupted":
+            write_summary(path, summary | {"status": "failed", "error": message})
+
+
+def write_summary(path: Path, summary: dict[str, Any]) -> None:
+    write_atomically(path / SUMMARY, json.dumps(summary, indent=1, allow_nan=False) + "\n")
+
+
+def stored_task(path: Path) -> Task | None:
+    """Return the task of the run in a folder, or None if no run has got that far there."""
+    if not ((path / SUMMARY).exists() and (path / TASK).exists()):
+        return None
+    with reading(path / TASK) as file:
+        return Task.model_validate_json(file.read_bytes())
+
+
+def torn_files(path: Path) -> Iterator[Path]:
+    """Yield the temporary files that a killed run left of its own files."""
+    for name in RUN_FILES:
+        yield from path.glob(f".{name}.[0-9]*.tmp")
+    for name in RUN_FOLDERS:
+        yield from (path / name).rglob(".*.[0-9]*.tmp")
+
+
+@contextmanager
+def locked(path: Path, what: str = "run") -> Iterator[None]:
+    """Keep other writers out of a folder. The lock ends with its process, however that ends."""
+    lock = FileLock(path / ".lock", timeout=_SECONDS_FOR_A_KILLED_RUN_TO_GO)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"A {what} is running in {path}. Wait for it, or choose another out."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {path}: {error.strerror}. Choose another out.") from None
+    try:
+        yield
+    finally:
+        lock.release()

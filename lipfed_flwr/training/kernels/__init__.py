@@ -1,0 +1,1 @@
+"""A faster convolution for the CPU, compiled from C on first use."""

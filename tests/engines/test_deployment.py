@@ -1,0 +1,256 @@
+"""Deployed runs through the real ServerApp and ClientApp, on a Grid in this process."""
+
+import json
+import re
+from itertools import count
+
+import pytest
+from flwr.app import Error, Message
+from flwr.supercore.task_identity import TaskIdentity
+from lab import Lab
+from made_up import image_folders, patients
+from support import TINY, contents, model_bytes
+
+import lipfed_flwr
+from lipfed_flwr import InputError, RunError
+from lipfed_flwr.client import node_config
+from lipfed_flwr.client_app import app
+from lipfed_flwr.engines.flower import link as grid
+from lipfed_flwr.privacy import laplace
+
+pytestmark = pytest.mark.usefixtures("no_engine", "no_charts", "no_waiting")
+PUBLIC = [{"partition_id": k, "num_partitions": 3} for k in (1, 2, 0)]
+TABLE = {"dataset": "table", "label": "outcome", "rounds": 3, "lipfed_warmup_rounds": 1}
+SCHEMA = 'labels = ["ill", "well"]\n[columns]\nage = { type = "number", range = [0, 100] }\n'
+
+
+@pytest.fixture
+def no_waiting(monkeypatch):
+    for name in ("_run_id", "_node_id", "_task_id"):  # a ServerApp's process has these
+        monkeypatch.setattr(TaskIdentity, name, 1)
+    monkeypatch.setattr(grid.Link.__init__, "__defaults__", (0,))
+    monkeypatch.setattr(grid, "_SECONDS_BETWEEN_ROLL_CALLS", 0)
+
+
+@pytest.fixture
+def sites(tmp_path):
+    (folder := tmp_path / "sites").mkdir()
+    for name, rows in patients().groupby("site"):
+        rows.drop(columns="site").to_csv(folder / f"{name}.csv", index=False)
+    return [{"data": file} for file in sorted(folder.iterdir())]
+
+
+@pytest.fixture
+def private(tmp_path):
+    (tmp_path / "schema.toml").write_text(SCHEMA)
+    return TABLE | {"dp_total_epsilon": 2.0, "schema_file": tmp_path / "schema.toml"}
+
+
+def assert_same(deployed, simulated):
+    assert deployed.task == simulated.task and deployed.summary["deployed"]
+    assert model_bytes(deployed.path) == model_bytes(simulated.path)
+    assert deployed.subgroups.equals(simulated.subgroups)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "scaffold+lipfed",
+        "afl+fedntd",
+        "term+fedprox",
+        "gifair",
+        "qfedavg+levelup",
+        "fedfv+fedavgm",
+        "fedminmax",
+        "fairfed",
+    ],
+)
+def test_every_method_gives_the_simulated_model_on_tables_with_groups(method, tmp_path, sites):
+    settings = TABLE | {"method": method, "group_by": "sex"}
+    deployed = Lab(tmp_path, *sites).flwr_run(out=tmp_path / "a", **settings)
+    assert_same(deployed, lipfed_flwr.run(out=tmp_path / "b", data=tmp_path / "sites", **settings))
+    assert "num-clients is unset" in deployed.summary["warnings"][0]
+
+
+def test_public_data_and_own_images_give_the_simulated_model(tmp_path):
+    settings = {name: value for name, value in TINY.items() if name != "num_clients"}
+    settings |= {"method": "levelup+lipfed", "model": "mlp", "batch_size": 128, "noise_std": "0,1"}
+    settings |= {"partition": "equal", "rounds": 4}
+    deployed = Lab(tmp_path, *PUBLIC).flwr_run(out=tmp_path / "a", **settings)
+    assert_same(deployed, lipfed_flwr.run(out=tmp_path / "b", num_clients=3, **settings))
+    assert deployed.rounds["imitated_share"].iloc[-1] > 0
+
+    root = image_folders(tmp_path / "images")
+    settings = {"dataset": "images", "image_size": 8, "rounds": 2, "model": "logistic"}
+    lab = Lab(tmp_path, *({"data": site} for site in root.iterdir()))
+    deployed = lab.flwr_run(out=tmp_path / "c", **settings)
+    assert_same(deployed, lipfed_flwr.run(out=tmp_path / "d", data=root, **settings))
+
+
+def test_acs_states_are_dealt_to_nodes_by_partition(tmp_path, real_data):
+    settings = {"dataset": "acs-income", "states": "ME,DE", "rounds": 1, "local_epochs": 1}
+    settings |= {"data_dir": real_data("acs").parent}
+    nodes = [{"partition_id": k, "num_partitions": 2} for k in (0, 1)]
+    deployed = Lab(tmp_path, *nodes).flwr_run(out=tmp_path / "a", **settings)
+    assert_same(deployed, lipfed_flwr.run(out=tmp_path / "b", **settings))
+
+
+def test_no_run_config_decides_which_files_a_node_reads(tmp_path, sites):
+    lab = Lab(tmp_path, *sites)
+    plain = lab.flwr_run(out=tmp_path / "a", **TABLE)
+    steered = lab.flwr_run(out=tmp_path / "b", data=sites[0]["data"], data_dir=tmp_path, **TABLE)
+    assert model_bytes(plain.path) == model_bytes(steered.path)
+    assert not (plain.path / "client-state").exists()
+    with pytest.raises(RunError, match="dataset is table, but its --node-config lacks data"):
+        Lab(tmp_path, *PUBLIC).flwr_run(out=tmp_path / "c", data=sites[0]["data"], **TABLE)
+    with pytest.raises(RunError, match="dataset is sample, but it has data of its own"):
+        Lab(tmp_path, *(a | b for a, b in zip(sites, PUBLIC, strict=True))).flwr_run(
+            out=tmp_path / "d"
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda text: text.replace("age", "years", 1), "Site odd has no column 'age'"),
+        (lambda text: text.replace("well", "0").replace("ill", "1"), "odd"),
+        (
+            lambda text: text.replace("outcome", "result"),
+            "Client odd refused .* no column 'outcome'",
+        ),
+    ],
+)
+def test_a_site_that_does_not_match_is_named_before_round_one(change, cause, tmp_path, sites):
+    file = sites[1]["data"]
+    file.write_text(change(file.read_text()))
+    lab = Lab(tmp_path, sites[0], sites[1] | {"site": "odd"}, sites[2])
+    with pytest.raises((InputError, RunError), match=cause):
+        lab.flwr_run(out=tmp_path / "run", **TABLE)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        ([], r"No node connected within 0 s \(node-wait\)"),
+        (PUBLIC[:2], r"Only 2 of 3 nodes connected within 0 s \(node-wait\): clients 1, 2"),
+        ([*PUBLIC[:2], PUBLIC[0]], "Two nodes have partition-id 1"),
+        ([node | {"site": "Bern"} for node in PUBLIC], "Two nodes have the site name 'Bern'"),
+        ([*PUBLIC[:2], PUBLIC[2] | {"num_partitions": 2}], "site 0 needs .* num-partitions=3"),
+        ([{}], "it names no data"),
+        ([PUBLIC[0] | {"dp_limt": 1}], "Did you mean 'dp-limit'"),
+        ([PUBLIC[0] | {"dp_limit": -1}], "dp-limit=-1"),
+        ([PUBLIC[0] | {"simulated": True}], "It is no key"),
+        ([node | {"dataset": "mnist"} for node in PUBLIC], "allows only mnist"),
+    ],
+)
+def test_missing_and_misconfigured_nodes_are_named(nodes, cause, tmp_path):
+    with pytest.raises((InputError, RunError), match=cause):
+        Lab(tmp_path, *nodes).flwr_run(out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_another_release_is_named(tmp_path, monkeypatch):
+    ours, calls = node_config.package_version(), count()
+    monkeypatch.setattr(node_config, "package_version", lambda: ours if next(calls) else "0.0.1")
+    with pytest.raises(InputError, match=r"Site 0 has lipfed-flwr 0\.0\.1, but the server has"):
+        Lab(tmp_path, *PUBLIC).flwr_run(out=tmp_path / "run")
+
+
+def round_of(message):
+    return message.content.config_records.get("fitins.config", {}).get("run.round")
+
+
+@pytest.mark.parametrize("keeps_its_id", [False, True])
+def test_a_restarted_node_rejoins_and_the_model_is_the_same(keeps_its_id, tmp_path, sites):
+    settings = TABLE | {"method": "scaffold+lipfed"}
+    lab = Lab(tmp_path, *sites)
+    whole = lab.flwr_run(out=tmp_path / "a", **settings)
+    victims = [next(iter(lab.nodes))]
+
+    def crash(node, message):
+        if node in victims and round_of(message) == 2:
+            del lab.nodes[victims.pop()]
+            lab.start(sites[0], node if keeps_its_id else None)
+            return False
+        return True
+
+    lab.on_request = crash
+    assert model_bytes(lab.flwr_run(out=tmp_path / "b", **settings).path) == model_bytes(whole.path)
+    assert any("its node went offline. Trying again (1 of 2)" in line for line in lab.said)
+
+
+def test_a_deployed_run_stops_for_a_late_site_and_resumes_with_or_without_it(tmp_path, sites):
+    settings = TABLE | {"method": "scaffold+lipfed"}
+    lab = Lab(tmp_path, *sites)
+    whole = lab.flwr_run(out=tmp_path / "a", **settings)
+    slow, name = next(iter(lab.nodes)), whole.task.clients[0]
+    lab.on_request = lambda node, message: (node, round_of(message)) != (slow, 2)
+    for out in ("b", "c"):
+        with pytest.raises(RunError, match=f"Client {name} failed in round 2: it did not reply"):
+            lab.flwr_run(out=tmp_path / out, round_deadline=1.0, retries=0, **settings)
+
+    with pytest.raises(InputError, match="was deployed"):
+        lipfed_flwr.run(resume=tmp_path / "b")
+    resumed = Lab(tmp_path, *reversed(sites)).flwr_run(resume=tmp_path / "b", round_deadline=99.0)
+    assert model_bytes(resumed.path) == model_bytes(whole.path)
+    without = Lab(tmp_path, *sites[1:]).flwr_run(
+        resume=tmp_path / "c", quorum=0.6, round_deadline=99.0
+    )
+    assert without.summary["missing_clients"] == {name: {"training": [2, 3], "scoring": [1, 2, 3]}}
+
+
+def test_a_nodes_ledger_spans_runs_and_its_limit_cannot_be_loosened(tmp_path, sites, private):
+    def lab():
+        return Lab(tmp_path, sites[0] | {"dp_limit": 5}, *sites[1:])
+
+    one, other = (lab().flwr_run(out=tmp_path / name, **private) for name in "ab")
+    assert one.summary["privacy"]["noise"] == "secure" and one.summary["dp_epsilon_spent"] == 2
+    assert "not private" not in str(one)
+    ledger = tmp_path / f"site-{one.task.clients[0]}/ledger.json"
+    first, second = json.loads(ledger.read_text())["runs"].values()
+    assert first.keys() == second.keys() and first != second  # the same seed, and other noise
+
+    before = contents(ledger.parent)
+    for settings, cause in (
+        (private, "has spent 4 of its dp-limit of 5"),
+        (TABLE, "private runs alone"),
+        (private | {"dp_total_epsilon": 0.1, "evaluate_on": "validation"}, "evaluate-on to test"),
+    ):
+        with pytest.raises(RunError, match=f"Client {other.task.clients[0]} refused.*{cause}"):
+            lab().flwr_run(out=tmp_path / "c", **settings)
+    assert contents(ledger.parent) == before
+
+
+def test_without_opendp_a_private_deployment_fails(tmp_path, sites, private, monkeypatch):
+    monkeypatch.setattr(laplace, "find_spec", lambda name: None)
+    with pytest.raises(RunError, match=r"needs OpenDP.*pip install '\.\[dp\]'"):
+        Lab(tmp_path, *sites).flwr_run(out=tmp_path / "run", **private)
+
+
+def test_a_private_node_sends_no_survey_statistic_warning_or_cell(tmp_path, sites, private):
+    file = sites[0]["data"]
+    file.write_text(file.read_text().replace("well", "rare-disease", 1))
+    open_lab, lab = Lab(tmp_path, *sites), Lab(tmp_path, *sites)
+    open_lab.flwr_run(out=tmp_path / "a", **private | {"dp_total_epsilon": "auto"})
+    lab.flwr_run(out=tmp_path / "b", **private)
+    for sign in ('"well":', "that the schema lacks"):
+        assert sign in str(open_lab.replies) and sign not in str(lab.replies)
+
+    with pytest.raises(RunError, match="has no column 'ill'"):  # no record becomes the header
+        lab.flwr_run(out=tmp_path / "c", **private | {"label": "ill"})
+    file.write_text(file.read_text() + "secret," * 20 + "\n")
+    with pytest.raises(RunError, match="only in that node's log"):
+        lab.flwr_run(out=tmp_path / "c", **private)
+    assert not re.search("secret|ward|2024-", str(lab.replies))
+
+
+def test_a_connected_node_that_is_broken_is_not_taken_for_absent(tmp_path, sites, monkeypatch):
+    def unloadable(message, context):
+        if "North" in context.node_config["data"]:
+            return Message(Error(1, "No module named 'pydantic'"), reply_to=message)
+        return app(message, context)
+
+    monkeypatch.setattr("lab.app", unloadable)
+    with pytest.raises(InputError, match=r"cannot take part: .*No module named 'pydantic'"):
+        Lab(tmp_path, *sites).flwr_run(out=tmp_path / "run", **TABLE)

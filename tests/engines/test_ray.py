@@ -1,0 +1,283 @@
+"""The few tests that start Flower's real Ray engine. Each has a hard time limit."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from kill_and_resume import kill_repeatedly, outcome
+from local_lab import free_port
+from measuring import LIPFED
+from safetensors.numpy import load_file
+from support import CHECKOUT, TINY, command, final_model, flags, same_bits
+
+import lipfed_flwr
+from lipfed_flwr.engines.ray.launcher import engine_environment
+
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(420)]
+SMALL = TINY | {"model": "lenet", "evaluate_every": 3}
+
+
+def saved_model(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def marked_processes(mark):
+    """Return the live processes whose environment has this test's mark."""
+    found = []
+    for process in psutil.process_iter(["environ", "status"]):
+        is_marked = (process.info["environ"] or {}).get("LIPFED_TEST_MARK") == mark
+        if is_marked and process.info["status"] != psutil.STATUS_ZOMBIE:
+            found.append(process)
+    return found
+
+
+@pytest.fixture
+def marked(tmp_path):
+    """An environment whose processes are all ended after the test."""
+    yield os.environ | {"LIPFED_TEST_MARK": str(tmp_path), "COLUMNS": "200"}
+    for process in marked_processes(str(tmp_path)):
+        process.kill()
+
+
+@pytest.fixture
+def offline(marked):
+    """An environment for starting Flower directly, in which it contacts nothing."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+        env = marked | engine_environment(Path(home))
+        del env["PYTHONPATH"]
+        yield env | {"FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1"}
+
+
+@pytest.fixture
+def no_network():
+    """The words that run a shell script in a network namespace that has only loopback."""
+    unshare = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
+    has_programs = all(map(shutil.which, ("unshare", "ip", "strace")))
+    if not has_programs or command(*unshare, "true", cwd="/").returncode:
+        pytest.skip("needs strace, ip, and the right to make a network namespace")
+    return [*unshare, "sh", "-ec", 'ip link set lo up; eval "$0"']
+
+
+def test_the_bare_command_from_a_wheel_learns_offline_and_leaves_the_home_empty(
+    tmp_path, marked, no_network
+):
+    site, home, work = (tmp_path / name for name in ("site", "home", "work"))
+    home.mkdir(), work.mkdir()
+    command(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=CHECKOUT)
+    [wheel] = tmp_path.glob("*.whl")
+    command(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "-t",
+        site,
+        wheel,
+        cwd=work,
+    )
+    assert (site / "baselines/afl.py").exists()
+
+    env = {
+        "PATH": marked["PATH"],
+        "HOME": str(home),
+        "PYTHONPATH": str(site),
+        "LIPFED_TEST_MARK": str(tmp_path),
+    }
+    trace = f"strace -f --seccomp-bpf -qq -e trace=connect,sendto,sendmsg,sendmmsg -s 0 -o {tmp_path}/calls"
+    done = command(
+        *no_network,
+        f"{trace} {site}/bin/lipfed run",
+        cwd=work,
+        env=env,
+        timeout=400,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert not re.search(r"DEPRECATED|INFO|WARNING|pid=", done.stdout)
+    [folder] = (work / "runs").iterdir()
+    run = lipfed_flwr.load(folder)
+    assert run.metrics["accuracy"] >= 0.6 and run.tpr.shape == (10, 10)
+    assert str(CHECKOUT / "lipfed_flwr") not in (folder / "engine.log").read_text()
+
+    calls = (tmp_path / "calls").read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', calls))
+    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert "htons(53)" not in calls
+    assert list(home.iterdir()) == []
+    assert marked_processes(str(tmp_path)) == []
+
+
+FAULTS = """
+import os
+from lipfed_flwr import Method
+
+class Raises(Method):
+    def correct_gradients(self):
+        raise KeyError("no such thing")
+
+class Dies(Method):
+    def correct_gradients(self):
+        if (self.turn.client, self.turn.round) == (1, 2) and not os.path.exists("died"):
+            open("died", "w").close()
+            os._exit(1)
+"""
+
+
+def test_a_sweep_outlives_faults_and_equals_lone_runs_on_any_number_of_workers(
+    tmp_path, marked, monkeypatch
+):
+    shutil.copytree(CHECKOUT / "docs/examples", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "faults.py").write_text(FAULTS)
+    (tmp_path / "baselines.py").write_text(
+        "raise SystemExit('a file of the user must not hide ours')"
+    )
+    settings = SMALL | {"model": "my_model:residual_mlp"}
+    methods = [
+        "my_method:RobustAndCalm",
+        "faults:Raises",
+        "scaffold+lipfed",
+        "faults:Dies",
+        "fedfv",
+    ]
+    words = [
+        "--methods",
+        ",".join(methods),
+        "--seeds",
+        "0",
+        "--out",
+        "sweep",
+        "--parallel-clients",
+        "2",
+    ]
+    done = command(
+        "lipfed", "compare", *words, *flags(settings), cwd=tmp_path, env=marked, timeout=380
+    )
+
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stdout.count("Starting Flower's Ray engine") == 2  # again only after the death
+    [raised] = lipfed_flwr.load(tmp_path / "sweep").failures.values()
+    assert raised.startswith("Client 0 failed in round 1: KeyError: 'no such thing'. Also")
+    assert "a Ray worker failed" in done.stdout and "Resuming after round 1" in done.stdout
+    assert (
+        "in correct_gradients" in (tmp_path / "sweep/faults~Raises/seed-0/engine.log").read_text()
+    )
+    monkeypatch.syspath_prepend(CHECKOUT / "docs/examples")
+    for method in set(methods) - {"faults:Raises"}:
+        same = method.replace("faults:Dies", "fedavg")
+        alone = final_model(tmp_path / method, **settings, method=same)
+        assert same_bits(
+            alone, saved_model(tmp_path / "sweep" / method.replace(":", "~") / "seed-0")
+        )
+
+
+def test_a_refusal_comes_before_ray_starts(tmp_path, marked):
+    done = command("lipfed", "run", "--num-clients", "601", cwd=tmp_path, env=marked)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.startswith("Error: The data cannot feed") and done.stderr.count("\n") == 1
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_run_that_is_stopped_and_killed_ends_as_one_that_never_was(
+    tmp_path, marked, monkeypatch, no_engine, no_charts
+):
+    monkeypatch.setenv("LIPFED_TEST_MARK", str(tmp_path))
+    settings = TINY | {"method": "scaffold+lipfed", "dp_epsilon": 1, "rounds": 25}
+    folder = tmp_path / "run"
+    words = [
+        *LIPFED,
+        "run",
+        *flags(settings),
+        "--parallel-clients=1",
+        f"--out={folder}",
+        "--resume",
+    ]
+    with subprocess.Popen(
+        words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        assert any(line.startswith("Round") for line in process.stdout)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(30) == 130
+        assert f"To continue: lipfed run --resume {folder}" in process.stderr.read()
+    assert lipfed_flwr.load(folder).status == "interrupted"
+    assert set(marked_processes(str(tmp_path))) <= {psutil.Process()}
+
+    kill_repeatedly(words, folder, kills=2, longest=0.8)
+    whole = lipfed_flwr.run(out=tmp_path / "whole", **settings)
+    assert outcome(lipfed_flwr.run(resume=folder).path) == outcome(whole.path)
+
+
+WHERE = """
+import pathlib, ray
+from lipfed_flwr import Method
+
+class Where(Method):
+    def reply(self):
+        pathlib.Path(self.turn.settings.out, "on-" + ray.get_runtime_context().get_node_id()).touch()
+        return {}
+"""
+
+
+def test_a_ray_cluster_of_a_head_and_a_worker_gives_the_same_bits(tmp_path, offline, no_network):
+    (tmp_path / "where.py").write_text(WHERE)
+    start = "ray start --num-cpus=1 --node-ip-address=127.0.0.1 --object-store-memory=99000000"
+    run = f"lipfed run {' '.join(flags(TINY))} --method=where:Where --ray-address=127.0.0.1:6379"
+    script = f"""
+        export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1
+        {start} --head --port=6379 --include-dashboard=false >ray.log 2>&1
+        {start} --address=127.0.0.1:6379 >>ray.log 2>&1
+        {run} --out=run
+    """
+    done = command(*no_network, script, cwd=tmp_path, env=offline)
+    assert done.returncode == 0, done.stderr
+    assert "2 machines, 2 clients at once" in done.stdout
+    assert len(list(tmp_path.glob("run/on-*"))) == 2
+    alone = final_model(tmp_path / "alone", **TINY, method="fedavg")
+    assert same_bits(alone, saved_model(tmp_path / "run"))
+
+
+def test_flwr_run_gives_the_same_bits_and_makes_the_same_checks(tmp_path, offline):
+    offline["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = str(free_port())
+
+    def flwr_run(settings, *options):
+        config = " ".join(
+            f"{name.replace('_', '-')}={json.dumps(v)}" for name, v in settings.items()
+        )
+        words = ["flwr", "run", ".", "--stream", "--run-config", config, *options]
+        return command(*words, cwd=CHECKOUT, env=offline, timeout=180).stdout
+
+    settings = {name: value for name, value in SMALL.items() if name != "num_clients"}
+    printed = flwr_run(settings | {"method": "afl+lipfed", "out": str(tmp_path / "run")})
+    assert (
+        "Flower started 2 nodes. For 10 clients, set" in printed and "The worst subgroup" in printed
+    )
+    alone = final_model(tmp_path / "alone", **settings, method="afl+lipfed", num_clients=2)
+    assert same_bits(alone, saved_model(tmp_path / "run"))
+
+    # The README's line for a GPU machine. Flower must accept it, and the bad value stops it there.
+    [line] = re.findall(
+        r"^flwr run .*num-gpus.*", (CHECKOUT / "README.md").read_text(), re.MULTILINE
+    )
+    options = shlex.split(line.replace("num-gpus=0.1", "num-gpus=0.0"))[-2:]
+    assert "Error: Bad value for rounds: 0." in flwr_run(
+        {"rounds": 0, "out": str(tmp_path / "no")}, *options
+    )
+    assert not (tmp_path / "no").exists()
+
+
+def test_lipfed_joins_an_ordinary_app_on_flowers_stock_server(tmp_path, offline):
+    example = CHECKOUT / "docs/examples/own_flower_app.py"
+    assert example.read_text().count("  # LipFed\n") <= 15
+    done = command(sys.executable, example, cwd=tmp_path, env=offline)
+    assert done.returncode == 0
+    assert done.stderr.count("received 3 results and 0 failures") == 5
+    assert re.search(r"'constraint_held': \[\(4, ", done.stderr)

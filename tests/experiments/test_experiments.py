@@ -1,0 +1,74 @@
+"""The scripts of the paper's experiments, at their tiny size and without Ray."""
+
+import importlib
+
+import beyond_the_paper
+import figure_2
+import pytest
+import reproduce
+from command import main
+from pieces import Piece, Results
+from profiles import PAPER_DATA, seconds_of, settings_of
+from support import CHECKOUT
+
+import lipfed_flwr
+from lipfed_flwr.config.resolve import resolve_settings
+
+pytestmark = pytest.mark.usefixtures("no_engine", "no_reports")
+PIECES = [piece for script in reproduce.SCRIPTS for piece in script.PIECES]
+
+
+@pytest.fixture
+def no_reports(monkeypatch):
+    monkeypatch.setattr("lipfed_flwr.reporting.report.write_report", lambda result: None)
+
+
+def test_one_command_runs_and_draws_every_experiment(tmp_path, capsys):
+    main(*reproduce.SCRIPTS, words=["--profile", "tiny", "--out", str(tmp_path)])
+    results = Results(tmp_path / "results/tiny")
+    assert results.missing(PIECES) == []
+    assert len(list(results.folder.glob("*.png"))) == len(reproduce.SCRIPTS)
+
+    run = lipfed_flwr.load(tmp_path / "tiny/sample/plain/levelup/levelup/seed-0")
+    row = results.runs(Piece("mnist", "levelup")).loc[0]
+    assert row[list(run.metrics)].to_dict() == pytest.approx(run.metrics, abs=1e-6)
+
+    capsys.readouterr()
+    main(figure_2, words=["--profile", "tiny", "--out", str(tmp_path)])
+    printed = capsys.readouterr().out
+    assert printed.startswith("0 runs are left") and "Training" not in printed
+
+
+def test_the_estimate_and_a_figure_without_runs_train_nothing(tmp_path, capsys):
+    main(figure_2, words=["--estimate", "--data", "mnist", "--out", str(tmp_path)])
+    assert capsys.readouterr().out.startswith("3 runs are left: about 0.1 hours")
+    assert list(tmp_path.iterdir()) == []
+    main(figure_2, words=["--draw-only", "--out", str(tmp_path)])
+    assert [file.name for file in tmp_path.rglob("*.*")] == ["figure_2.png"]
+
+
+@pytest.mark.parametrize("profile", ["paper", "reduced"])
+def test_every_piece_has_valid_settings_and_an_estimate(profile):
+    assert all(seconds_of(resolve_settings(piece.settings(profile))) > 0 for piece in PIECES)
+    assert set(beyond_the_paper.PAIR + beyond_the_paper.BASELINES) == {
+        *lipfed_flwr.config.catalog.METHODS
+    } - {"fairfed"}
+
+
+def test_the_paper_profile_is_table_3():
+    found = [resolve_settings(settings_of("paper", data)) for data in PAPER_DATA]
+    names = ("model", "batch_size", "momentum", "weight_decay", "learning_rate", "rounds")
+    assert [tuple(getattr(settings, name) for name in names) for settings in found] == [
+        ("lenet", 256, 0.9, 0.0001, 0.01, 65),
+        ("vgg", 256, 0.9, 0.0005, 0.01, 65),
+        ("resnet18", 128, 0.9, 0.0005, 0.01, 30),
+        ("resnet18", 64, 0.9, 0.0005, 0.01, 75),
+        ("logistic", 128, 0, 0, 0.001, 10),
+        ("logistic", 128, 0, 0, 0.001, 10),
+    ]
+    assert {settings.local_epochs for settings in found} == {5}
+
+
+@pytest.mark.parametrize("script", sorted(p.stem for p in CHECKOUT.glob("experiments/*.py")))
+def test_every_script_loads(script):
+    assert importlib.import_module(script).__doc__

@@ -1,0 +1,221 @@
+"""Statistics, tables and reports, on made-up counts whose answers are known."""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from support import command
+
+import lipfed_flwr
+from lipfed_flwr import InputError, Task
+from lipfed_flwr.cli import main
+from lipfed_flwr.config.resolve import resolve_settings
+from lipfed_flwr.metrics.counts import SubgroupCounts
+from lipfed_flwr.reporting.report import write_report
+from lipfed_flwr.storage.recorder import Recorder
+from lipfed_flwr.storage.sweep_layout import SweepLayout
+
+HOSTILE = ["<script>alert(1)</script>", "=HYPERLINK(1)", r"50% $x$ & \input{a}_b|c"]
+
+
+def made_up_sweep(path, tpr_of, methods, seeds=(0, 1, 2), clients=("A", "B"), groups=("x", "y")):
+    """Write a sweep in which `tpr_of(method, seed)` holds, with 1,000 test examples a cell."""
+    task = Task(clients=clients, labels=groups, groups=groups, input_shape=(1,))
+    table = resolve_settings({}).as_table()
+    layout = SweepLayout(methods=methods, seeds=seeds, varied_setting=None, settings={"": table})
+    for slot in layout.slots():
+        settings = resolve_settings({"seed": slot.seed}).model_copy(update={"method": slot.method})
+        (path / slot.folder).mkdir(parents=True)
+        folder = Recorder(settings.model_copy(update={"out": str(path / slot.folder)}), task, False)
+        folder.begin(None, {})
+        tpr = np.array(tpr_of(slot.method, slot.seed))
+        for round in (1, 2):
+            counts = SubgroupCounts(
+                np.full(tpr.shape, 1000), np.rint(500 * round * tpr).astype(int)
+            )
+            folder.add_round(round, 1.0, {}, [])
+            folder.record_scores(round, counts.metrics(), [])
+        folder.complete({}, counts, {}, [])
+    (path / "sweep.json").write_text(layout.model_dump_json())
+    return lipfed_flwr.load(path)
+
+
+def known_tpr(method, seed):
+    best, worst = {
+        "fedavg": (0.9, 0.5),
+        "up": (0.9, 0.6),
+        "down": (0.6, 0.49),
+        "mixed": (0.84, 0.52),
+    }[method]
+    worst += 0.01 * seed + 0.002 * seed * (method == "up")
+    return [[best, best], [worst, worst + 0.1]]
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    return made_up_sweep(
+        tmp_path_factory.mktemp("sweep"), known_tpr, ["fedavg", "up", "down", "mixed"]
+    )
+
+
+def test_means_and_paired_differences_agree_with_scipy(sweep):
+    values = sweep.comparison.pivot(index="seed", columns="method", values="subgroup_discrepancy")
+    assert values["fedavg"].tolist() == pytest.approx([0.35, 0.34, 0.33])
+    fedavg = sweep.summary.set_index("method").loc["fedavg"]
+    assert fedavg["subgroup_discrepancy_high"] == pytest.approx(0.34 + 4.302653 * 0.01 / 3**0.5)
+
+    up, expected = sweep.differences.iloc[0], stats.ttest_rel(values["up"], values["fedavg"])
+    interval = up["subgroup_discrepancy_low"], up["subgroup_discrepancy_high"]
+    assert interval == pytest.approx(tuple(expected.confidence_interval()))
+    cell = sweep.subgroups.set_index(["method", "client", "group"]).loc["fedavg", "B", "x"]
+    assert (cell["tpr"], cell["low"]) == pytest.approx((0.51, 0.51 - 4.302653 * 0.01 / 3**0.5))
+
+
+def test_levelling_down_is_flagged_and_never_named_the_winner(sweep):
+    assert sweep.differences["levels_down"].tolist() == ["no", "only", "mostly"]
+    text = " ".join(str(sweep).split())
+    assert "The worst subgroup is group x at client B" in text
+    assert "which helps nobody: down." in text
+    assert "up lowered the discrepancy most: by 0.102, or 30%" in text, text
+    assert "That is more than chance" in text and "Accuracy rose by 5.1 points" in text
+
+
+def test_runs_that_are_not_alike_and_unjudged_subgroups_are_pointed_out(sweep, tmp_path):
+    folder = shutil.copytree(sweep.path, tmp_path / "sweep")
+    summary, cells = folder / "up/seed-1/summary.json", folder / "up/seed-1/subgroups.csv"
+    summary.write_text(summary.read_text().replace('"torch": "', '"torch": "0'))
+    cells.write_text(cells.read_text().replace("A,x,1000,900", "A,x,10,9"))
+    assert "differ" not in str(sweep)
+    text = " ".join(str(lipfed_flwr.load(folder)).split())
+    assert "differ in their software versions" in text and "differ in their data" in text
+    assert text.count("Up to 1 subgroups a run are too small to judge") == 3  # and in both captions
+
+
+def test_a_noisy_gain_is_called_chance(tmp_path):
+    def tpr(method, seed):
+        return [[0.9] * 2, [0.5 + (method == "luck") * [0.1, -0.05, 0.02][seed]] * 2]
+
+    assert "could still be chance" in " ".join(
+        str(made_up_sweep(tmp_path, tpr, ["fedavg", "luck"])).split()
+    )
+
+
+def test_tables_and_figures_are_written_and_names_stay_text(tmp_path):
+    sweep = made_up_sweep(
+        tmp_path, lambda *_: np.eye(3) / 2 + 0.2, ["fedavg", "my_m:M"], [0], HOSTILE, HOSTILE
+    )
+    assert main(["report", str(tmp_path)]) == 0
+    figures = {path.name: path.read_bytes()[:4] for path in (tmp_path / "figures").iterdir()}
+    assert figures == {
+        f"{name}.{kind}": start
+        for name in ("discrepancy", "accuracy", "trade-off", "convergence", "heat-map")
+        for kind, start in (("pdf", b"%PDF"), ("png", b"\x89PNG"))
+    }
+    assert len(list((tmp_path / "tables").iterdir())) == 9
+
+    run = sweep.runs["fedavg/seed-0"]
+    for page in ((tmp_path / "report.html").read_text(), run._repr_html_(), sweep._repr_html_()):
+        assert "<script" not in page and "&lt;script&gt;" in page
+    for file in (tmp_path / "tables/subgroups.csv", run.path / "subgroups.csv"):
+        assert "'=HYPERLINK(1)" in pd.read_csv(file)["client"].tolist()
+    assert run.tpr.index.tolist() == HOSTILE
+    latex = (tmp_path / "tables/subgroups.tex").read_text()
+    assert r"50\% \$x\$ \& \textbackslash{}input\{a\}\_b\textbar{}c" in latex
+    assert r"\<script\>" in (tmp_path / "tables/subgroups.md").read_text()
+
+
+def test_a_damaged_or_later_folder_is_explained(sweep, tmp_path):
+    folder = shutil.copytree(sweep.path / "up/seed-0", tmp_path / "run")
+    (folder / "subgroups.csv").write_text("client,group,count,correct\nA,x,10")
+    with pytest.raises(InputError, match=r"subgroups\.csv is missing or damaged"):
+        _ = lipfed_flwr.load(folder).tpr
+    (folder / "summary.json").write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match="later release"):
+        lipfed_flwr.load(folder)
+
+
+def test_a_seed_with_nothing_to_compare_does_not_hide_levelling_down(tmp_path):
+    made_up_sweep(tmp_path, known_tpr, ["fedavg", "down"])
+    for file in tmp_path.glob("*/seed-2/subgroups.csv"):
+        pd.read_csv(file).assign(count=5, correct=3).to_csv(file, index=False)
+    [row] = lipfed_flwr.load(tmp_path).differences.itertuples()
+    assert (row.levels_down, row.upper_end) == ("only", pytest.approx(-0.3))
+
+
+def test_a_run_with_other_settings_is_left_out_and_outdated_tables_go(tmp_path):
+    write_report(made_up_sweep(tmp_path, known_tpr, ["fedavg"], seeds=[0]))
+    file = tmp_path / "fedavg/seed-0/settings.toml"
+    file.write_text(file.read_text().replace("tolerance = 0.1", "tolerance = 0.5"))
+    sweep = lipfed_flwr.load(tmp_path)
+    assert sweep.failures == {"fedavg/seed-0": "has tolerance 0.5, not 0.1"}
+    write_report(sweep)
+    assert [*tmp_path.glob("tables/*"), *tmp_path.glob("figures/*")] == []
+
+
+def test_names_and_numpy_numbers_come_back_from_rounds_csv(tmp_path):
+    names = ["+East", "007", "NA"]
+    task = Task(clients=names, labels=["x"], groups=["x"], input_shape=(1,))
+    folder = Recorder(resolve_settings({"out": tmp_path}), task, False)
+    folder.begin(None, {})
+    for client in range(3):
+        folder.add_round(client + 1, 1.0, {"mine": np.float32(0.5)}, [client])
+    folder.write()
+    rounds = lipfed_flwr.load(tmp_path).rounds
+    assert rounds["missing_from_training"].tolist() == names and (rounds["mine"] == 0.5).all()
+
+
+MEASURE = """<script>addEventListener("load", () => {
+  document.querySelectorAll("details").forEach(section => section.open = true);
+  const cells = [...document.querySelectorAll(".heat td")].map(cell => cell.getBoundingClientRect());
+  const facts = {
+    overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth,
+    images: [...document.images].map(image => image.clientWidth / image.naturalWidth),
+    requests: performance.getEntriesByType("resource").length,
+    scripts: document.scripts.length,
+    cells: cells.length,
+    narrowest: Math.min(...cells.map(cell => cell.width)),
+    answer: document.querySelector(".answer").getBoundingClientRect().bottom,
+  };
+  document.body.textContent = "FACTS" + JSON.stringify(facts) + "FACTS";
+})</script>"""
+
+
+def test_reports_with_50_clients_and_13_methods_in_a_real_browser(tmp_path):
+    browser = shutil.which("chromium") or shutil.which("google-chrome")
+    if not browser:
+        pytest.skip("needs chromium on the PATH")
+    generator = np.random.default_rng(0)
+    methods = ["fedavg", *(f"method{index}+lipfed" for index in range(12))]
+    clients = [*HOSTILE, *(f"General Hospital {index}" for index in range(47))]
+    sweep = made_up_sweep(
+        tmp_path / "sweep",
+        lambda *_: generator.uniform(0.3, 1, (50, 4)),
+        methods,
+        (0, 1),
+        clients,
+        list("abcd"),
+    )
+    for result, images, cells in ((sweep, 5, 13 * 200), (sweep.runs["fedavg/seed-0"], 1, 200)):
+        write_report(result)
+        page = tmp_path / "page.html"  # alone in its folder, so it cannot lean on another file
+        page.write_text((result.path / "report.html").read_text() + MEASURE)
+        done = command(
+            browser,
+            *("--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"),
+            *("--disable-component-update", "--disable-sync", "--disable-quic"),
+            *["--no-sandbox"] * (os.geteuid() == 0),
+            "--host-resolver-rules=MAP * ~NOTFOUND",
+            f"--user-data-dir={tmp_path / 'profile'}",
+            *("--window-size=1200,800", "--dump-dom", page.as_uri()),
+            cwd=tmp_path,
+            timeout=90,
+        )
+        facts = json.loads(done.stdout.split("FACTS")[1])
+        assert (facts["overflow"], facts["requests"], facts["scripts"]) == (0, 0, 1)
+        assert facts["cells"] == cells and facts["narrowest"] > 40
+        assert facts["answer"] < 500
+        assert len(facts["images"]) == images and min(facts["images"]) > 0.55
