@@ -1,6 +1,7 @@
 """How well a model serves each subgroup, from test counts alone."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +18,15 @@ class SubgroupCounts:
     """
 
     count: NDArray[np.int64]
-    correct: NDArray[np.int64]
+    correct: NDArray[Any]
     min_size: int = 1
+    hidden: NDArray[np.bool_] | None = None
+    """Cells that are not judged either, since their figures must not be shown."""
 
     @property
     def judged(self) -> NDArray[np.bool_]:
-        return self.count >= max(self.min_size, 1)
+        is_large = self.count >= max(self.min_size, 1)
+        return is_large if self.hidden is None else is_large & ~self.hidden
 
     @property
     def too_small(self) -> int:

@@ -2,12 +2,34 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import ndtri, stdtr, stdtrit
+from scipy.special import betaincinv, ndtri, stdtr, stdtrit
 
-_UPPER_QUANTILE = 0.975
+SIGNIFICANCE = 0.05
+UPPER_QUANTILE = 1 - SIGNIFICANCE / 2
+Z = float(ndtri(UPPER_QUANTILE))
+
+
+class Figure(NamedTuple):
+    """A value with its 95% interval. All are NaN where there is nothing to go on."""
+
+    value: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+
+    @classmethod
+    def of_share(cls, share: ArrayLike, size: ArrayLike) -> "Figure":
+        """Give a share Wilson's interval, as if it came from `size` independent rows."""
+        bounds = wilson_interval(np.multiply(share, size), size)
+        return cls(*(float(np.asarray(part)) for part in (share, *bounds)))
+
+
+def ratio(top: ArrayLike, bottom: ArrayLike) -> NDArray[np.float64]:
+    """Divide, with NaN where there is nothing to divide by."""
+    return np.asarray(np.divide(top, np.where(np.asarray(bottom) > 0, bottom, np.nan)))
 
 
 def wilson_interval(
@@ -20,9 +42,29 @@ def wilson_interval(
     An empty cell gives NaN.
     """
     c, n = np.asarray(correct, dtype=float), np.where(np.asarray(count) > 0, count, np.nan)
-    z = ndtri(_UPPER_QUANTILE)
-    centre, reach = c + z**2 / 2, z * np.sqrt(c * (n - c) / n + z**2 / 4)
-    return ((centre - reach) / (n + z**2)).clip(0, 1), ((centre + reach) / (n + z**2)).clip(0, 1)
+    centre, reach = c + Z**2 / 2, Z * np.sqrt(np.maximum(c * (n - c), 0) / n + Z**2 / 4)
+    low, high = (centre - reach) / (n + Z**2), (centre + reach) / (n + Z**2)
+    return np.minimum(low, c / n).clip(0, 1), np.maximum(high, c / n).clip(0, 1)
+
+
+def worst_interval(rates: NDArray[np.float64], sizes: NDArray[np.float64]) -> tuple[float, float]:
+    """Return a 95% interval for the lowest true rate among several cells.
+
+    The lower end is the lowest of the cells' own: the worst cell's holds, whichever that is.
+    The lowest of many estimates is too low by luck, so the upper end must hold for all the c cells
+    that could be the worst at once. It is their lowest Clopper-Pearson limit at 0.05 / (c + 1).
+    That is 2.5% for one cell. For many it nears 5% in all, as the lower end then cannot fail.
+    """
+    if not len(rates):
+        return math.nan, math.nan
+    right, wrong = rates * sizes, (1 - rates) * sizes
+
+    def upper(cells: int) -> float:
+        limits = betaincinv(right + 1, wrong, 1 - SIGNIFICANCE / (cells + 1))
+        return float(np.where(wrong > 0, limits, 1).min())
+
+    low = wilson_interval(right, sizes)[0]
+    return float(low.min()), upper(int((low <= upper(len(rates))).sum()))
 
 
 @dataclass(frozen=True)
@@ -37,17 +79,34 @@ class Estimate:
     """Two-sided, against a true mean of zero. On paired differences this is the paired t-test."""
 
     @classmethod
-    def of(cls, values: ArrayLike) -> "Estimate":
+    def of(cls, values: ArrayLike, sampling: float = 0.0, test_share: float = 1.0) -> "Estimate":
+        """Estimate from J values with variance s^2, of which each has the variance `sampling`, V,
+        from its finite test set.
+
+        If every seed scores the same rows, `test_share` is 1, and more seeds do nothing about V:
+
+            error^2 = s^2 / J + V
+
+        If each draws a share f of one table, the seeds overlap (Nadeau and Bengio 2003):
+
+            error^2 = max(s^2 (1 / J + f / (1 - f)), V ((1 - f) / J + f))
+
+        The degrees of freedom are Satterthwaite's, with V taken as known.
+        """
         known = np.asarray(values, dtype=float)
         known = known[~np.isnan(known)]
-        n = len(known)
+        n, f = len(known), test_share
         if n < 2:
             return cls(n, float(known[0]) if n else math.nan)
-        mean, error = float(known.mean()), float(known.std(ddof=1)) / math.sqrt(n)
-        reach = float(stdtrit(n - 1, _UPPER_QUANTILE)) * error
-        # Equal differences say nothing about their spread, so they are never called significant.
-        p_value = float(2 * stdtr(n - 1, -abs(mean) / error)) if error > 1e-12 else math.nan
-        return cls(n, mean, mean - reach, mean + reach, 1.0 if not known.any() else p_value)
+        mean, spread = float(known.mean()), float(known.var(ddof=1))
+        seeds = spread / n if f == 1 else spread * (1 / n + f / (1 - f))
+        variance = seeds + sampling if f == 1 else max(seeds, sampling * ((1 - f) / n + f))
+        if variance < 1e-24:  # equal differences say nothing about their spread
+            return cls(n, mean, mean, mean, math.nan if known.any() else 1.0)
+        freedom, error = (n - 1) * (variance / max(seeds, variance / 1e3)) ** 2, math.sqrt(variance)
+        reach = float(stdtrit(freedom, UPPER_QUANTILE)) * error
+        p_value = float(2 * stdtr(freedom, -abs(mean) / error))
+        return cls(n, mean, mean - reach, mean + reach, p_value)
 
 
 def holm(p_values: ArrayLike) -> NDArray[np.float64]:

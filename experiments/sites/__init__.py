@@ -1,0 +1,1 @@
+"""What the audit finds at sites whose truth is known."""

@@ -1,0 +1,158 @@
+"""Measure the audit's error rates and coverage on made-up sites. docs/audit.md has the results.
+
+python -m experiments.sites.audit_targets [--trials 2000]
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+from scipy.special import expit, ndtr
+
+from lipfed_flwr.metrics.causes import cause_of, moved_threshold
+from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.findings import find, worst_subgroup_interval
+from lipfed_flwr.metrics.intervals import Estimate
+from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.performance import performance
+from lipfed_flwr.metrics.seeds import paired_variances, sampling_variances
+from lipfed_flwr.metrics.tally import Tally, count_rows
+
+MIN_GAP = 0.02
+Trial = Callable[[np.random.Generator], dict[str, float]]
+
+
+def layout_of(sites, labels, strata=1):
+    def names(number):
+        return [str(index) for index in range(number)]
+
+    return Layout(names(sites), names(labels), {"sex": names(strata)} if strata > 1 else {})
+
+
+def cells(random, sites, labels, size, rate=0.85, drop=0.0, strata=1, visits=0):
+    """Every cell has the same true rate, but the first is lower by `drop`.
+
+    A size of None is anything from 20 to 500. With `visits`, it counts people, who have that many
+    rows on average, and whose own rates differ widely.
+    """
+    layout, shape = layout_of(sites, labels, strata), (sites, labels * strata)
+    count = np.full(shape, size) if size else np.rint(20 * 25 ** random.random(shape)).astype(int)
+    rates = np.full(shape, rate)
+    rates[0, 0] -= drop
+    if visits:
+        cell = np.repeat(np.arange(count.size), count.ravel())
+        own = random.beta(rates.ravel()[cell], 1 - rates.ravel()[cell])
+        people = np.repeat(np.arange(len(cell)), random.geometric(1 / visits, len(cell)))
+        site, group = np.unravel_index(cell[people], shape)
+        predictions = (group // strata + (random.random(len(people)) > own[people])) % labels
+        tally = count_rows(layout, site, group, predictions, people=people)
+    else:
+        tally = Tally(count, random.binomial(count, rates))
+    evidence = Evidence(layout, tally, min_size=20)
+    found, (low, high) = find(evidence, MIN_GAP), worst_subgroup_interval(evidence)
+    if drop:
+        result = {"found": any((c.client, c.label) == (0, 0) for c in found.at_clients)}
+    else:
+        result = {"any finding": bool(found.at_clients or found.in_categories)}
+    return result | {"worst covered": low <= rate - drop <= high, "width": high - low}
+
+
+def scored(random, sites, size, prevalence, shift=0.0, separation=2.0):
+    """Calibrated binormal scores, two deviations apart. The first site's may be shifted or closer."""
+    site = np.repeat(np.arange(sites), size)
+    label = (random.random(len(site)) < prevalence).astype(int)
+    signal = random.normal((label - 0.5) * np.where(site, 2, separation) - (site == 0) * shift)
+    scores = expit(2 * signal + np.log(prevalence / (1 - prevalence)))
+    layout = layout_of(sites, 2)
+    return Evidence(layout, count_rows(layout, site, label, signal > 0, scores), min_size=20)
+
+
+def figures(random, size, prevalence):
+    tpr = ndtr(1)
+    ppv = prevalence * tpr / (prevalence * tpr + (1 - prevalence) * (1 - tpr))
+    truth = {"balanced_accuracy": tpr, "auc": ndtr(2**0.5), "ppv": ppv, "observed_over_expected": 1}
+    found = performance(scored(random, 1, size, prevalence))
+    return {name: found[name].low <= value <= found[name].high for name, value in truth.items()}
+
+
+def causes(random, **change):
+    evidence = scored(random, 10, 600, 0.3, **change)
+    ours = [c for c in find(evidence, MIN_GAP).at_clients if c.client == 0]
+    name = cause_of(ours[0], evidence).name if ours else "not found"
+    result = {each: name == each for each in ("threshold", "separation", "unclear", "not found")}
+    if moved := moved_threshold(0, 1, evidence):
+        signal = (np.log(moved.threshold / (1 - moved.threshold)) - np.log(0.3 / 0.7)) / 2
+        apart, shift = change.get("separation", 2) / 2, change.get("shift", 0)
+        truth = ndtr(signal + apart + shift) + ndtr(apart - shift - signal)
+        result["moved threshold's bias"] = (sum(f.value for f in moved.after) - truth) / 2
+    return result
+
+
+def sweep(random, seeds, test_share, gain=0.0):
+    """Two models that err on partly different rows of one table of 1,000, and are equally good but
+    for `gain`. Each seed scores a share of the table, and adds a little luck of its own."""
+    layout, rows = layout_of(2, 2), np.arange(1000)
+    hardness, runs = random.normal(size=1000), []
+    margins = [0.9 * hardness + 0.4 * random.normal(size=1000) for _ in range(2)]
+    for _ in range(seeds):
+        test = rows if test_share == 1 else random.permutation(rows)[: int(1000 * test_share)]
+        pair = []
+        for margin, skill in zip(margins, (1, 1 + gain), strict=True):
+            is_wrong = margin[test] + 0.03**0.5 * random.normal(size=len(test)) > skill
+            label = test % 2
+            tally = count_rows(layout, test // 500, label, label ^ is_wrong, resample=True)
+            pair.append(Evidence(layout, tally))
+        runs.append(pair)
+    accuracy = np.array([[run.counts.metrics()["accuracy"] for run in pair] for pair in runs])
+    first, second = runs[0]
+    level = Estimate.of(accuracy[:, 0], sampling_variances(first)["accuracy"], test_share)
+    variance = paired_variances(first, second)["accuracy"]
+    change = Estimate.of(accuracy[:, 1] - accuracy[:, 0], variance, test_share)
+    name = "difference found" if gain else "false difference"
+    return {"accuracy covered": level.low <= ndtr(1) <= level.high, name: change.p_value < 0.05}
+
+
+def scenarios() -> Iterator[tuple[str, Trial]]:
+    for sites, labels in ((10, 2), (10, 10), (50, 10)):
+        for size in (20, 100, 500, None):
+            name = f"equal, {sites} sites x {labels} labels, cells of {size or '20 to 500'}"
+            yield name, partial(cells, sites=sites, labels=labels, size=size)
+    mixed = partial(cells, sites=20, labels=2, size=None)
+    for rate in (0.05, 0.5, 0.98):
+        yield f"equal at {rate:.0%}, 20 x 2, cells of 20 to 500", partial(mixed, rate=rate)
+    yield "equal, 20 x 2 x 3 categories, cells of 20 to 500", partial(mixed, strata=3)
+    for size in (20, 100):
+        yield f"equal, 20 x 2, {size} people with 4 rows", partial(mixed, size=size, visits=4)
+    for size, drop in ((500, 0.1), (500, 0.03), (100, 0.1), (20, 0.1), (20, 0.35), (None, 0.35)):
+        name = f"one cell {100 * drop:.0f} points lower, 10 x 10, cells of {size or '20 to 500'}"
+        yield name, partial(cells, sites=10, labels=10, size=size, drop=drop)
+    for size, prevalence in ((60, 0.4), (300, 0.07), (1000, 0.3)):
+        name = f"coverage of figures, {size} rows, {prevalence:.0%} positive"
+        yield name, partial(figures, size=size, prevalence=prevalence)
+    yield "cause: scores shifted", partial(causes, shift=0.7)
+    yield "cause: scores closer", partial(causes, separation=1.0)
+    for seeds, share, gain in ((3, 0.2, 0), (20, 0.2, 0), (5, 1, 0), (5, 1, 0.2)):
+        name = f"sweep, {seeds} seeds, each scores {share:.0%}, {'better' if gain else 'equal'} model"
+        yield name, partial(sweep, seeds=seeds, test_share=share, gain=gain)
+
+
+def measure(trial: Trial, trials: int) -> dict[str, float]:
+    """Return the mean of each outcome, over the trials that have it."""
+    random = np.random.default_rng(0)
+    results = [trial(random) for _ in range(trials)]
+    names = dict.fromkeys(name for result in results for name in result)
+    return {name: float(np.mean([r[name] for r in results if name in r])) for name in names}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=2000)
+    trials = parser.parse_args().trials
+    for name, trial in scenarios():
+        outcomes = ", ".join(f"{what} {mean:.1%}" for what, mean in measure(trial, trials).items())
+        print(f"{name}: {outcomes}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,155 @@
+"""Everything that an audit or a run says about its sites, as plain values."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lipfed_flwr.metrics.causes import Cause, MovedThreshold, cause_of, moved_threshold
+from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.findings import Comparison, Findings, find, worst_subgroup_interval
+from lipfed_flwr.metrics.intervals import Figure, ratio, wilson_interval
+from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.performance import label_rates, performance
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Analysis:
+    evidence: Evidence
+    min_gap: float
+
+    @property
+    def layout(self) -> Layout:
+        return self.evidence.layout
+
+    @cached_property
+    def findings(self) -> Findings:
+        return find(self.evidence, self.min_gap)
+
+    @cached_property
+    def causes(self) -> dict[Comparison, Cause]:
+        return {found: cause_of(found, self.evidence) for found in self.findings.at_clients}
+
+    @cached_property
+    def moved_thresholds(self) -> dict[int, MovedThreshold]:
+        """By client, for those whose findings are all about one label."""
+        labels: dict[Any, set[int]] = {}
+        for found in self.findings.at_clients:
+            labels.setdefault(found.client, set()).add(found.label)
+        one_sided = {client: min(each) for client, each in labels.items() if len(each) == 1}
+        moved = {k: moved_threshold(k, label, self.evidence) for k, label in one_sided.items()}
+        return {client: each for client, each in moved.items() if each}
+
+    @cached_property
+    def pooled(self) -> dict[str, Figure]:
+        return performance(self.evidence)
+
+    @cached_property
+    def by_client(self) -> list[dict[str, Figure]]:
+        clients = range(len(self.layout.clients))
+        return [performance(self.evidence, slice(k, k + 1)) for k in clients]
+
+    @cached_property
+    def by_category(self) -> dict[tuple[str, str], dict[str, Figure]]:
+        categories = self.layout.categories()
+        return {name: performance(self.evidence, strata=mask) for name, mask in categories.items()}
+
+    def site_rows(self) -> list[Row]:
+        return [
+            {"client": client, "metric": metric} | figure._asdict()
+            for client, figures in zip(self.layout.clients, self.by_client, strict=True)
+            for metric, figure in figures.items()
+        ]
+
+    def category_rows(self) -> list[Row]:
+        rows = []
+        for (column, category), strata in self.layout.categories().items():
+            rates = label_rates(self.evidence, strata=strata)
+            tprs = map(Figure.of_share, rates.value, rates.size)
+            figures = [(m, "", figure) for m, figure in self.by_category[column, category].items()]
+            figures += [("tpr", *each) for each in zip(self.layout.labels, tprs, strict=True)]
+            rows += [
+                {"column": column, "category": category, "metric": metric, "label": label}
+                | figure._asdict()
+                for metric, label, figure in figures
+            ]
+        return rows
+
+    def subgroup_columns(self) -> dict[str, Any]:
+        """Return a table with a row per subgroup. Counts are NaN where `hide_below` hides them."""
+        evidence, cells = self.evidence, self.evidence.cells
+        low, high = wilson_interval(cells.value * cells.size, cells.size)
+        parts = np.array([cells.correct, cells.count - cells.correct])
+        is_hidden = evidence.hidden | ((parts > 0) & (parts < evidence.hide_below)).any(axis=0)
+        counts = {"count": cells.count, "correct": cells.correct}
+        if is_hidden.any():
+            counts = {name: np.where(is_hidden, np.nan, each) for name, each in counts.items()}
+        figures = {"tpr": cells.value, "low": low, "high": high, "judged": evidence.judged}
+        clients, groups = self.layout.clients, self.layout.groups
+        names = {"client": [c for c in clients for _ in groups], "group": groups * len(clients)}
+        return names | {name: array.ravel() for name, array in (counts | figures).items()}
+
+    def usual_prediction(self) -> tuple[int, float] | None:
+        """With two labels: the one that is nearly always predicted, if any, and how often."""
+        rates = self.evidence.by_label.sum(axis=0)
+        if not self.layout.is_binary or not rates.count.all():
+            return None
+        label = int(rates.value.argmax())
+        predicted = rates.correct[label] + (rates.count - rates.correct)[1 - label]
+        is_one_sided = rates.value[label] > 0.95 and rates.value[1 - label] < 0.25
+        return (label, float(ratio(predicted, rates.count.sum()))) if is_one_sided else None
+
+    def summary(self) -> Row:
+        """Return the entries of `summary.json` that follow from the counts."""
+        counts, layout, findings = self.evidence.counts, self.layout, self.findings
+        worst = worst_subgroup_interval(self.evidence)
+        left_open = [each.gap.high for each in findings.largest_open.values()]
+        summary = counts.metrics() | {
+            "sampling_floor": counts.sampling_floor(),
+            "subgroups_too_small": counts.too_small,
+            "worst_subgroup_interval": None if math.isnan(worst[0]) else list(worst),
+            "positive": layout.labels[layout.positive] if layout.is_binary else None,
+            "pooled": {metric: figure._asdict() for metric, figure in self.pooled.items()},
+            "findings": [self._client_finding(found) for found in findings.at_clients],
+            "group_findings": [self._category_finding(found) for found in findings.in_categories],
+            "largest_gap_not_ruled_out": max(left_open, default=None),
+            "detectable_gap": findings.detectable,
+        }
+        return dict(_without_nan(summary))
+
+    def _client_finding(self, found: Comparison) -> Row:
+        assert found.client is not None
+        layout, moved = self.layout, self.moved_thresholds.get(found.client)
+        group = layout.labels[found.label]
+        if found.stratum is not None:
+            group = layout.groups[found.label * layout.shape[2] + found.stratum]
+        row: Row = {"client": layout.clients[found.client], "group": group}
+        row |= {"cause": self.causes[found].name} | _sizes(found) | {"moved_threshold": None}
+        if moved:
+            row["moved_threshold"] = {
+                "threshold": moved.threshold,
+                "sensitivity": moved.after[layout.positive].value,
+                "specificity": moved.after[1 - layout.positive].value,
+            }
+        return row
+
+    def _category_finding(self, found: Comparison) -> Row:
+        assert found.category is not None
+        column, value = found.category
+        label = self.layout.labels[found.label]
+        return {"column": column, "value": value, "label": label} | _sizes(found)
+
+
+def _sizes(found: Comparison) -> Row:
+    gap, *interval = found.gap
+    return {"tpr": found.rate, "gap": gap, "gap_interval": interval, "p_value": found.p_value}
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nan(each) for key, each in value.items()}
+    return None if isinstance(value, float) and math.isnan(value) else value

@@ -1,0 +1,69 @@
+"""ROC and calibration, from counts per score bin."""
+
+import numpy as np
+
+from lipfed_flwr.metrics.intervals import Figure, wilson_interval
+from lipfed_flwr.metrics.tally import Floats, Integers
+
+_CALIBRATION_POINTS, _ROWS_PER_POINT = 10, 40
+
+
+def auc(own: Integers, rivals: Integers, design_effect: float = 1.0) -> Figure:
+    """Return the chance that a row of `own` scores above one of `rivals`. A tie counts half.
+
+    Both are [labels, bins], and the result is the mean over the labels that have rows. The interval
+    is Wilson's, at the size that gives DeLong's variance. That variance is too small with few rows,
+    and zero at an AUC of 1, so it counts as at least Hanley and McNeil's.
+    """
+    present = own.any(axis=1) & rivals.any(axis=1)
+    if not present.any():
+        return Figure()
+    own, rivals, labels = own[present], rivals[present], int(present.sum())
+    m, n = own.sum(axis=1), rivals.sum(axis=1)
+    beats, is_beaten = _share_below(rivals), 1 - _share_below(own)
+    each = (own * beats).sum(axis=1) / m
+    from_own = (own * (beats - each[:, None]) ** 2).sum(axis=1) / np.maximum(m * (m - 1), 1)
+    from_rivals = (rivals * (is_beaten - each[:, None]) ** 2).sum(1) / np.maximum(n * (n - 1), 1)
+    shape = (1 - each) / (2 - each) + each / (1 + each)
+    least = (1 + ((m + n) / 2 - 1) * shape) / (m * n)
+    if labels == 1:
+        variance, size = from_own[0] + from_rivals[0], 1 / least[0]
+    else:  # the labels share their rivals, so those errors are taken to add up in full
+        variance = (np.sqrt(from_own.sum()) + np.sqrt(from_rivals).sum()) ** 2 / labels**2
+        size = labels**2 / least.sum() / 2
+    value = float(each.mean().clip(0, 1))
+    if variance > 1e-15:
+        size = min(size, value * (1 - value) / variance)
+    return Figure.of_share(value, size / design_effect)
+
+
+def _share_below(bins: Integers) -> Floats:
+    return np.asarray((bins.cumsum(axis=1) - bins / 2) / bins.sum(axis=1, keepdims=True))
+
+
+def share_from(bins: Integers) -> Floats:
+    """For each edge, return the share of the rows that score at least that."""
+    return np.asarray(np.append(bins[::-1].cumsum()[::-1], 0) / max(bins.sum(), 1))
+
+
+def calibration(
+    positives: Integers, negatives: Integers, edges: Floats, design_effect: float, least: int
+) -> list[tuple[float, Figure]]:
+    """Cut the rows into up to ten bands of score. Return each one's mean score and observed share.
+
+    A band has at least `least` rows. Scores count as the middle of their bin.
+    """
+    rows = positives + negatives
+    total, least = rows.cumsum(), max(least, _ROWS_PER_POINT)
+    step, starts, done = max(least, total[-1] // _CALIBRATION_POINTS), [0], 0
+    while (last := int(np.searchsorted(total, done + step))) < len(rows):
+        done = total[last]
+        if total[-1] - done < max(least, step / 2):
+            break
+        starts.append(last + 1)
+    if total[-1] < least:
+        return []
+    middles = (edges[:-1] + edges[1:]) / 2
+    n, seen, expected = (np.add.reduceat(x, starts) for x in (rows, positives, rows * middles))
+    low, high = wilson_interval(seen / design_effect, n / design_effect)
+    return list(zip(expected / n, map(Figure, seen / n, low, high), strict=True))

@@ -1,0 +1,103 @@
+"""Who is served worse by more than chance, with one error rate for all the comparisons."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.gaps import Gaps
+from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Figure, holm, worst_interval
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One label's TPR at a client against the other clients, or else in one category of a
+    `group-by` column against its other categories at the same clients."""
+
+    label: int
+    client: int | None
+    stratum: int | None
+    """None for all of the client's strata together."""
+    category: tuple[str, str] | None
+    rate: float
+    other_rate: float
+    """Both are weighted so that they have the same mix of strata, or of clients."""
+    gap: Figure
+    p_value: float
+    """Adjusted by Holm's method."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The lists have the largest gap first."""
+
+    at_clients: list[Comparison]
+    in_categories: list[Comparison]
+    too_small_to_matter: int
+    """How many gaps were more than chance, but under `min_gap`."""
+    comparisons: int
+    largest_open: dict[str, Comparison]
+    """For "clients" and "categories": what is no finding, but could have the largest gap."""
+    detectable: float
+    """The gap that would probably have been found in the median subgroup."""
+
+
+def find(evidence: Evidence, min_gap: float) -> Findings:
+    """Test every subgroup, every label at every client, and every `group-by` category.
+
+    If all are served alike, the chance of any finding is at most `SIGNIFICANCE`.
+    """
+    cells, elsewhere = evidence.cells, evidence.elsewhere
+    least = max(evidence.min_size, 1)
+    subgroups = Gaps.between(cells[..., None], elsewhere[..., None])
+    is_tested = evidence.judged & (elsewhere.count >= least)
+    tests = [(subgroups, i, (i[1], i[0], i[2], None)) for i in _places(is_tested)]
+
+    if evidence.layout.shape[2] > 1:
+        # A gap in all of a client's strata can be plain though each alone is too small to show it.
+        rows = (cells.count * (elsewhere.count > 0)).sum(axis=2)
+        has_rows = (rows >= least) & (elsewhere.count.sum(axis=2) >= least)
+        whole = Gaps.between(evidence.cells_within_labels, elsewhere)
+        tests += [(whole, i, (i[1], i[0], None, None)) for i in _places(has_rows)]
+    for category, strata in evidence.layout.categories().items():
+        ours, theirs = (cells[:, :, mask].sum(axis=2).transposed() for mask in (strata, ~strata))
+        both = (ours.count > 0) & (theirs.count > 0)
+        has_rows = np.minimum((ours.count * both).sum(1), (theirs.count * both).sum(1)) >= least
+        gaps = Gaps.between(ours, theirs)
+        tests += [(gaps, i, (i[0], None, None, category)) for i in _places(has_rows)]
+
+    adjusted = holm([gaps.p_value[i] for gaps, i, _ in tests])
+    compared = [
+        Comparison(*what, float(gaps.ours[i]), float(gaps.theirs[i]), gaps.figure(i), float(p))
+        for (gaps, i, what), p in zip(tests, adjusted, strict=True)
+    ]
+    compared.sort(key=lambda c: -c.gap.value)
+    clear = [c for c in compared if c.p_value < SIGNIFICANCE]
+    found = [c for c in clear if c.gap.value >= min_gap]
+    named = {(c.client, c.label) for c in found if c.stratum is not None}
+    at_clients = [
+        c
+        for c in found
+        if c.category is None and (c.stratum is not None or (c.client, c.label) not in named)
+    ]
+    rest = [c for c in compared if c.p_value >= SIGNIFICANCE or c.gap.value < min_gap]
+    rest.sort(key=lambda c: c.gap.high)
+    detectable = subgroups.detectable(SIGNIFICANCE / max(len(tests), 1))[is_tested]
+    return Findings(
+        at_clients,
+        [c for c in found if c.category],
+        len(clear) - len(found),
+        len(tests),
+        {"categories" if c.category else "clients": c for c in rest},
+        max(float(np.median(detectable)), min_gap) if detectable.size else math.nan,
+    )
+
+
+def worst_subgroup_interval(evidence: Evidence) -> tuple[float, float]:
+    judged = evidence.cells[evidence.judged]
+    return worst_interval(judged.value, judged.size)
+
+
+def _places(mask: np.ndarray) -> list[tuple[int, ...]]:
+    return list(map(tuple, np.argwhere(mask).tolist()))

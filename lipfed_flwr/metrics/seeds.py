@@ -1,0 +1,60 @@
+"""How much a run's five metrics owe to its finite test set. More seeds do not remove that."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lipfed_flwr.metrics.counts import SubgroupCounts
+from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.intervals import Z, ratio
+from lipfed_flwr.metrics.tally import RESAMPLES, Floats
+
+_DRAWS = 100
+
+
+def sampling_variances(evidence: Evidence) -> dict[str, float]:
+    """Return each metric's variance over test sets like this one.
+
+    Cells are drawn afresh, at Agresti and Coull's rate so that a perfect one varies too. Clients
+    that share their test rows vary together, which only the resamples show, so the larger counts.
+    """
+    counts = evidence.counts
+    size = np.maximum(evidence.cells.size.reshape(counts.count.shape), 1)
+    rate = np.nan_to_num(ratio(counts.correct, counts.count))
+    smoothed = (rate * size + Z**2 / 2) / (size + Z**2)
+    noise = np.random.default_rng(0).standard_normal((_DRAWS, *size.shape))
+    drawn = _metrics(counts, rate + noise * np.sqrt(smoothed * (1 - smoothed) / size))
+    variances = {name: float(values.var(ddof=1)) for name, values in drawn.items()}
+    if evidence.tally.resamples is None:
+        return variances
+    resampled = _resampled(evidence, seed=0)
+    return {name: max(v, float(resampled[name].var(ddof=1))) for name, v in variances.items()}
+
+
+def paired_variances(ours: Evidence, theirs: Evidence) -> dict[str, float] | None:
+    """Return the variance of each difference between two runs, if they can be paired row by row."""
+    first, second = ours.tally.resamples, theirs.tally.resamples
+    if first is None or second is None or not np.array_equal(first[:, :, 0], second[:, :, 0]):
+        return None
+    one, other = _resampled(ours, seed=0), _resampled(theirs, seed=1)
+    return {name: float((one[name] - other[name]).var(ddof=1)) for name in one}
+
+
+def _resampled(evidence: Evidence, seed: int) -> dict[str, Floats]:
+    """A random half differs from the whole about as much as the whole does from the truth.
+
+    Each cell also moves by about half a row, so that runs that agree on a few rows are not taken
+    to agree on all.
+    """
+    counts = evidence.counts
+    assert evidence.tally.resamples is not None
+    count, correct = evidence.tally.resamples.transpose(2, 3, 0, 1)
+    rate = np.nan_to_num(ratio(counts.correct, counts.count))
+    jitter = np.random.default_rng(seed).normal(0, 0.5, (RESAMPLES, *rate.shape))
+    moved = 2 * (correct - rate * count) + jitter
+    return _metrics(counts, rate + moved / np.maximum(counts.count, 1))
+
+
+def _metrics(counts: SubgroupCounts, rates: Floats) -> dict[str, Floats]:
+    each = [replace(counts, correct=rate * counts.count).metrics() for rate in rates]
+    return {name: np.array([metrics[name] for metrics in each]) for name in each[0]}

@@ -1,0 +1,194 @@
+"""The one step from rows to counts. Runs, audits and deployed nodes all take it.
+
+Everything here can be added up, over sites and over folds. Division happens later.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit
+
+from lipfed_flwr.metrics.layout import Layout
+
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+MAX_BINS = 512
+RESAMPLES = 32
+_MAX_BINNED_CELLS = 2**22
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Sums over rows, for K clients, L labels, A strata, G = L A groups and B score bins."""
+
+    count: Integers
+    correct: Integers
+    """Both [K, G]: the rows, and those whose predicted label is the true one."""
+    repeats: Integers | None = None
+    """[K, G + L + 1, 4], if people are known. For each group, each label and the whole client:
+    sums over people of 1, m^2, m c and c^2, where a person has m rows, and c are correct."""
+    edges: Floats | None = None
+    """[B + 1]. Bin b holds the scores from edges[b] to under edges[b + 1]."""
+    bins: Integers | None = None
+    """[K, G, 2, B]: rows by score, in two random halves. The score is that for the positive label
+    or, with more than two labels, for the row's own."""
+    score_sums: Floats | None = None
+    """[K, A], with two labels: the number of positive rows that the scores expect."""
+    rival_bins: Integers | None = None
+    """[K, G, B], with more labels: the stratum's other rows, by their score for the group's label."""
+    resamples: Integers | None = None
+    """[K, G, 2, RESAMPLES]: `count` and `correct` in random halves. The same rows fall into the
+    same halves in every run, so a sweep can tell how much a difference owes to its test rows."""
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """Return what there is, by name. `Tally(**arrays)` is the way back."""
+        return {name: array for name, array in vars(self).items() if array is not None}
+
+    def coarsened(self, bins: int) -> Self:
+        """Merge neighbouring bins of `standard_edges`, so that `bins` are left."""
+        if self.edges is None or len(self.edges) - 1 == bins:
+            return self
+        step = (len(self.edges) - 1) // bins
+        merged: dict[str, Any] = {
+            name: array.reshape(*array.shape[:-1], bins, step).sum(axis=-1)
+            for name, array in self.arrays().items()
+            if name.endswith("bins")
+        }
+        return replace(self, edges=self.edges[::step], **merged)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        """Add the counts of other people at the same clients, such as another fold's."""
+        ours, theirs = _in_common([self, other])
+        return Tally(**{n: a if n == "edges" else a + theirs[n] for n, a in ours.items()})
+
+    @staticmethod
+    def of_clients(tallies: Mapping[int, "Tally"], clients: int) -> "Tally":
+        """Join tallies of one client each. A client that has none gets zeros."""
+        parts = _in_common(list(tallies.values()))
+        joined = dict(parts[0])
+        for name in joined.keys() - {"edges"}:
+            rows = np.concatenate([part[name] for part in parts])
+            joined[name] = np.zeros((clients, *rows.shape[1:]), rows.dtype)
+            joined[name][list(tallies)] = rows
+        return Tally(**joined)
+
+
+def _in_common(tallies: Sequence[Tally]) -> list[dict[str, NDArray[Any]]]:
+    """Keep what all have, in the coarsest bins: wider bins alone would lower a site's AUC."""
+    bins = min((len(t.edges) - 1 for t in tallies if t.edges is not None), default=0)
+    parts = [tally.coarsened(bins).arrays() for tally in tallies]
+    return [{n: a for n, a in part.items() if all(n in other for other in parts)} for part in parts]
+
+
+def bins_for(layout: Layout) -> int:
+    """Return how many bins to use: all, unless there are thousands of subgroups."""
+    return int(np.clip(_MAX_BINNED_CELLS // np.prod(layout.shape), 16, MAX_BINS))
+
+
+def standard_edges(most: int = MAX_BINS) -> Floats:
+    """Return the edges of a power of two of bins, so that each coarser set is part of the finer.
+
+    logit(edge) = 1.5 tan(u), for u evenly spaced. That keeps very confident scores apart.
+    """
+    bins = 2 ** (min(most, MAX_BINS).bit_length() - 1)
+    return np.asarray(expit(1.5 * np.tan(np.linspace(-0.5, 0.5, bins + 1) * np.pi)))
+
+
+def fitted_edges(scores: Floats, most: int) -> Floats:
+    """Add quantiles to the standard edges, where all the scores are in one place."""
+    ordered = np.sort(scores, axis=None)
+    quantiles = ordered[np.linspace(0, len(ordered) - 1, 2 * most).astype(int)]
+    return np.append(np.union1d(standard_edges(most), quantiles), 1.0)
+
+
+def count_rows(
+    layout: Layout,
+    sites: Integers,
+    groups: Integers,
+    predictions: Integers,
+    scores: Floats | None = None,
+    people: Integers | None = None,
+    *,
+    edges: Floats | None = None,
+    resample: bool = False,
+) -> Tally:
+    """Count rows.
+
+    Args:
+        layout: The names that the other arguments number.
+        sites: Each row's client.
+        groups: Each row's group, which includes its true label.
+        predictions: Each row's predicted label. Decisions come from this alone, never from `scores`.
+        scores: Probabilities, a column per label. With two labels, the positive one's will do.
+        people: The same number for all the rows of one person.
+        edges: The score bins. Unset: `standard_edges`.
+        resample: Whether to fill `Tally.resamples`.
+    """
+    clients, labels, strata = layout.shape
+    shape, true = (clients, labels * strata), groups // strata
+    cells, is_correct = sites * shape[1] + groups, predictions == true
+    sums: dict[str, Any] = {
+        "count": _counted(cells, shape),
+        "correct": _counted(cells[is_correct], shape),
+    }
+    if people is not None:
+        people = np.unique(people, return_inverse=True)[1]
+        levels = [(cells, shape[1]), (sites * labels + true, labels), (sites, 1)]
+        parts = [_repeats(keys, (clients, size), people, is_correct) for keys, size in levels]
+        sums["repeats"] = np.concatenate(parts, axis=1)
+    if scores is not None:
+        edges = standard_edges() if edges is None else edges
+        sums |= _binned(layout, cells, scores, people, edges)
+    if resample:
+        units = np.arange(len(cells)) if people is None else people
+        draws = np.random.default_rng(0).integers(2**RESAMPLES, size=len(cells))[units]
+        halves = [(draws >> bit) & 1 == 1 for bit in range(RESAMPLES)]
+        each = [[_counted(cells[r], shape) for r in (half, half & is_correct)] for half in halves]
+        sums["resamples"] = np.ascontiguousarray(np.transpose(each, (2, 3, 1, 0)))
+    return Tally(**sums)
+
+
+def _counted(keys: Integers, shape: tuple[int, ...], weights: Any = None) -> NDArray[Any]:
+    return np.bincount(keys, weights, minlength=int(np.prod(shape))).reshape(shape)
+
+
+def _repeats(
+    keys: Integers, shape: tuple[int, int], people: Integers, is_correct: NDArray[np.bool_]
+) -> Integers:
+    pairs, pair = np.unique(keys * len(people) + people, return_inverse=True)
+    m, c = np.bincount(pair), np.bincount(pair, is_correct)
+    sums = [_counted(pairs // len(people), shape, w) for w in (None, m * m, m * c, c * c)]
+    return np.stack(sums, axis=-1).astype(np.int64)
+
+
+def _binned(
+    layout: Layout, cells: Integers, scores: Floats, people: Integers | None, edges: Floats
+) -> dict[str, NDArray[Any]]:
+    clients, labels, strata = layout.shape
+    size = len(edges) - 1
+    site, true, stratum = np.unravel_index(cells, layout.shape)
+
+    def keyed(cell: Integers, values: Floats) -> Integers:
+        return cell * size + np.searchsorted(edges[1:-1], values, side="right")
+
+    sums = {"edges": edges}
+    if layout.is_binary:
+        own = scores if scores.ndim == 1 else scores[:, layout.positive]
+        sums["score_sums"] = _counted(site * strata + stratum, (clients, strata), own)
+    else:
+        own = scores[np.arange(len(cells)), true]
+        rivals = [
+            keyed(cells + (label - true) * strata, scores[:, label])[true != label]
+            for label in range(labels)
+        ]
+        sums["rival_bins"] = _counted(np.concatenate(rivals), (clients, labels * strata, size))
+
+    keys, coins = keyed(cells, own), np.random.default_rng(0).integers(2, size=len(cells))
+    # A person stays in one half. Other rows are sorted, so that their order in a file is no matter.
+    halved = 2 * np.sort(keys) + coins if people is None else 2 * keys + coins[people]
+    bins = _counted(halved, (clients, labels * strata, size, 2))
+    return sums | {"bins": np.ascontiguousarray(bins.swapaxes(2, 3))}

@@ -1,0 +1,266 @@
+"""The answer in plain sentences: is there a gap, for whom, why, and what could have been missed."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lipfed_flwr.metrics.analysis import Analysis
+from lipfed_flwr.metrics.causes import MovedThreshold
+from lipfed_flwr.metrics.findings import Comparison, worst_subgroup_interval
+from lipfed_flwr.reporting.sites.terms import Terms, counted, figure_text, joined, points
+
+_CATEGORIES_IN_OPENING, _COARSE_BINS = 3, 64
+_CAUSES = {
+    "threshold": "the threshold does not suit the site",
+    "separation": "the model tells the cases apart less well there",
+    "unclear": "the cause is unclear",
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    analysis: Analysis
+    terms: Terms
+    site_warnings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    def opening(self) -> list[str]:
+        """Return the paragraphs that a reader must not miss."""
+        parts = [self._sites(), self._categories(), self._overall(), self._worst()]
+        return [" ".join(sentences) for sentences in parts if sentences]
+
+    def by_site(self) -> dict[str, list[str]]:
+        """Return the paragraphs on each site that has a finding, with the largest gap first."""
+        analysis, sites = self.analysis, {}
+        for client in self._flagged():
+            own = [found for found in analysis.findings.at_clients if found.client == client]
+            lines = [f"{self._gap(found)} {self._cause(found)}".strip() for found in own]
+            if moved := analysis.moved_thresholds.get(client):
+                lines.append(self._moved(client, moved))
+            lines += [f"Check the data first: {text}" for text in self.warnings_about(client)]
+            sites[self.terms.site(client)] = lines
+        return sites
+
+    def by_category(self) -> list[str]:
+        return [self._category_gap(found) for found in self.analysis.findings.in_categories]
+
+    def warnings_about(self, client: int | None) -> Sequence[str]:
+        assert client is not None
+        return self.site_warnings.get(self.analysis.layout.clients[client], ())
+
+    def limits(self) -> list[str]:
+        """Return what was left out of the figures, or makes them less exact."""
+        evidence, findings, lines = self.analysis.evidence, self.analysis.findings, []
+        present = (evidence.tally.count > 0).sum()
+        if small := evidence.counts.too_small - evidence.hidden.sum():
+            lines.append(
+                f"Too small to judge: {small} of {present} subgroups, with fewer than "
+                f"{evidence.min_size} cases (min-subgroup-size). They cannot be a finding or the "
+                "worst subgroup, and are left out of the discrepancies."
+            )
+        if evidence.hidden.any():
+            lines.append(
+                f"Subgroups of fewer than {evidence.hide_below} people are hidden (hide-below). "
+                "They are not judged, and the plots and pooled figures leave them out."
+            )
+        absent = (evidence.by_label.count == 0) & ~evidence.hidden.any(axis=2)
+        absent &= evidence.by_label.count.any(axis=1, keepdims=True)
+        if gaps := [f"{self.terms.cases(g)} at {self.terms.site(k)}" for k, g in np.argwhere(absent)]:
+            lines.append(f"There are no {joined(gaps, 4)}, so figures that need them are empty.")
+        if findings.too_small_to_matter:
+            lines.append(
+                f"Not listed: {counted(findings.too_small_to_matter, 'gap')} beyond chance, but "
+                f"under the {100 * self.analysis.min_gap:g} points that count as mattering (min-gap)."
+            )
+        edges = evidence.tally.edges
+        if edges is not None and len(edges) <= _COARSE_BINS:
+            lines.append(
+                f"Scores were counted in only {len(edges) - 1} bins, which makes every AUC too low, "
+                "and curves and moved thresholds rough."
+            )
+        return lines
+
+    def _flagged(self) -> list[int]:
+        clients = (found.client for found in self.analysis.findings.at_clients)
+        return [client for client in dict.fromkeys(clients) if client is not None]
+
+    def _sites(self) -> list[str]:
+        evidence, findings = self.analysis.evidence, self.analysis.findings
+        sites, flagged = int(evidence.tally.count.any(axis=1).sum()), self._flagged()
+        if flagged:
+            largest, names = findings.at_clients[0], joined(list(map(self.terms.site, flagged)))
+            share = f", {len(flagged)} of the {sites} sites," if len(flagged) > 1 else ""
+            lines = [
+                f"The model does not work equally well at every site. At {names}{share} some cases "
+                f"are served worse than {self._elsewhere()}, by more than chance.",
+                f"{'The largest gap is at' if findings.at_clients[1:] else 'At'} "
+                f"{self.terms.site(largest.client)}{':' if findings.at_clients[1:] else ','} "
+                f"the model {self._rates(largest)}.",
+                self._causes(),
+            ]
+            if doubted := [self.terms.site(k) for k in flagged if self.warnings_about(k)]:
+                lines.append(f"The data of {joined(doubted)} may be at fault: see its warnings.")
+            return [line for line in lines if line]
+        if "clients" not in findings.largest_open:
+            reason = "there is only one" if sites == 1 else "no group has enough cases at two"
+            return [f"Sites cannot be compared: {reason}."]
+        start = f"No site was found to serve any group worse than {self._elsewhere()}."
+        if not math.isnan(findings.detectable):
+            start += (
+                " That does not prove them equal: in a subgroup of typical size, a gap under "
+                f"{points(findings.detectable)} points could easily have been missed."
+            )
+        return [start, self._left_open("clients")]
+
+    def _elsewhere(self) -> str:
+        has_reference = self.analysis.evidence.reference
+        return "at the sites that the model was trained on" if has_reference else "at the other sites"
+
+    def _left_open(self, kind: str) -> str:
+        widest = self.analysis.findings.largest_open[kind]
+        return (
+            f"The largest gap that the data cannot rule out is {points(max(widest.gap.high, 0))} "
+            f"points, for {self.terms.compared(widest)}."
+        )
+
+    def _rates(self, found: Comparison) -> str:
+        is_mixed = found.stratum is None
+        return (
+            f"gets {found.rate:.1%} of the {self.terms.cases(found.label, found.stratum)} right, "
+            f"against {found.other_rate:.1%} {self._elsewhere()}"
+            + (f", for the same mix of {joined(list(self.terms.layout.attributes))}" if is_mixed else "")
+        )
+
+    def _gap(self, found: Comparison) -> str:
+        return (
+            f"The model {self._rates(found)}. Its {self.terms.metric(found.label)} is "
+            f"{_gap_text(found)}."
+        )
+
+    def _causes(self) -> str:
+        if not self.analysis.layout.is_binary:
+            return ""
+        if self.analysis.evidence.bins is None:
+            return "Without the model's scores, the cause cannot be told."
+        sites: dict[str, dict[str, None]] = {}
+        for found, cause in self.analysis.causes.items():
+            sites.setdefault(cause.name, {})[self.terms.site(found.client)] = None
+        times = Counter(site for names in sites.values() for site in names)
+        if len(sites) > 1:  # a site whose cause is known is not also called unclear
+            sites["unclear"] = {s: None for s in sites.get("unclear", ()) if times[s] == 1}
+        return " ".join(
+            f"At {joined(list(sites[name]))}, {text}." for name, text in _CAUSES.items() if sites.get(name)
+        )
+
+    def _cause(self, found: Comparison) -> str:
+        cause = self.analysis.causes[found]
+        if math.isnan(cause.auc):
+            return ""
+        aucs = f"AUC {cause.auc:.2f} here, {cause.auc_elsewhere:.2f} elsewhere"
+        if cause.name == "separation":
+            return (
+                f"The cause is poorer separation: the model tells the cases apart less well here "
+                f"({aucs}). No threshold would repair that. Look at how this site's cases and data "
+                "differ."
+            )
+        if cause.name == "unclear":
+            return (
+                "The data cannot tell whether the cause is the threshold or poorer separation "
+                f"({aucs})."
+            )
+        direction = "lower" if found.label == self.analysis.layout.positive else "higher"
+        lesser = " The model also separates the cases less well here" if cause.has_lower_auc else ""
+        return (
+            f"The {'main ' if lesser else ''}cause is the threshold: scores run {direction} here, so "
+            f"the {self.terms.metric(1 - found.label)} is higher than elsewhere."
+            f"{lesser or ' The model is not clearly worse at telling the cases apart'} ({aucs})."
+        )
+
+    def _moved(self, client: int, moved: MovedThreshold) -> str:
+        yes = self.analysis.layout.positive
+        changes = [
+            f"{self.terms.metric(label)} from {moved.before[label]:.1%} to "
+            f"{figure_text('tpr', moved.after[label])}"
+            for label in (yes, 1 - yes)
+        ]
+        return (
+            f"A threshold of {moved.threshold:.3g} for the whole site would change its "
+            f"{changes[0]}, and its {changes[1]}. Elsewhere they are {moved.elsewhere[yes]:.1%} and "
+            f"{moved.elsewhere[1 - yes]:.1%}."
+        )
+
+    def _categories(self) -> list[str]:
+        findings, columns = self.analysis.findings, list(self.analysis.layout.attributes)
+        if found := findings.in_categories:
+            differing = list(dict.fromkeys(each.category[0] for each in found if each.category))
+            lines = [f"Across the sites, the model's errors differ by {joined(differing)}."]
+            lines += self.by_category()[:_CATEGORIES_IN_OPENING]
+            if rest := found[_CATEGORIES_IN_OPENING:]:
+                lines.append(f"See below for {counted(len(rest), 'smaller gap')}.")
+            return lines
+        if "categories" in findings.largest_open:
+            return [f"No gap by {' or '.join(columns)} was found.", self._left_open("categories")]
+        return [f"There are too few cases to compare by {joined(columns)}."] if columns else []
+
+    def _category_gap(self, found: Comparison) -> str:
+        assert found.category is not None
+        (column, value), layout = found.category, self.analysis.layout
+        strata, cells = layout.categories()[found.category], self.analysis.evidence.cells
+        ours, theirs = (cells[:, found.label][:, mask].sum(axis=1) for mask in (strata, ~strata))
+        rest = [other for other in layout.attributes[column] if other != value]
+        others = f"{column} = {rest[0]}" if len(rest) == 1 else f"the other values of {column}"
+        text = (
+            f"For {column} = {value}, it gets {ours.sum().value:.1%} of the "
+            f"{self.terms.cases(found.label)} right, against {theirs.sum().value:.1%} for {others}. "
+            f"Within the same site, the {self.terms.metric(found.label)} is {_gap_text(found)}"
+        )
+        both, lower = ((ours.count > 0) & (theirs.count > 0)).sum(), (ours.value < theirs.value).sum()
+        if both > 1:
+            text += f", and it is lower at {'all' if lower == both else f'{lower} of'} {both} sites"
+        return text + "."
+
+    def _overall(self) -> list[str]:
+        pooled, layout = self.analysis.pooled, self.analysis.layout
+        if math.isnan(pooled["balanced_accuracy"].value):
+            return []
+        if layout.is_binary:
+            yes = layout.positive
+            text = (
+                f"Over all sites, the model detects {pooled['sensitivity'].value:.1%} of the "
+                f"{self.terms.cases(yes)} (sensitivity), and rightly clears "
+                f"{pooled['specificity'].value:.1%} of the {self.terms.cases(1 - yes)} (specificity)."
+            )
+        else:
+            share = pooled["balanced_accuracy"].value
+            text = f"Over all sites, the model gets {share:.1%} right, as a mean over the labels."
+        lines, auc = [text], pooled["auc"]
+        if not math.isnan(auc.value):
+            lines.append(f"Its AUC is {auc.value:.2f}, where 0.5 is guessing and 1 is perfect.")
+        if usual := self.analysis.usual_prediction():
+            lines.append(
+                f"It answers {self.terms.label(usual[0])} for {usual[1]:.1%} of all cases, which "
+                "leaves little room for sites to differ."
+            )
+            if auc.low > 0.5:
+                lines.append("Its scores do tell the cases apart, so consider another threshold.")
+        return lines
+
+    def _worst(self) -> list[str]:
+        evidence = self.analysis.evidence
+        if not evidence.judged.any():
+            return ["No subgroup is large enough to judge."]
+        tpr = np.where(evidence.judged, evidence.cells.value, np.inf)
+        client, label, stratum = map(int, np.unravel_index(tpr.argmin(), tpr.shape))
+        low, high = worst_subgroup_interval(evidence)
+        return [
+            f"The worst subgroup is {self.terms.cases(label, stratum)} at {self.terms.site(client)}, "
+            f"where the model gets {tpr.min():.1%} right. Allowing for luck, the lowest true rate of "
+            f"any subgroup is between {low:.1%} and {high:.1%}."
+        ]
+
+
+def _gap_text(found: Comparison) -> str:
+    gap, low, high = map(points, found.gap)
+    return f"{gap} points lower (95% interval {low} to {high})"

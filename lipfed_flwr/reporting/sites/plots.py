@@ -1,0 +1,146 @@
+"""The places of marks in forest plots and curves. The templates draw them as SVG.
+
+Names stay text in the page, so they are never cut short and use the reader's own fonts.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lipfed_flwr.metrics.analysis import Analysis
+from lipfed_flwr.metrics.curves import calibration, share_from
+from lipfed_flwr.metrics.intervals import Figure
+from lipfed_flwr.metrics.performance import ALL, largest_effect
+from lipfed_flwr.reporting.sites.terms import Terms, figure_text
+
+_MAX_SITE_CURVES, _MAX_CATEGORY_CURVES, _LARGEST_RATIO = 24, 12, 4
+# Each metric's title and meaning, in the order of the plots.
+_METRICS = {
+    "sensitivity": ("Sensitivity", "Of the {yes}, the share that the model detects."),
+    "specificity": ("Specificity", "Of the {no}, the share that the model rightly clears."),
+    "auc": ("AUC", "How well the scores tell the cases apart, at any threshold. 0.5 is guessing."),
+    "observed_over_expected": (
+        "Observed over expected",
+        "The {yes}, over the number that the scores predict. Above 1, the scores are too low.",
+    ),
+    "ppv": (
+        "Positive predictive value",
+        "Of the cases that the model flags, the share that it is right about. It is higher where "
+        "{yes} are more common.",
+    ),
+    "balanced_accuracy": ("Balanced accuracy", "The share it gets right, as a mean over the labels."),
+    "accuracy": ("Accuracy", "The share it gets right. It depends on how common each label is."),
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """One row of a forest plot, and one panel of curves."""
+
+    name: str
+    kind: str
+    figures: dict[str, Figure]
+    flagged: set[str]
+    """The metrics in which it has a finding."""
+    clients: Any = None
+    strata: Any = None
+
+
+def parts_of(analysis: Analysis, terms: Terms) -> list[Part]:
+    findings, masks = analysis.findings, analysis.layout.categories()
+    parts = [Part("All sites", "pooled", analysis.pooled, set(), ALL, ALL)]
+    for k, figures in enumerate(analysis.by_client):
+        flagged = {terms.metric(found.label) for found in findings.at_clients if found.client == k}
+        parts.append(Part(terms.site(k), "site", figures, flagged, slice(k, k + 1), ALL))
+    for name, figures in analysis.by_category.items():
+        flagged = {terms.metric(f.label) for f in findings.in_categories if f.category == name}
+        parts.append(Part(" = ".join(name), "category", figures, flagged, ALL, masks[name]))
+    return parts
+
+
+def forest_plots(parts: list[Part], terms: Terms) -> list[dict[str, Any]]:
+    """Return a plot for each metric that has any figure. Places are per cent of its width."""
+    yes = terms.layout.positive
+    words = {"yes": terms.cases(yes), "no": terms.cases(1 - yes)}
+    plots = []
+    for metric, (title, meaning) in _METRICS.items():
+        figures = np.array([part.figures.get(metric, Figure()) for part in parts])
+        if np.isnan(figures).all():
+            continue
+        is_ratio = metric == "observed_over_expected"
+        ticks = _ticks(np.nanmin(figures), min(np.nanmax(figures), _LARGEST_RATIO))
+        places = _placed(figures, ticks)
+        marks = [
+            {"text": figure_text(metric, Figure(*figure)), "flagged": metric in part.flagged}
+            | {"place": None if math.isnan(figure[0]) else Figure(*place)}
+            for part, figure, place in zip(parts, figures, places, strict=True)
+        ]
+        labels = [f"{t:g}" if is_ratio or metric == "auc" else f"{100 * t:g}%" for t in ticks]
+        plots.append(
+            {"title": title, "meaning": meaning.format(**words), "marks": marks}
+            | {"ticks": list(zip(_placed(ticks, ticks), labels, strict=True)), "line": places[0, 0]}
+        )
+    return plots
+
+
+def _ticks(low: float, high: float) -> Any:
+    step = next(s for s in (0.02, 0.05, 0.1, 0.25, 0.5, 1, 2) if _steps(low, high, s).size <= 5)
+    return (_steps(low, high, step) * step).round(6)
+
+
+def _steps(low: float, high: float, step: float) -> Any:
+    last = max(math.ceil(high / step - 1e-9), 1)
+    return np.arange(min(math.floor(low / step + 1e-9), last - 1), last + 1)
+
+
+def _placed(values: Any, ticks: Any) -> Any:
+    return (8 + 84 * ((values - ticks[0]) / (ticks[-1] - ticks[0])).clip(-0.08, 1.08)).round(1)
+
+
+def curves(analysis: Analysis, parts: list[Part]) -> dict[str, Any] | None:
+    """Return ROC and calibration curves in a square of 100, with y pointing down."""
+    if analysis.evidence.bins is None:
+        return None
+    sites = sorted((part for part in parts if part.kind == "site"), key=lambda p: not p.flagged)
+    categories = [part for part in parts if part.kind == "category"]
+    shown = [parts[0], *sites[:_MAX_SITE_CURVES], *categories[:_MAX_CATEGORY_CURVES]]
+    panels = [_panel(analysis, part) for part in shown]
+    highest = max((max(x, y.value) for p in panels for x, y in p["bands"]), default=1)
+    top = next(limit for limit in (0.02, 0.05, 0.1, 0.2, 0.5, 1) if highest <= limit)
+    for panel in panels:
+        bands = np.array([[x, *y] for x, y in panel["bands"]]).reshape(-1, 4) / top
+        panel["calibration"] = _line(bands[:, 0], bands[:, 1])
+        panel["bands"] = [(100 * x, *(100 - 100 * np.minimum(y, 1))) for x, *y in bands.round(3)]
+    return {"panels": panels, "top": f"{top:.0%}", "left_out": len(parts) - len(shown)}
+
+
+def _panel(analysis: Analysis, part: Part) -> dict[str, Any]:
+    evidence, layout = analysis.evidence, analysis.layout
+    assert evidence.bins is not None and evidence.tally.edges is not None
+    labels = [layout.positive] if layout.is_binary else ALL
+    chosen = [bins[part.clients][:, labels][:, :, part.strata] for bins in evidence.bins]
+    own, rivals = (bins.sum(axis=(0, 2)) for bins in chosen)
+    false_alarms = np.linspace(0, 1, 101)
+    each = [
+        np.interp(false_alarms, share_from(theirs)[::-1], share_from(ours)[::-1])
+        for ours, theirs in zip(own, rivals, strict=True)
+        if ours.any() and theirs.any()
+    ]
+    # Without one of its labels, a stratum would look badly calibrated.
+    is_whole = ~evidence.hidden[part.clients][:, :, part.strata].any(axis=1)
+    positives, negatives = (np.einsum("klab,ka->b", bins, is_whole) for bins in chosen)
+    effect = largest_effect(evidence, part.clients)
+    panel = {"name": part.name, "flagged": bool(part.flagged), "roc": "", "point": None}
+    if each:
+        panel["roc"] = "0,100 " + _line(false_alarms, np.mean(each, axis=0))
+        if layout.is_binary:
+            figures = part.figures["specificity"].value, part.figures["sensitivity"].value
+            panel["point"] = [round(100 - 100 * figure, 1) for figure in figures]
+    least = math.ceil(evidence.hide_below * effect)
+    return panel | {"bands": calibration(positives, negatives, evidence.tally.edges, effect, least)}
+
+
+def _line(xs: Any, ys: Any) -> str:
+    return " ".join(f"{100 * x:.1f},{100 - 100 * y:.1f}" for x, y in zip(xs, ys, strict=True))

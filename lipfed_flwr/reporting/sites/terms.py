@@ -1,0 +1,67 @@
+"""Sites, cases and figures in the user's own words."""
+
+import math
+from dataclasses import dataclass
+
+from lipfed_flwr.metrics.findings import Comparison
+from lipfed_flwr.metrics.intervals import Figure
+from lipfed_flwr.metrics.layout import Layout
+
+
+@dataclass(frozen=True)
+class Terms:
+    layout: Layout
+    label_column: str | None = None
+    client_column: str | None = None
+
+    def site(self, client: int | None) -> str:
+        """A site that is only a number gets its column's name, as in "region 5"."""
+        assert client is not None
+        return site_name(self.layout.clients[client], self.client_column)
+
+    def label(self, label: int) -> str:
+        name, column = self.layout.labels[label], self.label_column or "label"
+        return name if name.startswith((f"{column} <= ", f"{column} > ")) else f"{column} = {name}"
+
+    def cases(self, label: int, stratum: int | None = None) -> str:
+        values = () if stratum is None else self.layout.stratum_values[stratum]
+        pairs = zip(self.layout.attributes, values, strict=False)
+        return f"cases with {joined([self.label(label), *(f'{c} = {v}' for c, v in pairs)])}"
+
+    def compared(self, comparison: Comparison) -> str:
+        """Name the cases that a comparison is about."""
+        if comparison.category:
+            return f"{self.cases(comparison.label)} and {' = '.join(comparison.category)}"
+        cases = self.cases(comparison.label, comparison.stratum)
+        return f"{cases} at {self.site(comparison.client)}"
+
+    def metric(self, label: int) -> str:
+        if not self.layout.is_binary:
+            return "TPR"
+        return "sensitivity" if label == self.layout.positive else "specificity"
+
+
+def site_name(name: str, column: str | None) -> str:
+    return f"{column or 'site'} {name}" if name.isdecimal() else name
+
+
+def joined(parts: list[str], most: int = 6) -> str:
+    if len(parts) > most:
+        parts = [*parts[: most - 1], f"{len(parts) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def points(gap: float) -> str:
+    return f"{100 * gap:z.1f}"
+
+
+def figure_text(metric: str, figure: Figure) -> str:
+    if math.isnan(figure.value):
+        return "no figure"
+    if metric in ("auc", "observed_over_expected"):
+        return "{:.2f} ({:.2f} to {:.2f})".format(*figure)
+    return f"{figure.value:.1%} ({points(figure.low)} to {points(figure.high)})"
