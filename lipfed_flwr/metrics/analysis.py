@@ -15,6 +15,7 @@ from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.performance import label_rates, performance
 
 Row = dict[str, Any]
+CATEGORY_COLUMNS = ["column", "category", "metric", "label", "value", "low", "high"]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,146 @@
+"""`lipfed_flwr.audit`: is a model equally good at every site? Only a run's model needs PyTorch."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from lipfed_flwr.api.results import Audit, Run, load
+from lipfed_flwr.config.audit import LOCAL, USUAL_THRESHOLD, AuditSettings, audit_settings, check_columns
+from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.version import __version__
+from lipfed_flwr.data.layouts import agree_on_layout
+from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.data.partition import check_sites
+from lipfed_flwr.data.scores import ScoredRows, Table, distinct, open_sheet, read_rows, tables_in
+from lipfed_flwr.metrics.analysis import Analysis
+from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.tally import Tally, bins_for, fitted_edges
+from lipfed_flwr.reporting.sites.page import audit_page
+from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.stored_audit import FORMAT_VERSION, tables_of
+
+Source = str | os.PathLike[str] | pd.DataFrame
+
+
+def audit(
+    table: Source | Run, /, *, data: Source | None = None, quiet: bool = False, **settings: Any
+) -> Audit:
+    """Find where a model serves the same kind of people worse than elsewhere, and why.
+
+    Args:
+        table: Any model's outputs, a row per case: a DataFrame, a file, or a folder with a file per
+            site. Or a run, or its folder, whose model is then applied to `data`.
+        data: With a run: a table with labels, a folder of them, or a folder of SITE/LABEL/* images.
+        quiet: Print nothing.
+        **settings: `label`, `client_column`, and `score` or `prediction` name the columns. A run
+            supplies its own. `docs/audit.md` has the rest. Without `out`, nothing is written.
+
+    Raises:
+        InputError: A setting or a file cannot be used.
+
+    Example:
+        result = lipfed_flwr.audit(frame, label="died", client_column="hospital", score="risk")
+        result.summary["findings"]
+    """
+    source = table.path if isinstance(table, Run) else _table(table)
+    console, left_out, run = Console.for_user(quiet=True), LeftOut(), None
+    if isinstance(source, Path) and any((source / f).is_file() for f in (folder.SUMMARY, folder.SWEEP)):
+        from lipfed_flwr.api import audit_run
+
+        run = audit_run.checked_run(load(source), data)
+        assert data is not None
+        source = _table(data)
+        resolved = _with_free_folder(audit_run.settings_for(run, settings))
+        rows = audit_run.scored_rows(run, source, resolved, left_out, console)
+    elif data is not None:
+        raise InputError("data goes with a run's folder. To audit a table of scores, leave it out.")
+    else:
+        check_columns(resolved := _with_free_folder(audit_settings(settings)))
+        if not resolved.client_column and not (isinstance(source, Path) and source.is_dir()):
+            raise InputError(
+                "Set client-column to the column that names each row's site. Or give a folder with "
+                "one file per site."
+            )
+        rows = ScoredRows.joined(
+            [
+                read_rows(open_sheet(each, resolved, left_out), site, resolved, left_out)[0]
+                for site, each in tables_in(source, left_out)
+            ]
+        )
+    left_out.warn(console)
+
+    check_sites(len(sites := distinct(rows.sites)))
+    found, labels = [rows.names()], run.task.labels if run else None
+    if run and (own := audit_run.names_of(run, resolved)):
+        found.append(own)
+    layout = agree_on_layout(sites, found, resolved, labels)
+    edges = None if rows.scores is None else fitted_edges(rows.scores, bins_for(layout))
+    tally = rows.count(layout, resolved.threshold, edges)
+    _warn_about_people(rows, console)
+    reference = audit_run.reference_for(run, layout, resolved) if run else None
+    places = {"data": str(source) if isinstance(source, Path) else None, "run": run and str(run.path)}
+    result = finish(layout, tally, resolved, console, places, reference)
+    Console.for_user(quiet).say(str(result))
+    return result
+
+
+def finish(
+    layout: Layout,
+    tally: Tally,
+    settings: AuditSettings,
+    console: Console,
+    places: dict[str, Any],
+    reference: Evidence | None = None,
+) -> Audit:
+    """Go from counts to the result, and write its folder if there is to be one."""
+    evidence = Evidence(layout, tally, settings.min_subgroup_size, settings.hide_below, reference)
+    analysis = Analysis(evidence, settings.min_gap)
+    if layout.is_binary and not places["run"] and (auc := analysis.pooled["auc"]).high < 0.5:
+        yes, no = layout.labels[layout.positive], layout.labels[1 - layout.positive]
+        problem = f"The scores are higher for '{no}' than for '{yes}' (AUC {auc.value:.2f})."
+        if settings.positive is None:
+            raise InputError(f"{problem} Set positive to the label that they are the probability of.")
+        console.warn(f"{problem} Check that they are the probability of '{yes}'.")
+    if layout.is_binary and settings.threshold is None and settings.score and not settings.prediction:
+        settings = settings.model_copy(update={"threshold": USUAL_THRESHOLD})
+    used = {spelled(name): getattr(settings, name) for name in LOCAL if name != "out"}
+    summary = {"format_version": FORMAT_VERSION, "kind": "audit", "status": "completed"} | places
+    summary |= {"settings": {name: value for name, value in used.items() if value is not None}}
+    summary |= analysis.summary() | {"warnings": console.warnings}
+    summary |= {"versions": {"lipfed-flwr": __version__}}
+    tables = tables_of(analysis)
+    words, page = audit_page(analysis, summary, tables["subgroups"])
+    result = Audit(summary | words, **tables, _page=page)
+    return result._saved(settings.folder) if settings.out else result
+
+
+def _table(source: Source) -> Table:
+    if isinstance(source, pd.DataFrame):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"Cannot audit a {type(source).__name__}. Give a DataFrame or a path.")
+    if not (path := Path(source).expanduser()).exists():
+        raise InputError(f"{path.absolute()} does not exist. Check the path.")
+    return path
+
+
+def _with_free_folder(settings: AuditSettings) -> AuditSettings:
+    if settings.out:
+        folder.check_free(settings.folder)
+    return settings
+
+
+def _warn_about_people(rows: ScoredRows, console: Console) -> None:
+    if rows.people is None:
+        return
+    pairs = pd.DataFrame({"id": rows.people, "site": rows.sites}).drop_duplicates()
+    if pairs["id"].duplicated().any():
+        console.warn(
+            "Some ids occur at several sites, and count as another person at each. If they are the "
+            "same people, the intervals of the figures over all sites are too narrow."
+        )

@@ -1,0 +1,117 @@
+"""Applying a run's model to other data, for an audit."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lipfed_flwr.api.predict import predict
+from lipfed_flwr.api.results import Audit, Run, Sweep
+from lipfed_flwr.config.audit import LOCAL, READING, AuditSettings, audit_settings
+from lipfed_flwr.config.resolve import by_setting_name, core_settings, is_unset
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.data.layouts import NamesFound
+from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.data.names import Names, key_of, tidy
+from lipfed_flwr.data.scores import ScoredRows, Table, open_sheet, read_rows, tables_in
+from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.layout import Layout
+
+
+def checked_run(result: Run | Sweep | Audit, data: object) -> Run:
+    if isinstance(result, Sweep):
+        example = result.path / next(result.layout.slots()).folder
+        raise InputError(f"{result.path} is a sweep. Name one of its runs, such as {example}.")
+    if isinstance(result, Audit):
+        raise InputError(f"{result.path} holds an audit. Name a table of scores, or a run.")
+    if data is None:
+        raise InputError(
+            f"Set data to the labelled cases to audit this run on. For its own test data, see the "
+            f"report in {result.path}."
+        )
+    return result
+
+
+def settings_for(run: Run, given: Mapping[str, Any]) -> AuditSettings:
+    """The run's own settings hold unless they are given."""
+    given = {name: v for name, v in by_setting_name(given).items() if not is_unset(v)}
+    if misplaced := given.keys() & {"score", "prediction"}:
+        raise InputError(f"Leave out {min(misplaced)}: the run's model supplies it.")
+    if "threshold" in given and len(run.task.labels) != 2:
+        raise InputError("threshold goes with two labels. Leave it out.")
+    if not run.task.table and given.keys() & {"group_by", "id_column", "client_column"}:
+        raise InputError("A folder of images has no columns. Leave out the settings that name one.")
+    own = by_setting_name(run.settings).items()
+    dropped = ("out", "sheet", "threshold", *(() if run.task.table else ("group_by",)))
+    settings = audit_settings({n: v for n, v in own if n in LOCAL and n not in dropped} | given)
+    if run.task.table and not settings.label:
+        raise InputError("Set label to the column with the true outcome.")
+    return settings
+
+
+def scored_rows(
+    run: Run, data: Table, settings: AuditSettings, left_out: LeftOut, console: Console
+) -> ScoredRows:
+    trained_on = Path(run.settings["data"])
+    if isinstance(data, Path) and data.resolve().is_relative_to(trained_on.resolve()):
+        console.warn("The run was trained on most of this data, so these figures flatter it.")
+    reading = core_settings(run.settings).model_copy(
+        update={name: getattr(settings, name) for name in READING}
+    )
+
+    def with_outputs(rows: ScoredRows, outputs: pd.DataFrame) -> ScoredRows:
+        names = [f"p({label})" for label in run.task.labels]
+        predictions = outputs["prediction"].to_numpy(object) if settings.threshold is None else None
+        scores = outputs[names].to_numpy()
+        return replace(rows, predictions=predictions, scores=scores, score_names=names)
+
+    if not run.task.table:
+        if not (isinstance(data, Path) and data.is_dir()):
+            raise InputError("This model takes images. Set data to a folder of SITE/LABEL/* images.")
+        outputs = predict(run.model, run.task, reading, data, console)
+        return with_outputs(ScoredRows(*_folders(outputs["file"], data, run), {}), outputs)
+    parts = []
+    for site, table in tables_in(data, left_out):
+        sheet, here = open_sheet(table, settings, left_out), settings
+        is_inherited = settings.client_column == run.settings["client-column"]
+        if is_inherited and key_of(str(settings.client_column)) not in sheet.columns:
+            here = settings.model_copy(update={"client_column": None})  # one new site's own file
+        rows, places = read_rows(sheet, site, here, left_out)
+        outputs = predict(run.model, run.task, reading, table, console)
+        parts.append(with_outputs(rows, outputs.iloc[places]))
+    return ScoredRows.joined(parts)
+
+
+def _folders(files: "pd.Series[str]", folder: Path, run: Run) -> tuple[Names, Names]:
+    """Return each image's site and label. A folder of LABEL/* is one site."""
+    paths = [Path(file).relative_to(folder).parts for file in files]
+    labels = set(map(key_of, run.task.labels))
+    if all(key_of(parts[0]) in labels for parts in paths):
+        paths = [(folder.resolve().name, *parts) for parts in paths]
+    if loose := next((parts for parts in paths if len(parts) < 3), None):
+        raise InputError(
+            f"{folder.joinpath(*loose)} has no label. Put each image in SITE/LABEL/, or for one site "
+            f"in LABEL/. The model's labels are {listing(run.task.labels)}."
+        )
+    sites, names = (np.array([tidy(parts[i]) for parts in paths], dtype=object) for i in (0, 1))
+    return sites, names
+
+
+def names_of(run: Run, settings: AuditSettings) -> NamesFound | None:
+    """Return the run's own names, if the audit groups its cases in the same way."""
+    if (settings.group_by or "auto") != run.settings["group-by"]:
+        return None
+    return NamesFound(labels=run.task.labels, attributes=run.evidence.layout.attributes)
+
+
+def reference_for(run: Run, layout: Layout, settings: AuditSettings) -> Evidence | None:
+    """A single site is compared with the run's own test counts, if those are counts of the same."""
+    own = run.evidence
+    is_alike = own.layout.groups == layout.groups and own.layout.positive == layout.positive
+    if len(layout.clients) > 1 or not is_alike or settings.threshold is not None:
+        return None
+    return replace(own, hide_below=settings.hide_below)

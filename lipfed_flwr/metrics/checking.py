@@ -1,0 +1,41 @@
+"""Refusing counts that no rows could have given."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.tally import RESAMPLES, Tally, standard_edges
+
+
+def one_clients_tally(arrays: Mapping[str, Any], layout: Layout) -> Tally:
+    """Return the tally that a client sent, or raise `ValueError` or `KeyError`."""
+    _, labels, strata = layout.shape
+    groups, size = labels * strata, np.size(arrays.get("edges", 0)) - 1
+    shapes: dict[str, tuple[int, ...]] = {"count": (groups,), "correct": (groups,)}
+    optional = {"repeats": (groups + labels + 1, 4), "resamples": (groups, 2, RESAMPLES)}
+    shapes |= {name: shape for name, shape in optional.items() if name in arrays}
+    if size:
+        shapes["bins"] = (groups, 2, size)
+        shapes |= {"score_sums": (strata,)} if layout.is_binary else {"rival_bins": (groups, size)}
+    sums = {name: np.asarray(arrays[name]) for name in shapes}
+    for name, array in sums.items():
+        if array.shape != (1, *shapes[name]) or array.dtype.kind not in ("if" if "sums" in name else "i"):
+            raise ValueError(f"'{name}' is not {np.prod(shapes[name])} counts")
+        if not ((array >= 0) & (array < 2**53)).all():
+            raise ValueError(f"'{name}' is negative, or more than its examples allow")
+
+    tally = Tally(**sums, edges=standard_edges(size) if size else None)
+    by_stratum = tally.count.reshape(labels, strata).sum(axis=0)
+    if not tally.count.any():
+        raise ValueError("it counts no test examples")
+    if (tally.correct > tally.count).any():
+        raise ValueError("'correct' is more than its examples allow")
+    if tally.edges is not None and tally.bins is not None:
+        is_standard = len(tally.edges) == size + 1 and np.allclose(tally.edges, arrays["edges"])
+        if not is_standard or (tally.bins.sum(axis=(2, 3)) != tally.count).any():
+            raise ValueError("its score bins do not hold its examples")
+    if tally.score_sums is not None and (tally.score_sums > by_stratum).any():
+        raise ValueError("its scores add up to more than its examples allow")
+    return tally

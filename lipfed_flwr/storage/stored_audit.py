@@ -1,0 +1,66 @@
+"""An audit's results, and its folder. It keeps what is shown, and not the counts per score bin."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+
+from lipfed_flwr.core.files import write_atomically
+from lipfed_flwr.core.text import csv_text, undefused
+from lipfed_flwr.metrics.analysis import CATEGORY_COLUMNS, Analysis
+from lipfed_flwr.storage import run_folder as folder
+
+FORMAT_VERSION = 1
+_TABLES = {"sites": folder.SITES, "subgroups": folder.SUBGROUPS, "categories": folder.CATEGORIES}
+_NAMES = ("client", "group", "column", "category", "label")
+
+
+def tables_of(analysis: Analysis) -> dict[str, pd.DataFrame]:
+    """Return the tables that an audit and a run both have."""
+    subgroups = pd.DataFrame(analysis.subgroup_columns())
+    return {
+        "sites": pd.DataFrame(analysis.site_rows()),
+        "subgroups": subgroups,
+        "categories": pd.DataFrame(analysis.category_rows(), columns=CATEGORY_COLUMNS),
+    }
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    whole = {name: "Int64" for name in ("count", "correct") if name in table}
+    rows: Any = table.astype(whole).to_dict("records")
+    write_atomically(path, csv_text(rows, list(table.columns)))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class StoredAudit:
+    summary: dict[str, Any]
+    sites: pd.DataFrame
+    subgroups: pd.DataFrame
+    categories: pd.DataFrame
+    _page: str
+    path: Path | None = None
+
+    def _saved(self, path: Path) -> Self:
+        """The summary comes last, so that a folder with one is whole."""
+        with folder.locked(path):
+            folder.check_free(path)
+            for name, file in _TABLES.items():
+                write_table(path / file, getattr(self, name))
+            write_atomically(path / folder.REPORT, self._page)
+            folder.write_summary(path, self.summary)
+        return replace(self, path=path)
+
+    @classmethod
+    def _read(cls, path: Path) -> Self:
+        tables = {}
+        for name, file in _TABLES.items():
+            with folder.reading(path / file):
+                names = dict.fromkeys(_NAMES, lambda cell: undefused(cell) or "")
+                tables[name] = pd.read_csv(
+                    path / file, converters=names, keep_default_na=False, na_values=[""]
+                )
+        with folder.reading(path / folder.SUMMARY) as summary:
+            values = folder.read_versioned(summary)
+        with folder.reading(path / folder.REPORT) as page:
+            return cls(values, **tables, _page=page.read_text("utf-8"), path=path.absolute())
