@@ -1,9 +1,11 @@
 """Agnostic federated learning (Mohri, Sivek and Suresh 2019)."""
 
 import numpy as np
+from pydantic import BaseModel, Field
 
-from baselines.simplex import project
 from lipfed_flwr import FedAvg, Update, Weights
+
+from .simplex import project
 
 
 class AFL(FedAvg):
@@ -14,6 +16,9 @@ class AFL(FedAvg):
     lambda starts at the clients' shares of the data. Absent clients keep their entries.
     """
 
+    class Options(BaseModel):
+        step: float = Field(0.01, ge=0, description="Step size of the client weights.")
+
     needs_losses = True
 
     def aggregate(self, updates: list[Update]) -> Weights:
@@ -23,5 +28,5 @@ class AFL(FedAvg):
         model = self.average(updates, (mixture if mass > 0 else self.shares)[present])
 
         losses = np.array([update.loss for update in updates])
-        mixture[present] = project(mixture[present] + self.settings.afl_step * losses, total=mass)
+        mixture[present] = project(mixture[present] + self.options.step * losses, total=mass)
         return model

@@ -5,9 +5,20 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import BaseModel, Field
 from torch import Tensor
 
-from lipfed_flwr import FedAvg, InputError, Method, Settings, Step, Task, Turn, Update, Weights
+from lipfed_flwr import (
+    Batch,
+    FedAvg,
+    InputError,
+    Method,
+    Settings,
+    Task,
+    Turn,
+    Update,
+    Weights,
+)
 
 
 def _positive_label(settings: Settings, task: Task) -> int:
@@ -40,9 +51,7 @@ class FairFedRule(FedAvg):
         weights = self.state.setdefault("weights", self.shares.copy())
         present = np.array([update.client for update in updates])
         if (known := ~np.isnan(gaps)).any():
-            weights[present[known]] -= self.settings.fairfed_beta * (
-                gaps[known] - gaps[known].mean()
-            )
+            weights[present[known]] -= self.options.beta * (gaps[known] - gaps[known].mean())
             weights.clip(min=0, out=weights)
         return self.average(updates, (weights if weights[present].any() else self.shares)[present])
 
@@ -61,17 +70,27 @@ def _scores(
 class FairFed(Method):
     """Clients also reweigh their examples by P(A=a) P(Y=y) / P(A=a, Y=y), unless that is turned off."""
 
+    class Options(BaseModel):
+        beta: float = Field(1.0, ge=0, description="Step size of the client weights.")
+        positive: str | None = Field(
+            None,
+            coerce_numbers_to_str=True,
+            description="The label whose TPR is equalised. Unset: the last.",
+        )
+        reweigh: bool = Field(True, description="Also reweigh each client's examples.")
+
     server_rule = FairFedRule
 
     @classmethod
     def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
         if len(task.labels) != 2 or len(task.groups) != 4:
-            raise InputError(
+            message = (
                 "fairfed needs two labels, and group-by with one attribute of two values, such as sex "
                 f"or age:50. Here there are {len(task.labels)} labels and {len(task.groups)} groups."
-                + " Some rows lack the attribute: fill it in, or remove them."
-                * any(g.endswith("=missing") for g in task.groups)
             )
+            if any(group.endswith("=missing") for group in task.groups):
+                message += " Some rows lack the attribute: fill it in, or remove them."
+            raise InputError(message)
         positive = task.labels[_positive_label(settings, task)]
         if not settings.fairfed_positive:
             warn(f"FairFed takes '{positive}' as the positive label. fairfed-positive sets it.")
@@ -80,10 +99,8 @@ class FairFed(Method):
         super().__init__(turn)
         sizes = turn.group_sizes.reshape(2, 2)
         if_independent = np.outer(sizes.sum(axis=1), sizes.sum(axis=0)) / sizes.sum()
-        extra = (if_independent / np.maximum(sizes, 1)).ravel() - 1
-        self._extra = torch.tensor(extra, dtype=torch.float32, device=turn.device)
+        weights = (if_independent / np.maximum(sizes, 1)).ravel()
+        self._weights = torch.tensor(weights, device=turn.device)
 
-    def loss_term(self, step: Step) -> Tensor | None:
-        if not self.turn.settings.fairfed_reweigh:
-            return None
-        return (self._extra[step.batch.groups] * step.losses).mean()
+    def example_weights(self, batch: Batch) -> Tensor | None:
+        return self._weights[batch.groups] if self.options.reweigh else None

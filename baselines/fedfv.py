@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, Field
 
 from lipfed_flwr import FedAvg, Update, Weights
 
@@ -17,12 +18,16 @@ class FedFV(FedAvg):
     with clients last seen in the past tau rounds, and scaled to the length of the plain mean.
     """
 
+    class Options(BaseModel):
+        alpha: float = Field(0.1, ge=0, le=1, description="Share of updates that are kept whole.")
+        tau: int = Field(1, ge=0, description="Rounds for which an absent client is still spared.")
+
     needs_losses = True
 
     def aggregate(self, updates: list[Update]) -> Weights:
         by_loss = sorted(updates, key=lambda update: (update.loss, update.client))
         deltas = [self.delta(update) for update in by_loss]
-        alpha = self.settings.fedfv_alpha
+        alpha = self.options.alpha
         first_kept = math.ceil(round((len(deltas) - 1) * (1 - alpha), 9)) if alpha else len(deltas)
 
         direction = np.zeros_like(deltas[0])
@@ -31,7 +36,7 @@ class FedFV(FedAvg):
                 for other in deltas[:position] + deltas[position + 1 :]:
                     delta = without_conflict(delta, other)
             direction += delta / len(deltas)
-        if self.settings.fedfv_tau and self.settings.fraction_fit < 1:
+        if self.options.tau and self.settings.fraction_fit < 1:
             direction = self._spare_absent_clients(direction, by_loss, deltas)
 
         if length := _norm(direction):
@@ -44,7 +49,7 @@ class FedFV(FedAvg):
         last_seen = self.state.setdefault("last-seen", np.zeros(len(self.shares), dtype=np.int64))
         for update, delta in zip(updates, deltas, strict=True):
             last_seen[update.client], self.state[f"delta.{update.client}"] = self.round, delta
-        tau = self.settings.fedfv_tau
+        tau = self.options.tau
         for past in range(self.round - tau, self.round) if self.round > tau else ():
             stored = [self.state[f"delta.{client}"] for client in np.flatnonzero(last_seen == past)]
             if conflicting := [delta for delta in stored if _dot(delta, direction) < 0]:

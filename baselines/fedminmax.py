@@ -2,10 +2,12 @@
 
 import numpy as np
 import torch
+from pydantic import BaseModel, Field
 from torch import Tensor
 
-from baselines.simplex import project
-from lipfed_flwr import FedAvg, Method, Payload, Setup, Step, Turn, Update, Weights
+from lipfed_flwr import Batch, FedAvg, Method, Payload, Setup, Turn, Update, Weights
+
+from .simplex import project
 
 FLOOR = 1e-3
 
@@ -34,7 +36,7 @@ class FedMinMaxRule(FedAvg):
     def aggregate(self, updates: list[Update]) -> Weights:
         sizes = np.array([update.group_sizes for update in updates])
         losses = np.array([update.group_losses for update in updates])
-        known, step = sizes.sum(axis=0) > 0, self.settings.fedminmax_step
+        known, step = sizes.sum(axis=0) > 0, self.options.step
         if step and known.any():
             risks = np.nansum(sizes * losses, axis=0)[known] / sizes.sum(axis=0)[known]
             mixture = self.state["mixture"]
@@ -45,12 +47,14 @@ class FedMinMaxRule(FedAvg):
 class FedMinMax(Method):
     """Each client minimises the mean over its batch of v_g times an example's loss."""
 
+    class Options(BaseModel):
+        step: float = Field(0.05, ge=0, description="Step size of the group weights.")
+
     server_rule = FedMinMaxRule
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
-        extra = turn.received["fedminmax.weights"] - 1
-        self._extra = torch.tensor(extra, dtype=torch.float32, device=turn.device)
+        self._weights = torch.tensor(turn.received["fedminmax.weights"], device=turn.device)
 
-    def loss_term(self, step: Step) -> Tensor:
-        return (self._extra[step.batch.groups] * step.losses).mean()
+    def example_weights(self, batch: Batch) -> Tensor:
+        return self._weights[batch.groups]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from copy import deepcopy
 
 import torch
+from pydantic import BaseModel, Field
 from torch import Tensor
 from torch.nn.functional import kl_div, log_softmax
 
@@ -16,6 +17,10 @@ class FedNTD(Method):
     q is the softmax of the logits over tau, with the true label's logit removed.
     """
 
+    class Options(BaseModel):
+        beta: float = Field(1.0, ge=0, description="Weight of the distillation.")
+        tau: float = Field(1.0, gt=0, description="Temperature.")
+
     @classmethod
     def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
         if len(task.labels) == 2:
@@ -26,7 +31,8 @@ class FedNTD(Method):
         self._teacher = deepcopy(turn.model).eval()
 
     def loss_term(self, step: Step) -> Tensor | None:
-        beta, tau = self.turn.settings.fedntd_beta, self.turn.settings.fedntd_tau
+        beta: float = self.options.beta
+        tau: float = self.options.tau
         if not beta:
             return None
         with torch.no_grad():

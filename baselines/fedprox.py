@@ -1,10 +1,15 @@
 """FedProx (Li, Sahu, Zaheer, Sanjabi, Talwalkar and Smith 2020)."""
 
+from pydantic import BaseModel, Field
+
 from lipfed_flwr import Method, Turn
 
 
 class FedProx(Method):
     """Adds (mu / 2) |w_k - w|^2 to the loss, so each gradient gains mu (w_k - w)."""
+
+    class Options(BaseModel):
+        mu: float = Field(0.01, ge=0, description="Pull towards the global model.")
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
@@ -14,4 +19,4 @@ class FedProx(Method):
         for name, parameter in self.turn.parameters.items():
             assert parameter.grad is not None
             drift = parameter.detach() - self._anchor[name]
-            parameter.grad.add_(drift, alpha=self.turn.settings.fedprox_mu)
+            parameter.grad.add_(drift, alpha=self.options.mu)

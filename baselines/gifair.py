@@ -1,6 +1,7 @@
 """GIFAIR-FL, the global form with one client per group (Yue, Nouiehed and Al Kontar 2023)."""
 
 import numpy as np
+from pydantic import BaseModel, Field
 
 from lipfed_flwr import FedAvg, Method, Payload, Update, Weights
 
@@ -19,7 +20,7 @@ class GIFAIRRule(FedAvg):
     def instruct(self, client: int) -> Payload:
         losses = self.state.setdefault("losses", np.full(len(self.shares), np.nan))
         rank = np.nansum(np.sign(losses[client] - losses))
-        strength = self.settings.gifair_fraction * self.shares.min() / max(len(losses) - 1, 1)
+        strength = self.options.fraction * self.shares.min() / max(len(losses) - 1, 1)
         return {"gifair.scale": 1 + strength * rank / self.shares[client]}
 
     def aggregate(self, updates: list[Update]) -> Weights:
@@ -29,6 +30,9 @@ class GIFAIRRule(FedAvg):
 
 
 class GIFAIR(Method):
+    class Options(BaseModel):
+        fraction: float = Field(0.5, ge=0, lt=1, description="lambda, as a share of its limit.")
+
     server_rule = GIFAIRRule
 
     def correct_gradients(self) -> None:

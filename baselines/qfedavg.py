@@ -1,6 +1,7 @@
 """q-FedAvg (Li, Sanjabi, Beirami and Smith 2020)."""
 
 import numpy as np
+from pydantic import BaseModel, Field
 
 from lipfed_flwr import FedAvg, Update, Weights
 
@@ -13,11 +14,20 @@ class QFedAvg(FedAvg):
     The log's `step_size` is the step's length against a plain weighted average of the d_k.
     """
 
+    class Options(BaseModel):
+        q: float = Field(1.0, ge=0, description="The power on the losses.")
+        lipschitz: float = Field(
+            0.1,
+            ge=0,
+            description="L, where larger means shorter steps. 0 takes the published 1 / learning-rate, "
+            "which hardly moves when clients train with momentum.",
+        )
+
     needs_losses = True
 
     def aggregate(self, updates: list[Update]) -> Weights:
-        q = self.settings.qfedavg_q
-        lipschitz = self.settings.qfedavg_lipschitz or 1 / self.settings.learning_rate
+        q = self.options.q
+        lipschitz = self.options.lipschitz or 1 / self.settings.learning_rate
         losses = np.array([update.loss for update in updates]) + 1e-10
         weights = np.array([update.size for update in updates]) * (losses / losses.max()) ** q
 

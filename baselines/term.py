@@ -1,6 +1,7 @@
 """Tilted empirical risk minimisation over clients (Li, Beirami, Sanjabi and Smith 2021)."""
 
 import numpy as np
+from pydantic import BaseModel, Field
 
 from lipfed_flwr import FedAvg, Update, Weights
 
@@ -11,9 +12,12 @@ class TERM(FedAvg):
     w <- sum_k a_k w_k,   with a_k in proportion to p_k exp(t F_k)
     """
 
+    class Options(BaseModel):
+        tilt: float = Field(1.0, description="Above 0 favours clients with a high loss.")
+
     needs_losses = True
 
     def aggregate(self, updates: list[Update]) -> Weights:
-        tilted = self.settings.term_tilt * np.array([update.loss for update in updates])
+        tilted = self.options.tilt * np.array([update.loss for update in updates])
         sizes = np.array([update.size for update in updates])
         return self.average(updates, sizes * np.exp(tilted - tilted.max()))

@@ -30,11 +30,8 @@ def real_data():
 
 @pytest.fixture
 def no_engine(monkeypatch):
-    """Let `lipfed` run in this process, on the real client, loop and folder, but without Ray."""
-    from support import launch_here
-
-    monkeypatch.setattr("lipfed_flwr.api.run.launch", launch_here)
-    monkeypatch.setattr("lipfed_flwr.api.compare.launch", launch_here)
+    """Let `lipfed` take the local engine, whatever the data."""
+    monkeypatch.setattr("lipfed_flwr.api.simulate.uses_ray", lambda plans, console: False)
 
 
 @pytest.fixture

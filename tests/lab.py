@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 from flwr.app import Context, RecordDict
 
-from lipfed_flwr.cli.reference import run_config_defaults
+from lipfed_flwr.api.flower_run import run_on
 from lipfed_flwr.client.workspace import forget_workspace
 from lipfed_flwr.client_app import app
+from lipfed_flwr.config.resolve import run_config_defaults
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.server_app import run_on
+from lipfed_flwr.engines.flower.link import Link
 
 
 class Lab:
@@ -35,7 +36,7 @@ class Lab:
         config = {n: v if isinstance(v, int | float) else str(v) for n, v in config.items()}
         self.run = SimpleNamespace(run_id=1, override_config=config)
         return run_on(
-            self, run_config_defaults() | {"node-wait": 0} | config, Console(self.said.append)
+            Link(self), run_config_defaults() | {"node-wait": 0} | config, Console(self.said.append)
         )
 
     def get_nodes(self):

@@ -5,22 +5,17 @@ import secrets
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
-from flwr.common import EvaluateIns, FitIns, GetPropertiesIns
 
-from lipfed_flwr.client.node_config import Node
-from lipfed_flwr.client.numpy_client import SubgroupClient
-from lipfed_flwr.client_app import described
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import InputError, RunError
-from lipfed_flwr.core.messages import Cause, Fault
+from lipfed_flwr.core.messages import Fault
+from lipfed_flwr.data.loading import open_data
+from lipfed_flwr.engines.local import LocalEngine
 from lipfed_flwr.server.plan import make_plans
 from lipfed_flwr.server.rounds import RoundLoop
-from lipfed_flwr.server.serve import serve
 
 CHECKOUT = Path(__file__).parents[1]
 QUIET = Console.for_user(quiet=True)
@@ -37,45 +32,17 @@ TINY = {
 }
 
 
-class LocalNodes:
-    """Calls each client directly, and keeps every request and reply."""
-
-    is_simulated = True
+class RecordingEngine(LocalEngine):
+    """Keeps every request and response."""
 
     def __init__(self):
         self.traffic = []
 
-    def proxy(self, client):
-        return SimpleNamespace(cid=str(client))
-
-    def wait_for(self, clients, seconds):
-        pass
-
-    def ask(self, requests, seconds):
-        for client, request in sorted(requests.items()):
-            yield client, self.answer(client, request)
-
     def answer(self, client, request):
-        calls = {GetPropertiesIns: "get_properties", FitIns: "fit", EvaluateIns: "evaluate"}
-        try:
-            reply = getattr(SubgroupClient(Node(None)).to_client(), calls[type(request)])(request)
-        except (InputError, RunError, OSError) as error:
-            return Fault(Cause.RAISED, described(error).reason)
-        self.traffic.append((client, request, reply))
-        return reply
-
-
-def launch_here(runs, console, on_checked=lambda: None, resumes=False, nodes=None):
-    plans = make_plans(runs, console, resumes)
-    on_checked()
-    errors = []
-    for plan in plans:
-        try:
-            serve(nodes or LocalNodes(), plan, console)
-            errors.append(None)
-        except (InputError, RunError) as error:
-            errors.append(str(error))
-    return errors
+        response = super().answer(client, request)
+        if not isinstance(response, Fault):
+            self.traffic.append((client, request, response))
+        return response
 
 
 def plan_for(**settings):
@@ -84,8 +51,8 @@ def plan_for(**settings):
 
 def round_loop(out, nodes=None, **settings):
     plan = plan_for(out=out, **settings)
-    brief = RunDescription(run=secrets.token_hex(8), settings=plan.settings, task=plan.task)
-    return RoundLoop(nodes or LocalNodes(), plan, brief, QUIET)
+    run = RunDescription(run=secrets.token_hex(8), settings=plan.settings, task=plan.task)
+    return RoundLoop(nodes or RecordingEngine(), plan, run, QUIET)
 
 
 def final_model(out, **settings):
@@ -128,3 +95,12 @@ def command(*words, cwd, timeout=280, env=None):
         capture_output=True,
         text=True,
     )
+
+
+def examples(client, split, **settings):
+    data = open_data(resolve_settings(settings), QUIET)
+    return data.examples(data.task(), client, split)
+
+
+def pixels(examples, epoch=None):
+    return examples.features(np.arange(len(examples)), epoch)

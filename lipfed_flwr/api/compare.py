@@ -7,24 +7,33 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lipfed_flwr.config.fields import spelled, split_list
+from lipfed_flwr.config.importing import name_of
 from lipfed_flwr.config.resolve import (
     by_setting_name,
+    core_settings,
     fresh_folder,
     given_settings,
     resolve_settings,
     without_derived,
+    without_options,
 )
-from lipfed_flwr.config.settings import Settings, spelled, split_list
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import write_atomically
-from lipfed_flwr.engines.ray.launcher import launch
 from lipfed_flwr.storage import run_folder as folder
-from lipfed_flwr.storage.resuming import continued, folder_to_resume, is_complete, refused_changes
+from lipfed_flwr.storage.resuming import (
+    Resume,
+    continued,
+    folder_to_resume,
+    is_complete,
+    refused_changes,
+)
 from lipfed_flwr.storage.sweep_layout import COMPARISON, FIGURES, TABLES, Slot, SweepLayout
 
 if TYPE_CHECKING:
-    from lipfed_flwr.api.sweep_result import Sweep
+    from lipfed_flwr.api.results import Sweep
 
 MAX_RUNS = 2000
 DEFAULT_METHODS, DEFAULT_SEEDS = "fedavg,lipfed", "0,1,2"
@@ -35,42 +44,64 @@ def compare(
     file: str | os.PathLike[str] | None = None,
     /,
     *,
-    methods: str | Iterable[str] | None = None,
+    methods: str | Iterable[str | type] | None = None,
     seeds: str | Iterable[int] | None = None,
     vary: str | Mapping[str, Iterable[Any]] | None = None,
-    resume: bool | str | os.PathLike[str] = False,
+    resume: Resume = False,
     quiet: bool = False,
     **settings: Any,
 ) -> "Sweep":
     """Run every method with every seed, write tables, figures and a report, and return them.
 
-    The defaults are FedAvg and LipFed, with seeds 0, 1 and 2.
-    `vary={"tolerance": [0.01, 0.1]}` repeats all that for each value of one setting. Other
-    arguments are as for `run`. A failed run does not stop the rest: see `Sweep.failures`. Called
-    again with the same `out`, it runs only what has not completed. `resume` does so with the
-    stored methods, seeds and settings, and allows more rounds.
+    Called again with the same `out`, it runs only what has not completed. A failed run does not
+    stop the rest, and raises nothing: see `Sweep.failures`.
+
+    Args:
+        file, quiet, **settings: As for `run`.
+        methods: Names or classes. By default FedAvg and LipFed.
+        seeds: By default 0, 1 and 2.
+        vary: One setting and its values, for each of which all that is repeated.
+        resume: A sweep folder to continue with its own methods, seeds and settings, and perhaps
+            more rounds. True continues `out`, or starts there.
+
+    Raises:
+        InputError: A setting or a file cannot be used. Nothing was trained.
+
+    Example:
+        lipfed_flwr.compare(seeds=[0, 1], vary={"tolerance": [0.05, 0.1]}).differences
     """
     console = Console.for_user(quiet)
     varied_name, values = _varied(vary)
-    for name in by_setting_name(settings).keys() & {"method", "seed", varied_name}:
+    if clashes := by_setting_name(settings).keys() & {"method", "seed", varied_name}:
+        name = min(clashes)
         instead = "vary" if name == varied_name else f"{name}s"
         raise InputError(f"In a comparison, give {spelled(name)} through {instead} alone.")
-    given = given_settings(file, settings)
+    if isinstance(methods, Iterable) and not isinstance(methods, str):
+        methods = [name_of(method) for method in methods]
+    given = given_settings(file, settings, for_sweep=True)
     names_its_own = bool(given.keys() & {"method", "seed"})
     if resumed := folder_to_resume(resume, given, folder.SWEEP):
         given["out"] = resumed
-    usual_methods: Any = DEFAULT_METHODS
-    usual_seeds: Any = DEFAULT_SEEDS
-    if old := _stored_layout(resumed) if resumed else None:
-        usual_methods, usual_seeds = old.methods, old.seeds
-        if old.varied_setting and not vary:
-            varied_name, values = _varied({old.varied_setting: list(old.settings)})
-    methods = usual_methods if methods is None else methods
-    given_at = {value: _given_at(value, varied_name, given, old) for value in values}
-    conditions = [(value, given_at[value]) for value in values]
-    layout = _layout(methods, usual_seeds if seeds is None else seeds, varied_name, conditions)
-    first = resolve_settings(given_at[values[0]])
+    if (old := _stored_layout(resumed) if resumed else None) and old.varied_setting and not vary:
+        varied_name, values = _varied({old.varied_setting: list(old.settings)})
+    methods = (old.methods if old else DEFAULT_METHODS) if methods is None else methods
+    seeds = (old.seeds if old else DEFAULT_SEEDS) if seeds is None else seeds
+    names = [core_settings({"method": name}).method for name in split_list(name_of(methods))]
+    others = [
+        core_settings({"method": given.pop("method", None)}).method,
+        *(old.methods if old else ()),
+    ]
+    given_at = {
+        value: without_options(_given_at(value, varied_name, given, old), others, unless_in=names)
+        for value in values
+    }
+    layout = _layout(names, split_list(seeds), varied_name, [(v, given_at[v]) for v in values])
+    first = core_settings(given_at[values[0]])
     path = Path(first.out or fresh_folder(f"compare-{first.dataset}"))
+
+    from lipfed_flwr.api.results import Sweep  # late, so that a refusal need not wait for these
+    from lipfed_flwr.api.simulate import simulate
+    from lipfed_flwr.reporting.report import write_report
 
     with ExitStack() as stack:
         is_claimed = (path / folder.SWEEP).is_file()
@@ -80,10 +111,7 @@ def compare(
         else:
             folder.check_free(path, (*folder.RUN_FILES, COMPARISON, TABLES, FIGURES))
         _check_new_folders(path, layout)
-        every = [
-            resolve_settings(given_at[slot.value] | _own_settings(slot, path))
-            for slot in layout.slots()
-        ]
+        every = [_settings_of(slot, given_at[slot.value], names, path) for slot in layout.slots()]
         runs = [run for run in every if not is_complete(run)]
 
         def claim() -> None:
@@ -98,14 +126,11 @@ def compare(
         if finished := len(every) - len(runs):
             console.say(f"{finished} runs have completed already, and {len(runs)} are left.")
         try:
-            launch(runs, console, on_checked=claim, resumes=True)
+            simulate(runs, console, resumes=True, on_checked=claim)
         except KeyboardInterrupt as interrupt:
             if (path / folder.SWEEP).exists():
                 interrupt.add_note(f"To continue: lipfed compare --resume {shlex.quote(str(path))}")
             raise
-
-        from lipfed_flwr.api.sweep_result import Sweep
-        from lipfed_flwr.reporting.report import write_report  # slow to import
 
         sweep = Sweep(path)
         write_report(sweep)
@@ -113,8 +138,9 @@ def compare(
     return sweep
 
 
-def _own_settings(slot: Slot, path: Path) -> dict[str, Any]:
-    return {"method": slot.method, "seed": slot.seed, "out": path / slot.folder}
+def _settings_of(slot: Slot, given: dict[str, Any], methods: list[str], path: Path) -> Settings:
+    own = {"method": slot.method, "seed": slot.seed, "out": path / slot.folder}
+    return resolve_settings(without_options(given, methods, unless_in=[slot.method]) | own)
 
 
 def _given_at(
@@ -134,37 +160,35 @@ def _varied(vary: str | Mapping[str, Iterable[Any]] | None) -> tuple[str | None,
         return None, [""]
     if isinstance(vary, str):
         name, _, text = vary.partition("=")
-        # Semicolons part values that are lists themselves: noise-std=0,1;0,2
+        # Semicolons separate values that are lists themselves: noise-std=0,1;0,2
         vary = {name.strip(): text.split(";" if ";" in text else ",")}
     if len(vary) > 1:
         raise InputError(
             f"Only one setting can be varied, not {listing(vary)}. Run several sweeps."
         )
     [(name, raw)] = by_setting_name(vary).items()
-    if name in _PER_RUN or name in ("parallel_clients", "ray_address"):
+    if name in _PER_RUN or name in ("engine", "parallel_clients", "ray_address"):
         raise InputError(
             f"{spelled(name)} cannot be varied. Use methods and seeds, or vary another."
         )
     items = split_list(raw) if isinstance(raw, str) or not isinstance(raw, Iterable) else raw
-    values = [text for item in items if (text := ",".join(split_list(item)))]
+    values = [text for item in items if (text := ",".join(split_list(name_of(item))))]
     if not values:
         raise InputError("vary needs a setting and its values, as in tolerance=0.01,0.1.")
     return name, values
 
 
 def _layout(
-    methods: Any, seeds: Any, varied_name: str | None, conditions: list[tuple[str, dict[str, Any]]]
+    methods: list[str],
+    seeds: list[Any],
+    varied_name: str | None,
+    conditions: list[tuple[str, dict[str, Any]]],
 ) -> SweepLayout:
-    def resolved(**changes: Any) -> Settings:
-        return resolve_settings(conditions[0][1] | changes)
-
     values = [value for value, _ in conditions]
-    methods, seeds = split_list(methods), split_list(seeds)
     if (total := len(methods) * len(seeds) * len(values)) > MAX_RUNS:
         raise InputError(f"That makes {total} runs, and a sweep has at most {MAX_RUNS}. Split it.")
-    methods = [resolved(method=method).method for method in methods]
-    seeds = [resolved(seed=seed).seed for seed in seeds]
-    tables = [resolve_settings(given).as_table() for _, given in conditions]
+    seeds = [core_settings({"seed": seed}).seed for seed in seeds]
+    tables = [resolve_settings(given, methods).as_table() for _, given in conditions]
     same_methods = [sorted(method.split("+")) for method in methods]
     for what, items in (("methods", same_methods), ("seeds", seeds), ("vary", tables)):
         if not items:
@@ -183,10 +207,7 @@ def _layout(
 
 
 def _stored_layout(path: Path) -> SweepLayout | None:
-    if not (path / folder.SWEEP).is_file():
-        return None
-    with folder.reading(path / folder.SWEEP) as file:
-        return SweepLayout(**folder.read_versioned(file))
+    return SweepLayout.read(path) if (path / folder.SWEEP).is_file() else None
 
 
 def _check_continues(path: Path, new: SweepLayout, may_grow: bool) -> None:
@@ -203,7 +224,9 @@ def _check_continues(path: Path, new: SweepLayout, may_grow: bool) -> None:
     ]
     for value in old.settings.keys() & new.settings.keys():
         # Resolving again fills in the settings that a later release has added.
-        before, now = (resolve_settings(layout.settings[value]) for layout in (old, new))
+        before, now = (
+            resolve_settings(layout.settings[value], layout.methods) for layout in (old, new)
+        )
         changes += refused_changes(before, now, may_grow)
     if changes:
         raise InputError(

@@ -1,1 +1,114 @@
-from lipfed_flwr.api.run import dry_run as dry_run
+"""`lipfed_flwr.dry_run`: what was understood of the data, without training."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lipfed_flwr.config.resolve import given_settings, resolve_settings
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.schema import CategoryColumn, NumberColumn, Schema
+from lipfed_flwr.data.loading import open_data
+from lipfed_flwr.privacy.budget import Budget
+from lipfed_flwr.reporting.tables import Table
+from lipfed_flwr.reporting.terminal import grid_text, table_text
+from lipfed_flwr.server.notices import warn_if_noise_is_too_large
+from lipfed_flwr.server.plan import plan_run
+from lipfed_flwr.storage.run_folder import check_free
+from lipfed_flwr.training.device import choose_device
+
+
+def dry_run(
+    file: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    save_schema: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> None:
+    """Make every check that `run` makes, and print what was understood of the data. Train nothing.
+
+    Args:
+        file, **settings: As for `run`.
+        save_schema: A new file for a table's preprocessing, to edit and pass as `schema_file`.
+
+    Raises:
+        InputError: A setting or a file cannot be used.
+
+    Example:
+        lipfed_flwr.dry_run(dataset="table", data="sites/", label="outcome")
+    """
+    resolved = resolve_settings(given_settings(file, settings))
+    if resolved.out:
+        check_free(resolved.folder)
+    _preview(resolved, Path(save_schema).expanduser() if save_schema else None, Console())
+
+
+def _preview(settings: Settings, save_schema: Path | None, console: Console) -> None:
+    if save_schema and save_schema.exists():
+        raise InputError(f"{save_schema} exists already. Choose another name for the schema.")
+    choose_device(settings.device)
+    data = open_data(settings, console)
+    plan = plan_run(settings, data.task(), console)
+    task = plan.task
+    if save_schema and not task.table:
+        raise InputError("Only a table has a schema. Leave out save-schema.")
+
+    console.say(f"\nSites ({len(task.clients)}): {listing(task.clients, most=100)}")
+    console.say(f"Labels ({len(task.labels)}): {listing(task.labels, most=100)}")
+    if task.table:
+        console.say(f"\n{table_text(_columns(task.table))}")
+    else:
+        channels, height, width = task.input_shape
+        console.say(f"Images: {width} x {height}, {'grey' if channels == 1 else 'colour'}")
+
+    train, held = (
+        np.array(
+            [
+                data.examples(task, k, split).group_sizes(len(task.groups))
+                for k in range(len(task.clients))
+            ]
+        )
+        for split in ("train", "evaluate")
+    )
+    is_small = (held < settings.min_subgroup_size) & (train + held > 0)
+    cells = [
+        [f"{a}+{b}{'*' if small else ''}" for a, b, small in zip(*row, strict=True)]
+        + [f"{row[0].sum()}+{row[1].sum()}"]
+        for row in zip(train, held, is_small.tolist(), strict=True)
+    ]
+    caption = f"Examples per subgroup, as training+{settings.evaluate_on}."
+    if is_small.any():
+        caption += (
+            f" * is too small to judge: under {settings.min_subgroup_size} (min-subgroup-size)."
+        )
+    console.say(f"\n{grid_text(caption, task.clients, [*task.groups, 'All'], cells)}\n")
+
+    if budget := Budget.of(settings):
+        console.say(f"Privacy: {budget}.")
+        warn_if_noise_is_too_large(plan.setup(train), budget, console)
+    if save_schema and task.table:
+        try:
+            with save_schema.open("x", encoding="utf-8") as file:
+                file.write(task.table.to_toml())
+        except OSError as error:
+            raise InputError(f"Cannot write {save_schema}: {error.strerror}.") from None
+        console.say(f"Saved the schema as {save_schema}")
+    console.say("This was a dry run. Nothing was trained.")
+
+
+def _columns(schema: Schema) -> Table:
+    rows = [[name, rule.type, _details(rule)] for name, rule in schema.columns.items()]
+    caption = f"{len(rows)} columns make {schema.width} features."
+    return Table(caption, ["Column", "Type", "Values"], rows, name_columns=3)
+
+
+def _details(rule: NumberColumn | CategoryColumn) -> str:
+    if isinstance(rule, CategoryColumn):
+        return listing([value or "(missing)" for value in rule.values], most=6) or "not used"
+    text = f"mean {rule.mean:.5g}, std {rule.std:.5g}"
+    if rule.type == "date":
+        text = f"mean {np.datetime64(round(rule.mean), 'D')}, std {rule.std:.0f} days"
+    return f"{text}, some missing" if rule.missing else text

@@ -1,90 +1,64 @@
-"""`lipfed_flwr.run`, one simulation, and its dry run."""
+"""`lipfed_flwr.run`: one simulation."""
 
 import os
 import shlex
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lipfed_flwr.config.resolve import (
-    given_settings,
-    require_data,
-    resolve_settings,
-    with_run_folder,
-)
+from lipfed_flwr.config.resolve import given_settings
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import RunError
-from lipfed_flwr.engines.ray.launcher import launch
-from lipfed_flwr.storage.resuming import folder_to_resume, is_complete, resumed_settings
-from lipfed_flwr.storage.run_folder import REPORT, SUMMARY, TASK, check_free
+from lipfed_flwr.core.errors import InputError, RunError
+from lipfed_flwr.storage.resuming import Resume, is_complete, settings_for_run
+from lipfed_flwr.storage.run_folder import REPORT, TASK
 
 if TYPE_CHECKING:
-    from lipfed_flwr.api.run_result import Run
+    from lipfed_flwr.api.results import Run
 
 
 def run(
     file: str | os.PathLike[str] | None = None,
     /,
     *,
-    resume: bool | str | os.PathLike[str] = False,
+    resume: Resume = False,
     quiet: bool = False,
     **settings: Any,
 ) -> "Run":
-    """Train one model on Flower's Ray engine, and return the results.
+    """Train one model in a simulated federation, and return its results.
 
-    `file` is a TOML file of settings. Keyword arguments override it, as in `local_epochs=2`.
-    `resume` names a run folder to continue. `resume=True` continues `out`, or starts there.
-    `quiet` prints nothing. Raises `InputError` before any training, and `RunError` if the run fails.
+    Args:
+        file: A TOML file of settings.
+        resume: A run folder to continue. True continues `out`, or starts there.
+        quiet: Print nothing.
+        **settings: Override the file. `method` and `model` also take a class or a function.
+
+    Raises:
+        InputError: A setting or a file cannot be used. Nothing was trained.
+        RunError: The run began and failed. Its folder has the log.
+
+    Example:
+        lipfed_flwr.run(method="fedavg", local_epochs=2).metrics["accuracy"]
     """
     console = Console.for_user(quiet)
-    given = given_settings(file, settings)
-    if resumed := folder_to_resume(resume, given, SUMMARY):
-        resolved = resumed_settings(resumed, given, is_deployed=False)
-    else:
-        resolved = with_run_folder(resolve_settings(given))
-        check_free(Path(str(resolved.out)))
-    folder = Path(str(resolved.out))
+    resolved = settings_for_run(given_settings(file, settings), resume, is_deployed=False)
+
+    from lipfed_flwr.api.results import Run  # late, so that a refusal need not wait for these
+    from lipfed_flwr.api.simulate import report_on, simulate
+
+    folder = resolved.folder
     command = f"lipfed run --resume {shlex.quote(str(folder))}"
     try:
-        [error] = (
-            [None] if is_complete(resolved) else launch([resolved], console, resumes=bool(resumed))
-        )
+        [error] = [None] if is_complete(resolved) else simulate([resolved], console, bool(resume))
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(
             f"To continue: {command}" if (folder / TASK).exists() else "Nothing was trained yet."
         )
         raise
+    if isinstance(error, InputError):
+        raise error
     if error:
         raise RunError(
             f"{error}\nThe run failed. Its folder has the log. If the settings can stay: {command}"
         )
-
-    from lipfed_flwr.api.run_result import Run  # late, so that a refusal need not wait for pandas
-
-    result = Run(folder)
-    if resumed and not (folder / REPORT).exists():  # it was stopped while that was drawn
-        from lipfed_flwr.reporting.report import write_report
-
-        write_report(result)
-    console.say(f"\n{result}")
+    if resume and not (folder / REPORT).exists():  # it was stopped while that was drawn
+        report_on(folder, console)
+    console.say(f"\n{(result := Run(folder))}")
     return result
-
-
-def dry_run(
-    file: str | os.PathLike[str] | None = None,
-    /,
-    *,
-    save_schema: str | os.PathLike[str] | None = None,
-    **settings: Any,
-) -> None:
-    """Make every check that `run` makes, and print what was understood of the data. Train nothing.
-
-    `save_schema` names a new file for a table's preprocessing, to edit and pass as `schema_file`.
-    """
-    resolved = resolve_settings(given_settings(file, settings))
-    if resolved.out:
-        check_free(Path(resolved.out))
-    require_data(resolved)
-
-    from lipfed_flwr.api.preview import preview  # imports PyTorch
-
-    preview(resolved, Path(save_schema).expanduser() if save_schema else None, Console())

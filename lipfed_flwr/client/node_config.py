@@ -13,11 +13,12 @@ from platformdirs import user_state_path
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lipfed_flwr.config import catalog
+from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import default_data_dir
-from lipfed_flwr.config.run_description import Hello
-from lipfed_flwr.config.settings import MAX_CLIENTS, Settings, spelled
+from lipfed_flwr.config.settings import MAX_CLIENTS, Settings
 from lipfed_flwr.core.errors import RefusalError, suggestion
 from lipfed_flwr.core.files import TABLE_FILE
+from lipfed_flwr.core.messages import Hello
 from lipfed_flwr.core.version import __version__
 
 _OVERRIDES = {"device", "threads", "columns", "sheet", "decimal", "date_order"}
@@ -59,7 +60,9 @@ class NodeConfig(BaseModel):
             problem = error.errors()[0]
             key, reason = str(problem["loc"][0]), problem["msg"].replace("Input", "It") + "."
             if problem["type"] == "extra_forbidden":
-                reason = f"It is no key. {suggestion(key, map(spelled, cls.model_fields))}"
+                reason = (
+                    f"That key does not exist. {suggestion(key, map(spelled, cls.model_fields))}"
+                )
             raise RefusalError(f"its --node-config has {key}={values[key]!r}. {reason}") from None
         if (config.partition_id is None) != (config.num_partitions is None):
             raise RefusalError("its --node-config needs both partition-id and num-partitions.")
@@ -95,9 +98,7 @@ class NodeConfig(BaseModel):
             "data_dir": str(Path(data_dir).absolute()),
             "out": None,
         }
-        if (
-            self.dp_limit is not None
-        ):  # read in another way, records could change sides of the split
+        if self.dp_limit is not None:  # read another way, records could cross the split
             own |= {"columns": self.columns, "sheet": self.sheet}
         return run.model_copy(update=own)
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from lipfed_flwr.client.node_config import Node
 from lipfed_flwr.client.workspace import Workspace, workspace_for
-from lipfed_flwr.config import run_description as keys
+from lipfed_flwr.core import messages as keys
 from lipfed_flwr.core.errors import RefusalError, RunError
 from lipfed_flwr.core.payload import asked_in, pack, unpack
 from lipfed_flwr.core.randomness import derive_seed
@@ -40,7 +40,7 @@ class SubgroupClient(NumPyClient):
         """Describe the site's data or, once the task is agreed, how this client will train."""
         with self._serving(config) as run:
             if run.has_task:
-                return pack(self._greeting(run, int(config[keys.CLIENT])))
+                return pack(self._properties(run, int(config[keys.CLIENT])))
             return {"survey": TypeAdapter(Survey).dump_json(self._survey(run)).decode()}
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
@@ -90,7 +90,7 @@ class SubgroupClient(NumPyClient):
                 raise
             logging.getLogger("flwr").exception("The client failed")
             raise RefusalError(
-                f"it met {type(error).__name__}. The message may quote its data, so with privacy on "
+                f"it hit {type(error).__name__}. The message may quote its data, so with privacy on "
                 "it is only in that node's log."
             ) from None
 
@@ -104,7 +104,7 @@ class SubgroupClient(NumPyClient):
             survey.profile.source = f"Site {survey.site}"
         return survey
 
-    def _greeting(self, run: Workspace, client: int) -> Payload:
+    def _properties(self, run: Workspace, client: int) -> Payload:
         if self._node.config:  # in a simulation the server has opened and checked the data
             run.data.source.check(run.task)
         run.check_data_is_unchanged(client)

@@ -3,12 +3,14 @@
 import logging
 import math
 import zlib
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from flwr.common import NDArrays
+from numpy.typing import NDArray
 from torch import nn
 
 from lipfed_flwr.client.node_config import Node, NodeConfig
@@ -42,9 +44,9 @@ _VALUES_IN_A_FINGERPRINT = 2**26
 class Workspace:
     """Building one makes every check that needs no data."""
 
-    def __init__(self, node: Node, brief_json: str) -> None:
-        self._config, self._brief = node.config, RunDescription.model_validate_json(brief_json)
-        settings = self._brief.settings
+    def __init__(self, node: Node, description: str) -> None:
+        self._config, self._run = node.config, RunDescription.model_validate_json(description)
+        settings = self._run.settings
         self.settings = node.config.applied_to(settings) if node.config else settings
         self.console = Console(logging.getLogger("flwr").info if node.config else lambda _: None)
         # No bound method, whose cycle of references would keep an ended run's data alive.
@@ -62,25 +64,25 @@ class Workspace:
         self._secure_noise = SecureNoise() if self.budget and node.config else None
         if self.budget and node.config:
             self.ledger(0).check_whole_run_fits()
-        if settings.ray_address and not (node.config or Path(str(settings.out), SUMMARY).exists()):
+        if settings.ray_address and not (node.config or (settings.folder / SUMMARY).exists()):
             raise RefusalError(
                 f"a machine of the Ray cluster cannot see {settings.out}. Choose an out, and data, "
                 "on a file system that all its machines share."
             )
-        if task := self._brief.task:
-            shared = Path(self._brief.shared) if self._brief.shared and not node.config else None
+        if task := self._run.task:
+            shared = Path(self._run.shared) if self._run.shared and not node.config else None
             self.data = PreparedData(self.open_source, task, self.device, shared)
 
     @property
     def has_task(self) -> bool:
-        return self._brief.task is not None
+        return self._run.task is not None
 
     @property
     def task(self) -> Task:
-        assert self._brief.task is not None
-        return self._brief.task
+        assert self._run.task is not None
+        return self._run.task
 
-    def model(self, arrays: NDArrays) -> nn.Module:
+    def model(self, arrays: Iterable[NDArray[Any]]) -> nn.Module:
         # Built anew, so that nothing one client leaves in a model can reach another.
         model = build_model(self.settings, self.task)
         set_weights(model, arrays)
@@ -88,15 +90,15 @@ class Workspace:
 
     def state(self, client: int) -> ClientState:
         if self._config:
-            return ClientState(self._config.folder / "runs" / self._brief.run)
-        return ClientState(Path(str(self.settings.out), CLIENT_STATE, str(client)))
+            return ClientState(self._config.folder / "runs" / self._run.run)
+        return ClientState(self.settings.folder / CLIENT_STATE / str(client))
 
     def ledger(self, client: int) -> Ledger:
         """A node has one ledger for all its runs. A simulated client's ends with the run."""
         assert self.budget is not None
         folder = self._config.folder if self._config else self.state(client).folder
         limit = self._config.dp_limit if self._config else None
-        return Ledger(folder / LEDGER, self._brief.run, self.budget.total, limit)
+        return Ledger(folder / LEDGER, self._run.run, self.budget.total, limit)
 
     def private_statistics(self, client: int) -> PrivateStatistics | None:
         if self.budget is None:
@@ -115,11 +117,11 @@ class Workspace:
 _current: dict[tuple[Node, str], Workspace] = {}
 
 
-def workspace_for(node: Node, brief_json: str) -> Workspace:
-    if (node, brief_json) not in _current:
+def workspace_for(node: Node, description: str) -> Workspace:
+    if (node, description) not in _current:
         forget_workspace()
-        _current[node, brief_json] = Workspace(node, brief_json)
-    return _current[node, brief_json]
+        _current[node, description] = Workspace(node, description)
+    return _current[node, description]
 
 
 def forget_workspace() -> None:

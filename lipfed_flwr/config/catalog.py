@@ -1,19 +1,10 @@
 """The built-in data sets, models and methods, by name.
 
-Code is named by import strings, so settings can be checked without importing PyTorch.
+Code is named by import strings, so that this module can be read without importing PyTorch.
 """
 
-import importlib
-import os
-import re
-import sys
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
-from importlib.util import module_from_spec
-from pathlib import Path
 from typing import Any
-
-from lipfed_flwr.core.errors import InputError, suggestion
 
 
 @dataclass(frozen=True)
@@ -101,8 +92,8 @@ MODELS = {
 
 METHODS = {
     "fedavg": "lipfed_flwr.methods.fedavg:FedAvg",
-    "lipfed": "lipfed_flwr.methods.lipfed.method:LipFedMethod",
-    "levelup": "lipfed_flwr.methods.levelup.method:LevelUpMethod",
+    "lipfed": "lipfed_flwr.methods.lipfed.method:LipFed",
+    "levelup": "lipfed_flwr.methods.levelup.method:LevelUp",
     "afl": "baselines.afl:AFL",
     "term": "baselines.term:TERM",
     "gifair": "baselines.gifair:GIFAIR",
@@ -113,74 +104,5 @@ METHODS = {
     "fedfv": "baselines.fedfv:FedFV",
     "fairfed": "baselines.fairfed:FairFed",
     "fedminmax": "baselines.fedminmax:FedMinMax",
-    "fedavgm": "lipfed_flwr.methods.fedavgm:FedAvgM",
+    "fedavgm": "lipfed_flwr.methods.momentum:FedAvgM",
 }
-
-# docs/method.md says how the tuned values were chosen.
-BARRIER_PRESETS: dict[str, dict[str, Any]] = {
-    "tuned": {
-        "tolerance": 0.1,
-        "lipfed_risk": "bounded",
-        "lipfed_reduction": "mean",
-        "lipfed_max_slope": 6.0,
-        "lipfed_reference_margin": 0.35,
-    },
-    "paper": {
-        "tolerance": 0.01,
-        "lipfed_risk": "cross-entropy",
-        "lipfed_reduction": "sum",
-        "lipfed_max_slope": 0.0,
-        "lipfed_reference_margin": 0.0,
-        "lipfed_warmup_rounds": 0,
-    },
-}
-
-_IMPORT_STRING = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
-
-
-def import_string(name: str, built_in: dict[str, str], what: str) -> str:
-    """Return `package.module:Name` for a built-in name or for the user's own."""
-    if name in built_in:
-        return built_in[name]
-    if name.startswith("__main__:"):
-        raise InputError(
-            f"The {what} {name} must be in a .py file that the workers can import, not in the "
-            "running script or notebook. Move it to one, and write that module's name."
-        )
-    if _IMPORT_STRING.fullmatch(name):
-        return name
-    raise InputError(
-        f"Unknown {what} '{name}'. {suggestion(name, built_in)} "
-        f"A {what} of your own is written package.module:Name, without '.py'."
-    )
-
-
-def _import_our_baselines() -> None:
-    """Take `baselines` from beside this package. Ray's workers would find a user's own first."""
-    spec = PathFinder.find_spec("baselines", [str(Path(__file__).parents[2])])
-    if spec and spec.loader and "baselines" not in sys.modules:
-        sys.modules["baselines"] = module = module_from_spec(spec)
-        spec.loader.exec_module(module)
-
-
-def import_object(reference: str) -> Any:
-    """Import what `package.module:Name` names."""
-    module_name, _, attribute = reference.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # last, so that a file there cannot hide a library
-    if reference in METHODS.values():
-        _import_our_baselines()
-    try:
-        module = importlib.import_module(module_name)
-    except Exception as error:  # a user's module can raise anything while it loads
-        raise InputError(
-            f"Cannot import '{module_name}' for {reference}: {type(error).__name__}: {error}. "
-            "The module must load without errors, and be installed or lie in the working folder."
-        ) from error
-    if not hasattr(module, attribute):
-        public = [name for name in vars(module) if not name.startswith("_")]
-        raise InputError(
-            f"{module.__file__ or module_name} has no '{attribute}'. "
-            f"{suggestion(attribute, public)}"
-        )
-    return getattr(module, attribute)

@@ -3,7 +3,7 @@
 import os
 import secrets
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from difflib import get_close_matches
 from pathlib import Path
@@ -13,58 +13,70 @@ from platformdirs import user_cache_path
 from pydantic import ValidationError
 
 from lipfed_flwr.config import catalog
-from lipfed_flwr.config.settings import (
-    DATA,
-    TABLES,
-    Settings,
-    choices_of,
-    names_in,
-    spelled,
-)
+from lipfed_flwr.config.fields import explain, refuse_misplaced_bools, spelled
+from lipfed_flwr.config.importing import forget_user_modules, name_of
+from lipfed_flwr.config.options import declarations, name_is_taken, option_fields
+from lipfed_flwr.config.settings import DATA, TABLES, Settings, names_in
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import read_small_text
 
 PATH_SETTINGS = ("out", "data_dir", "data", "schema_file")
 # Every release's run folders have all of these, and no one writes them all by hand.
-_MARKS_OF_A_RUNS_FILE = {
-    "rounds",
-    "lipfed_preset",
-    "lipfed_t_growth",
-    "max_gradient_norm",
-    "threads",
-}
-_MARKS_OF_A_RUNS_FILE |= {"min_subgroup_size", "dirichlet_alpha", "fedfv_tau", "schema_file"}
+_MARKS_OF_A_RUNS_FILE = {"rounds", "max_gradient_norm", "threads", "min_subgroup_size"}
+_MARKS_OF_A_RUNS_FILE |= {"dirichlet_alpha", "schema_file", "fraction_fit", "noise_fresh", "sheet"}
 _HABITS = {"lr": "learning_rate", "clients": "num_clients", "num_server_rounds": "rounds"}
 
 
-def resolve_settings(given: Mapping[str, Any]) -> Settings:
-    """Check the given settings, fill in the defaults and make every path absolute."""
-    values = {
-        name: value
-        for name, value in by_setting_name(given).items()
-        if value is not None and not (isinstance(value, str) and value == "auto")
-    }
-    for name, value in values.items():
-        if isinstance(value, bool) and Settings.model_fields[name].annotation is not bool:
-            raise InputError(f"Bad value for {spelled(name)}: it cannot be true or false.")
+def resolve_settings(given: Mapping[str, Any], methods: Sequence[str] = ()) -> Settings:
+    """Check the given settings, fill in the defaults and make every path absolute.
 
-    # A misspelt data set or preset is reported by the validation below.
+    The result has the options of all built-in methods, of its own method, and of `methods`.
+    """
+    settings = core_settings(given := by_setting_name(given))
+    values = {name: value for name, value in given.items() if not is_unset(value)}
+    methods = [settings.method, *methods]
+    _refuse_unknown(given, methods)
+    _check_fits_dataset(settings)
+    _check_privacy(settings)
+    if taken := option_fields(methods).keys() & Settings.model_fields.keys():
+        raise name_is_taken(min(taken))
+    options: dict[str, Any] = {}
+    for declaration in declarations(methods):
+        options |= declaration.checked(values | dict(settings))
+    return settings.model_copy(update=options)
+
+
+def core_settings(given: Mapping[str, Any]) -> Settings:
+    """Resolve only the settings that belong to no method. That imports neither it nor PyTorch."""
+    given = by_setting_name(given)
+    values = {k: v for k, v in given.items() if k in Settings.model_fields and not is_unset(v)}
+    refuse_misplaced_bools(values, Settings.model_fields)
+    # A misspelt data set is reported by the validation below.
     dataset = catalog.DATASETS.get(str(values.get("dataset")), catalog.DATASETS["sample"])
-    preset = catalog.BARRIER_PRESETS.get(str(values.get("lipfed_preset")), {})
-    values = catalog.BARRIER_PRESETS["tuned"] | preset | dataset.defaults | values
-    values.setdefault("data_dir", default_data_dir())
+    values = dataset.defaults | {"data_dir": default_data_dir()} | values
     for name in PATH_SETTINGS:
         if name in values:
             values[name] = _absolute(name, values[name], Path.cwd())
     try:
-        settings = Settings(**values)
+        return Settings(**values)
     except ValidationError as error:
-        raise InputError(_explain(error)) from None
-    _check_fits_dataset(settings)
-    _check_privacy(settings)
-    if settings.lipfed_warmup_rounds is None:
-        return settings.model_copy(update={"lipfed_warmup_rounds": _usual_warmup(settings.rounds)})
-    return settings
+        raise InputError(explain(error, Settings.model_fields)) from None
+
+
+def is_unset(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value == "auto")
+
+
+def _refuse_unknown(names: Iterable[str], methods: Sequence[str]) -> None:
+    others = [name for name in names if name not in Settings.model_fields]
+    known = [*Settings.model_fields, *(option_fields(methods) if others else ())]
+    if name := next((name for name in others if name not in known), None):
+        nearest = get_close_matches(_HABITS.get(name, name), known, n=1)
+        advice = f"Did you mean '{spelled(nearest[0])}'? " if nearest else ""
+        raise InputError(
+            f"Unknown setting '{spelled(name)}'. {advice}`lipfed run --help` lists them all, and "
+            "with --method those in your own method's Options."
+        )
 
 
 def _check_fits_dataset(settings: Settings) -> None:
@@ -87,7 +99,7 @@ def require_data(settings: Settings) -> None:
 
 
 def _require(settings: Settings, names: list[str]) -> None:
-    for name in (name for name in names if getattr(settings, name) is None):
+    if name := next((name for name in names if getattr(settings, name) is None), None):
         meaning = Settings.model_fields[name].description
         raise InputError(f"The dataset {settings.dataset} needs the setting {name}. {meaning}")
 
@@ -106,47 +118,56 @@ def _check_privacy(settings: Settings) -> None:
 
 
 def by_setting_name(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Key the values by their Python names, and refuse a name that is no setting."""
+    """Key the values by their Python names."""
     values = {key.replace("-", "_"): value for key, value in given.items()}
-    for name in values:
-        if name not in Settings.model_fields:
-            if name in ("dry_run", "save_schema"):
-                raise InputError(
-                    f"{spelled(name)} goes with `lipfed run` or lipfed_flwr.dry_run()."
-                )
-            if name == "resume":
-                raise InputError("resume is no setting to store. Give it as --resume DIR.")
-            known = Settings.model_fields
-            nearest = get_close_matches(_HABITS.get(name, name), known, n=1)
-            advice = f"Did you mean '{spelled(nearest[0])}'? " if nearest else ""
-            raise InputError(
-                f"Unknown setting '{spelled(name)}'. {advice}`lipfed run --help` lists them all."
-            )
+    if misplaced := values.keys() & {"dry_run", "save_schema"}:
+        raise InputError(
+            f"{spelled(min(misplaced))} goes with `lipfed run` or lipfed_flwr.dry_run()."
+        )
+    if "resume" in values:
+        raise InputError("resume is not a setting that can be stored. Give it as --resume DIR.")
     return values
 
 
 def given_settings(
-    file: str | os.PathLike[str] | None, values: Mapping[str, Any]
+    file: str | os.PathLike[str] | None, values: Mapping[str, Any], for_sweep: bool = False
 ) -> dict[str, Any]:
-    """Return the settings of a TOML file, if there is one, overridden by `values`."""
-    stored = read_settings_file(file) if file is not None else {}
-    if stored.keys() >= _MARKS_OF_A_RUNS_FILE:
-        stored = without_derived(stored)
-    return stored | by_setting_name(values)
+    """Return the settings of a TOML file, if there is one, overridden by `values`.
+
+    The options of the file's method go if it is replaced. A sweep sees to that itself.
+    """
+    values = {name: name_of(value) for name, value in by_setting_name(values).items()}
+    forget_user_modules()
+    if file is None:
+        return values
+    stored = read_settings_file(file)
+    if not for_sweep:
+        own, used = (
+            core_settings({"method": v.get("method")}).method for v in (stored, stored | values)
+        )
+        stored = without_options(stored, of=[own], unless_in=[used])
+    return (without_derived(stored) if stored.keys() >= _MARKS_OF_A_RUNS_FILE else stored) | values
+
+
+def without_options(
+    values: Mapping[str, Any], of: Sequence[str], unless_in: Sequence[str]
+) -> dict[str, Any]:
+    """Leave out the settings of users' methods that a run does not have."""
+    unused = values.keys() - Settings.model_fields.keys()
+    if unused:  # each step may save importing a method
+        unused -= option_fields(unless_in).keys()
+    if unused:
+        unused &= option_fields(of).keys()
+    return {name: value for name, value in values.items() if name not in unused}
 
 
 def without_derived(saved: dict[str, Any]) -> dict[str, Any]:
     """A run's own file spells out every default. They must follow a new preset, data set or length."""
     dataset = catalog.DATASETS.get(str(saved.get("dataset")))
-    derived = catalog.BARRIER_PRESETS.get(str(saved["lipfed_preset"]), {})
-    derived = (dataset.defaults if dataset else {}) | derived
-    if isinstance(saved["rounds"], int):
-        derived.setdefault("lipfed_warmup_rounds", _usual_warmup(saved["rounds"]))
+    derived = dict(dataset.defaults) if dataset else {}
+    for declaration in declarations():
+        derived |= declaration.derived(saved)
     return {name: value for name, value in saved.items() if value != derived.get(name)}
-
-
-def _usual_warmup(rounds: int) -> int:
-    return 2 * rounds // 3
 
 
 def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -168,12 +189,16 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     return values
 
 
+def run_config_defaults() -> dict[str, Any]:
+    """Flower needs a value for every key, so a default that depends on another setting is "auto"."""
+    return {"resume": False} | {
+        spelled(name): "auto" if field.is_required() or field.default is None else field.default
+        for name, field in (Settings.model_fields | option_fields()).items()
+    }
+
+
 def default_data_dir() -> str | Path:
-    return os.environ.get("LIPFED_DATA_DIR") or cache_folder()
-
-
-def cache_folder() -> Path:
-    return user_cache_path("lipfed-flwr")
+    return os.environ.get("LIPFED_DATA_DIR") or user_cache_path("lipfed-flwr")
 
 
 def with_run_folder(settings: Settings) -> Settings:
@@ -190,16 +215,3 @@ def _absolute(name: str, value: Any, base: Path) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise InputError(f"Bad value for {spelled(name)}: {value!r}. It should be a path.")
     return os.path.normpath(base / os.path.expanduser(value))
-
-
-def _explain(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    cause = problem.get("ctx", {}).get("error")
-    if isinstance(cause, InputError):
-        return str(cause)
-    name, value = str(problem["loc"][0]), problem["input"]
-    start = f"Bad value for {spelled(name)}: {value!r}."
-    if choices := choices_of(Settings.model_fields[name]):
-        return f"{start} Choose from: {', '.join(choices)}."
-    reason = str(cause or problem["msg"]).split(", unable to")[0].replace("Input", "it")
-    return f"{start} {reason[0].upper()}{reason[1:]}."

@@ -1,33 +1,22 @@
-"""Every setting, declared once.
+"""The settings that belong to no method, each declared once. `options.py` has the methods' own.
 
 The command line, TOML files, Flower's run config and the settings reference all follow from the
-`Settings` class. `python -m lipfed_flwr.cli.reference` rewrites the last two.
+two. `python -m lipfed_flwr.cli.reference` rewrites the last two.
 """
 
-import csv
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, get_args
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 from pydantic.fields import FieldInfo
 
 from lipfed_flwr.config import catalog
+from lipfed_flwr.config.fields import spelled, split_list
+from lipfed_flwr.config.importing import import_string
+from lipfed_flwr.config.options import option_fields
 from lipfed_flwr.core.errors import InputError, suggestion
 
 MAX_CLIENTS = 2000
-
-
-def spelled(name: str) -> str:
-    """Return a setting's name as flags and TOML files spell it."""
-    return name.replace("_", "-")
-
-
-def split_list(value: Any) -> list[str]:
-    """Return the items of a Python list, or of a comma-separated string, which may quote them."""
-    if isinstance(value, str | None):
-        value = next(csv.reader([" ".join((value or "").splitlines())], skipinitialspace=True), [])
-    items = value if isinstance(value, Iterable) else [value]
-    return [str(item).strip() for item in items if str(item).strip()]
 
 
 def _joined(value: Any) -> Any:
@@ -65,21 +54,21 @@ def _known_dataset(name: str) -> str:
 
 
 def _known_model(name: str) -> str:
-    catalog.import_string(name, catalog.MODELS, "model")
+    import_string(name, catalog.MODELS, "model")
     return name
 
 
 def _known_method(name: str) -> str:
     parts = [part.strip() for part in name.split("+")]
     for part in parts:
-        catalog.import_string(part, catalog.METHODS, "method")
+        import_string(part, catalog.METHODS, "method")
         if parts.count(part) > 1:
             raise InputError(f"The method '{name}' names '{part}' twice. Name each part once.")
     return "+".join(parts)
 
 
 def _setting(section: str, default: Any, text: str, **limits: Any) -> Any:
-    """Declare a setting. A default of `...` means that the data set or the preset supplies it."""
+    """Declare a setting. A default of `...` means that the data set supplies it."""
     return Field(default, description=text, json_schema_extra={"section": section}, **limits)
 
 
@@ -89,23 +78,19 @@ def section_of(field: FieldInfo) -> str:
     return str(field.json_schema_extra["section"])
 
 
-def choices_of(field: FieldInfo) -> tuple[str, ...]:
-    """Return the values of a setting that takes one of a few words."""
-    members = get_args(field.annotation)
-    nested = (value for member in members for value in get_args(member))
-    return tuple(value for value in (*members, *nested) if isinstance(value, str))
-
-
-RUN, DATA, TRAINING, LIPFED = "Run", "Data", "Training", "LipFed"
-TABLES, BASELINES, MACHINE = "Tables", "Baselines", "Machine"
-LEVELUP, PRIVACY, FAULTS = "levelup", "Privacy", "Faults"
+RUN, DATA, TABLES, TRAINING = "Run", "Data", "Tables", "Training"
+PRIVACY, FAULTS, MACHINE = "Privacy", "Faults", "Machine"
 
 
 class Settings(BaseModel):
-    """The settings of one run, with defaults filled in. `resolve_settings` builds them."""
+    """The settings of one run as read-only attributes, with the defaults filled in.
+
+    A name has underscores for hyphens, and an unset value is None. The methods' settings are
+    attributes too, as in `settings.learning_rate` and `settings.afl_step`.
+    """
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+        frozen=True, extra="allow", allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
     dataset: Annotated[str, AfterValidator(_known_dataset)] = _setting(
@@ -236,61 +221,6 @@ class Settings(BaseModel):
         TRAINING, 1.0, "Share of the clients that train in a round. All are scored.", gt=0, le=1
     )
 
-    lipfed_preset: Literal["tuned", "paper"] = _setting(
-        LIPFED, "tuned", "Fills the unset barrier settings. paper is literal, and trains badly."
-    )
-    tolerance: float = _setting(LIPFED, ..., "The bound on LipFed's constraint C.", ge=0)
-    lipfed_weight: float = _setting(
-        LIPFED, 1.0, "Factor on the barrier term. 0 turns it off.", ge=0
-    )
-    lipfed_weighting: Literal["inverse-variance", "variance", "uniform"] = _setting(
-        LIPFED, "inverse-variance", "How other clients' risks are weighted into a reference."
-    )
-    lipfed_one_sided: bool = _setting(
-        LIPFED, False, "Penalise a subgroup only for being worse than its reference."
-    )
-    lipfed_risk: Literal["cross-entropy", "bounded"] = _setting(
-        LIPFED, ..., "The risk that C compares: -ln p, or 1 - p, of the true label."
-    )
-    lipfed_reduction: Literal["mean", "sum"] = _setting(
-        LIPFED, ..., "Whether C is the mean or the sum of the groups' gaps."
-    )
-    lipfed_max_slope: float = _setting(
-        LIPFED, ..., "Cap on the barrier's slope. 0 is no cap.", ge=0
-    )
-    lipfed_reference_margin: float = _setting(
-        LIPFED,
-        ...,
-        "Cap on how far a reference may lie above a client's mean one. 0 is no cap.",
-        ge=0,
-    )
-    lipfed_warmup_rounds: int | None = _setting(
-        LIPFED, None, "Rounds trained before the barrier starts. Unset: two thirds of them.", ge=0
-    )
-    lipfed_t: float = _setting(LIPFED, 5.0, "The barrier's t in round 1.", ge=1e-3, le=1e6)
-    lipfed_t_growth: float = _setting(LIPFED, 1.1, "Factor on t per round.", ge=1, le=10)
-
-    levelup_power: float = _setting(
-        LEVELUP,
-        8.0,
-        "How strongly the noisiest peers are preferred. 0 is not at all.",
-        ge=0,
-        le=100,
-    )
-    levelup_keep: float = _setting(
-        LEVELUP,
-        0.05,
-        "Share of a client's examples that always stay as they are. Raise it to spare clean sites.",
-        ge=0,
-        lt=1,
-    )
-    levelup_group_power: float = _setting(
-        LEVELUP, 0.75, "A group's loss weight is its risk to this power. 0 is off.", ge=0, le=10
-    )
-    levelup_momentum: float = _setting(
-        LEVELUP, 0.5, "Server momentum, in rounds in which a client imitates.", ge=0, lt=1
-    )
-
     dp_epsilon: float | None = _setting(
         PRIVACY, None, "Laplace budget per round for the shared statistics. Unset: no noise."
     )
@@ -322,42 +252,12 @@ class Settings(BaseModel):
         FAULTS, 120.0, "Seconds to wait for nodes, at the start and before each retry.", ge=0
     )
 
-    afl_step: float = _setting(BASELINES, 0.01, "AFL: step size of the client weights.", ge=0)
-    term_tilt: float = _setting(BASELINES, 1.0, "TERM: above 0 favours clients with a high loss.")
-    gifair_fraction: float = _setting(
-        BASELINES, 0.5, "GIFAIR-FL: lambda, as a fraction of its upper limit.", ge=0, lt=1
+    engine: Literal["auto", "ray", "local"] = _setting(
+        MACHINE,
+        "auto",
+        "ray trains clients in parallel, and local one by one in this process. auto takes local "
+        "for small tables, and where Ray is missing. It never changes a result.",
     )
-    fedntd_beta: float = _setting(BASELINES, 1.0, "FedNTD: weight of the distillation.", ge=0)
-    fedntd_tau: float = _setting(BASELINES, 1.0, "FedNTD: temperature.", gt=0)
-    fedprox_mu: float = _setting(BASELINES, 0.01, "FedProx: pull towards the global model.", ge=0)
-    qfedavg_q: float = _setting(BASELINES, 1.0, "q-FedAvg: the power on the losses.", ge=0)
-    qfedavg_lipschitz: float = _setting(
-        BASELINES,
-        0.1,
-        "q-FedAvg: L, where larger means shorter steps. 0 takes the published 1 / learning-rate, "
-        "which hardly moves when clients train with momentum.",
-        ge=0,
-    )
-    fedfv_alpha: float = _setting(
-        BASELINES, 0.1, "FedFV: share of clients whose updates are kept whole.", ge=0, le=1
-    )
-    fedfv_tau: int = _setting(
-        BASELINES, 1, "FedFV: for how many rounds an absent client is still spared.", ge=0
-    )
-    fairfed_beta: float = _setting(
-        BASELINES, 1.0, "FairFed: step size of the client weights.", ge=0
-    )
-    fairfed_positive: str | None = _setting(
-        BASELINES, None, "FairFed: the label whose TPR is equalised. Unset: the last."
-    )
-    fairfed_reweigh: bool = _setting(
-        BASELINES, True, "FairFed: also reweigh each client's examples."
-    )
-    fedminmax_step: float = _setting(
-        BASELINES, 0.05, "FedMinMax: step size of the group weights.", ge=0
-    )
-    fedavgm_momentum: float = _setting(BASELINES, 0.5, "FedAvgM: server momentum.", ge=0, lt=1)
-
     device: Literal["auto", "cpu", "cuda"] = _setting(
         MACHINE, "auto", "auto takes CUDA when it is there. CUDA_VISIBLE_DEVICES picks the GPUs."
     )
@@ -367,7 +267,7 @@ class Settings(BaseModel):
     parallel_clients: int | None = _setting(
         MACHINE,
         None,
-        "Clients that `lipfed` trains at once. Unset: as many as the cores and the free GPU memory "
+        "Clients that Ray trains at once. Unset: as many as the cores and the free GPU memory "
         "allow. It never changes a result.",
         ge=1,
     )
@@ -398,6 +298,17 @@ class Settings(BaseModel):
         if address is not None and not (host and "/" not in host and port.isdecimal()):
             raise ValueError("it should be the head's HOST:PORT, as `ray start --head` prints it")
         return address
+
+    def __getattr__(self, name: str) -> Any:
+        if name in (self.model_extra or {}):
+            return (self.model_extra or {})[name]
+        if not name.startswith("_") and (field := option_fields().get(name)):
+            return field.default  # in a `Settings` that was built by hand
+        raise AttributeError(f"There is no setting '{name}'.")
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(self.out))
 
     @property
     def is_private(self) -> bool:

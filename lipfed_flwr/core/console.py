@@ -1,4 +1,4 @@
-"""What the user reads while a job runs. Launchers decide where the lines go."""
+"""What the user reads while a job runs."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -28,6 +28,17 @@ class Console:
         console = Console(self.say)
         console.warnings = list(warnings)
         return console
+
+    def without_repeats(self) -> "Console":
+        """Return a console for the checks of a sweep, whose runs mostly have the same to say."""
+        said: set[str] = set()
+
+        def say(line: str) -> None:
+            if line not in said or line.startswith(" "):
+                said.add(line)
+                self.say(line)
+
+        return Console(say)
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:

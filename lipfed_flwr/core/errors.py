@@ -25,7 +25,7 @@ class RunError(RuntimeError):
 
 def file_trouble(error: OSError) -> str:
     """Return the rest of a sentence that starts with who met the error."""
-    advice = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that"
+    advice = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Fix that"
     return f"cannot use {error.filename or 'a file'}: {error.strerror}. {advice}, and resume."
 
 
@@ -48,4 +48,4 @@ def listing(names: Iterable[object], most: int = 8) -> str:
 def clients_named(names: Iterable[object], most: int = 20) -> str:
     """Return "client 1" or "clients 1, 2", since a bare number would read as a count."""
     texts = list(names)
-    return f"client{'s' * (len(texts) > 1)} {listing(texts, most)}"
+    return f"{'clients' if len(texts) > 1 else 'client'} {listing(texts, most)}"

@@ -1,16 +1,65 @@
-"""How the server sees its clients, and the ways in which one can fail to answer."""
+"""What the server and its clients say to each other, and the engine that carries it.
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+These are plain types. Only the code at either end turns them into Flower's.
+"""
+
+import logging
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any, Protocol
+from textwrap import indent
+from typing import Protocol
 
-from flwr.common import EvaluateIns, FitIns, GetPropertiesIns
-from flwr.server.client_proxy import ClientProxy
+from pydantic import BaseModel
 
-from lipfed_flwr.core.errors import RunError
+from lipfed_flwr.core.errors import InputError, RunError
+from lipfed_flwr.core.types import Scalar
 
-Request = GetPropertiesIns | FitIns | EvaluateIns
+# Keys in a request's config.
+DESCRIPTION, CLIENT, ROUND = "run.description", "run.client", "run.round"
+LAST_TURN = "run.last-turn"
+"""The round whose state the client starts from: its last turn that the server accepted."""
+SCORE = "run.score"
+"""Asks a training client to score the received model first, which saves an exchange."""
+
+# Keys in a reply. The server takes them out before a Strategy sees it.
+SCORES, KEEPS_STATE, SPENT = "run.scores.", "run.keeps-state", "run.spent"
+
+
+class Kind(Enum):
+    HELLO = auto()
+    """Answered by the node itself. The others are the NumPyClient's methods."""
+    GET_PROPERTIES = auto()
+    FIT = auto()
+    EVALUATE = auto()
+
+
+@dataclass(frozen=True)
+class Request:
+    kind: Kind
+    config: dict[str, Scalar]
+    tensors: Sequence[bytes] = ()
+    """The model's arrays, each in NumPy's .npy format."""
+
+    def with_config(self, added: Mapping[str, Scalar]) -> "Request":
+        return replace(self, config={**self.config, **added})
+
+
+@dataclass
+class Response:
+    metrics: dict[str, Scalar]
+    tensors: Sequence[bytes] = ()
+    num_examples: int = 0
+
+
+class Hello(BaseModel):
+    """Who a node is. It answers this without opening any data."""
+
+    site: str
+    partition: int | None
+    num_partitions: int | None
+    is_simulated: bool
+    version: str
 
 
 class Cause(Enum):
@@ -29,28 +78,36 @@ class Fault:
 
     cause: Cause
     reason: str
+    traceback: str = ""
 
     @property
     def may_pass(self) -> bool:
         return self.cause in (Cause.LATE, Cause.LOST)
+
+    def log(self) -> None:
+        if self.traceback:  # marked, so that it cannot pass for the server's own lines
+            marked = indent(self.traceback[-10_000:], "| ")
+            logging.getLogger(__name__).error("A client failed:\n%s", marked)
+
+
+Answers = Iterator[tuple[int, Response | Fault]]
 
 
 class WorkerDiedError(RunError):
     """Flower never replaces a dead Ray worker, so the engine has to start again."""
 
 
-class Nodes(Protocol):
-    """The clients, numbered from 0."""
+Outcomes = Generator[InputError | RunError | None, None, None]
+"""How each of a simulation's runs ended: its error, or None."""
+
+
+class Engine(Protocol):
+    """How requests reach the clients, which are numbered from 0."""
 
     is_simulated: bool
 
-    def proxy(self, client: int) -> ClientProxy:
-        """Return the handle that a Strategy gets. Its `cid` is the client's number."""
-
-    def ask(
-        self, requests: Mapping[int, Request], seconds: float | None
-    ) -> Iterator[tuple[int, Any | Fault]]:
-        """Yield each client's reply or fault as it comes. After `seconds`, the rest are late."""
+    def ask(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
+        """Yield each client's response or fault as it comes. After `seconds`, the rest are late."""
 
     def wait_for(self, clients: Collection[int], seconds: float) -> None:
         """Return once all these clients can be reached, or the time is up."""

@@ -6,10 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from flwr.common import Scalar
 from numpy.typing import ArrayLike, NDArray
 
-from lipfed_flwr.core.types import Payload
+from lipfed_flwr.core.types import Payload, Scalar
 
 _ARRAY = ".npy"
 _ASK = "ask."
@@ -28,9 +27,7 @@ def pack(payload: Payload) -> dict[str, Scalar]:
     packed: dict[str, Scalar] = {}
     for name, value in payload.items():
         if isinstance(value, np.ndarray):
-            buffer = io.BytesIO()
-            np.save(buffer, value, allow_pickle=False)
-            packed[name + _ARRAY] = buffer.getvalue()
+            packed[name + _ARRAY] = to_bytes(value)
         else:
             packed[name] = value.item() if isinstance(value, np.generic) else value
     return packed
@@ -44,6 +41,12 @@ def unpack(packed: Mapping[str, Scalar]) -> Payload:
         else:
             payload[name] = value
     return payload
+
+
+def to_bytes(array: NDArray[Any]) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    return buffer.getvalue()
 
 
 def view_of(stored: bytes) -> NDArray[Any]:

@@ -84,6 +84,11 @@ class Examples(ABC):
 class FederatedData(ABC):
     """A data set, split into clients. Opening one checks it, and raises `InputError`."""
 
+    @property
+    def num_rows(self) -> int | None:
+        """The rows of all sites together, if the data is a table."""
+        return None
+
     @abstractmethod
     def task(self) -> Task:
         """Agree on names, shapes and preprocessing. The server does this once."""

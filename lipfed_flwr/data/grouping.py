@@ -8,7 +8,7 @@ from itertools import pairwise, product
 import numpy as np
 from numpy.typing import NDArray
 
-from lipfed_flwr.config.settings import split_list
+from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.types import Indices
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from lipfed_flwr.config import catalog
+from lipfed_flwr.config.importing import import_object
 from lipfed_flwr.config.resolve import require_data
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
@@ -14,6 +15,6 @@ def open_data(settings: Settings, console: Console) -> FederatedData:
     require_data(settings)
     if settings.data and not Path(settings.data).exists():
         raise InputError(f"data is {settings.data}, which does not exist. Check the path.")
-    opener = catalog.import_object(catalog.DATASETS[settings.dataset].opener)
+    opener = import_object(catalog.DATASETS[settings.dataset].opener)
     data: FederatedData = opener(settings, console)
     return data

@@ -1,17 +1,17 @@
 """Loading a method by name, and joining its parts: `afl+lipfed` needs no class of its own."""
 
-from flwr.server.strategy import Strategy
+from typing import Any
 
-from lipfed_flwr.config import catalog
+from lipfed_flwr.config.options import method_classes
 from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.methods.fedavg import FedAvg, Setup
-from lipfed_flwr.methods.method import Method
+from lipfed_flwr.methods.method import Method, Strategy
 from lipfed_flwr.training.hooks import TrainingHooks
 
 
 def load_parts(method: str) -> list[type[Method]]:
     """Return the parts of a method in a fixed order, so that `a+b` and `b+a` are the same."""
-    parts = {name: _load_part(name) for name in sorted(method.split("+"))}
+    parts = {name: _as_method(name, c) for name, c in sorted(method_classes(method).items())}
     rules = [name for name in method.split("+") if parts[name].server_rule is not None]
     if len(rules) > 1:
         raise InputError(
@@ -41,8 +41,7 @@ def build_strategy(setup: Setup) -> Strategy:
     return strategy
 
 
-def _load_part(name: str) -> type[Method]:
-    found = catalog.import_object(catalog.import_string(name, catalog.METHODS, "method"))
+def _as_method(name: str, found: Any) -> type[Method]:
     if isinstance(found, type) and issubclass(found, Method):
         return found
     if isinstance(found, type) and issubclass(found, Strategy):

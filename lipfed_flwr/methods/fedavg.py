@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,15 +19,15 @@ from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 from numpy.typing import ArrayLike, NDArray
+from pydantic import BaseModel
 
+from lipfed_flwr.config.options import Declaration, NoOptions, method_classes, options_of
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.core.payload import asking_for, pack, unpack, view_of
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.core.types import Payload, Weights
+from lipfed_flwr.core.types import Floats, Payload, Weights
 from lipfed_flwr.training.statistics import CORRECT, CROSS_ENTROPY
-
-Vector = NDArray[np.float64]
 
 # What a server rule can ask for, and the key of its sums in the reply.
 SUMS_FOR_RULE = {CROSS_ENTROPY: "group-loss-sums", CORRECT: "group-correct"}
@@ -50,7 +51,7 @@ class _ReplyWeights(Mapping[str, NDArray[Any]]):
 
 @dataclass(frozen=True)
 class Setup:
-    """What the server knows before round one."""
+    """What the server knows before round one. `trainable` names the arrays that training changes."""
 
     settings: Settings
     task: Task
@@ -62,7 +63,10 @@ class Setup:
 
 @dataclass(frozen=True)
 class Update:
-    """One client's reply to a training request."""
+    """One client's reply: its number, its training examples, its model and its method's `reply`.
+
+    The properties raise `RunError` unless the rule sets `needs_losses` or `needs_accuracies`.
+    """
 
     client: int
     size: int
@@ -80,16 +84,16 @@ class Update:
         return np.asarray(self._measured("group-sizes"))
 
     @property
-    def group_losses(self) -> Vector:
+    def group_losses(self) -> Floats:
         """That model's mean training loss per group. NaN where none was reported."""
         return self._per_example("group-loss-sums")
 
     @property
-    def group_accuracies(self) -> Vector:
+    def group_accuracies(self) -> Floats:
         """That model's training accuracy per group. NaN where none was reported."""
         return self._per_example("group-correct")
 
-    def _per_example(self, sums: str) -> Vector:
+    def _per_example(self, sums: str) -> Floats:
         counts = self._measured("group-counts")
         return np.asarray(self._measured(sums) / np.where(counts > 0, counts, np.nan))
 
@@ -104,20 +108,35 @@ class FedAvg(Strategy):
     """w <- sum_k p_k w_k over the clients that replied, with p_k in proportion to their size.
 
     A subclass overrides `aggregate`, and perhaps `instruct`. All that it remembers between rounds
-    belongs in `state`.
+    belongs in `state`, and numbers for this round's row of `rounds.csv` in `logged`. It finds the
+    global `model`, the `round`, and each client's share of the data in `shares`.
+
+    Example:
+        class Unweighted(FedAvg):
+            def aggregate(self, updates):
+                return self.average(updates, [1] * len(updates))
     """
 
+    Options: ClassVar[type[BaseModel]] = NoOptions
     needs_losses: ClassVar[bool] = False
     needs_accuracies: ClassVar[bool] = False
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.settings = setup.settings
-        self.shares: Vector = setup.group_sizes.sum(axis=1) / setup.group_sizes.sum()
+        self.shares: Floats = setup.group_sizes.sum(axis=1) / setup.group_sizes.sum()
         self.model = setup.initial_model
         self.round = 0
         self.state: dict[str, NDArray[Any]] = {}
         self.logged: dict[str, Scalar] = {}
+
+    @cached_property
+    def options(self) -> Any:
+        """This run's values of the rule's own `Options`, or else of those of its method."""
+        parts = method_classes(self.settings.method).values()
+        methods = [part for part in parts if getattr(part, "server_rule", None) is type(self)]
+        has_own = Declaration.of(type(self)).keys or not methods
+        return options_of(type(self) if has_own else methods[0], self.settings)
 
     def instruct(self, client: int) -> Payload:
         """Return what a client gets beside the model. Its hooks find it in `turn.received`."""
@@ -141,11 +160,11 @@ class FedAvg(Strategy):
             averaged[name] = np.asarray(total, dtype=current.dtype)
         return averaged
 
-    def delta(self, update: Update) -> Vector:
+    def delta(self, update: Update) -> Floats:
         """Return d_k = w - w_k over the trainable parameters, as one vector."""
         return self._flatten(self.model) - self._flatten(update.weights)
 
-    def descend(self, direction: Vector, updates: Sequence[Update]) -> Weights:
+    def descend(self, direction: Floats, updates: Sequence[Update]) -> Weights:
         """Return w - direction. Buffers are averaged: a step could make a variance negative."""
         model = self.average(updates, [update.size for update in updates])
         ends = np.cumsum([model[name].size for name in self.setup.trainable])
@@ -154,7 +173,7 @@ class FedAvg(Strategy):
             model[name] = piece.reshape(model[name].shape).astype(model[name].dtype)
         return model
 
-    def _flatten(self, weights: Mapping[str, NDArray[Any]]) -> Vector:
+    def _flatten(self, weights: Mapping[str, NDArray[Any]]) -> Floats:
         arrays = [weights[name].ravel() for name in self.setup.trainable]
         return np.concatenate(arrays, dtype=np.float64)
 
@@ -170,9 +189,8 @@ class FedAvg(Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         self.round, self.model, self.logged = server_round, self._named(parameters), {}
-        common = asking_for(
-            *[CROSS_ENTROPY] * self.needs_losses, *[CORRECT] * self.needs_accuracies
-        )
+        needs = {CROSS_ENTROPY: self.needs_losses, CORRECT: self.needs_accuracies}
+        common = asking_for(*(name for name, is_needed in needs.items() if is_needed))
         return [
             (proxy, FitIns(parameters, pack(common | self.instruct(int(proxy.cid)))))
             for proxy in client_manager.all().values()

@@ -1,20 +1,20 @@
 """The per-group aggregates that a client sends for LipFed, and for levelup."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
-from flwr.common import FitRes
 from numpy.typing import NDArray
 
-from lipfed_flwr.config.settings import split_list
-from lipfed_flwr.core.payload import check_counts, check_sums, unpack
+from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.core.payload import check_counts, check_sums
 from lipfed_flwr.core.schema import MAX_STANDARD_SCORE
 from lipfed_flwr.core.types import Payload
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.privacy.queries import MAX_SPREAD
 from lipfed_flwr.training.statistics import BOUNDED, VARIANCES, GroupLosses, Released, Risk
 
+MIN_VARIANCE = 1e-6  # the least that a method divides by
 _KEYS = ("counts", "risk-sums", "variances")
 
 
@@ -70,10 +70,3 @@ def _max_variance(setup: Setup) -> float:
         for levels in (settings.contrast, settings.noise_std)
     )
     return (max(contrast, 1) + 3 * noise) ** 2
-
-
-def taken_from(result: FitRes, prefix: str) -> tuple[Payload, FitRes]:
-    """Return a wrapper's own part of a reply, and the reply as the Strategy inside should see it."""
-    own: dict[str, Any] = {k: v for k, v in result.metrics.items() if k.startswith(prefix)}
-    others = {key: value for key, value in result.metrics.items() if key not in own}
-    return unpack(own), replace(result, metrics=others)

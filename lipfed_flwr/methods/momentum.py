@@ -1,11 +1,8 @@
-"""Server momentum (Hsu, Qi and Brown 2019), around any server rule."""
-
-from typing import Any
+"""Server momentum (Hsu, Qi and Brown 2019), around any server rule, and FedAvgM."""
 
 import numpy as np
 from flwr.common import (
     FitIns,
-    FitRes,
     Parameters,
     Scalar,
     ndarrays_to_parameters,
@@ -14,8 +11,11 @@ from flwr.common import (
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
+from pydantic import BaseModel, Field
 
+from lipfed_flwr.core.types import Payload
 from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.methods.method import Method
 from lipfed_flwr.methods.wrapper import StrategyWrapper
 
 
@@ -43,11 +43,18 @@ class ServerMomentum(StrategyWrapper):
             parameters = ndarrays_to_parameters(list(start.values()))
         return super().configure_fit(server_round, parameters, client_manager)
 
-    def aggregate_fit(
-        self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: list[Any]
-    ) -> tuple[Parameters | None, dict[str, Scalar]]:
+    def collect(self, round: int, replies: dict[str, Payload]) -> dict[str, Scalar]:
         for name in self._setup.trainable:
             start = self._start[name]
             self.state[f"step/{name}"] = start - self.state.get(f"start/{name}", start)
             self.state[f"start/{name}"] = start
-        return super().aggregate_fit(server_round, results, failures)
+        return {}
+
+
+class FedAvgM(Method):
+    class Options(BaseModel):
+        momentum: float = Field(0.5, ge=0, lt=1, description="Server momentum.")
+
+    @classmethod
+    def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:
+        return ServerMomentum(strategy, setup, setup.settings.fedavgm_momentum)

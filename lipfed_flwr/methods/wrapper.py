@@ -1,18 +1,40 @@
 """A Strategy that hands everything to another one, for subclasses to add to."""
 
+from dataclasses import replace
 from typing import Any
 
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
-from numpy.typing import NDArray
+
+from lipfed_flwr.core.payload import pack, unpack
+from lipfed_flwr.core.types import Payload, Weights
 
 
 class StrategyWrapper(Strategy):
+    """A subclass overrides `prepare`, `instruct` and `collect`, which know no type of Flower's.
+
+    They name a client by its `cid`. What it remembers between rounds belongs in `state`.
+    """
+
+    prefix: str | tuple[()] = ()
+    """The entries of a reply that start with this are the wrapper's, and go to `collect` alone."""
+
     def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
-        self.state: dict[str, NDArray[Any]] = {}
+        self.state: Weights = {}
+
+    def prepare(self, round: int) -> None:
+        """Called before the Strategy inside chooses the round's clients."""
+
+    def instruct(self, round: int, clients: list[str]) -> dict[str, Payload]:
+        """Return what to add to each client's request."""
+        return {client: {} for client in clients}
+
+    def collect(self, round: int, replies: dict[str, Payload]) -> dict[str, Scalar]:
+        """Take in the wrapper's part of each reply, and return numbers to log."""
+        return {}
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         return self.strategy.initialize_parameters(client_manager)
@@ -20,12 +42,23 @@ class StrategyWrapper(Strategy):
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        return self.strategy.configure_fit(server_round, parameters, client_manager)
+        self.prepare(server_round)
+        requests = self.strategy.configure_fit(server_round, parameters, client_manager)
+        added = self.instruct(server_round, [proxy.cid for proxy, _ in requests])
+        return [(p, replace(r, config=r.config | pack(added[p.cid]))) for p, r in requests]
 
     def aggregate_fit(
         self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: list[Any]
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
-        return self.strategy.aggregate_fit(server_round, results, failures)
+        replies, plain = {}, []
+        for proxy, result in results:
+            own = {k: v for k, v in result.metrics.items() if k.startswith(self.prefix)}
+            rest = {k: v for k, v in result.metrics.items() if k not in own}
+            replies[proxy.cid] = unpack(own)
+            plain.append((proxy, replace(result, metrics=rest)))
+        added = self.collect(server_round, replies)
+        parameters, logged = self.strategy.aggregate_fit(server_round, plain, failures)
+        return parameters, logged | added
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager

@@ -10,7 +10,6 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.queries import MAX_SPREAD, Integers
 from lipfed_flwr.privacy.release import bounds
-from lipfed_flwr.training.statistics import VARIANCES
 
 # Subgroups' risks typically differ by 0.05 to 0.3 of their range.
 _MAX_USEFUL_NOISE = 0.05
@@ -21,12 +20,13 @@ def spread_errors(budget: Budget, counts: ArrayLike) -> NDArray[np.float64]:
     return np.asarray(math.sqrt(2) * MAX_SPREAD / (budget.once * np.maximum(counts, 1)))
 
 
-def drowning_warning(
-    settings: Settings, budget: Budget, sizes: Integers, asked: Collection[str]
+def noise_warning(
+    settings: Settings, budget: Budget, sizes: Integers, asked: Collection[str], remedy: str | None
 ) -> str | None:
     """Say if the noise hides the signal. As a share of its range, a mean over n records has
 
     sd = sqrt(2) / (epsilon n) from its sum, and up to sqrt(2) / (epsilon_once n) from its count.
+    `remedy` is what helps against noisy variances, or None if the method uses none.
     """
     start, advice = "The noise will drown the signal", "Raise the budget, or use fewer groups"
     total_noise = math.sqrt(2 * sizes.shape[1]) / budget.once / max(np.median(sizes.sum(axis=1)), 1)
@@ -51,12 +51,9 @@ def drowning_warning(
             "dp-every, lower rounds, or use fewer groups."
         )
     variance_noise = float(spread_errors(budget, size))
-    has_levelup = "levelup" in settings.method.split("+")
-    uses_variances = has_levelup or settings.lipfed_weighting != "uniform"
-    if VARIANCES in asked and uses_variances and variance_noise > 0.15:
-        way_out = "use fewer groups" if has_levelup else 'set lipfed-weighting to "uniform"'
+    if remedy and variance_noise > 0.15:
         return (
             f"{start} a shared variance is {variance_noise:.2f}, and variances are near 1 or below. "
-            f"Raise dp-total-epsilon, or {way_out}."
+            f"Raise dp-total-epsilon, or {remedy}."
         )
     return None

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from lipfed_flwr.config.settings import Settings
 
@@ -49,6 +49,28 @@ class Budget:
             f"epsilon {self.per_round:.4g} a round in {self.releases} rounds, and {self.once:.4g} "
             f"each for counts and variances: at most {self.total:.6g} in total"
         )
+
+
+def privacy_summary(
+    settings: Settings,
+    clients: list[str],
+    is_deployed: bool,
+    done: int,
+    spent: dict[int, float],
+    before: float,
+) -> dict[str, Any]:
+    """A client that has not said what it spent is taken to have answered the round under way."""
+    if not (budget := Budget.of(settings)):
+        return {"dp_epsilon_spent": None, "privacy": None}
+    bound = max(budget.spent_by(min(done + 1, settings.rounds)), before)
+    by_client = {name: spent.get(k, bound) for k, name in enumerate(clients)}
+    privacy = {
+        "noise": "secure" if is_deployed else "seeded",
+        "epsilon_per_round": budget.per_round,
+        "epsilon_total": budget.total,
+        "spent_by_client": by_client,
+    }
+    return {"dp_epsilon_spent": max(by_client.values()), "privacy": privacy}
 
 
 def rounded(epsilon: float) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,8 @@ from lipfed_flwr.core.text import METRIC_TITLES
 from lipfed_flwr.metrics.counts import SubgroupCounts
 from lipfed_flwr.metrics.intervals import Estimate, holm
 from lipfed_flwr.reporting.disclosures import privacy_limits
-
-if TYPE_CHECKING:
-    from lipfed_flwr.api.run_result import Run
+from lipfed_flwr.storage.stored_run import StoredRun
+from lipfed_flwr.storage.stored_sweep import Run, StoredSweep
 
 BASELINE = "fedavg"
 SIGNIFICANCE = 0.05
@@ -29,7 +28,7 @@ class Variant:
 
     method: str
     varied: dict[str, str]
-    runs: dict[int, "Run"]
+    runs: dict[int, StoredRun]
 
     @property
     def key(self) -> dict[str, Any]:
@@ -44,7 +43,7 @@ class Variant:
         return f"{self.method} ({self.condition})" if self.varied else self.method
 
     @property
-    def first(self) -> "Run":
+    def first(self) -> StoredRun:
         return next(iter(self.runs.values()))
 
     @property
@@ -81,9 +80,9 @@ class Variant:
 
 @dataclass(frozen=True)
 class Difference:
-    """An arm minus FedAvg, seed by seed."""
+    """A variant minus FedAvg, seed by seed."""
 
-    arm: Variant
+    variant: Variant
     baseline: Variant
     changes: dict[str, Estimate]
     lower_end: float
@@ -106,16 +105,56 @@ class Difference:
         return "mostly" if self.lower_end < -self.upper_end else "no"
 
 
-def differences_from_baseline(arms: Sequence[Variant]) -> list[Difference]:
-    """Pair each arm with FedAvg at the same varied value, on the seeds that both completed."""
-    baselines = {arm.condition: arm for arm in arms if arm.method == BASELINE}
-    found = []
-    for arm in arms:
-        baseline = baselines.get(arm.condition, arm)
-        pairs = [
-            (run, baseline.runs[seed]) for seed, run in arm.runs.items() if seed in baseline.runs
+class ComparedSweep(StoredSweep[Run]):
+    """A sweep's folder, with its statistics."""
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """Each method's mean over the seeds, with the 95% interval in `*_low` and `*_high`."""
+        return summary_frame(self.variants)
+
+    @property
+    def differences(self) -> pd.DataFrame:
+        """Each method minus FedAvg, paired by seed, with `p_value` and `levels_down`."""
+        return differences_frame(self.paired)
+
+    @property
+    def subgroups(self) -> pd.DataFrame:
+        """Each method's TPR for each subgroup, with its 95% interval."""
+        return subgroups_frame(self.variants)
+
+    @cached_property
+    def variants(self) -> list[Variant]:
+        completed = [
+            (slot, run) for slot, run in self._slots if run and self._is_complete(slot, run)
         ]
-        if baseline is arm or not pairs:
+        variants = []
+        for varied in self.layout.conditions:
+            for method in self.layout.methods:
+                runs = {slot.seed: run for slot, run in completed if slot[:2] == (method, varied)}
+                variants.append(Variant(method, varied, dict(runs)))
+        return [variant for variant in variants if variant.runs]
+
+    @cached_property
+    def paired(self) -> list[Difference]:
+        return differences_from_baseline(self.variants)
+
+
+AnySweep = ComparedSweep[Any]
+
+
+def differences_from_baseline(variants: Sequence[Variant]) -> list[Difference]:
+    """Pair each variant with FedAvg at the same varied value, on the seeds that both completed."""
+    baselines = {variant.condition: variant for variant in variants if variant.method == BASELINE}
+    found = []
+    for variant in variants:
+        baseline = baselines.get(variant.condition, variant)
+        pairs = [
+            (run, baseline.runs[seed])
+            for seed, run in variant.runs.items()
+            if seed in baseline.runs
+        ]
+        if baseline is variant or not pairs:
             continue
         changes = {
             metric: Estimate.of(
@@ -125,21 +164,21 @@ def differences_from_baseline(arms: Sequence[Variant]) -> list[Difference]:
         }
         moves = np.array([_ends(ours.counts) - _ends(base.counts) for ours, base in pairs])
         lower, upper = (Estimate.of(end).mean for end in moves.T)
-        found.append(Difference(arm, baseline, changes, lower, upper, p_value=np.nan))
+        found.append(Difference(variant, baseline, changes, lower, upper, p_value=np.nan))
     adjusted = holm([difference.discrepancy.p_value for difference in found])
     return [replace(d, p_value=float(p)) for d, p in zip(found, adjusted, strict=True)]
 
 
-def caveats(arms: Sequence[Variant]) -> list[str]:
-    """Return what must be said wherever these arms' figures appear."""
+def caveats(variants: Sequence[Variant]) -> list[str]:
+    """Return what must be said wherever these variants' figures appear."""
     lines = []
-    if small := max((arm.too_small for arm in arms), default=0):
+    if small := max((variant.too_small for variant in variants), default=0):
         lines.append(
             f"Up to {small} subgroups a run are too small to judge, and are left out of the "
             "discrepancies and the worst subgroup."
         )
-    summaries = [run.summary for arm in arms for run in arm.runs.values()]
-    if missing := dict.fromkeys(name for arm in arms for name in arm.missing):
+    summaries = [run.summary for variant in variants for run in variant.runs.values()]
+    if missing := dict.fromkeys(name for variant in variants for name in variant.missing):
         lines.append(
             f"Some runs trained or were scored without {clients_named(missing)}. "
             "Their figures may cover fewer sites."
@@ -151,8 +190,10 @@ def caveats(arms: Sequence[Variant]) -> list[str]:
             f"{most['dp_epsilon_spent']:.6g} a run, at {most['privacy']['epsilon_per_round']:.4g} a "
             f"round. {privacy_limits(most)}"
         )
-    is_validation = any(arm.first.summary["evaluated_on"] == "validation" for arm in arms)
-    return lines + [VALIDATION_NOTE] * is_validation
+    is_validation = any(
+        variant.first.summary["evaluated_on"] == "validation" for variant in variants
+    )
+    return [*lines, VALIDATION_NOTE] if is_validation else lines
 
 
 def _ends(counts: SubgroupCounts) -> np.ndarray:
@@ -162,23 +203,23 @@ def _ends(counts: SubgroupCounts) -> np.ndarray:
     return np.array([np.nanmin(tpr, axis=0).mean(), np.nanmax(tpr, axis=0).mean()])
 
 
-def summary_frame(arms: Sequence[Variant]) -> pd.DataFrame:
+def summary_frame(variants: Sequence[Variant]) -> pd.DataFrame:
     return pd.DataFrame(
-        arm.key
-        | {"seeds": len(arm.runs)}
-        | _columns({metric: arm.estimate(metric) for metric in METRIC_TITLES})
+        variant.key
+        | {"seeds": len(variant.runs)}
+        | _columns({metric: variant.estimate(metric) for metric in METRIC_TITLES})
         | {
-            "sampling_floor": arm.estimate("sampling_floor").mean,
-            "subgroups_too_small": arm.too_small,
+            "sampling_floor": variant.estimate("sampling_floor").mean,
+            "subgroups_too_small": variant.too_small,
         }
-        | _marked(arm)
-        for arm in arms
+        | _marked(variant)
+        for variant in variants
     )
 
 
 def differences_frame(differences: Sequence[Difference]) -> pd.DataFrame:
     return pd.DataFrame(
-        difference.arm.key
+        difference.variant.key
         | {"seeds": difference.changes["accuracy"].n}
         | _columns(difference.changes)
         | {
@@ -187,20 +228,22 @@ def differences_frame(differences: Sequence[Difference]) -> pd.DataFrame:
             "upper_end": difference.upper_end,
             "levels_down": difference.levels_down,
         }
-        | _marked(difference.arm, difference.baseline)
+        | _marked(difference.variant, difference.baseline)
         for difference in differences
     )
 
 
-def _marked(*arms: Variant) -> dict[str, str]:
-    missing = dict.fromkeys(name for arm in arms for name in arm.missing)
+def _marked(*variants: Variant) -> dict[str, str]:
+    missing = dict.fromkeys(name for variant in variants for name in variant.missing)
     return {"missing_clients": "; ".join(missing)} if missing else {}
 
 
-def subgroups_frame(arms: Sequence[Variant]) -> pd.DataFrame:
+def subgroups_frame(variants: Sequence[Variant]) -> pd.DataFrame:
     tables = [
-        arm.subgroups.assign(**arm.key)[[*arm.key, *arm.subgroups]].assign(**_marked(arm))
-        for arm in arms
+        variant.subgroups.assign(**variant.key)[[*variant.key, *variant.subgroups]].assign(
+            **_marked(variant)
+        )
+        for variant in variants
     ]
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 

@@ -39,8 +39,8 @@ def privacy_statement(summary: Summary) -> list[str]:
 
 
 def privacy_limits(summary: Summary) -> str:
-    is_seeded: bool = summary["privacy"]["noise"] == "seeded"
-    return "The noise is seeded, so this simulation is not private. " * is_seeded + (
+    is_seeded = summary["privacy"]["noise"] == "seeded"
+    return ("The noise is seeded, so this simulation is not private. " if is_seeded else "") + (
         "Model updates are not differentially private, and the counts of "
         f"{summary['evaluated_on']} examples and correct predictions are exact."
     )

@@ -43,12 +43,14 @@ class Chart:
     caption: str
     draw: Callable[[Sequence[Variant]], Figure]
 
-    def render(self, arms: Sequence[Variant], formats: Sequence[str]) -> dict[str, bytes]:
+    def render(self, variants: Sequence[Variant], formats: Sequence[str]) -> dict[str, bytes]:
         files = {}
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            figure = self.draw(arms)
-            if missing := dict.fromkeys(_short(name) for arm in arms for name in arm.missing):
+            figure = self.draw(variants)
+            if missing := dict.fromkeys(
+                _short(name) for variant in variants for name in variant.missing
+            ):
                 figure.suptitle(
                     f"Some runs went on without {clients_named(missing, 3)}", size="medium"
                 )
@@ -64,44 +66,46 @@ def _short(name: str, most: int = 44) -> str:
     return name if len(name) <= most else f"{name[: most // 2 - 1]}…{name[-most // 2 :]}"
 
 
-def _style(arms: Sequence[Variant], index: int) -> dict[str, Any]:
-    colour = "black" if arms[index].method == BASELINE else _COLOURS[index % len(_COLOURS)]
+def _style(variants: Sequence[Variant], index: int) -> dict[str, Any]:
+    colour = "black" if variants[index].method == BASELINE else _COLOURS[index % len(_COLOURS)]
     line = _LINES[index // len(_COLOURS) % len(_LINES)]
     return {"color": colour, "linestyle": line, "marker": _MARKERS[index % len(_MARKERS)]}
 
 
-def _one_row_per_arm(arms: Sequence[Variant], panels: int) -> tuple[Figure, Sequence[Axes]]:
-    figure = Figure((9, 1.2 + 0.3 * len(arms)))
+def _one_row_per_variant(variants: Sequence[Variant], panels: int) -> tuple[Figure, Sequence[Axes]]:
+    figure = Figure((9, 1.2 + 0.3 * len(variants)))
     axes = figure.subplots(1, panels, sharey=True)
-    axes[0].set_yticks(range(len(arms)), [_short(arm.name) for arm in arms])
-    axes[0].set_ylim(len(arms) - 0.4, -0.6)
+    axes[0].set_yticks(range(len(variants)), [_short(variant.name) for variant in variants])
+    axes[0].set_ylim(len(variants) - 0.4, -0.6)
     for ax in axes:
         ax.grid(axis="x", alpha=0.3)
     return figure, axes
 
 
-def _error(arm: Variant, metric: str) -> tuple[float, float]:
-    estimate = arm.estimate(metric)
+def _error(variant: Variant, metric: str) -> tuple[float, float]:
+    estimate = variant.estimate(metric)
     return estimate.mean, float(np.nan_to_num(estimate.high - estimate.mean))
 
 
-def _legend(figure: Figure, ax: Axes, arms: Sequence[Variant]) -> None:
-    names = [_short(arm.name) for arm in arms]
+def _legend(figure: Figure, ax: Axes, variants: Sequence[Variant]) -> None:
+    names = [_short(variant.name) for variant in variants]
     handles, _ = ax.get_legend_handles_labels()
     figure.legend(handles, names, loc="outside right upper", handlelength=3)
 
 
-def _height_for_legend(arms: Sequence[Variant], least: float) -> float:
-    return max(least, 0.3 + 0.2 * len(arms))
+def _height_for_legend(variants: Sequence[Variant], least: float) -> float:
+    return max(least, 0.3 + 0.2 * len(variants))
 
 
-def discrepancy(arms: Sequence[Variant]) -> Figure:
-    figure, axes = _one_row_per_arm(arms, 2)
+def discrepancy(variants: Sequence[Variant]) -> Figure:
+    figure, axes = _one_row_per_variant(variants, 2)
     for ax, kind in zip(axes, ("group_gaps", "client_gaps"), strict=True):
-        gaps = [np.concatenate([getattr(r.counts, kind) for r in a.runs.values()]) for a in arms]
+        gaps = [
+            np.concatenate([getattr(r.counts, kind) for r in a.runs.values()]) for a in variants
+        ]
         ax.boxplot(
             [values[~np.isnan(values)] for values in gaps],
-            positions=range(len(arms)),
+            positions=range(len(variants)),
             orientation="horizontal",
             widths=0.6,
             manage_ticks=False,
@@ -111,22 +115,22 @@ def discrepancy(arms: Sequence[Variant]) -> Figure:
             flierprops={"markersize": 3},
         )
         ax.set_xlim(left=0)
-    floors = [arm.estimate("sampling_floor").mean for arm in arms]
-    axes[0].plot(floors, range(len(arms)), "D", color=_COLOURS[1], ms=4, label="sampling floor")
+    floors = [variant.estimate("sampling_floor").mean for variant in variants]
+    axes[0].plot(floors, range(len(variants)), "D", color=_COLOURS[1], ms=4, label="sampling floor")
     axes[0].set_xlabel("Subgroup discrepancy: each group's gap between clients")
     axes[1].set_xlabel("Group discrepancy: each client's gap between groups")
     figure.legend(loc="outside upper left")
     return figure
 
 
-def accuracy(arms: Sequence[Variant]) -> Figure:
-    figure, axes = _one_row_per_arm(arms, 3)
+def accuracy(variants: Sequence[Variant]) -> Figure:
+    figure, axes = _one_row_per_variant(variants, 3)
     metrics = ("accuracy", "worst_client_accuracy", "worst_subgroup_tpr")
     for ax, metric in zip(axes, metrics, strict=True):
-        for row, arm in enumerate(arms):
-            mean, reach = _error(arm, metric)
+        for row, variant in enumerate(variants):
+            mean, reach = _error(variant, metric)
             ax.errorbar(mean, row, xerr=reach, fmt="o", color=_COLOURS[0], capsize=3)
-            seeds = [run.metrics[metric] for run in arm.runs.values()]
+            seeds = [run.metrics[metric] for run in variant.runs.values()]
             ax.plot(seeds, [row] * len(seeds), "|", color="black", ms=6, zorder=3)
         low, high = ax.get_xlim()
         ax.set(xlabel=METRIC_TITLES[metric], xlim=(max(low, -0.01), min(high, 1.01)))
@@ -134,64 +138,70 @@ def accuracy(arms: Sequence[Variant]) -> Figure:
     return figure
 
 
-def trade_off(arms: Sequence[Variant]) -> Figure:
-    figure = Figure((9, _height_for_legend(arms, 4.2)))
+def trade_off(variants: Sequence[Variant]) -> Figure:
+    figure = Figure((9, _height_for_legend(variants, 4.2)))
     ax = figure.subplots()
-    for index, arm in enumerate(arms):
+    for index, variant in enumerate(variants):
         (x, x_reach), (y, y_reach) = (
-            _error(arm, f"{m}_discrepancy") for m in ("subgroup", "group")
+            _error(variant, f"{m}_discrepancy") for m in ("subgroup", "group")
         )
-        style: dict[str, Any] = _style(arms, index) | {"linestyle": "none"}
+        style: dict[str, Any] = _style(variants, index) | {"linestyle": "none"}
         ax.errorbar(x, y, y_reach, x_reach, fmt="none", ecolor=style["color"], alpha=0.35)
         ax.plot(x, y, ms=8, label=str(index), **style)
     ax.set(xlabel="Subgroup discrepancy", ylabel="Group discrepancy")
     ax.set(xlim=np.clip(ax.get_xlim(), -0.01, 1.01), ylim=np.clip(ax.get_ylim(), -0.01, 1.01))
-    _legend(figure, ax, arms)
+    _legend(figure, ax, variants)
     return figure
 
 
-def convergence(arms: Sequence[Variant]) -> Figure:
-    figure = Figure((10, _height_for_legend(arms, 3.2)))
+def convergence(variants: Sequence[Variant]) -> Figure:
+    figure = Figure((10, _height_for_legend(variants, 3.2)))
     axes = figure.subplots(1, 3)
     metrics = ["accuracy", "subgroup_discrepancy", "worst_subgroup_tpr"]
-    for index, arm in enumerate(arms):
-        rounds = pd.concat([run.rounds for run in arm.runs.values()]).dropna(subset="accuracy")
+    for index, variant in enumerate(variants):
+        rounds = pd.concat([run.rounds for run in variant.runs.values()]).dropna(subset="accuracy")
         means = rounds.groupby("round")[metrics].mean()
         for ax, metric in zip(axes, metrics, strict=True):
             marks = {"ms": 3.5, "markevery": max(1, len(means) // 8)}
-            ax.plot(means[metric], label=str(index), linewidth=1.3, **marks, **_style(arms, index))
+            ax.plot(
+                means[metric], label=str(index), linewidth=1.3, **marks, **_style(variants, index)
+            )
     for ax, metric in zip(axes, metrics, strict=True):
         ax.set(title=METRIC_TITLES[metric], xlabel="Round", ylim=(0, None))
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         ax.grid(alpha=0.3)
         if metric != "subgroup_discrepancy":
             ax.yaxis.set_major_formatter(PercentFormatter(1))
-    if len(arms) > 1:
-        _legend(figure, axes[0], arms)
+    if len(variants) > 1:
+        _legend(figure, axes[0], variants)
     return figure
 
 
-def heat_map(arms: Sequence[Variant]) -> Figure:
-    arms = arms[:_MAX_HEAT_PANELS]
-    groups = min(max(len(arm.first.task.groups) for arm in arms), _MAX_TICKS)
-    clients = min(max(len(arm.first.task.clients) for arm in arms), _MAX_TICKS)
-    label = max(len(_short(group, 24)) for arm in arms for group in arm.first.task.groups)
-    name = max(len(_short(client, 24)) for arm in arms for client in arm.first.task.clients)
+def heat_map(variants: Sequence[Variant]) -> Figure:
+    variants = variants[:_MAX_HEAT_PANELS]
+    groups = min(max(len(variant.first.task.groups) for variant in variants), _MAX_TICKS)
+    clients = min(max(len(variant.first.task.clients) for variant in variants), _MAX_TICKS)
+    label = max(
+        len(_short(group, 24)) for variant in variants for group in variant.first.task.groups
+    )
+    name = max(
+        len(_short(client, 24)) for variant in variants for client in variant.first.task.clients
+    )
     width = max(2.2, 0.5 + 0.07 * name + 0.25 * groups)
     height = max(1.6, 0.8 + 0.07 * label + (0.22 if clients <= 20 else 0.14) * clients)
-    columns = min(len(arms), max(1, int(10.5 / width)))
-    rows = math.ceil(len(arms) / columns)
+    columns = min(len(variants), max(1, int(10.5 / width)))
+    rows = math.ceil(len(variants) / columns)
     figure = Figure((columns * width + 0.9, rows * height))
     axes = figure.subplots(rows, columns, squeeze=False).ravel()
-    images = [_heat_panel(ax, arm) for ax, arm in zip(axes, arms, strict=False)]
-    for ax in axes[len(arms) :]:
+    images = [_heat_panel(ax, variant) for ax, variant in zip(axes, variants, strict=False)]
+    for ax in axes[len(variants) :]:
         ax.set_axis_off()
     figure.colorbar(images[0], ax=axes[:columns], label="TPR", format=PercentFormatter(1))
     return figure
 
 
-def _heat_panel(ax: Axes, arm: Variant) -> Any:
-    cells = arm.subgroups.assign(tpr=lambda table: table["tpr"].where(table["judged"]))
+def _heat_panel(ax: Axes, variant: Variant) -> Any:
+    cells = variant.subgroups.assign(tpr=lambda table: table["tpr"].where(table["judged"]))
     clients, groups = (list(dict.fromkeys(cells[name])) for name in ("client", "group"))
     tpr = cells.pivot(index="client", columns="group", values="tpr").loc[clients, groups].to_numpy()
     colours = LinearSegmentedColormap.from_list("tpr", np.array(HEAT_COLOURS) / 255)
@@ -201,7 +211,7 @@ def _heat_panel(ax: Axes, arm: Variant) -> Any:
         axis.set_ticks(range(0, len(names), step), [_short(n, 24) for n in names[::step]], size=7.5)
     ax.tick_params(length=0)
     ax.tick_params(axis="x", labelrotation=90 if max(map(len, groups)) > 3 else 0)
-    ax.set(title=_short(arm.name, 36), xlabel="Group", ylabel="Client")
+    ax.set(title=_short(variant.name, 36), xlabel="Group", ylabel="Client")
     ax.spines[:].set_visible(False)
     if tpr.size <= 200:
         for k, g in np.argwhere(~np.isnan(tpr)):

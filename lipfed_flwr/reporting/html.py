@@ -1,22 +1,18 @@
 """Filling the HTML templates, which escape every name."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 from jinja2 import DictLoader, Environment, StrictUndefined
 
 from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.text import METRIC_TITLES, is_missing, metric_text, number, percent
+from lipfed_flwr.reporting.comparison import AnySweep
 from lipfed_flwr.reporting.tables import differences_table, summary_table
 from lipfed_flwr.reporting.templates import TEMPLATES
 from lipfed_flwr.reporting.verdict import run_verdict, sweep_verdict
-
-if TYPE_CHECKING:
-    from lipfed_flwr.api.run_result import Run
-    from lipfed_flwr.api.sweep_result import Sweep
+from lipfed_flwr.storage.stored_run import StoredRun
 
 # From pale (served badly) to dark blue (served well): one hue, so it suits any colour vision.
 HEAT_COLOURS = ((255, 250, 235), (8, 62, 128))
@@ -29,7 +25,7 @@ def render(template: str, **context: Any) -> str:
     return _ENVIRONMENT.get_template(template).render(**context)
 
 
-def run_context(run: Run) -> dict[str, Any]:
+def run_context(run: StoredRun) -> dict[str, Any]:
     is_complete = run.status == "completed"
     tiles = {METRIC_TITLES[name]: metric_text(name, value) for name, value in run.metrics.items()}
     tiles["Sampling floor"] = number(run.summary.get("sampling_floor"))
@@ -42,18 +38,18 @@ def run_context(run: Run) -> dict[str, Any]:
     }
 
 
-def sweep_context(sweep: Sweep) -> dict[str, Any]:
+def sweep_context(sweep: AnySweep) -> dict[str, Any]:
     datasets = dict.fromkeys(table["dataset"] for table in sweep.layout.settings.values())
     return {
         "title": f"Comparison on {listing(datasets)}",
         "verdict": sweep_verdict(sweep),
         "warnings": sweep_warnings(sweep),
-        "summary": summary_table(sweep.arms),
+        "summary": summary_table(sweep.variants),
         "differences": differences_table(sweep.paired),
     }
 
 
-def sweep_warnings(sweep: Sweep) -> list[str]:
+def sweep_warnings(sweep: AnySweep) -> list[str]:
     """Return each warning and failure once, with the runs that it concerns."""
     concerned = defaultdict(list)
     for name, run in sweep.runs.items():
@@ -67,14 +63,14 @@ def sweep_warnings(sweep: Sweep) -> list[str]:
     ] + _mismatches(sweep)
 
 
-def _mismatches(sweep: Sweep) -> list[str]:
+def _mismatches(sweep: AnySweep) -> list[str]:
     """A sweep that was continued later may pair runs that are not alike."""
     seen: dict[tuple[str, object], set[str]] = defaultdict(set)
-    for arm in sweep.arms:
-        for seed, run in arm.runs.items():
+    for variant in sweep.variants:
+        for seed, run in variant.runs.items():
             seen["software versions", None].add(str(run.summary["versions"]))
-            seen["devices", arm.condition].add(str(run.summary["device"]))
-            seen["data", (arm.condition, seed)].add(f"{run.task!r}{run.counts.count.tolist()}")
+            seen["devices", variant.condition].add(str(run.summary["device"]))
+            seen["data", (variant.condition, seed)].add(f"{run.task!r}{run.counts.count.tolist()}")
     differing = dict.fromkeys(what for (what, _), values in seen.items() if len(values) > 1)
     return [
         f"The runs differ in their {what}. Repeat the sweep in a new folder." for what in differing
@@ -91,7 +87,9 @@ def heat_map(subgroups: pd.DataFrame) -> dict[str, Any]:
         rows[cell["client"]].append(
             {
                 "text": "-" if is_missing(tpr) else f"{100 * tpr:.0f}",
-                "interval": f"{100 * cell['low']:.0f} to {100 * cell['high']:.0f}" * has_interval,
+                "interval": f"{100 * cell['low']:.0f} to {100 * cell['high']:.0f}"
+                if has_interval
+                else "",
                 "hover": f"{percent(tpr)} of {cell['count']} examples",
                 "style": _heat_style(tpr) if is_judged else "",
                 "kind": "small" if not is_judged else "worst" if tpr == judged.min() else "",

@@ -55,51 +55,55 @@ class Table:
         )
 
 
-def summary_table(arms: Sequence[Variant]) -> Table:
+def summary_table(variants: Sequence[Variant]) -> Table:
     rows = [
-        [arm.name, str(len(arm.runs))]
-        + [estimate_text(metric, arm.estimate(metric)) for metric in METRIC_TITLES]
-        + [number(arm.estimate("sampling_floor").mean)]
-        for arm in arms
+        [variant.name, str(len(variant.runs))]
+        + [estimate_text(metric, variant.estimate(metric)) for metric in METRIC_TITLES]
+        + [number(variant.estimate("sampling_floor").mean)]
+        for variant in variants
     ]
     header = ["Method", "Seeds", *_titles("%"), "Sampling floor"]
-    return Table(_caption("Last round", arms), header, rows)
+    return Table(_caption("Last round", variants), header, rows)
 
 
 def differences_table(differences: Sequence[Difference]) -> Table:
     rows = [
-        [difference.arm.name, str(difference.changes["accuracy"].n)]
+        [difference.variant.name, str(difference.changes["accuracy"].n)]
         + [estimate_text(metric, difference.changes[metric], sign="+") for metric in METRIC_TITLES]
         + ["<0.001" if difference.p_value < 0.001 else number(difference.p_value)]
         + [difference.levels_down]
         for difference in differences
     ]
-    arms = [arm for difference in differences for arm in (difference.arm, difference.baseline)]
-    caption = _caption("Each method minus FedAvg on the same seed", arms) + (
+    variants = [
+        variant
+        for difference in differences
+        for variant in (difference.variant, difference.baseline)
+    ]
+    caption = _caption("Each method minus FedAvg on the same seed", variants) + (
         " p is for the subgroup discrepancy: a paired t-test, adjusted by Holm's method. Levels "
         "down tells if the gap narrowed only, or mostly, because better subgroups got worse."
     )
     return Table(caption, ["Method", "Seeds", *_titles("points"), "p", "Levels down"], rows)
 
 
-def subgroups_table(arms: Sequence[Variant]) -> Table:
+def subgroups_table(variants: Sequence[Variant]) -> Table:
     rows = [
-        [arm.name, cell["client"], cell["group"], str(cell["count"])]
+        [variant.name, cell["client"], cell["group"], str(cell["count"])]
         + [
             MISSING if is_missing(cell[c]) else f"{100 * cell[c]:.1f}"
             for c in ("tpr", "low", "high")
         ]
-        + ["yes" if cell["judged"] else "missing" if _is_missing(arm, cell) else "too small"]
-        for arm in arms
-        for cell in arm.subgroups.to_dict("records")
+        + ["yes" if cell["judged"] else "missing" if _is_missing(variant, cell) else "too small"]
+        for variant in variants
+        for cell in variant.subgroups.to_dict("records")
     ]
     caption = "Each subgroup's TPR. The 95% interval is over seeds or, with one seed, Wilson's."
     header = ["Method", "Client", "Group", "Examples", "TPR (%)", "Low", "High", "Judged"]
-    return Table(" ".join([caption, *caveats(arms)]), header, rows, name_columns=3)
+    return Table(" ".join([caption, *caveats(variants)]), header, rows, name_columns=3)
 
 
-def _is_missing(arm: Variant, cell: Mapping[Any, Any]) -> bool:
-    return not cell["count"] and cell["client"] in arm.missing
+def _is_missing(variant: Variant, cell: Mapping[Any, Any]) -> bool:
+    return not cell["count"] and cell["client"] in variant.missing
 
 
 def _titles(unit: str) -> list[str]:
@@ -109,11 +113,11 @@ def _titles(unit: str) -> list[str]:
     ]
 
 
-def _caption(what: str, arms: Sequence[Variant]) -> str:
+def _caption(what: str, variants: Sequence[Variant]) -> str:
     start = f"{what}: the mean over seeds, ± half the width of its 95% t interval."
-    if all(len(arm.runs) == 1 for arm in arms):
+    if all(len(variant.runs) == 1 for variant in variants):
         start = f"{what}. There is one seed, so there is no interval over seeds."
-    return " ".join([start, *caveats(arms)])
+    return " ".join([start, *caveats(variants)])
 
 
 def estimate_text(metric: str, estimate: Estimate, sign: str = "") -> str:

@@ -61,7 +61,7 @@ _PAGE = """{% import "parts" as parts %}<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>{{ title }}</title>
 <meta name="viewport" content="width=device-width,initial-scale=1"><link rel="icon" href="data:,">
 </head><body>
-{% include brief %}
+{% include top %}
 <div class="lipfed">
 {% for figure in figures %}{{ parts.picture(figure) }}{% endfor %}
 {% if heat_maps %}<h2>Every subgroup, with its interval</h2>{% endif %}
@@ -81,7 +81,7 @@ answer has no subgroup discrepancy, so read it beside accuracy and the worst sub
 </div></body></html>
 """
 
-_RUN_BRIEF = """{% import "parts" as parts %}{{ parts.style() }}<div class="lipfed">
+_RUN_TOP = """{% import "parts" as parts %}{{ parts.style() }}<div class="lipfed">
 <h1>{{ title }}</h1>{{ parts.answer(verdict, warnings) }}
 {% if heat %}
 <div class="tiles">{% for name, value in tiles.items() %}
@@ -91,11 +91,11 @@ _RUN_BRIEF = """{% import "parts" as parts %}{{ parts.style() }}<div class="lipf
 {% endif %}</div>
 """
 
-_SWEEP_BRIEF = """{% import "parts" as parts %}{{ parts.style() }}<div class="lipfed">
+_SWEEP_TOP = """{% import "parts" as parts %}{{ parts.style() }}<div class="lipfed">
 <h1>{{ title }}</h1>{{ parts.answer(verdict, warnings) }}
 {% if summary.rows %}<h2>Results</h2>{{ parts.table(summary) }}{% endif %}
 {% if differences.rows %}<h2>Differences from FedAvg</h2>{{ parts.table(differences) }}{% endif %}
 </div>
 """
 
-TEMPLATES = {"parts": _PARTS, "page": _PAGE, "run_brief": _RUN_BRIEF, "sweep_brief": _SWEEP_BRIEF}
+TEMPLATES = {"parts": _PARTS, "page": _PAGE, "run_top": _RUN_TOP, "sweep_top": _SWEEP_TOP}

@@ -1,51 +1,46 @@
 """How results look in a terminal and in a notebook."""
 
-from __future__ import annotations
-
 import io
 import re
 import shutil
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
 from lipfed_flwr.reporting import html
+from lipfed_flwr.reporting.comparison import AnySweep
 from lipfed_flwr.reporting.tables import Table, differences_table, summary_table
 from lipfed_flwr.reporting.verdict import run_verdict, sweep_verdict
 from lipfed_flwr.storage import run_folder as folder
-
-if TYPE_CHECKING:
-    from lipfed_flwr.api.run_result import Run
-    from lipfed_flwr.api.sweep_result import Sweep
+from lipfed_flwr.storage.stored_run import StoredRun
 
 _MAX_CLIENTS_PRINTED = 60
 
 
-def run_text(run: Run) -> str:
+def run_text(run: StoredRun) -> str:
     blocks = [_tpr_text(run)] if run.status == "completed" else []
     return _with_ending(blocks, run_verdict(run), run.summary["warnings"], run)
 
 
-def sweep_text(sweep: Sweep) -> str:
-    tables = [summary_table(sweep.arms), differences_table(sweep.paired)]
+def sweep_text(sweep: AnySweep) -> str:
+    tables = [summary_table(sweep.variants), differences_table(sweep.paired)]
     blocks = [table_text(table) for table in tables if table.rows]
     return _with_ending(blocks, sweep_verdict(sweep), html.sweep_warnings(sweep), sweep)
 
 
-def run_html(run: Run) -> str:
-    return html.render("run_brief", **html.run_context(run))
+def run_html(run: StoredRun) -> str:
+    return html.render("run_top", **html.run_context(run))
 
 
-def sweep_html(sweep: Sweep) -> str:
-    return html.render("sweep_brief", **html.sweep_context(sweep))
+def sweep_html(sweep: AnySweep) -> str:
+    return html.render("sweep_top", **html.sweep_context(sweep))
 
 
 def _with_ending(
-    blocks: list[str], verdict: list[str], warnings: list[str], result: Run | Sweep
+    blocks: list[str], verdict: list[str], warnings: list[str], result: StoredRun | AnySweep
 ) -> str:
     lines = [*verdict, *(f"Warning: {warning}" for warning in warnings)]
     places = f"Folder: {result.path}\nReport: {result.path / folder.REPORT}"
@@ -60,7 +55,7 @@ def _wrapped(text: str) -> str:
     return textwrap.fill(text, min(_width(), 100), break_long_words=False, break_on_hyphens=False)
 
 
-def _tpr_text(run: Run) -> str:
+def _tpr_text(run: StoredRun) -> str:
     counts, clients, groups = run.counts, run.task.clients, run.task.groups
     shown = sorted(counts.client_accuracy.argsort()[:_MAX_CLIENTS_PRINTED])
     caption = "Share of each subgroup that the model gets right (TPR, %)."

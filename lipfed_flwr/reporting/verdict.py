@@ -1,9 +1,5 @@
 """The answer in plain words. It never gives a discrepancy without accuracy and worst subgroup."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 
@@ -15,23 +11,21 @@ from lipfed_flwr.reporting.comparison import (
     BASELINE,
     SIGNIFICANCE,
     VALIDATION_NOTE,
+    AnySweep,
     Difference,
     Variant,
     caveats,
 )
 from lipfed_flwr.reporting.disclosures import absences, privacy_statement
-
-if TYPE_CHECKING:
-    from lipfed_flwr.api.run_result import Run
-    from lipfed_flwr.api.sweep_result import Sweep
+from lipfed_flwr.storage.stored_run import StoredRun
 
 
-def run_verdict(run: Run) -> list[str]:
+def run_verdict(run: StoredRun) -> list[str]:
     summary = run.summary
     return [*absences(summary, len(run.task.clients)), *_findings(run), *privacy_statement(summary)]
 
 
-def _findings(run: Run) -> list[str]:
+def _findings(run: StoredRun) -> list[str]:
     if run.status == "failed":
         return [f"This run failed, so it has no result. {run.summary['error']}"]
     if run.status != "completed":
@@ -58,7 +52,7 @@ def _findings(run: Run) -> list[str]:
             f"Accuracy counts every client alike, also these with under {run.counts.min_size} "
             f"examples to score: {listing(tiny)}."
         )
-    return lines + [VALIDATION_NOTE] * (run.summary["evaluated_on"] == "validation")
+    return [*lines, VALIDATION_NOTE] if run.summary["evaluated_on"] == "validation" else lines
 
 
 def _worst_subgroup(subgroups: pd.DataFrame) -> str:
@@ -77,7 +71,7 @@ def _worst_subgroup(subgroups: pd.DataFrame) -> str:
     return text
 
 
-def _discrepancy(run: Run) -> str:
+def _discrepancy(run: StoredRun) -> str:
     discrepancy = run.metrics["subgroup_discrepancy"]
     if is_missing(discrepancy):
         return "There is no subgroup discrepancy: no group can be judged at two clients."
@@ -95,7 +89,7 @@ def _discrepancy(run: Run) -> str:
     )
 
 
-def sweep_verdict(sweep: Sweep) -> list[str]:
+def sweep_verdict(sweep: AnySweep) -> list[str]:
     lines = []
     if failures := sweep.failures:
         total = len(sweep.comparison)
@@ -104,28 +98,30 @@ def sweep_verdict(sweep: Sweep) -> list[str]:
             f"{listing(failures, most=5)}."
         )
     for varied in sweep.layout.conditions:
-        if arms := [arm for arm in sweep.arms if arm.varied == varied]:
-            paired = [difference for difference in sweep.paired if difference.arm.varied == varied]
-            lines += _condition_verdict(arms, paired)
-    if sweep.arms:
+        if variants := [variant for variant in sweep.variants if variant.varied == varied]:
+            paired = [
+                difference for difference in sweep.paired if difference.variant.varied == varied
+            ]
+            lines += _condition_verdict(variants, paired)
+    if sweep.variants:
         if len(sweep.layout.seeds) == 1:
             lines.append("There is one seed, so there is no interval over seeds. Add more seeds.")
         if BASELINE not in sweep.layout.methods:
             lines.append(f"Add {BASELINE} to the methods to see how far each one differs from it.")
-        lines += caveats(sweep.arms)
+        lines += caveats(sweep.variants)
     return lines
 
 
-def _condition_verdict(arms: list[Variant], paired: list[Difference]) -> list[str]:
-    start = next((arm for arm in arms if arm.method == BASELINE), arms[0])
+def _condition_verdict(variants: list[Variant], paired: list[Difference]) -> list[str]:
+    start = next((variant for variant in variants if variant.method == BASELINE), variants[0])
     lines = [
         f"With {start.name}, accuracy is {percent(start.estimate('accuracy').mean)} and the "
         f"subgroup discrepancy is {number(start.estimate('subgroup_discrepancy').mean)}, where "
         f"sampling alone would give about {number(start.estimate('sampling_floor').mean)}. "
         + _worst_subgroup(start.subgroups).replace(" (95% interval n/a to n/a)", "")
-        + " These are means over the seeds. The tables take each seed's own worst."
-        * (len(start.runs) > 1)
     ]
+    if len(start.runs) > 1:
+        lines[0] += " These are means over the seeds. The tables take each seed's own worst."
     lower = [difference for difference in paired if difference.discrepancy.mean < 0]
     helped = [difference for difference in lower if difference.levels_down != "only"]
     if helped:
@@ -134,7 +130,9 @@ def _condition_verdict(arms: list[Variant], paired: list[Difference]) -> list[st
     elif paired:
         how = " by raising the subgroups that are served worse" if lower else ""
         lines.append(f"No method lowered the subgroup discrepancy{how}.")
-    if flagged := [difference.arm.name for difference in lower if difference.levels_down == "only"]:
+    if flagged := [
+        difference.variant.name for difference in lower if difference.levels_down == "only"
+    ]:
         lines.append(
             "Lowered the discrepancy only by making the better subgroups worse, which helps nobody: "
             f"{listing(flagged, most=20)}."
@@ -148,11 +146,11 @@ def _what_helped(best: Difference, baseline: Variant, others: int) -> str:
         [
             run.metrics["subgroup_discrepancy"]
             for s, run in baseline.runs.items()
-            if s in best.arm.runs
+            if s in best.variant.runs
         ]
     )
     text = (
-        f"{best.arm.name} lowered the discrepancy{' most' if others else ''}: by "
+        f"{best.variant.name} lowered the discrepancy{' most' if others else ''}: by "
         f"{number(-change.mean)}, or {-change.mean / before:.0%}"
     )
     if change.n < 2:

@@ -3,16 +3,16 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import RunError, clients_named
-from lipfed_flwr.core.messages import Cause, Fault, Nodes, Request
+from lipfed_flwr.core.messages import Answers, Cause, Engine, Fault, Request, Response
 from lipfed_flwr.core.text import duration
 
-Opened = TypeVar("Opened")
+Checked = TypeVar("Checked")
 _SECONDS_BETWEEN_REMINDERS = 300
 
 
@@ -22,19 +22,19 @@ class ClientError(RunError):
 
 class Attendance:
     def __init__(
-        self, nodes: Nodes, settings: Settings, names: list[str], console: Console
+        self, engine: Engine, settings: Settings, names: list[str], console: Console
     ) -> None:
-        self._nodes, self._settings, self._names, self._console = nodes, settings, names, console
+        self._engine, self._settings, self._names, self._console = engine, settings, names, console
         self._away: set[int] = set()
 
     def ask(
         self,
         requests: Mapping[int, Request],
-        opened: Callable[[int, Any], Opened],
+        read: Callable[[int, Response], Checked],
         round: int | None,
         needs_all: bool = False,
-    ) -> dict[int, Opened]:
-        """Return `opened(client, reply)` in the clients' order. A reply that it rejects is a fault.
+    ) -> dict[int, Checked]:
+        """Return `read(client, reply)` in the clients' order. A reply that it rejects is a fault.
 
         `round` is None before the first, where opening the data may take any time.
         """
@@ -46,7 +46,7 @@ class Attendance:
         )
         needed = len(requests) - max(0, may_miss - len(self._away - requests.keys()))
         seconds = settings.round_deadline if round else None
-        replies: dict[int, Opened] = {}
+        replies: dict[int, Checked] = {}
         faults: dict[int, Fault] = {}
         pending = list(requests)
         for attempt in range(settings.retries + 1):
@@ -56,9 +56,9 @@ class Attendance:
                         f"{self._described(client, faults[client], when)} Trying again "
                         f"({attempt} of {settings.retries})."
                     )
-                self._nodes.wait_for(pending, settings.node_wait)
+                self._engine.wait_for(pending, settings.node_wait)
             for client, answer in self._answers({k: requests[k] for k in pending}, seconds):
-                result = answer if isinstance(answer, Fault) else _tried(opened, client, answer)
+                result = answer if isinstance(answer, Fault) else _tried(read, client, answer)
                 if isinstance(result, Fault):
                     faults[client] = result
                 else:
@@ -74,21 +74,23 @@ class Attendance:
         self._note_changes(set(replies), faults, when)
         return dict(sorted(replies.items()))
 
-    def _answers(
-        self, requests: Mapping[int, Request], seconds: float | None
-    ) -> Iterator[tuple[int, Any]]:
+    def _answers(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
         """Ask once. A long wait says from time to time for whom."""
         waiting, start, is_over = set(requests), time.monotonic(), threading.Event()
 
         def remind() -> None:
             while not is_over.wait(_SECONDS_BETWEEN_REMINDERS):
                 names = clients_named(self._names[client] for client in sorted(waiting.copy()))
-                self._console.say(f"Waiting for {names} since {duration(time.monotonic() - start)}")
+                self._console.say(
+                    f"Waiting for {names} ({duration(time.monotonic() - start)} so far)"
+                )
 
         threading.Thread(target=remind, daemon=True).start()
         try:
-            for client, answer in self._nodes.ask(requests, seconds):
+            for client, answer in self._engine.ask(requests, seconds):
                 waiting.discard(client)
+                if isinstance(answer, Fault):
+                    answer.log()
                 yield client, answer
         finally:
             is_over.set()
@@ -118,9 +120,11 @@ class Attendance:
         return message
 
 
-def _tried(opened: Callable[[int, Any], Opened], client: int, reply: Any) -> Opened | Fault:
+def _tried(
+    read: Callable[[int, Response], Checked], client: int, reply: Response
+) -> Checked | Fault:
     try:
-        return opened(client, reply)
+        return read(client, reply)
     except (KeyError, TypeError, ValueError, EOFError) as error:
         reason = (
             f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]

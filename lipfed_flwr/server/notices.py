@@ -11,35 +11,36 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import duration, number, percent
 from lipfed_flwr.core.version import __version__
-from lipfed_flwr.methods.levelup import strategy as levelup
-from lipfed_flwr.privacy.advice import drowning_warning
+from lipfed_flwr.methods.composition import load_parts
+from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.privacy.advice import noise_warning
 from lipfed_flwr.privacy.budget import Budget
-from lipfed_flwr.server.participants import statistics_asked_for
 from lipfed_flwr.server.rounds import RoundLoop, RoundResult, Scores
+from lipfed_flwr.server.strategy import statistics_asked_for
 from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
 
 _COLLAPSED_SHARE = 0.98
 
 
 def say_devices(loop: RoundLoop, earlier: dict[str, str], console: Console) -> dict[str, str]:
-    """Pass on what the clients said in their greetings, and return each one's device."""
-    greetings = {loop.setup.task.clients[k]: greeting for k, greeting in loop.greetings.items()}
+    """Pass on what the clients said of themselves, and return each one's device."""
+    by_name = {loop.setup.task.clients[k]: own for k, own in loop.properties.items()}
     users = defaultdict(list)
-    for name, greeting in greetings.items():
-        users[greeting["device"]].append(name)
+    for name, own in by_name.items():
+        users[own["device"]].append(name)
     for device, clients in users.items():
         console.say(f"Device {device}: clients {listing(clients, most=12)}")
-    for name, greeting in greetings.items():
-        if earlier.get(name, greeting["device"]) != greeting["device"]:
+    for name, own in by_name.items():
+        if earlier.get(name, own["device"]) != own["device"]:
             console.warn(
-                f"The run was resumed on {greeting['device']} after starting on {earlier[name]}, so "
+                f"The run was resumed on {own['device']} after starting on {earlier[name]}, so "
                 "it cannot be repeated bit for bit."
             )
-        for line in greeting["slower-because"].splitlines():
+        for line in own["slower-because"].splitlines():
             console.warn(line)
-        for line in greeting["data-warnings"].splitlines():
+        for line in own["data-warnings"].splitlines():
             console.warn(f"Site {name}: {line}")
-    return {name: greeting["device"] for name, greeting in greetings.items()}
+    return {name: own["device"] for name, own in by_name.items()}
 
 
 def say_what_is_shared(loop: RoundLoop, is_simulated: bool, console: Console) -> None:
@@ -47,8 +48,7 @@ def say_what_is_shared(loop: RoundLoop, is_simulated: bool, console: Console) ->
     if budget := Budget.of(settings):
         noise = "Seeded noise, so not private" if is_simulated else "OpenDP's secure noise"
         console.say(f"Privacy: {budget}. {noise}. Model updates are not differentially private.")
-        if warning := drowning_warning(settings, budget, sizes, statistics_asked_for(loop.setup)):
-            console.warn(warning)
+        warn_if_noise_is_too_large(loop.setup, budget, console)
         return
     small, present = ((sizes > 0) & (sizes < MIN_SHARED_SIZE)).sum(), (sizes > 0).sum()
     if small and settings.method != "fedavg":
@@ -56,6 +56,14 @@ def say_what_is_shared(loop: RoundLoop, is_simulated: bool, console: Console) ->
             f"{small} of {present} subgroups have fewer than {MIN_SHARED_SIZE} training examples. They "
             "share no statistics, so methods that work on subgroups, such as LipFed, cannot see them."
         )
+
+
+def warn_if_noise_is_too_large(setup: Setup, budget: Budget, console: Console) -> None:
+    settings, asked = setup.settings, statistics_asked_for(setup)
+    remedies = (part._advice_on_noisy_variances(settings) for part in load_parts(settings.method))
+    remedy = next(filter(None, remedies), None)
+    if warning := noise_warning(settings, budget, setup.group_sizes, asked, remedy):
+        console.warn(warning)
 
 
 def code_in_use(settings: Settings) -> dict[str, str]:
@@ -79,7 +87,7 @@ def warn_about_new_code(
 
 
 class RoundProgress:
-    """Words one line for each round, with the time that is left."""
+    """Makes one line for each round, with the time that is left."""
 
     def __init__(self, rounds: int, names: list[str]) -> None:
         self._rounds, self._names = rounds, names
@@ -116,12 +124,4 @@ def warn_if_collapsed(scores: Scores, labels: list[str], console: Console) -> No
             f"The model has collapsed: {share:.0%} of its predictions are "
             f"'{labels[scores.predicted.argmax()]}'. It treats all clients alike, so its low "
             "discrepancy means nothing. Train for longer, change learning-rate, or weaken the method."
-        )
-
-
-def warn_if_nothing_was_imitated(imitated_shares: list[float], console: Console) -> None:
-    if len(imitated_shares) >= levelup.FIRST_ROUND and not any(imitated_shares):
-        console.warn(
-            "levelup changed nothing in this run: no client has both noisier features and a higher "
-            "training risk than another. If the sites differ in other ways, compare other methods."
         )

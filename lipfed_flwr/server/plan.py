@@ -1,7 +1,7 @@
 """All the checks that come before training, and what they settle."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from lipfed_flwr.config.resolve import PATH_SETTINGS
-from lipfed_flwr.config.settings import DATA, TABLES, Settings, names_in, spelled
+from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.config.resolve import PATH_SETTINGS, require_data
+from lipfed_flwr.config.settings import DATA, TABLES, Settings, names_in
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
@@ -20,6 +21,7 @@ from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.resuming import check_can_go_on
 from lipfed_flwr.storage.run_folder import CHECKPOINTS, SUMMARY, read_versioned, stored_task
+from lipfed_flwr.training.device import choose_device, fresh_torch_state
 from lipfed_flwr.training.memory import training_bytes
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.weights import get_weights, trainable_names
@@ -37,6 +39,8 @@ class Plan:
     resumes: bool
     """Whether to go on with a run that the folder may hold."""
     training_bytes: int
+    rows: int | None = None
+    """How many rows the data has, if it is a table and was opened here."""
 
     def setup(self, group_sizes: NDArray[np.int64]) -> Setup:
         model = build_model(self.settings, self.task)
@@ -48,17 +52,23 @@ class Plan:
 def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False) -> list[Plan]:
     """Check each run's method, data and model, cheapest first. Writes only to the data cache."""
     for settings in runs:
+        require_data(settings)
         load_parts(settings.method)
-    opened: dict[str, tuple[Task, list[str]]] = {}
+        if not settings.ray_address:
+            choose_device(settings.device)
+    opened: dict[str, tuple[Task, list[str], int | None]] = {}
     plans = []
     for settings in runs:
         data_key = f"{settings.is_private} {settings.model_dump_json(include=_DECIDE_THE_DATA)}"
         if data_key not in opened:
             data_console = console.for_one_run()
-            opened[data_key] = open_data(settings, data_console).task(), data_console.warnings
-        task, warnings = opened[data_key]
+            data = open_data(settings, data_console)
+            opened[data_key] = data.task(), data_console.warnings, data.num_rows
+        task, warnings, rows = opened[data_key]
         kept = [] if settings.is_private else warnings  # they hold exact counts
-        plans.append(plan_run(settings, task, console.for_one_run(kept), resumes))
+        plans.append(
+            replace(plan_run(settings, task, console.for_one_run(kept), resumes), rows=rows)
+        )
     return plans
 
 
@@ -72,7 +82,7 @@ def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = F
     settings = settings.model_copy(update={"num_clients": len(task.clients)})
     if len(task.clients) == 1:
         console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
-    _warn_of_idle_settings(settings, console)
+    _warn_of_unused_settings(settings, console)
     plan = Plan(settings, task, console.warnings, resumes, _check_model(settings, task))
     _check_method(plan, console)
     if resumes:
@@ -86,8 +96,8 @@ def without_paths(settings: Settings) -> Settings:
     return settings.model_copy(update=dict.fromkeys(PATH_SETTINGS) | {"schema_file": schema})
 
 
-def _warn_of_idle_settings(settings: Settings, console: Console) -> None:
-    """These are no errors, since a sweep may vary the setting that turns them on."""
+def _warn_of_unused_settings(settings: Settings, console: Console) -> None:
+    """These are not errors, since a sweep may vary the setting that turns them on."""
     for name, is_on, switch in (
         ("dirichlet_alpha", settings.partition == "dirichlet", "partition = dirichlet"),
         ("dp_every", settings.is_private, "dp-epsilon or dp-total-epsilon"),
@@ -98,7 +108,7 @@ def _warn_of_idle_settings(settings: Settings, console: Console) -> None:
 
 
 def _check_can_resume(settings: Settings, task: Task) -> None:
-    path = Path(str(settings.out))
+    path = settings.folder
     if (stored := stored_task(path)) is None:
         return
     check_can_go_on(settings)
@@ -132,6 +142,7 @@ def _check_method(plan: Plan, console: Console) -> None:
         ) from error
 
 
+@fresh_torch_state()
 def _check_model(settings: Settings, task: Task) -> int:
     """Try the model on a batch, and return the memory that training it takes."""
     batch_size = min(settings.batch_size, 2)

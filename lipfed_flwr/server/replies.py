@@ -1,12 +1,12 @@
 """Checking what clients send, before any of it is used. An impossible reply raises `ValueError`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from flwr.common import EvaluateRes, FitIns, FitRes, GetPropertiesRes
 
-from lipfed_flwr.config.run_description import KEEPS_STATE, SCORE, SCORES, SPENT
+from lipfed_flwr.core.messages import KEEPS_STATE, SCORE, SCORES, SPENT, Request, Response
 from lipfed_flwr.core.payload import asked_in, check_counts, check_sums, unpack, view_of
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Payload
@@ -19,22 +19,22 @@ from lipfed_flwr.training.statistics import CORRECT, CROSS_ENTROPY
 class Reply:
     """A client's checked answer in a round."""
 
-    fit: FitRes | None = None
+    fit: Response | None = None
     """What a Strategy may see, so without the scores."""
     scores: Payload | None = None
     keeps_state: bool = False
     spent: float | None = None
 
 
-def open_greeting(reply: GetPropertiesRes, task: Task) -> Payload:
-    greeting = unpack(reply.properties)
-    if not check_counts(greeting, "group-sizes", len(task.groups)).any():
+def read_properties(reply: Response, task: Task) -> Payload:
+    properties = unpack(reply.metrics)
+    if not check_counts(properties, "group-sizes", len(task.groups)).any():
         raise ValueError("it has no training examples")
-    texts = {name: str(greeting[name]) for name in ("device", "slower-because", "data-warnings")}
-    return texts | {"group-sizes": greeting["group-sizes"]}
+    texts = {name: str(properties[name]) for name in ("device", "slower-because", "data-warnings")}
+    return texts | {"group-sizes": properties["group-sizes"]}
 
 
-def open_scores(reply: EvaluateRes, setup: Setup) -> Reply:
+def read_scores(reply: Response, setup: Setup) -> Reply:
     payload = unpack(reply.metrics)
     spent = float(payload[SPENT]) if setup.settings.is_private else None
     if spent is not None and not 0 <= spent < np.inf:
@@ -42,8 +42,8 @@ def open_scores(reply: EvaluateRes, setup: Setup) -> Reply:
     return Reply(scores=_checked_scores(payload, setup.task), spent=spent)
 
 
-def open_fit(reply: FitRes, request: FitIns, client: int, setup: Setup) -> Reply:
-    _check_model(reply.parameters.tensors, setup)
+def read_fit(reply: Response, request: Request, client: int, setup: Setup) -> Reply:
+    _check_model(reply.tensors, setup)
     sizes = setup.group_sizes[client]
     if reply.num_examples != sizes.sum():
         raise ValueError(
@@ -63,7 +63,7 @@ def open_fit(reply: FitRes, request: FitIns, client: int, setup: Setup) -> Reply
     return Reply(replace(reply, metrics=for_strategy), scores, bool(payload[KEEPS_STATE]))
 
 
-def _check_model(tensors: list[bytes], setup: Setup) -> None:
+def _check_model(tensors: Sequence[bytes], setup: Setup) -> None:
     if len(tensors) != len(setup.initial_model):
         raise ValueError(f"its model has {len(tensors)} arrays, not {len(setup.initial_model)}")
     for (name, known), tensor in zip(setup.initial_model.items(), tensors, strict=True):

@@ -2,35 +2,23 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
-from flwr.common import (
-    EvaluateIns,
-    FitIns,
-    GetPropertiesIns,
-    Parameters,
-    Scalar,
-    ndarrays_to_parameters,
-    parameters_to_ndarrays,
-)
 
-from lipfed_flwr.config import run_description as keys
+from lipfed_flwr.config.run_description import RunDescription
+from lipfed_flwr.core import messages as keys
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import RunError
-from lipfed_flwr.core.messages import Nodes, Request
-from lipfed_flwr.core.types import Weights
-from lipfed_flwr.methods.composition import build_strategy
+from lipfed_flwr.core.messages import Engine, Kind, Request, Response
+from lipfed_flwr.core.payload import to_bytes
+from lipfed_flwr.core.types import Scalar, Weights
 from lipfed_flwr.metrics.counts import SubgroupCounts
 from lipfed_flwr.server.attendance import Attendance
-from lipfed_flwr.server.participants import Participants
 from lipfed_flwr.server.plan import Plan
-from lipfed_flwr.server.replies import Reply, open_fit, open_greeting, open_scores
+from lipfed_flwr.server.replies import Reply, read_fit, read_properties, read_scores
 from lipfed_flwr.server.spool import Spool
-from lipfed_flwr.server.strategy import is_restorable, restore_states, states_of
+from lipfed_flwr.server.strategy import StrategyRunner
 from lipfed_flwr.storage.checkpoints import Progress
-from lipfed_flwr.training.weights import all_finite
 
 
 @dataclass(frozen=True)
@@ -57,40 +45,40 @@ class RoundResult:
 
 
 class RoundLoop:
-    """Greets the clients when it is built. Iterating over it trains, and yields each round."""
+    """Asks the clients for their properties when it is built. Iterating over it trains the rounds."""
 
     def __init__(
         self,
-        nodes: Nodes,
+        engine: Engine,
         plan: Plan,
-        brief: keys.RunDescription,
+        run: RunDescription,
         console: Console,
         start: Progress | None = None,
     ) -> None:
-        self._nodes, self._settings, self._brief = nodes, plan.settings, brief.model_dump_json()
-        self._names = plan.task.clients
-        self._clients = range(len(self._names))
-        self._attendance = Attendance(nodes, plan.settings, self._names, console)
-        self.greetings = self._attendance.ask(
-            {client: GetPropertiesIns(self._header(client)) for client in self._clients},
-            lambda _, reply: open_greeting(reply, plan.task),
+        self._settings, self._description = plan.settings, run.model_dump_json()
+        self._clients = range(len(plan.task.clients))
+        self._attendance = Attendance(engine, plan.settings, plan.task.clients, console)
+        self.properties = self._attendance.ask(
+            {
+                client: Request(Kind.GET_PROPERTIES, self._header(client))
+                for client in self._clients
+            },
+            lambda _, response: read_properties(response, plan.task),
             round=None,
-            needs_all=start is None or nodes.is_simulated,
+            needs_all=start is None or engine.is_simulated,
         )
-        sizes = [greeting["group-sizes"] for greeting in self.greetings.values()]
+        sizes = [properties["group-sizes"] for properties in self.properties.values()]
         self.setup = plan.setup(start.group_sizes if start else np.stack(sizes))
-        self.strategy = build_strategy(self.setup)
-        self.round, self.model = 0, self.setup.initial_model
+        self.runner = StrategyRunner(self.setup)
+        self.round, self.model = 0, self.runner.initial_model()
         self._last_turns = np.zeros(len(self._clients), dtype=np.int64)
-        if initial := self.strategy.initialize_parameters(self._participants(0)):
-            self.model = self._checked(initial)
-        if start and is_restorable(self.strategy):
+        if start and self.runner.is_restorable:
             self.round, self.model, self._last_turns = start.round, start.model, start.last_turns
-            restore_states(self.strategy, start.strategy_states)
+            self.runner.restore(start.strategy_states)
 
     @property
     def progress(self) -> Progress:
-        states, turns = states_of(self.strategy), self._last_turns.copy()
+        states, turns = self.runner.states(), self._last_turns.copy()
         return Progress(self.round, self.model, states, self.setup.group_sizes, turns)
 
     def __iter__(self) -> Iterator[RoundResult]:
@@ -99,56 +87,50 @@ class RoundLoop:
 
     def score(self) -> Scores:
         """Score the current model in an exchange of its own."""
-        request = EvaluateIns(self._parameters(), {})
+        request = Request(Kind.EVALUATE, {}, [to_bytes(array) for array in self.model.values()])
         return self._scores(self._ask(dict.fromkeys(self._clients, request), self.round))
 
     def _next_round(self) -> RoundResult:
-        start, round, current = time.monotonic(), self.round + 1, self._parameters()
-        offered = replace(current, tensors=list(current.tensors))  # a Strategy may change its list
-        chosen = self.strategy.configure_fit(round, offered, self._participants(round))
-        fits = {int(proxy.cid): request for proxy, request in chosen}
+        start, round = time.monotonic(), self.round + 1
+        current = [to_bytes(array) for array in self.model.values()]
+        fits = self.runner.requests(round, current)
         is_due = self.round > 0 and self.round % self._settings.evaluate_every == 0
-        rides_along = is_due and all(fit.parameters == current for fit in fits.values())
-        scores = self.score() if is_due and not rides_along else None
+        # Clients can score the model as they receive it, unless the Strategy sends them another.
+        scores_on_receipt = is_due and all(fit.tensors == current for fit in fits.values())
+        scores = self.score() if is_due and not scores_on_receipt else None
 
-        requests: dict[int, Request] = {}
-        for client, fit in fits.items():
-            turn: dict[str, Scalar] = {keys.ROUND: round, keys.SCORE: rides_along}
-            turn[keys.LAST_TURN] = int(self._last_turns[client])
-            requests[client] = replace(fit, config=fit.config | turn)
-        if rides_along:
+        turn = {keys.ROUND: round, keys.SCORE: scores_on_receipt}
+        requests = {
+            client: fit.with_config(turn | {keys.LAST_TURN: int(self._last_turns[client])})
+            for client, fit in fits.items()
+        }
+        if scores_on_receipt:
             idle = (client for client in self._clients if client not in fits)
-            requests |= dict.fromkeys(idle, EvaluateIns(current, {}))
+            requests |= dict.fromkeys(idle, Request(Kind.EVALUATE, {}, current))
         replies = self._ask(requests, round)
-        scores = self._scores(replies) if rides_along else scores
+        scores = self._scores(replies) if scores_on_receipt else scores
 
         trained = {client: reply.fit for client, reply in replies.items() if reply.fit}
         missing = [client for client in sorted(fits) if client not in trained]
         logged: dict[str, Scalar] = {}
         if trained or not missing:  # if only absent clients were drawn, the model stays
-            results = [(self._nodes.proxy(client), fit) for client, fit in trained.items()]
-            aggregated, logged = self.strategy.aggregate_fit(round, results, [])
-            if aggregated is None:
-                raise RunError("the server rule gave no model.")
-            self.model = self._checked(aggregated)
+            self.model, logged = self.runner.aggregate(round, trained)
         self.round = round
         for client in trained:
-            self._last_turns[client] = round * replies[client].keeps_state
+            self._last_turns[client] = round if replies[client].keeps_state else 0
         return RoundResult(round, time.monotonic() - start, self.model, logged, missing, scores)
 
     def _ask(self, requests: Mapping[int, Request], round: int) -> dict[int, Reply]:
         spool = Spool()
 
-        def opened(client: int, answer: Any) -> Reply:
-            request = requests[client]
-            if not isinstance(request, FitIns):
-                return open_scores(answer, self.setup)
-            reply = open_fit(answer, request, client, self.setup)
-            answer.parameters.tensors = spool.keep(answer.parameters.tensors)
-            return reply
+        def read(client: int, response: Response) -> Reply:
+            if requests[client].kind is Kind.EVALUATE:
+                return read_scores(response, self.setup)
+            response.tensors = spool.keep(response.tensors)
+            return read_fit(response, requests[client], client, self.setup)
 
-        addressed = {k: replace(r, config=r.config | self._header(k)) for k, r in requests.items()}
-        return self._attendance.ask(addressed, opened, round)
+        addressed = {k: request.with_config(self._header(k)) for k, request in requests.items()}
+        return self._attendance.ask(addressed, read, round)
 
     def _scores(self, replies: dict[int, Reply]) -> Scores:
         task = self.setup.task
@@ -167,22 +149,4 @@ class RoundLoop:
         )
 
     def _header(self, client: int) -> dict[str, Scalar]:
-        return {keys.DESCRIPTION: self._brief, keys.CLIENT: client}
-
-    def _participants(self, round: int) -> Participants:
-        return Participants(self._nodes.proxy, len(self._clients), self._settings, round)
-
-    def _parameters(self) -> Parameters:
-        return ndarrays_to_parameters(list(self.model.values()))
-
-    def _checked(self, parameters: Parameters) -> Weights:
-        arrays = parameters_to_ndarrays(parameters)
-        if [array.shape for array in arrays] != [array.shape for array in self.model.values()]:
-            raise RunError("the server rule gave a model of another shape.")
-        model = {
-            name: array.astype(old.dtype)
-            for (name, old), array in zip(self.model.items(), arrays, strict=True)
-        }
-        if not all_finite(model.values()):
-            raise RunError("the server rule gave a model that is not finite.")
-        return model
+        return {keys.DESCRIPTION: self._description, keys.CLIENT: client}

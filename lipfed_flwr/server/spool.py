@@ -15,7 +15,7 @@ class Spool:
         self._held = 0
         self._file: IO[bytes] | None = None
 
-    def keep(self, tensors: list[bytes]) -> Sequence[bytes]:
+    def keep(self, tensors: Sequence[bytes]) -> Sequence[bytes]:
         self._held += sum(map(len, tensors))
         if self._held <= _MAX_BYTES_IN_MEMORY:
             return tensors

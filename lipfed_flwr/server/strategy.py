@@ -1,39 +1,127 @@
-"""What a Strategy and its wrappers remember between rounds, for checkpoints."""
+"""Running any Flower Strategy on plain requests and responses, and saving what it remembers."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
-from flwr.server.strategy import Strategy
-from numpy.typing import NDArray
+from flwr.common import Code, FitRes, Parameters, Status, parameters_to_ndarrays
+from flwr.server.client_manager import SimpleClientManager
+from flwr.server.client_proxy import ClientProxy
+from flwr.server.criterion import Criterion
 
 from lipfed_flwr.core.errors import RunError
-from lipfed_flwr.methods.fedavg import FedAvg
+from lipfed_flwr.core.messages import Kind, Request, Response
+from lipfed_flwr.core.payload import asked_in, to_bytes
+from lipfed_flwr.core.randomness import stream
+from lipfed_flwr.core.types import Scalar, Weights
+from lipfed_flwr.methods.composition import build_strategy
+from lipfed_flwr.methods.fedavg import FedAvg, Setup
 from lipfed_flwr.methods.wrapper import StrategyWrapper
+from lipfed_flwr.training.weights import all_finite
 
-State = dict[str, NDArray[Any]]
-
-
-def _layers(strategy: Strategy) -> Iterator[Any]:
-    yield strategy
-    if isinstance(strategy, StrategyWrapper):
-        yield from _layers(strategy.strategy)
+_NUMPY = "numpy.ndarray"
 
 
-def is_restorable(strategy: Strategy) -> bool:
-    """Flower's own Strategy classes keep their state anywhere, so theirs cannot be saved."""
-    return all(isinstance(layer, FedAvg | StrategyWrapper) for layer in _layers(strategy))
+class StrategyRunner:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self.strategy = setup, build_strategy(setup)
+        self._layers: list[Any] = [self.strategy]
+        while isinstance(self._layers[-1], StrategyWrapper):
+            self._layers.append(self._layers[-1].strategy)
+        # Flower's own Strategy classes keep their state anywhere, so theirs cannot be saved.
+        self.is_restorable = isinstance(self._layers[-1], FedAvg)
+
+    def initial_model(self) -> Weights:
+        own = self.strategy.initialize_parameters(_Participants(self._setup, 0))
+        return self._checked(own) if own else self._setup.initial_model
+
+    def requests(self, round: int, model: Sequence[bytes]) -> dict[int, Request]:
+        offered = Parameters(list(model), _NUMPY)
+        chosen = self.strategy.configure_fit(round, offered, _Participants(self._setup, round))
+        return {
+            int(p.cid): Request(Kind.FIT, fit.config, fit.parameters.tensors) for p, fit in chosen
+        }
+
+    def aggregate(
+        self, round: int, responses: Mapping[int, Response]
+    ) -> tuple[Weights, dict[str, Scalar]]:
+        """Return the next model, and the numbers to log."""
+        results: list[tuple[ClientProxy, FitRes]] = []
+        for client, response in responses.items():
+            model = Parameters(cast(list[bytes], response.tensors), _NUMPY)
+            fit = FitRes(Status(Code.OK, "Success"), model, response.num_examples, response.metrics)
+            results.append((_Handle(client), fit))
+        aggregated, logged = self.strategy.aggregate_fit(round, results, [])
+        if aggregated is None:
+            raise RunError("the server rule gave no model.")
+        return self._checked(aggregated), logged
+
+    def states(self) -> list[Weights]:
+        """Return the `state` of each Strategy, from the outermost wrapper to the server rule."""
+        layers = self._layers if self.is_restorable else []
+        states = [{name: np.asarray(v) for name, v in layer.state.items()} for layer in layers]
+        if bad := [n for state in states for n, v in state.items() if v.dtype.kind not in "biuf"]:
+            raise RunError(f"the server rule's state['{bad[0]}'] must be an array of numbers.")
+        return states
+
+    def restore(self, states: list[Weights]) -> None:
+        for layer, state in zip(self._layers, states, strict=True):
+            layer.state = layer.state | state  # a later release may have added keys
+
+    def _checked(self, parameters: Parameters) -> Weights:
+        arrays, known = parameters_to_ndarrays(parameters), self._setup.initial_model
+        if [array.shape for array in arrays] != [array.shape for array in known.values()]:
+            raise RunError("the server rule gave a model of another shape.")
+        model = {name: a.astype(known[name].dtype) for name, a in zip(known, arrays, strict=True)}
+        if not all_finite(model.values()):
+            raise RunError("the server rule gave a model that is not finite.")
+        return model
 
 
-def states_of(strategy: Strategy) -> list[State]:
-    if not is_restorable(strategy):
-        return []
-    states = [{n: np.asarray(v) for n, v in layer.state.items()} for layer in _layers(strategy)]
-    for name in (n for state in states for n, v in state.items() if v.dtype.kind not in "biuf"):
-        raise RunError(f"the server rule's state['{name}'] must be an array of numbers.")
-    return states
+def statistics_asked_for(setup: Setup) -> set[str]:
+    """Return what the method would ask for in round one, from a spare copy of its Strategy."""
+    requests = StrategyRunner(setup).requests(
+        1, [to_bytes(a) for a in setup.initial_model.values()]
+    )
+    return {name for request in requests.values() for name in asked_in(request.config)}
 
 
-def restore_states(strategy: Strategy, states: list[State]) -> None:
-    for layer, state in zip(_layers(strategy), states, strict=True):
-        layer.state = layer.state | state  # a later release may have added keys
+class _Handle(ClientProxy):
+    """What a Strategy gets for a client. Its `cid` is the client's number."""
+
+    def __init__(self, client: int) -> None:
+        super().__init__(str(client))
+        self.node_id = client
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise RunError(
+            "a Strategy cannot call a client itself. Send what it needs in configure_fit."
+        )
+
+    get_properties = get_parameters = fit = evaluate = reconnect = _refuse
+
+
+class _Participants(SimpleClientManager):
+    """A share `fraction-fit` of the clients. Unlike its base it never waits, and is repeatable."""
+
+    def __init__(self, setup: Setup, round: int) -> None:
+        super().__init__()
+        self._generator, total = (
+            stream(setup.settings.seed, "participants", round),
+            len(setup.task.clients),
+        )
+        number = max(1, int(setup.settings.fraction_fit * total + 0.5))
+        chosen = sorted(self._generator.permutation(total)[:number].tolist())
+        self.clients = {str(client): _Handle(client) for client in chosen}
+
+    def wait_for(self, num_clients: int, timeout: int = 0) -> bool:
+        return len(self) >= num_clients
+
+    def sample(
+        self,
+        num_clients: int,
+        min_num_clients: int | None = None,
+        criterion: Criterion | None = None,
+    ) -> list[ClientProxy]:
+        fitting = [p for p in self.clients.values() if criterion is None or criterion.select(p)]
+        return [fitting[i] for i in sorted(self._generator.permutation(len(fitting))[:num_clients])]

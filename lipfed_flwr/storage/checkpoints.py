@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.types import Weights
 from lipfed_flwr.storage.checksummed_file import (
-    Arrays,
     DamagedError,
     read_checksummed,
     write_checksummed,
@@ -23,8 +23,8 @@ class Progress:
     """The round loop's state after a round. Random streams follow from the round, and need none."""
 
     round: int
-    model: Arrays
-    strategy_states: list[Arrays]
+    model: Weights
+    strategy_states: list[Weights]
     """The `state` of each Strategy, from the outermost wrapper to the server rule."""
     group_sizes: NDArray[np.int64]
     last_turns: NDArray[np.int64]
@@ -51,7 +51,7 @@ class Checkpoints:
             self._file(round).unlink()
 
     def latest(self, warn: Callable[[str], None]) -> tuple[Progress, dict[str, Any]] | None:
-        """Return the last sound checkpoint, or None if the run never made one."""
+        """Return the last intact checkpoint, or None if the run never made one."""
         damage = []
         for round in reversed(self._rounds()):
             try:
@@ -64,14 +64,14 @@ class Checkpoints:
             return found
         if damage:
             raise InputError(
-                f"{' '.join(damage)} No sound checkpoint is left. Restore one, or start a new run."
+                f"{' '.join(damage)} No intact checkpoint is left. Restore one, or start a new run."
             )
         return None
 
     def _read(self, round: int) -> tuple[Progress, dict[str, Any]]:
         arrays, facts = read_checksummed(self._file(round))
 
-        def part(prefix: object) -> Arrays:
+        def part(prefix: object) -> Weights:
             start = f"{prefix}/"
             return {n.removeprefix(start): a for n, a in arrays.items() if n.startswith(start)}
 

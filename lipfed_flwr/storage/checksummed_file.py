@@ -13,13 +13,12 @@ from safetensors.numpy import save
 
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import write_atomically
+from lipfed_flwr.core.types import Weights
 from lipfed_flwr.storage.run_folder import FORMAT_VERSION
-
-Arrays = dict[str, NDArray[Any]]
 
 
 class DamagedError(InputError):
-    """A sealed file is missing, or is not as it was written."""
+    """A checksummed file is missing, or is not as it was written."""
 
 
 def write_checksummed(
@@ -32,7 +31,7 @@ def write_checksummed(
     write_atomically(path, content, durable=True)
 
 
-def read_checksummed(path: Path) -> tuple[Arrays, dict[str, Any]]:
+def read_checksummed(path: Path) -> tuple[Weights, dict[str, Any]]:
     try:
         with safe_open(path, "numpy") as file:
             text, digest = file.metadata()["content"], file.metadata()["sha256"]
@@ -47,7 +46,7 @@ def read_checksummed(path: Path) -> tuple[Arrays, dict[str, Any]]:
     return arrays, content["facts"]
 
 
-def _digest(arrays: Arrays, text: str) -> str:
+def _digest(arrays: Weights, text: str) -> str:
     digest = hashlib.sha256(text.encode())
     for array in arrays.values():
         digest.update(f"{array.dtype}{array.shape}".encode())

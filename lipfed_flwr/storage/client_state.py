@@ -1,16 +1,13 @@
 """What a client remembers between rounds. It lives on disk: Flower's own state dies with a node."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.files import write_atomically
+from lipfed_flwr.core.types import Weights
 from lipfed_flwr.storage.checksummed_file import DamagedError, read_checksummed, write_checksummed
-
-State = dict[str, NDArray[Any]]
 
 
 class ClientState:
@@ -23,14 +20,14 @@ class ClientState:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def after(self, round: int) -> State:
+    def after(self, round: int) -> Weights:
         """Return what the client saved in this round. Round 0 is the empty start."""
         try:
             return read_checksummed(self._file(round))[0] if round else {}
         except DamagedError as error:
             raise RefusalError(f"{error} Restore it, or start a new run.") from None
 
-    def save(self, round: int, state: State, last_turn: int) -> None:
+    def save(self, round: int, state: Weights, last_turn: int) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         write_checksummed(self._file(round), {name: np.asarray(a) for name, a in state.items()}, {})
         # The turn before the last serves the server's older checkpoint.

@@ -2,10 +2,9 @@
 
 import platform
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -20,8 +19,10 @@ from lipfed_flwr.core.text import METRIC_TITLES, csv_text, is_missing
 from lipfed_flwr.core.types import Weights
 from lipfed_flwr.core.version import __version__
 from lipfed_flwr.metrics.counts import SubgroupCounts
-from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.storage import run_folder as folder
+
+Privacy = Callable[[int, dict[int, float], float], dict[str, Any]]
+"""The summary's entries, from the rounds done, what clients say they spent, and the stored total."""
 
 
 class Recorder:
@@ -30,16 +31,16 @@ class Recorder:
     @classmethod
     @contextmanager
     def opened(
-        cls, settings: Settings, task: Task, resumes: bool, is_deployed: bool
+        cls, settings: Settings, task: Task, resumes: bool, is_deployed: bool, privacy: Privacy
     ) -> Iterator[Self]:
         """Lock the folder. A new run's is written at once, a resumed one's not until `begin`."""
-        path = Path(str(settings.out))
+        path = settings.folder
         if not (resumes and folder.status_of(path)):
             folder.check_free(path)
         with folder.locked(path):
             if not (resumes and folder.status_of(path)):  # another run may have come first
                 folder.check_free(path)
-            recorder = cls(settings, task, is_deployed)
+            recorder = cls(settings, task, is_deployed, privacy)
             try:
                 if folder.stored_task(path) is None:
                     recorder.begin(None, {})
@@ -47,20 +48,16 @@ class Recorder:
                 raise InputError(f"Cannot start a run in {path}: {error.strerror}.") from None
             yield recorder
 
-    def __init__(self, settings: Settings, task: Task, is_deployed: bool) -> None:
-        self.path, self._settings, self._task = Path(str(settings.out)), settings, task
-        self._budget, self._is_deployed = Budget.of(settings), is_deployed
+    def __init__(self, settings: Settings, task: Task, is_deployed: bool, privacy: Privacy) -> None:
+        self.path, self._settings, self._task = settings.folder, settings, task
+        self._privacy, self._is_deployed = privacy, is_deployed
         has_started = folder.status_of(self.path)
         self._earlier = folder.read_versioned(self.path / folder.SUMMARY) if has_started else {}
         self.run_id: str = self._earlier.get("run_id") or secrets.token_hex(16)
-        self._rounds: list[dict[str, Any]] = []
+        self.rounds: list[dict[str, Any]] = []
         self._missing: dict[str, dict[str, list[int]]] = {}
         self._summary: dict[str, Any] = {}
         self._has_begun = False
-
-    @property
-    def rounds_completed(self) -> int:
-        return len(self._rounds)
 
     @property
     def earlier_devices(self) -> dict[str, str]:
@@ -68,15 +65,14 @@ class Recorder:
 
     def results(self, warnings: list[str]) -> dict[str, Any]:
         """Return the results so far, for a checkpoint."""
-        self._summary["warnings"] = warnings
-        return {"rounds": self._rounds, "missing": self._missing, "warnings": warnings}
+        return {"rounds": self.rounds, "missing": self._missing, "warnings": warnings}
 
     def begin(self, results: dict[str, Any] | None, devices: dict[str, str]) -> None:
         """Put the folder where a checkpoint's `results` say, or else at the start."""
         if self._earlier.get("status") == "completed":
             self._keep_finished_result()
         if results:
-            self._rounds, self._missing = results["rounds"], results["missing"]
+            self.rounds, self._missing = results["rounds"], results["missing"]
         devices = self.earlier_devices | devices
         self._summary = {
             "format_version": folder.FORMAT_VERSION,
@@ -85,7 +81,6 @@ class Recorder:
             "deployed": self._is_deployed,
             "evaluated_on": self._settings.evaluate_on,
             **dict.fromkeys(METRIC_TITLES),
-            "warnings": results["warnings"] if results else [],
             "device": ", ".join(sorted(set(devices.values()))) or None,
             "client_devices": devices,
             "versions": {"lipfed-flwr": __version__, "python": platform.python_version()}
@@ -93,14 +88,14 @@ class Recorder:
         }
         self._has_begun = True
         # The summary comes first and the task last, so that a kill in between can be told.
-        self.write()
+        self.write(results["warnings"] if results else [])
         write_atomically(self.path / folder.SETTINGS, tomli_w.dumps(self._settings.as_table()))
         if self._task.table:
             write_atomically(self.path / folder.SCHEMA, self._task.table.to_toml())
         write_atomically(self.path / folder.TASK, self._task.model_dump_json(indent=1) + "\n")
         self._remove(folder.MODEL, folder.SUBGROUPS, folder.REPORT)
-        for torn in folder.torn_files(self.path) if self._earlier else ():
-            torn.unlink(missing_ok=True)
+        for file in folder.unfinished_files(self.path) if self._earlier else ():
+            file.unlink(missing_ok=True)
 
     def add_round(
         self, number: int, seconds: float, logged: Mapping[str, Any], missing: list[int]
@@ -108,27 +103,23 @@ class Recorder:
         row = {"round": number, "seconds": round(seconds, 3)} | dict.fromkeys(METRIC_TITLES)
         plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in logged.items()}
         extra = {k: v for k, v in plain.items() if k not in row and isinstance(v, int | float)}
-        self._rounds.append(row | extra)
+        self.rounds.append(row | extra)
         self._note_missing("training", number, missing)
 
-    def logged(self, name: str) -> list[float]:
-        """Return what the method has logged under a name, over all rounds."""
-        return [row[name] for row in self._rounds if name in row]
-
     def record_scores(self, number: int, metrics: dict[str, float], missing: list[int]) -> None:
-        self._rounds[number - 1] |= metrics
+        self.rounds[number - 1] |= metrics
         self._note_missing("scoring", number, missing)
 
-    def write(self) -> None:
-        self._update()
-        extra = (key for row in self._rounds for key in row)
+    def write(self, warnings: list[str]) -> None:
+        self._update(warnings=warnings)
+        extra = (key for row in self.rounds for key in row)
         columns = list(dict.fromkeys(["round", "seconds", *METRIC_TITLES, *extra]))
-        write_atomically(self.path / folder.ROUNDS, csv_text(self._rounds, columns))
+        write_atomically(self.path / folder.ROUNDS, csv_text(self.rounds, columns))
 
     def complete(
         self, model: Weights, counts: SubgroupCounts, spent: dict[int, float], warnings: list[str]
     ) -> None:
-        self.write()
+        self.write(warnings)
         write_atomically(self.path / folder.MODEL, save(model), durable=True)
         cells = [
             {"client": client, "group": group}
@@ -144,7 +135,6 @@ class Recorder:
             status="completed",
             clients_scored=int(counts.count.any(axis=1).sum()),
             subgroups_too_small=counts.too_small,
-            warnings=warnings,
             **{name: None if is_missing(value) else value for name, value in figures.items()},
         )
 
@@ -165,29 +155,15 @@ class Recorder:
     def _note_missing(self, stage: str, number: int, clients: list[int]) -> None:
         names = [self._task.clients[client] for client in clients]
         if names:
-            self._rounds[number - 1][folder.MISSING_COLUMNS[stage]] = "; ".join(names)
+            self.rounds[number - 1][folder.MISSING_COLUMNS[stage]] = "; ".join(names)
         for name in names:
             stages = self._missing.setdefault(name, {each: [] for each in folder.MISSING_COLUMNS})
             stages[stage].append(number)
 
-    def _privacy(self, spent: dict[int, float]) -> dict[str, Any]:
-        """A client that has not said what it spent is taken to have answered the round under way."""
-        if not (budget := self._budget):
-            return {"dp_epsilon_spent": None, "privacy": None}
-        reached = min(self.rounds_completed + 1, self._settings.rounds)
-        bound = max(budget.spent_by(reached), self._earlier.get("dp_epsilon_spent") or 0)
-        by_client = {name: spent.get(k, bound) for k, name in enumerate(self._task.clients)}
-        privacy = {
-            "noise": "secure" if self._is_deployed else "seeded",
-            "epsilon_per_round": budget.per_round,
-            "epsilon_total": budget.total,
-            "spent_by_client": by_client,
-        }
-        return {"dp_epsilon_spent": max(by_client.values()), "privacy": privacy}
-
     def _update(self, spent: dict[int, float] | None = None, **values: Any) -> None:
-        self._summary |= values | self._privacy(spent or {})
-        self._summary |= {"rounds_completed": len(self._rounds), "missing_clients": self._missing}
+        before = self._earlier.get("dp_epsilon_spent") or 0
+        self._summary |= values | self._privacy(len(self.rounds), spent or {}, before)
+        self._summary |= {"rounds_completed": len(self.rounds), "missing_clients": self._missing}
         folder.write_summary(self.path, self._summary)
 
     def _remove(self, *names: str) -> None:

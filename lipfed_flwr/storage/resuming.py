@@ -5,22 +5,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import (
     PATH_SETTINGS,
     by_setting_name,
+    is_unset,
     read_settings_file,
     resolve_settings,
+    with_run_folder,
 )
-from lipfed_flwr.config.settings import FAULTS, Settings, names_in, spelled
+from lipfed_flwr.config.settings import FAULTS, Settings, names_in
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.storage import run_folder as folder
 
 Resume = bool | str | os.PathLike[str]
 
-_WITHOUT_EFFECT = {"out", "parallel_clients", "data_dir", "ray_address", "device"}
+_WITHOUT_EFFECT = {"out", "parallel_clients", "data_dir", "ray_address", "device", "engine"}
 _WITHOUT_EFFECT |= names_in(FAULTS)
-# These are filled in when a run starts, and then stay.
-_SETTLED = {"num_clients", "lipfed_warmup_rounds"}
 
 
 def folder_to_resume(resume: Resume, given: Mapping[str, Any], marker: str) -> Path | None:
@@ -28,7 +29,7 @@ def folder_to_resume(resume: Resume, given: Mapping[str, Any], marker: str) -> P
     if resume is False:
         return None
     if resume is True:
-        if given.get("out") in (None, "auto"):
+        if is_unset(given.get("out")):
             raise InputError("resume needs a folder: write --resume DIR, or set out.")
         return Path(given["out"]).expanduser().absolute()
     path = Path(resume).expanduser().absolute()
@@ -37,7 +38,7 @@ def folder_to_resume(resume: Resume, given: Mapping[str, Any], marker: str) -> P
             if (path / name).is_file():
                 raise InputError(f"{path} was made by `lipfed {verb}`. Resume it with that.")
         raise InputError(f"{path} holds nothing to resume: it has no {marker}. Check the path.")
-    if given.get("out") not in (None, "auto") and not _is_same(given["out"], path):
+    if not is_unset(given.get("out")) and not _is_same(given["out"], path):
         raise InputError(
             f"resume goes on in {path}, but out is {given['out']}. Leave out unset. To keep the "
             "folder as it is, copy it and resume the copy."
@@ -50,13 +51,21 @@ def _is_same(out: Any, path: Path) -> bool:
 
 
 def continued(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the stored settings, overridden by the given ones."""
-    changes = {n: v for n, v in given.items() if not (n in _SETTLED and v in (None, "auto"))}
-    return by_setting_name(stored) | changes
+    """Return the stored settings, overridden by the given ones. What the run filled in stays."""
+    resettable = Settings.model_fields.keys() - {"num_clients"}
+    return by_setting_name(stored) | {
+        name: value for name, value in given.items() if name in resettable or not is_unset(value)
+    }
 
 
-def resumed_settings(path: Path, given: Mapping[str, Any], is_deployed: bool | None) -> Settings:
-    """Return the settings with which the run in a folder goes on, or starts if there is none."""
+def settings_for_run(
+    given: Mapping[str, Any], resume: Resume, is_deployed: bool | None
+) -> Settings:
+    """Return the settings with which a run starts in a free folder, or goes on in its own."""
+    if not (path := folder_to_resume(resume, given, folder.SUMMARY)):
+        settings = with_run_folder(resolve_settings(given))
+        folder.check_free(settings.folder)
+        return settings
     if folder.status_of(path) is None:
         folder.check_free(path)
     if folder.stored_task(path) is None:
@@ -66,14 +75,14 @@ def resumed_settings(path: Path, given: Mapping[str, Any], is_deployed: bool | N
     with folder.locked(path):
         check_launcher(path, is_deployed)
     stored = read_settings_file(path / folder.SETTINGS)
-    settings = resolve_settings(continued(stored, given) | {"out": path})
+    settings = resolve_settings(continued(stored, given) | {"out": path}, [stored["method"]])
     check_can_go_on(settings)
     return settings
 
 
 def check_can_go_on(settings: Settings) -> None:
     """Refuse settings that do not continue those of the run in their folder."""
-    path = Path(str(settings.out))
+    path = settings.folder
     before = resolve_settings(read_settings_file(path / folder.SETTINGS))
     if (path / folder.EARLIER).is_dir():  # rounds that were added and not yet trained can go again
         done = folder.read_versioned(path / folder.SUMMARY)["rounds_completed"]
@@ -96,7 +105,7 @@ def check_launcher(path: Path, is_deployed: bool | None) -> None:
 def refused_changes(before: Settings, now: Settings, may_grow: bool) -> list[str]:
     changes = []
     for name, value in now:
-        earlier = getattr(before, name)
+        earlier = dict(before).get(name, value)  # a method that is new here brings new settings
         if value == earlier or name in _WITHOUT_EFFECT:
             continue
         change = f"{spelled(name)} was {_shown(earlier)} and is now {_shown(value)}"
@@ -110,7 +119,7 @@ def refused_changes(before: Settings, now: Settings, may_grow: bool) -> list[str
 
 
 def mismatches(wanted: Mapping[str, Any], found: Mapping[str, Any]) -> list[str]:
-    """Word where two stored tables of settings would give different results."""
+    """Say where two stored tables of settings would give different results."""
     ignored = {spelled(name) for name in (*_WITHOUT_EFFECT, *PATH_SETTINGS, "num_clients")}
     return [
         f"{name} {found[name]}, not {value}"
@@ -120,7 +129,7 @@ def mismatches(wanted: Mapping[str, Any], found: Mapping[str, Any]) -> list[str]
 
 
 def is_complete(settings: Settings) -> bool:
-    path = Path(str(settings.out))
+    path = settings.folder
     if folder.status_of(path) != "completed":
         return False
     return bool(folder.read_versioned(path / folder.SUMMARY)["rounds_completed"] >= settings.rounds)

@@ -80,6 +80,12 @@ def mark_failed(path: Path, message: str) -> None:
             write_summary(path, summary | {"status": "failed", "error": message})
 
 
+def append_log(path: Path, text: str) -> None:
+    if (path / SUMMARY).exists():
+        with suppress(OSError), (path / LOG).open("a", encoding="utf-8") as file:
+            file.write(text)
+
+
 def write_summary(path: Path, summary: dict[str, Any]) -> None:
     write_atomically(path / SUMMARY, json.dumps(summary, indent=1, allow_nan=False) + "\n")
 
@@ -92,7 +98,7 @@ def stored_task(path: Path) -> Task | None:
         return Task.model_validate_json(file.read_bytes())
 
 
-def torn_files(path: Path) -> Iterator[Path]:
+def unfinished_files(path: Path) -> Iterator[Path]:
     """Yield the temporary files that a killed run left of its own files."""
     for name in RUN_FILES:
         yield from path.glob(f".{name}.[0-9]*.tmp")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from lipfed_flwr.storage.run_folder import FORMAT_VERSION
+from lipfed_flwr.storage.run_folder import FORMAT_VERSION, SWEEP, read_versioned, reading
 
 COMPARISON, TABLES, FIGURES = "comparison.csv", "tables", "figures"
 # Common file systems forbid these. The colon of a user's own method stays readable, as a tilde.
@@ -41,6 +41,11 @@ class SweepLayout(BaseModel):
     varied_setting: str | None
     settings: dict[str, dict[str, Any]]
     """The settings that all methods and seeds share, by varied value. Without one, the key is ""."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "SweepLayout":
+        with reading(folder / SWEEP) as file:
+            return cls(**read_versioned(file))
 
     @property
     def conditions(self) -> list[dict[str, str]]:

@@ -1,12 +1,14 @@
 """Which device a client trains on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.training.kernels.fused import kernels_work
+from lipfed_flwr.training.kernels.fused import kernels_work, use_kernels
 
 
 def choose_device(setting: str) -> torch.device:
@@ -62,3 +64,23 @@ def make_repeatable(threads: int) -> None:
     torch.backends.cudnn.deterministic = True
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.allow_tf32 = False  # by default, convolutions on a GPU drop 13 bits
+
+
+@contextmanager
+def fresh_torch_state() -> Iterator[None]:
+    """Give PyTorch a new process's settings, and afterwards give the caller its own back."""
+    cudnn, threads, dtype = torch.backends.cudnn, torch.get_num_threads(), torch.get_default_dtype()
+    flags = cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32
+    precision = torch.get_float32_matmul_precision()
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        torch.set_default_dtype(torch.float32)
+        torch.set_float32_matmul_precision("highest")
+        with torch.random.fork_rng(devices=gpus), torch.enable_grad():
+            yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32 = flags
+        torch.set_num_threads(threads)
+        torch.set_default_dtype(dtype)
+        torch.set_float32_matmul_precision(precision)
+        use_kernels(False)

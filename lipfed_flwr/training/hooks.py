@@ -21,7 +21,7 @@ from lipfed_flwr.training.weights import trainable_parameters
 
 @dataclass
 class Turn:
-    """One client's part in one round."""
+    """One client's part in one round, which counts from 1. A method finds it in `self.turn`."""
 
     settings: Settings
     task: Task
@@ -100,6 +100,10 @@ class TrainingHooks:
     def transform_batch(self, batch: Batch) -> Batch:
         """Return the batch to train on."""
         return batch
+
+    def example_weights(self, batch: Batch) -> Tensor | None:
+        """Return a factor of 0 or more on each example's loss, or None. The parts' factors multiply."""
+        return None
 
     def loss_term(self, step: Step) -> Tensor | None:
         """Return a scalar to add to the mean cross-entropy, or None."""

@@ -1,5 +1,6 @@
 """The one local training loop. It never asks which method it runs."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -10,12 +11,13 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.sgd import sgd
 
+from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.data.examples import Batch
 from lipfed_flwr.training.hooks import Step, TrainingHooks, Turn
 
 
 def train(turn: Turn, hooks: Sequence[TrainingHooks]) -> Tensor:
-    """Run SGD on mean cross-entropy plus the hooks' terms, and return the summed loss.
+    """Run SGD on the weighted cross-entropy plus the hooks' terms, and return the summed loss.
 
     The sum stays on the device. It is finite only if every step's loss was.
     """
@@ -34,7 +36,7 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks]) -> Tensor:
             logits = model(batch.features)
         logits = logits.to(parameters[0].dtype)  # so that every loss term is in full precision
         step = Step(batch, logits, cross_entropy(logits, batch.labels, reduction="none"))
-        loss = step.losses.mean()
+        loss = weighted_loss(step, hooks)
         for hook in hooks:
             if (term := hook.loss_term(step)) is not None:
                 loss = loss + term
@@ -51,12 +53,22 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks]) -> Tensor:
     return total
 
 
+def weighted_loss(step: Step, hooks: Sequence[TrainingHooks]) -> Tensor:
+    """Return mean(w * loss), where an example's w is the product of the hooks' weights."""
+    factors = [w for hook in hooks if (w := hook.example_weights(step.batch)) is not None]
+    if not factors:
+        return step.losses.mean()
+    if any(getattr(factor, "shape", None) != step.losses.shape for factor in factors):
+        raise RunError("example_weights must return a tensor with one number per example.")
+    # In this form the sum is rounded as in stored runs, which therefore repeat bit for bit.
+    excess = (math.prod(factors[1:], start=factors[0].double()) - 1).to(step.losses.dtype)
+    return step.losses.mean() + (excess * step.losses).mean()
+
+
 def _precision(turn: Turn) -> AbstractContextManager[object]:
-    if (
-        turn.settings.precision == "bfloat16"
-    ):  # it has float32's range, so no loss scaling is needed
-        return torch.autocast(turn.device.type, torch.bfloat16)
-    return nullcontext()
+    """bfloat16 has float32's range, so it needs no loss scaling."""
+    is_mixed = turn.settings.precision == "bfloat16"
+    return torch.autocast(turn.device.type, torch.bfloat16) if is_mixed else nullcontext()
 
 
 def _batches(turn: Turn) -> Iterator[Batch]:

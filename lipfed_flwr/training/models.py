@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from lipfed_flwr.config import catalog
+from lipfed_flwr.config.importing import import_object, import_string
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.randomness import derive_seed
@@ -17,7 +18,7 @@ Shape = tuple[int, ...]
 
 def build_model(settings: Settings, task: Task) -> nn.Module:
     """Return the initial model. It depends on the seed, and on no other random state."""
-    factory = catalog.import_object(catalog.import_string(settings.model, catalog.MODELS, "model"))
+    factory = import_object(import_string(settings.model, catalog.MODELS, "model"))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(settings.seed, "model"))
         model: nn.Module = factory(task.input_shape, len(task.labels))

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from filelock import FileLock
-from support import CHECKOUT, TINY, contents, flags, model_bytes
+from support import CHECKOUT, TINY, contents, examples, flags, model_bytes, pixels
 
 import lipfed_flwr
 from lipfed_flwr import FedAvg, InputError, Method, RunError
@@ -37,7 +37,7 @@ def test_a_run_prints_its_progress_and_fills_its_folder(tmp_path, monkeypatch, c
         assert text in printed
     assert {path.name for path in folder.glob("[!.]*")} == {
         *("settings.toml", "task.json", "summary.json", "rounds.csv", "subgroups.csv"),
-        *("model.safetensors", "report.html", "checkpoints", "client-state"),
+        *("model.safetensors", "report.html", "checkpoints", "engine.log", "client-state"),
     }
 
     summary, cells = (
@@ -68,8 +68,6 @@ def test_a_run_prints_its_progress_and_fills_its_folder(tmp_path, monkeypatch, c
 
 
 def test_the_loaded_model_scores_what_the_run_reported(tmp_path):
-    from test_data import examples, pixels
-
     run = lipfed_flwr.run(out=tmp_path, quiet=True, **QUICK)
     test = examples(1, "evaluate", **QUICK)
     with torch.no_grad():

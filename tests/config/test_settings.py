@@ -11,11 +11,11 @@ from lipfed_flwr import InputError, Settings
 from lipfed_flwr.cli import main
 from lipfed_flwr.cli.reference import generated_files
 from lipfed_flwr.config import catalog
+from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import given_settings, read_settings_file, resolve_settings
-from lipfed_flwr.config.settings import spelled
 
 PYPROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
-NAMES = {spelled(name) for name in Settings.model_fields}
+NAMES = {spelled(name) for name, _ in resolve_settings({})}
 
 
 def test_the_run_config_and_the_reference_are_in_step():
@@ -171,10 +171,3 @@ def test_a_refusal_imports_nothing_heavy(tmp_path):
     assert (
         imported_by("from lipfed_flwr.cli import main; main(['run', '--rounds=0'])", tmp_path) == []
     )
-
-
-def test_the_lower_layers_know_neither_flower_nor_ray():
-    for layer in ("data", "fairness", "training", "results"):
-        for path in (CHECKOUT / "lipfed_flwr" / layer).rglob("*.py"):
-            upward = r"(from|import) (flwr|ray|lipfed_flwr\.(strategies|methods|federation))\b"
-            assert not re.search(upward, path.read_text()), path

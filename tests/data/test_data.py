@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import QUIET
+from support import examples, pixels
 from torchvision.datasets import MNIST
 
 from lipfed_flwr.config.resolve import resolve_settings
@@ -20,15 +20,6 @@ from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.partition import dirichlet_split, equal_split, hold_out
 
 LABELS = np.repeat(np.arange(4), [200, 90, 55, 31])
-
-
-def examples(client, split, **settings):
-    data = open_data(resolve_settings(settings), QUIET)
-    return data.examples(data.task(), client, split)
-
-
-def pixels(examples, epoch=None):
-    return examples.features(np.arange(len(examples)), epoch)
 
 
 @given(st.integers(1, 31), st.integers(0, 99))

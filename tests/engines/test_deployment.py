@@ -29,7 +29,7 @@ def no_waiting(monkeypatch):
     for name in ("_run_id", "_node_id", "_task_id"):  # a ServerApp's process has these
         monkeypatch.setattr(TaskIdentity, name, 1)
     monkeypatch.setattr(grid.Link.__init__, "__defaults__", (0,))
-    monkeypatch.setattr(grid, "_SECONDS_BETWEEN_ROLL_CALLS", 0)
+    monkeypatch.setattr(grid, "_SECONDS_BETWEEN_NODE_CHECKS", 0)
 
 
 @pytest.fixture
@@ -140,7 +140,7 @@ def test_a_site_that_does_not_match_is_named_before_round_one(change, cause, tmp
         ([{}], "it names no data"),
         ([PUBLIC[0] | {"dp_limt": 1}], "Did you mean 'dp-limit'"),
         ([PUBLIC[0] | {"dp_limit": -1}], "dp-limit=-1"),
-        ([PUBLIC[0] | {"simulated": True}], "It is no key"),
+        ([PUBLIC[0] | {"simulated": True}], "key does not exist"),
         ([node | {"dataset": "mnist"} for node in PUBLIC], "allows only mnist"),
     ],
 )

@@ -1,6 +1,5 @@
 """Each method against a round worked by hand, and against its FedAvg limit."""
 
-import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from support import TINY, LocalNodes, distance, final_model, round_loop, same_bits
+from support import TINY, RecordingEngine, distance, final_model, round_loop, same_bits
 from torch import nn
 
 from baselines.afl import AFL
@@ -18,7 +17,10 @@ from baselines.fedfv import FedFV
 from baselines.fedminmax import FedMinMax, FedMinMaxRule
 from baselines.fedntd import FedNTD
 from baselines.fedprox import FedProx
-from baselines.gifair import GIFAIR, GIFAIRRule
+from baselines.gifair import (
+    GIFAIR,
+    GIFAIRRule,
+)
 from baselines.qfedavg import QFedAvg
 from baselines.scaffold import CONTROL, Scaffold, ScaffoldRule
 from baselines.simplex import project
@@ -29,7 +31,7 @@ from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.storage.client_state import ClientState
 from lipfed_flwr.training.hooks import TrainingHooks
-from lipfed_flwr.training.loop import train
+from lipfed_flwr.training.loop import train, weighted_loss
 
 
 def rule(kind, group_sizes=((10,), (30,)), **settings):
@@ -103,7 +105,7 @@ def test_term_by_hand():
 
 
 def test_gifair_by_hand():
-    gifair = rule(GIFAIRRule, [[10], [30], [60]], gifair_fraction=0.5)
+    gifair = rule(GIFAIRRule, [[10], [30], [60]], gifair_fraction=0.5, method=f"{__name__}:GIFAIR")
     assert gifair.instruct(0) == {"gifair.scale": 1}
     gifair.aggregate([*PAIR, update(2, 60, [0, 0], 3.0)])
     # lambda = 0.5 * 0.1 / 2, and the ranks are 0, -2 and 2.
@@ -152,19 +154,26 @@ def test_fedfv_without_conflict_or_with_alpha_1_is_the_unweighted_mean():
 
 
 def test_fedminmax_by_hand():
-    minmax = rule(FedMinMaxRule, [[10, 0, 0], [10, 20, 0]], fedminmax_step=0.1)
+    minmax = rule(
+        FedMinMaxRule, [[10, 0, 0], [10, 20, 0]], fedminmax_step=0.1, method=f"{__name__}:FedMinMax"
+    )
     replies = [by_group([10, 0, 0], [3, 0, 0]), by_group([10, 20, 0], [1, 1, 0])]
     minmax.aggregate([update(k, 10, [0, 0], **reply) for k, reply in enumerate(replies)])
     # The risks are 2 and 1, so mu moves from (0.5, 0.5) to (0.55, 0.45).
     received = minmax.instruct(0)
     assert received["fedminmax.weights"][:2] == pytest.approx([1.1, 0.9])
     step = step_with([1.0, 1.0, 4.0], groups=torch.tensor([0, 0, 1]))
-    total = step.losses.mean() + FedMinMax(turn_with(received=received)).loss_term(step)
+    total = weighted_loss(step, [FedMinMax(turn_with(received=received))])
     assert float(total) == pytest.approx((1.1 + 1.1 + 3.6) / 3)
 
 
 def test_fairfed_by_hand():
-    fairfed = rule(FairFedRule, [[10] * 4, [10] * 4, [10, 10, 20, 0]], fairfed_beta=1)
+    fairfed = rule(
+        FairFedRule,
+        [[10] * 4, [10] * 4, [10, 10, 20, 0]],
+        fairfed_beta=1,
+        method=f"{__name__}:FairFed",
+    )
     replies = [
         by_group([10] * 4, accuracies=[1, 1, 0.9, 0.5]),
         by_group([10] * 4, accuracies=[1, 1, 0.7, 0.7]),
@@ -181,7 +190,7 @@ def test_fairfed_by_hand():
         group_sizes=np.array([40, 10, 20, 30]), device="cpu", settings=resolve_settings({})
     )
     step = step_with([1.0], groups=torch.tensor([1]))
-    assert FairFed(turn).loss_term(step) == 0.5 * 0.4 / 0.1 - 1
+    assert FairFed(turn).example_weights(step.batch) == 0.5 * 0.4 / 0.1
 
 
 def test_fedntd_by_hand():
@@ -244,9 +253,10 @@ def test_scaffolds_control_stays_the_weighted_mean_of_the_clients(tmp_path):
             ClientState(tmp_path / "client-state" / str(k)).after(turn)
             for k, turn in enumerate(loop.progress.last_turns)
         ]
-        for key, control in loop.strategy.state.items():
+        for key, control in loop.runner.strategy.state.items():
             mean = sum(
-                p * state.get(key, 0) for p, state in zip(loop.strategy.shares, states, strict=True)
+                p * state.get(key, 0)
+                for p, state in zip(loop.runner.strategy.shares, states, strict=True)
             )
             assert np.abs(control).max() > 1e-4 and np.abs(control - mean).max() < 1e-12
 
@@ -306,7 +316,10 @@ def batch_norm_model(input_shape, num_classes):
 
 @pytest.mark.parametrize("method", sorted(catalog.METHODS.keys() - {"fairfed"}))
 def test_each_method_joins_lipfed_with_batch_norm_and_absent_unequal_clients(method, tmp_path):
-    nodes, settings = LocalNodes(), {"model": "test_baselines:batch_norm_model", "num_clients": 5}
+    nodes, settings = (
+        RecordingEngine(),
+        {"model": "test_baselines:batch_norm_model", "num_clients": 5},
+    )
     name = method if method == "lipfed" else f"{method}+lipfed"
     settings |= {"method": name, "fraction_fit": 0.6, "batch_size": 128, "evaluate_every": 9}
     last = list(loop := round_loop(tmp_path, nodes, **TINY | settings))[-1]
@@ -314,7 +327,7 @@ def test_each_method_joins_lipfed_with_batch_norm_and_absent_unequal_clients(met
     assert last.model["2.running_var"].min() > 0
     assert last.model["2.num_batches_tracked"].dtype == np.int64
     assert "constraint_held" in last.logged
-    trained = [client for client, _, reply in nodes.traffic if hasattr(reply, "parameters")]
+    trained = [client for client, _, reply in nodes.traffic if reply.tensors]
     assert len(trained) == 9 and len(set(trained)) > 3
 
 

@@ -6,25 +6,28 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from flwr.common import FitIns, bytes_to_ndarray
+from flwr.common import bytes_to_ndarray
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from support import TINY, LocalNodes, distance, final_model, plan_for, round_loop, same_bits
+from support import TINY, RecordingEngine, distance, final_model, plan_for, round_loop, same_bits
 
 import lipfed_flwr
+from baselines.fedminmax import FedMinMax
 from lipfed_flwr import Batch, InputError, Step, Task, Turn
 from lipfed_flwr.config.resolve import resolve_settings
+from lipfed_flwr.core.messages import Kind
 from lipfed_flwr.core.payload import unpack
 from lipfed_flwr.data.prepared import DenseExamples
 from lipfed_flwr.methods.group_report import Report
 from lipfed_flwr.methods.levelup.imitation import Federation, Imitation, excess_risks, thinned
-from lipfed_flwr.methods.levelup.method import LevelUpMethod
+from lipfed_flwr.methods.levelup.method import LevelUp
 from lipfed_flwr.methods.levelup.strategy import GROUP_WEIGHTS, NOISE_STDS
 from lipfed_flwr.privacy.advice import spread_errors
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.laplace import SeededNoise
 from lipfed_flwr.privacy.queries import LEVELS, MAX_SPREAD, Query
+from lipfed_flwr.training.loop import weighted_loss
 
 NOISY = TINY | {"method": "levelup", "partition": "equal", "noise_std": "0,0.5,1", "rounds": 4}
 MLP = {"model": "mlp", "batch_size": 64, "evaluate_every": 99}
@@ -115,9 +118,9 @@ def test_the_error_of_a_private_variance_is_that_of_the_real_noise():
 def test_an_impossible_variance_and_a_second_momentum_are_refused(tmp_path):
     setup = plan_for(out=tmp_path, **NOISY).setup(np.full((3, 10), 50))
     reply = Report(np.full(10, 50), np.full(10, 25.0), np.full(10, 1.1)).payload("levelup.")
-    LevelUpMethod.check_reply(reply, 0, setup)
+    LevelUp.check_reply(reply, 0, setup)
     with pytest.raises(ValueError, match="variances"):
-        LevelUpMethod.check_reply(reply | {"levelup.variances": np.full(10, 100.0)}, 0, setup)
+        LevelUp.check_reply(reply | {"levelup.variances": np.full(10, 100.0)}, 0, setup)
     with pytest.raises(InputError, match="Leave fedavgm out"):
         plan_for(out=tmp_path, **NOISY | {"method": "fedavgm+levelup"})
 
@@ -130,7 +133,7 @@ def test_it_finds_the_noisy_site_of_a_table_with_groups(tmp_path):
     table.assign(sex=generator.choice(["f", "m"], 3000)).to_csv(tmp_path / "t.csv", index=False)
     settings = {"dataset": "table", "data": tmp_path / "t.csv", "label": "y", "rounds": 4}
     settings |= {"client_column": "site", "group_by": "sex", "method": "levelup"}
-    list(round_loop(tmp_path / "run", nodes := LocalNodes(), **settings))
+    list(round_loop(tmp_path / "run", nodes := RecordingEngine(), **settings))
     sent = [unpack(request.config) for _, request, _ in nodes.traffic[-3:]]
     assert [NOISE_STDS in config for config in sent] == [True, True, False]
     assert len(sent[0][GROUP_WEIGHTS]) == 4
@@ -144,7 +147,7 @@ def client_hooks(features=2000, **received):
     model = torch.nn.Linear(features, 2, bias=False)
     model.weight.data = torch.ones(2, features) * torch.tensor([[-100.0], [100.0]])
     settings, examples = resolve_settings({"batch_size": 400}), DenseExamples.of(batch)
-    return LevelUpMethod(Turn(settings, task, 0, 3, model, examples, received)), batch
+    return LevelUp(Turn(settings, task, 0, 3, model, examples, received)), batch
 
 
 @pytest.mark.parametrize(("std", "share"), [(1.0, 1), (8.0, 0)])
@@ -170,15 +173,25 @@ def test_each_example_gets_fresh_noise_of_one_of_the_levels():
 def test_the_loss_is_the_weighted_mean():
     hooks, _ = client_hooks(**{GROUP_WEIGHTS: np.array([0.5, 2.0])})
     groups, losses = torch.tensor([0, 1, 1]), torch.tensor([4.0, 1.0, 3.0])
-    term = hooks.loss_term(Step(Batch(None, groups, groups), None, losses))
-    assert (losses.mean() + term).item() == pytest.approx((2 + 2 + 6) / 3)
+    step = Step(Batch(None, groups, groups), None, losses)
+    assert weighted_loss(step, [hooks]).item() == pytest.approx((2 + 2 + 6) / 3)
+
+
+def test_the_weights_of_joined_methods_multiply():
+    """Added up, these would give group 0 a weight of 0.25 + 0.5 - 1, which is negative."""
+    levelup, _ = client_hooks(**{GROUP_WEIGHTS: np.array([0.25, 2.0])})
+    levelup.turn.received["fedminmax.weights"] = np.array([0.5, 3.0])
+    groups, losses = torch.tensor([0, 1]), torch.tensor([4.0, 1.0], requires_grad=True)
+    step = Step(Batch(None, groups, groups), None, losses)
+    weighted_loss(step, [FedMinMax(levelup.turn), levelup]).backward()
+    assert (2 * losses.grad).tolist() == [0.125, 6.0]
 
 
 @pytest.mark.parametrize("privacy", [{}, {"dp_epsilon": 1}], ids=["exact", "private"])
 def test_the_clean_client_is_told_the_noise_that_its_noisiest_peer_really_has(privacy, tmp_path):
-    nodes = LocalNodes()
+    nodes = RecordingEngine()
     rounds = list(round_loop(tmp_path, nodes, **NOISY | privacy | MLP))
-    sent = [unpack(r.config) for _, r, _ in nodes.traffic if isinstance(r, FitIns)]
+    sent = [unpack(r.config) for _, r, _ in nodes.traffic if r.kind is Kind.FIT]
     assert not any(NOISE_STDS in config for config in sent[:6])
     clean, middling, noisiest = sent[-3:]
     assert np.median(clean[NOISE_STDS]) == pytest.approx(1, abs=0.06)
@@ -188,7 +201,7 @@ def test_the_clean_client_is_told_the_noise_that_its_noisiest_peer_really_has(pr
 
 
 def test_it_asks_for_lipfeds_report_and_joining_them_spends_no_more(tmp_path):
-    nodes = LocalNodes()
+    nodes = RecordingEngine()
     loop = round_loop(tmp_path, nodes, **NOISY | {"method": "levelup+lipfed", "dp_epsilon": 1})
     list(loop)
     sent = unpack(nodes.traffic[-1][2].metrics)
@@ -221,20 +234,20 @@ def test_it_raises_the_noisiest_client_even_once_training_risks_hide_the_gap(tmp
         return loop, list(loop)[-1], loop.score().counts.metrics()["worst_client_accuracy"]
 
     loop, last, worst_client = trained("levelup")
-    clean, _, noisiest = loop.strategy.state["excess-sums"]
+    clean, _, noisiest = loop.runner.strategy.state["excess-sums"]
     assert noisiest < clean and last.logged["imitated_share"] > 0.3
     assert worst_client > trained("fedavg")[2] + 0.02
 
 
 def test_momentum_moves_the_clients_start_but_neither_buffers_nor_the_kept_model(tmp_path):
     settings = NOISY | {"method": "fedavgm", "model": "test_baselines:batch_norm_model"}
-    loop = round_loop(tmp_path, nodes := LocalNodes(), **settings | {"rounds": 3})
+    loop = round_loop(tmp_path, nodes := RecordingEngine(), **settings | {"rounds": 3})
     start, (first, second, third) = loop.model, (result.model for result in loop)
-    fits = [(ask, reply) for _, ask, reply in nodes.traffic if isinstance(ask, FitIns)][-3:]
+    fits = [(ask, reply) for _, ask, reply in nodes.traffic if ask.kind is Kind.FIT][-3:]
     assert distance(first, start) > 1e-3
     for place, name in enumerate(start):
         step = (first[name] - start[name]) * (name in loop.setup.trainable)
-        sent = bytes_to_ndarray(fits[0][0].parameters.tensors[place])
+        sent = bytes_to_ndarray(fits[0][0].tensors[place])
         assert sent == pytest.approx(second[name] + 0.5 * step, abs=1e-6), name
-        arrays = [bytes_to_ndarray(reply.parameters.tensors[place]) for _, reply in fits]
+        arrays = [bytes_to_ndarray(reply.tensors[place]) for _, reply in fits]
         assert third[name] == pytest.approx(np.mean(arrays, axis=0), abs=1e-5), name

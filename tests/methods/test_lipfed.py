@@ -7,14 +7,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from flwr.common import FitIns, FitRes, ndarrays_to_parameters
+from flwr.common import FitRes, ndarrays_to_parameters
 from flwr.server.strategy import FedAvg as StockFedAvg
 from flwr.server.strategy import Strategy
 from hypothesis import given
 from hypothesis import strategies as st
-from support import TINY, LocalNodes, distance, final_model, round_loop, same_bits
+from support import TINY, RecordingEngine, distance, final_model, round_loop, same_bits
 
 from lipfed_flwr import FedAvg, InputError, LipFed, LipFedBarrier, RunError
+from lipfed_flwr.core.messages import Kind
 from lipfed_flwr.core.payload import pack, unpack
 from lipfed_flwr.data.examples import feature_variances
 from lipfed_flwr.methods.lipfed import strategy as keys
@@ -216,7 +217,7 @@ def test_the_barrier_for_a_users_own_loop_by_hand():
 @pytest.mark.parametrize("model", ["logistic", "test_baselines:batch_norm_model"])
 def test_with_the_barrier_off_lipfed_is_fedavg_bit_for_bit(model, tmp_path):
     settings = TINY | {"model": model}
-    assert len(set(round_loop(tmp_path, **settings).strategy.strategy.shares)) == 3
+    assert len(set(round_loop(tmp_path, **settings).runner.strategy.strategy.shares)) == 3
     fedavg = final_model(tmp_path, **settings, method="fedavg")
     assert same_bits(fedavg, final_model(tmp_path, **settings, lipfed_weight=0))
     assert distance(fedavg, final_model(tmp_path, **settings)) > 1e-4
@@ -236,14 +237,12 @@ def test_batch_norms_two_modes_do_not_count_as_a_gap():
 
 
 def test_only_the_model_and_per_group_aggregates_leave_a_client(tmp_path):
-    nodes = LocalNodes()
+    nodes = RecordingEngine()
     list(round_loop(tmp_path, nodes, **TINY, method="afl+lipfed"))
     for _, request, reply in nodes.traffic:
-        sent = unpack(getattr(reply, "metrics", None) or reply.properties)
+        sent = unpack(reply.metrics)
         assert all(np.shape(value) in [(), (10,)] for value in sent.values())
         assert all(len(value) < 200 for value in sent.values() if isinstance(value, str | bytes))
-        if isinstance(request, FitIns):
-            assert [len(t) for t in reply.parameters.tensors] == [
-                len(t) for t in request.parameters.tensors
-            ]
+        if request.kind is Kind.FIT:
+            assert [len(t) for t in reply.tensors] == [len(t) for t in request.tensors]
     assert len(nodes.traffic) == 3 * (1 + 3)  # a greeting, and one exchange a round

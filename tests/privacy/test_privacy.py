@@ -8,18 +8,27 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from flwr.common import FitIns
 from hypothesis import given
 from hypothesis import strategies as st
 from made_up import image_folders, patients
 from scipy import stats
-from support import QUIET, TINY, LocalNodes, final_model, flags, plan_for, round_loop, same_bits
+from support import (
+    QUIET,
+    TINY,
+    RecordingEngine,
+    final_model,
+    flags,
+    plan_for,
+    round_loop,
+    same_bits,
+)
 from torch import nn
 
 import lipfed_flwr
 from lipfed_flwr import Batch, InputError, Method, Task
 from lipfed_flwr.cli import main
 from lipfed_flwr.config.resolve import resolve_settings
+from lipfed_flwr.core.messages import Kind
 from lipfed_flwr.core.payload import unpack
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.prepared import DenseExamples
@@ -233,12 +242,12 @@ def test_an_audit_finds_epsilon_within_the_claim_and_catches_halved_noise(
 
 def statistics_sent(folder, **settings):
     """Return all that clients sent in round one, but for their models and their test counts."""
-    nodes = LocalNodes()
+    nodes = RecordingEngine()
     list(round_loop(folder, nodes, **settings | {"rounds": 1}))
     sent = {}
     for k, request, reply in nodes.traffic:
-        values = unpack(getattr(reply, "metrics", None) or reply.properties)
-        values |= {"examples": reply.num_examples} if isinstance(request, FitIns) else {}
+        values = unpack(reply.metrics)
+        values |= {"examples": reply.num_examples} if request.kind is Kind.FIT else {}
         sent |= {(k, type(request), name): value for name, value in values.items()}
     return sent
 
@@ -266,14 +275,14 @@ def test_all_that_a_private_client_sends_follows_from_its_noisy_totals(
 
 def test_no_message_of_a_private_run_holds_an_exact_training_statistic(tmp_path):
     """Each recorded request is put again to the same client without privacy, which answers exactly."""
-    nodes = LocalNodes()
+    nodes = RecordingEngine()
     settings = PRIVATE | {"method": "afl+lipfed", "dp_epsilon": None, "dp_total_epsilon": 1}
     list(loop := round_loop(tmp_path / "private", nodes, **settings))
     loop.score()
 
     def sent(reply):
-        values = unpack(getattr(reply, "metrics", None) or reply.properties)
-        return values | ({"examples": reply.num_examples} if hasattr(reply, "parameters") else {})
+        values = unpack(reply.metrics)
+        return values | ({"examples": reply.num_examples} if reply.tensors else {})
 
     unprotected = {"run.scores.count", "run.scores.correct", "run.scores.predicted"}
     unprotected |= {"device", "slower-because", "data-warnings", "run.keeps-state", "run.spent"}
@@ -282,7 +291,7 @@ def test_no_message_of_a_private_run_holds_an_exact_training_statistic(tmp_path)
         brief = json.loads(request.config["run.brief"])
         brief["settings"] |= {"dp_total_epsilon": None, "out": str(tmp_path / "exact")}
         again = replace(request, config=request.config | {"run.brief": json.dumps(brief)})
-        noisy, exact = sent(reply), sent(LocalNodes().answer(k, again))
+        noisy, exact = sent(reply), sent(RecordingEngine().answer(k, again))
         assert not {"lipfed.steps", "lipfed.steps-held"} & noisy.keys()
         for name in noisy.keys() - unprotected:
             compared += 1

@@ -13,6 +13,7 @@ from support import CHECKOUT, distance
 import lipfed_flwr
 from lipfed_flwr import Settings, Task
 from lipfed_flwr.cli import main
+from lipfed_flwr.config.options import option_fields
 from lipfed_flwr.config.resolve import given_settings, resolve_settings
 from lipfed_flwr.training.models import build_model
 
@@ -69,7 +70,7 @@ def test_the_defaults_of_a_stored_run_are_still_the_defaults():
     stored = {k.replace("-", "_"): v for k, v in tomllib.loads(SAVED.read_text()).items()}
     given = {"dataset", "method", "data", "label", "client_column", "group_by", "drop_columns"}
     for name in stored.keys() - given - {"device", "num_clients", "lipfed_warmup_rounds"}:
-        if not (field := Settings.model_fields[name]).is_required():
+        if not (field := (Settings.model_fields | option_fields())[name]).is_required():
             assert stored[name] == ("auto" if field.default is None else field.default), name
 
 

@@ -30,7 +30,9 @@ def made_up_sweep(path, tpr_of, methods, seeds=(0, 1, 2), clients=("A", "B"), gr
     for slot in layout.slots():
         settings = resolve_settings({"seed": slot.seed}).model_copy(update={"method": slot.method})
         (path / slot.folder).mkdir(parents=True)
-        folder = Recorder(settings.model_copy(update={"out": str(path / slot.folder)}), task, False)
+        folder = Recorder(
+            settings.model_copy(update={"out": str(path / slot.folder)}), task, False, lambda *_: {}
+        )
         folder.begin(None, {})
         tpr = np.array(tpr_of(slot.method, slot.seed))
         for round in (1, 2):
@@ -159,7 +161,7 @@ def test_a_run_with_other_settings_is_left_out_and_outdated_tables_go(tmp_path):
 def test_names_and_numpy_numbers_come_back_from_rounds_csv(tmp_path):
     names = ["+East", "007", "NA"]
     task = Task(clients=names, labels=["x"], groups=["x"], input_shape=(1,))
-    folder = Recorder(resolve_settings({"out": tmp_path}), task, False)
+    folder = Recorder(resolve_settings({"out": tmp_path}), task, False, lambda *_: {})
     folder.begin(None, {})
     for client in range(3):
         folder.add_round(client + 1, 1.0, {"mine": np.float32(0.5)}, [client])

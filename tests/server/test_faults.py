@@ -1,22 +1,28 @@
 """Clients that are lost, late or wrong, without Ray."""
 
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from flwr.common import EvaluateIns, FitIns, bytes_to_ndarray, ndarray_to_bytes
-from support import TINY, LocalNodes, final_model, launch_here, model_bytes, round_loop, same_bits
+from flwr.common import bytes_to_ndarray, ndarray_to_bytes
+from support import (
+    TINY,
+    RecordingEngine,
+    final_model,
+    model_bytes,
+    round_loop,
+    same_bits,
+)
 
 import lipfed_flwr
 from lipfed_flwr import RunError
-from lipfed_flwr.client_app import described, reported
+from lipfed_flwr.client.failures import fault_for
 from lipfed_flwr.core.messages import Cause, Fault
 from lipfed_flwr.core.payload import pack, unpack
-from lipfed_flwr.engines.flower.link import fault_from
+from lipfed_flwr.engines.flower.link import error_from, fault_from
 from lipfed_flwr.storage.client_state import ClientState
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_charts")
@@ -24,7 +30,7 @@ SETTINGS = TINY | {"method": "scaffold+lipfed", "rounds": 4}
 LOST = Fault(Cause.LOST, "its node went offline.")
 
 
-class Unreliable(LocalNodes):
+class Unreliable(RecordingEngine):
     """Client 1 does its work, and then `spoil(round, reply)` decides what arrives."""
 
     def __init__(self, spoil):
@@ -33,7 +39,7 @@ class Unreliable(LocalNodes):
 
     def answer(self, client, request):
         reply = super().answer(client, request)
-        if client != 1 or not isinstance(request, FitIns | EvaluateIns):
+        if client != 1 or not request.tensors:
             return reply
         self.rounds_asked.append(round := request.config.get("run.round", "last"))
         return self.spoil(round, reply) or reply
@@ -43,8 +49,7 @@ class Unreliable(LocalNodes):
 def use(monkeypatch):
     def use(spoil):
         nodes = Unreliable(spoil)
-        for module in ("simulation", "sweeps"):
-            monkeypatch.setattr(f"lipfed_flwr.{module}.launch", partial(launch_here, nodes=nodes))
+        monkeypatch.setattr("lipfed_flwr.engines.local.LocalEngine", lambda: nodes)
         return nodes
 
     return use
@@ -87,7 +92,7 @@ def test_a_turn_that_never_arrived_leaves_no_trace_in_scaffolds_invariant(tmp_pa
     turns = loop.progress.last_turns.tolist()
     states = [ClientState(tmp_path / f"client-state/{k}").after(t) for k, t in enumerate(turns)]
     assert turns == [4, 3, 4]
-    rule = loop.strategy.strategy
+    rule = loop.runner.strategy.strategy
     for key, control in rule.state.items():
         mean = sum(p * state[key] for p, state in zip(rule.shares, states, strict=True))
         assert np.abs(control - mean).max() < 1e-12
@@ -130,7 +135,7 @@ def test_a_quorum_that_is_not_met_stops_the_run(tmp_path, use):
 
 def with_array(index, change):
     def spoil(reply):
-        tensors = reply.parameters.tensors
+        tensors = reply.tensors
         tensors[index] = ndarray_to_bytes(change(bytes_to_ndarray(tensors[index])))
 
     return spoil
@@ -151,8 +156,8 @@ def with_metric(name, change):
         ("fedavg", with_array(0, lambda a: a * np.float32("nan")), "NaN"),
         ("fedavg", with_array(1, lambda a: a[:1]), "shape"),
         ("fedavg", with_array(1, lambda a: a.astype(str)), "not float32"),
-        ("fedavg", lambda reply: reply.parameters.tensors.append(b""), "3 arrays, not 2"),
-        ("fedavg", lambda reply: reply.parameters.tensors.__setitem__(0, b"junk"), "impossible"),
+        ("fedavg", lambda reply: reply.tensors.append(b""), "3 arrays, not 2"),
+        ("fedavg", lambda reply: reply.tensors.__setitem__(0, b"junk"), "impossible"),
         ("fedavg", lambda reply: replace(reply, num_examples=10**9), "1000000000 examples"),
         ("fedavg", with_metric("run.scores.correct", lambda a: a + 5000), "'correct'"),
         ("fedavg", with_metric("run.scores.count", lambda a: a + 0.5), "whole numbers"),
@@ -184,19 +189,21 @@ def test_an_impossible_reply_is_rejected_by_name_and_never_reaches_the_model(
 def test_a_traceback_travels_with_the_reply_in_a_simulation_alone(
     is_simulated, monkeypatch, caplog
 ):
-    monkeypatch.setattr("lipfed_flwr.client_app.is_simulated", lambda: is_simulated)
     with pytest.raises(KeyError) as raised:
         {}["absent"]
-    reply = reported(raised.value)
+    reply = error_from(fault_for(raised.value, is_simulated))
     on_the_client, sent = caplog.text, reply.reason
     caplog.clear()
-    assert fault_from(reply) == Fault(Cause.RAISED, "KeyError: 'absent'")
+    (fault := fault_from(reply)).log()
+    assert (fault.cause, fault.reason) == (Cause.RAISED, "KeyError: 'absent'")
     found = ['{}["absent"]' in text for text in (on_the_client, sent, caplog.text)]
     assert found == [not is_simulated, is_simulated, is_simulated]
 
 
 def test_running_out_of_gpu_memory_names_the_settings():
-    reason = described(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")).reason
+    reason = fault_for(
+        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), True
+    ).reason
     assert "parallel-clients" in reason and "batch-size" in reason
 
 

@@ -14,7 +14,7 @@ from lipfed_flwr import Batch, InputError, Task, Turn
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.gpu_memory import Gpu
-from lipfed_flwr.core.payload import unpack
+from lipfed_flwr.core.payload import to_bytes, unpack
 from lipfed_flwr.data import prepared
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.prepared import DenseExamples, PreparedData
@@ -22,8 +22,8 @@ from lipfed_flwr.engines.ray.resources import share_out
 from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.methods.lipfed import barrier
 from lipfed_flwr.methods.method import Method
-from lipfed_flwr.server.participants import first_requests
 from lipfed_flwr.server.plan import Plan
+from lipfed_flwr.server.strategy import StrategyRunner
 from lipfed_flwr.training.loop import train
 from lipfed_flwr.training.memory import training_bytes
 from lipfed_flwr.training.models import build_model
@@ -51,7 +51,8 @@ def train_on_meta(method, device="meta", **settings):
     settings = resolve_settings({"local_epochs": 1, "model": "logistic"} | settings)
     groups = torch.arange(16) % 4
     examples = DenseExamples.of(Batch(torch.ones(16, 1, 16, 16), groups // 2, groups))
-    request = first_requests(Plan(settings, task, [], False, 0).setup(np.full((2, 4), 4)))[0]
+    setup = Plan(settings, task, [], False, 0).setup(np.full((2, 4), 4))
+    request = StrategyRunner(setup).requests(1, [*map(to_bytes, setup.initial_model.values())])[0]
     received = unpack(request.config) | {"lipfed.references": np.full(4, 0.3)}
     received |= {"levelup.noise-stds": np.ones(3), "levelup.group-weights": np.ones(4)}
     model = build_model(settings, task).to(device)

@@ -7,6 +7,7 @@ from support import QUIET, distance, plan_for
 from torch.nn.functional import cross_entropy
 
 from lipfed_flwr.config import catalog
+from lipfed_flwr.config.importing import import_object
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.storage.client_state import ClientState
@@ -69,7 +70,7 @@ def test_an_epoch_sees_each_example_once_and_ends_on_no_lone_example(batch_size,
 @pytest.mark.parametrize("name", catalog.MODELS)
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 48, 35), (2, 5, 9)])
 def test_every_model_takes_any_image_shape(name, shape):
-    model = catalog.import_object(catalog.MODELS[name])(shape, 7)
+    model = import_object(catalog.MODELS[name])(shape, 7)
     assert model(torch.rand(2, *shape)).shape == (2, 7)
 
 

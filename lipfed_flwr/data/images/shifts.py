@@ -7,7 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import interpolate
 
-from lipfed_flwr.config.settings import Settings, split_list
+from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.randomness import derive_seed, stream
 from lipfed_flwr.data.examples import Split
 

@@ -48,6 +48,10 @@ class FederatedTable(FederatedData):
             self._splits[site.name] = site.split(self._settings)
         return self._splits[site.name]
 
+    @property
+    def num_rows(self) -> int:
+        return sum(len(self._site(name).rows) for name in self._readers)
+
     def task(self) -> Task:
         self._rules.fixed_schema()  # a bad schema file is refused before the tables are read
         task = self._rules.task(self.surveys(), self._console.warn)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lipfed_flwr.config.settings import Settings, split_list
+from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError, suggestion
 from lipfed_flwr.core.schema import MAX_FEATURES, CategoryColumn, Schema, read_schema
 from lipfed_flwr.core.task import Task

@@ -3,18 +3,14 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
-
-from flwr.server.client_proxy import ClientProxy
+from collections.abc import Collection, Mapping
 
 from lipfed_flwr.client.node_config import package_version
 from lipfed_flwr.config import catalog
-from lipfed_flwr.config.run_description import Hello
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RunError, clients_named
-from lipfed_flwr.core.messages import Cause, Fault, Request
+from lipfed_flwr.core.messages import Answers, Cause, Fault, Hello, Request
 from lipfed_flwr.data.names import key_of, natural_order
 from lipfed_flwr.engines.flower.link import Address, Link
 
@@ -31,7 +27,7 @@ class NodeRegistry:
         self._answers: dict[Address, Hello | Fault] = {}
         self._next_try: dict[Address, float] = {}
 
-    def call(self) -> dict[Address, Hello | Fault]:
+    def refresh(self) -> dict[Address, Hello | Fault]:
         due = [a for a in self.link.online() if self._next_try.get(a, -math.inf) < time.monotonic()]
         for address, answer in self.link.hellos(due, _SECONDS_FOR_A_HELLO).items():
             if isinstance(answer, Fault) and answer.cause is Cause.LATE:
@@ -45,7 +41,7 @@ class NodeRegistry:
         """Return the hellos once there are this many, or the time is up."""
         deadline = time.monotonic() + seconds
         while True:
-            answers = self.call()
+            answers = self.refresh()
             hellos = [answer for answer in answers.values() if isinstance(answer, Hello)]
             for address, answer in answers.items():
                 if isinstance(answer, Fault) and not (allows_broken and hellos):
@@ -58,15 +54,15 @@ class NodeRegistry:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
-def gather_sites(roll: NodeRegistry, settings: Settings, console: Console) -> list[Hello]:
+def gather_sites(registry: NodeRegistry, settings: Settings, console: Console) -> list[Hello]:
     """Wait for all the nodes, check them against each other, and put them in the clients' order."""
     is_public = catalog.DATASETS[settings.dataset].is_public
-    hellos = roll.wait_for(1, settings.node_wait)
-    announced = max((hello.num_partitions or 0 for hello in hellos), default=0) * is_public
+    hellos = registry.wait_for(1, settings.node_wait)
+    announced = max((hello.num_partitions or 0 for hello in hellos), default=0) if is_public else 0
     if expected := settings.num_clients or announced:
         if len(hellos) < expected:
             console.say(f"Waiting up to {settings.node_wait:g} s for {expected} nodes")
-        hellos = roll.wait_for(expected, settings.node_wait)
+        hellos = registry.wait_for(expected, settings.node_wait)
     check_nodes(hellos, is_public)
     names = clients_named(sorted((hello.site for hello in hellos), key=natural_order))
     if not expected:
@@ -83,7 +79,7 @@ def gather_sites(roll: NodeRegistry, settings: Settings, console: Console) -> li
         raise InputError(f"The run is for {expected} clients, but {len(hellos)} are here: {names}.")
     if not is_public:
         return sorted(hellos, key=lambda hello: natural_order(hello.site))
-    for hello in (hello for hello in hellos if hello.num_partitions != len(hellos)):
+    if hello := next((h for h in hellos if h.num_partitions != len(hellos)), None):
         raise InputError(
             f"The run has {len(hellos)} nodes on the public data set {settings.dataset}, so site "
             f"{hello.site} needs partition-id and num-partitions={len(hellos)} in its --node-config."
@@ -92,43 +88,37 @@ def gather_sites(roll: NodeRegistry, settings: Settings, console: Console) -> li
 
 
 def check_nodes(hellos: list[Hello], is_public: bool) -> None:
-    for hello in (hello for hello in hellos if hello.version != package_version()):
+    if hello := next((h for h in hellos if h.version != package_version()), None):
         raise InputError(
             f"Site {hello.site} has lipfed-flwr {hello.version}, but the server has "
             f"{package_version()}. Install the same release everywhere."
         )
     partitions = Counter(hello.partition for hello in hellos if hello.partition is not None)
-    for partition in (p for p, times in partitions.items() if times > 1 and is_public):
-        raise InputError(f"Two nodes have partition-id {partition}. Give each its own.")
+    if is_public and (twice := [p for p, times in partitions.items() if times > 1]):
+        raise InputError(f"Two nodes have partition-id {twice[0]}. Give each its own.")
     names = Counter(key_of(hello.site) for hello in hellos)
-    for hello in (hello for hello in hellos if names[key_of(hello.site)] > 1):
+    if hello := next((h for h in hellos if names[key_of(h.site)] > 1), None):
         raise InputError(
             f"Two nodes have the site name '{hello.site}'. Give each its own in --node-config."
         )
 
 
-class DeployedNodes:
+class DeployedEngine:
     """Flower's node ids are random, so a client is known by its site name or its partition-id."""
 
     is_simulated = False
 
-    def __init__(self, roll: NodeRegistry, sites: list[str], is_public: bool) -> None:
-        self._roll, self._is_public = roll, is_public
+    def __init__(self, registry: NodeRegistry, sites: list[str], is_public: bool) -> None:
+        self._registry, self._is_public = registry, is_public
         self._clients = {site: client for client, site in enumerate(sites)}
         self._addresses: dict[int, Address] = {}
 
-    def proxy(self, client: int) -> ClientProxy:
-        address = self._addresses.get(client)
-        return self._roll.link.proxy(client, address.node_id if address else 0)
-
-    def ask(
-        self, requests: Mapping[int, Request], seconds: float | None
-    ) -> Iterator[tuple[int, Any]]:
+    def ask(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
         self._find(requests)
         for client in requests.keys() - self._addresses.keys():
             yield client, Fault(Cause.LOST, "no node of that name and release is connected.")
         sent = {client: requests[client] for client in requests if client in self._addresses}
-        yield from self._roll.link.exchange(sent, lambda k, _: self._addresses[k], seconds)
+        yield from self._registry.link.exchange(sent, lambda k, _: self._addresses[k], seconds)
 
     def wait_for(self, clients: Collection[int], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -137,10 +127,10 @@ class DeployedNodes:
 
     def _find(self, clients: Collection[int]) -> bool:
         """A node keeps its client for as long as it is online. Only then can another take over."""
-        online = set(self._roll.link.online())
+        online = set(self._registry.link.online())
         self._addresses = {k: node for k, node in self._addresses.items() if node in online}
         if not self._addresses.keys() >= set(clients):
-            for address, hello in self._roll.call().items():
+            for address, hello in self._registry.refresh().items():
                 if isinstance(hello, Hello) and hello.version == package_version():
                     client = hello.partition if self._is_public else self._clients.get(hello.site)
                     if client is not None:

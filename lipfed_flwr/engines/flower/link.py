@@ -1,55 +1,29 @@
 """Requests and replies over Flower's Grid. Flower's semi-internal modules are used only here."""
 
-import logging
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from textwrap import indent
-from typing import Any
 
 from flwr.app import Error, Message, MessageType, RecordDict
-from flwr.common import EvaluateIns, FitIns, GetPropertiesIns, MessageTypeLegacy
+from flwr.common import EvaluateIns, FitIns, GetPropertiesIns, MessageTypeLegacy, Parameters
+from flwr.common.constant import ErrorCode
 from flwr.compat.common import recorddict_compat as compat
-from flwr.server.client_proxy import ClientProxy
-from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.serverapp import Grid
 
-from lipfed_flwr.config.run_description import CLIENT_RAISED, CLIENT_REFUSED, TRACEBACK, Hello
-from lipfed_flwr.core.messages import Cause, Fault, Request
+from lipfed_flwr.core.messages import Answers, Cause, Fault, Hello, Kind, Request, Response
 
-_SECONDS_BETWEEN_ROLL_CALLS = 2
+_SECONDS_BETWEEN_NODE_CHECKS = 2
 _LONGEST_LIFE = 30 * 24 * 3600  # by default Flower drops a message after 12 hours
-
-_CODECS: dict[type, tuple[str, Callable[..., RecordDict], Callable[..., Any]]] = {
-    type(None): (
-        MessageType.QUERY,
-        lambda request: RecordDict(),
-        lambda content: Hello.model_validate_json(content["hello"]["json"]),
-    ),
-    GetPropertiesIns: (
-        MessageTypeLegacy.GET_PROPERTIES,
-        compat.getpropertiesins_to_recorddict,
-        compat.recorddict_to_getpropertiesres,
-    ),
-    FitIns: (
-        MessageType.TRAIN,
-        lambda request: compat.fitins_to_recorddict(request, keep_input=True),
-        lambda content: compat.recorddict_to_fitres(content, keep_input=False),
-    ),
-    EvaluateIns: (
-        MessageType.EVALUATE,
-        lambda request: compat.evaluateins_to_recorddict(request, keep_input=True),
-        compat.recorddict_to_evaluateres,
-    ),
-}
+_CODES = {Cause.RAISED: 1000, Cause.REFUSED: 1001}  # beyond Flower's own error codes
+_TRACEBACK = "\n--- traceback ---\n"  # it travels in the reply, as Ray passes logs on too late
 
 
 @dataclass(frozen=True)
 class Address:
-    """One life of a node. With authentication a restarted node keeps its id, but not its messages."""
+    """A node and its last start. With authentication it keeps its id, but loses its messages."""
 
     node_id: int
     started: str
@@ -64,27 +38,25 @@ class Link:
         nodes = sorted(self.grid.get_nodes(), key=lambda node: node.node_id)
         return [Address(node.node_id, node.last_activated_at) for node in nodes]
 
-    def proxy(self, client: int, node_id: int) -> ClientProxy:
-        proxy = GridClientProxy(node_id, self.grid, self.grid.run.run_id)
-        proxy.cid = str(client)
-        return proxy
-
     def hellos(self, nodes: list[Address], seconds: float) -> dict[Address, Hello | Fault]:
-        answers = self.exchange(dict.fromkeys(range(len(nodes))), lambda i, _: nodes[i], seconds)
-        return {nodes[index]: answer for index, answer in answers}
+        requests = dict.fromkeys(range(len(nodes)), Request(Kind.HELLO, {}))
+        return {
+            nodes[i]: answer if isinstance(answer, Fault) else Hello.model_validate(answer.metrics)
+            for i, answer in self.exchange(requests, lambda i, _: nodes[i], seconds)
+        }
 
     def exchange(
         self,
-        requests: Mapping[int, Request | None],
+        requests: Mapping[int, Request],
         address_for: Callable[[int, set[Address]], Address | None],
         seconds: float | None,
-    ) -> Iterator[tuple[int, Any]]:
-        """Yield a reply or a `Fault` for each key. A request of None asks for a node's hello.
+    ) -> Answers:
+        """Yield a response or a fault for each key.
 
         `address_for(key, busy)` says where a request goes, or None if it has to wait.
         """
         deadline = time.monotonic() + (seconds or math.inf)
-        next_roll_call = time.monotonic() + _SECONDS_BETWEEN_ROLL_CALLS
+        next_check = time.monotonic() + _SECONDS_BETWEEN_NODE_CHECKS
         unsent = list(reversed(list(requests)))
         in_flight: dict[str, tuple[int, Address]] = {}
         while (unsent or in_flight) and time.monotonic() < deadline:
@@ -97,14 +69,14 @@ class Link:
                 else:
                     yield key, Fault(Cause.LOST, "Flower could not hand it the request.")
             time.sleep(self.poll_seconds)
-            # The roll is called before the pull, so that a last reply is not taken for lost.
+            # The nodes are checked before the pull, so that a last reply is not taken for lost.
             gone: set[Address] = set()
-            if time.monotonic() > next_roll_call:
+            if time.monotonic() > next_check:
                 gone = busy - set(self.online())
-                next_roll_call = time.monotonic() + _SECONDS_BETWEEN_ROLL_CALLS
+                next_check = time.monotonic() + _SECONDS_BETWEEN_NODE_CHECKS
             for reply in self.grid.pull_messages(list(in_flight)) if in_flight else ():
                 key, _ = in_flight.pop(reply.metadata.reply_to_message_id)
-                yield key, _opened(reply, requests[key])
+                yield key, _decoded(reply, requests[key].kind)
             for message_id, (key, address) in list(in_flight.items()):
                 if address in gone:
                     del in_flight[message_id]
@@ -112,31 +84,56 @@ class Link:
         for key in [*(key for key, _ in in_flight.values()), *unsent]:
             yield key, Fault(Cause.LATE, f"it did not reply within {seconds:g} s (round-deadline).")
 
-    def _send(self, request: Request | None, address: Address, seconds: float | None) -> str | None:
-        kind, encode, _ = _CODECS[type(request)]
+    def _send(self, request: Request, address: Address, seconds: float | None) -> str | None:
+        content, kind = _encoded(request)
         # A request expires soon after its deadline, so that no node works on one that nobody awaits.
         life = min(seconds + 5, _LONGEST_LIFE) if seconds else _LONGEST_LIFE
-        message = Message(encode(request), address.node_id, kind, ttl=life)
+        message = Message(content, address.node_id, kind, ttl=life)
         with suppress(StopIteration):
             return next(iter(self.grid.push_messages([message])))
         return None
 
 
-def _opened(reply: Message, request: Request | None) -> Any:
-    if not reply.has_error():
-        try:
-            return _CODECS[type(request)][2](reply.content)
-        except (KeyError, TypeError, ValueError):
-            return Fault(Cause.REJECTED, "its reply cannot be read.")
-    return fault_from(reply.error)
+def _encoded(request: Request) -> tuple[RecordDict, str]:
+    model, config = Parameters(list(request.tensors), "numpy.ndarray"), request.config
+    if request.kind is Kind.FIT:
+        return compat.fitins_to_recorddict(FitIns(model, config), True), MessageType.TRAIN
+    if request.kind is Kind.EVALUATE:
+        return compat.evaluateins_to_recorddict(
+            EvaluateIns(model, config), True
+        ), MessageType.EVALUATE
+    if request.kind is Kind.GET_PROPERTIES:
+        content = compat.getpropertiesins_to_recorddict(GetPropertiesIns(config))
+        return content, MessageTypeLegacy.GET_PROPERTIES
+    return RecordDict(), MessageType.QUERY
+
+
+def _decoded(reply: Message, kind: Kind) -> Response | Fault:
+    if reply.has_error():
+        return fault_from(reply.error)
+    try:
+        if kind is Kind.FIT:
+            fit = compat.recorddict_to_fitres(reply.content, keep_input=False)
+            return Response(fit.metrics, fit.parameters.tensors, fit.num_examples)
+        if kind is Kind.EVALUATE:
+            return Response(compat.recorddict_to_evaluateres(reply.content).metrics)
+        if kind is Kind.GET_PROPERTIES:
+            return Response(compat.recorddict_to_getpropertiesres(reply.content).properties)
+        return Response(Hello.model_validate_json(str(reply.content["hello"]["json"])).model_dump())
+    except (KeyError, TypeError, ValueError):
+        return Fault(Cause.REJECTED, "its reply cannot be read.")
+
+
+def error_from(fault: Fault) -> Error:
+    return Error(
+        _CODES.get(fault.cause, ErrorCode.UNKNOWN), fault.reason + _TRACEBACK + fault.traceback
+    )
 
 
 def fault_from(error: Error) -> Fault:
-    reason, _, trace = str(error.reason).partition(TRACEBACK)
-    if trace:  # marked, so that it cannot pass for the server's own lines
-        logging.getLogger("flwr").error("A client failed:\n%s", indent(trace[-10_000:], "| "))
-    if cause := {CLIENT_RAISED: Cause.RAISED, CLIENT_REFUSED: Cause.REFUSED}.get(error.code):
-        return Fault(cause, reason)
-    # Flower words an exception as <class 'X'>:<'message'>.
+    reason, _, trace = str(error.reason).partition(_TRACEBACK)
+    if cause := {code: cause for cause, code in _CODES.items()}.get(error.code):
+        return Fault(cause, reason, trace)
+    # Flower writes an exception as <class 'X'>:<'message'>.
     first_sentence = re.split(r"\.\s|\n", reason.rpartition(":<'")[2])[0][:200].rstrip(".")
-    return Fault(Cause.LOST, f"its process died, or its node was lost ({first_sentence}).")
+    return Fault(Cause.LOST, f"its process died, or its node was lost ({first_sentence}).", trace)

@@ -1,29 +1,22 @@
 """The nodes of a simulation. Any of them serves any client, so a few do for thousands."""
 
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
-
-from flwr.server.client_proxy import ClientProxy
-from flwr.serverapp import Grid
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from lipfed_flwr.core.errors import OUT_OF_MEMORY_ADVICE
-from lipfed_flwr.core.messages import Fault, Request, WorkerDiedError
+from lipfed_flwr.core.messages import Answers, Fault, Request, WorkerDiedError
 from lipfed_flwr.engines.flower.link import Address, Link
-from lipfed_flwr.engines.ray.resources import MAX_NODES
+
+MAX_NODES = 64  # every node's poll scans all stored messages
 
 
-class SimulatedNodes:
+class SimulatedEngine:
     is_simulated = True
 
-    def __init__(self, grid: Grid) -> None:
-        self._link = Link(grid, poll_seconds=0.02)
+    def __init__(self, link: Link) -> None:
+        self._link = replace(link, poll_seconds=0.02)
 
-    def proxy(self, client: int) -> ClientProxy:
-        return self._link.proxy(client, node_id=client)
-
-    def ask(
-        self, requests: Mapping[int, Request], seconds: float | None
-    ) -> Iterator[tuple[int, Any]]:
+    def ask(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
         nodes = self._link.online()[:MAX_NODES]
 
         def idle_node(client: int, busy: set[Address]) -> Address | None:
@@ -34,6 +27,7 @@ class SimulatedNodes:
         for client, answer in self._link.exchange(requests, idle_node, seconds):
             # A late worker cannot be stopped or told apart from a hung one, so it counts as dead.
             if isinstance(answer, Fault) and answer.may_pass:
+                answer.log()
                 raise WorkerDiedError(
                     f"a Ray worker failed: {answer.reason} {OUT_OF_MEMORY_ADVICE}"
                 )

@@ -4,9 +4,12 @@ import os
 import socket
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
+import ray
 import torch
+from ray._private.utils import get_num_cpus  # knows about a container's limits
 
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
@@ -26,7 +29,10 @@ def start_ray(plans: list[Plan], console: Console) -> tuple[int, ClientResources
         return _join(address, plans, clients, threads, console)
 
     uses_gpu = any(choose_device(plan.settings.device).type == "cuda" for plan in plans)
-    gpus = [Gpu(*torch.cuda.mem_get_info(i)) for i in range(torch.cuda.device_count() * uses_gpu)]
+    gpus = [
+        Gpu(*torch.cuda.mem_get_info(i))
+        for i in range(torch.cuda.device_count() if uses_gpu else 0)
+    ]
     needed = max(plan.training_bytes for plan in plans)
     shares = share_out(clients, _cores(), threads, plans[0].settings.parallel_clients, gpus, needed)
     line = f"Starting Flower's Ray engine: {shares.workers} clients at once"
@@ -34,19 +40,18 @@ def start_ray(plans: list[Plan], console: Console) -> tuple[int, ClientResources
         free = ", ".join(f"{gpu.free / 1e9:.1f}" for gpu in gpus)
         line += f" on {len(gpus)} GPU(s) with {free} GB free. parallel-clients sets the number"
     console.say(line)
-    _init(address="local", num_cpus=shares.workers, num_gpus=len(gpus))
+    _start_own(num_cpus=shares.workers, num_gpus=len(gpus))
     return shares.nodes, {"num_cpus": 1, "num_gpus": shares.gpus_per_worker}
 
 
 def _join(
     address: str, plans: list[Plan], clients: int, threads: int, console: Console
 ) -> tuple[int, ClientResources]:
-    import ray
-
     host, _, port = address.rpartition(":")
     try:  # Ray itself would go on trying for minutes
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        _init(address=address)
+        path = {"env_vars": {"PYTHONPATH": os.environ["PYTHONPATH"]}}
+        ray.init(address, runtime_env=path)
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(
             f"Cannot join a Ray cluster at {address}: {str(error).splitlines()[0].rstrip('.')}. "
@@ -54,7 +59,7 @@ def _join(
         ) from None
     machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     devices = {plan.settings.device for plan in plans}
-    gpus = sum(int(machine.get("GPU", 0)) for machine in machines) * (devices != {"cpu"})
+    gpus = sum(int(machine.get("GPU", 0)) for machine in machines) if devices != {"cpu"} else 0
     if "cuda" in devices and not gpus:
         raise InputError(
             f"device is cuda, but the cluster at {address} has no GPU. Set it to auto."
@@ -76,8 +81,6 @@ def _join(
 
 def _wait_until_idle(address: str, kinds: list[str], seconds: float) -> None:
     """Flower's workers would wait for ever for what another job holds."""
-    import ray
-
     deadline, total = time.monotonic() + seconds, ray.cluster_resources()
     while any(ray.available_resources().get(kind, 0) < total[kind] for kind in kinds):
         if time.monotonic() > deadline:
@@ -88,16 +91,15 @@ def _wait_until_idle(address: str, kinds: list[str], seconds: float) -> None:
         time.sleep(1)
 
 
-def _init(**options: Any) -> None:
-    import ray
-
-    path = {"env_vars": {"PYTHONPATH": os.environ["PYTHONPATH"]}}
-    is_own = options["address"] == "local"  # then the workers inherit the environment
-    ray.init(include_dashboard=False, runtime_env=None if is_own else path, **options)
+def _start_own(**resources: Any) -> None:
+    """Ray's daemons get the launcher's scratch folder as their home. Its workers get the real one."""
+    homes = ("HOME", "USERPROFILE")
+    real = {name: os.environ.get(name, str(Path.home())) for name in homes}
+    os.environ |= dict.fromkeys(homes, os.environ["RAY_TMPDIR"])
+    ray.init("local", include_dashboard=False, runtime_env={"env_vars": real}, **resources)
+    os.environ |= real
 
 
 def _cores() -> int:
-    from ray._private.utils import get_num_cpus  # knows about a container's limits
-
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return min(int(get_num_cpus()), allowed)

@@ -10,18 +10,19 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from lipfed_flwr.config.resolve import require_data
-from lipfed_flwr.config.settings import Settings
+from pydantic import TypeAdapter
+
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import OUT_OF_MEMORY_ADVICE, InputError, RunError
+from lipfed_flwr.core.messages import Outcomes, WorkerDiedError
 from lipfed_flwr.engines.ray.processes import end_process_tree
-from lipfed_flwr.storage.run_folder import LOG, SUMMARY, mark_failed
+from lipfed_flwr.server.plan import Plan
+from lipfed_flwr.storage.run_folder import LOG, append_log, mark_failed
 
 _QUIET_AND_OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -31,88 +32,65 @@ _QUIET_AND_OFFLINE = {
     "RAY_COLOR_PREFIX": "0",
     "PYTHONUNBUFFERED": "1",
 }
+_ERRORS: dict[str, type[InputError | RunError]] = {
+    "refused": InputError,
+    "failed": RunError,
+    "died": WorkerDiedError,
+}
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, on Linux too
 _MAX_TEMP_PATH = 20  # Ray's sockets lie deep inside, and a socket's path has at most 103 bytes
 
 
-def launch(
-    runs: Sequence[Settings],
-    console: Console,
-    on_checked: Callable[[], None] = lambda: None,
-    resumes: bool = False,
-) -> list[str | None]:
-    """Check all the runs, then simulate them in turn. Return each one's error, or None.
+def simulate(plans: Sequence[Plan], console: Console) -> Outcomes:
+    """Train the runs in turn, and yield each one's error, or None.
 
-    `on_checked` is called between the two, before any run writes. Ray starts once, and again only
-    after one of its processes has died. The run then goes on from its checkpoint.
+    Ray starts once, and again only after one of its processes has died. The run that was hit then
+    goes on from its checkpoint.
     """
-    for settings in runs:
-        require_data(settings)
-    errors: list[str | None] = []
-    deaths: Counter[int] = Counter()
-    while len(errors) < len(runs):
-        death = _launch_once(runs, errors, console, on_checked, resumes)
-        on_checked, resumes = lambda: None, True
-        if death:
-            deaths[len(errors)] += 1
-            tries, retries = deaths[len(errors)], runs[len(errors)].retries
-            if tries > retries:
-                errors.append(death)
-            else:
-                cause = death.splitlines()[0].removesuffix(" Its log ends:")
-                console.say(f"{cause}\nStarting the engine again ({tries} of {retries}).")
-    return errors
+    left, deaths = list(plans), 0
+    while left:
+        with closing(_launch(tuple(left), console)) as outcomes:
+            for error in outcomes:
+                retries = left[0].settings.retries
+                if isinstance(error, WorkerDiedError) and deaths < retries:
+                    left[0], deaths = replace(left[0], resumes=True), deaths + 1
+                    cause = str(error).splitlines()[0].removesuffix(" Its log ends:")
+                    console.say(f"{cause}\nStarting the engine again ({deaths} of {retries}).")
+                else:
+                    left, deaths = left[1:], 0
+                    yield error
 
 
-def _launch_once(
-    runs: Sequence[Settings],
-    errors: list[str | None],
-    console: Console,
-    on_checked: Callable[[], None],
-    resumes: bool,
-) -> str | None:
-    """Add to `errors` for the runs that it lacks. If a process dies during one, say so and stop."""
-    done_before = len(errors)
-    current: Path | None = None
+def _launch(plans: Sequence[Plan], console: Console) -> Outcomes:
+    """Yield the runs' outcomes, until all have ended or a process has died."""
+    folders, current, has_started = (plan.settings.folder for plan in plans), None, False
     with _scratch_folders() as scratch:
         log_path = Path(scratch[0], LOG)
         log_path.touch()
-        events = _events(runs[done_before:], resumes, scratch, log_path)
-        with log_path.open(errors="replace") as log, closing(events):
-            for kind, value in events:
+        with log_path.open(errors="replace") as log, closing(_events(plans, scratch)) as events:
+            for kind, text in events:
                 if kind == "say":
-                    console.say(value)
-                elif kind == "refused" or (kind == "turned-away" and len(runs) == 1):
-                    raise InputError(value)
-                elif kind == "checked":
-                    on_checked()
+                    console.say(text)
                 elif kind == "started":
-                    if len(runs) > 1:
-                        console.say(f"\nRun {len(errors) + 1} of {len(runs)}")
-                    current = Path(str(runs[len(errors)].out))
-                elif kind == "worker-died" and current:
-                    _keep_log(current, log.read())
-                    return str(value)
-                elif kind in ("finished", "turned-away") and current:
-                    if kind == "finished":
-                        _keep_log(current, log.read())
-                    if value and len(runs) > 1:
-                        console.say(f"Failed: {value}")
-                    errors.append(value)
-                    current = None
+                    current, has_started = next(folders), True
                 elif kind == "done":
-                    return None
+                    return
+                elif current is None:  # Ray could not start
+                    raise InputError(text)
+                else:
+                    append_log(current, log.read())
+                    current = None
+                    yield _ERRORS[kind](text) if text else None
             text = log.read()
 
-    last_words = "\n".join(text.splitlines()[-8:])
-    message = f"The simulation engine died. {OUT_OF_MEMORY_ADVICE} Its log ends:\n{last_words}"
+    last_lines = "\n".join(text.splitlines()[-8:])
+    message = f"The simulation engine died. {OUT_OF_MEMORY_ADVICE} Its log ends:\n{last_lines}"
+    if not has_started:
+        raise RunError(message)
     if current:
         mark_failed(current, message)
-        _keep_log(current, text)
-        return message
-    if len(errors) == done_before:
-        raise RunError(message)
-    return None
+        append_log(current, text)
+        yield WorkerDiedError(message)
 
 
 @contextmanager
@@ -126,19 +104,14 @@ def _scratch_folders() -> Iterator[tuple[str, str]]:
         yield home, data
 
 
-def _keep_log(folder: Path, text: str) -> None:
-    if (folder / SUMMARY).exists():
-        with suppress(OSError), (folder / LOG).open("a", encoding="utf-8") as file:
-            file.write(text)
-
-
-def _events(
-    runs: Sequence[Settings], resumes: bool, scratch: tuple[str, str], log_path: Path
-) -> Generator[tuple[str, Any], None, None]:
-    job = {"runs": [run.model_dump_json() for run in runs], "resumes": resumes, "scratch": scratch}
-    environment = engine_environment(Path(scratch[0]), bool(runs[0].ray_address))
+def _events(plans: Sequence[Plan], scratch: tuple[str, str]) -> Generator[list[str], None, None]:
+    job = {
+        "plans": TypeAdapter(list[Plan]).dump_python(list(plans), mode="json"),
+        "scratch": scratch,
+    }
+    environment = engine_environment(Path(scratch[0]), bool(plans[0].settings.ray_address))
     with (
-        log_path.open("a") as log,
+        Path(scratch[0], LOG).open("a") as log,
         subprocess.Popen(
             [sys.executable, "-P", "-m", "lipfed_flwr.engines.ray.driver"],
             stdin=subprocess.PIPE,
@@ -147,42 +120,24 @@ def _events(
             env=environment | {"TMPDIR": scratch[1]},
             text=True,
             start_new_session=True,  # Ctrl-C reaches only us, and we end the rest in order
-        ) as engine,
+        ) as driver,
     ):
-        assert engine.stdin and engine.stdout
+        assert driver.stdin and driver.stdout
         try:
-            print(json.dumps(job), file=engine.stdin, flush=True)
-            for line in engine.stdout:
-                try:
-                    kind, value = json.loads(line)
-                except (ValueError, TypeError):  # a library may print as it is imported
-                    continue
-                yield kind, value
-                if kind == "checked":
-                    print("go", file=engine.stdin, flush=True)
+            print(json.dumps(job), file=driver.stdin, flush=True)
+            # A library may print as it is imported.
+            yield from (json.loads(line) for line in driver.stdout if line.startswith('["'))
         finally:
-            end_process_tree(engine.pid)
+            end_process_tree(driver.pid)
 
 
 def engine_environment(scratch: Path, joins_cluster: bool = False) -> dict[str, str]:
+    """Return the driver's environment. `scratch` becomes the home of Flower and of Ray's daemons."""
     # Without this file in its home, Ray asks cloud metadata services where it runs.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-    # A user's model may load pretrained weights, which should not be fetched anew each run.
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    model_caches = {"TORCH_HOME": str(cache / "torch"), "HF_HOME": str(cache / "huggingface")}
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("XDG_")}
-    folders = ["HOME", "USERPROFILE", "FLWR_HOME", "MPLCONFIGDIR"]
-    if joins_cluster:  # its token, if it has one, lies in the real home
-        inherited.setdefault("RAY_AUTH_TOKEN_PATH", str(Path.home() / ".ray" / "auth_token"))
-    else:
-        inherited |= _LOOPBACK_ONLY | {"RAY_TMPDIR": str(scratch)}
-    return (
-        model_caches
-        | inherited
-        | _QUIET_AND_OFFLINE
-        | dict.fromkeys(folders, str(scratch))
-        | {"PYTHONPATH": os.pathsep.join(_import_path())}
-    )
+    own = {} if joins_cluster else _LOOPBACK_ONLY | {"RAY_TMPDIR": str(scratch)}
+    paths = {"FLWR_HOME": str(scratch), "PYTHONPATH": os.pathsep.join(_import_path())}
+    return dict(os.environ) | own | _QUIET_AND_OFFLINE | paths
 
 
 def _import_path() -> list[str]:

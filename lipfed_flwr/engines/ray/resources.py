@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.gpu_memory import Gpu
+from lipfed_flwr.engines.flower.simulated import MAX_NODES
 
-MAX_NODES = 64  # every node's poll scans all stored messages
 _NODES_PER_WORKER = 8  # Flower hands each node one message every 0.1 s
 
 

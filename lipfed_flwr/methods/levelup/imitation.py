@@ -9,9 +9,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from lipfed_flwr.methods.lipfed.references import MIN_VARIANCE
-
-Floats = NDArray[np.float64]
+from lipfed_flwr.core.types import Floats
+from lipfed_flwr.methods.group_report import MIN_VARIANCE
 
 # Samples of one population differ in variance too, and that must not pass for noise.
 _MIN_VARIANCE_RATIO = 1.25

@@ -1,11 +1,12 @@
 """levelup, which is ours: clients with clean data train on the noise of those served worst."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from flwr.server.strategy import Strategy
+from pydantic import BaseModel, Field
 from torch import Tensor
 
 from lipfed_flwr.config.settings import Settings
@@ -19,29 +20,50 @@ from lipfed_flwr.methods.levelup.imitation import thinned
 from lipfed_flwr.methods.levelup.strategy import (
     FIRST_ROUND,
     GROUP_WEIGHTS,
+    IMITATED_SHARE,
     NOISE_STDS,
     PREFIX,
-    LevelUp,
+    LevelUpStrategy,
 )
-from lipfed_flwr.methods.method import Method
+from lipfed_flwr.methods.method import Method, Strategy
 from lipfed_flwr.training.evaluation import outcomes
-from lipfed_flwr.training.hooks import Step, Turn
+from lipfed_flwr.training.hooks import Turn
 
 _MIN_WINDOWS = 2**16
 _TRIAL_SIZE = 256
 
 
-class LevelUpMethod(Method):
+class LevelUp(Method):
     """Each client minimises the mean of weight[g] * cross-entropy(x + std z), with z ~ N(0, I).
 
     Each example draws its std from the levels that the server sent.
     """
 
+    class Options(BaseModel):
+        power: float = Field(
+            8.0,
+            ge=0,
+            le=100,
+            description="How strongly the noisiest peers are preferred. 0 is off.",
+        )
+        keep: float = Field(
+            0.05,
+            ge=0,
+            lt=1,
+            description="Share of examples left as they are, to spare clean sites.",
+        )
+        group_power: float = Field(
+            0.75, ge=0, le=10, description="A group's weight is its risk to this power. 0 is off."
+        )
+        momentum: float = Field(
+            0.5, ge=0, lt=1, description="Server momentum, in rounds in which a client imitates."
+        )
+
     replies_under_privacy = True
 
     @classmethod
     def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:
-        return LevelUp(strategy, setup)
+        return LevelUpStrategy(strategy, setup)
 
     @classmethod
     def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
@@ -57,6 +79,19 @@ class LevelUpMethod(Method):
     def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:
         check_report(reply, PREFIX, client, setup, "bounded")
 
+    @classmethod
+    def _warning_after(cls, rounds: Sequence[Mapping[str, Any]]) -> str | None:
+        if len(rounds) < FIRST_ROUND or any(row.get(IMITATED_SHARE) for row in rounds):
+            return None
+        return (
+            "levelup changed nothing in this run: no client has both noisier features and a higher "
+            "training risk than another. If the sites differ in other ways, compare other methods."
+        )
+
+    @classmethod
+    def _advice_on_noisy_variances(cls, settings: Settings) -> str:
+        return "use fewer groups"
+
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
         if turn.released:
@@ -65,20 +100,16 @@ class LevelUpMethod(Method):
             variances = turn.examples.group_variances(len(turn.task.groups))
             self._report = Report.exact(turn.received_model_losses(), variances, "bounded")
         self._noise = _Noise(turn) if NOISE_STDS in turn.received else None
-        self._extra_weights = None
-        if GROUP_WEIGHTS in turn.received:
-            extra = torch.from_numpy(turn.received[GROUP_WEIGHTS] - 1)
-            self._extra_weights = extra.float().to(turn.device)
+        weights = turn.received.get(GROUP_WEIGHTS)
+        self._weights = None if weights is None else torch.from_numpy(weights).to(turn.device)
 
     def transform_batch(self, batch: Batch) -> Batch:
         return (
             batch._replace(features=self._noise.added_to(batch.features)) if self._noise else batch
         )
 
-    def loss_term(self, step: Step) -> Tensor | None:
-        if self._extra_weights is None:
-            return None
-        return (self._extra_weights[step.batch.groups] * step.losses).mean()
+    def example_weights(self, batch: Batch) -> Tensor | None:
+        return None if self._weights is None else self._weights[batch.groups]
 
     def reply(self) -> Payload:
         return self._report.payload(PREFIX)

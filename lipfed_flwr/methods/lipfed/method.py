@@ -1,38 +1,38 @@
 """LipFed: the exchange of subgroup risks on the server, and the barrier term on each client."""
 
+import json
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
-from flwr.server.strategy import Strategy
+import torch
 from torch import Tensor
 
-from lipfed_flwr.config.settings import LIPFED, Settings, names_in
+from lipfed_flwr.config.options import Declaration
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.core.types import Payload
+from lipfed_flwr.core.types import Floats, Payload
 from lipfed_flwr.methods.fedavg import Setup
-from lipfed_flwr.methods.group_report import check_report
-from lipfed_flwr.methods.lipfed.own_loop import (
-    barrier_from,
-    has_references,
-    private_report,
-    report,
-)
-from lipfed_flwr.methods.lipfed.strategy import PREFIX, STEPS, STEPS_HELD, LipFed
-from lipfed_flwr.methods.method import Method
+from lipfed_flwr.methods.group_report import Report, check_report
+from lipfed_flwr.methods.lipfed import strategy as server
+from lipfed_flwr.methods.lipfed.barrier import Barrier, BarrierShape
+from lipfed_flwr.methods.lipfed.options import LipFedOptions
+from lipfed_flwr.methods.lipfed.strategy import PREFIX, REFERENCES, SHAPE, STEPS, STEPS_HELD
+from lipfed_flwr.methods.method import Method, Strategy
 from lipfed_flwr.training.hooks import Step, Turn
+from lipfed_flwr.training.statistics import CROSS_ENTROPY, GroupLosses
 
 
-class LipFedMethod(Method):
+class LipFed(Method):
     """Each client minimises cross-entropy + psi(C - tolerance), the paper's Equation 7."""
 
+    Options = LipFedOptions
     replies_under_privacy = True
 
     @classmethod
     def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:
-        settings = setup.settings
-        return LipFed(
-            strategy, rounds=settings.rounds, **settings.model_dump(include=names_in(LIPFED))
-        )
+        own = setup.settings.model_dump(include=set(Declaration.of(cls).fields))
+        return server.LipFed(strategy, rounds=setup.settings.rounds, **own)
 
     @classmethod
     def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
@@ -49,13 +49,18 @@ class LipFedMethod(Method):
         if not 0 <= reply.get(STEPS_HELD, 0) <= reply.get(STEPS, 0):
             raise ValueError("its counts of steps do not add up")
 
+    @classmethod
+    def _advice_on_noisy_variances(cls, settings: Settings) -> str | None:
+        is_unused = settings.lipfed_weighting == "uniform"
+        return None if is_unused else 'set lipfed-weighting to "uniform"'
+
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
-        in_training = turn.training_mode_losses() if has_references(turn.received) else None
+        in_training = turn.training_mode_losses() if REFERENCES in turn.received else None
         # A private client has been measured for its release, and needs this only for BatchNorm.
         losses = turn.received_model_losses() if in_training or not turn.released else None
         self._barrier = None
-        if has_references(turn.received):
+        if REFERENCES in turn.received:
             clip = turn.settings.dp_loss_clip if turn.released else math.inf
             self._barrier = barrier_from(turn.received, losses, in_training, turn.device, clip)
 
@@ -64,7 +69,41 @@ class LipFedMethod(Method):
 
     def reply(self) -> Payload:
         turn = self.turn
-        if turn.released:
-            return private_report(turn.received, turn.released)
+        if turn.released:  # the counts of steps are exact, so they stay here
+            return Report.noisy(turn.released, self.options.risk).payload(PREFIX)
         variances = turn.examples.group_variances(len(turn.task.groups))
-        return report(turn.received, turn.received_model_losses(), variances, self._barrier)
+        return exact_reply(turn.received, turn.received_model_losses(), variances, self._barrier)
+
+
+def barrier_from(
+    received: Payload,
+    losses: GroupLosses | None,
+    in_training: GroupLosses | None,
+    device: torch.device,
+    max_loss: float = math.inf,
+) -> Barrier:
+    """Return this round's barrier, given a BatchNorm model's losses in eval and training mode.
+
+    References are risks in eval mode, but the barrier sees risks in training mode. With BatchNorm
+    these differ, so each reference is shifted by the difference at this client. Otherwise the barrier
+    would chase that difference, up to the point of a constant classifier.
+    """
+    shape, references = _shape(received), received[REFERENCES]
+    if shape.risk == CROSS_ENTROPY:
+        shape = replace(shape, max_risk=max_loss)
+    if losses and in_training:
+        references = references + in_training.mean_risks(shape.risk) - losses.mean_risks(shape.risk)
+    return Barrier(references, shape, device)
+
+
+def exact_reply(
+    received: Payload, losses: GroupLosses, variances: Floats, barrier: Barrier | None
+) -> Payload:
+    """Return all that LipFed sends to the server. Subgroups that are too small send zeros."""
+    steps_held, steps = barrier.step_counts() if barrier else (0, 0)
+    exact = Report.exact(losses, variances, _shape(received).risk)
+    return exact.payload(PREFIX) | {STEPS_HELD: steps_held, STEPS: steps}
+
+
+def _shape(received: Payload) -> BarrierShape:
+    return BarrierShape(**json.loads(received[SHAPE]))

@@ -1,77 +1,40 @@
-"""The client's end of LipFed's exchange."""
+"""LipFed's client side, for a training loop of the user's own."""
 
-import json
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
-from flwr.common import Scalar
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.payload import pack, unpack
-from lipfed_flwr.core.types import Payload
+from lipfed_flwr.core.types import Scalar
 from lipfed_flwr.data.examples import Batch, feature_variances
-from lipfed_flwr.methods.group_report import Report
-from lipfed_flwr.methods.lipfed import strategy as keys
-from lipfed_flwr.methods.lipfed.barrier import Barrier, BarrierShape
+from lipfed_flwr.methods.lipfed.method import barrier_from, exact_reply
+from lipfed_flwr.methods.lipfed.strategy import PREFIX, REFERENCES, SHAPE
 from lipfed_flwr.training.evaluation import Outcomes, outcomes, training_mode_copy
-from lipfed_flwr.training.statistics import CROSS_ENTROPY, GroupLosses, Released
-
-
-def has_references(received: Payload) -> bool:
-    return keys.REFERENCES in received
-
-
-def barrier_from(
-    received: Payload,
-    losses: GroupLosses | None,
-    in_training: GroupLosses | None,
-    device: torch.device,
-    max_loss: float = math.inf,
-) -> Barrier:
-    """Return this round's barrier, given a BatchNorm model's losses in eval and training mode.
-
-    References are risks in eval mode, but the barrier sees risks in training mode. With BatchNorm
-    these differ, so each reference is shifted by the difference at this client. Otherwise the barrier
-    would chase that difference, up to the point of a constant classifier.
-    """
-    shape, references = _shape(received), received[keys.REFERENCES]
-    if shape.risk == CROSS_ENTROPY:
-        shape = replace(shape, max_risk=max_loss)
-    if losses and in_training:
-        references = references + in_training.mean_risks(shape.risk) - losses.mean_risks(shape.risk)
-    return Barrier(references, shape, device)
-
-
-def report(
-    received: Payload, losses: GroupLosses, variances: NDArray[np.float64], barrier: Barrier | None
-) -> Payload:
-    """Return all that LipFed sends to the server. Subgroups that are too small send zeros."""
-    steps_held, steps = barrier.step_counts() if barrier else (0, 0)
-    exact = Report.exact(losses, variances, _shape(received).risk)
-    return exact.payload(keys.PREFIX) | {keys.STEPS_HELD: steps_held, keys.STEPS: steps}
-
-
-def private_report(received: Payload, released: Released) -> Payload:
-    """Return the same from noisy estimates. The counts of steps are exact, so they stay here."""
-    return Report.noisy(released, _shape(received).risk).payload(keys.PREFIX)
-
-
-def _shape(received: Payload) -> BarrierShape:
-    return BarrierShape(**json.loads(received[keys.SHAPE]))
+from lipfed_flwr.training.statistics import GroupLosses
 
 
 class LipFedBarrier:
     """LipFed for a training loop of your own, under a server whose Strategy `LipFed` wraps.
 
-    Build it in `fit`, once the model holds the global weights. It measures that model on `batches`
-    of (features, labels), such as the training DataLoader. Add `barrier(logits, labels)` to each
-    step's loss, and return `barrier.metrics()` among fit's metrics.
+    Build it in `fit`, once the model holds the global weights.
+
+    Args:
+        model: The model as received. It is measured, and not changed.
+        batches: Pairs of (features, labels), such as the training DataLoader.
+        config: The config that `fit` received.
+        num_classes: The number of labels.
+
+    Raises:
+        InputError: The server does not use `LipFed`, or a batch is not a pair.
+
+    Example:
+        barrier = LipFedBarrier(model, loader, config, num_classes=10)
+        loss = cross_entropy(logits, labels) + barrier(logits, labels)  # in each step
+        return get_weights(model), len(loader.dataset), barrier.metrics()
     """
 
     def __init__(
@@ -81,12 +44,12 @@ class LipFedBarrier:
         config: Mapping[str, Scalar],
         num_classes: int,
     ) -> None:
-        self._received = unpack({k: v for k, v in config.items() if k.startswith(keys.PREFIX)})
-        if keys.SHAPE not in self._received:
+        self._received = unpack({k: v for k, v in config.items() if k.startswith(PREFIX)})
+        if SHAPE not in self._received:
             raise InputError(
                 "The server sent nothing for LipFed. Wrap its Strategy in LipFed(...)."
             )
-        copy = training_mode_copy(model) if has_references(self._received) else None
+        copy = training_mode_copy(model) if REFERENCES in self._received else None
         in_eval: list[Outcomes] = []
         in_training: list[Outcomes] = []
 
@@ -108,18 +71,20 @@ class LipFedBarrier:
         with torch.random.fork_rng(devices=[]):
             self._variances = feature_variances(measuring(), num_classes)
         self._losses, self._barrier = _summed(in_eval, num_classes), None
-        if has_references(self._received):
+        if REFERENCES in self._received:
             shifted = _summed(in_training, num_classes) if in_training else None
             device = next(model.parameters()).device
             self._barrier = barrier_from(self._received, self._losses, shifted, device)
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Return the term to add to this batch's loss. It is 0 until there are references."""
         if self._barrier is None:
             return logits.new_zeros(())
         return self._barrier(cross_entropy(logits.float(), labels, reduction="none"), labels)
 
     def metrics(self) -> dict[str, Scalar]:
-        return pack(report(self._received, self._losses, self._variances, self._barrier))
+        """Return the subgroup statistics, which `fit` must return among its metrics."""
+        return pack(exact_reply(self._received, self._losses, self._variances, self._barrier))
 
 
 def _summed(parts: list[Outcomes], num_classes: int) -> GroupLosses:

@@ -5,9 +5,10 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from lipfed_flwr.methods.group_report import MIN_VARIANCE
+
 Weighting = Literal["inverse-variance", "variance", "uniform"]
 VARIANCE_POWER = {"inverse-variance": -1, "variance": 1, "uniform": 0}
-MIN_VARIANCE = 1e-6
 
 
 def reference_risks(

@@ -6,7 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lipfed_flwr.config.settings import Settings, split_list
+from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError, listing, suggestion
 from lipfed_flwr.data.names import key_of
 from lipfed_flwr.data.tables.reading import header

@@ -15,7 +15,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import parquet
 
-from lipfed_flwr.config.settings import Settings, split_list
+from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, tidy

@@ -1,32 +1,23 @@
 """A run folder, read back."""
 
 import os
-import sys
 import tomllib
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lipfed_flwr.config.resolve import resolve_settings
-from lipfed_flwr.core.console import Console, print_line
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.text import METRIC_TITLES, undefused
 from lipfed_flwr.metrics.counts import SubgroupCounts
 from lipfed_flwr.metrics.intervals import wilson_interval
-from lipfed_flwr.reporting.terminal import run_html, run_text
 from lipfed_flwr.storage import run_folder as folder
 
-if TYPE_CHECKING:
-    from torch import nn
 
-
-class Run:
-    """The results of one run. `lipfed_flwr.run` and `lipfed_flwr.load` return it."""
-
+class StoredRun:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         with folder.reading(self.path / folder.SUMMARY) as file:
@@ -78,51 +69,7 @@ class Run:
         clients = pd.Index(self.task.clients, name="client")
         return pd.DataFrame(self.counts.tpr, clients, pd.Index(self.task.groups, name="group"))
 
-    @cached_property
-    def model(self) -> "nn.Module":
-        """The trained global model, on the CPU and in eval mode."""
-        from safetensors.torch import load_file
-
-        from lipfed_flwr.training.models import build_model
-
-        model = build_model(resolve_settings(self.settings), self.task)
-        with folder.reading(self._result(folder.MODEL)) as file:
-            model.load_state_dict(load_file(file))
-        return model.eval()
-
-    def predict(
-        self,
-        source: str | os.PathLike[str] | pd.DataFrame,
-        /,
-        *,
-        columns: str | list[str] | None = None,
-        decimal: str | None = None,
-        date_order: str | None = None,
-        sheet: str | None = None,
-    ) -> pd.DataFrame:
-        """Apply the model to a DataFrame, a table file, an image or a folder of images.
-
-        The keywords describe a file that is saved otherwise than the run's own were. Warnings about
-        unknown categories and broken images go to standard error.
-        """
-        from lipfed_flwr.api.predict import predict
-
-        given = {"columns": columns, "decimal": decimal, "date-order": date_order, "sheet": sheet}
-        changed = {name: value for name, value in given.items() if value or name == "sheet"}
-        settings = resolve_settings(self.settings | changed)
-        console = Console(lambda line: print_line(line, sys.stderr))
-        return predict(self.model, self.task, settings, source, console)
-
     def _result(self, name: str) -> Path:
         if self.status != "completed":
             raise InputError(f"The run in {self.path} has no {name}: its status is {self.status}.")
         return self.path / name
-
-    def __repr__(self) -> str:
-        return f"<Run {self.settings['method']} on {self.settings['dataset']}, {self.status}>"
-
-    def __str__(self) -> str:
-        return run_text(self)
-
-    def _repr_html_(self) -> str:
-        return run_html(self)

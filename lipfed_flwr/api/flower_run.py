@@ -1,0 +1,78 @@
+"""A run under `flwr run`, in a simulation or on a SuperLink."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lipfed_flwr.api.results import Run
+from lipfed_flwr.api.simulate import report_on
+from lipfed_flwr.config.resolve import (
+    by_setting_name,
+    run_config_defaults,
+)
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError, RunError
+from lipfed_flwr.core.messages import Engine
+from lipfed_flwr.engines.flower.deployed import NodeRegistry
+from lipfed_flwr.engines.flower.link import Link
+from lipfed_flwr.engines.flower.planning import plan_deployment
+from lipfed_flwr.engines.flower.simulated import SimulatedEngine
+from lipfed_flwr.server.plan import make_plans
+from lipfed_flwr.server.serve import serve
+from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.resuming import (
+    check_launcher,
+    is_complete,
+    settings_for_run,
+)
+
+
+def run_on(link: Link, run_config: Mapping[str, Any], console: Console) -> Run:
+    # Flower fills in every key, and a resume must not take those for the user's wishes.
+    defaults, typed = run_config_defaults(), link.grid.run.override_config
+    changed = {k: v for k, v in run_config.items() if k in typed or v != defaults.get(k, "auto")}
+    resume = changed.pop("resume", False)
+    given = by_setting_name(changed)
+    settings = settings_for_run(given, resume, is_deployed=None)
+    # A relative path starts in the SuperLink's working folder, which may surprise.
+    console.say(f"Run folder: {(path := settings.folder)}")
+    if is_complete(settings):
+        return Run(path)
+    if settings.ray_address:
+        raise InputError("ray-address goes with `lipfed run`. Leave it out here.")
+    if given.get("engine") == "local":
+        raise InputError("engine = local goes with `lipfed run`. Leave it out here.")
+
+    registry = NodeRegistry(link)
+    if not (hellos := registry.wait_for(1, settings.node_wait, allows_broken=True)):
+        raise RunError(
+            f"No node connected within {settings.node_wait:g} s (node-wait). Start the SuperNodes, "
+            "and see their logs if they are running."
+        )
+    is_simulated = all(hello.is_simulated for hello in hellos)
+    if folder.stored_task(path):
+        check_launcher(path, is_deployed=not is_simulated)
+    elif given.get("num_clients", "auto") == "auto" and settings.num_clients:
+        settings = _one_client_per_node(settings, registry, is_simulated, console)
+    engine: Engine
+    if is_simulated:
+        engine, plan = SimulatedEngine(link), make_plans([settings], console, bool(resume))[0]
+    else:
+        engine, plan = plan_deployment(registry, settings, bool(resume), console)
+    try:
+        serve(engine, plan, console)
+    except RunError as error:
+        report_on(path, console)
+        raise RunError(f'{error}\nIf the settings can stay, set resume="{path}"') from error
+    report_on(path, console)
+    return Run(path)
+
+
+def _one_client_per_node(
+    settings: Settings, registry: NodeRegistry, is_simulated: bool, console: Console
+) -> Settings:
+    """In a deployment the nodes' own num-partitions decides."""
+    nodes = len(registry.link.online()) if is_simulated else None
+    if nodes and nodes < (usual := settings.num_clients or 0):
+        console.say(f"Flower started {nodes} nodes. For {usual} clients, set num-clients={usual}.")
+    return settings.model_copy(update={"num_clients": nodes})

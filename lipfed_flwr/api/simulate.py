@@ -1,0 +1,48 @@
+"""From checked settings to finished run folders with their reports. It imports PyTorch."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from lipfed_flwr.api.results import Run
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError, RunError
+from lipfed_flwr.engines import local
+from lipfed_flwr.engines.choice import uses_ray
+from lipfed_flwr.engines.ray import launcher
+from lipfed_flwr.server.plan import make_plans
+from lipfed_flwr.storage.run_folder import stored_task
+
+
+def simulate(
+    runs: Sequence[Settings],
+    console: Console,
+    resumes: bool,
+    on_checked: Callable[[], None] = lambda: None,
+) -> list[InputError | RunError | None]:
+    """Check all the runs, call `on_checked`, and train them in turn. Return each one's error."""
+    plans = make_plans(runs, console.without_repeats(), resumes)
+    engine = launcher if plans and uses_ray(plans, console) else local
+    on_checked()
+    errors = []
+    with closing(engine.simulate(plans, console)) as outcomes:
+        for number, plan in enumerate(plans, start=1):
+            if len(plans) > 1:
+                console.say(f"\nRun {number} of {len(plans)}")
+            errors.append(error := next(outcomes))
+            if error and len(plans) > 1:
+                console.say(f"Failed: {error}")
+            if not isinstance(error, InputError):
+                report_on(plan.settings.folder, console)
+    return errors
+
+
+def report_on(path: Path, console: Console) -> None:
+    from lipfed_flwr.reporting.report import write_report  # slow to import
+
+    try:
+        if stored_task(path):
+            write_report(Run(path))
+    except Exception as error:  # the results are safe, and must not be lost to a picture
+        console.warn(f"The report could not be written ({error}). Try `lipfed report {path}`.")

@@ -1,0 +1,30 @@
+"""Apply a run's model, and print CSV."""
+
+from typing import Any
+
+import lipfed_flwr
+from lipfed_flwr.cli.arguments import Parser
+from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.console import print_line
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.text import csv_text
+
+USAGE = "DIR INPUT"
+
+
+def add_arguments(parser: Parser, words: list[str]) -> None:
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("source", metavar="INPUT", help="A table, an image or a folder of images.")
+    for name in ("columns", "decimal", "date_order", "sheet"):
+        parser.add_argument(f"--{spelled(name)}", help=Settings.model_fields[name].description)
+
+
+def main(folder: str, source: str, **options: Any) -> None:
+    result = lipfed_flwr.load(folder)
+    if isinstance(result, lipfed_flwr.Sweep):
+        example = result.path / next(result.layout.slots()).folder
+        raise InputError(f"{result.path} is a sweep. Name one of its runs, such as {example}.")
+    table = result.predict(source, **options).round(6)
+    rows: Any = (dict(zip(table, row, strict=True)) for row in table.itertuples(index=False))
+    print_line(csv_text(rows, list(table.columns)).removesuffix("\n"))

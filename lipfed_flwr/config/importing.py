@@ -1,0 +1,106 @@
+"""From the name of a method, model or data source to its code, ours or the user's."""
+
+import importlib
+import os
+import re
+import sys
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from lipfed_flwr.config import catalog
+from lipfed_flwr.core.errors import InputError, suggestion
+
+MAIN = "__main__:"
+_IMPORT_STRING = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
+_OUR_BASELINES = "lipfed_flwr_baselines"
+
+_given: dict[str, Any] = {}  # objects that were passed to us and that no module holds
+_user_modules: set[str] = set()
+_added_folders: set[str] = set()
+
+
+def import_string(name: str, built_in: dict[str, str], what: str) -> str:
+    """Return `package.module:Name` for a built-in name or for the user's own."""
+    if name in built_in or _IMPORT_STRING.fullmatch(name):
+        return built_in.get(name, name)
+    raise InputError(
+        f"Unknown {what} '{name}'. {suggestion(name, built_in)} "
+        f"A {what} of your own is written package.module:Name, without '.py'."
+    )
+
+
+def name_of(value: Any) -> Any:
+    """Return the import string of a class or function. Any other value is returned as it is."""
+    if not (callable(value) and hasattr(value, "__name__")):
+        return value
+    module, name = value.__module__, value.__name__.strip("<>")
+    if module != "__main__" and getattr(sys.modules.get(module), name, None) is value:
+        _user_modules.discard(module)
+        ours = {reference: key for key, reference in (catalog.METHODS | catalog.MODELS).items()}
+        return ours.get(f"{module}:{name}", f"{module}:{name}")
+    _given[MAIN + name] = value
+    return MAIN + name
+
+
+def forget_user_modules() -> None:
+    """Have the user's files imported again, so that a notebook's next run sees its edits."""
+    while _user_modules:
+        sys.modules.pop(_user_modules.pop(), None)
+    sys.path[:] = [folder for folder in sys.path if folder not in _added_folders]
+    _added_folders.clear()
+    importlib.invalidate_caches()
+
+
+def import_object(reference: str) -> Any:
+    """Import what `package.module:Name` names."""
+    if reference in _given:
+        return _given[reference]
+    module_name, _, attribute = reference.partition(":")
+    if reference in catalog.METHODS.values():
+        return getattr(_import_built_in(module_name), attribute)
+    try:
+        module = _import_from_working_folder(module_name)
+    except Exception as error:  # a user's module can raise anything while it loads
+        raise InputError(
+            f"Cannot import '{module_name}' for {reference}: {type(error).__name__}: {error}. "
+            "The module must load without errors, and be installed or be in the working folder."
+        ) from error
+    if hasattr(module, attribute):
+        return getattr(module, attribute)
+    if reference.startswith(MAIN):
+        raise InputError(
+            f"The running script or notebook does not define '{attribute}'. Define it first. To "
+            "use it from anywhere else, it must be in a .py file."
+        )
+    public = [name for name in vars(module) if not name.startswith("_")]
+    raise InputError(
+        f"{module.__file__ or module_name} has no '{attribute}'. {suggestion(attribute, public)}"
+    )
+
+
+def _import_built_in(module_name: str) -> ModuleType:
+    """`baselines` is a common name, so ours is imported by its path and under another name."""
+    if _OUR_BASELINES not in sys.modules:
+        file = Path(__file__).parents[2] / "baselines" / "__init__.py"
+        spec = spec_from_file_location(_OUR_BASELINES, file)
+        assert spec is not None
+        sys.modules[_OUR_BASELINES] = module_from_spec(spec)
+    return importlib.import_module(re.sub("^baselines", _OUR_BASELINES, module_name))
+
+
+def _import_from_working_folder(module_name: str) -> ModuleType:
+    if module_name in sys.modules:
+        return sys.modules[module_name]
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # last, so that a file there cannot hide a library
+        _added_folders.add(os.getcwd())
+    before = set(sys.modules)
+    module = importlib.import_module(module_name)
+    for name in sys.modules.keys() - before:
+        top, file = name.partition(".")[0], str(getattr(sys.modules[name], "__file__", ""))
+        places = tuple(os.path.abspath(os.path.join(folder, top)) for folder in (".", sys.path[0]))
+        if top != "lipfed_flwr" and file.startswith(places):
+            _user_modules.add(name)
+    return module

@@ -1,0 +1,121 @@
+"""The settings that a method declares itself, in a nested pydantic class `Options`.
+
+The field `strength` of the class `Mine` is the setting `mine-strength`, unless the field's `alias`
+gives the whole name. Finding the options imports the methods, and so PyTorch and Flower.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from lipfed_flwr.config import catalog
+from lipfed_flwr.config.fields import explain, refuse_misplaced_bools, spelled
+from lipfed_flwr.config.importing import import_object, import_string
+from lipfed_flwr.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """An `Options` class, and the name of the class that declares it."""
+
+    owner: str
+    model: type[BaseModel]
+
+    @classmethod
+    def of(cls, method: Any) -> "Declaration":
+        """A subclass that inherits its `Options` keeps their names too."""
+        for owner in getattr(method, "__mro__", ()):
+            model = vars(owner).get("Options")
+            if isinstance(model, type) and issubclass(model, BaseModel):
+                return cls(owner.__name__, model)
+        return cls("", NoOptions)
+
+    @property
+    def keys(self) -> dict[str, str]:
+        """Each setting's name, by the key under which the model takes it."""
+        return {
+            field.alias or name: (field.alias or f"{self.owner.lower()}_{name}").replace("-", "_")
+            for name, field in self.model.model_fields.items()
+        }
+
+    @property
+    def fields(self) -> dict[str, FieldInfo]:
+        return dict(zip(self.keys.values(), self.model.model_fields.values(), strict=True))
+
+    def derived(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the defaults that follow from other settings, such as from a preset."""
+        return dict(getattr(self.model, "derived_defaults", lambda values: {})(values))
+
+    def build(self, values: Mapping[str, Any]) -> Any:
+        """Return the `Options`, given settings by name."""
+        values = self.derived(values) | {k: v for k, v in values.items() if v is not None}
+        refuse_misplaced_bools(values, self.fields)
+        try:
+            return self.model(
+                **{k: values[name] for k, name in self.keys.items() if name in values}
+            )
+        except ValidationError as error:
+            raise InputError(explain(error, self.fields, self.keys)) from None
+
+    def checked(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return these settings with their defaults, as a TOML file can hold them."""
+        options = self.build(values)
+        found = dict(zip(self.fields, options.model_dump(mode="json").values(), strict=True))
+        for name, (_, value) in zip(self.fields, options, strict=True):
+            if isinstance(value, float) and not math.isfinite(value):
+                raise InputError(f"Bad value for {spelled(name)}: {value}. It should be finite.")
+            if isinstance(found[name], list | dict):
+                raise InputError(
+                    f"{spelled(name)} must be a number, a bool or text, so that a flag can give it. "
+                    f"Change its type in {self.owner}.Options."
+                )
+        return found
+
+
+class NoOptions(BaseModel):
+    """For a method without settings."""
+
+
+def method_classes(method: str) -> dict[str, Any]:
+    """Import the parts of a method such as `afl+lipfed`, by their names."""
+    return {
+        name: import_object(import_string(name, catalog.METHODS, "method"))
+        for name in method.split("+")
+    }
+
+
+def declarations(methods: Iterable[str] = ()) -> list[Declaration]:
+    """Return the options of all built-in methods, of these, and of their server rules."""
+    found: list[Declaration] = []
+    for method in (*catalog.METHODS, *methods):
+        for part in method_classes(method).values():
+            for new in map(Declaration.of, (part, getattr(part, "server_rule", None))):
+                if new.keys and new not in found:
+                    found.append(new)
+    return found
+
+
+def option_fields(methods: Iterable[str] = ()) -> dict[str, FieldInfo]:
+    """Return the fields of `declarations` by setting name, and refuse a name that is used twice."""
+    fields: dict[str, FieldInfo] = {}
+    for declaration in declarations(methods):
+        for name, field in declaration.fields.items():
+            if repr(fields.setdefault(name, field)) != repr(field):
+                raise name_is_taken(name)
+    return fields
+
+
+def name_is_taken(name: str) -> InputError:
+    return InputError(
+        f"A method declares the setting {spelled(name)}, which exists already. Rename its class or "
+        "that field of its Options."
+    )
+
+
+def options_of(method: type, settings: BaseModel) -> Any:
+    """Return a method's `Options`, with the values that a run's settings give them."""
+    return Declaration.of(method).build(dict(settings))

@@ -1,0 +1,80 @@
+"""A sweep folder, read back."""
+
+import os
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import pandas as pd
+
+from lipfed_flwr.core.text import METRIC_TITLES
+from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.resuming import mismatches
+from lipfed_flwr.storage.stored_run import StoredRun
+from lipfed_flwr.storage.sweep_layout import Slot, SweepLayout
+
+Run = TypeVar("Run", bound=StoredRun)
+
+
+class StoredSweep(Generic[Run]):
+    _run_class: type[Run]
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        self.layout = SweepLayout.read(self.path)
+        self._slots = [(slot, self._open(slot)) for slot in self.layout.slots()]
+
+    def _open(self, slot: Slot) -> Run | None:
+        path = self.path / slot.folder
+        return self._run_class(path) if (path / folder.TASK).exists() else None
+
+    def _status(self, slot: Slot, run: Run | None) -> str:
+        """A run with other settings than the sweep's must not be compared with the rest."""
+        if run is None:
+            return "not started"
+        wanted = self.layout.settings[slot.value] | {"method": slot.method, "seed": slot.seed}
+        if run.status == "completed" and (others := mismatches(wanted, run.settings)):
+            return f"has {'; '.join(others)}"
+        return run.status
+
+    def _is_complete(self, slot: Slot, run: Run) -> bool:
+        return self._status(slot, run) == "completed"
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        """The runs that have started, by their folder, such as `lipfed/seed-0`."""
+        return {slot.folder.as_posix(): run for slot, run in self._slots if run}
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """The runs that have not completed, by their folder, each with the reason."""
+        return {
+            slot.folder.as_posix(): run.summary.get("error", status) if run else status
+            for slot, run in self._slots
+            if (status := self._status(slot, run)) != "completed"
+        }
+
+    @property
+    def comparison(self) -> pd.DataFrame:
+        """One row per run, as in `comparison.csv`."""
+        rows = [
+            {"method": slot.method, "seed": slot.seed, **slot.varied}
+            | (
+                run.metrics
+                if run and self._is_complete(slot, run)
+                else dict.fromkeys(METRIC_TITLES)
+            )
+            | {"sampling_floor": run.summary.get("sampling_floor") if run else None}
+            | {"status": self._status(slot, run)}
+            | (_marks(run) if run else {})
+            for slot, run in self._slots
+        ]
+        return pd.DataFrame(rows).astype(dict.fromkeys([*METRIC_TITLES, "sampling_floor"], float))
+
+
+def _marks(run: StoredRun) -> dict[str, Any]:
+    """Return the columns that only a private run, or one that lost clients, has."""
+    marks = {
+        "dp_epsilon_spent": run.summary.get("dp_epsilon_spent"),
+        "missing_clients": "; ".join(run.summary.get("missing_clients", ())),
+    }
+    return {name: value for name, value in marks.items() if value}

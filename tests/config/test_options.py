@@ -1,0 +1,163 @@
+"""A method's own settings, through every way of giving them."""
+
+import sys
+import tomllib
+from typing import Literal
+
+import pytest
+import tomli_w
+from made_up import patients
+from pydantic import BaseModel, Field, model_validator
+from support import CHECKOUT, flags, model_bytes
+
+import lipfed_flwr
+from lipfed_flwr import FedAvg, InputError, Method, Settings
+from lipfed_flwr.cli import main
+from lipfed_flwr.cli.reference import generated_files
+from lipfed_flwr.config.resolve import resolve_settings
+
+pytestmark = pytest.mark.usefixtures("no_charts")
+MINE = f"{__name__}:Mine"
+
+
+class Rule(FedAvg):
+    def aggregate(self, updates):
+        self.logged |= {"on_server": self.options.strength, "on_client": updates[0].reply["seen"]}
+        return super().aggregate(updates)
+
+
+class Mine(Method):
+    class Options(BaseModel):
+        strength: float = Field(1.0, ge=0, description="How hard it pulls.")
+        shape: Literal["round", "square"] = "round"
+        is_eager: bool = False
+
+    server_rule = Rule
+
+    def reply(self):
+        return {"seen": self.options.strength}
+
+
+class Child(Mine):
+    pass
+
+
+class Local(Method):
+    class Options(BaseModel):
+        epochs: int = 1
+
+
+class FedProx(Method):
+    class Options(BaseModel):
+        mu: float = 7.0
+
+
+class Needy(Method):
+    class Options(BaseModel):
+        low: int
+        high: int = 5
+
+        @model_validator(mode="after")
+        def ordered(self):
+            if self.low > self.high:
+                raise ValueError("low is above high")
+            return self
+
+
+class Listed(Method):
+    class Options(BaseModel):
+        items: list[int] = [1]
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    patients(90)[["site", "age", "outcome"]].to_csv("p.csv", index=False)
+    return dict(dataset="table", data="p.csv", label="outcome", client_column="site", rounds=1)
+
+
+def seen(run):
+    return run.rounds[["on_server", "on_client"]].iloc[0].tolist()
+
+
+def test_an_option_reaches_both_sides_is_recorded_and_repeats(table):
+    words = ["run", "--mine-strength", "2.5", "--mine-is-eager", "--method", MINE, "--out", "a"]
+    assert main([*words, *flags(table)]) == 0
+    run = lipfed_flwr.load("a")
+    assert seen(run) == [2.5, 2.5]
+    stored = {name: value for name, value in run.settings.items() if name.startswith("mine")}
+    assert stored == {"mine-strength": 2.5, "mine-shape": "round", "mine-is-eager": True}
+    assert seen(lipfed_flwr.run("a/settings.toml", out="b")) == [2.5, 2.5]
+    assert "mine-shape" not in lipfed_flwr.run("a/settings.toml", method="afl", out="c").settings
+    with pytest.raises(InputError, match=r"mine-strength was 2\.5 and is now 3"):
+        lipfed_flwr.run(resume="a", mine_strength=3)
+
+
+def test_an_option_can_be_varied_beside_a_method_that_lacks_it(table):
+    vary = {"mine_strength": [0, 4]}
+    lipfed_flwr.compare(methods=["fedavg", Mine], seeds=[0], vary=vary, out="s", **table)
+    sweep = lipfed_flwr.compare(
+        resume="s", methods=["fedavg", MINE, f"{__name__}:Needy"], needy_low=1
+    )
+    assert sweep.failures == {} and len(sweep.runs) == 6
+    assert [seen(run) for name, run in sweep.runs.items() if "Mine" in name] == [[0, 0], [4, 4]]
+    plain = sweep.runs["fedavg/mine-strength=4/seed-0"].path
+    assert model_bytes(lipfed_flwr.run(plain / "settings.toml", out="x").path) == model_bytes(plain)
+
+
+def test_a_run_opens_and_predicts_without_its_method(table, tmp_path):
+    run = lipfed_flwr.run(method=Mine, out="a", **table)
+    (run.path / "settings.toml").write_text(tomli_w.dumps(run.settings | {"method": "gone:Mine"}))
+    assert len(lipfed_flwr.load("a").predict("p.csv")) == 90
+
+
+def test_a_subclass_keeps_the_names_that_it_inherits():
+    assert resolve_settings({"method": f"{__name__}:Child", "mine-strength": 3}).mine_strength == 3
+
+
+@pytest.mark.parametrize(
+    ("method", "given", "message"),
+    [
+        ("Mine", {"mine_strength": -1}, "Bad value for mine-strength: -1. It should be greater"),
+        ("Mine", {"mine_strength": "inf"}, "mine-strength: inf. It should be finite"),
+        ("Mine", {"mine_strength": True}, "cannot be true or false"),
+        ("Mine", {"mine_shape": "oval"}, "Choose from: round, square"),
+        ("Mine", {"mine_strenght": 1}, "Did you mean 'mine-strength'"),
+        ("Rule", {"mine_strength": 1}, "Unknown setting 'mine-strength'"),
+        ("Local", {}, "local-epochs, which exists already"),
+        ("FedProx", {}, "fedprox-mu, which exists already"),
+        ("Needy", {}, "needy-low has no default"),
+        ("Needy", {"needy_low": 9}, "needy-low, needy-high: low is above high"),
+        ("Listed", {}, "listed-items must be a number, a bool or text"),
+    ],
+)
+def test_bad_options_are_refused_by_name(method, given, message):
+    with pytest.raises(InputError, match=message):
+        resolve_settings({"method": f"{__name__}:{method}"} | given)
+
+
+def test_the_help_the_run_config_and_the_reference_follow(capsys):
+    with pytest.raises(SystemExit):
+        main(["run", "--method", f"lipfed+{MINE}", "--help"])
+    assert "--mine-strength VALUE How hard it pulls. Default: 1.0." in " ".join(
+        capsys.readouterr().out.split()
+    )
+    pyproject, reference = generated_files(CHECKOUT, [MINE]).values()
+    assert tomllib.loads(pyproject)["tool"]["flwr"]["app"]["config"]["mine-shape"] == "auto"
+    assert "| `mine-strength` | 1.0 | How hard it pulls. |" in reference
+
+
+def test_settings_built_by_hand_have_the_methods_defaults():
+    training = dict.fromkeys(["rounds", "local_epochs", "batch_size", "learning_rate"], 1)
+    settings = Settings(model="mlp", momentum=0, weight_decay=0, tolerance=0.2, **training)
+    assert (settings.afl_step, settings.tolerance) == (0.01, 0.2)
+    assert not hasattr(settings, "mine_strength")
+
+
+def test_another_module_called_baselines_neither_breaks_afl_nor_is_replaced(table, monkeypatch):
+    for name in [name for name in sys.modules if "baselines" in name.partition(".")[0]]:
+        if name != "test_baselines":
+            monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "baselines", theirs := type(sys)("baselines"))
+    assert lipfed_flwr.run(method="afl", **table).status == "completed"
+    assert sys.modules["baselines"] is theirs

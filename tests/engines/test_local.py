@@ -1,0 +1,122 @@
+"""The local engine, and when it is chosen. `test_ray.py` shows that Ray gives the same bits."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from made_up import patients
+from support import TINY, command, model_bytes, plan_for
+
+import lipfed_flwr
+from lipfed_flwr import InputError, Method, RunError
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.engines.choice import uses_ray
+
+pytestmark = pytest.mark.usefixtures("no_charts")
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    patients(90)[["site", "age", "outcome"]].to_csv("p.csv", index=False)
+    return dict(dataset="table", data="p.csv", label="outcome", client_column="site", rounds=2)
+
+
+def linear(input_shape, num_classes):
+    return torch.nn.Linear(input_shape[0], num_classes)
+
+
+def chosen(plan, **changes):
+    said = []
+    plan = replace(plan, settings=plan.settings.model_copy(update=changes))
+    return "ray" if uses_ray([plan], Console(said.append)) else "local", " ".join(said)
+
+
+def test_auto_takes_the_local_engine_for_small_tables_alone(table):
+    small, images = plan_for(**table), plan_for(**TINY)
+    assert chosen(small) == chosen(images, engine="local") == ("local", "")
+    assert chosen(images) == chosen(replace(small, rows=10**8)) == ("ray", "")
+    for name, value in {
+        "engine": "ray",
+        "model": "m:f",
+        "parallel_clients": 2,
+        "round_deadline": 9,
+    }.items():
+        assert chosen(small, **{name: value}) == ("ray", "")
+    assert "round-deadline has no effect" in chosen(small, engine="local", round_deadline=9)[1]
+    with pytest.raises(InputError, match="ray-address needs Ray"):
+        chosen(small, engine="local", ray_address="127.0.0.1:1")
+    with pytest.raises(InputError, match=r"cannot import __main__:M .* Or set engine to local"):
+        chosen(small, engine="ray", method="__main__:M")
+
+
+NOTEBOOK = """
+import sys
+sys.modules["ray"] = None  # as if it were not installed
+import pydantic, torch, lipfed_flwr
+
+class Mine(lipfed_flwr.Method):
+    class Options(pydantic.BaseModel):
+        factor: float = 1
+
+    def example_weights(self, batch):
+        return torch.full((len(batch.labels),), self.options.factor)
+
+def net(shape, labels):
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(784, labels))
+
+small = dict(num_clients=2, rounds=1, local_epochs=1, batch_size=512, weight_decay=0)
+for factor, method in ((1, Mine), (0, "__main__:Mine+lipfed")):
+    run = lipfed_flwr.run(method=method, model=net, mine_factor=factor, **small)
+    print("LEARNT", run.metrics["accuracy"] > 0.3, run.settings["model"], type(run.model).__name__)
+try:
+    lipfed_flwr.run(engine="ray", **small)
+except lipfed_flwr.InputError as error:
+    print("REFUSED", error)
+"""
+
+
+def test_classes_of_a_script_train_on_images_without_ray(tmp_path):
+    done = command(sys.executable, "-c", NOTEBOOK, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    learnt = [line for line in done.stdout.splitlines() if line.startswith("LEARNT")]
+    assert learnt == [f"LEARNT {it} __main__:net Sequential" for it in (True, False)]
+    assert "\nRay is not installed" in done.stdout and "REFUSED Ray is not inst" in done.stdout
+
+
+def test_the_callers_pytorch_state_changes_no_result_and_is_given_back(table):
+    plain = lipfed_flwr.run(model=linear, engine="local", **table)
+    threads, state = torch.get_num_threads(), torch.get_rng_state()
+    torch.set_num_threads(3), torch.set_default_dtype(torch.float64)
+    try:
+        with torch.no_grad():
+            other = lipfed_flwr.run(model=linear, engine="local", **table)
+        assert (torch.get_num_threads(), torch.get_default_dtype()) == (3, torch.float64)
+    finally:
+        torch.set_num_threads(threads), torch.set_default_dtype(torch.float32)
+    assert model_bytes(other.path) == model_bytes(plain.path)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_an_error_in_a_local_class_is_one_message_with_its_traceback_in_the_log(table):
+    class Broken(Method):
+        def correct_gradients(self):
+            raise KeyError("no such thing")
+
+    with pytest.raises(RunError, match="North failed in round 1: KeyError: 'no such thing'"):
+        lipfed_flwr.run(method=Broken, out="a", **table)
+    assert "in correct_gradients" in Path("a/engine.log").read_text()
+    assert lipfed_flwr.load("a").status == "failed" and Path("a/report.html").exists()
+
+
+def test_the_next_run_sees_an_edit_to_a_users_files(table):
+    rule = "import lipfed_flwr, edited_value\nclass R(lipfed_flwr.FedAvg):\n"
+    rule += "    def instruct(self, client):\n"
+    Path("edited.py").write_text(
+        rule + "        self.logged['v'] = edited_value.V\n        return {}"
+    )
+    for value in (1, 22):
+        Path("edited_value.py").write_text(f"V = {value}")
+        assert lipfed_flwr.run(method="edited:R", **table).rounds["v"][0] == value
