@@ -10,9 +10,10 @@ import lazy_loader
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
     submod_attrs={
+        "api.audit": ["audit"],
         "api.compare": ["compare"],
         "api.dry_run": ["dry_run"],
-        "api.results": ["Run", "Sweep", "load"],
+        "api.results": ["Audit", "Run", "Sweep", "load"],
         "api.run": ["run"],
         "config.settings": ["Settings"],
         "core.errors": ["InputError", "RunError"],

@@ -133,7 +133,9 @@ def scenarios() -> Iterator[tuple[str, Trial]]:
     yield "cause: scores shifted", partial(causes, shift=0.7)
     yield "cause: scores closer", partial(causes, separation=1.0)
     for seeds, share, gain in ((3, 0.2, 0), (20, 0.2, 0), (5, 1, 0), (5, 1, 0.2)):
-        name = f"sweep, {seeds} seeds, each scores {share:.0%}, {'better' if gain else 'equal'} model"
+        name = (
+            f"sweep, {seeds} seeds, each scores {share:.0%}, {'better' if gain else 'equal'} model"
+        )
         yield name, partial(sweep, seeds=seeds, test_share=share, gain=gain)
 
 

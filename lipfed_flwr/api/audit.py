@@ -6,9 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from lipfed_flwr.api.results import Audit, Run, load
-from lipfed_flwr.config.audit import LOCAL, USUAL_THRESHOLD, AuditSettings, audit_settings, check_columns
+from lipfed_flwr.api.results import Audit, Run, load_run
+from lipfed_flwr.config.audit import LOCAL, audit_settings, check_columns
 from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.config.settings import USUAL_THRESHOLD, AuditSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.version import __version__
@@ -20,9 +21,9 @@ from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Tally, bins_for, fitted_edges
-from lipfed_flwr.reporting.sites.page import audit_page
+from lipfed_flwr.reporting.model_page import audit_page
 from lipfed_flwr.storage import run_folder as folder
-from lipfed_flwr.storage.stored_audit import FORMAT_VERSION, tables_of
+from lipfed_flwr.storage.stored_audit import tables_of
 
 Source = str | os.PathLike[str] | pd.DataFrame
 
@@ -49,11 +50,17 @@ def audit(
     """
     source = table.path if isinstance(table, Run) else _table(table)
     console, left_out, run = Console.for_user(quiet=True), LeftOut(), None
-    if isinstance(source, Path) and any((source / f).is_file() for f in (folder.SUMMARY, folder.SWEEP)):
+    if isinstance(source, Path) and any(
+        (source / f).is_file() for f in (folder.SUMMARY, folder.SWEEP)
+    ):
         from lipfed_flwr.api import audit_run
 
-        run = audit_run.checked_run(load(source), data)
-        assert data is not None
+        run = load_run(source)
+        if data is None:
+            raise InputError(
+                "Set data to the labelled cases to audit this run on. For its own test data, see "
+                f"{run.path / folder.REPORT}."
+            )
         source = _table(data)
         resolved = _with_free_folder(audit_run.settings_for(run, settings))
         rows = audit_run.scored_rows(run, source, resolved, left_out, console)
@@ -83,8 +90,8 @@ def audit(
     tally = rows.count(layout, resolved.threshold, edges)
     _warn_about_people(rows, console)
     reference = audit_run.reference_for(run, layout, resolved) if run else None
-    places = {"data": str(source) if isinstance(source, Path) else None, "run": run and str(run.path)}
-    result = finish(layout, tally, resolved, console, places, reference)
+    facts = {"data": str(source) if isinstance(source, Path) else None}
+    result = finish(layout, tally, resolved, console.warnings, facts, run, reference)
     Console.for_user(quiet).say(str(result))
     return result
 
@@ -93,29 +100,38 @@ def finish(
     layout: Layout,
     tally: Tally,
     settings: AuditSettings,
-    console: Console,
-    places: dict[str, Any],
+    warnings: list[str],
+    facts: dict[str, Any],
+    run: Run | None = None,
     reference: Evidence | None = None,
 ) -> Audit:
     """Go from counts to the result, and write its folder if there is to be one."""
     evidence = Evidence(layout, tally, settings.min_subgroup_size, settings.hide_below, reference)
     analysis = Analysis(evidence, settings.min_gap)
-    if layout.is_binary and not places["run"] and (auc := analysis.pooled["auc"]).high < 0.5:
+    if layout.is_binary and not run and (auc := analysis.pooled["auc"]).high < 0.5:
         yes, no = layout.labels[layout.positive], layout.labels[1 - layout.positive]
         problem = f"The scores are higher for '{no}' than for '{yes}' (AUC {auc.value:.2f})."
         if settings.positive is None:
-            raise InputError(f"{problem} Set positive to the label that they are the probability of.")
-        console.warn(f"{problem} Check that they are the probability of '{yes}'.")
-    if layout.is_binary and settings.threshold is None and settings.score and not settings.prediction:
+            raise InputError(
+                f"{problem} Set positive to the label that they are the probability of."
+            )
+        warnings = [*warnings, f"{problem} Check that they are the probability of '{yes}'."]
+    if (
+        layout.is_binary
+        and settings.threshold is None
+        and settings.score
+        and not settings.prediction
+    ):
         settings = settings.model_copy(update={"threshold": USUAL_THRESHOLD})
     used = {spelled(name): getattr(settings, name) for name in LOCAL if name != "out"}
-    summary = {"format_version": FORMAT_VERSION, "kind": "audit", "status": "completed"} | places
+    summary = {"format_version": folder.FORMAT_VERSION, "kind": "audit", "status": "completed"}
+    summary |= {"deployed": False, "run": str(run.path) if run else None} | facts
     summary |= {"settings": {name: value for name, value in used.items() if value is not None}}
-    summary |= analysis.summary() | {"warnings": console.warnings}
+    summary |= analysis.summary() | {"warnings": warnings}
     summary |= {"versions": {"lipfed-flwr": __version__}}
     tables = tables_of(analysis)
-    words, page = audit_page(analysis, summary, tables["subgroups"])
-    result = Audit(summary | words, **tables, _page=page)
+    words, page = audit_page(analysis, summary, tables["subgroups"], run)
+    result = Audit(summary | words, **tables, _page=page, path=None)
     return result._saved(settings.folder) if settings.out else result
 
 

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from lipfed_flwr.api.predict import predict
-from lipfed_flwr.api.results import Audit, Run, Sweep
-from lipfed_flwr.config.audit import LOCAL, READING, AuditSettings, audit_settings
+from lipfed_flwr.api.results import Run
+from lipfed_flwr.config.audit import LOCAL, READING, audit_settings
 from lipfed_flwr.config.resolve import by_setting_name, core_settings, is_unset
+from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.data.layouts import NamesFound
@@ -20,20 +21,6 @@ from lipfed_flwr.data.names import Names, key_of, tidy
 from lipfed_flwr.data.scores import ScoredRows, Table, open_sheet, read_rows, tables_in
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.layout import Layout
-
-
-def checked_run(result: Run | Sweep | Audit, data: object) -> Run:
-    if isinstance(result, Sweep):
-        example = result.path / next(result.layout.slots()).folder
-        raise InputError(f"{result.path} is a sweep. Name one of its runs, such as {example}.")
-    if isinstance(result, Audit):
-        raise InputError(f"{result.path} holds an audit. Name a table of scores, or a run.")
-    if data is None:
-        raise InputError(
-            f"Set data to the labelled cases to audit this run on. For its own test data, see the "
-            f"report in {result.path}."
-        )
-    return result
 
 
 def settings_for(run: Run, given: Mapping[str, Any]) -> AuditSettings:
@@ -71,7 +58,9 @@ def scored_rows(
 
     if not run.task.table:
         if not (isinstance(data, Path) and data.is_dir()):
-            raise InputError("This model takes images. Set data to a folder of SITE/LABEL/* images.")
+            raise InputError(
+                "This model takes images. Set data to a folder of SITE/LABEL/* images."
+            )
         outputs = predict(run.model, run.task, reading, data, console)
         return with_outputs(ScoredRows(*_folders(outputs["file"], data, run), {}), outputs)
     parts = []

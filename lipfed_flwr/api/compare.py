@@ -133,7 +133,8 @@ def compare(
             raise
 
         sweep = Sweep(path)
-        write_report(sweep)
+        for notice in write_report(sweep):
+            console.warn(notice)
     console.say(f"\n{sweep}")
     return sweep
 

@@ -1,38 +1,79 @@
-"""A run under `flwr run`, in a simulation or on a SuperLink."""
+"""A run or an audit under `flwr run`, in a simulation or on a SuperLink."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from lipfed_flwr.api.results import Run
-from lipfed_flwr.api.simulate import report_on
+from lipfed_flwr.api.audit import finish
+from lipfed_flwr.api.results import Audit, Run
+from lipfed_flwr.config.audit import DEPLOYED, audit_settings, check_columns
 from lipfed_flwr.config.resolve import (
     by_setting_name,
+    is_unset,
     run_config_defaults,
+    with_run_folder,
 )
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RunError
-from lipfed_flwr.core.messages import Engine
-from lipfed_flwr.engines.flower.deployed import NodeRegistry
+from lipfed_flwr.core.messages import Engine, Hello
+from lipfed_flwr.engines.flower.auditing import gather_counts
+from lipfed_flwr.engines.flower.deployed import DeployedEngine, NodeRegistry, gather_sites
 from lipfed_flwr.engines.flower.link import Link
-from lipfed_flwr.engines.flower.planning import plan_deployment
 from lipfed_flwr.engines.flower.simulated import SimulatedEngine
-from lipfed_flwr.server.plan import make_plans
-from lipfed_flwr.server.serve import serve
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.resuming import (
+    Resume,
     check_launcher,
     is_complete,
     settings_for_run,
 )
 
 
-def run_on(link: Link, run_config: Mapping[str, Any], console: Console) -> Run:
+def run_on(link: Link, run_config: Mapping[str, Any], console: Console) -> Run | Audit:
+    typed = link.grid.run.override_config
+    if any(not is_unset(run_config.get(name)) for name in ("score", "prediction")):
+        given = {
+            k: v for k, v in run_config.items() if k in typed or k.replace("-", "_") in DEPLOYED
+        }
+        return _audit_on(link, given | {"dataset": typed.get("dataset", "table")}, console)
     # Flower fills in every key, and a resume must not take those for the user's wishes.
-    defaults, typed = run_config_defaults(), link.grid.run.override_config
+    defaults = run_config_defaults()
     changed = {k: v for k, v in run_config.items() if k in typed or v != defaults.get(k, "auto")}
     resume = changed.pop("resume", False)
     given = by_setting_name(changed)
+    return _train_on(link, given, resume, console)
+
+
+def _audit_on(link: Link, given: dict[str, Any], console: Console) -> Audit:
+    if given["dataset"] != "table":
+        raise InputError("An audit reads each node's table of scores. Leave out dataset.")
+    settings = with_run_folder(audit_settings(given, DEPLOYED))
+    check_columns(settings)
+    console.say(f"Audit folder: {settings.folder}")
+    folder.check_free(settings.folder)
+    registry = NodeRegistry(link)
+    _wait_for_a_node(registry, settings)
+    sites = [hello.site for hello in gather_sites(registry, settings, console)]
+    layout, tally = gather_counts(DeployedEngine(registry, sites, False), sites, settings, console)
+    return finish(layout, tally, settings, console.warnings, {"data": None, "deployed": True})
+
+
+def _wait_for_a_node(registry: NodeRegistry, settings: Settings) -> list[Hello]:
+    if not (hellos := registry.wait_for(1, settings.node_wait, allows_broken=True)):
+        raise RunError(
+            f"No node connected within {settings.node_wait:g} s (node-wait). Start the SuperNodes, "
+            "and see their logs if they are running."
+        )
+    return hellos
+
+
+def _train_on(link: Link, given: dict[str, Any], resume: Resume, console: Console) -> Run:
+    # These import PyTorch, which an audit does without.
+    from lipfed_flwr.api.simulate import report_on
+    from lipfed_flwr.engines.flower.planning import plan_deployment
+    from lipfed_flwr.server.plan import make_plans
+    from lipfed_flwr.server.serve import serve
+
     settings = settings_for_run(given, resume, is_deployed=None)
     # A relative path starts in the SuperLink's working folder, which may surprise.
     console.say(f"Run folder: {(path := settings.folder)}")
@@ -44,12 +85,7 @@ def run_on(link: Link, run_config: Mapping[str, Any], console: Console) -> Run:
         raise InputError("engine = local goes with `lipfed run`. Leave it out here.")
 
     registry = NodeRegistry(link)
-    if not (hellos := registry.wait_for(1, settings.node_wait, allows_broken=True)):
-        raise RunError(
-            f"No node connected within {settings.node_wait:g} s (node-wait). Start the SuperNodes, "
-            "and see their logs if they are running."
-        )
-    is_simulated = all(hello.is_simulated for hello in hellos)
+    is_simulated = all(hello.is_simulated for hello in _wait_for_a_node(registry, settings))
     if folder.stored_task(path):
         check_launcher(path, is_deployed=not is_simulated)
     elif given.get("num_clients", "auto") == "auto" and settings.num_clients:

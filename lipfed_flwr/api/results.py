@@ -1,4 +1,4 @@
-"""`Run`, `Sweep` and `load`: stored results, as users get them."""
+"""`Audit`, `Run`, `Sweep` and `load`: stored results, as users get them."""
 
 import os
 import sys
@@ -12,19 +12,39 @@ from lipfed_flwr.config.resolve import core_settings
 from lipfed_flwr.core.console import Console, print_line
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.reporting.comparison import ComparedSweep
-from lipfed_flwr.reporting.terminal import run_html, run_text, sweep_html, sweep_text
+from lipfed_flwr.reporting.terminal import audit_text, run_html, run_text, sweep_html, sweep_text
 from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.stored_audit import StoredAudit
 from lipfed_flwr.storage.stored_run import StoredRun
 
 if TYPE_CHECKING:
     from torch import nn
 
 
+class Audit(StoredAudit):
+    """The results of an audit. `lipfed_flwr.audit` and `lipfed_flwr.load` return it.
+
+    `summary` is a dict, and `sites`, `subgroups` and `categories` are DataFrames, each as in the
+    file of that name. `path` is the audit's folder, or None if it has none.
+    """
+
+    def __repr__(self) -> str:
+        findings = len(self.summary["findings"]) + len(self.summary["group_findings"])
+        return f"<Audit of {self.sites['client'].nunique()} sites: {findings} findings>"
+
+    def __str__(self) -> str:
+        return audit_text(self)
+
+    def _repr_html_(self) -> str:
+        return self._page.partition("<body>")[2].rpartition("</body>")[0]
+
+
 class Run(StoredRun):
     """The results of one run. `lipfed_flwr.run` and `lipfed_flwr.load` return it.
 
     `path` is its folder, and `status`, `settings`, `summary` and `task` are what the files hold.
-    `subgroups`, `tpr`, `model` and `predict` raise `InputError` unless the run has completed.
+    `sites`, `subgroups`, `categories`, `tpr`, `model` and `predict` raise `InputError` unless the
+    run has completed.
     """
 
     @cached_property
@@ -97,11 +117,11 @@ class Sweep(ComparedSweep[Run]):
         return sweep_html(self)
 
 
-def load(path: str | os.PathLike[str]) -> Run | Sweep:
-    """Open the folder of a run or of a sweep, from this release or an earlier one.
+def load(path: str | os.PathLike[str]) -> Audit | Run | Sweep:
+    """Open the folder of an audit, a run or a sweep, from this release or an earlier one.
 
     Raises:
-        InputError: The folder holds neither, is damaged, or is from a later release.
+        InputError: The folder holds none of them, is damaged, or is from a later release.
 
     Example:
         lipfed_flwr.load("runs/two").runs["lipfed/seed-0"].metrics
@@ -110,8 +130,18 @@ def load(path: str | os.PathLike[str]) -> Run | Sweep:
     if (path / folder.SWEEP).is_file():
         return Sweep(path)
     if (path / folder.SUMMARY).is_file():
-        return Run(path)
+        return Audit._read(path) if folder.holds_audit(path) else Run(path)
     raise InputError(
         f"{path.absolute()} holds no run or sweep: it has no {folder.SUMMARY} or {folder.SWEEP}. "
         "Name the folder that was printed at the end of the run."
     )
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    result = load(path)
+    if isinstance(result, Sweep):
+        example = result.path / next(result.layout.slots()).folder
+        raise InputError(f"{result.path} is a sweep. Name one of its runs, such as {example}.")
+    if isinstance(result, Audit):
+        raise InputError(f"{result.path} holds an audit, which has no model. Name a run.")
+    return result

@@ -7,13 +7,13 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from lipfed_flwr.cli import compare, predict, report, run
+from lipfed_flwr.cli import audit, compare, predict, report, run
 from lipfed_flwr.cli.arguments import Parser
 from lipfed_flwr.core.console import print_line
 from lipfed_flwr.core.errors import InputError, RunError, file_trouble, suggestion
 from lipfed_flwr.core.version import __version__
 
-COMMANDS = {"run": run, "compare": compare, "report": report, "predict": predict}
+COMMANDS = {"audit": audit, "run": run, "compare": compare, "report": report, "predict": predict}
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(argv: list[str]) -> None:
     parser = Parser(
         prog="lipfed",
-        description="Does a federated model work equally well for the same kind of people at every "
+        description="Does a model work equally well for the same kind of people at every "
         "site? Measure it, and narrow the gap.",
     )
     parser.add_argument("--version", action="version", version=f"lipfed-flwr {__version__}")

@@ -44,7 +44,7 @@ def add_settings(parser: Parser, words: Sequence[str], hidden: Sequence[str] = (
             for name, field in fields.items():
                 default = default_text(name, field)
                 text = (field.description or "") + (f" Default: {default}." if default else "")
-                _add_flag(
+                add_flag(
                     group,
                     name,
                     field,
@@ -52,14 +52,14 @@ def add_settings(parser: Parser, words: Sequence[str], hidden: Sequence[str] = (
                 )
         return
     for name, field in Settings.model_fields.items():
-        _add_flag(parser, name, field)
+        add_flag(parser, name, field)
     # Any other flag may be a method's. Resolving the settings checks that.
     for flag in {word.partition("=")[0] for word in words if re.match(r"--\w", word)}:
         with suppress(argparse.ArgumentError):  # it is there already
             parser.add_argument(flag, nargs="?", const=True)
 
 
-def _add_flag(parser: Any, name: str, field: FieldInfo, text: str = "") -> None:
+def add_flag(parser: Any, name: str, field: FieldInfo, text: str = "") -> None:
     form: dict[str, Any] = {"metavar": "|".join(choices_of(field)) or "VALUE"}
     if is_switch(field):
         form = {"metavar": "true|false", "nargs": "?", "const": True}

@@ -4,8 +4,9 @@ from typing import Any
 
 import lipfed_flwr
 from lipfed_flwr.cli.arguments import Parser, add_flag
-from lipfed_flwr.config.audit import LOCAL, AuditSettings
+from lipfed_flwr.config.audit import LOCAL
 from lipfed_flwr.config.resolve import fresh_folder
+from lipfed_flwr.config.settings import AuditSettings
 
 USAGE = """FILE --label C --client-column C (--score C | --prediction C) [--SETTING VALUE]...
        lipfed audit RUN --data FILE_OR_FOLDER [--SETTING VALUE]..."""
@@ -27,4 +28,5 @@ def add_arguments(parser: Parser, words: list[str]) -> None:
 
 
 def main(source: str, **options: Any) -> None:
-    lipfed_flwr.audit(source, **{"out": fresh_folder("audit")} | options)
+    options.setdefault("out", fresh_folder("audit"))
+    lipfed_flwr.audit(source, **options)

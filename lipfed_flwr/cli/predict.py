@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import lipfed_flwr
 from lipfed_flwr.cli.arguments import Parser
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import print_line
-from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.text import csv_text
 
 USAGE = "DIR INPUT"
@@ -21,10 +19,8 @@ def add_arguments(parser: Parser, words: list[str]) -> None:
 
 
 def main(folder: str, source: str, **options: Any) -> None:
-    result = lipfed_flwr.load(folder)
-    if isinstance(result, lipfed_flwr.Sweep):
-        example = result.path / next(result.layout.slots()).folder
-        raise InputError(f"{result.path} is a sweep. Name one of its runs, such as {example}.")
-    table = result.predict(source, **options).round(6)
+    from lipfed_flwr.api.results import load_run  # slow to import
+
+    table = load_run(folder).predict(source, **options).round(6)
     rows: Any = (dict(zip(table, row, strict=True)) for row in table.itertuples(index=False))
     print_line(csv_text(rows, list(table.columns)).removesuffix("\n"))

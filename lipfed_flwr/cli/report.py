@@ -1,5 +1,8 @@
 """Draw the report of a run or a sweep again."""
 
+import sys
+from pathlib import Path
+
 import lipfed_flwr
 from lipfed_flwr.cli.arguments import Parser
 from lipfed_flwr.core.console import print_line
@@ -17,8 +20,11 @@ def main(folder: str) -> None:
     from lipfed_flwr.reporting.report import write_report  # slow to import
 
     result = lipfed_flwr.load(folder)
+    if isinstance(result, lipfed_flwr.Audit):
+        raise InputError(f"An audit keeps no scores to draw from. Open {Path(folder, REPORT)}.")
     try:
-        write_report(result)
+        for notice in write_report(result):
+            print_line(f"Warning: {notice}", sys.stderr)
     except OSError as error:
         raise InputError(f"Cannot write in {result.path}: {error.strerror}.") from None
     print_line(str(result.path / REPORT))

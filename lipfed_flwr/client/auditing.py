@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from lipfed_flwr.client.node_config import Node
-from lipfed_flwr.config.audit import AuditSettings
+from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.messages import DESCRIPTION
@@ -18,7 +18,7 @@ from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, positions
 from lipfed_flwr.data.scores import open_sheet, read_rows
 from lipfed_flwr.metrics.layout import Layout
-from lipfed_flwr.metrics.tally import bins_for, standard_edges
+from lipfed_flwr.metrics.tally import edges_to_send
 
 
 class AuditRequest(BaseModel):
@@ -51,7 +51,8 @@ def answer(node: Node, config: Mapping[str, object]) -> dict[str, Scalar]:
         left_out.warn(console := Console.for_user(quiet=True))
         return {"names": rows.names().model_dump_json(), "warnings": "\n".join(console.warnings)}
 
-    bins = min(bins_for(request.layout), node.config.score_bins)
     rows = replace(rows, sites=np.full(len(rows.sites), name, dtype=object))
-    edges = standard_edges(bins) if bins else None
-    return pack(rows.count(replace(request.layout, clients=[name]), settings.threshold, edges).arrays())
+    edges = edges_to_send(request.layout, node.score_bins)
+    return pack(
+        rows.count(replace(request.layout, clients=[name]), settings.threshold, edges).arrays()
+    )

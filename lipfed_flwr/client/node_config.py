@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.resolve import default_data_dir
+from lipfed_flwr.config.resolve import Checked, default_data_dir
 from lipfed_flwr.config.settings import MAX_CLIENTS, Settings
 from lipfed_flwr.core.errors import RefusalError, suggestion
 from lipfed_flwr.core.files import TABLE_FILE
@@ -45,6 +45,7 @@ class NodeConfig(BaseModel):
     dataset: str | None = None
     state_dir: Path | None = None
     dp_limit: float | None = Field(default=None, gt=0, strict=True)
+    score_bins: int | None = Field(default=None, ge=0, strict=True)
     device: Literal["auto", "cpu", "cuda"] | None = None
     threads: int | None = Field(default=None, ge=1, le=256)
     columns: str | None = None
@@ -89,7 +90,7 @@ class NodeConfig(BaseModel):
         base = self.state_dir.expanduser() if self.state_dir else user_state_path("lipfed-flwr")
         return base.absolute() / f"site-{quote(self.name, safe='')}"
 
-    def applied_to(self, run: Settings) -> Settings:
+    def applied_to(self, run: Checked) -> Checked:
         """Return a run's settings with this node's own paths. No path of the run's is ever opened."""
         self._check_allows(run)
         data_dir = self.data_dir.expanduser() if self.data_dir else default_data_dir()
@@ -136,6 +137,13 @@ class Node:
     @classmethod
     def here(cls, node_config: Mapping[str, Any]) -> Self:
         return cls(None if is_simulated() else NodeConfig.parse(node_config))
+
+    @property
+    def score_bins(self) -> int | None:
+        """The most score bins that this node sends, if it has a limit."""
+        if not self.config:
+            return None
+        return 0 if self.config.dp_limit is not None else self.config.score_bins
 
     def hello(self) -> Hello:
         config = self.config or NodeConfig(site="simulated")

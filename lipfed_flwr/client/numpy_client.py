@@ -17,9 +17,11 @@ from lipfed_flwr.core.errors import RefusalError, RunError
 from lipfed_flwr.core.payload import asked_in, pack, unpack
 from lipfed_flwr.core.randomness import derive_seed
 from lipfed_flwr.core.types import Payload
+from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE
+from lipfed_flwr.metrics.tally import edges_to_send
 from lipfed_flwr.training import device as devices
 from lipfed_flwr.training.evaluation import count_outcomes
 from lipfed_flwr.training.hooks import Turn
@@ -52,7 +54,7 @@ class SubgroupClient(NumPyClient):
             model, store = run.model(parameters), run.state(client)
             examples = run.data.examples(client, "train")
             state = store.after(received[keys.LAST_TURN])
-            scores = _scores(run, client, model) if received.get(keys.SCORE) else {}
+            scores = self._scores(run, client, model) if received.get(keys.SCORE) else {}
             private = run.private_statistics(client)
             released = private.of_round(round, model, asked_in(received)) if private else None
             turn = Turn(
@@ -70,7 +72,9 @@ class SubgroupClient(NumPyClient):
             client = int(config[keys.CLIENT])
             if self._node.config:
                 run.check_data_is_unchanged(client)
-            scores = _scores(run, client, run.model(parameters))
+            scores = self._scores(
+                run, client, run.model(parameters), bool(config.get(keys.IN_FULL))
+            )
             reply = _as_reply(scores)
             if run.budget:
                 reply[keys.SPENT] = run.ledger(client).spent()
@@ -120,9 +124,14 @@ class SubgroupClient(NumPyClient):
             "group-sizes": sizes,
         }
 
-
-def _scores(run: Workspace, client: int, model: nn.Module) -> Payload:
-    return count_outcomes(model, run.data.examples(client, "evaluate"), run.task)
+    def _scores(
+        self, run: Workspace, client: int, model: nn.Module, in_full: bool = False
+    ) -> Payload:
+        """A private run sends no score bins, and only a simulated client sends resamples."""
+        layout, in_full = layout_of(run.task, run.settings.positive), in_full and not run.budget
+        edges = edges_to_send(layout, self._node.score_bins) if in_full else None
+        examples = run.data.examples(client, "evaluate")
+        return count_outcomes(model, examples, layout, edges, in_full and not self._node.config)
 
 
 def _as_reply(scores: Payload) -> Payload:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from platformdirs import user_cache_path
 from pydantic import ValidationError
@@ -16,10 +16,11 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import explain, refuse_misplaced_bools, spelled
 from lipfed_flwr.config.importing import forget_user_modules, name_of
 from lipfed_flwr.config.options import declarations, name_is_taken, option_fields
-from lipfed_flwr.config.settings import DATA, TABLES, Settings, names_in
+from lipfed_flwr.config.settings import DATA, TABLES, AuditSettings, Settings, names_in
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import read_small_text
 
+Checked = TypeVar("Checked", bound=Settings)
 PATH_SETTINGS = ("out", "data_dir", "data", "schema_file")
 # Every release's run folders have all of these, and no one writes them all by hand.
 _MARKS_OF_A_RUNS_FILE = {"rounds", "max_gradient_norm", "threads", "min_subgroup_size"}
@@ -50,17 +51,23 @@ def core_settings(given: Mapping[str, Any]) -> Settings:
     """Resolve only the settings that belong to no method. That imports neither it nor PyTorch."""
     given = by_setting_name(given)
     values = {k: v for k, v in given.items() if k in Settings.model_fields and not is_unset(v)}
-    refuse_misplaced_bools(values, Settings.model_fields)
+    return checked(Settings, values)
+
+
+def checked(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
+    if isinstance(values.get("positive"), bool):  # a label may be True
+        values = {**values, "positive": str(values["positive"])}
+    refuse_misplaced_bools(values, kind.model_fields)
     # A misspelt data set is reported by the validation below.
     dataset = catalog.DATASETS.get(str(values.get("dataset")), catalog.DATASETS["sample"])
-    values = dataset.defaults | {"data_dir": default_data_dir()} | values
+    values = dataset.defaults | {"data_dir": default_data_dir()} | dict(values)
     for name in PATH_SETTINGS:
         if name in values:
             values[name] = _absolute(name, values[name], Path.cwd())
     try:
-        return Settings(**values)
+        return kind.model_validate(values)
     except ValidationError as error:
-        raise InputError(explain(error, Settings.model_fields)) from None
+        raise InputError(explain(error, kind.model_fields)) from None
 
 
 def is_unset(value: Any) -> bool:
@@ -193,7 +200,7 @@ def run_config_defaults() -> dict[str, Any]:
     """Flower needs a value for every key, so a default that depends on another setting is "auto"."""
     return {"resume": False} | {
         spelled(name): "auto" if field.is_required() or field.default is None else field.default
-        for name, field in (Settings.model_fields | option_fields()).items()
+        for name, field in (AuditSettings.model_fields | option_fields()).items()
     }
 
 
@@ -201,7 +208,7 @@ def default_data_dir() -> str | Path:
     return os.environ.get("LIPFED_DATA_DIR") or user_cache_path("lipfed-flwr")
 
 
-def with_run_folder(settings: Settings) -> Settings:
+def with_run_folder(settings: Checked) -> Checked:
     """Give a run whose `out` is unset a fresh folder."""
     return settings.model_copy(update={"out": settings.out or str(fresh_folder(settings.dataset))})
 

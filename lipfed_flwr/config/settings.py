@@ -17,6 +17,7 @@ from lipfed_flwr.config.options import option_fields
 from lipfed_flwr.core.errors import InputError, suggestion
 
 MAX_CLIENTS = 2000
+USUAL_THRESHOLD = 0.5
 
 
 def _joined(value: Any) -> Any:
@@ -79,6 +80,7 @@ def section_of(field: FieldInfo) -> str:
 
 
 RUN, DATA, TABLES, TRAINING = "Run", "Data", "Tables", "Training"
+AUDIT, REPORT = "Audits only", "Report"
 PRIVACY, FAULTS, MACHINE = "Privacy", "Faults", "Machine"
 
 
@@ -117,12 +119,24 @@ class Settings(BaseModel):
     evaluate_every: int = _setting(
         RUN, 1, "Score the model after every Nth round. The last round is always scored.", ge=1
     )
+
     min_subgroup_size: int = _setting(
-        RUN,
+        REPORT,
         20,
         "A subgroup with fewer test examples is marked as too small to judge, and is left out of "
-        "the discrepancies and the worst subgroup.",
+        "the findings, the discrepancies and the worst subgroup.",
         ge=1,
+    )
+    min_gap: float = _setting(
+        REPORT, 0.02, "A smaller gap in TPR is not a finding. 0.02 is 2 points.", ge=0, lt=1
+    )
+    hide_below: int = _setting(
+        REPORT, 0, "Hide subgroups of fewer people than this, and any smaller count.", ge=0
+    )
+    positive: str | None = _setting(
+        REPORT,
+        None,
+        "Of two labels, the one that counts as positive. Unset: the second, such as 1.",
     )
 
     data_dir: str | None = _setting(
@@ -322,6 +336,26 @@ class Settings(BaseModel):
     def as_table(self) -> dict[str, Any]:
         """Return the settings as TOML spells them, where unset is "auto"."""
         return {spelled(name): "auto" if value is None else value for name, value in self}
+
+
+class AuditSettings(Settings):
+    """With those that only an audit has. `audit.py` says which of the others it takes."""
+
+    score: NameList = _setting(
+        AUDIT,
+        None,
+        "The column with the model's probability of the positive label. With more labels, a column "
+        "for each, whose name ends in that label, as in p_cat,p_dog,p_fox.",
+    )
+    prediction: str | None = _setting(
+        AUDIT, None, "The column with the predicted label. Unset: it follows from the scores."
+    )
+    threshold: float | None = _setting(
+        AUDIT, None, f"Scores from this up count as positive. Unset: {USUAL_THRESHOLD}.", ge=0, le=1
+    )
+    id_column: str | None = _setting(
+        AUDIT, None, "The person or device that a row belongs to, if one can have several rows."
+    )
 
 
 def names_in(section: str) -> set[str]:

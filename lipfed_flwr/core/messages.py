@@ -21,6 +21,8 @@ LAST_TURN = "run.last-turn"
 """The round whose state the client starts from: its last turn that the server accepted."""
 SCORE = "run.score"
 """Asks a training client to score the received model first, which saves an exchange."""
+IN_FULL = "run.in-full"
+"""Asks a scoring client for all that the report needs. Only the last model is scored so."""
 
 # Keys in a reply. The server takes them out before a Strategy sees it.
 SCORES, KEEPS_STATE, SPENT = "run.scores.", "run.keeps-state", "run.spent"
@@ -28,7 +30,8 @@ SCORES, KEEPS_STATE, SPENT = "run.scores.", "run.keeps-state", "run.spent"
 
 class Kind(Enum):
     HELLO = auto()
-    """Answered by the node itself. The others are the NumPyClient's methods."""
+    AUDIT = auto()
+    """These two are answered by the node itself. The others are the NumPyClient's methods."""
     GET_PROPERTIES = auto()
     FIT = auto()
     EVALUATE = auto()

@@ -34,7 +34,10 @@ def layout_of(task: Task, positive: str | None) -> Layout:
 
 
 def agree_on_layout(
-    sites: list[str], found: Sequence[NamesFound], settings: Settings, labels: list[str] | None = None
+    sites: list[str],
+    found: Sequence[NamesFound],
+    settings: Settings,
+    labels: list[str] | None = None,
 ) -> Layout:
     """`labels` are a run's own. Without them, they are those that were found."""
     labels = labels or vocabulary(Counter(names.labels) for names in found)
@@ -71,5 +74,7 @@ def positive_index(labels: list[str], positive: str | None) -> int:
         spellings.append(f"{float(positive):.15g}")
     keys = [key_of(label) for label in labels]
     if not (known := [spelling for spelling in spellings if spelling in keys]):
-        raise InputError(f"positive is '{positive}', which is no label. Choose from: {listing(labels)}.")
+        raise InputError(
+            f"positive is '{positive}', which is no label. Choose from: {listing(labels)}."
+        )
     return keys.index(known[0])

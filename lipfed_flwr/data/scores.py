@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lipfed_flwr.config.audit import USUAL_THRESHOLD, AuditSettings
 from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.config.settings import USUAL_THRESHOLD, AuditSettings
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import TABLE_FILE, visible_entries
 from lipfed_flwr.data.grouping import group_indices, parse_group_by
@@ -133,7 +133,10 @@ def tables_in(source: Table, left_out: LeftOut) -> Iterator[tuple[str, Table]]:
         yield "new data", source
         return
     if not source.is_dir():
-        yield tidy(match[1] if (match := TABLE_FILE.fullmatch(source.name)) else source.stem), source
+        yield (
+            tidy(match[1] if (match := TABLE_FILE.fullmatch(source.name)) else source.stem),
+            source,
+        )
         return
     seen: dict[str, Path] = {}
     for path in visible_entries(source):
@@ -144,7 +147,9 @@ def tables_in(source: Table, left_out: LeftOut) -> Iterator[tuple[str, Table]]:
         else:
             yield tidy(match[1]), path
     if not seen:
-        raise InputError(f"{source} holds no CSV, TSV, Excel or Parquet file. Put one there per site.")
+        raise InputError(
+            f"{source} holds no CSV, TSV, Excel or Parquet file. Put one there per site."
+        )
 
 
 def open_sheet(table: Table, settings: AuditSettings, left_out: LeftOut) -> Sheet:
@@ -185,13 +190,19 @@ def read_rows(
         if is_there is not None:
             site.keep(is_there[site.rows], f"rows without a {what}", left_out)
             if not len(site.rows):
-                raise InputError(f"{sheet.source} has no row with a {what}. Check the columns' names.")
+                raise InputError(
+                    f"{sheet.source} has no row with a {what}. Check the columns' names."
+                )
 
     rows, people = site.rows, None
     if settings.id_column:
         people = sheet.column(settings.id_column, "id-column").names(rows)
         if len(nameless := rows[people == ""]):
-            left_out.note("Rows without an id, each taken for one person", sheet.place(nameless[0]), len(nameless))
+            left_out.note(
+                "Rows without an id, each taken for one person",
+                sheet.place(nameless[0]),
+                len(nameless),
+            )
             people[people == ""] = [sheet.place(row) for row in nameless]
     return ScoredRows(
         sites[rows],

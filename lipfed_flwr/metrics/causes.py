@@ -49,8 +49,10 @@ def cause_of(finding: Comparison, evidence: Evidence) -> Cause:
     client, label = finding.client, finding.label
     here = np.arange(len(evidence.layout.clients)) == client
     strata = ALL if finding.stratum is None else [finding.stratum]
-    rest = (evidence.reference, ALL) if evidence.reference else (evidence, ~here)
-    ours, theirs = area_under_roc(evidence, here, strata), area_under_roc(*rest, strata)
+    ours = area_under_roc(evidence, here, strata)
+    theirs = area_under_roc(
+        evidence.reference or evidence, ALL if evidence.reference else ~here, strata
+    )
     if math.isnan(ours.value + theirs.value):
         return Cause()
     error = math.hypot(ours.high - ours.value, theirs.value - theirs.low) / Z

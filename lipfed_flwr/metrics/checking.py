@@ -21,8 +21,10 @@ def one_clients_tally(arrays: Mapping[str, Any], layout: Layout) -> Tally:
         shapes |= {"score_sums": (strata,)} if layout.is_binary else {"rival_bins": (groups, size)}
     sums = {name: np.asarray(arrays[name]) for name in shapes}
     for name, array in sums.items():
-        if array.shape != (1, *shapes[name]) or array.dtype.kind not in ("if" if "sums" in name else "i"):
-            raise ValueError(f"'{name}' is not {np.prod(shapes[name])} counts")
+        if array.shape != (1, *shapes[name]) or array.dtype.kind not in (
+            "if" if "sums" in name else "i"
+        ):
+            raise ValueError(f"'{name}' is not {np.prod(shapes[name])} whole numbers")
         if not ((array >= 0) & (array < 2**53)).all():
             raise ValueError(f"'{name}' is negative, or more than its examples allow")
 

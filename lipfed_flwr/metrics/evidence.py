@@ -133,7 +133,7 @@ class Evidence:
         own = self.halves.sum(axis=3)
         if self.tally.rival_bins is None:
             return own, own[:, ::-1]
-        is_whole = ~self.hidden.any(axis=1)[:, None, :, None]
+        is_whole = np.expand_dims(~self.hidden.any(axis=1), (1, 3))
         return own * is_whole, self._shown(self.tally.rival_bins) * is_whole
 
     def _shown(self, array: Integers) -> Integers:
@@ -155,11 +155,11 @@ class Evidence:
         kept between 1 and sum(m^2) / n, which also stands in where p is 0 or 1.
         """
         n = self._at_each_level(self.tally.count)
-        effects = np.ones(n.shape)
+        effects: Floats = np.ones(n.shape)
         if self.tally.repeats is not None:
             people, mm, mc, cc = np.moveaxis(self.tally.repeats, -1, 0)
             p = ratio(self._at_each_level(self.tally.correct), n)
             seen = ratio((cc - 2 * p * mc + p**2 * mm) * people, n * p * (1 - p) * (people - 1))
             seen *= (stdtrit(np.maximum(people - 1, 1), UPPER_QUANTILE) / Z) ** 2
             effects = np.fmax(1, np.fmin(seen, ratio(mm, n)))
-        return np.split(effects, [self.tally.count.shape[1], -1], axis=1)
+        return list(np.split(effects, [self.tally.count.shape[1], -1], axis=1))

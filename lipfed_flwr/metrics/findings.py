@@ -9,6 +9,8 @@ from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.gaps import Gaps
 from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Figure, holm, worst_interval
 
+_Subject = tuple[int, int | None, int | None, tuple[str, str] | None]
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -52,6 +54,7 @@ def find(evidence: Evidence, min_gap: float) -> Findings:
     least = max(evidence.min_size, 1)
     subgroups = Gaps.between(cells[..., None], elsewhere[..., None])
     is_tested = evidence.judged & (elsewhere.count >= least)
+    tests: list[tuple[Gaps, tuple[int, ...], _Subject]]
     tests = [(subgroups, i, (i[1], i[0], i[2], None)) for i in _places(is_tested)]
 
     if evidence.layout.shape[2] > 1:

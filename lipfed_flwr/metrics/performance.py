@@ -42,7 +42,9 @@ def performance(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) -> di
     # Figures that depend on the mix of labels leave out every stratum that has a hidden subgroup.
     is_whole = ~evidence.hidden[clients][:, :, strata].any(axis=1)
     cells = evidence.cells[clients][:, :, strata]
-    count, correct = ((x * is_whole[:, None]).sum(axis=(0, 2)) for x in (cells.count, cells.correct))
+    count, correct = (
+        (x * is_whole[:, None]).sum(axis=(0, 2)) for x in (cells.count, cells.correct)
+    )
     rows = cells.count.sum(axis=(1, 2))
     effect = float(np.fmax(1, ratio(rows @ evidence.client_effects[clients], rows.sum())))
     figures = {
@@ -78,7 +80,9 @@ def _observed_over_expected(evidence: Evidence, clients: Any, strata: Any, effec
     r, s = seen / expected, (edges[:-1] + edges[1:]) / 2
     squares = max(seen - 2 * r * positives @ s + r**2 * rows @ s**2, r * rows @ (s * (1 - s)))
     size = max(n, seen * (n - seen) / squares) if squares > 0 else n
-    return Figure(*(part * n / float(expected) for part in Figure.of_share(seen / n, size / effect)))
+    return Figure(
+        *(part * n / float(expected) for part in Figure.of_share(seen / n, size / effect))
+    )
 
 
 def _balanced(rates: Rate, effect: float) -> Figure:

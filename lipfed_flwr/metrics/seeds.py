@@ -6,7 +6,7 @@ import numpy as np
 
 from lipfed_flwr.metrics.counts import SubgroupCounts
 from lipfed_flwr.metrics.evidence import Evidence
-from lipfed_flwr.metrics.intervals import Z, ratio
+from lipfed_flwr.metrics.intervals import Estimate, Z, ratio
 from lipfed_flwr.metrics.tally import RESAMPLES, Floats
 
 _DRAWS = 100
@@ -38,6 +38,18 @@ def paired_variances(ours: Evidence, theirs: Evidence) -> dict[str, float] | Non
         return None
     one, other = _resampled(ours, seed=0), _resampled(theirs, seed=1)
     return {name: float((one[name] - other[name]).var(ddof=1)) for name in one}
+
+
+def size_over_seeds(rates: Floats, sizes: Floats, test_share: float) -> float:
+    """Return the sample size at which a subgroup's mean TPR is as uncertain as `Estimate` says."""
+    rates, sizes = rates[sizes > 0], sizes[sizes > 0]
+    if len(rates) < 2:
+        return float(sizes.sum())
+    size = sizes.mean()
+    smoothed = (rates.mean() * size + Z**2 / 2) / (size + Z**2)
+    spread = smoothed * (1 - smoothed)
+    estimate = Estimate.of(rates, spread / size, test_share)
+    return float(spread * (Z / (estimate.high - estimate.mean)) ** 2)
 
 
 def _resampled(evidence: Evidence, seed: int) -> dict[str, Floats]:

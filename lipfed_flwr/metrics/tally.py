@@ -89,6 +89,12 @@ def bins_for(layout: Layout) -> int:
     return int(np.clip(_MAX_BINNED_CELLS // np.prod(layout.shape), 16, MAX_BINS))
 
 
+def edges_to_send(layout: Layout, limit: int | None) -> Floats | None:
+    """Return the bins of a client that sends at most `limit`. One bin would say nothing."""
+    bins = bins_for(layout) if limit is None else min(bins_for(layout), limit)
+    return standard_edges(bins) if bins > 1 else None
+
+
 def standard_edges(most: int = MAX_BINS) -> Floats:
     """Return the edges of a power of two of bins, so that each coarser set is part of the finer.
 

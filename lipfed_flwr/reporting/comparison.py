@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lipfed_flwr.config import catalog
 from lipfed_flwr.core.errors import clients_named
 from lipfed_flwr.core.text import METRIC_TITLES
+from lipfed_flwr.data.partition import TEST_ONE_IN
 from lipfed_flwr.metrics.counts import SubgroupCounts
-from lipfed_flwr.metrics.intervals import Estimate, holm
+from lipfed_flwr.metrics.intervals import Estimate, holm, wilson_interval, worst_interval
+from lipfed_flwr.metrics.seeds import paired_variances, sampling_variances, size_over_seeds
 from lipfed_flwr.reporting.disclosures import privacy_limits
 from lipfed_flwr.storage.stored_run import StoredRun
 from lipfed_flwr.storage.stored_sweep import Run, StoredSweep
 
 BASELINE = "fedavg"
-SIGNIFICANCE = 0.05
-_NOTABLE_FALL = 0.002
+_NOTABLE_FALL, _VALIDATION_SHARE = 0.002, 1 / 8
 VALIDATION_NOTE = "These are validation figures, for tuning. No test data was scored."
 
 
@@ -57,25 +59,53 @@ class Variant:
         each = (run.summary.get("missing_clients", ()) for run in self.runs.values())
         return list(dict.fromkeys(name for names in each for name in names))
 
-    def estimate(self, metric: str) -> Estimate:
-        values = [run.summary.get(metric) for run in self.runs.values()]
-        return Estimate.of(np.array(values, dtype=float))
+    @property
+    def test_share(self) -> float:
+        """The share of the data that each seed draws to score on. 1 if all score the same rows."""
+        settings, dataset = self.first.settings, self.first.settings["dataset"]
+        is_dealt = "partition" in catalog.DATASETS[dataset].takes
+        if self.first.summary["evaluated_on"] == "validation" and is_dealt:
+            return _VALIDATION_SHARE
+        is_fixed = dataset != "utkface" if is_dealt else bool(self.first.summary.get("privacy"))
+        share = 1 / TEST_ONE_IN
+        return (
+            1 if is_fixed else share if settings["evaluate-on"] == "test" else share * (1 - share)
+        )
 
     @cached_property
+    def sampling(self) -> dict[int, dict[str, float]]:
+        return {seed: sampling_variances(run.evidence) for seed, run in self.runs.items()}
+
+    def estimate(self, metric: str) -> Estimate:
+        values = [run.summary.get(metric) for run in self.runs.values()]
+        variance = 0.0
+        if metric in METRIC_TITLES and len(values) > 1:
+            variance = _mean([each[metric] for each in self.sampling.values()])
+        return Estimate.of(np.array(values, dtype=float), variance, self.test_share)
+
+    @property
     def subgroups(self) -> pd.DataFrame:
-        """Each subgroup's TPR, with an interval over the seeds or, for one seed, Wilson's."""
-        columns = ["client", "group", "count", "tpr", "low", "high", "judged"]
-        if len(self.runs) == 1:
-            return self.first.subgroups[columns].assign(interval="test examples")
-        rows = []
-        cells = pd.concat([run.subgroups for run in self.runs.values()])
-        for (client, group), cell in cells.groupby(["client", "group"], sort=False):
-            tpr = Estimate.of(cell["tpr"])
-            bounds = np.clip([tpr.low, tpr.high], 0, 1)
-            rows.append(
-                [client, group, cell["count"].min(), tpr.mean, *bounds, cell["judged"].all()]
-            )
-        return pd.DataFrame(rows, columns=columns).assign(interval="seeds")
+        """Each subgroup's mean TPR, with an interval for the test examples and any seeds."""
+        source = "seeds" if len(self.runs) > 1 else "test examples"
+        return self._cells.drop(columns="size").assign(interval=source)
+
+    @property
+    def worst_interval(self) -> tuple[float, float]:
+        judged = self._cells[self._cells["judged"]]
+        return worst_interval(judged["tpr"].to_numpy(), judged["size"].to_numpy())
+
+    @cached_property
+    def _cells(self) -> pd.DataFrame:
+        runs = [r.subgroups.assign(size=r.evidence.cells.size.ravel()) for r in self.runs.values()]
+        by_cell = pd.concat(runs).groupby(["client", "group"], sort=False)
+        cells = by_cell.agg(tpr=("tpr", "mean"), judged=("judged", "all"))
+        cells["count"] = by_cell["count"].min(skipna=False)
+        cells["size"] = [
+            size_over_seeds(cell["tpr"].to_numpy(), cell["size"].to_numpy(), self.test_share)
+            for _, cell in by_cell
+        ]
+        cells["low"], cells["high"] = wilson_interval(cells["tpr"] * cells["size"], cells["size"])
+        return cells[["count", "tpr", "low", "high", "judged", "size"]].reset_index()
 
 
 @dataclass(frozen=True)
@@ -88,8 +118,14 @@ class Difference:
     lower_end: float
     upper_end: float
     """How far each group's lowest and highest TPR moved, on average over groups and seeds."""
-    p_value: float
-    """Of the change in subgroup discrepancy, adjusted for all the comparisons of the sweep."""
+    p_value: float = np.nan
+    worst_p_value: float = np.nan
+    """Of the change in subgroup discrepancy and in the worst subgroup. Each is adjusted for all
+    the methods and values of the sweep."""
+
+    @property
+    def worst(self) -> Estimate:
+        return self.changes["worst_subgroup_tpr"]
 
     @property
     def discrepancy(self) -> Estimate:
@@ -156,17 +192,33 @@ def differences_from_baseline(variants: Sequence[Variant]) -> list[Difference]:
         ]
         if baseline is variant or not pairs:
             continue
+        variances = [_variances(variant, baseline, s) for s in variant.runs if s in baseline.runs]
         changes = {
             metric: Estimate.of(
-                [ours.metrics[metric] - base.metrics[metric] for ours, base in pairs]
+                [ours.metrics[metric] - base.metrics[metric] for ours, base in pairs],
+                _mean([each[metric] for each in variances]),
+                variant.test_share,
             )
             for metric in METRIC_TITLES
         }
         moves = np.array([_ends(ours.counts) - _ends(base.counts) for ours, base in pairs])
         lower, upper = (Estimate.of(end).mean for end in moves.T)
-        found.append(Difference(variant, baseline, changes, lower, upper, p_value=np.nan))
-    adjusted = holm([difference.discrepancy.p_value for difference in found])
-    return [replace(d, p_value=float(p)) for d, p in zip(found, adjusted, strict=True)]
+        found.append(Difference(variant, baseline, changes, lower, upper))
+    p_values = holm([d.discrepancy.p_value for d in found]), holm([d.worst.p_value for d in found])
+    return [
+        replace(difference, p_value=float(p), worst_p_value=float(worst))
+        for difference, p, worst in zip(found, *p_values, strict=True)
+    ]
+
+
+def _variances(variant: Variant, baseline: Variant, seed: int) -> dict[str, float]:
+    """Runs that cannot be paired row by row are taken to err independently, which is cautious."""
+    paired = paired_variances(variant.runs[seed].evidence, baseline.runs[seed].evidence)
+    return paired or {m: v + baseline.sampling[seed][m] for m, v in variant.sampling[seed].items()}
+
+
+def _mean(variances: list[float]) -> float:
+    return float(np.nan_to_num(Estimate.of(variances).mean))
 
 
 def caveats(variants: Sequence[Variant]) -> list[str]:
@@ -207,7 +259,7 @@ def summary_frame(variants: Sequence[Variant]) -> pd.DataFrame:
     return pd.DataFrame(
         variant.key
         | {"seeds": len(variant.runs)}
-        | _columns({metric: variant.estimate(metric) for metric in METRIC_TITLES})
+        | _columns({metric: variant.estimate(metric) for metric in METRIC_TITLES}, lowest=0)
         | {
             "sampling_floor": variant.estimate("sampling_floor").mean,
             "subgroups_too_small": variant.too_small,
@@ -224,6 +276,7 @@ def differences_frame(differences: Sequence[Difference]) -> pd.DataFrame:
         | _columns(difference.changes)
         | {
             "p_value": difference.p_value,
+            "worst_subgroup_p_value": difference.worst_p_value,
             "lower_end": difference.lower_end,
             "upper_end": difference.upper_end,
             "levels_down": difference.levels_down,
@@ -248,8 +301,9 @@ def subgroups_frame(variants: Sequence[Variant]) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
 
-def _columns(estimates: dict[str, Estimate]) -> dict[str, float]:
+def _columns(estimates: dict[str, Estimate], lowest: float = -1) -> dict[str, float]:
     columns: dict[str, float] = {}
     for name, estimate in estimates.items():
-        columns |= {name: estimate.mean, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+        low, high = np.clip([estimate.low, estimate.high], lowest, 1)
+        columns |= {name: estimate.mean, f"{name}_low": low, f"{name}_high": high}
     return columns

@@ -2,7 +2,6 @@
 
 import io
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +14,11 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from lipfed_flwr.core.errors import clients_named
+from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import METRIC_TITLES
 from lipfed_flwr.reporting.comparison import BASELINE, Variant
 from lipfed_flwr.reporting.html import DARK_FROM, HEAT_COLOURS
+from lipfed_flwr.reporting.plot_names import fonts_for, shortened, stand_ins
 
 DPI = 150
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
@@ -45,15 +45,12 @@ class Chart:
 
     def render(self, variants: Sequence[Variant], formats: Sequence[str]) -> dict[str, bytes]:
         files = {}
-        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")
+        fonts: Any = {"font.family": fonts_for(_names(variants))[0]}
+        with matplotlib.rc_context(_STYLE | fonts):
             figure = self.draw(variants)
-            if missing := dict.fromkeys(
-                _short(name) for variant in variants for name in variant.missing
-            ):
-                figure.suptitle(
-                    f"Some runs went on without {clients_named(missing, 3)}", size="medium"
-                )
+            if missing := dict.fromkeys(name for variant in variants for name in variant.missing):
+                names = clients_named(_shown(list(missing), variants), 3)
+                figure.suptitle(f"Some runs went on without {names}", size="medium")
             for kind in formats:
                 buffer = io.BytesIO()
                 undated = {"CreationDate": None} if kind == "pdf" else {}
@@ -62,8 +59,25 @@ class Chart:
         return files
 
 
-def _short(name: str, most: int = 44) -> str:
-    return name if len(name) <= most else f"{name[: most // 2 - 1]}…{name[-most // 2 :]}"
+def font_notices(variants: Sequence[Variant]) -> list[str]:
+    if not (numbers := stand_ins(_names(variants))):
+        return []
+    key = listing((f"{number} is {name}" for name, number in numbers.items()), most=_MAX_TICKS)
+    return [
+        f"No installed font can draw some names, so the figures number them: {key}. Install a font "
+        "that has them, such as Noto Sans, and run `lipfed report` on this folder."
+    ]
+
+
+def _names(variants: Sequence[Variant]) -> list[str]:
+    return [
+        name for v in variants for name in (*v.first.task.clients, *v.first.task.groups, v.name)
+    ]
+
+
+def _shown(names: Sequence[str], variants: Sequence[Variant], most: int = 44) -> list[str]:
+    numbers, short = stand_ins(_names(variants)), shortened(names, most)
+    return [numbers.get(name, short[name]) for name in names]
 
 
 def _style(variants: Sequence[Variant], index: int) -> dict[str, Any]:
@@ -75,7 +89,9 @@ def _style(variants: Sequence[Variant], index: int) -> dict[str, Any]:
 def _one_row_per_variant(variants: Sequence[Variant], panels: int) -> tuple[Figure, Sequence[Axes]]:
     figure = Figure((9, 1.2 + 0.3 * len(variants)))
     axes = figure.subplots(1, panels, sharey=True)
-    axes[0].set_yticks(range(len(variants)), [_short(variant.name) for variant in variants])
+    axes[0].set_yticks(
+        range(len(variants)), _shown([variant.name for variant in variants], variants)
+    )
     axes[0].set_ylim(len(variants) - 0.4, -0.6)
     for ax in axes:
         ax.grid(axis="x", alpha=0.3)
@@ -88,7 +104,7 @@ def _error(variant: Variant, metric: str) -> tuple[float, float]:
 
 
 def _legend(figure: Figure, ax: Axes, variants: Sequence[Variant]) -> None:
-    names = [_short(variant.name) for variant in variants]
+    names = _shown([variant.name for variant in variants], variants)
     handles, _ = ax.get_legend_handles_labels()
     figure.legend(handles, names, loc="outside right upper", handlelength=3)
 
@@ -178,29 +194,28 @@ def convergence(variants: Sequence[Variant]) -> Figure:
 
 
 def heat_map(variants: Sequence[Variant]) -> Figure:
-    variants = variants[:_MAX_HEAT_PANELS]
+    everyone, variants = variants, variants[:_MAX_HEAT_PANELS]
     groups = min(max(len(variant.first.task.groups) for variant in variants), _MAX_TICKS)
     clients = min(max(len(variant.first.task.clients) for variant in variants), _MAX_TICKS)
-    label = max(
-        len(_short(group, 24)) for variant in variants for group in variant.first.task.groups
+    task = variants[0].first.task
+    label, name = (
+        max(map(len, _shown(names, everyone, 24))) for names in (task.groups, task.clients)
     )
-    name = max(
-        len(_short(client, 24)) for variant in variants for client in variant.first.task.clients
-    )
+    titles = _shown([variant.name for variant in variants], everyone, 36)
     width = max(2.2, 0.5 + 0.07 * name + 0.25 * groups)
     height = max(1.6, 0.8 + 0.07 * label + (0.22 if clients <= 20 else 0.14) * clients)
     columns = min(len(variants), max(1, int(10.5 / width)))
     rows = math.ceil(len(variants) / columns)
     figure = Figure((columns * width + 0.9, rows * height))
     axes = figure.subplots(rows, columns, squeeze=False).ravel()
-    images = [_heat_panel(ax, variant) for ax, variant in zip(axes, variants, strict=False)]
+    images = [_heat_panel(*each, everyone) for each in zip(axes, variants, titles, strict=False)]
     for ax in axes[len(variants) :]:
         ax.set_axis_off()
     figure.colorbar(images[0], ax=axes[:columns], label="TPR", format=PercentFormatter(1))
     return figure
 
 
-def _heat_panel(ax: Axes, variant: Variant) -> Any:
+def _heat_panel(ax: Axes, variant: Variant, title: str, everyone: Sequence[Variant]) -> Any:
     cells = variant.subgroups.assign(tpr=lambda table: table["tpr"].where(table["judged"]))
     clients, groups = (list(dict.fromkeys(cells[name])) for name in ("client", "group"))
     tpr = cells.pivot(index="client", columns="group", values="tpr").loc[clients, groups].to_numpy()
@@ -208,10 +223,10 @@ def _heat_panel(ax: Axes, variant: Variant) -> Any:
     image = ax.imshow(tpr, colours.with_extremes(bad="#bbb"), vmin=0, vmax=1, aspect="auto")
     for axis, names in ((ax.xaxis, groups), (ax.yaxis, clients)):
         step = math.ceil(len(names) / _MAX_TICKS)
-        axis.set_ticks(range(0, len(names), step), [_short(n, 24) for n in names[::step]], size=7.5)
+        axis.set_ticks(range(0, len(names), step), _shown(names, everyone, 24)[::step], size=7.5)
     ax.tick_params(length=0)
     ax.tick_params(axis="x", labelrotation=90 if max(map(len, groups)) > 3 else 0)
-    ax.set(title=_short(variant.name, 36), xlabel="Group", ylabel="Client")
+    ax.set(title=title, xlabel="Group", ylabel="Client")
     ax.spines[:].set_visible(False)
     if tpr.size <= 200:
         for k, g in np.argwhere(~np.isnan(tpr)):

@@ -1,41 +1,43 @@
 """Filling the HTML templates, which escape every name."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 from jinja2 import DictLoader, Environment, StrictUndefined
 
 from lipfed_flwr.core.errors import listing
-from lipfed_flwr.core.text import METRIC_TITLES, is_missing, metric_text, number, percent
+from lipfed_flwr.core.text import is_missing, percent
 from lipfed_flwr.reporting.comparison import AnySweep
+from lipfed_flwr.reporting.sites import templates
+from lipfed_flwr.reporting.sites.terms import Terms
 from lipfed_flwr.reporting.tables import differences_table, summary_table
 from lipfed_flwr.reporting.templates import TEMPLATES
-from lipfed_flwr.reporting.verdict import run_verdict, sweep_verdict
-from lipfed_flwr.storage.stored_run import StoredRun
+from lipfed_flwr.reporting.verdict import sweep_verdict
 
 # From pale (served badly) to dark blue (served well): one hue, so it suits any colour vision.
 HEAT_COLOURS = ((255, 250, 235), (8, 62, 128))
 DARK_FROM = 0.62
 
-_ENVIRONMENT = Environment(loader=DictLoader(TEMPLATES), autoescape=True, undefined=StrictUndefined)
+_ENVIRONMENT = Environment(
+    loader=DictLoader(TEMPLATES | templates.TEMPLATES), autoescape=True, undefined=StrictUndefined
+)
 
 
 def render(template: str, **context: Any) -> str:
     return _ENVIRONMENT.get_template(template).render(**context)
 
 
-def run_context(run: StoredRun) -> dict[str, Any]:
-    is_complete = run.status == "completed"
-    tiles = {METRIC_TITLES[name]: metric_text(name, value) for name, value in run.metrics.items()}
-    tiles["Sampling floor"] = number(run.summary.get("sampling_floor"))
-    return {
-        "title": f"{run.settings['method']} on {run.settings['dataset']}",
-        "verdict": run_verdict(run),
-        "warnings": run.summary["warnings"],
-        "tiles": tiles if is_complete else {},
-        "heat": heat_map(run.subgroups) if is_complete else None,
-    }
+def render_page(
+    top: str,
+    context: dict[str, Any],
+    settings: dict[str, Any],
+    figures: Sequence[dict[str, Any]] = (),
+    heat_maps: dict[str, Any] | None = None,
+) -> str:
+    parts = {"figures": figures, "heat_maps": heat_maps or {}, "settings": settings}
+    return render("page", top=top, **parts, **context)
 
 
 def sweep_context(sweep: AnySweep) -> dict[str, Any]:
@@ -77,25 +79,29 @@ def _mismatches(sweep: AnySweep) -> list[str]:
     ]
 
 
-def heat_map(subgroups: pd.DataFrame) -> dict[str, Any]:
+def heat_map(subgroups: pd.DataFrame, terms: Terms) -> dict[str, Any]:
     """Lay out a table of subgroups as coloured cells, with clients as rows."""
     judged = subgroups.loc[subgroups["judged"], "tpr"]
-    rows = defaultdict(list)
+    rows, lowest, layout = defaultdict(list), judged.min(), terms.layout
+    sites = {name: terms.site(client) for client, name in enumerate(layout.clients)}
     for cell in subgroups.to_dict("records"):
         tpr, is_judged = cell["tpr"], cell["judged"]
         has_interval = not is_missing(cell["low"])
-        rows[cell["client"]].append(
+        rows[sites.get(cell["client"], cell["client"])].append(
             {
                 "text": "-" if is_missing(tpr) else f"{100 * tpr:.0f}",
                 "interval": f"{100 * cell['low']:.0f} to {100 * cell['high']:.0f}"
                 if has_interval
                 else "",
-                "hover": f"{percent(tpr)} of {cell['count']} examples",
+                "hover": percent(tpr)
+                if is_missing(cell["count"])
+                else f"{percent(tpr)} of {cell['count']:.0f} cases",
                 "style": _heat_style(tpr) if is_judged else "",
-                "kind": "small" if not is_judged else "worst" if tpr == judged.min() else "",
+                "kind": "small" if not is_judged else "worst" if tpr == lowest else "",
             }
         )
-    groups = list(dict.fromkeys(subgroups["group"]))
+    names = {name: terms.group(group) for group, name in enumerate(layout.groups)}
+    groups = [names.get(name, name) for name in dict.fromkeys(subgroups["group"])]
     return {"groups": groups, "rows": dict(rows), "has_small": len(judged) < len(subgroups)}
 
 

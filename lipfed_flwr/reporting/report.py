@@ -10,7 +10,9 @@ from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.text import csv_text
 from lipfed_flwr.reporting import html, tables
 from lipfed_flwr.reporting.comparison import AnySweep, Variant
-from lipfed_flwr.reporting.figures import CHARTS, DPI, Chart
+from lipfed_flwr.reporting.figures import CHARTS, DPI, Chart, font_notices
+from lipfed_flwr.reporting.model_page import run_context
+from lipfed_flwr.reporting.verdict import terms_of
 from lipfed_flwr.storage.run_folder import REPORT
 from lipfed_flwr.storage.stored_run import StoredRun
 from lipfed_flwr.storage.sweep_layout import COMPARISON, FIGURES, TABLES
@@ -18,11 +20,14 @@ from lipfed_flwr.storage.sweep_layout import COMPARISON, FIGURES, TABLES
 _SCREEN_DPI = 105
 
 
-def write_report(result: StoredRun | AnySweep) -> None:
+def write_report(result: StoredRun | AnySweep) -> list[str]:
+    """Return any notices about the figures, which are in the page too."""
     if isinstance(result, StoredRun):
         _write_run_report(result)
-    else:
-        _write_sweep_report(result)
+        return []
+    notices = font_notices(result.variants)
+    _write_sweep_report(result, notices)
+    return notices
 
 
 def _write_run_report(run: StoredRun) -> None:
@@ -31,10 +36,12 @@ def _write_run_report(run: StoredRun) -> None:
         chart, alone = CHARTS["convergence"], Variant(run.settings["method"], {}, {0: run})
         figures.append(_embedded(chart, chart.render([alone], ["png"])["png"]))
     settings = run.settings | {"trained on": run.summary["device"]} | run.summary["versions"]
-    _write_page(run.path, "run_top", html.run_context(run), figures, {}, settings)
+    write_atomically(
+        run.path / REPORT, html.render_page("model", run_context(run), settings, figures)
+    )
 
 
-def _write_sweep_report(sweep: AnySweep) -> None:
+def _write_sweep_report(sweep: AnySweep, notices: list[str]) -> None:
     _write_csv(sweep.path / COMPARISON, sweep.comparison)
     _write_tables(sweep)
     figures = []
@@ -54,8 +61,11 @@ def _write_sweep_report(sweep: AnySweep) -> None:
         values = dict.fromkeys(str(table.get(name)) for table in layout.settings.values())
         settings[name] = " | ".join(values)
     settings |= sweep.variants[0].first.summary["versions"] if sweep.variants else {}
-    heat_maps = {variant.name: html.heat_map(variant.subgroups) for variant in sweep.variants}
-    _write_page(sweep.path, "sweep_top", html.sweep_context(sweep), figures, heat_maps, settings)
+    heat_maps = {v.name: html.heat_map(v.subgroups, terms_of(v.first)) for v in sweep.variants}
+    context = html.sweep_context(sweep)
+    context["warnings"] += notices
+    page = html.render_page("sweep_top", context, settings, figures, heat_maps)
+    write_atomically(sweep.path / REPORT, page)
 
 
 def _write_tables(sweep: AnySweep) -> None:
@@ -91,17 +101,3 @@ def _embedded(chart: Chart, png: bytes) -> dict[str, Any]:
         "png": base64.b64encode(png).decode(),
         "width": pixels * _SCREEN_DPI // DPI,
     }
-
-
-def _write_page(
-    folder: Path,
-    top: str,
-    context: dict[str, Any],
-    figures: list[dict[str, Any]],
-    heat_maps: dict[str, Any],
-    settings: dict[str, Any],
-) -> None:
-    page = html.render(
-        "page", top=top, figures=figures, heat_maps=heat_maps, settings=settings, **context
-    )
-    write_atomically(folder / REPORT, page)

@@ -80,7 +80,7 @@ def differences_table(differences: Sequence[Difference]) -> Table:
         for variant in (difference.variant, difference.baseline)
     ]
     caption = _caption("Each method minus FedAvg on the same seed", variants) + (
-        " p is for the subgroup discrepancy: a paired t-test, adjusted by Holm's method. Levels "
+        " p is for the subgroup discrepancy: a paired test, adjusted by Holm's method. Levels "
         "down tells if the gap narrowed only, or mostly, because better subgroups got worse."
     )
     return Table(caption, ["Method", "Seeds", *_titles("points"), "p", "Levels down"], rows)
@@ -88,7 +88,12 @@ def differences_table(differences: Sequence[Difference]) -> Table:
 
 def subgroups_table(variants: Sequence[Variant]) -> Table:
     rows = [
-        [variant.name, cell["client"], cell["group"], str(cell["count"])]
+        [
+            variant.name,
+            cell["client"],
+            cell["group"],
+            MISSING if is_missing(cell["count"]) else f"{cell['count']:.0f}",
+        ]
         + [
             MISSING if is_missing(cell[c]) else f"{100 * cell[c]:.1f}"
             for c in ("tpr", "low", "high")
@@ -97,7 +102,7 @@ def subgroups_table(variants: Sequence[Variant]) -> Table:
         for variant in variants
         for cell in variant.subgroups.to_dict("records")
     ]
-    caption = "Each subgroup's TPR. The 95% interval is over seeds or, with one seed, Wilson's."
+    caption = "Each subgroup's TPR. The 95% interval allows for the test examples and any seeds."
     header = ["Method", "Client", "Group", "Examples", "TPR (%)", "Low", "High", "Judged"]
     return Table(" ".join([caption, *caveats(variants)]), header, rows, name_columns=3)
 
@@ -114,7 +119,7 @@ def _titles(unit: str) -> list[str]:
 
 
 def _caption(what: str, variants: Sequence[Variant]) -> str:
-    start = f"{what}: the mean over seeds, ± half the width of its 95% t interval."
+    start = f"{what}: the mean over seeds, ± half its 95% interval, which allows for the finite test data."
     if all(len(variant.runs) == 1 for variant in variants):
         start = f"{what}. There is one seed, so there is no interval over seeds."
     return " ".join([start, *caveats(variants)])

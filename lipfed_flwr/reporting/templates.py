@@ -23,6 +23,38 @@ _PARTS = """
 .lipfed .heat .worst{outline:3px solid #d55e00;outline-offset:-3px;font-weight:700}
 .lipfed .heat .small{background:#eee;color:#555;font-style:italic}
 .lipfed img{max-width:100%}.lipfed summary{cursor:pointer;padding:3px 0}
+.lipfed h3{font-size:16px;margin:16px 0 2px}.lipfed h3~p{margin:4px 0}
+.lipfed pre{background:#f4f4f4;padding:10px 16px;white-space:pre-wrap;font-size:13px;margin:0}
+.lipfed svg{display:block;stroke:#0072b2;fill:#0072b2;overflow:visible}
+.lipfed svg text{stroke:none;fill:#555;text-anchor:middle;font-size:11px}
+.lipfed svg .grid{stroke:#ddd;stroke-width:1}
+.lipfed svg .all{stroke:#444;stroke-width:1;stroke-dasharray:3 2;fill:none}
+.lipfed svg circle.all{stroke-dasharray:none}
+.lipfed .flagged{color:#a84300;font-weight:700}.lipfed .flagged svg{stroke:#d55e00;fill:#d55e00}
+.lipfed .forest{width:100%;margin:20px 0;font-size:13px;table-layout:fixed}
+.lipfed .forest th,.lipfed .forest td{padding:0 4px;border:0;text-align:left;font-weight:400}
+.lipfed .forest th{overflow-wrap:anywhere}.lipfed .forest td.flagged{font-weight:700}
+.lipfed .forest thead th{font-weight:700;font-size:15px;vertical-align:top;padding-right:16px}
+.lipfed .forest small{display:block;font-size:12px;font-weight:400;color:#555}
+.lipfed .forest svg{width:100%;height:20px;stroke-width:2}
+.lipfed .forest .pooled th,.lipfed .forest .pooled td{font-weight:700;border-bottom:1px solid #ccc}
+.lipfed .forest .site+.category{border-top:1px solid #ccc}
+.lipfed .panels{display:grid;grid-template-columns:repeat(auto-fill,minmax(150px,1fr));gap:12px 6px}
+.lipfed figure{margin:0;display:flex;flex-direction:column-reverse;justify-content:flex-start}
+.lipfed figcaption{font-size:13px;text-align:center;padding-left:10%;line-height:1.2}
+.lipfed figure text{font-size:8px;font-weight:400}.lipfed figure rect{fill:none;stroke:#bbb;stroke-width:.7}
+.lipfed polyline{fill:none;stroke-width:1.4}.lipfed figure path{stroke-width:.8}
+@media print{
+  .lipfed{font-size:12px;padding:0;print-color-adjust:exact}.lipfed .note{font-size:11px}
+  .lipfed table,.lipfed .forest,.lipfed pre,.lipfed figcaption{font-size:10px}
+  .lipfed .forest svg{height:15px}.lipfed .forest svg text,.lipfed .heat small{font-size:8px}
+  .lipfed .panels{grid-template-columns:repeat(6,1fr)}.lipfed .scroll{overflow:visible}
+  .lipfed .heat th,.lipfed .heat td{padding:2px 3px;white-space:normal;overflow-wrap:anywhere}
+  .lipfed section,.lipfed tr,.lipfed figure,.lipfed .forest{break-inside:avoid}
+  .lipfed h2,.lipfed h2+.note{break-after:avoid}
+  .lipfed details::details-content{content-visibility:visible;display:block}
+  .lipfed .settings{display:block;columns:2}.lipfed .settings th,.lipfed .settings td{padding:0 6px}
+}
 </style>{% endmacro %}
 
 {% macro answer(verdict, warnings) %}
@@ -40,20 +72,30 @@ _PARTS = """
 
 {% macro heat_map(heat) %}
 <div class="scroll"><table class="heat">
-<thead><tr><th>Client \\ group</th>{% for g in heat.groups %}<th>{{ g }}</th>{% endfor %}</tr></thead>
+<thead><tr><th>Site</th>{% for g in heat.groups %}<th>{{ g }}</th>{% endfor %}</tr></thead>
 <tbody>{% for client, cells in heat.rows.items() %}<tr><th>{{ client }}</th>
 {%- for c in cells %}<td class="{{ c.kind }}" style="{{ c.style }}" title="{{ c.hover }}">
 {{- c.text }}<small>{{ c.interval }}</small></td>{% endfor %}</tr>
 {% endfor %}</tbody></table></div>
-<p class="note">The share of each subgroup that the model gets right (TPR, %), above its 95% interval.
+<p class="note">The share of each subgroup that the model gets right (its TPR, in %), above its 95% interval.
 Darker is better. A fair model has columns of one shade. The worst subgroup is outlined.
-{% if heat.has_small %}Grey cells are empty, or too small to judge.{% endif %}</p>
+{% if heat.has_small %}Grey cells are empty, hidden, or too small to judge.{% endif %}</p>
+{% endmacro %}
+
+{% macro definitions() %}
+<p>The <b>subgroup discrepancy</b> takes each group's gap between its best and its worst site, and
+then the median over groups. A group is one label, unless <code>group-by</code> divides it. The
+<b>group discrepancy</b> takes each site's gap between its best and its worst group, and then the
+median over sites. The <b>sampling floor</b> is the subgroup discrepancy that a perfectly fair model
+would show on this many cases. A model that always gives the same answer has no subgroup discrepancy,
+so read it beside the worst subgroup and the <b>accuracy</b>, which here counts every site alike.
+A <b>client</b> is a site.</p>
 {% endmacro %}
 
 {% macro picture(figure) %}
-<h2>{{ figure.title }}</h2>
+<section><h2>{{ figure.title }}</h2>
 <img src="data:image/png;base64,{{ figure.png }}" width="{{ figure.width }}" alt="{{ figure.title }}">
-<p class="note">{{ figure.caption }}</p>
+<p class="note">{{ figure.caption }}</p></section>
 {% endmacro %}
 """
 
@@ -68,27 +110,11 @@ _PAGE = """{% import "parts" as parts %}<!doctype html>
 {% for name, heat in heat_maps.items() %}
 <details><summary>{{ name }}</summary>{{ parts.heat_map(heat) }}</details>
 {% endfor %}
-<h2>How to read this</h2>
-<p>A <b>subgroup</b> is one group, by default one label, at one client. The <b>subgroup
-discrepancy</b> takes each group's gap in TPR between its best and its worst client, and then the
-median over groups. The <b>group discrepancy</b> takes each client's gap between its best and its
-worst group, and then the median over clients. The <b>sampling floor</b> is the subgroup discrepancy
-that a perfectly fair model would show on test sets of this size. A model that always gives the same
-answer has no subgroup discrepancy, so read it beside accuracy and the worst subgroup.</p>
+{% if heat_maps %}<h2>How to read this</h2>{{ parts.definitions() }}{% endif %}
 <details><summary>Settings and versions</summary><table class="settings">
 {% for name, value in settings.items() %}<tr><th>{{ name }}</th><td>{{ value }}</td></tr>
 {% endfor %}</table></details>
 </div></body></html>
-"""
-
-_RUN_TOP = """{% import "parts" as parts %}{{ parts.style() }}<div class="lipfed">
-<h1>{{ title }}</h1>{{ parts.answer(verdict, warnings) }}
-{% if heat %}
-<div class="tiles">{% for name, value in tiles.items() %}
-<div>{{ name }}<b>{{ value }}</b></div>{% endfor %}</div>
-<h2>Who is served how well</h2>{{ parts.heat_map(heat) }}
-<p class="note">One run cannot show whether a method helped. <code>lipfed compare</code> can.</p>
-{% endif %}</div>
 """
 
 _SWEEP_TOP = """{% import "parts" as parts %}{{ parts.style() }}<div class="lipfed">
@@ -98,4 +124,4 @@ _SWEEP_TOP = """{% import "parts" as parts %}{{ parts.style() }}<div class="lipf
 </div>
 """
 
-TEMPLATES = {"parts": _PARTS, "page": _PAGE, "run_top": _RUN_TOP, "sweep_top": _SWEEP_TOP}
+TEMPLATES = {"parts": _PARTS, "page": _PAGE, "sweep_top": _SWEEP_TOP}

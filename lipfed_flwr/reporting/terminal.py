@@ -5,6 +5,7 @@ import re
 import shutil
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table as RichTable
@@ -12,27 +13,39 @@ from rich.text import Text
 
 from lipfed_flwr.reporting import html
 from lipfed_flwr.reporting.comparison import AnySweep
+from lipfed_flwr.reporting.model_page import run_context
+from lipfed_flwr.reporting.sites.next_step import NextStep, after_run
 from lipfed_flwr.reporting.tables import Table, differences_table, summary_table
-from lipfed_flwr.reporting.verdict import run_verdict, sweep_verdict
+from lipfed_flwr.reporting.verdict import answer_of, run_verdict, sweep_verdict
 from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.stored_audit import StoredAudit
 from lipfed_flwr.storage.stored_run import StoredRun
 
 _MAX_CLIENTS_PRINTED = 60
 
 
+def audit_text(audit: StoredAudit) -> str:
+    summary = audit.summary
+    step = NextStep(**summary["next_step"])
+    return _with_ending([], summary["answer"], summary["warnings"], audit.path, step)
+
+
 def run_text(run: StoredRun) -> str:
-    blocks = [_tpr_text(run)] if run.status == "completed" else []
-    return _with_ending(blocks, run_verdict(run), run.summary["warnings"], run)
+    if run.status != "completed":
+        return _with_ending([], run_verdict(run), run.summary["warnings"], run.path)
+    answer = answer_of(run)
+    lines, step = run_verdict(run) + answer.limits(), after_run(answer, run.path, run.settings)
+    return _with_ending([_tpr_text(run)], lines, run.summary["warnings"], run.path, step)
 
 
 def sweep_text(sweep: AnySweep) -> str:
     tables = [summary_table(sweep.variants), differences_table(sweep.paired)]
     blocks = [table_text(table) for table in tables if table.rows]
-    return _with_ending(blocks, sweep_verdict(sweep), html.sweep_warnings(sweep), sweep)
+    return _with_ending(blocks, sweep_verdict(sweep), html.sweep_warnings(sweep), sweep.path)
 
 
 def run_html(run: StoredRun) -> str:
-    return html.render("run_top", **html.run_context(run))
+    return html.render("model", **run_context(run))
 
 
 def sweep_html(sweep: AnySweep) -> str:
@@ -40,11 +53,18 @@ def sweep_html(sweep: AnySweep) -> str:
 
 
 def _with_ending(
-    blocks: list[str], verdict: list[str], warnings: list[str], result: StoredRun | AnySweep
+    blocks: list[str],
+    verdict: list[str],
+    warnings: list[str],
+    path: Path | None,
+    step: NextStep | None = None,
 ) -> str:
-    lines = [*verdict, *(f"Warning: {warning}" for warning in warnings)]
-    places = f"Folder: {result.path}\nReport: {result.path / folder.REPORT}"
-    return "\n\n".join([*blocks, "\n".join(map(_wrapped, lines)), places])
+    blocks = [*blocks, *map(_wrapped, [*verdict, *(f"Warning: {text}" for text in warnings)])]
+    if step:
+        blocks.append(f"{_wrapped(f'Next step: {step.text}')}\n  {step.command}")
+    if path:
+        blocks.append(f"Folder: {path}\nReport: {path / folder.REPORT}")
+    return "\n\n".join(blocks)
 
 
 def _width() -> int:
@@ -58,19 +78,22 @@ def _wrapped(text: str) -> str:
 def _tpr_text(run: StoredRun) -> str:
     counts, clients, groups = run.counts, run.task.clients, run.task.groups
     shown = sorted(counts.client_accuracy.argsort()[:_MAX_CLIENTS_PRINTED])
+    hidden = run.evidence.hidden.reshape(counts.count.shape)
     caption = "Share of each subgroup that the model gets right (TPR, %)."
     if not counts.judged.all():
-        caption += " (n) is too small to judge, and - is empty."
+        caption += " (n) is too small to judge, and - is empty or hidden."
     if len(shown) < len(clients):
         caption += f" These are the worst {len(shown)} of {len(clients)} clients."
 
     def cell(k: int, g: int) -> str:
-        if not counts.count[k, g]:
+        if not counts.count[k, g] or hidden[k, g]:
             return "-"
         text = f"{100 * counts.correct[k, g] / counts.count[k, g]:.0f}"
         return text if counts.judged[k, g] else f"({text})"
 
     def overall(k: int) -> str:
+        if hidden[k].any():
+            return "-"
         return f"{100 * counts.client_accuracy[k]:.0f}" if counts.count[k].any() else "missing"
 
     cells = [[*(cell(k, g) for g in range(len(groups))), overall(k)] for k in shown]

@@ -1,15 +1,15 @@
 """The answer in plain words. It never gives a discrepancy without accuracy and worst subgroup."""
 
+from collections import Counter
+
 import numpy as np
-import pandas as pd
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.text import is_missing, number, percent
-from lipfed_flwr.metrics.intervals import Estimate
+from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Estimate
 from lipfed_flwr.reporting.comparison import (
     BASELINE,
-    SIGNIFICANCE,
     VALIDATION_NOTE,
     AnySweep,
     Difference,
@@ -17,7 +17,17 @@ from lipfed_flwr.reporting.comparison import (
     caveats,
 )
 from lipfed_flwr.reporting.disclosures import absences, privacy_statement
+from lipfed_flwr.reporting.sites.answer import Answer
+from lipfed_flwr.reporting.sites.terms import Terms
 from lipfed_flwr.storage.stored_run import StoredRun
+
+
+def terms_of(run: StoredRun) -> Terms:
+    return Terms(run.evidence.layout, run.setting("label"), run.setting("client_column"))
+
+
+def answer_of(run: StoredRun) -> Answer:
+    return Answer(run.analysis, terms_of(run), run.summary.get("site_warnings", {}))
 
 
 def run_verdict(run: StoredRun) -> list[str]:
@@ -31,62 +41,36 @@ def _findings(run: StoredRun) -> list[str]:
     if run.status != "completed":
         done = f"{run.summary['rounds_completed']} of {run.settings['rounds']} rounds"
         return [f"This run has no result: it was stopped after {done}, or is still going."]
-
-    metrics = run.metrics
-    worst_client = run.task.clients[np.nanargmin(run.counts.client_accuracy)]
-    lines = [
-        _worst_subgroup(run.subgroups),
-        f"Accuracy is {percent(metrics['accuracy'])} on average over the clients, and "
-        f"{percent(metrics['worst_client_accuracy'])} at the worst one, client {worst_client}.",
-        _discrepancy(run),
-    ]
-    if small := run.counts.too_small:
-        lines.append(
-            f"Too small to judge, and left out of the discrepancy and the worst subgroup: {small} of "
-            f"{(run.counts.count > 0).sum()} subgroups, with fewer than {run.counts.min_size} "
-            "examples to score (min-subgroup-size)."
-        )
-    sizes = zip(run.task.clients, run.counts.count.sum(axis=1), strict=True)
-    if tiny := [client for client, size in sizes if 0 < size < run.counts.min_size]:
-        lines.append(
-            f"Accuracy counts every client alike, also these with under {run.counts.min_size} "
-            f"examples to score: {listing(tiny)}."
-        )
+    lines = [*answer_of(run).opening(), f"{_accuracy(run)} {_discrepancy(run)}"]
     return [*lines, VALIDATION_NOTE] if run.summary["evaluated_on"] == "validation" else lines
 
 
-def _worst_subgroup(subgroups: pd.DataFrame) -> str:
-    judged = subgroups[subgroups["judged"]].sort_values("tpr", kind="stable")
-    if judged.empty:
-        return "No subgroup is large enough to judge."
-    worst = judged.iloc[0]
-    best = judged[judged["group"] == worst["group"]].iloc[-1]
+def _accuracy(run: StoredRun) -> str:
+    metrics, counts, terms = run.metrics, run.counts, terms_of(run)
     text = (
-        f"The worst subgroup is group {worst['group']} at client {worst['client']}: the model gets "
-        f"{percent(worst['tpr'])} of it right (95% interval {percent(worst['low'])} to "
-        f"{percent(worst['high'])})."
+        f"Accuracy is {percent(metrics['accuracy'])} on average over the sites, and "
+        f"{percent(metrics['worst_client_accuracy'])} at the worst one, "
+        f"{terms.site(int(np.nanargmin(counts.client_accuracy)))}."
     )
-    if best["tpr"] > worst["tpr"]:
-        text += f" For the same group at client {best['client']} it gets {percent(best['tpr'])}."
+    sizes = counts.count.sum(axis=1)
+    if tiny := [terms.site(k) for k, size in enumerate(sizes) if 0 < size < counts.min_size]:
+        text += f" That includes sites with under {counts.min_size} cases: {listing(tiny)}."
     return text
 
 
 def _discrepancy(run: StoredRun) -> str:
     discrepancy = run.metrics["subgroup_discrepancy"]
     if is_missing(discrepancy):
-        return "There is no subgroup discrepancy: no group can be judged at two clients."
-    by_chance = discrepancy <= np.quantile(run.counts.fair_discrepancies(), 1 - SIGNIFICANCE)
-    conclusion = "this could be chance" if by_chance else "the gap is more than chance"
-    is_dealt = "partition" in catalog.DATASETS[run.settings["dataset"]].takes
-    if by_chance and is_dealt and not run.settings.get("divide-test"):
-        conclusion += (
-            ". The clients share their test images, though, which makes that floor too high"
-        )
-    return (
-        f"The subgroup discrepancy, a typical group's gap between its best and worst client, is "
+        return "There is no subgroup discrepancy: no group can be judged at two sites."
+    text = (
+        f"The subgroup discrepancy, a typical group's gap between its best and worst site, is "
         f"{number(discrepancy)}. Sampling alone would give about "
-        f"{number(run.summary['sampling_floor'])}, so {conclusion}."
+        f"{number(run.summary['sampling_floor'])}."
     )
+    is_dealt = "partition" in catalog.DATASETS[run.settings["dataset"]].takes
+    if is_dealt and not run.settings.get("divide-test") and not run.analysis.findings.at_clients:
+        text += " The sites share their test images, which makes that and the findings cautious."
+    return text
 
 
 def sweep_verdict(sweep: AnySweep) -> list[str]:
@@ -118,10 +102,9 @@ def _condition_verdict(variants: list[Variant], paired: list[Difference]) -> lis
         f"With {start.name}, accuracy is {percent(start.estimate('accuracy').mean)} and the "
         f"subgroup discrepancy is {number(start.estimate('subgroup_discrepancy').mean)}, where "
         f"sampling alone would give about {number(start.estimate('sampling_floor').mean)}. "
-        + _worst_subgroup(start.subgroups).replace(" (95% interval n/a to n/a)", "")
+        + _worst_subgroup(start),
+        _sweep_findings(start),
     ]
-    if len(start.runs) > 1:
-        lines[0] += " These are means over the seeds. The tables take each seed's own worst."
     lower = [difference for difference in paired if difference.discrepancy.mean < 0]
     helped = [difference for difference in lower if difference.levels_down != "only"]
     if helped:
@@ -130,6 +113,8 @@ def _condition_verdict(variants: list[Variant], paired: list[Difference]) -> lis
     elif paired:
         how = " by raising the subgroups that are served worse" if lower else ""
         lines.append(f"No method lowered the subgroup discrepancy{how}.")
+    if paired:
+        lines.append(_what_raised_the_worst(paired))
     if flagged := [
         difference.variant.name for difference in lower if difference.levels_down == "only"
     ]:
@@ -138,6 +123,70 @@ def _condition_verdict(variants: list[Variant], paired: list[Difference]) -> lis
             f"{listing(flagged, most=20)}."
         )
     return lines
+
+
+def _worst_subgroup(variant: Variant) -> str:
+    cells, terms = variant.subgroups, terms_of(variant.first)
+    if not cells["judged"].any():
+        return "No subgroup is large enough to judge."
+    worst, layout = (
+        cells.loc[cells["judged"]].sort_values("tpr", kind="stable").iloc[0],
+        terms.layout,
+    )
+    place = f"group {worst['group']} at {worst['client']}"
+    if worst["group"] in layout.groups and worst["client"] in layout.clients:
+        cases = terms.cases(*divmod(layout.groups.index(worst["group"]), layout.shape[2]))
+        place = f"{cases} at {terms.site(layout.clients.index(worst['client']))}"
+    low, high = variant.worst_interval
+    text = (
+        f"The worst subgroup is {place}, where the model gets {percent(worst['tpr'])} right. Allowing "
+        f"for luck, the lowest true rate of any subgroup is between {percent(low)} and {percent(high)}."
+    )
+    if len(variant.runs) > 1:
+        text += " These are means over the seeds. The tables take each seed's own worst."
+    return text
+
+
+def _sweep_findings(variant: Variant) -> str:
+    """Each run's findings stand alone, so say in how many of the runs each was made."""
+    times: Counter[str] = Counter()
+    for run in variant.runs.values():
+        findings, terms = run.analysis.findings, terms_of(run)
+        names = [terms.site(found.client) for found in findings.at_clients]
+        times.update(dict.fromkeys([*names, *map(terms.compared, findings.in_categories)], 1))
+    if not times:
+        return (
+            f"No run of {variant.name} found a gap beyond chance. Each run's own report says how "
+            "large a gap it could have missed."
+        )
+    each = (f"{name} (in {n} of {len(variant.runs)})" for name, n in times.most_common())
+    return f"Runs of {variant.name} found these to be served worse: {listing(each, most=6)}."
+
+
+def _what_raised_the_worst(paired: list[Difference]) -> str:
+    raised = [each for each in paired if round(100 * each.worst.mean, 1) > 0]
+    if not raised:
+        return "No method raised the worst subgroup."
+    best, others = max(raised, key=lambda each: each.worst.mean), len(paired) - 1
+    text = f"{best.variant.name} raised the worst subgroup{' most' if others else ''}: by "
+    text += f"{_points(best.worst)}. {_against_chance(best.worst, best.worst_p_value, others)}"
+    accuracy, best_served = best.changes["accuracy"], Estimate(1, best.upper_end)
+    text += f" As for its cost, accuracy changed by {_points(accuracy, '+')}"
+    if not is_missing(best.upper_end):
+        text += f", and the best-served subgroups by {_points(best_served, '+')}"
+    return text + "."
+
+
+def _points(change: Estimate, sign: str = "") -> str:
+    mean, low, high = (f"{100 * x:{sign}z.1f}" for x in (change.mean, change.low, change.high))
+    return f"{mean} points (95% interval {low} to {high})" if change.n > 1 else f"{mean} points"
+
+
+def _against_chance(change: Estimate, p_value: float, others: int) -> str:
+    if change.n < 2:
+        return "One seed cannot tell whether that is chance."
+    text = "That is more than chance" if p_value < SIGNIFICANCE else "That could still be chance"
+    return text + (", allowing for the number of comparisons." if others else ".")
 
 
 def _what_helped(best: Difference, baseline: Variant, others: int) -> str:
@@ -153,15 +202,9 @@ def _what_helped(best: Difference, baseline: Variant, others: int) -> str:
         f"{best.variant.name} lowered the discrepancy{' most' if others else ''}: by "
         f"{number(-change.mean)}, or {-change.mean / before:.0%}"
     )
-    if change.n < 2:
-        text += ". One seed cannot tell whether that is chance."
-    else:
-        text += (
-            f" (95% interval {number(-change.high)} to {number(-change.low)}, {change.n} seeds)."
-        )
-        is_clear = best.p_value < SIGNIFICANCE
-        text += " That is more than chance" if is_clear else " That could still be chance"
-        text += ", allowing for the number of comparisons." if others else "."
+    if change.n > 1:
+        text += f" (95% interval {number(-change.high)} to {number(-change.low)}, {change.n} seeds)"
+    text += f". {_against_chance(change, best.p_value, others)}"
     text += (
         f" Accuracy {_moved(best.changes['accuracy'])}, and the worst subgroup "
         f"{_moved(best.changes['worst_subgroup_tpr'])}."

@@ -22,9 +22,15 @@ class ClientError(RunError):
 
 class Attendance:
     def __init__(
-        self, engine: Engine, settings: Settings, names: list[str], console: Console
+        self,
+        engine: Engine,
+        settings: Settings,
+        names: list[str],
+        console: Console,
+        first_step: str = "before training",
     ) -> None:
         self._engine, self._settings, self._names, self._console = engine, settings, names, console
+        self._first_step = first_step
         self._away: set[int] = set()
 
     def ask(
@@ -39,7 +45,7 @@ class Attendance:
         `round` is None before the first, where opening the data may take any time.
         """
         settings = self._settings
-        when = f"in round {round}" if round else "before training"
+        when = f"in round {round}" if round else self._first_step
         everyone = len(self._names)
         may_miss = (
             0 if needs_all else everyone - max(1, math.ceil(settings.quorum * everyone - 1e-9))

@@ -1,5 +1,6 @@
 """What the server tells the user while a run goes on."""
 
+import math
 import sys
 import zlib
 from collections import defaultdict, deque
@@ -13,13 +14,14 @@ from lipfed_flwr.core.text import duration, number, percent
 from lipfed_flwr.core.version import __version__
 from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.metrics.performance import area_under_roc
 from lipfed_flwr.privacy.advice import noise_warning
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.server.rounds import RoundLoop, RoundResult, Scores
 from lipfed_flwr.server.strategy import statistics_asked_for
 from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
 
-_COLLAPSED_SHARE = 0.98
+_COLLAPSED_SHARE, _COMMON_SHARE, _USEFUL_AUC = 0.98, 0.8, 0.6
 
 
 def say_devices(loop: RoundLoop, earlier: dict[str, str], console: Console) -> dict[str, str]:
@@ -119,6 +121,11 @@ def warn_if_collapsed(scores: Scores, labels: list[str], console: Console) -> No
     # Where one label is nearly all of the data, a sound model predicts it nearly always.
     truth = scores.counts.count.sum(axis=0).reshape(len(labels), -1).sum(axis=1)
     true_share = truth[scores.predicted.argmax()] / truth.sum()
+    if len(labels) == 2:
+        # With a rare label, good scores may stay under the threshold. The report says so.
+        auc = area_under_roc(scores.evidence)
+        if true_share >= _COMMON_SHARE if math.isnan(auc.value) else auc.low > _USEFUL_AUC:
+            return
     if share >= _COLLAPSED_SHARE and 1 - share <= (1 - true_share) / 5:
         console.warn(
             f"The model has collapsed: {share:.0%} of its predictions are "

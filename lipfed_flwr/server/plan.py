@@ -15,6 +15,7 @@ from lipfed_flwr.config.settings import DATA, TABLES, Settings, names_in
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
+from lipfed_flwr.data.layouts import positive_index
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.methods.composition import build_strategy, check_can_be_private, load_parts
 from lipfed_flwr.methods.fedavg import Setup
@@ -82,6 +83,7 @@ def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = F
     settings = settings.model_copy(update={"num_clients": len(task.clients)})
     if len(task.clients) == 1:
         console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
+    positive_index(task.labels, settings.positive)
     _warn_of_unused_settings(settings, console)
     plan = Plan(settings, task, console.warnings, resumes, _check_model(settings, task))
     _check_method(plan, console)

@@ -9,9 +9,12 @@ import numpy as np
 from lipfed_flwr.core.messages import KEEPS_STATE, SCORE, SCORES, SPENT, Request, Response
 from lipfed_flwr.core.payload import asked_in, check_counts, check_sums, unpack, view_of
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.core.types import Payload
+from lipfed_flwr.core.types import Indices, Payload
+from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE, Setup
+from lipfed_flwr.metrics.checking import one_clients_tally
+from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.training.statistics import CORRECT, CROSS_ENTROPY
 
 
@@ -21,7 +24,8 @@ class Reply:
 
     fit: Response | None = None
     """What a Strategy may see, so without the scores."""
-    scores: Payload | None = None
+    scores: tuple[Tally, Indices] | None = None
+    """Its counts, and how often it predicted each label."""
     keeps_state: bool = False
     spent: float | None = None
 
@@ -39,7 +43,7 @@ def read_scores(reply: Response, setup: Setup) -> Reply:
     spent = float(payload[SPENT]) if setup.settings.is_private else None
     if spent is not None and not 0 <= spent < np.inf:
         raise ValueError(f"it has spent an epsilon of {spent}")
-    return Reply(scores=_checked_scores(payload, setup.task), spent=spent)
+    return Reply(scores=_checked_scores(payload, setup), spent=spent)
 
 
 def read_fit(reply: Response, request: Request, client: int, setup: Setup) -> Reply:
@@ -56,7 +60,7 @@ def read_fit(reply: Response, request: Request, client: int, setup: Setup) -> Re
     _check_report(payload, asked_in(request.config), sizes)
     for part in load_parts(setup.settings.method):
         part.check_reply(payload, client, setup)
-    scores = _checked_scores(payload, setup.task) if request.config.get(SCORE) else None
+    scores = _checked_scores(payload, setup) if request.config.get(SCORE) else None
     for_strategy = {
         key: value for key, value in reply.metrics.items() if not key.startswith("run.")
     }
@@ -89,10 +93,10 @@ def _check_report(payload: Payload, asked: set[str], sizes: Any) -> None:
         check_sums(payload, "group-correct", len(sizes), at_most=counts)
 
 
-def _checked_scores(payload: Payload, task: Task) -> Payload:
-    scores = {name: payload[SCORES + name] for name in ("count", "correct", "predicted")}
-    count = check_counts(scores, "count", len(task.groups))
-    check_counts(scores, "correct", len(task.groups), at_most=count)
-    if not 0 < count.sum() == check_counts(scores, "predicted", len(task.labels)).sum():
-        raise ValueError("it counts no test examples, or other ones than it made predictions for")
-    return scores
+def _checked_scores(payload: Payload, setup: Setup) -> tuple[Tally, Indices]:
+    scores = {key.removeprefix(SCORES): v for key, v in payload.items() if key.startswith(SCORES)}
+    tally = one_clients_tally(scores, layout_of(setup.task, setup.settings.positive))
+    predicted = check_counts(scores, "predicted", len(setup.task.labels))
+    if tally.count.sum() != predicted.sum():
+        raise ValueError("it counts other test examples than it made predictions for")
+    return tally, predicted

@@ -12,7 +12,10 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.messages import Engine, Kind, Request, Response
 from lipfed_flwr.core.payload import to_bytes
 from lipfed_flwr.core.types import Scalar, Weights
+from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.metrics.counts import SubgroupCounts
+from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.server.attendance import Attendance
 from lipfed_flwr.server.plan import Plan
 from lipfed_flwr.server.replies import Reply, read_fit, read_properties, read_scores
@@ -26,11 +29,15 @@ class Scores:
     """Of the model after `round`. A missing client has counts of zero."""
 
     round: int
-    counts: SubgroupCounts
+    evidence: Evidence
     predicted: np.ndarray
     """How often each label was predicted, over all clients."""
     missing: list[int]
     spent: dict[int, float]
+
+    @property
+    def counts(self) -> SubgroupCounts:
+        return self.evidence.counts
 
 
 @dataclass(frozen=True)
@@ -87,7 +94,8 @@ class RoundLoop:
 
     def score(self) -> Scores:
         """Score the current model in an exchange of its own."""
-        request = Request(Kind.EVALUATE, {}, [to_bytes(array) for array in self.model.values()])
+        config: dict[str, Scalar] = {keys.IN_FULL: self.round == self._settings.rounds}
+        request = Request(Kind.EVALUATE, config, [to_bytes(array) for array in self.model.values()])
         return self._scores(self._ask(dict.fromkeys(self._clients, request), self.round))
 
     def _next_round(self) -> RoundResult:
@@ -133,17 +141,13 @@ class RoundLoop:
         return self._attendance.ask(addressed, read, round)
 
     def _scores(self, replies: dict[int, Reply]) -> Scores:
-        task = self.setup.task
-        count, correct = np.zeros((2, len(task.clients), len(task.groups)), dtype=np.int64)
-        predicted = np.zeros(len(task.labels), dtype=np.int64)
-        for client, reply in replies.items():
-            assert reply.scores is not None
-            count[client], correct[client] = reply.scores["count"], reply.scores["correct"]
-            predicted += reply.scores["predicted"]
+        settings, layout = self._settings, layout_of(self.setup.task, self._settings.positive)
+        scores = {client: reply.scores for client, reply in replies.items() if reply.scores}
+        tally = Tally.of_clients({k: each[0] for k, each in scores.items()}, len(self._clients))
         return Scores(
             self.round,
-            SubgroupCounts(count, correct, self._settings.min_subgroup_size),
-            predicted,
+            Evidence(layout, tally, settings.min_subgroup_size, settings.hide_below),
+            np.sum([predicted for _, predicted in scores.values()], axis=0),
             missing=[client for client in self._clients if client not in replies],
             spent={k: reply.spent for k, reply in replies.items() if reply.spent is not None},
         )

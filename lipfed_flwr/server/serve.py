@@ -94,7 +94,7 @@ def _train(
     for part in load_parts(plan.settings.method):
         if warning := part._warning_after(recorder.rounds):
             console.warn(warning)
-    recorder.complete(loop.model, scores.counts, scores.spent, console.warnings)
+    recorder.complete(loop.model, scores.evidence, scores.spent, console.warnings)
 
     # What is left lets the run be given more rounds.
     checkpoints.keep_only(rounds)

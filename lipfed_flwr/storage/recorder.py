@@ -5,7 +5,8 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, cast
 
 import numpy as np
 import tomli_w
@@ -13,13 +14,15 @@ from safetensors.numpy import save
 
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.core.files import write_atomically
+from lipfed_flwr.core.files import replacing, write_atomically
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.core.text import METRIC_TITLES, csv_text, is_missing
+from lipfed_flwr.core.text import METRIC_TITLES, csv_text
 from lipfed_flwr.core.types import Weights
 from lipfed_flwr.core.version import __version__
-from lipfed_flwr.metrics.counts import SubgroupCounts
+from lipfed_flwr.metrics.analysis import Analysis
+from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.stored_audit import tables_of, write_table
 
 Privacy = Callable[[int, dict[int, float], float], dict[str, Any]]
 """The summary's entries, from the rounds done, what clients say they spent, and the stored total."""
@@ -40,6 +43,8 @@ class Recorder:
         with folder.locked(path):
             if not (resumes and folder.status_of(path)):  # another run may have come first
                 folder.check_free(path)
+            if (path / folder.SETTINGS).exists() and not _knows_findings(path):
+                folder.check_free(path, (folder.SITES, folder.CATEGORIES, folder.COUNTS))
             recorder = cls(settings, task, is_deployed, privacy)
             try:
                 if folder.stored_task(path) is None:
@@ -93,7 +98,7 @@ class Recorder:
         if self._task.table:
             write_atomically(self.path / folder.SCHEMA, self._task.table.to_toml())
         write_atomically(self.path / folder.TASK, self._task.model_dump_json(indent=1) + "\n")
-        self._remove(folder.MODEL, folder.SUBGROUPS, folder.REPORT)
+        self._remove(*folder.RESULTS, folder.REPORT)
         for file in folder.unfinished_files(self.path) if self._earlier else ():
             file.unlink(missing_ok=True)
 
@@ -117,32 +122,32 @@ class Recorder:
         write_atomically(self.path / folder.ROUNDS, csv_text(self.rounds, columns))
 
     def complete(
-        self, model: Weights, counts: SubgroupCounts, spent: dict[int, float], warnings: list[str]
+        self, model: Weights, evidence: Evidence, spent: dict[int, float], warnings: list[str]
     ) -> None:
         self.write(warnings)
         write_atomically(self.path / folder.MODEL, save(model), durable=True)
-        cells = [
-            {"client": client, "group": group}
-            | {"count": counts.count[k, g], "correct": counts.correct[k, g]}
-            | ({"missing": not counts.count[k].any()} if self._missing else {})
-            for k, client in enumerate(self._task.clients)
-            for g, group in enumerate(self._task.groups)
-        ]
-        write_atomically(self.path / folder.SUBGROUPS, csv_text(cells, list(cells[0])))
-        figures = counts.metrics() | {"sampling_floor": counts.sampling_floor()}
+        with replacing(self.path / folder.COUNTS) as temporary, temporary.open("wb") as file:
+            np.savez_compressed(file, **cast(dict[str, Any], evidence.tally.arrays()))
+        analysis, is_scored = (
+            Analysis(evidence, self._settings.min_gap),
+            evidence.tally.count.any(1),
+        )
+        tables = tables_of(analysis)
+        cells = tables["subgroups"][["client", "group", "count", "correct"]]
+        if self._missing:
+            cells = cells.assign(missing=np.repeat(~is_scored, len(self._task.groups)))
+        write_table(self.path / folder.SUBGROUPS, cells)
+        write_table(self.path / folder.SITES, tables["sites"])
+        write_table(self.path / folder.CATEGORIES, tables["categories"])
         self._update(
-            spent,
-            status="completed",
-            clients_scored=int(counts.count.any(axis=1).sum()),
-            subgroups_too_small=counts.too_small,
-            **{name: None if is_missing(value) else value for name, value in figures.items()},
+            spent, status="completed", clients_scored=int(is_scored.sum()), **analysis.summary()
         )
 
     def fail(self, message: str, warnings: list[str]) -> None:
         """A resume that fails before it has begun leaves the folder as it was."""
         if self._has_begun:
             with suppress(OSError):  # on a full disk the status stays `interrupted`
-                self._remove(folder.MODEL, folder.SUBGROUPS)
+                self._remove(*folder.RESULTS)
                 self._summary |= dict.fromkeys(METRIC_TITLES)
                 self._update(status="failed", error=message, warnings=warnings)
 
@@ -169,3 +174,8 @@ class Recorder:
     def _remove(self, *names: str) -> None:
         for name in names:
             (self.path / name).unlink(missing_ok=True)
+
+
+def _knows_findings(path: Path) -> bool:
+    """Release 0.1.0 wrote no sites.csv, so one in such a run's folder is the user's own."""
+    return b"min-gap" in (path / folder.SETTINGS).read_bytes()

@@ -18,9 +18,11 @@ SETTINGS, TASK, SUMMARY = "settings.toml", "task.json", "summary.json"
 ROUNDS, SUBGROUPS, MODEL = "rounds.csv", "subgroups.csv", "model.safetensors"
 REPORT, LOG, CLIENT_STATE, SWEEP = "report.html", "engine.log", "client-state", "sweep.json"
 SCHEMA, CHECKPOINTS = "schema.toml", "checkpoints"
-EARLIER = "earlier"
+SITES, CATEGORIES, COUNTS, EARLIER = "sites.csv", "categories.csv", "counts.npz", "earlier"
 MISSING_COLUMNS = {stage: f"missing_from_{stage}" for stage in ("training", "scoring")}
-RUN_FILES = (SUMMARY, SETTINGS, TASK, SCHEMA, ROUNDS, SUBGROUPS, MODEL, REPORT, LOG)
+RESULTS = (SUBGROUPS, SITES, CATEGORIES, COUNTS, MODEL)
+"""The files that only a completed run has."""
+RUN_FILES = (SUMMARY, SETTINGS, TASK, SCHEMA, ROUNDS, *RESULTS, REPORT, LOG)
 RUN_FOLDERS = (CHECKPOINTS, CLIENT_STATE, EARLIER)
 _SECONDS_FOR_A_KILLED_RUN_TO_GO = 2
 
@@ -32,6 +34,8 @@ def check_free(path: Path, names: tuple[str, ...] = (*RUN_FILES, *RUN_FOLDERS, S
         if not existing.is_dir():
             raise InputError(f"{existing} is a file, not a folder. Choose another out.")
         for name in names:
+            if name == SUMMARY and holds_audit(path):
+                raise InputError(f"{path} already holds an audit. Choose another out.")
             if (path / name).exists():
                 what = {SUMMARY: "a run", SWEEP: "a sweep"}.get(name, name)
                 instead = "resume it" if name in (SUMMARY, SWEEP) else "move it"
@@ -62,6 +66,12 @@ def read_versioned(path: Path) -> dict[str, Any]:
     if content["format_version"] > FORMAT_VERSION:
         raise InputError(f"{path} was written by a later release. Upgrade lipfed-flwr to open it.")
     return content
+
+
+def holds_audit(path: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return bool(json.loads((path / SUMMARY).read_bytes()).get("kind") == "audit")
+    return False
 
 
 def status_of(path: Path) -> str | None:

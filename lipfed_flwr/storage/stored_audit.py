@@ -11,7 +11,6 @@ from lipfed_flwr.core.text import csv_text, undefused
 from lipfed_flwr.metrics.analysis import CATEGORY_COLUMNS, Analysis
 from lipfed_flwr.storage import run_folder as folder
 
-FORMAT_VERSION = 1
 _TABLES = {"sites": folder.SITES, "subgroups": folder.SUBGROUPS, "categories": folder.CATEGORIES}
 _NAMES = ("client", "group", "column", "category", "label")
 
@@ -39,7 +38,7 @@ class StoredAudit:
     subgroups: pd.DataFrame
     categories: pd.DataFrame
     _page: str
-    path: Path | None = None
+    path: Path | None
 
     def _saved(self, path: Path) -> Self:
         """The summary comes last, so that a folder with one is whole."""

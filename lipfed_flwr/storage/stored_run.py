@@ -9,12 +9,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.text import METRIC_TITLES, undefused
+from lipfed_flwr.data.layouts import layout_of
+from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.counts import SubgroupCounts
-from lipfed_flwr.metrics.intervals import wilson_interval
+from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.stored_audit import tables_of
 
 
 class StoredRun:
@@ -42,26 +48,49 @@ class StoredRun:
             table = pd.read_csv(file, converters=names, keep_default_na=False, na_values=[""])
             return table.astype({"round": int})
 
+    def setting(self, name: str) -> Any:
+        """Return a setting, as None if unset, and its default if the run is older than it."""
+        value = self.settings.get(spelled(name), Settings.model_fields[name].default)
+        return None if value == "auto" else value
+
     @cached_property
+    def evidence(self) -> Evidence:
+        """A run of release 0.1.0 has only the counts in `subgroups.csv`."""
+        arrays, shape = {}, (len(self.task.clients), len(self.task.groups))
+        if self._result(folder.COUNTS).exists():
+            with folder.reading(self.path / folder.COUNTS) as file, np.load(file) as stored:
+                arrays = dict(stored)
+        if not self.setting("hide_below"):
+            with folder.reading(self.path / folder.SUBGROUPS) as file:
+                table = pd.read_csv(file, usecols=["count", "correct"], dtype="int64")
+                arrays |= {str(name): table[name].to_numpy().reshape(shape) for name in table}
+        with folder.reading(self.path / folder.COUNTS):
+            tally = Tally(**arrays)
+        layout = layout_of(self.task, self.setting("positive"))
+        return Evidence(layout, tally, *map(self.setting, ("min_subgroup_size", "hide_below")))
+
+    @cached_property
+    def analysis(self) -> Analysis:
+        return Analysis(self.evidence, self.setting("min_gap"))
+
+    @property
     def counts(self) -> SubgroupCounts:
-        with folder.reading(self._result(folder.SUBGROUPS)) as file:
-            table = pd.read_csv(file, usecols=["count", "correct"], dtype="int64")
-            shape = (len(self.task.clients), len(self.task.groups))
-            count, correct = (
-                table[name].to_numpy().reshape(shape) for name in ("count", "correct")
-            )
-        return SubgroupCounts(count, correct, self.settings["min-subgroup-size"])
+        return self.evidence.counts
 
     @cached_property
     def subgroups(self) -> pd.DataFrame:
         """One row per subgroup: its counts, its TPR with a 95% interval, and if it is `judged`."""
-        cells = pd.MultiIndex.from_product([self.task.clients, self.task.groups])
-        table = cells.to_frame(index=False, name=["client", "group"])
-        table["count"], table["correct"] = self.counts.count.ravel(), self.counts.correct.ravel()
-        table["tpr"] = table["correct"] / table["count"]
-        table["low"], table["high"] = wilson_interval(table["correct"], table["count"])
-        table["judged"] = self.counts.judged.ravel()
-        return table
+        return pd.DataFrame(self.analysis.subgroup_columns())
+
+    @property
+    def sites(self) -> pd.DataFrame:
+        """One row per client and metric, with its 95% interval."""
+        return tables_of(self.analysis)["sites"]
+
+    @property
+    def categories(self) -> pd.DataFrame:
+        """One row per `group-by` value and metric, with its 95% interval."""
+        return tables_of(self.analysis)["categories"]
 
     @property
     def tpr(self) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,9 +12,10 @@ from torch.nn.functional import cross_entropy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lipfed_flwr.core.errors import RunError
-from lipfed_flwr.core.task import Task
-from lipfed_flwr.core.types import Indices
+from lipfed_flwr.core.types import Indices, Payload
 from lipfed_flwr.data.examples import Batch, Examples
+from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.tally import Floats, count_rows
 from lipfed_flwr.training.statistics import GroupLosses
 
 EVALUATION_BATCH_SIZE = 256
@@ -29,6 +30,7 @@ class Outcomes:
     predictions: Tensor
     labels: Tensor
     groups: Tensor
+    probabilities: Tensor | None = None
 
     @property
     def correct(self) -> Tensor:
@@ -37,7 +39,11 @@ class Outcomes:
 
 @torch.no_grad()
 def outcomes(
-    model: nn.Module, batches: Iterable[Batch], training: bool = False, checked: bool = True
+    model: nn.Module,
+    batches: Iterable[Batch],
+    training: bool = False,
+    checked: bool = True,
+    with_probabilities: bool = False,
 ) -> Outcomes:
     device = next(model.parameters()).device
     modes = {module: module.training for module in model.modules()}
@@ -47,7 +53,9 @@ def outcomes(
         features, labels, groups = batch.to(device)
         logits = model(features)
         losses = cross_entropy(logits, labels, reduction="none")
-        parts.append((losses, logits.argmax(dim=1), labels, groups))
+        parts.append([losses, logits.argmax(dim=1), labels, groups])
+        if with_probabilities:
+            parts[-1].append(logits.double().softmax(dim=1))
     for module, mode in modes.items():
         module.training = mode
     result = Outcomes(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
@@ -62,15 +70,24 @@ def training_mode_copy(model: nn.Module) -> nn.Module | None:
     return deepcopy(model) if has_batch_norm else None
 
 
-def count_outcomes(model: nn.Module, examples: Examples, task: Task) -> dict[str, Indices]:
-    """Count examples and correct predictions per group, and predictions per label."""
-    result = outcomes(model, examples.in_order(EVALUATION_BATCH_SIZE))
-    num_groups = len(task.groups)
-    return {
-        "count": np.bincount(result.groups.numpy(), minlength=num_groups),
-        "correct": np.bincount(result.groups[result.correct].numpy(), minlength=num_groups),
-        "predicted": np.bincount(result.predictions.numpy(), minlength=len(task.labels)),
-    }
+def count_outcomes(
+    model: nn.Module, examples: Examples, layout: Layout, edges: Floats | None, resample: bool
+) -> Payload:
+    """Return the arrays of one client's `Tally`, and how often each label was predicted."""
+    batches = examples.in_order(EVALUATION_BATCH_SIZE)
+    result = outcomes(model, batches, with_probabilities=edges is not None)
+    groups, predictions = result.groups.numpy(), result.predictions.numpy()
+    tally = count_rows(
+        replace(layout, clients=[""]),
+        np.zeros_like(groups),
+        groups,
+        predictions,
+        None if result.probabilities is None else result.probabilities.numpy(),
+        getattr(examples, "people", None),
+        edges=edges,
+        resample=resample,
+    )
+    return tally.arrays() | {"predicted": np.bincount(predictions, minlength=len(layout.labels))}
 
 
 def measured_rows(groups: Indices, generator: np.random.Generator) -> Indices:

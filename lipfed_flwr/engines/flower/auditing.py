@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from lipfed_flwr.client.auditing import AuditRequest
-from lipfed_flwr.config.audit import AuditSettings
+from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.messages import DESCRIPTION, Engine, Kind, Request, Response
 from lipfed_flwr.core.payload import unpack
@@ -36,6 +36,8 @@ def gather_counts(
 
     layout = agree_on_layout(sites, list(ask(None, read_names).values()), settings)
     tallies = ask(layout, lambda _, reply: one_clients_tally(unpack(reply.metrics), layout))
-    if settings.score and (silent := [sites[k] for k, each in tallies.items() if each.bins is None]):
+    if settings.score and (
+        silent := [sites[k] for k, each in tallies.items() if each.bins is None]
+    ):
         console.warn(f"There is no AUC or calibration: {', '.join(silent)} sent no score bins.")
     return layout, Tally.of_clients(tallies, len(sites))

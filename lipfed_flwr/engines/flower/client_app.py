@@ -10,7 +10,7 @@ from flwr.clientapp.typing import ClientAppCallable
 
 from lipfed_flwr.client.failures import fault_for
 from lipfed_flwr.client.node_config import Node, is_simulated
-from lipfed_flwr.engines.flower.link import error_from
+from lipfed_flwr.engines.flower.link import AUDIT, error_from
 
 
 def client_fn(context: Context) -> Client:
@@ -27,11 +27,17 @@ def plain_errors(message: Message, context: Context, call_next: ClientAppCallabl
         return Message(error_from(fault_for(error, is_simulated())), reply_to=message)
 
 
-def say_hello(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+def answer_query(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     if message.metadata.message_type != MessageType.QUERY:
         return call_next(message, context)
-    hello = ConfigRecord({"json": Node.here(context.node_config).hello().model_dump_json()})
+    node = Node.here(context.node_config)
+    if AUDIT in message.content:
+        from lipfed_flwr.client.auditing import answer
+
+        counts = ConfigRecord(dict(answer(node, message.content[AUDIT])))
+        return Message(RecordDict({AUDIT: counts}), reply_to=message)
+    hello = ConfigRecord({"json": node.hello().model_dump_json()})
     return Message(RecordDict({"hello": hello}), reply_to=message)
 
 
-app = ClientApp(client_fn=client_fn, mods=[plain_errors, say_hello])
+app = ClientApp(client_fn=client_fn, mods=[plain_errors, answer_query])

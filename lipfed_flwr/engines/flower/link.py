@@ -6,15 +6,18 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import cast
 
-from flwr.app import Error, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Error, Message, MessageType, RecordDict
 from flwr.common import EvaluateIns, FitIns, GetPropertiesIns, MessageTypeLegacy, Parameters
 from flwr.common.constant import ErrorCode
 from flwr.compat.common import recorddict_compat as compat
 from flwr.serverapp import Grid
 
 from lipfed_flwr.core.messages import Answers, Cause, Fault, Hello, Kind, Request, Response
+from lipfed_flwr.core.types import Scalar
 
+AUDIT = "audit"
 _SECONDS_BETWEEN_NODE_CHECKS = 2
 _LONGEST_LIFE = 30 * 24 * 3600  # by default Flower drops a message after 12 hours
 _CODES = {Cause.RAISED: 1000, Cause.REFUSED: 1001}  # beyond Flower's own error codes
@@ -105,7 +108,8 @@ def _encoded(request: Request) -> tuple[RecordDict, str]:
     if request.kind is Kind.GET_PROPERTIES:
         content = compat.getpropertiesins_to_recorddict(GetPropertiesIns(config))
         return content, MessageTypeLegacy.GET_PROPERTIES
-    return RecordDict(), MessageType.QUERY
+    audit = {AUDIT: ConfigRecord(dict(config))} if request.kind is Kind.AUDIT else {}
+    return RecordDict(dict(audit)), MessageType.QUERY
 
 
 def _decoded(reply: Message, kind: Kind) -> Response | Fault:
@@ -119,6 +123,8 @@ def _decoded(reply: Message, kind: Kind) -> Response | Fault:
             return Response(compat.recorddict_to_evaluateres(reply.content).metrics)
         if kind is Kind.GET_PROPERTIES:
             return Response(compat.recorddict_to_getpropertiesres(reply.content).properties)
+        if kind is Kind.AUDIT:
+            return Response(cast(dict[str, Scalar], dict(reply.content[AUDIT])))
         return Response(Hello.model_validate_json(str(reply.content["hello"]["json"])).model_dump())
     except (KeyError, TypeError, ValueError):
         return Fault(Cause.REJECTED, "its reply cannot be read.")

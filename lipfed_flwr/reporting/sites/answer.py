@@ -12,7 +12,7 @@ from lipfed_flwr.metrics.causes import MovedThreshold
 from lipfed_flwr.metrics.findings import Comparison, worst_subgroup_interval
 from lipfed_flwr.reporting.sites.terms import Terms, counted, figure_text, joined, points
 
-_CATEGORIES_IN_OPENING, _COARSE_BINS = 3, 64
+_COARSE_BINS = 64
 _CAUSES = {
     "threshold": "the threshold does not suit the site",
     "separation": "the model tells the cases apart less well there",
@@ -22,6 +22,8 @@ _CAUSES = {
 
 @dataclass(frozen=True)
 class Answer:
+    CATEGORIES_IN_OPENING = 2
+
     analysis: Analysis
     terms: Terms
     site_warnings: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -67,7 +69,9 @@ class Answer:
             )
         absent = (evidence.by_label.count == 0) & ~evidence.hidden.any(axis=2)
         absent &= evidence.by_label.count.any(axis=1, keepdims=True)
-        if gaps := [f"{self.terms.cases(g)} at {self.terms.site(k)}" for k, g in np.argwhere(absent)]:
+        if gaps := [
+            f"{self.terms.cases(g)} at {self.terms.site(k)}" for k, g in np.argwhere(absent)
+        ]:
             lines.append(f"There are no {joined(gaps, 4)}, so figures that need them are empty.")
         if findings.too_small_to_matter:
             lines.append(
@@ -116,7 +120,9 @@ class Answer:
 
     def _elsewhere(self) -> str:
         has_reference = self.analysis.evidence.reference
-        return "at the sites that the model was trained on" if has_reference else "at the other sites"
+        return (
+            "at the sites that the model was trained on" if has_reference else "at the other sites"
+        )
 
     def _left_open(self, kind: str) -> str:
         widest = self.analysis.findings.largest_open[kind]
@@ -130,7 +136,11 @@ class Answer:
         return (
             f"gets {found.rate:.1%} of the {self.terms.cases(found.label, found.stratum)} right, "
             f"against {found.other_rate:.1%} {self._elsewhere()}"
-            + (f", for the same mix of {joined(list(self.terms.layout.attributes))}" if is_mixed else "")
+            + (
+                f", for the same mix of {joined(list(self.terms.layout.attributes))}"
+                if is_mixed
+                else ""
+            )
         )
 
     def _gap(self, found: Comparison) -> str:
@@ -151,7 +161,9 @@ class Answer:
         if len(sites) > 1:  # a site whose cause is known is not also called unclear
             sites["unclear"] = {s: None for s in sites.get("unclear", ()) if times[s] == 1}
         return " ".join(
-            f"At {joined(list(sites[name]))}, {text}." for name, text in _CAUSES.items() if sites.get(name)
+            f"At {joined(list(sites[name]))}, {text}."
+            for name, text in _CAUSES.items()
+            if sites.get(name)
         )
 
     def _cause(self, found: Comparison) -> str:
@@ -196,9 +208,9 @@ class Answer:
         if found := findings.in_categories:
             differing = list(dict.fromkeys(each.category[0] for each in found if each.category))
             lines = [f"Across the sites, the model's errors differ by {joined(differing)}."]
-            lines += self.by_category()[:_CATEGORIES_IN_OPENING]
-            if rest := found[_CATEGORIES_IN_OPENING:]:
-                lines.append(f"See below for {counted(len(rest), 'smaller gap')}.")
+            lines += self.by_category()[: self.CATEGORIES_IN_OPENING]
+            if rest := found[self.CATEGORIES_IN_OPENING :]:
+                lines.append(f"The report has {counted(len(rest), 'smaller gap')}.")
             return lines
         if "categories" in findings.largest_open:
             return [f"No gap by {' or '.join(columns)} was found.", self._left_open("categories")]
@@ -216,7 +228,10 @@ class Answer:
             f"{self.terms.cases(found.label)} right, against {theirs.sum().value:.1%} for {others}. "
             f"Within the same site, the {self.terms.metric(found.label)} is {_gap_text(found)}"
         )
-        both, lower = ((ours.count > 0) & (theirs.count > 0)).sum(), (ours.value < theirs.value).sum()
+        both, lower = (
+            ((ours.count > 0) & (theirs.count > 0)).sum(),
+            (ours.value < theirs.value).sum(),
+        )
         if both > 1:
             text += f", and it is lower at {'all' if lower == both else f'{lower} of'} {both} sites"
         return text + "."

@@ -21,7 +21,9 @@ class NextStep(NamedTuple):
     command: str
 
 
-def after_audit(answer: Answer, summary: Mapping[str, Any], run: Mapping[str, Any] | None) -> NextStep:
+def after_audit(
+    answer: Answer, summary: Mapping[str, Any], run: Mapping[str, Any] | None
+) -> NextStep:
     """`run` holds the settings of the run that was audited, if one was."""
     settings, analysis = summary["settings"], answer.analysis
     source = summary["data"] or "SCORES.csv"
@@ -37,14 +39,20 @@ def after_audit(answer: Answer, summary: Mapping[str, Any], run: Mapping[str, An
     if _misses_one_label(answer) and not settings.get("prediction"):
         text = "Choose the threshold at which the model will be used, and audit it there."
         return NextStep(text, again(threshold=_prevalence(answer)))
-    if analysis.findings.at_clients and analysis.layout.is_binary and analysis.evidence.bins is None:
+    if (
+        analysis.findings.at_clients
+        and analysis.layout.is_binary
+        and analysis.evidence.bins is None
+    ):
         return NextStep("Add the model's probabilities, to learn the cause.", again(score="COLUMN"))
     if analysis.findings.at_clients or analysis.findings.in_categories:
         if run:
             return _compare(answer, Path(summary["run"]), run, data="ALL_SITES_DATA")
         columns = {name: settings[name] for name in _COLUMNS if name in settings}
         methods = METHODS_TO_TRY["table"]
-        command = _command("compare", dataset="table", data="TRAINING_DATA", **columns, methods=methods)
+        command = _command(
+            "compare", dataset="table", data="TRAINING_DATA", **columns, methods=methods
+        )
         return NextStep(_advice(answer), command)
     if not analysis.layout.attributes and (not run or run["dataset"] == "table"):
         text = "Sites can be alike while groups of people are not. Audit by sex or age too."
@@ -55,7 +63,11 @@ def after_audit(answer: Answer, summary: Mapping[str, Any], run: Mapping[str, An
 
 def after_run(answer: Answer, path: Path, settings: Mapping[str, Any]) -> NextStep:
     findings = answer.analysis.findings
-    if findings.at_clients or findings.in_categories or catalog.DATASETS[settings["dataset"]].is_public:
+    if (
+        findings.at_clients
+        or findings.in_categories
+        or catalog.DATASETS[settings["dataset"]].is_public
+    ):
         return _compare(answer, path, settings)
     text = "Before the model is used on a new site or on later cases, audit it there."
     return NextStep(text, _command("audit", str(path), data="NEW_DATA"))
@@ -64,7 +76,9 @@ def after_run(answer: Answer, path: Path, settings: Mapping[str, Any]) -> NextSt
 def _compare(answer: Answer, path: Path, settings: Mapping[str, Any], **changes: str) -> NextStep:
     is_table = "schema_file" in catalog.DATASETS[settings["dataset"]].takes
     methods = METHODS_TO_TRY["table" if is_table else "images"]
-    command = _command("compare", str(path / "settings.toml"), **changes, methods=methods, out=f"{path}-compared")
+    command = _command(
+        "compare", str(path / "settings.toml"), **changes, methods=methods, out=f"{path}-compared"
+    )
     return NextStep(_advice(answer), command)
 
 

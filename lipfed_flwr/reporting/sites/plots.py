@@ -30,7 +30,10 @@ _METRICS = {
         "Of the cases that the model flags, the share that it is right about. It is higher where "
         "{yes} are more common.",
     ),
-    "balanced_accuracy": ("Balanced accuracy", "The share it gets right, as a mean over the labels."),
+    "balanced_accuracy": (
+        "Balanced accuracy",
+        "The share it gets right, as a mean over the labels.",
+    ),
     "accuracy": ("Accuracy", "The share it gets right. It depends on how common each label is."),
 }
 

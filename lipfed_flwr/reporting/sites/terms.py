@@ -17,7 +17,8 @@ class Terms:
     def site(self, client: int | None) -> str:
         """A site that is only a number gets its column's name, as in "region 5"."""
         assert client is not None
-        return site_name(self.layout.clients[client], self.client_column)
+        name = self.layout.clients[client]
+        return f"{self.client_column or 'site'} {name}" if name.isdecimal() else name
 
     def label(self, label: int) -> str:
         name, column = self.layout.labels[label], self.label_column or "label"
@@ -27,6 +28,10 @@ class Terms:
         values = () if stratum is None else self.layout.stratum_values[stratum]
         pairs = zip(self.layout.attributes, values, strict=False)
         return f"cases with {joined([self.label(label), *(f'{c} = {v}' for c, v in pairs)])}"
+
+    def group(self, group: int) -> str:
+        label, stratum = divmod(group, self.layout.shape[2])
+        return self.cases(label, stratum).removeprefix("cases with ")
 
     def compared(self, comparison: Comparison) -> str:
         """Name the cases that a comparison is about."""
@@ -39,10 +44,6 @@ class Terms:
         if not self.layout.is_binary:
             return "TPR"
         return "sensitivity" if label == self.layout.positive else "specificity"
-
-
-def site_name(name: str, column: str | None) -> str:
-    return f"{column or 'site'} {name}" if name.isdecimal() else name
 
 
 def joined(parts: list[str], most: int = 6) -> str:
