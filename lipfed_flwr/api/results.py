@@ -29,7 +29,7 @@ class Audit(StoredAudit):
     """
 
     def __repr__(self) -> str:
-        findings = len(self.summary["findings"]) + len(self.summary["group_findings"])
+        findings = sum(len(v) for name, v in self.summary.items() if name.endswith("findings"))
         return f"<Audit of {self.sites['client'].nunique()} sites: {findings} findings>"
 
     def __str__(self) -> str:

@@ -185,7 +185,7 @@ def read_rows(
         ("site", sites != ""),
         ("label", labels != ""),
         ("prediction", None if predictions is None else predictions != ""),
-        ("score", None if scores is None else ~np.isnan(scores).any(axis=1)),
+        ("score", None if scores is None else np.isfinite(scores.sum(axis=1))),
     ):
         if is_there is not None:
             site.keep(is_there[site.rows], f"rows without a {what}", left_out)

@@ -6,15 +6,17 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from lipfed_flwr.metrics.causes import Cause, MovedThreshold, cause_of, moved_threshold
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.findings import Comparison, Findings, find, worst_subgroup_interval
-from lipfed_flwr.metrics.intervals import Figure, ratio, wilson_interval
+from lipfed_flwr.metrics.intervals import Figure, Z, ratio, wilson_interval
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.performance import label_rates, performance
 
 Row = dict[str, Any]
+_CALIBRATION_LEVEL = 0.001
 CATEGORY_COLUMNS = ["column", "category", "metric", "label", "value", "low", "high"]
 
 
@@ -58,6 +60,16 @@ class Analysis:
     def by_category(self) -> dict[tuple[str, str], dict[str, Figure]]:
         categories = self.layout.categories()
         return {name: performance(self.evidence, strata=mask) for name, mask in categories.items()}
+
+    @cached_property
+    def miscalibrated(self) -> list[int]:
+        """The clients whose observed over expected is 10% or more from 1, and far beyond chance."""
+        if not self.layout.is_binary:
+            return []
+        value, low, high = np.array([f["observed_over_expected"] for f in self.by_client]).T
+        errors = Z * ratio(np.abs(value - 1), np.where(value > 1, value - low, high - value))
+        is_off = (errors > -ndtri(_CALIBRATION_LEVEL / len(value))) & (np.abs(value - 1) >= 0.1)
+        return list(map(int, np.flatnonzero(is_off)))
 
     def site_rows(self) -> list[Row]:
         return [
@@ -108,6 +120,7 @@ class Analysis:
         """Return the entries of `summary.json` that follow from the counts."""
         counts, layout, findings = self.evidence.counts, self.layout, self.findings
         worst = worst_subgroup_interval(self.evidence)
+        at_clients = list(map(self._client_finding, findings.at_clients))
         left_open = [each.gap.high for each in findings.largest_open.values()]
         summary = counts.metrics() | {
             "sampling_floor": counts.sampling_floor(),
@@ -115,7 +128,8 @@ class Analysis:
             "worst_subgroup_interval": None if math.isnan(worst[0]) else list(worst),
             "positive": layout.labels[layout.positive] if layout.is_binary else None,
             "pooled": {metric: figure._asdict() for metric, figure in self.pooled.items()},
-            "findings": [self._client_finding(found) for found in findings.at_clients],
+            "findings": [row for row in at_clients if "group" in row],
+            "label_findings": [row for row in at_clients if "label" in row],
             "group_findings": [self._category_finding(found) for found in findings.in_categories],
             "largest_gap_not_ruled_out": max(left_open, default=None),
             "detectable_gap": findings.detectable,
@@ -125,10 +139,11 @@ class Analysis:
     def _client_finding(self, found: Comparison) -> Row:
         assert found.client is not None
         layout, moved = self.layout, self.moved_thresholds.get(found.client)
-        group = layout.labels[found.label]
-        if found.stratum is not None:
-            group = layout.groups[found.label * layout.shape[2] + found.stratum]
-        row: Row = {"client": layout.clients[found.client], "group": group}
+        row: Row = {"client": layout.clients[found.client]}
+        if found.stratum is None:
+            row["label"] = layout.labels[found.label]
+        else:
+            row["group"] = layout.groups[found.label * layout.shape[2] + found.stratum]
         row |= {"cause": self.causes[found].name} | _sizes(found) | {"moved_threshold": None}
         if moved:
             row["moved_threshold"] = {

@@ -74,7 +74,7 @@ def _details(
     return {
         "next_step": step,
         "by_site": answer.by_site(),
-        "by_category": answer.by_category()[answer.CATEGORIES_IN_OPENING :],
+        "by_category": answer.by_category(),
         "moves": bool(analysis.moved_thresholds),
         "limits": answer.limits(),
         "rows": parts,

@@ -12,7 +12,7 @@ from lipfed_flwr.metrics.causes import MovedThreshold
 from lipfed_flwr.metrics.findings import Comparison, worst_subgroup_interval
 from lipfed_flwr.reporting.sites.terms import Terms, counted, figure_text, joined, points
 
-_COARSE_BINS = 64
+_CATEGORIES_IN_OPENING, _COARSE_BINS = 2, 64
 _CAUSES = {
     "threshold": "the threshold does not suit the site",
     "separation": "the model tells the cases apart less well there",
@@ -22,15 +22,18 @@ _CAUSES = {
 
 @dataclass(frozen=True)
 class Answer:
-    CATEGORIES_IN_OPENING = 2
-
     analysis: Analysis
     terms: Terms
     site_warnings: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def opening(self) -> list[str]:
         """Return the paragraphs that a reader must not miss."""
-        parts = [self._sites(), self._categories(), self._overall(), self._worst()]
+        findings, parts = self.analysis.findings, [self._sites(), self._categories()]
+        gaps = findings.at_clients, findings.in_categories
+        at_sites, in_categories = (each[0].gap.value if each else 0 for each in gaps)
+        if in_categories > at_sites:
+            parts.reverse()
+        parts += [self._overall() + self._calibration(), self._worst()]
         return [" ".join(sentences) for sentences in parts if sentences]
 
     def by_site(self) -> dict[str, list[str]]:
@@ -95,12 +98,11 @@ class Answer:
         sites, flagged = int(evidence.tally.count.any(axis=1).sum()), self._flagged()
         if flagged:
             largest, names = findings.at_clients[0], joined(list(map(self.terms.site, flagged)))
-            share = f", {len(flagged)} of the {sites} sites," if len(flagged) > 1 else ""
             lines = [
-                f"The model does not work equally well at every site. At {names}{share} some cases "
-                f"are served worse than {self._elsewhere()}, by more than chance.",
+                f"The model does not work equally well at every site. At {names}, some cases are "
+                f"served worse than {self._elsewhere()}, by more than chance.",
                 f"{'The largest gap is at' if findings.at_clients[1:] else 'At'} "
-                f"{self.terms.site(largest.client)}{':' if findings.at_clients[1:] else ','} "
+                f"{self.terms.site(largest.client)}{', where' if findings.at_clients[1:] else ','} "
                 f"the model {self._rates(largest)}.",
                 self._causes(),
             ]
@@ -110,7 +112,7 @@ class Answer:
         if "clients" not in findings.largest_open:
             reason = "there is only one" if sites == 1 else "no group has enough cases at two"
             return [f"Sites cannot be compared: {reason}."]
-        start = f"No site was found to serve any group worse than {self._elsewhere()}."
+        start = f"No site was found where any group is served worse than {self._elsewhere()}."
         if not math.isnan(findings.detectable):
             start += (
                 " That does not prove them equal: in a subgroup of typical size, a gap under "
@@ -174,18 +176,19 @@ class Answer:
         if cause.name == "separation":
             return (
                 f"The cause is poorer separation: the model tells the cases apart less well here "
-                f"({aucs}). No threshold would repair that. Look at how this site's cases and data "
-                "differ."
+                f"({aucs}). Another threshold would only trade one kind of error for the other. Look "
+                "at how this site's cases and data differ."
             )
         if cause.name == "unclear":
             return (
                 "The data cannot tell whether the cause is the threshold or poorer separation "
                 f"({aucs})."
             )
-        direction = "lower" if found.label == self.analysis.layout.positive else "higher"
+        direction = "less" if found.label == self.analysis.layout.positive else "more"
         lesser = " The model also separates the cases less well here" if cause.has_lower_auc else ""
         return (
-            f"The {'main ' if lesser else ''}cause is the threshold: scores run {direction} here, so "
+            f"The {'main ' if lesser else ''}cause is the threshold: cases of both kinds are flagged {direction} "
+            "readily here, so "
             f"the {self.terms.metric(1 - found.label)} is higher than elsewhere."
             f"{lesser or ' The model is not clearly worse at telling the cases apart'} ({aucs})."
         )
@@ -208,33 +211,56 @@ class Answer:
         if found := findings.in_categories:
             differing = list(dict.fromkeys(each.category[0] for each in found if each.category))
             lines = [f"Across the sites, the model's errors differ by {joined(differing)}."]
-            lines += self.by_category()[: self.CATEGORIES_IN_OPENING]
-            if rest := found[self.CATEGORIES_IN_OPENING :]:
+            lines += [
+                self._category_gap(each, briefly=True) for each in found[:_CATEGORIES_IN_OPENING]
+            ]
+            if rest := found[_CATEGORIES_IN_OPENING:]:
                 lines.append(f"The report has {counted(len(rest), 'smaller gap')}.")
             return lines
         if "categories" in findings.largest_open:
-            return [f"No gap by {' or '.join(columns)} was found.", self._left_open("categories")]
+            return [
+                f"No gap of {100 * self.analysis.min_gap:g} points or more was found by {' or '.join(columns)}.",
+                self._left_open("categories"),
+            ]
         return [f"There are too few cases to compare by {joined(columns)}."] if columns else []
 
-    def _category_gap(self, found: Comparison) -> str:
+    def _category_gap(self, found: Comparison, briefly: bool = False) -> str:
         assert found.category is not None
         (column, value), layout = found.category, self.analysis.layout
         strata, cells = layout.categories()[found.category], self.analysis.evidence.cells
         ours, theirs = (cells[:, found.label][:, mask].sum(axis=1) for mask in (strata, ~strata))
         rest = [other for other in layout.attributes[column] if other != value]
         others = f"{column} = {rest[0]}" if len(rest) == 1 else f"the other values of {column}"
+        rate, other = ours.sum().value, theirs.sum().value
         text = (
-            f"For {column} = {value}, it gets {ours.sum().value:.1%} of the "
-            f"{self.terms.cases(found.label)} right, against {theirs.sum().value:.1%} for {others}. "
-            f"Within the same site, the {self.terms.metric(found.label)} is {_gap_text(found)}"
+            f"For {column} = {value}, the model gets {rate:.1%} of the {self.terms.cases(found.label)} "
+            f"right, against {other:.1%} for {others}."
         )
-        both, lower = (
-            ((ours.count > 0) & (theirs.count > 0)).sum(),
-            (ours.value < theirs.value).sum(),
-        )
-        if both > 1:
-            text += f", and it is lower at {'all' if lower == both else f'{lower} of'} {both} sites"
-        return text + "."
+        metric, lower = self.terms.metric(found.label), (ours.value < theirs.value).sum()
+        if (both := ((ours.count > 0) & (theirs.count > 0)).sum()) > 1:
+            share = "all" if lower == both else f"{lower} of"
+            text += f" That {metric} is lower at {share} {both} sites."
+        if briefly and abs(other - rate - found.gap.value) < 0.01:  # else the mix of sites misleads
+            return text
+        return f"{text} Within the same site it is {_gap_text(found)}."
+
+    def _calibration(self) -> list[str]:
+        off = self.analysis.miscalibrated
+        if not off:
+            return []
+        ratios = {k: self.analysis.by_client[k]["observed_over_expected"].value for k in off}
+        ends = dict.fromkeys([min(off, key=ratios.__getitem__), max(off, key=ratios.__getitem__)])
+        return [
+            f"Its probabilities are clearly off at {counted(len(off), 'site')}: "
+            f"{self.terms.cases(self.analysis.layout.positive)} are "
+            + joined(
+                [
+                    f"{ratios[k]:.2f} times as common as predicted at {self.terms.site(k)}"
+                    for k in ends
+                ]
+            )
+            + "."
+        ]
 
     def _overall(self) -> list[str]:
         pooled, layout = self.analysis.pooled, self.analysis.layout

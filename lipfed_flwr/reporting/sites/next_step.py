@@ -53,7 +53,9 @@ def after_audit(
         command = _command(
             "compare", dataset="table", data="TRAINING_DATA", **columns, methods=methods
         )
-        return NextStep(_advice(answer), command)
+        return NextStep(
+            f"{_advice(answer)} TRAINING_DATA is a table of the model's inputs.", command
+        )
     if not analysis.layout.attributes and (not run or run["dataset"] == "table"):
         text = "Sites can be alike while groups of people are not. Audit by sex or age too."
         return NextStep(text, again(**{"group-by": "COLUMN"}))

@@ -69,7 +69,7 @@ plausibly lies. The dashed line is the value over all sites. A star marks a find
 <section><h2>ROC curves: how well the scores tell the cases apart</h2>
 <p class="note">Each curve shows what every possible threshold would give. Nearer the top left is
 better, and the dashed curve is all sites together.
-{% if is_binary %}The dot is where the model works now, and the ring is the same for all sites. A dot
+{% if is_binary %}The dot is where the model works now, and the ring is that for all sites together. A dot
 that has slid along the same curve is a matter of the threshold. A lower curve is poorer separation.
 {% else %}It is the mean over the labels, each against the rest.{% endif %}
 {% if curves.left_out %}There is no room here for {{ curves.left_out }} more.{% endif %}</p>
