@@ -35,6 +35,22 @@ def no_engine(monkeypatch):
 
 
 @pytest.fixture
+def table(tmp_path, monkeypatch):
+    """The settings of a very short run on a made-up table, in a new working folder."""
+    from made_up import patients
+
+    monkeypatch.chdir(tmp_path)
+    patients(90)[["site", "age", "outcome"]].to_csv("p.csv", index=False)
+    return {
+        "dataset": "table",
+        "data": "p.csv",
+        "label": "outcome",
+        "client_column": "site",
+        "rounds": 2,
+    }
+
+
+@pytest.fixture
 def no_charts(monkeypatch):
     """Drawing is slow, and `test_results.py` tests it."""
     chart = SimpleNamespace(

@@ -6,7 +6,6 @@ from typing import Literal
 
 import pytest
 import tomli_w
-from made_up import patients
 from pydantic import BaseModel, Field, model_validator
 from support import CHECKOUT, flags, model_bytes
 
@@ -67,13 +66,6 @@ class Needy(Method):
 class Listed(Method):
     class Options(BaseModel):
         items: list[int] = [1]
-
-
-@pytest.fixture
-def table(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    patients(90)[["site", "age", "outcome"]].to_csv("p.csv", index=False)
-    return dict(dataset="table", data="p.csv", label="outcome", client_column="site", rounds=1)
 
 
 def seen(run):

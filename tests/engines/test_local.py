@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from made_up import patients
 from support import TINY, command, model_bytes, plan_for
 
 import lipfed_flwr
@@ -15,13 +14,6 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.engines.choice import uses_ray
 
 pytestmark = pytest.mark.usefixtures("no_charts")
-
-
-@pytest.fixture
-def table(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    patients(90)[["site", "age", "outcome"]].to_csv("p.csv", index=False)
-    return dict(dataset="table", data="p.csv", label="outcome", client_column="site", rounds=2)
 
 
 def linear(input_shape, num_classes):

@@ -1,5 +1,6 @@
 """Each method against a round worked by hand, and against its FedAvg limit."""
 
+import math
 from types import SimpleNamespace
 
 import numpy as np
