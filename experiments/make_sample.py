@@ -1,6 +1,6 @@
 """Make the embedded `sample` data set: the first 600 training and 100 test images of each digit.
 
-python experiments/make_sample.py DATA_DIR
+python -m experiments.make_sample DATA_DIR
 """
 
 import base64

@@ -3,26 +3,29 @@
 A table follows a line `<!-- table: NAME -->`.
 """
 
+import argparse
 import re
 from collections.abc import Container, Sequence
 from pathlib import Path
 
-import ablation
-import appendix_g1
-import beyond_the_paper
-import figure_6
-import figures_4_5
 import pandas as pd
-import speed_tables
-import table_1
-from cells import COLUMNS, changes, figures, floor, markdown, read
-from charts import by_data
-from claims import claims
-from measuring import RESULTS
-from pieces import Piece, Results, grid
-from profiles import DIGITS
 
-CHECKOUT = Path(__file__).parents[1]
+from experiments.benchmarks import tables as speed_tables
+from experiments.common.cells import COLUMNS, changes, figures, floor, markdown, read
+from experiments.common.charts import by_data
+from experiments.common.paths import CHECKOUT, RESULTS
+from experiments.common.profiles import DIGITS
+from experiments.common.results import Experiment, Results, grid
+from experiments.paper import (
+    ablation,
+    appendix_g1,
+    beyond_the_paper,
+    figure_6,
+    figures_4_5,
+    table_1,
+)
+from experiments.paper.claims import claims
+
 REDUCED, PAPER = Results(RESULTS / "reduced"), Results(RESULTS / "paper")
 NAMES = {"fedavg": "FedAvg", "lipfed": "LipFed", "levelup": "levelup"}
 _TABLE = re.compile(r"^<!-- table: (\S+) -->\n+(?:\|.*\n)*\n*", re.MULTILINE)
@@ -31,25 +34,29 @@ _TABLE = re.compile(r"^<!-- table: (\S+) -->\n+(?:\|.*\n)*\n*", re.MULTILINE)
 def beside_fedavg(data: Sequence[str], seeds: int = 3, differences_only: bool = False) -> str:
     rows = []
     for name in data:
-        runs = {m: REDUCED.runs(Piece(name, m, seeds=tuple(range(seeds)))) for m in NAMES}
+        runs = {m: REDUCED.runs(Experiment(name, m, seeds=tuple(range(seeds)))) for m in NAMES}
         own = (
             [] if differences_only else [[NAMES[m], *figures(r), floor(r)] for m, r in runs.items()]
         )
         own += [["levelup minus FedAvg", *changes(runs["levelup"], runs["fedavg"]), ""]]
-        rows += [[f"`{name}`" * (place == 0), *row] for place, row in enumerate(own)]
+        rows += [["" if place else f"`{name}`", *row] for place, row in enumerate(own)]
     header = ["Data", "Method", *COLUMNS.values(), "Floor"]
     width = len(header) - differences_only
     return markdown(header[:width], [row[:width] for row in rows])
 
 
-def listed(pieces: Sequence[Piece], hidden: Container[str] = (), results: Results = REDUCED) -> str:
+def listed(
+    experiments: Sequence[Experiment], hidden: Container[str] = (), results: Results = REDUCED
+) -> str:
     rows = []
-    for data, made in by_data(results, pieces).items():
-        for place, piece in enumerate(made):
-            runs = results.runs(piece)
-            shown = {k: v for k, v in piece.changes.items() if k not in hidden}
-            name = f"`{piece.method}`" + f", `{Piece(data, '', shown).variant}`" * bool(shown)
-            first = f"`{data}`, floor {floor(runs)}" * (place == 0)
+    for data, made in by_data(results, experiments).items():
+        for place, experiment in enumerate(made):
+            runs = results.runs(experiment)
+            shown = {k: v for k, v in experiment.changes.items() if k not in hidden}
+            name = f"`{experiment.method}`"
+            if shown:
+                name += f", `{Experiment(data, '', shown).variant}`"
+            first = "" if place else f"`{data}`, floor {floor(runs)}"
             rows.append([first, name, str(len(runs)), *figures(runs)])
     return markdown(["Data", "Method", "Seeds", *COLUMNS.values()], rows)
 
@@ -58,14 +65,14 @@ def best_tries() -> str:
     """Show each method's try with the lowest discrepancy among those that keep FedAvg's accuracy."""
     rows = []
     for data, made in by_data(REDUCED, beyond_the_paper.TUNING).items():
-        runs = pd.concat([REDUCED.runs(piece) for piece in made], ignore_index=True)
+        runs = pd.concat([REDUCED.runs(experiment) for experiment in made], ignore_index=True)
         runs["family"] = runs["method"].str.replace(r"\+fedavgm|(?<=fedavg)m", "", regex=True)
         kept = runs[runs["accuracy"] >= runs["accuracy"][0] - 0.01]
         for place, (family, tries) in enumerate(kept.groupby("family", sort=False)):
             best = tries.nsmallest(1, "subgroup_discrepancy")
             name = " ".join([*best["method"], *best["variant"].item().split()[2:]])
             count = str((runs["family"] == family).sum())
-            rows.append([f"`{data}`" * (place == 0), f"`{name}`", count, *figures(best)])
+            rows.append(["" if place else f"`{data}`", f"`{name}`", count, *figures(best)])
     return markdown(["Data", "Best try", "Of", *COLUMNS.values()], rows)
 
 
@@ -82,11 +89,11 @@ def no_harm() -> str:
 def privacy() -> str:
     rows = []
     for data in DIGITS:
-        exact = REDUCED.runs(Piece(data, "lipfed"))
+        exact = REDUCED.runs(Experiment(data, "lipfed"))
         rows.append([f"`{data}`", "no noise", "", *figures(exact), "", ""])
         for budget in table_1.BUDGETS:
             [(setting, value)] = budget.items()
-            runs = REDUCED.runs(Piece(data, "lipfed", budget))
+            runs = REDUCED.runs(Experiment(data, "lipfed", budget))
             name = f"{value:g} {'in total' if 'total' in setting else 'a round'}"
             spent = f"{runs['dp_epsilon_spent'].max():g}"
             rows.append(["", name, spent, *figures(runs), *changes(runs, exact)[:2]])
@@ -103,7 +110,7 @@ def resnet() -> str:
 def tables() -> dict[str, str]:
     pooled = [[f"`{p.data}`", figures(REDUCED.runs(p))[0]] for p in beyond_the_paper.POOLED]
     many_clients, server_memory = speed_tables.many_clients()
-    compared = figures_4_5.PIECES + figure_6.PIECES + appendix_g1.PIECES
+    compared = figures_4_5.EXPERIMENTS + figure_6.EXPERIMENTS + appendix_g1.EXPERIMENTS
     compared += beyond_the_paper.AGAINST_BASELINES + beyond_the_paper.TUNED
     return {
         "headline": beside_fedavg(DIGITS),
@@ -144,6 +151,11 @@ def pages() -> dict[Path, str]:
     }
 
 
-if __name__ == "__main__":
+def main(words: Sequence[str] | None = None) -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args(words)
     for page, text in pages().items():
         page.write_text(text, "utf-8")
+
+
+if __name__ == "__main__":
+    main()

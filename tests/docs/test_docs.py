@@ -9,10 +9,10 @@ import shutil
 import sys
 
 import pytest
-import tables
 from made_up import image_folders, patients
 from support import CHECKOUT
 
+from experiments import tables
 from lipfed_flwr.cli import main
 from lipfed_flwr.config import catalog
 from lipfed_flwr.core.schema import read_schema

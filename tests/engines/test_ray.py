@@ -13,13 +13,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from kill_and_resume import kill_repeatedly, outcome
-from local_lab import free_port
-from measuring import LIPFED
 from safetensors.numpy import load_file
 from support import CHECKOUT, TINY, command, final_model, flags, same_bits
 
 import lipfed_flwr
+from experiments.common.local_deployment import free_port
+from experiments.common.measuring import LIPFED
+from experiments.drills.kill_and_resume import kill_repeatedly, outcome
 from lipfed_flwr.engines.ray.launcher import engine_environment
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(420)]

@@ -3,11 +3,11 @@
 import shutil
 
 import pytest
-from local_lab import LocalLab
 from safetensors.numpy import load_file
 from support import TINY, final_model, same_bits
 
 import lipfed_flwr
+from experiments.common.local_deployment import LocalDeployment
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(500)]
 
@@ -16,7 +16,7 @@ def test_with_tls_and_authentication_the_deployed_model_equals_the_simulated_one
     if not all(map(shutil.which, ("openssl", "ssh-keygen"))):
         pytest.skip("needs openssl and ssh-keygen")
     settings = TINY | {"method": "scaffold+lipfed", "rounds": 2}
-    with LocalLab(tmp_path) as lab:
+    with LocalDeployment(tmp_path) as lab:
         for k in range(3):
             lab.add_site(f"site{k}")
             lab.start_node(f"site{k}", {"partition_id": k, "num_partitions": 3})

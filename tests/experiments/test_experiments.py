@@ -2,20 +2,18 @@
 
 import importlib
 
-import beyond_the_paper
-import figure_2
 import pytest
-import reproduce
-from command import main
-from pieces import Piece, Results
-from profiles import PAPER_DATA, seconds_of, settings_of
 from support import CHECKOUT
 
 import lipfed_flwr
+from experiments.common.command import main
+from experiments.common.profiles import PAPER_DATA, seconds_of, settings_of
+from experiments.common.results import Experiment, Results
+from experiments.paper import beyond_the_paper, figure_2, reproduce
 from lipfed_flwr.config.resolve import resolve_settings
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_reports")
-PIECES = [piece for script in reproduce.SCRIPTS for piece in script.PIECES]
+EXPERIMENTS = [experiment for script in reproduce.SCRIPTS for experiment in script.EXPERIMENTS]
 
 
 @pytest.fixture
@@ -26,11 +24,11 @@ def no_reports(monkeypatch):
 def test_one_command_runs_and_draws_every_experiment(tmp_path, capsys):
     main(*reproduce.SCRIPTS, words=["--profile", "tiny", "--out", str(tmp_path)])
     results = Results(tmp_path / "results/tiny")
-    assert results.missing(PIECES) == []
+    assert results.missing(EXPERIMENTS) == []
     assert len(list(results.folder.glob("*.png"))) == len(reproduce.SCRIPTS)
 
     run = lipfed_flwr.load(tmp_path / "tiny/sample/plain/levelup/levelup/seed-0")
-    row = results.runs(Piece("mnist", "levelup")).loc[0]
+    row = results.runs(Experiment("mnist", "levelup")).loc[0]
     assert row[list(run.metrics)].to_dict() == pytest.approx(run.metrics, abs=1e-6)
 
     capsys.readouterr()
@@ -48,8 +46,10 @@ def test_the_estimate_and_a_figure_without_runs_train_nothing(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("profile", ["paper", "reduced"])
-def test_every_piece_has_valid_settings_and_an_estimate(profile):
-    assert all(seconds_of(resolve_settings(piece.settings(profile))) > 0 for piece in PIECES)
+def test_every_experiment_has_valid_settings_and_an_estimate(profile):
+    assert all(
+        seconds_of(resolve_settings(experiment.settings(profile))) > 0 for experiment in EXPERIMENTS
+    )
     assert set(beyond_the_paper.PAIR + beyond_the_paper.BASELINES) == {
         *lipfed_flwr.config.catalog.METHODS
     } - {"fairfed"}
@@ -69,6 +69,9 @@ def test_the_paper_profile_is_table_3():
     assert {settings.local_epochs for settings in found} == {5}
 
 
-@pytest.mark.parametrize("script", sorted(p.stem for p in CHECKOUT.glob("experiments/*.py")))
+@pytest.mark.parametrize(
+    "script",
+    sorted(f"experiments.{p.parent.name}.{p.stem}" for p in CHECKOUT.glob("experiments/*/*.py")),
+)
 def test_every_script_loads(script):
     assert importlib.import_module(script).__doc__

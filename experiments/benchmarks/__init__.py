@@ -1,0 +1,1 @@
+"""Time and memory. Run these on a quiet machine."""

@@ -1,0 +1,37 @@
+"""A deployed round on three SuperNodes, ours and stock Flower's. Run it on a quiet machine.
+
+    python -m experiments.benchmarks.deployed_round
+
+Both train LeNet for one epoch on 2,000 images a node, and score 1,000. The first round is left out.
+Stock Flower reads MNIST from `$LIPFED_DATA_DIR`.
+"""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import lipfed_flwr
+from experiments.common.local_deployment import LocalDeployment
+from experiments.common.paths import RESULTS
+
+ROUNDS = 6
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name, LocalDeployment(folder := Path(name)) as lab:
+        for k in range(3):
+            lab.add_site(f"site{k}")
+            lab.start_node(f"site{k}", {"partition_id": k, "num_partitions": 3})
+        ours = {"method": "fedavg", "rounds": ROUNDS, "local_epochs": 1, "learning_rate": 0.03}
+        lab.start_run(ours | {"out": folder / "ours"}).wait()
+        stock_app = Path(__file__).with_name("stock-app")
+        lab.start_run({"rounds": ROUNDS, "out": folder / "stock.txt"}, stock_app).wait()
+        rounds = pd.DataFrame(
+            {
+                "ours": lipfed_flwr.Run(folder / "ours").rounds["seconds"],
+                "stock": np.diff(np.loadtxt(folder / "stock.txt")),
+            }
+        ).iloc[1:]
+    rounds.round(1).to_csv(RESULTS / "deployed_round.csv", index=False)
+    print(f"{rounds}\nRatio of the means: {rounds['ours'].mean() / rounds['stock'].mean():.2f}")

@@ -1,0 +1,43 @@
+"""Wording the cells of the manual's tables."""
+
+import pandas as pd
+
+from experiments.common.paths import RESULTS
+from lipfed_flwr.metrics.intervals import Estimate
+from lipfed_flwr.reporting.tables import estimate_text
+
+COLUMNS = {
+    "accuracy": "Accuracy (%)",
+    "subgroup_discrepancy": "Subgroup discrepancy",
+    "worst_client_accuracy": "Worst client (%)",
+    "worst_subgroup_tpr": "Worst subgroup (%)",
+}
+
+
+def read(name: str) -> pd.DataFrame:
+    return pd.read_csv(RESULTS / f"{name}.csv")
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def figures(runs: pd.DataFrame, sign: str = "") -> list[str]:
+    return [estimate_text(metric, Estimate.of(runs[metric]), sign) for metric in COLUMNS]
+
+
+def floor(runs: pd.DataFrame) -> str:
+    return f"{runs['sampling_floor'].mean():.3f}"
+
+
+def change(runs: pd.DataFrame, base: pd.DataFrame, metric: str) -> str:
+    """Word a paired difference. Both tables are indexed by seed."""
+    difference = (runs[metric] - base[metric]).dropna()
+    text = estimate_text(metric, Estimate.of(difference), "+")
+    if metric.endswith("discrepancy"):
+        text += f" ({difference.mean() / base[metric][difference.index].mean():+.1%})"
+    return text
+
+
+def changes(runs: pd.DataFrame, base: pd.DataFrame) -> list[str]:
+    return [change(runs, base, metric) for metric in COLUMNS]

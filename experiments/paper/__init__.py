@@ -1,0 +1,1 @@
+"""A script for each figure and table of the paper, and for our own comparisons."""
