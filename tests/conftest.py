@@ -46,6 +46,11 @@ def no_charts(monkeypatch):
     monkeypatch.setattr("lipfed_flwr.reporting.report.CHARTS", {"convergence": chart})
 
 
+@pytest.fixture
+def no_reports(monkeypatch):
+    monkeypatch.setattr("lipfed_flwr.reporting.report.write_report", lambda result: None)
+
+
 class Mirror(BaseHTTPRequestHandler):
     """Serves `server.files`, and hangs up after `server.cut_after` bytes of each reply."""
 

@@ -6,7 +6,9 @@ Both train LeNet for one epoch on 2,000 images a node, and score 1,000. The firs
 Stock Flower reads MNIST from `$LIPFED_DATA_DIR`.
 """
 
+import argparse
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,22 +18,31 @@ import lipfed_flwr
 from experiments.common.local_deployment import LocalDeployment
 from experiments.common.paths import RESULTS
 
-ROUNDS = 6
+SETTINGS = {"method": "fedavg", "local_epochs": 1, "learning_rate": 0.03}
+STOCK_APP = Path(__file__).with_name("stock-app")
 
-if __name__ == "__main__":
+
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--csv", type=Path, default=RESULTS / "deployed_round.csv")
+    options = parser.parse_args(words)
+
     with tempfile.TemporaryDirectory() as name, LocalDeployment(folder := Path(name)) as lab:
         for k in range(3):
             lab.add_site(f"site{k}")
             lab.start_node(f"site{k}", {"partition_id": k, "num_partitions": 3})
-        ours = {"method": "fedavg", "rounds": ROUNDS, "local_epochs": 1, "learning_rate": 0.03}
-        lab.start_run(ours | {"out": folder / "ours"}).wait()
-        stock_app = Path(__file__).with_name("stock-app")
-        lab.start_run({"rounds": ROUNDS, "out": folder / "stock.txt"}, stock_app).wait()
+        lab.start_run(SETTINGS | {"rounds": options.rounds, "out": folder / "ours"}).wait()
+        lab.start_run({"rounds": options.rounds, "out": folder / "stock.txt"}, STOCK_APP).wait()
         rounds = pd.DataFrame(
             {
                 "ours": lipfed_flwr.Run(folder / "ours").rounds["seconds"],
                 "stock": np.diff(np.loadtxt(folder / "stock.txt")),
             }
         ).iloc[1:]
-    rounds.round(1).to_csv(RESULTS / "deployed_round.csv", index=False)
+    rounds.round(1).to_csv(options.csv, index=False)
     print(f"{rounds}\nRatio of the means: {rounds['ours'].mean() / rounds['stock'].mean():.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -6,7 +6,8 @@ FOLDER has one CSV per state, with the ten features of ACSIncome and the label P
 quiet machine. It needs scikit-learn, which is fitted on the same training rows, pooled.
 """
 
-import sys
+import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -36,8 +37,14 @@ def pooled_accuracy(run: lipfed_flwr.Run) -> float:
     return float(np.mean([model.score(site.features, site.labels) for site in test]))
 
 
-if __name__ == "__main__":
-    whole, out = map(Path, sys.argv[1:])
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="one CSV file per state")
+    parser.add_argument("out", type=Path, help="a new folder for the runs")
+    parser.add_argument("--csv", type=Path, default=RESULTS / "large_table.csv")
+    options = parser.parse_args(words)
+
+    whole, out = options.folder, options.out
     (out / "tenth-data").mkdir(parents=True)
     for file in whole.glob("*.csv"):
         header, *lines = file.read_text().splitlines(keepends=True)
@@ -58,4 +65,8 @@ if __name__ == "__main__":
                 "pooled_accuracy": pooled_accuracy(run),
             }
         )
-    pd.DataFrame(rows).to_csv(RESULTS / "large_table.csv", index=False)
+    pd.DataFrame(rows).to_csv(options.csv, index=False)
+
+
+if __name__ == "__main__":
+    main()

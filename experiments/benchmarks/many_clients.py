@@ -3,7 +3,10 @@
 python -m experiments.benchmarks.many_clients
 """
 
+import argparse
 import tempfile
+from collections.abc import Sequence
+from pathlib import Path
 
 import pandas as pd
 import psutil
@@ -15,6 +18,7 @@ from experiments.common.paths import RESULTS
 COMMON = "run --quiet --method fedavg --divide-test --local-epochs 1"
 LENET = "--dataset mnist --rounds 4"
 RESNET = "--dataset sample --model resnet18 --rounds 1 --batch-size 256"
+CASES = [("lenet", 10), ("lenet", 100), ("lenet", 1000), ("resnet18", 10), ("resnet18", 50)]
 
 
 def is_the_server(process: psutil.Process) -> bool:
@@ -32,8 +36,13 @@ def measure(model: str, clients: int) -> dict[str, object]:
     return row
 
 
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--csv", type=Path, default=RESULTS / "many_clients.csv")
+    options = parser.parse_args(words)
+
+    pd.DataFrame([measure(*case) for case in CASES]).to_csv(options.csv, index=False)
+
+
 if __name__ == "__main__":
-    cases = [("lenet", 10), ("lenet", 100), ("lenet", 1000), ("resnet18", 10), ("resnet18", 50)]
-    pd.DataFrame([measure(*case) for case in cases]).to_csv(
-        RESULTS / "many_clients.csv", index=False
-    )
+    main()

@@ -9,6 +9,7 @@ MNIST must lie in `$LIPFED_DATA_DIR`. pfl is left out unless it is installed.
 import argparse
 import sys
 import tempfile
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def measure(name: str, device: str, rounds: int) -> dict[str, object]:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         command = [*CONTENDERS[name], f"--device={device}", f"--rounds={rounds}"]
         is_ours = name.startswith("ours")
-        samples = watch([*command, *[f"--out={folder}"] * is_ours], output)
+        samples = watch([*command, f"--out={folder}"] if is_ours else command, output)
         output.seek(0)
         printed = output.read().split()
         accuracy = lipfed_flwr.Run(folder).metrics["accuracy"] if is_ours else float(printed[-1])
@@ -49,14 +50,14 @@ def measure(name: str, device: str, rounds: int) -> dict[str, object]:
     }
 
 
-if __name__ == "__main__":
+def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--turns", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", default=",".join(CONTENDERS))
     parser.add_argument("--csv", type=Path, help="default: results/speed-DEVICE.csv")
-    options = parser.parse_args()
+    options = parser.parse_args(words)
     names = [name for name in options.only.split(",") if name != "pfl" or find_spec("pfl")]
     rows = []
     for turn in range(1, options.turns + 1):
@@ -67,3 +68,7 @@ if __name__ == "__main__":
             pd.DataFrame(rows).to_csv(file, index=False)
     means = pd.DataFrame(rows).drop(columns="turn").groupby("contender", sort=False).mean()
     print(f"\n{names[0]} as a multiple of each contender:\n{(means.iloc[0] / means).round(3)}")
+
+
+if __name__ == "__main__":
+    main()

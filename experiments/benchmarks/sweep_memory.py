@@ -3,8 +3,9 @@
 python -m experiments.benchmarks.sweep_memory OUT
 """
 
-import sys
+import argparse
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -12,9 +13,21 @@ import pandas as pd
 from experiments.common.measuring import LIPFED, watch
 from experiments.common.paths import RESULTS
 
-if __name__ == "__main__":
-    out, start = Path(sys.argv[1]), time.time()
-    sweep = ["--methods", "fedavg,scaffold+lipfed", "--seeds", ",".join(map(str, range(15)))]
+
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, help="a new folder for the runs")
+    parser.add_argument("--seeds", type=int, default=15, help="how many, for two methods")
+    parser.add_argument("--csv", type=Path, default=RESULTS / "sweep_memory.csv")
+    options = parser.parse_args(words)
+
+    out, start = options.out, time.time()
+    sweep = [
+        "--methods",
+        "fedavg,scaffold+lipfed",
+        "--seeds",
+        ",".join(map(str, range(options.seeds))),
+    ]
     short = ["--model", "logistic", "--rounds", "2", "--local-epochs", "1", "--batch-size", "300"]
     samples = watch([*LIPFED, "compare", *sweep, *short, "--quiet", "--out", str(out)])
     ends = sorted(file.stat().st_mtime - start for file in out.glob("*/*/summary.json"))
@@ -23,6 +36,10 @@ if __name__ == "__main__":
             "after_run": run,
             "gb": round(max(gb for at, gb in samples if ends[run - 5] < at <= ends[run - 1]), 3),
         }
-        for run in range(5, 31, 5)
+        for run in range(5, len(ends) + 1, 5)
     ]
-    pd.DataFrame(rows).to_csv(RESULTS / "sweep_memory.csv", index=False)
+    pd.DataFrame(rows).to_csv(options.csv, index=False)
+
+
+if __name__ == "__main__":
+    main()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from experiments.common.profiles import PROFILES, seconds_of
+from experiments.common.profiles import DATA, PROFILES, seconds_of
 from experiments.common.results import Results
 from lipfed_flwr import InputError
 from lipfed_flwr.config.resolve import resolve_settings
@@ -55,7 +55,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--results", type=Path, help="for tables and figures (default: OUT/results)"
     )
-    parser.add_argument("--data", nargs="+", metavar="NAME", help="run only these data sets")
+    parser.add_argument(
+        "--data", nargs="+", choices=DATA, metavar="NAME", help="run only these data sets"
+    )
     parser.add_argument("--estimate", action="store_true", help="print the time, and stop")
     parser.add_argument("--draw-only", action="store_true", help="draw the runs made so far")
     return parser

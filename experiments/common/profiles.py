@@ -10,6 +10,7 @@ DIGITS = ("mnist", "fashion-mnist")
 FACES = ("fer2013", "utkface")
 ACS = ("acs-income", "acs-employment")
 PAPER_DATA = (*DIGITS, *FACES, *ACS)
+DATA = (*PAPER_DATA, "sample", "heart")
 
 # Data beyond the paper's six. `heart` is the tutorial's files, in $LIPFED_DATA_DIR/heart.
 _HEART = {

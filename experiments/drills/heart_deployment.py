@@ -6,11 +6,13 @@ Each node gets a copy of its own file alone and, where the machine allows it, a 
 its own, on a bridge that leads nowhere else. The model must equal that of a simulation.
 """
 
+import argparse
 import os
 import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -20,7 +22,7 @@ from experiments.common.profiles import settings_of
 
 HEART = settings_of("reduced", "heart")
 SETTINGS = HEART | {"method": "scaffold+lipfed", "rounds": 4, "num_clients": 4}
-UNSHARE = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
+UNSHARE = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
 BRIDGE = "10.77.0.1"
 
 
@@ -82,8 +84,13 @@ def deploy(out: Path, is_isolated: bool) -> lipfed_flwr.Run:
     return lipfed_flwr.Run(out / "deployed")
 
 
-if __name__ == "__main__":
-    out, is_isolated = Path(sys.argv[1]).absolute(), sys.argv[2:] == ["--isolated"]
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, help="a new folder for the runs")
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args(words)
+
+    out, is_isolated = options.out.absolute(), options.isolated
     if not is_isolated and can_isolate():
         os.execvp("unshare", [*UNSHARE, sys.executable, *sys.orig_argv[1:], "--isolated"])
     print("Each node has its own network namespace" if is_isolated else "All nodes are on loopback")
@@ -93,3 +100,7 @@ if __name__ == "__main__":
     is_same = ours.exists() and ours.read_bytes() == theirs.read_bytes()
     print(f"Status: {deployed.status}. Same bits as the simulation: {is_same}.")
     sys.exit(not is_same)
+
+
+if __name__ == "__main__":
+    main()

@@ -5,11 +5,13 @@
 The result must equal that of a run that never stopped: model, rounds, summary and ledgers.
 """
 
+import argparse
 import json
 import random
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -69,8 +71,13 @@ def kill_repeatedly(command: list[str], folder: Path, kills: int, longest: float
         )
 
 
-if __name__ == "__main__":
-    out, kills = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 20
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, help="a new folder for the runs")
+    parser.add_argument("kills", type=int, nargs="?", default=20)
+    options = parser.parse_args(words)
+
+    out, kills = options.out, options.kills
     command = [*LIPFED, "run", *SETTINGS.split(), "--rounds", str(3 * kills + 5)]
     command += ["--lipfed-warmup-rounds", "3", "--resume", "--out"]
     subprocess.run([*command, str(out / "whole"), "--quiet"], check=True)
@@ -80,3 +87,7 @@ if __name__ == "__main__":
     is_same = outcome(out / "killed") == outcome(out / "whole")
     print(f"After {kills} kills, the same as a run that never stopped: {is_same}")
     sys.exit(not is_same)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,26 +1,22 @@
 """Runs the commands and examples of the manual as written, but with short runs and without Ray.
 
-`test_engine.py` runs those that need Flower's own launcher.
+`manual.py` says how each kind is checked, and `tests/engines` starts Flower's own programs.
 """
 
 import re
-import shlex
 import shutil
 import sys
 
 import pytest
 from made_up import image_folders, patients
+from manual import check_page, shell_block
 from support import CHECKOUT
 
 from experiments import tables
-from lipfed_flwr.cli import main
 from lipfed_flwr.config import catalog
-from lipfed_flwr.core.schema import read_schema
 
 PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted((CHECKOUT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(sh|python|toml)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 NEEDS = {"tutorial.md": "heart", "data-sets.md": "acs"}
-RUN_ELSEWHERE = ("make", "pip", "export", "flwr", "python")
 
 
 @pytest.fixture
@@ -39,25 +35,50 @@ def users_folder(tmp_path, monkeypatch, no_engine, no_charts):
     return tmp_path
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_work(page, users_folder, real_data, monkeypatch):
     if needed := NEEDS.get(page.name):
         (users_folder / needed).symlink_to(real_data(needed))
     monkeypatch.setenv("LIPFED_DATA_DIR", str(users_folder))
-    for language, code in BLOCK.findall(page.read_text()):
-        if language == "python":
-            exec(code, {})
-        elif language == "toml" and "labels" in code:
-            (users_folder / "by-hand.toml").write_text(code)
-            assert read_schema(users_folder / "by-hand.toml").width == 7
-        elif language == "toml":
-            (users_folder / "heart.toml").write_text(code)
-        else:
-            for line in code.replace("\\\n", " ").splitlines():
-                program, *words = shlex.split(line, comments=True)
-                assert program in RUN_ELSEWHERE or (program, main(words)) == ("lipfed", 0), line
+    check_page(page.read_text("utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("```sh\nfrobnicate\n```", "Nothing checks this command"),
+        ("```console\n$ lipfed run\n```", "Nothing checks a block"),
+        ("- A step\n\n  ~~~\n  lipfed run\n  ~~~", "Nothing checks a block"),
+        ("```text\nlipfed run --wrong\n```", "No file in docs/examples"),
+        ("```toml\nrounds = 0\n```", "rounds"),
+        ("    lipfed run", "in a fence"),
+        ("`make tset`", "No rule"),
+        ("`make tests`", "Nothing to be done"),
+        ("`make test ARGS='-m slowest'`", "No such marker"),
+        ("`pip install '.[pd]'`", "No such extra"),
+        ("`python -m experiments.paper.figure_3`", "No module"),
+        ("`python -m experiments.paper.figure_2 --wrong`", "^2$"),
+        ("`python -m lipfed_flwr.wrong`", "No test runs"),
+        ("`flwr run . --steam`", "No such option"),
+        ("`flwr run . nowhere`", "nowhere"),
+        ("`flwr run . --run-config round=1`", "'round' is not present"),
+        ("`flwr run . --run-config rounds=0`", "Bad value for rounds"),
+        ("`flwr run . --federation-config num-nodes=2`", "num.nodes"),
+        ("`flwr run . --run-config $UNSET`", "sets no value"),
+        ("```sh\nflower-superlink --wrong\n```", "^2$"),
+        ("```sh\nexport A=dp-limt=1\nflower-supernode --node-config $A\n```", "dp-limt"),
+    ],
+)
+def test_a_wrong_or_unchecked_command_fails(text, complaint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises((Exception, SystemExit), match=complaint):
+        check_page(text)
+
+
+def test_the_service_file_starts_a_valid_node():
+    service = (CHECKOUT / "docs/examples/lipfed-node.service").read_text().replace("\\\n", " ")
+    [line] = re.findall(r"^ExecStart=\S*/(.*)", service, re.MULTILINE)
+    shell_block(line)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

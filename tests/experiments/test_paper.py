@@ -1,9 +1,10 @@
 """The scripts of the paper's experiments, at their tiny size and without Ray."""
 
-import importlib
+from functools import partial
 
+import pandas as pd
 import pytest
-from support import CHECKOUT
+from manual import parse_arguments_of
 
 import lipfed_flwr
 from experiments.common.command import main
@@ -14,11 +15,6 @@ from lipfed_flwr.config.resolve import resolve_settings
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_reports")
 EXPERIMENTS = [experiment for script in reproduce.SCRIPTS for experiment in script.EXPERIMENTS]
-
-
-@pytest.fixture
-def no_reports(monkeypatch):
-    monkeypatch.setattr("lipfed_flwr.reporting.report.write_report", lambda result: None)
 
 
 def test_one_command_runs_and_draws_every_experiment(tmp_path, capsys):
@@ -69,9 +65,19 @@ def test_the_paper_profile_is_table_3():
     assert {settings.local_epochs for settings in found} == {5}
 
 
-@pytest.mark.parametrize(
-    "script",
-    sorted(f"experiments.{p.parent.name}.{p.stem}" for p in CHECKOUT.glob("experiments/*/*.py")),
-)
-def test_every_script_loads(script):
-    assert importlib.import_module(script).__doc__
+@pytest.mark.parametrize("script", [reproduce, *reproduce.SCRIPTS], ids=lambda s: s.__name__)
+def test_each_script_takes_its_arguments_and_refuses_an_unknown_data_set(script):
+    parse_arguments_of(script.__name__, ["--profile", "paper", "--data", "heart"])
+    with pytest.raises(SystemExit):
+        parse_arguments_of(script.__name__, ["--data", "minst"])
+
+
+def test_results_are_read_once_and_again_after_a_change(tmp_path, monkeypatch):
+    reads, read_csv = [], pd.read_csv
+    monkeypatch.setattr(pd, "read_csv", lambda *a, **k: reads.append(a) or read_csv(*a, **k))
+    rows = "method,variant,seed\nfedavg,plain,0\n"
+    (tmp_path / "mnist.csv").write_text(rows)
+    runs = partial(Results(tmp_path).runs, Experiment("mnist", "fedavg"))
+    assert [len(runs()), len(runs()), len(reads)] == [1, 1, 1]
+    (tmp_path / "mnist.csv").write_text(rows + "fedavg,plain,1\n")
+    assert len(runs()) == 2

@@ -1,0 +1,185 @@
+"""The benchmarks, the drills and the other scripts, each at a tiny size where that is quick."""
+
+import ast
+import importlib
+import json
+import lzma
+import os
+import time
+from base64 import b64decode
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+import pytest
+from made_up import patients
+from support import CHECKOUT, command
+
+import lipfed_flwr
+from experiments import tables
+from experiments.benchmarks import deployed_round, many_clients, speed, sweep_memory
+from experiments.benchmarks.peers import work
+from experiments.common.measuring import LIPFED
+from experiments.drills import heart_deployment, kill_and_resume
+from experiments.paper import reproduce
+from lipfed_flwr.cli import main
+from lipfed_flwr.config.resolve import resolve_settings
+from lipfed_flwr.data.datasets.sample import SAMPLE_FILE
+
+pytestmark = pytest.mark.usefixtures("no_engine", "no_reports")
+SMALLER = ["--dataset=sample", "--model=logistic", "--batch-size=4096"]
+
+
+def test_every_script_has_a_test():
+    """A script's test is named after it. `test_paper.py` runs those that `reproduce` lists."""
+    files = CHECKOUT.glob("experiments/**/*.py")
+    scripts = {file.stem for file in files if '__name__ == "__main__"' in file.read_text("utf-8")}
+    scripts -= {script.__name__.split(".")[-1] for script in [reproduce, *reproduce.SCRIPTS]}
+    tests = [
+        node.name
+        for file in CHECKOUT.glob("tests/experiments/test_*.py")
+        for node in ast.parse(file.read_text("utf-8")).body
+        if isinstance(node, ast.FunctionDef)
+    ]
+    assert {s for s in scripts if not any(t.startswith(f"test_{s}_") for t in tests)} == set()
+
+
+def watch_here(words, *arguments, more=(), **options):
+    """Stand in for `watch`: run `lipfed` in this process, and report 1.5 GB throughout."""
+    start = time.monotonic()
+    assert words[: len(LIPFED)] == LIPFED and main([*words[len(LIPFED) :], *more]) == 0
+    return [(at, 1.5) for at in np.linspace(0, time.monotonic() - start, 100)]
+
+
+@pytest.fixture
+def small_mnist(tmp_path, monkeypatch):
+    """Write the embedded sample's test images as MNIST's raw files, for the peers."""
+    (raw := tmp_path / "MNIST/raw").mkdir(parents=True)
+    sample = json.loads(SAMPLE_FILE.read_text())["test"]
+    labels = bytes(map(int, sample["labels"]))
+    for split in (work.TRAIN, work.TEST):
+        (raw / f"{split}-labels-idx1-ubyte").write_bytes(bytes(8) + labels)
+        (raw / f"{split}-images-idx3-ubyte").write_bytes(bytes(16) + pixels_of(sample))
+    monkeypatch.setenv("LIPFED_DATA_DIR", str(tmp_path))
+    monkeypatch.chdir(CHECKOUT)
+
+
+def pixels_of(split):
+    return lzma.decompress(b64decode(split["pixels"]))
+
+
+def test_speed_runs_each_of_our_contenders(tmp_path, monkeypatch):
+    monkeypatch.setattr(speed, "watch", partial(watch_here, more=[*SMALLER, "--num-clients=2"]))
+    ours = [name for name in speed.CONTENDERS if name.startswith("ours")]
+    speed.main([f"--only={','.join(ours)}", "--turns=1", "--rounds=2", f"--csv={tmp_path}/a.csv"])
+    rows = pd.read_csv(tmp_path / "a.csv")
+    assert rows["contender"].tolist() == ours and rows["accuracy"].between(0.1, 1).all()
+
+
+def test_plain_pytorch_is_timed_in_its_own_processes(tmp_path, small_mnist):
+    speed.main(["--only=plain", "--turns=1", "--rounds=1", f"--csv={tmp_path}/a.csv"])
+    [row] = pd.read_csv(tmp_path / "a.csv").itertuples()
+    assert row.seconds > 0 and 0.05 < row.accuracy < 1
+
+
+def test_with_pfl_scores_as_the_plain_loop(small_mnist):
+    pytest.importorskip("pfl")
+    pfl, plain = (
+        float(command(*speed.CONTENDERS[name], "--rounds=1", cwd=CHECKOUT).stdout.split()[-1])
+        for name in ("pfl", "plain")
+    )
+    assert pfl == pytest.approx(plain, abs=0.01)
+
+
+def test_stock_flower_trains_alike_with_either_loader(small_mnist):
+    with patch.dict(os.environ):
+        from experiments.benchmarks.peers import stock_flower
+
+    options = work.argument_parser(None).parse_args([])
+    start = stock_flower.arrays_of(work.lenet("cpu"))
+    clients = [kind(3, options) for kind in stock_flower.CLIENT_CLASSES.values()]
+    cached, tutorial = (client.fit(start, {"round": 1})[0] for client in clients)
+    assert not np.array_equal(cached[0], start[0])
+    assert all(np.allclose(a, b, atol=1e-6) for a, b in zip(cached, tutorial, strict=True))
+    assert clients[0].evaluate(cached, {}) == clients[1].evaluate(cached, {})
+
+
+def test_many_clients_measures_both_models(tmp_path, monkeypatch):
+    monkeypatch.setattr(many_clients, "watch", partial(watch_here, more=SMALLER))
+    monkeypatch.setattr(many_clients, "CASES", [("lenet", 3), ("resnet18", 2)])
+    many_clients.main([f"--csv={tmp_path}/a.csv"])
+    rows = pd.read_csv(tmp_path / "a.csv")
+    assert rows[["model", "clients", "peak_gb"]].values.tolist() == [
+        ["lenet", 3, 1.5],
+        ["resnet18", 2, 1.5],
+    ]
+
+
+def test_large_table_scores_a_pooled_model_beside_ours(tmp_path, monkeypatch):
+    from experiments.benchmarks import large_table
+
+    (tmp_path / "states").mkdir()
+    for site, rows in patients(1500).rename(columns={"outcome": "PINCP"}).groupby("site"):
+        rows[["age", "PINCP"]].to_csv(tmp_path / f"states/{site}.csv", index=False)
+    monkeypatch.setattr(large_table, "watch", partial(watch_here, more=["--rounds=2"]))
+    large_table.main([f"{tmp_path}/states", f"{tmp_path}/out", f"--csv={tmp_path}/a.csv"])
+    tenth, whole = pd.read_csv(tmp_path / "a.csv").itertuples()
+    assert whole.rows == 1500 and 150 <= tenth.rows <= 152
+    assert whole.accuracy > 0.75 and whole.pooled_accuracy == pytest.approx(
+        whole.accuracy, abs=0.05
+    )
+
+
+def test_sweep_memory_reports_every_fifth_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(sweep_memory, "watch", partial(watch_here, more=["--num-clients=2"]))
+    sweep_memory.main([f"{tmp_path}/out", "--seeds=3", f"--csv={tmp_path}/a.csv"])
+    assert pd.read_csv(tmp_path / "a.csv").values.tolist() == [[5, 1.5]]
+
+
+def test_deployed_round_has_valid_settings_for_both_apps(monkeypatch):
+    from flwr.common.config import get_fused_config_from_dir, get_project_config
+
+    assert resolve_settings(deployed_round.SETTINGS).model == "lenet"
+    app = deployed_round.STOCK_APP
+    assert get_fused_config_from_dir(app, {"rounds": 2, "out": "a"}) == {"rounds": 2, "out": "a"}
+    monkeypatch.syspath_prepend(app)
+    for reference in get_project_config(app)["tool"]["flwr"]["app"]["components"].values():
+        module, name = reference.split(":")
+        assert callable(getattr(importlib.import_module(module), name))
+
+
+def test_heart_deployment_has_settings_that_fit_the_four_hospitals(real_data, tmp_path):
+    run = lipfed_flwr.run(out=tmp_path, **heart_deployment.SETTINGS | {"data": real_data("heart")})
+    assert len(run.task.clients) == 4 and run.summary["rounds_completed"] > 3
+
+
+def test_kill_and_resume_can_tell_two_runs_apart(tmp_path):
+    """`tests/engines` makes the kills."""
+    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
+        words = [*kill_and_resume.SETTINGS.split(), *SMALLER, "--rounds=2", f"--seed={seed}"]
+        assert main(["run", *words, f"--out={tmp_path / name}"]) == 0
+    a, b, c = (kill_and_resume.outcome(tmp_path / name) for name in "abc")
+    assert a == b and all(one != other for one, other in zip(a, c, strict=True))
+
+
+def test_make_sample_gives_the_embedded_sample(real_data, tmp_path, monkeypatch):
+    from experiments import make_sample
+
+    monkeypatch.setattr(make_sample, "SAMPLE_FILE", tmp_path / "sample.json")
+    monkeypatch.setattr(lzma, "compress", partial(lzma.compress, preset=0))
+    make_sample.main([str(real_data("MNIST").parent)])
+    made, embedded = (json.loads(f.read_text()) for f in (tmp_path / "sample.json", SAMPLE_FILE))
+    for sample in (made, embedded):
+        for split in ("train", "test"):
+            sample[split]["pixels"] = pixels_of(sample[split])
+    assert made == embedded
+
+
+def test_tables_rewrites_a_stale_table(tmp_path, monkeypatch):
+    (tmp_path / "README.md").write_text("Before\n\n<!-- table: a -->\n| old |\nAfter\n")
+    monkeypatch.setattr(tables, "CHECKOUT", tmp_path)
+    monkeypatch.setattr(tables, "tables", lambda: {"a": "| new |\n"})
+    tables.main([])
+    expected = "Before\n\n<!-- table: a -->\n\n| new |\n\nAfter\n"
+    assert (tmp_path / "README.md").read_text() == expected
