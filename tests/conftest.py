@@ -51,6 +51,15 @@ def no_reports(monkeypatch):
     monkeypatch.setattr("lipfed_flwr.reporting.report.write_report", lambda result: None)
 
 
+@pytest.fixture
+def small_sample(monkeypatch):
+    """Keep a fifth of the sample's images, for tests in which their number does not matter."""
+    from lipfed_flwr.data.datasets import sample
+
+    whole = sample._decoded
+    monkeypatch.setattr(sample, "_decoded", lambda name: whole(name).take(slice(None, None, 5)))
+
+
 class Mirror(BaseHTTPRequestHandler):
     """Serves `server.files`, and hangs up after `server.cut_after` bytes of each reply."""
 

@@ -24,9 +24,7 @@ from lipfed_flwr.core.schema import read_schema
 
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))
 # Modules that would rewrite the checkout, with the test that runs each.
-RUN_BY_A_TEST = {
-    "lipfed_flwr.cli.reference": "tests/config/test_settings.py::test_the_run_config_and_the_reference_are_in_step"
-}
+RUN_BY_A_TEST = {"lipfed_flwr.cli.reference": "test_the_run_config_and_the_reference_are_in_step"}
 # A line, or a line with its here-document.
 _COMMAND = re.compile(r"^.*<<(\w+)\n(?s:.*?)^\1$|^.*\S.*$", re.MULTILINE)
 _COMMAND_IN_TEXT = re.compile(r"(make|pip install|python -m|flwr) \S")
@@ -150,8 +148,8 @@ def python(words):
         parse_arguments_of(words[1], words[2:])
     else:
         assert words[1] in RUN_BY_A_TEST and find_spec(words[1]), f"No test runs {words[1]}"
-        file, name = RUN_BY_A_TEST[words[1]].split("::")
-        assert f"def {name}(" in (CHECKOUT / file).read_text("utf-8")
+        tests = (file.read_text("utf-8") for file in CHECKOUT.glob("tests/**/test_*.py"))
+        assert any(f"def {RUN_BY_A_TEST[words[1]]}(" in text for text in tests)
 
 
 # Flower's commands are parsed and never started, since the manual's addresses are not ours.

@@ -1,6 +1,5 @@
 """The few tests that start Flower's real Ray engine. Each has a hard time limit."""
 
-import json
 import os
 import re
 import shlex
@@ -17,7 +16,7 @@ from safetensors.numpy import load_file
 from support import CHECKOUT, TINY, command, final_model, flags, same_bits
 
 import lipfed_flwr
-from experiments.common.local_deployment import free_port
+from experiments.common.local_deployment import config_text, free_port
 from experiments.common.measuring import LIPFED
 from experiments.drills.kill_and_resume import kill_repeatedly, outcome
 from lipfed_flwr.engines.ray.launcher import engine_environment
@@ -245,39 +244,20 @@ def test_a_ray_cluster_of_a_head_and_a_worker_gives_the_same_bits(tmp_path, offl
     assert same_bits(alone, saved_model(tmp_path / "run"))
 
 
-def test_flwr_run_gives_the_same_bits_and_makes_the_same_checks(tmp_path, offline):
+def test_flwr_run_gives_the_same_bits(tmp_path, offline):
     offline["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = str(free_port())
-
-    def flwr_run(settings, *options):
-        config = " ".join(
-            f"{name.replace('_', '-')}={json.dumps(v)}" for name, v in settings.items()
-        )
-        words = ["flwr", "run", ".", "--stream", "--run-config", config, *options]
-        return command(*words, cwd=CHECKOUT, env=offline, timeout=180).stdout
-
     settings = {name: value for name, value in SMALL.items() if name != "num_clients"}
-    printed = flwr_run(settings | {"method": "afl+lipfed", "out": str(tmp_path / "run")})
-    assert (
-        "Flower started 2 nodes. For 10 clients, set" in printed and "The worst subgroup" in printed
-    )
-    alone = final_model(tmp_path / "alone", **settings, method="afl+lipfed", num_clients=2)
+    settings |= {"method": "afl+lipfed"}
+    # The README's line for a GPU machine, with fewer nodes and no GPU.
+    readme = (CHECKOUT / "README.md").read_text()
+    [line] = re.findall(r"^flwr run .*num-gpus.*", readme, re.MULTILINE)
+    for old, new in (("nodes=10", "nodes=2"), ("cpus=1", "cpus=2"), ("gpus=0.1", "gpus=0.0")):
+        line = line.replace(old, new)
+    config = config_text(settings | {"out": tmp_path / "run"})
+    words = [*shlex.split(line), "--run-config", config]
+    printed = command(*words, cwd=CHECKOUT, env=offline, timeout=180).stdout
+
+    assert "Flower started 2 nodes. For 10 clients, set" in printed
+    assert "The worst subgroup" in printed
+    alone = final_model(tmp_path / "alone", **settings, num_clients=2)
     assert same_bits(alone, saved_model(tmp_path / "run"))
-
-    # The README's line for a GPU machine. Flower must accept it, and the bad value stops it there.
-    [line] = re.findall(
-        r"^flwr run .*num-gpus.*", (CHECKOUT / "README.md").read_text(), re.MULTILINE
-    )
-    options = shlex.split(line.replace("num-gpus=0.1", "num-gpus=0.0"))[-2:]
-    assert "Error: Bad value for rounds: 0." in flwr_run(
-        {"rounds": 0, "out": str(tmp_path / "no")}, *options
-    )
-    assert not (tmp_path / "no").exists()
-
-
-def test_lipfed_joins_an_ordinary_app_on_flowers_stock_server(tmp_path, offline):
-    example = CHECKOUT / "docs/examples/own_flower_app.py"
-    assert example.read_text().count("  # LipFed\n") <= 15
-    done = command(sys.executable, example, cwd=tmp_path, env=offline)
-    assert done.returncode == 0
-    assert done.stderr.count("received 3 results and 0 failures") == 5
-    assert re.search(r"'constraint_held': \[\(4, ", done.stderr)

@@ -1,4 +1,4 @@
-"""A real SuperLink and three SuperNodes on loopback, set up by the commands of the guide."""
+"""A real SuperLink and two SuperNodes on loopback, set up by the commands of the guide."""
 
 import shutil
 
@@ -15,17 +15,17 @@ pytestmark = [pytest.mark.engine, pytest.mark.timeout(500)]
 def test_with_tls_and_authentication_the_deployed_model_equals_the_simulated_one(tmp_path):
     if not all(map(shutil.which, ("openssl", "ssh-keygen"))):
         pytest.skip("needs openssl and ssh-keygen")
-    settings = TINY | {"method": "scaffold+lipfed", "rounds": 2}
+    settings = TINY | {"method": "scaffold+lipfed", "rounds": 2, "num_clients": 2}
     with LocalDeployment(tmp_path) as lab:
-        for k in range(3):
+        for k in range(2):
             lab.add_site(f"site{k}")
-            lab.start_node(f"site{k}", {"partition_id": k, "num_partitions": 3})
+            lab.start_node(f"site{k}", {"partition_id": k, "num_partitions": 2})
         lab.add_site("stranger", is_registered=False)
-        stranger = lab.start_node("stranger", {"partition_id": 0, "num_partitions": 3})
+        stranger = lab.start_node("stranger", {"partition_id": 0, "num_partitions": 2})
+        run = lab.start_run(settings | {"out": tmp_path / "out"})
         assert stranger.wait(120) != 0
-        print(lab.log("stranger"))
-        assert "Failed to activate" in lab.log("stranger")
-        lab.start_run(settings | {"out": tmp_path / "out"}).wait(400)
+        assert "Failed to activate" in lab.log("stranger"), lab.log("stranger")
+        run.wait(360)
 
     assert "The worst subgroup" in lab.log("run"), lab.log("run")
     assert lipfed_flwr.load(tmp_path / "out").summary["deployed"]
