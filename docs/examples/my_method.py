@@ -1,6 +1,7 @@
 """A method of your own. Run it with `lipfed run --method my_method:RobustAndCalm+lipfed`."""
 
 import numpy as np
+from pydantic import BaseModel, Field
 
 from lipfed_flwr import FedAvg, Method
 
@@ -16,6 +17,9 @@ class MedianStep(FedAvg):
 class RobustAndCalm(Method):
     """Every part is optional. An instance serves one client for one round."""
 
+    class Options(BaseModel):
+        strength: float = Field(0.001, ge=0, description="How much large logits cost.")
+
     server_rule = MedianStep
 
     def transform_batch(self, batch):
@@ -24,4 +28,4 @@ class RobustAndCalm(Method):
 
     def loss_term(self, step):
         """Discourage large logits."""
-        return 0.001 * step.logits.square().mean()
+        return self.options.strength * step.logits.square().mean()

@@ -167,7 +167,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, tmp_path, stop
 
     (hopeless / "checkpoints" / older.name).write_bytes(b"")
     before = contents(hopeless)
-    with pytest.raises(InputError, match="No sound checkpoint is left"):
+    with pytest.raises(InputError, match="No intact checkpoint is left"):
         lipfed_flwr.run(resume=hopeless)
     assert contents(hopeless) == before
 

@@ -54,9 +54,9 @@ _PROBLEMS = {
 
 def open_acs(settings: Settings, console: Console) -> FederatedTable:
     states = settings.state_codes
-    for state in (state for state in states or [""] if state not in STATE_CODES):
+    if unknown := [state for state in states or [""] if state not in STATE_CODES]:
         raise InputError(
-            f"Unknown state '{state}'. states takes the two-letter codes of the 50 states, and PR."
+            f"Unknown state '{unknown[0]}'. states takes the two-letter codes of the 50 states, and PR."
         )
     problem, rules = _PROBLEMS[settings.dataset], acs_rules(settings)
     folder = Path(str(settings.data_dir), "acs", "2018", "1-Year")
@@ -146,10 +146,10 @@ def ensure_files(states: list[str], folder: Path, console: Console) -> None:
     try:
         with writing_to(folder):
             for name, path in missing().items():
-                archive, is_sound = folder / name, partial(_holds, member=path.name)
+                archive, is_intact = folder / name, partial(_holds, member=path.name)
                 if is_ours := not archive.exists():
-                    download([f"{BASE_URL}/{name}"], archive, is_sound, console)
-                elif not is_sound(archive):
+                    download([f"{BASE_URL}/{name}"], archive, is_intact, console)
+                elif not is_intact(archive):
                     raise InputError(f"{archive} is damaged. Delete it to download it again.")
                 with (
                     replacing(path) as temporary,

@@ -24,9 +24,9 @@ class DownloadError(Exception):
 
 
 def download(
-    urls: Sequence[str], target: Path, is_sound: Callable[[Path], bool], console: Console
+    urls: Sequence[str], target: Path, is_intact: Callable[[Path], bool], console: Console
 ) -> None:
-    """Fetch `target` from the first address that works. It appears only once it `is_sound`."""
+    """Fetch `target` from the first address that works. It appears only once it `is_intact`."""
     partial = target.with_name(target.name + ".part")
     cause = ""
     for url in urls:
@@ -36,7 +36,7 @@ def download(
             size_before = _size(partial)
             try:
                 _continue(url, partial, console)
-                if is_sound(partial):
+                if is_intact(partial):
                     partial.replace(target)
                     return
                 cause = "the file arrived damaged"
