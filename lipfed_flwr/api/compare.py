@@ -29,6 +29,7 @@ from lipfed_flwr.storage.resuming import (
     folder_to_resume,
     is_complete,
     refused_changes,
+    relocated,
 )
 from lipfed_flwr.storage.sweep_layout import COMPARISON, FIGURES, TABLES, Slot, SweepLayout
 
@@ -84,6 +85,8 @@ def compare(
         given["out"] = resumed
     if (old := _stored_layout(resumed) if resumed else None) and old.varied_setting and not vary:
         varied_name, values = _varied({old.varied_setting: list(old.settings)})
+    if old and resumed and any(folder.stored_task(resumed / slot.folder) for slot in old.slots()):
+        old.settings = {value: relocated(table, resumed) for value, table in old.settings.items()}
     methods = (old.methods if old else DEFAULT_METHODS) if methods is None else methods
     seeds = (old.seeds if old else DEFAULT_SEEDS) if seeds is None else seeds
     names = [core_settings({"method": name}).method for name in split_list(name_of(methods))]
@@ -101,6 +104,7 @@ def compare(
 
     from lipfed_flwr.api.results import Sweep  # late, so that a refusal need not wait for these
     from lipfed_flwr.api.simulate import simulate
+    from lipfed_flwr.api.unchanged import check_same_code, check_same_data, has_moved
     from lipfed_flwr.reporting.report import write_report
 
     with ExitStack() as stack:
@@ -113,6 +117,15 @@ def compare(
         _check_new_folders(path, layout)
         every = [_settings_of(slot, given_at[slot.value], names, path) for slot in layout.slots()]
         runs = [run for run in every if not is_complete(run)]
+        if runs or any(map(has_moved, every)):
+            check_same_code(every)
+            for value in values:
+                alike = [
+                    run
+                    for run, slot in zip(every, layout.slots(), strict=True)
+                    if slot.value == value
+                ]
+                check_same_data(alike, console)
 
         def claim() -> None:
             if not is_claimed:

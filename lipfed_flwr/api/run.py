@@ -42,7 +42,10 @@ def run(
 
     from lipfed_flwr.api.results import Run  # late, so that a refusal need not wait for these
     from lipfed_flwr.api.simulate import report_on, simulate
+    from lipfed_flwr.api.unchanged import check_same_data, has_moved
 
+    if resume and has_moved(resolved):
+        check_same_data([resolved], console)
     folder = resolved.folder
     command = f"lipfed run --resume {shlex.quote(str(folder))}"
     try:

@@ -111,7 +111,7 @@ class Workspace:
 
     def check_data_is_unchanged(self, client: int) -> None:
         parts = (self.data.examples(client, "train"), self.data.examples(client, "evaluate"))
-        self.state(client).check_fingerprint(" ".join(_fingerprint(p, self.task) for p in parts))
+        self.state(client).check_fingerprint(fingerprint(parts, self.task))
 
 
 _current: dict[tuple[Node, str], Workspace] = {}
@@ -136,7 +136,11 @@ def _open_source(config: NodeConfig | None, settings: Settings, console: Console
     return open_site(settings, config.name, partition, console)
 
 
-def _fingerprint(examples: Examples, task: Task) -> str:
+def fingerprint(parts: Iterable[Examples], task: Task) -> str:
+    return " ".join(_checksum(examples, task) for examples in parts)
+
+
+def _checksum(examples: Examples, task: Task) -> str:
     """A checksum, which stays with the client. Of very many features it takes a sample."""
     step = math.ceil(len(examples) * math.prod(task.input_shape) / _VALUES_IN_A_FINGERPRINT)
     checksum = zlib.crc32(examples.groups.tobytes())

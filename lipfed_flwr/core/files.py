@@ -2,11 +2,13 @@
 
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from lipfed_flwr.core.errors import InputError
 
@@ -89,3 +91,20 @@ def writing_to(folder: Path) -> Iterator[None]:
         raise InputError(
             f"Cannot write to {folder}: {error.strerror}. Choose another data-dir."
         ) from None
+
+
+@contextmanager
+def temporary_folder(parent: str | None = None) -> Iterator[str]:
+    """Yield a new private folder. First remove those of killed runs, which may hold patients' rows.
+
+    A folder's lock ends with its process. It is marked only once it is locked.
+    """
+    for mark in Path(parent or tempfile.gettempdir()).glob("lf*/.lipfed"):
+        with suppress(OSError, Timeout), FileLock(mark.with_name(".lock"), timeout=0):
+            shutil.rmtree(mark.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix="lf", dir=parent, ignore_cleanup_errors=True) as folder,
+        FileLock(Path(folder, ".lock")),
+    ):
+        Path(folder, ".lipfed").touch()
+        yield folder

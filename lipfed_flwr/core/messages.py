@@ -105,6 +105,8 @@ class Engine(Protocol):
     """How requests reach the clients, which are numbered from 0."""
 
     is_simulated: bool
+    has_workers: bool
+    """Whether several processes serve the same clients, and so gain from sharing their examples."""
 
     def ask(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
         """Yield each client's response or fault as it comes. After `seconds`, the rest are late."""

@@ -21,7 +21,7 @@ from lipfed_flwr.training.device import fresh_torch_state
 
 
 class LocalEngine:
-    is_simulated = True
+    is_simulated, has_workers = True, False
 
     def ask(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
         for client, request in sorted(requests.items()):

@@ -1,16 +1,10 @@
 """What the server tells the user while a run goes on."""
 
-import sys
-import zlib
 from collections import defaultdict, deque
-from importlib import metadata
-from pathlib import Path
 
-from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import duration, number, percent
-from lipfed_flwr.core.version import __version__
 from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.privacy.advice import noise_warning
@@ -66,20 +60,10 @@ def warn_if_noise_is_too_large(setup: Setup, budget: Budget, console: Console) -
         console.warn(warning)
 
 
-def code_in_use(settings: Settings) -> dict[str, str]:
-    """Return the versions that decide a result, and a checksum of each module of the user's own."""
-    code = {"lipfed-flwr": __version__, "PyTorch": metadata.version("torch")}
-    for name in (settings.model, *settings.method.split("+")):
-        module = sys.modules.get(name.partition(":")[0]) if ":" in name else None
-        if module and (file := getattr(module, "__file__", None)) and Path(file).is_file():
-            code[module.__name__] = f"{zlib.crc32(Path(file).read_bytes()):08x}"
-    return code
-
-
 def warn_about_new_code(
     before: dict[str, str], now: dict[str, str], round: int, console: Console
 ) -> None:
-    if changed := [name for name in before if before[name] != now.get(name)]:
+    if changed := [name for name in before if before[name] != now.get(name, before[name])]:
         console.warn(
             f"The code of {listing(changed)} changed after round {round}, so this run mixes two "
             "versions. Start a new run for a result that can be repeated."

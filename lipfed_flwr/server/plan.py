@@ -1,7 +1,8 @@
 """All the checks that come before training, and what they settle."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,13 @@ from numpy.typing import NDArray
 from torch import nn
 
 from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.config.importing import code_checksums
 from lipfed_flwr.config.resolve import PATH_SETTINGS, require_data
 from lipfed_flwr.config.settings import DATA, TABLES, Settings, names_in
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.version import __version__
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.methods.composition import build_strategy, check_can_be_private, load_parts
 from lipfed_flwr.methods.fedavg import Setup
@@ -39,6 +42,8 @@ class Plan:
     resumes: bool
     """Whether to go on with a run that the folder may hold."""
     training_bytes: int
+    code: dict[str, str] = field(default_factory=dict)
+    """The versions that decide a result, and checksums of the user's own code."""
     rows: int | None = None
     """How many rows the data has, if it is a table and was opened here."""
 
@@ -83,7 +88,9 @@ def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = F
     if len(task.clients) == 1:
         console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
     _warn_of_unused_settings(settings, console)
-    plan = Plan(settings, task, console.warnings, resumes, _check_model(settings, task))
+    plan = Plan(
+        settings, task, console.warnings, resumes, _check_model(settings, task), _code(settings)
+    )
     _check_method(plan, console)
     if resumes:
         _check_can_resume(settings, task)
@@ -94,6 +101,11 @@ def without_paths(settings: Settings) -> Settings:
     """Return the settings as deployed nodes get them. They learn only that there is a schema."""
     schema = settings.schema_file and Path(settings.schema_file).name
     return settings.model_copy(update=dict.fromkeys(PATH_SETTINGS) | {"schema_file": schema})
+
+
+def _code(settings: Settings) -> dict[str, str]:
+    versions = {"lipfed-flwr": __version__, "PyTorch": metadata.version("torch")}
+    return versions | code_checksums([settings.model, *settings.method.split("+")])
 
 
 def _warn_of_unused_settings(settings: Settings, console: Console) -> None:

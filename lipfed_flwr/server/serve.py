@@ -1,12 +1,12 @@
 """One run from start to end: the round loop, with its checkpoints and its run folder."""
 
 import logging
-import tempfile
 from functools import partial
 
 from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RunError, file_trouble
+from lipfed_flwr.core.files import temporary_folder
 from lipfed_flwr.core.messages import Engine
 from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.privacy.budget import privacy_summary
@@ -29,7 +29,7 @@ def serve(engine: Engine, plan: Plan, console: Console) -> None:
     privacy = partial(privacy_summary, settings, task.clients, is_deployed)
     with (
         Recorder.opened(settings, task, plan.resumes, is_deployed, privacy) as recorder,
-        tempfile.TemporaryDirectory(prefix="lipfed-data-", ignore_cleanup_errors=True) as shared,
+        temporary_folder() as scratch,
     ):
         if plan.resumes:  # again, now that no other run can come between
             check_can_go_on(settings)
@@ -38,6 +38,7 @@ def serve(engine: Engine, plan: Plan, console: Console) -> None:
             f"{settings.model}, {settings.rounds} rounds, seed {settings.seed}"
         )
         if engine.is_simulated:
+            shared = scratch if engine.has_workers else None
             run = RunDescription(run=recorder.run_id, settings=settings, task=task, shared=shared)
         else:
             run = RunDescription(run=recorder.run_id, settings=without_paths(settings), task=task)
@@ -54,12 +55,11 @@ def _train(
 ) -> None:
     checkpoints, rounds = Checkpoints(recorder.path), plan.settings.rounds
     start, results = checkpoints.latest(console.warn) or (None, None)
-    code = notices.code_in_use(plan.settings)
     loop = RoundLoop(engine, plan, run, console, start)
     if results and loop.round:
         console.say(f"Resuming after round {loop.round}")
         console.warnings = list(dict.fromkeys([*results["warnings"], *console.warnings]))
-        notices.warn_about_new_code(results["code"], code, loop.round, console)
+        notices.warn_about_new_code(results["code"], plan.code, loop.round, console)
     elif start and start.round:
         console.say("This Strategy's state cannot be saved, so the run starts again from round 1.")
     recorder.begin(
@@ -69,7 +69,7 @@ def _train(
     notices.say_what_is_shared(loop, engine.is_simulated, console)
 
     def save() -> None:
-        checkpoints.save(loop.progress, recorder.results(console.warnings) | {"code": code})
+        checkpoints.save(loop.progress, recorder.results(console.warnings) | {"code": plan.code})
 
     if not loop.round:
         save()

@@ -9,6 +9,8 @@ from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.types import Weights
 from lipfed_flwr.storage.checksummed_file import DamagedError, read_checksummed, write_checksummed
 
+_FINGERPRINT = "data.txt"
+
 
 class ClientState:
     """One client's arrays in one run, by round.
@@ -38,12 +40,17 @@ class ClientState:
         for number in set(self._rounds()) - set(rounds):
             self._file(number).unlink(missing_ok=True)
 
+    @property
+    def fingerprint(self) -> str | None:
+        """The checksum of the client's examples when the run began."""
+        file = self.folder / _FINGERPRINT
+        return file.read_text(errors="replace") if file.exists() else None
+
     def check_fingerprint(self, fingerprint: str) -> None:
-        file = self.folder / "data.txt"
-        if not file.exists():
+        if self.fingerprint is None:
             self.folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(file, fingerprint)
-        elif file.read_bytes() != fingerprint.encode():
+            write_atomically(self.folder / _FINGERPRINT, fingerprint)
+        elif self.fingerprint != fingerprint:
             raise RefusalError(
                 "its data has changed since the run began. Restore the data, or start a new run."
             )

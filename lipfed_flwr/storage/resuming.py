@@ -22,6 +22,8 @@ Resume = bool | str | os.PathLike[str]
 
 _WITHOUT_EFFECT = {"out", "parallel_clients", "data_dir", "ray_address", "device", "engine"}
 _WITHOUT_EFFECT |= names_in(FAULTS)
+# These may move. What the files hold is checked, and not where they are.
+DATA_PATHS = ("data", "schema_file")
 
 
 def folder_to_resume(resume: Resume, given: Mapping[str, Any], marker: str) -> Path | None:
@@ -50,6 +52,17 @@ def _is_same(out: Any, path: Path) -> bool:
     return Path(str(out)).expanduser().resolve() == path.resolve()
 
 
+def relocated(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Return stored settings whose files are looked for around `path`, if a project has moved."""
+    values = by_setting_name(stored)
+    for name in DATA_PATHS:
+        if not is_unset(values.get(name)) and not (old := Path(values[name])).exists():
+            tails = (Path(*old.parts[start:]) for start in range(1, len(old.parts)))
+            places = (base / tail for tail in tails for base in path.parents)
+            values[name] = str(next((place for place in places if os.path.exists(place)), old))
+    return values
+
+
 def continued(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the stored settings, overridden by the given ones. What the run filled in stays."""
     resettable = Settings.model_fields.keys() - {"num_clients"}
@@ -74,7 +87,7 @@ def settings_for_run(
         return resolve_settings({**given, "out": path})
     with folder.locked(path):
         check_launcher(path, is_deployed)
-    stored = read_settings_file(path / folder.SETTINGS)
+    stored = relocated(read_settings_file(path / folder.SETTINGS), path)
     settings = resolve_settings(continued(stored, given) | {"out": path}, [stored["method"]])
     check_can_go_on(settings)
     return settings
@@ -106,7 +119,11 @@ def refused_changes(before: Settings, now: Settings, may_grow: bool) -> list[str
     changes = []
     for name, value in now:
         earlier = dict(before).get(name, value)  # a method that is new here brings new settings
-        if value == earlier or name in _WITHOUT_EFFECT:
+        if (
+            value == earlier
+            or name in _WITHOUT_EFFECT
+            or (name in DATA_PATHS and value and earlier)
+        ):
             continue
         change = f"{spelled(name)} was {_shown(earlier)} and is now {_shown(value)}"
         if name != "rounds" or value < earlier:

@@ -106,7 +106,7 @@ def check_nodes(hellos: list[Hello], is_public: bool) -> None:
 class DeployedEngine:
     """Flower's node ids are random, so a client is known by its site name or its partition-id."""
 
-    is_simulated = False
+    is_simulated, has_workers = False, False
 
     def __init__(self, registry: NodeRegistry, sites: list[str], is_public: bool) -> None:
         self._registry, self._is_public = registry, is_public

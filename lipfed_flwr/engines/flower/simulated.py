@@ -11,7 +11,7 @@ MAX_NODES = 64  # every node's poll scans all stored messages
 
 
 class SimulatedEngine:
-    is_simulated = True
+    is_simulated, has_workers = True, True
 
     def __init__(self, link: Link) -> None:
         self._link = replace(link, poll_seconds=0.02)

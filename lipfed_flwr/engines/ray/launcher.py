@@ -19,6 +19,7 @@ from pydantic import TypeAdapter
 
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import OUT_OF_MEMORY_ADVICE, InputError, RunError
+from lipfed_flwr.core.files import temporary_folder
 from lipfed_flwr.core.messages import Outcomes, WorkerDiedError
 from lipfed_flwr.engines.ray.processes import end_process_tree
 from lipfed_flwr.server.plan import Plan
@@ -97,10 +98,7 @@ def _launch(plans: Sequence[Plan], console: Console) -> Outcomes:
 def _scratch_folders() -> Iterator[tuple[str, str]]:
     """Yield a home for Ray, whose path is short, and a folder for temporary data."""
     base = "/tmp" if len(tempfile.gettempdir()) > _MAX_TEMP_PATH and os.name == "posix" else None
-    with (
-        tempfile.TemporaryDirectory(prefix="lf", dir=base, ignore_cleanup_errors=True) as home,
-        tempfile.TemporaryDirectory(prefix="lipfed-", ignore_cleanup_errors=True) as data,
-    ):
+    with temporary_folder(base) as home, temporary_folder() as data:
         yield home, data
 
 
