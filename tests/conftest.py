@@ -35,12 +35,42 @@ def no_engine(monkeypatch):
 
 
 @pytest.fixture
+def table(tmp_path, monkeypatch):
+    """The settings of a very short run on a made-up table, in a new working folder."""
+    from made_up import patients
+
+    monkeypatch.chdir(tmp_path)
+    patients(90)[["site", "age", "outcome"]].to_csv("p.csv", index=False)
+    return {
+        "dataset": "table",
+        "data": "p.csv",
+        "label": "outcome",
+        "client_column": "site",
+        "rounds": 2,
+    }
+
+
+@pytest.fixture
 def no_charts(monkeypatch):
     """Drawing is slow, and `test_results.py` tests it."""
     chart = SimpleNamespace(
         title="", caption="", render=lambda arms, kinds: dict.fromkeys(kinds, b"")
     )
     monkeypatch.setattr("lipfed_flwr.reporting.report.CHARTS", {"convergence": chart})
+
+
+@pytest.fixture
+def no_reports(monkeypatch):
+    monkeypatch.setattr("lipfed_flwr.reporting.report.write_report", lambda result: None)
+
+
+@pytest.fixture
+def small_sample(monkeypatch):
+    """Keep a fifth of the sample's images, for tests in which their number does not matter."""
+    from lipfed_flwr.data.datasets import sample
+
+    whole = sample._decoded
+    monkeypatch.setattr(sample, "_decoded", lambda name: whole(name).take(slice(None, None, 5)))
 
 
 class Mirror(BaseHTTPRequestHandler):
