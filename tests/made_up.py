@@ -24,6 +24,17 @@ def patients(rows=240, seed=0):
     )
 
 
+def scores(rows=6000, seed=0, shift=0.0, separation=2.0, women=0.0):
+    """A model's risks of death at four sites. Oslo's may be shifted, or less far apart."""
+    generator = np.random.default_rng(seed)
+    site = generator.choice(["Bern", "Graz", "Oslo", "Riga"], rows)
+    died, sex = generator.random(rows) < 0.35, generator.choice(["F", "M"], rows)
+    mean = (died - 0.5) * np.where(site == "Oslo", separation, 2) + shift * (site == "Oslo")
+    risk = 1 / (1 + np.exp(-2 * generator.normal(mean + women * (sex == "F"))))
+    outcome = np.where(died, "yes", "no")
+    return pd.DataFrame({"hospital": site, "sex": sex, "died": outcome, "risk": risk})
+
+
 def picture(label, seed, size=(20, 16), mode="RGB"):
     """Bright at the top for the label "up", and at the bottom for any other."""
     pixels = np.random.default_rng(seed).integers(0, 90, (size[1], size[0], 3), dtype=np.uint8)

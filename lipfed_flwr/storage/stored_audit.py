@@ -55,7 +55,7 @@ class StoredAudit:
         tables = {}
         for name, file in _TABLES.items():
             with folder.reading(path / file):
-                names = dict.fromkeys(_NAMES, lambda cell: undefused(cell) or "")
+                names = dict.fromkeys(_NAMES, undefused)
                 tables[name] = pd.read_csv(
                     path / file, converters=names, keep_default_na=False, na_values=[""]
                 )

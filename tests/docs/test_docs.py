@@ -8,7 +8,7 @@ import shutil
 import sys
 
 import pytest
-from made_up import image_folders, patients
+from made_up import image_folders, patients, scores
 from manual import check_page, shell_block
 from support import CHECKOUT
 
@@ -16,7 +16,7 @@ from experiments import tables
 from lipfed_flwr.config import catalog
 
 PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted((CHECKOUT / "docs").glob("*.md"))]
-NEEDS = {"tutorial.md": "heart", "data-sets.md": "acs"}
+NEEDS = {"tutorial.md": ["ist", "gusto", "heart"], "data-sets.md": ["acs"]}
 
 
 @pytest.fixture
@@ -24,6 +24,8 @@ def users_folder(tmp_path, monkeypatch, no_engine, no_charts):
     shutil.copytree(CHECKOUT / "docs/examples", tmp_path, dirs_exist_ok=True)
     patients().to_csv(tmp_path / "patients.csv", index=False)
     patients(5, seed=1).drop(columns="outcome").to_csv(tmp_path / "new_patients.csv", index=False)
+    scores(600).to_csv(tmp_path / "scores.csv", index=False)
+    patients(seed=2).assign(site="East").to_csv(tmp_path / "new_site.csv", index=False)
     shutil.copytree(image_folders(tmp_path / "scans") / "lab/up", tmp_path / "new_scans")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
@@ -37,7 +39,7 @@ def users_folder(tmp_path, monkeypatch, no_engine, no_charts):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_work(page, users_folder, real_data, monkeypatch):
-    if needed := NEEDS.get(page.name):
+    for needed in NEEDS.get(page.name, ()):
         (users_folder / needed).symlink_to(real_data(needed))
     monkeypatch.setenv("LIPFED_DATA_DIR", str(users_folder))
     check_page(page.read_text("utf-8"))

@@ -4,11 +4,12 @@ import json
 import re
 from itertools import count
 
+import pandas as pd
 import pytest
 from flwr.app import Error, Message
 from flwr.supercore.task_identity import TaskIdentity
 from lab import Lab
-from made_up import image_folders, patients
+from made_up import image_folders, patients, scores
 from support import TINY, contents, model_bytes
 
 import lipfed_flwr
@@ -21,6 +22,7 @@ from lipfed_flwr.privacy import laplace
 pytestmark = pytest.mark.usefixtures("no_engine", "no_charts", "no_waiting")
 PUBLIC = [{"partition_id": k, "num_partitions": 3} for k in (1, 2, 0)]
 TABLE = {"dataset": "table", "label": "outcome", "rounds": 3, "lipfed_warmup_rounds": 1}
+AUDIT = {"label": "died", "client_column": "hospital", "score": "risk"}
 SCHEMA = 'labels = ["ill", "well"]\n[columns]\nage = { type = "number", range = [0, 100] }\n'
 
 
@@ -254,3 +256,43 @@ def test_a_connected_node_that_is_broken_is_not_taken_for_absent(tmp_path, sites
     monkeypatch.setattr("lab.app", unloadable)
     with pytest.raises(InputError, match=r"cannot take part: .*No module named 'pydantic'"):
         Lab(tmp_path, *sites).flwr_run(out=tmp_path / "run", **TABLE)
+
+
+@pytest.fixture
+def scored_sites(tmp_path):
+    table = (
+        scores(shift=-0.8).query("hospital != 'Riga' or died == 'no'").reset_index(names="person")
+    )
+    table.to_csv(tmp_path / "all.csv", index=False)
+    return [{"data": tmp_path / "all.csv", "site": site} for site in table["hospital"].unique()]
+
+
+def test_a_deployed_audit_gives_the_local_one_in_the_coarsest_bins(tmp_path, scored_sites):
+    settings = AUDIT | {"group_by": "sex", "id_column": "person"}
+    local = lipfed_flwr.audit(tmp_path / "all.csv", **settings)
+    deployed = Lab(tmp_path, *scored_sites).flwr_run(out=tmp_path / "a", **settings)
+    assert deployed.subgroups.equals(local.subgroups) and deployed.summary["deployed"]
+    pd.testing.assert_frame_equal(deployed.sites, local.sites, atol=1e-3)
+    assert deployed.summary["findings"][0]["cause"] == "threshold"
+
+    for bins, text in ((10, "only 8 bins"), (0, "sent no score bins")):
+        lab = Lab(tmp_path, scored_sites[0] | {"score_bins": bins}, *scored_sites[1:])
+        coarse = lab.flwr_run(out=tmp_path / str(bins), **settings)
+        assert coarse.subgroups.equals(local.subgroups) and text in " ".join(str(coarse).split())
+
+
+def test_a_node_with_a_dp_limit_refuses_an_audit(tmp_path, scored_sites):
+    lab = Lab(tmp_path, scored_sites[0] | {"dp_limit": 5.0}, *scored_sites[1:])
+    with pytest.raises(RunError, match="refused in the audit: it has a dp-limit"):
+        lab.flwr_run(out=tmp_path / "a", **AUDIT)
+    assert not (tmp_path / "a").exists()
+
+
+def test_a_deployed_run_sends_score_bins_once_and_only_where_it_may(tmp_path, sites, private):
+    for index, (settings, limit, times) in enumerate(
+        [(TABLE, {}, 3), (TABLE, {"score_bins": 0}, 0), (private, {}, 0)]
+    ):
+        lab = Lab(tmp_path, *(site | limit for site in sites))
+        lab.flwr_run(out=tmp_path / str(index), **settings)
+        assert sum("scores.bins" in reply for reply in lab.replies) == times
+        assert not any("resamples" in reply for reply in lab.replies)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,10 @@ import lipfed_flwr
 from lipfed_flwr import InputError, Task
 from lipfed_flwr.cli import main
 from lipfed_flwr.config.resolve import resolve_settings
-from lipfed_flwr.metrics.counts import SubgroupCounts
+from lipfed_flwr.data.layouts import layout_of
+from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.tally import Tally
+from lipfed_flwr.reporting.plot_names import shortened
 from lipfed_flwr.reporting.report import write_report
 from lipfed_flwr.storage.recorder import Recorder
 from lipfed_flwr.storage.sweep_layout import SweepLayout
@@ -22,8 +26,10 @@ from lipfed_flwr.storage.sweep_layout import SweepLayout
 HOSTILE = ["<script>alert(1)</script>", "=HYPERLINK(1)", r"50% $x$ & \input{a}_b|c"]
 
 
-def made_up_sweep(path, tpr_of, methods, seeds=(0, 1, 2), clients=("A", "B"), groups=("x", "y")):
-    """Write a sweep in which `tpr_of(method, seed)` holds, with 1,000 test examples a cell."""
+def made_up_sweep(
+    path, tpr_of, methods, seeds=(0, 1, 2), clients=("A", "B"), groups=("x", "y"), size=1000
+):
+    """Write a sweep in which `tpr_of(method, seed)` holds, with `size` test examples a cell."""
     task = Task(clients=clients, labels=groups, groups=groups, input_shape=(1,))
     table = resolve_settings({}).as_table()
     layout = SweepLayout(methods=methods, seeds=seeds, varied_setting=None, settings={"": table})
@@ -36,12 +42,11 @@ def made_up_sweep(path, tpr_of, methods, seeds=(0, 1, 2), clients=("A", "B"), gr
         folder.begin(None, {})
         tpr = np.array(tpr_of(slot.method, slot.seed))
         for round in (1, 2):
-            counts = SubgroupCounts(
-                np.full(tpr.shape, 1000), np.rint(500 * round * tpr).astype(int)
-            )
+            tally = Tally(np.full(tpr.shape, size), np.rint(size / 2 * round * tpr).astype(int))
+            evidence = Evidence(layout_of(task, None), tally, 20)
             folder.add_round(round, 1.0, {}, [])
-            folder.record_scores(round, counts.metrics(), [])
-        folder.complete({}, counts, {}, [])
+            folder.record_scores(round, evidence.counts.metrics(), [])
+        folder.complete({}, evidence, {}, [])
     (path / "sweep.json").write_text(layout.model_dump_json())
     return lipfed_flwr.load(path)
 
@@ -64,7 +69,8 @@ def sweep(tmp_path_factory):
     )
 
 
-def test_means_and_paired_differences_agree_with_scipy(sweep):
+def test_with_endless_test_data_means_and_paired_differences_agree_with_scipy(tmp_path):
+    sweep = made_up_sweep(tmp_path, known_tpr, ["fedavg", "up"], size=10**13)
     values = sweep.comparison.pivot(index="seed", columns="method", values="subgroup_discrepancy")
     assert values["fedavg"].tolist() == pytest.approx([0.35, 0.34, 0.33])
     fedavg = sweep.summary.set_index("method").loc["fedavg"]
@@ -74,13 +80,46 @@ def test_means_and_paired_differences_agree_with_scipy(sweep):
     interval = up["subgroup_discrepancy_low"], up["subgroup_discrepancy_high"]
     assert interval == pytest.approx(tuple(expected.confidence_interval()))
     cell = sweep.subgroups.set_index(["method", "client", "group"]).loc["fedavg", "B", "x"]
-    assert (cell["tpr"], cell["low"]) == pytest.approx((0.51, 0.51 - 4.302653 * 0.01 / 3**0.5))
+    reach = 4.302653 * 0.01 / 3**0.5
+    assert (cell["tpr"], cell["low"]) == pytest.approx((0.51, 0.51 - reach), abs=1e-4)
+
+
+def test_seeds_that_agree_on_26_examples_are_as_unsure_as_one_seed(tmp_path):
+    def tpr(method, seed):
+        return np.full((2, 2), (22 + (method == "luck")) / 26)
+
+    sweep = made_up_sweep(tmp_path, tpr, ["fedavg", "luck"], seeds=range(8), size=26)
+    cell = sweep.subgroups.iloc[0]
+    wilson = stats.binomtest(22, 26).proportion_ci(method="wilson")
+    assert (cell["low"], cell["high"]) == pytest.approx(tuple(wilson), abs=1e-4)
+    summary, change = sweep.summary.iloc[0], sweep.differences.iloc[0]
+    assert summary["accuracy_high"] - summary["accuracy_low"] > 0.12
+    assert (
+        change["accuracy_low"] < 0 < change["accuracy"] and change["worst_subgroup_p_value"] > 0.3
+    )
+
+
+def test_names_that_differ_in_the_middle_stay_apart_and_a_missing_font_is_named(tmp_path):
+    names = [
+        f"University Hospital of {city}, Department of Cardiology" for city in ("Oslo", "Bern")
+    ]
+    short = list(shortened([*names, "x" * 99], 24).values())
+    assert "Oslo" in short[0] and "Bern" in short[1] and max(map(len, short)) <= 24
+
+    sweep = made_up_sweep(tmp_path, known_tpr, ["fedavg"], [0], clients=("A", "\U00100000"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # Matplotlib warns when it draws an empty box
+        [notice] = write_report(sweep)
+    assert "#1 is \U00100000" in notice and notice[:40] in (tmp_path / "report.html").read_text()
 
 
 def test_levelling_down_is_flagged_and_never_named_the_winner(sweep):
     assert sweep.differences["levels_down"].tolist() == ["no", "only", "mostly"]
     text = " ".join(str(sweep).split())
-    assert "The worst subgroup is group x at client B" in text
+    assert "The worst subgroup is cases with label = x at B" in text
+    assert "found these to be served worse: B (in 3 of 3)" in text
+    assert "up raised the worst subgroup most: by 10.2 points" in text
+    assert "its cost, accuracy changed by +5.1 points" in text
     assert "which helps nobody: down." in text
     assert "up lowered the discrepancy most: by 0.102, or 30%" in text, text
     assert "That is more than chance" in text and "Accuracy rose by 5.1 points" in text

@@ -185,13 +185,13 @@ class Answer:
                 f"({aucs})."
             )
         direction = "less" if found.label == self.analysis.layout.positive else "more"
-        lesser = " The model also separates the cases less well here" if cause.has_lower_auc else ""
-        return (
-            f"The {'main ' if lesser else ''}cause is the threshold: cases of both kinds are flagged {direction} "
-            "readily here, so "
-            f"the {self.terms.metric(1 - found.label)} is higher than elsewhere."
-            f"{lesser or ' The model is not clearly worse at telling the cases apart'} ({aucs})."
+        shift = (
+            f"cases of both kinds are flagged {direction} readily here, so the "
+            f"{self.terms.metric(1 - found.label)} is higher than elsewhere"
         )
+        if cause.has_lower_auc:
+            return f"The main cause is the threshold: {shift}. Separation is poorer too ({aucs})."
+        return f"The cause is the threshold: {shift}. Separation is not clearly poorer ({aucs})."
 
     def _moved(self, client: int, moved: MovedThreshold) -> str:
         yes = self.analysis.layout.positive
@@ -218,10 +218,8 @@ class Answer:
                 lines.append(f"The report has {counted(len(rest), 'smaller gap')}.")
             return lines
         if "categories" in findings.largest_open:
-            return [
-                f"No gap of {100 * self.analysis.min_gap:g} points or more was found by {' or '.join(columns)}.",
-                self._left_open("categories"),
-            ]
+            gap = f"gap of {100 * self.analysis.min_gap:g} points or more"
+            return [f"No {gap} was found by {' or '.join(columns)}.", self._left_open("categories")]
         return [f"There are too few cases to compare by {joined(columns)}."] if columns else []
 
     def _category_gap(self, found: Comparison, briefly: bool = False) -> str:
