@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -53,11 +54,11 @@ def seconds(*words: object) -> tuple[float, float]:
     return time.monotonic() - start, sum(os.times()[2:4]) - cpu
 
 
-def main() -> None:
+def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
+    options = parser.parse_args(words)
     with tempfile.TemporaryDirectory() as folder:
         write_scores(file := Path(folder, "scores.csv"), options.rows)
         audit = ["-m", "lipfed_flwr", "audit", file, "--label=died", "--client-column=site"]

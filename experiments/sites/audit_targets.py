@@ -4,7 +4,7 @@ python -m experiments.sites.audit_targets [--trials 2000]
 """
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -147,10 +147,10 @@ def measure(trial: Trial, trials: int) -> dict[str, float]:
     return {name: float(np.mean([r[name] for r in results if name in r])) for name in names}
 
 
-def main() -> None:
+def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=2000)
-    trials = parser.parse_args().trials
+    trials = parser.parse_args(words).trials
     for name, trial in scenarios():
         outcomes = ", ".join(f"{what} {mean:.1%}" for what, mean in measure(trial, trials).items())
         print(f"{name}: {outcomes}", flush=True)

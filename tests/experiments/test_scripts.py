@@ -18,11 +18,12 @@ from support import CHECKOUT, command
 
 import lipfed_flwr
 from experiments import tables
-from experiments.benchmarks import deployed_round, many_clients, speed, sweep_memory
+from experiments.benchmarks import audit_speed, deployed_round, many_clients, speed, sweep_memory
 from experiments.benchmarks.peers import work
 from experiments.common.measuring import LIPFED
 from experiments.drills import heart_deployment, kill_and_resume
 from experiments.paper import reproduce
+from experiments.sites import audit_targets
 from lipfed_flwr.cli import main
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.data.datasets.sample import SAMPLE_FILE
@@ -183,3 +184,13 @@ def test_tables_rewrites_a_stale_table(tmp_path, monkeypatch):
     tables.main([])
     expected = "Before\n\n<!-- table: a -->\n\n| new |\n\nAfter\n"
     assert (tmp_path / "README.md").read_text() == expected
+
+
+def test_audit_targets_measures_every_scenario(capsys):
+    audit_targets.main(["--trials=1"])
+    assert capsys.readouterr().out.count("%\n") == len(list(audit_targets.scenarios()))
+
+
+def test_audit_speed_times_both_programs(capsys):
+    audit_speed.main(["--rows=5000", "--repeats=1"])
+    assert capsys.readouterr().out.count(" s, target ") == 2
