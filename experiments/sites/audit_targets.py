@@ -1,6 +1,6 @@
 """Measure the audit's error rates and coverage on made-up sites. docs/audit.md has the results.
 
-python -m experiments.sites.audit_targets [--trials 2000]
+python -m experiments.sites.audit_targets [--trials 1000]
 """
 
 import argparse
@@ -149,7 +149,7 @@ def measure(trial: Trial, trials: int) -> dict[str, float]:
 
 def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=2000)
+    parser.add_argument("--trials", type=int, default=1000)
     trials = parser.parse_args(words).trials
     for name, trial in scenarios():
         outcomes = ", ".join(f"{what} {mean:.1%}" for what, mean in measure(trial, trials).items())
