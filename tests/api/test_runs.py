@@ -18,7 +18,7 @@ from lipfed_flwr.cli import main
 from lipfed_flwr.core.text import METRIC_TITLES
 from lipfed_flwr.training import device
 
-pytestmark = pytest.mark.usefixtures("no_engine", "no_charts")
+pytestmark = pytest.mark.usefixtures("no_engine", "no_charts", "small_sample")
 QUICK = TINY | {"rounds": 2}
 
 

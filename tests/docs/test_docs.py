@@ -20,7 +20,7 @@ NEEDS = {"tutorial.md": "heart", "data-sets.md": "acs"}
 
 
 @pytest.fixture
-def users_folder(tmp_path, monkeypatch, no_engine, no_charts):
+def users_folder(tmp_path, monkeypatch, no_engine, no_charts, small_sample):
     shutil.copytree(CHECKOUT / "docs/examples", tmp_path, dirs_exist_ok=True)
     patients().to_csv(tmp_path / "patients.csv", index=False)
     patients(5, seed=1).drop(columns="outcome").to_csv(tmp_path / "new_patients.csv", index=False)

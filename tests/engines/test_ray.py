@@ -52,6 +52,7 @@ def offline(marked):
     """An environment for starting Flower directly, in which it contacts nothing."""
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
         env = marked | engine_environment(Path(home))
+        env["HOME"] = home  # where Ray finds the file that keeps it from cloud metadata services
         del env["PYTHONPATH"]
         yield env | {"FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1"}
 

@@ -13,7 +13,7 @@ from experiments.common.results import Experiment, Results
 from experiments.paper import beyond_the_paper, figure_2, reproduce
 from lipfed_flwr.config.resolve import resolve_settings
 
-pytestmark = pytest.mark.usefixtures("no_engine", "no_reports")
+pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "small_sample")
 EXPERIMENTS = [experiment for script in reproduce.SCRIPTS for experiment in script.EXPERIMENTS]
 
 

@@ -27,7 +27,7 @@ from lipfed_flwr.cli import main
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.data.datasets.sample import SAMPLE_FILE
 
-pytestmark = pytest.mark.usefixtures("no_engine", "no_reports")
+pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "small_sample")
 SMALLER = ["--dataset=sample", "--model=logistic", "--batch-size=4096"]
 
 

@@ -6,11 +6,11 @@ import tomllib
 
 import pandas as pd
 import pytest
-from kill_and_resume import ledgers
 from safetensors.numpy import load_file
 from support import CHECKOUT, distance
 
 import lipfed_flwr
+from experiments.drills.kill_and_resume import ledgers
 from lipfed_flwr import Settings, Task
 from lipfed_flwr.cli import main
 from lipfed_flwr.config.options import option_fields

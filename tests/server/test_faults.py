@@ -25,7 +25,7 @@ from lipfed_flwr.core.payload import pack, unpack
 from lipfed_flwr.engines.flower.link import error_from, fault_from
 from lipfed_flwr.storage.client_state import ClientState
 
-pytestmark = pytest.mark.usefixtures("no_engine", "no_charts")
+pytestmark = pytest.mark.usefixtures("no_engine", "no_charts", "small_sample")
 SETTINGS = TINY | {"method": "scaffold+lipfed", "rounds": 4}
 LOST = Fault(Cause.LOST, "its node went offline.")
 

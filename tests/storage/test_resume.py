@@ -17,7 +17,7 @@ import lipfed_flwr
 from lipfed_flwr import InputError, RunError
 from lipfed_flwr.cli import main
 
-pytestmark = pytest.mark.usefixtures("no_engine", "no_charts")
+pytestmark = pytest.mark.usefixtures("no_engine", "no_charts", "small_sample")
 HARD = TINY | {"method": "scaffold+lipfed", "dp_epsilon": 1, "fraction_fit": 0.7, "rounds": 4}
 
 
