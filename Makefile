@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Without cached bytecode, each process that the tests start would compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint
 
 # Pass settings as in: make run ARGS="--method fedavg"
 run: .venv/.installed
 	@$(BIN)/lipfed run $(ARGS)
 
+# Three workers suit two cores, since the tests of Flower and Ray often wait.
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 --dist load --maxschedchunk 1 $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

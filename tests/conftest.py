@@ -1,6 +1,7 @@
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import zip_longest
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,16 @@ from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    """Start the long tests first, so that short ones fill their waits and the end of the run."""
+    long = [i for i in items if i.get_closest_marker("engine") or "real_browser" in i.name]
+    long.sort(key=lambda item: item.path.name != "test_supernodes.py")
+    short = [item for item in items if item not in long]
+    # xdist hands a worker two tests at a time, and two long ones should not wait for each other.
+    pairs = zip_longest(long, short)
+    items[:] = [item for pair in pairs for item in pair if item]
 
 
 @pytest.fixture
@@ -65,10 +76,12 @@ def no_reports(monkeypatch):
 
 
 @pytest.fixture
-def small_sample(monkeypatch):
-    """Keep a fifth of the sample's images, for tests in which their number does not matter."""
+def small_sample(monkeypatch, request):
+    """Keep a fifth of the sample's images, except in a test marked `whole_sample`."""
     from lipfed_flwr.data.datasets import sample
 
+    if request.node.get_closest_marker("whole_sample"):
+        return
     whole = sample._decoded
     monkeypatch.setattr(sample, "_decoded", lambda name: whole(name).take(slice(None, None, 5)))
 

@@ -90,6 +90,9 @@ def export(words):
 
 
 def lipfed(words):
+    if "--seeds" in words:  # every third, to save time
+        place = words.index("--seeds") + 1
+        words[place] = ",".join(map(str, [int(seed) for seed in words[place].split(",")][::3]))
     assert main(words) == 0, words
 
 

@@ -128,6 +128,7 @@ def test_a_diverging_run_raises(tmp_path):
         lipfed_flwr.run(out=tmp_path, **QUICK | {"model": "mlp", "learning_rate": 1e30})
 
 
+@pytest.mark.whole_sample
 def test_a_collapsed_model_and_an_unused_gpu_get_warnings(tmp_path, monkeypatch):
     monkeypatch.setattr(device, "gpu_is_present", lambda: True)
     run = lipfed_flwr.run(out=tmp_path, method="test_runs:SaysSeven", **QUICK)

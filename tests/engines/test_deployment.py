@@ -3,18 +3,20 @@
 import json
 import re
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
-from flwr.app import Error, Message
+from flwr.app import Context, Error, Message, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 from lab import Lab
 from made_up import image_folders, patients
 from support import TINY, contents, model_bytes
 
 import lipfed_flwr
-from lipfed_flwr import InputError, RunError
+from lipfed_flwr import InputError, RunError, server_app
 from lipfed_flwr.client import node_config
 from lipfed_flwr.client_app import app
+from lipfed_flwr.config.resolve import run_config_defaults
 from lipfed_flwr.engines.flower import link as grid
 from lipfed_flwr.privacy import laplace
 
@@ -22,6 +24,7 @@ pytestmark = pytest.mark.usefixtures("no_engine", "no_charts", "no_waiting")
 PUBLIC = [{"partition_id": k, "num_partitions": 3} for k in (1, 2, 0)]
 TABLE = {"dataset": "table", "label": "outcome", "rounds": 3, "lipfed_warmup_rounds": 1}
 SCHEMA = 'labels = ["ill", "well"]\n[columns]\nage = { type = "number", range = [0, 100] }\n'
+ALL_COLUMNS = pytest.mark.parametrize("sites", [patients().columns.drop("site")], indirect=True)
 
 
 @pytest.fixture
@@ -33,10 +36,12 @@ def no_waiting(monkeypatch):
 
 
 @pytest.fixture
-def sites(tmp_path):
+def sites(tmp_path, request):
+    """Few columns unless a test asks for all, since a node reads its file for every message."""
+    columns = getattr(request, "param", ["age", "sex", "outcome"])
     (folder := tmp_path / "sites").mkdir()
     for name, rows in patients().groupby("site"):
-        rows.drop(columns="site").to_csv(folder / f"{name}.csv", index=False)
+        rows[columns].to_csv(folder / f"{name}.csv", index=False)
     return [{"data": file} for file in sorted(folder.iterdir())]
 
 
@@ -70,6 +75,23 @@ def test_every_method_gives_the_simulated_model_on_tables_with_groups(method, tm
     deployed = Lab(tmp_path, *sites).flwr_run(out=tmp_path / "a", **settings)
     assert_same(deployed, lipfed_flwr.run(out=tmp_path / "b", data=tmp_path / "sites", **settings))
     assert "num-clients is unset" in deployed.summary["warnings"][0]
+
+
+@ALL_COLUMNS
+def test_dates_and_missing_values_give_the_simulated_model(tmp_path, sites):
+    settings = TABLE | {"rounds": 1}
+    deployed = Lab(tmp_path, *sites).flwr_run(out=tmp_path / "a", **settings)
+    assert_same(deployed, lipfed_flwr.run(out=tmp_path / "b", data=tmp_path / "sites", **settings))
+
+
+def test_the_server_app_prints_a_bad_value_and_writes_nothing(tmp_path, capsys):
+    config = {"rounds": 0, "out": str(tmp_path / "no")}
+    lab = Lab(tmp_path, *PUBLIC)
+    lab.run = SimpleNamespace(run_id=1, override_config=config)
+    with pytest.raises(InputError):
+        server_app.app(lab, Context(1, 0, {}, RecordDict(), run_config_defaults() | config))
+    assert "Error: Bad value for rounds: 0." in capsys.readouterr().out
+    assert not (tmp_path / "no").exists()
 
 
 def test_public_data_and_own_images_give_the_simulated_model(tmp_path):
@@ -228,6 +250,7 @@ def test_without_opendp_a_private_deployment_fails(tmp_path, sites, private, mon
         Lab(tmp_path, *sites).flwr_run(out=tmp_path / "run", **private)
 
 
+@ALL_COLUMNS
 def test_a_private_node_sends_no_survey_statistic_warning_or_cell(tmp_path, sites, private):
     file = sites[0]["data"]
     file.write_text(file.read_text().replace("well", "rare-disease", 1))

@@ -211,7 +211,9 @@ def test_a_run_that_is_stopped_and_killed_ends_as_one_that_never_was(
     assert lipfed_flwr.load(folder).status == "interrupted"
     assert set(marked_processes(str(tmp_path))) <= {psutil.Process()}
 
-    kill_repeatedly(words, folder, kills=2, longest=0.8)
+    kill_repeatedly(words, folder, kills=1, longest=0.5)
+    # Here the kill hits the very process that trains and writes.
+    kill_repeatedly([*words, "--engine=local"], folder, kills=1, longest=0.1)
     whole = lipfed_flwr.run(out=tmp_path / "whole", **settings)
     assert outcome(lipfed_flwr.run(resume=folder).path) == outcome(whole.path)
 

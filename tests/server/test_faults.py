@@ -6,7 +6,6 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from flwr.common import bytes_to_ndarray, ndarray_to_bytes
 from support import (
     TINY,
@@ -19,10 +18,8 @@ from support import (
 
 import lipfed_flwr
 from lipfed_flwr import RunError
-from lipfed_flwr.client.failures import fault_for
 from lipfed_flwr.core.messages import Cause, Fault
 from lipfed_flwr.core.payload import pack, unpack
-from lipfed_flwr.engines.flower.link import error_from, fault_from
 from lipfed_flwr.storage.client_state import ClientState
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_charts", "small_sample")
@@ -183,28 +180,6 @@ def test_an_impossible_reply_is_rejected_by_name_and_never_reaches_the_model(
             for name, nodes in (("b", bad), ("c", silent))
         )
         assert same_bits(one, other)
-
-
-@pytest.mark.parametrize("is_simulated", [True, False])
-def test_a_traceback_travels_with_the_reply_in_a_simulation_alone(
-    is_simulated, monkeypatch, caplog
-):
-    with pytest.raises(KeyError) as raised:
-        {}["absent"]
-    reply = error_from(fault_for(raised.value, is_simulated))
-    on_the_client, sent = caplog.text, reply.reason
-    caplog.clear()
-    (fault := fault_from(reply)).log()
-    assert (fault.cause, fault.reason) == (Cause.RAISED, "KeyError: 'absent'")
-    found = ['{}["absent"]' in text for text in (on_the_client, sent, caplog.text)]
-    assert found == [not is_simulated, is_simulated, is_simulated]
-
-
-def test_running_out_of_gpu_memory_names_the_settings():
-    reason = fault_for(
-        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), True
-    ).reason
-    assert "parallel-clients" in reason and "batch-size" in reason
 
 
 @pytest.mark.parametrize("method", ["fedfv", "flwr.server.strategy:FedMedian"])

@@ -95,6 +95,7 @@ def test_every_method_with_a_memory_resumes_to_the_same_bits(method, tmp_path, s
     assert outcome(folder) == outcome(whole.path)
 
 
+@pytest.mark.whole_sample
 def test_levelup_resumes_to_the_same_bits_while_clients_imitate(tmp_path, stop):
     settings = TINY | {"method": "levelup+term", "model": "mlp", "batch_size": 64, "rounds": 5}
     settings |= {"noise_std": "0,1", "num_clients": 4, "fraction_fit": 0.75, "evaluate_every": 9}

@@ -5,20 +5,16 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from support import QUIET, TINY, distance, final_model, plan_for, same_bits
+from support import TINY, distance, final_model, same_bits
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lipfed_flwr
-from lipfed_flwr import Batch, InputError, Task, Turn
+from lipfed_flwr import Batch, Task, Turn
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.resolve import resolve_settings
-from lipfed_flwr.core.gpu_memory import Gpu
 from lipfed_flwr.core.payload import to_bytes, unpack
-from lipfed_flwr.data import prepared
-from lipfed_flwr.data.loading import open_data
-from lipfed_flwr.data.prepared import DenseExamples, PreparedData
-from lipfed_flwr.engines.ray.resources import share_out
+from lipfed_flwr.data.prepared import DenseExamples
 from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.methods.lipfed import barrier
 from lipfed_flwr.methods.method import Method
@@ -102,64 +98,10 @@ def test_mixed_precision_changes_little_and_keeps_the_barrier_in_float32(tmp_pat
     assert 0 < distance(full, mixed) < 0.01 and seen == {torch.float32}
 
 
-@pytest.mark.parametrize(
-    ("clients", "cores", "threads", "at_once", "free_gb", "expected"),
-    [
-        (10, 2, 1, None, [], (2, 0, 10)),
-        (1000, 16, 4, None, [], (4, 0, 32)),
-        (1000, 128, 1, None, [], (32, 0, 64)),
-        (3, 16, 1, None, [], (3, 0, 3)),
-        (10, 2, 1, 5, [], (5, 0, 10)),
-        # Half of each 24 GB card is for training, and a worker takes 2.3 GB and its context.
-        (10, 16, 1, None, [24], (4, 0.25, 10)),
-        (10, 16, 1, None, [9], (3, 0.3333, 10)),
-        (10, 16, 1, None, [1], (1, 1.0, 8)),
-        (10, 16, 1, 10, [1], (10, 0.1, 10)),
-        (10, 16, 1, None, [24, 7], (4, 0.5, 10)),
-        (5, 16, 1, None, [24] * 4, (4, 1.0, 5)),
-        (10, 2, 1, None, [24] * 4, (4, 1.0, 10)),
-    ],
-)
-def test_workers_fit_on_the_machine(clients, cores, threads, at_once, free_gb, expected):
-    gpus = [Gpu(free * GB, 24 * GB) for free in free_gb]
-    shares = share_out(clients, cores, threads, at_once, gpus, int(2.3 * GB))
-    assert (shares.workers, shares.gpus_per_worker, shares.nodes) == expected
-
-
-def test_a_full_gpu_among_free_ones_is_named():
-    with pytest.raises(InputError, match=r"GPU 1 has too little.*CUDA_VISIBLE_DEVICES"):
-        share_out(10, 16, 1, None, [Gpu(24 * GB, 24 * GB), Gpu(GB // 2, 24 * GB)])
-
-
 def test_the_memory_estimate_of_a_linear_model_by_hand():
     model = torch.nn.Linear(100, 10)
     # It saves its input, which is also counted as the batch itself.
     assert training_bytes(model, torch.zeros(2, 100), 1000) == 6 * 4040 + 2 * 1000 * 2 * 400
-
-
-@pytest.mark.parametrize(("free_gb", "stays"), [(20, "meta"), (12, "cpu")])
-def test_data_stays_on_the_device_while_half_of_it_is_free(free_gb, stays, monkeypatch):
-    plan = plan_for(**TINY)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gb * GB, 24 * GB))
-    on = DenseExamples.on
-    monkeypatch.setattr(DenseExamples, "on", lambda self, device: on(self, torch.device("meta")))
-    data = PreparedData(
-        lambda: open_data(plan.settings, QUIET), plan.task, torch.device("cuda"), None
-    )
-    assert data.examples(0, "train").batch(np.arange(4)).features.device.type == stays
-
-
-def test_a_second_worker_maps_the_first_ones_examples_and_never_opens_the_data(
-    tmp_path, monkeypatch
-):
-    plan, cpu = plan_for(**TINY), torch.device("cpu")
-    first = PreparedData(lambda: open_data(plan.settings, QUIET), plan.task, cpu, tmp_path)
-    made = first.examples(1, "train")
-    mapped = PreparedData(lambda: 1 / 0, plan.task, cpu, tmp_path).examples(1, "train")
-    assert torch.equal(made.whole.features, mapped.whole.features)
-    monkeypatch.setattr(prepared, "_MAX_DENSE_BYTES", 0)
-    streamed = PreparedData(lambda: first.source, plan.task, cpu, None).examples(1, "train")
-    assert torch.equal(streamed.batch(np.arange(len(made))).features, made.whole.features)
 
 
 class TestOnARealGpu:

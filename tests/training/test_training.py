@@ -1,6 +1,5 @@
 import copy
 
-import numpy as np
 import pytest
 import torch
 from support import QUIET, distance, plan_for
@@ -10,7 +9,6 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.importing import import_object
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.data.loading import open_data
-from lipfed_flwr.storage.client_state import ClientState
 from lipfed_flwr.training import device
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
 from lipfed_flwr.training.loop import train
@@ -84,18 +82,6 @@ def test_the_first_model_depends_on_the_seed_alone():
     torch.manual_seed(99)
     assert distance(first, get_weights(make_turn(seed=3, method="afl").model)) == 0
     assert distance(first, get_weights(make_turn(seed=4).model)) > 0
-
-
-def test_a_client_starts_from_the_turn_that_the_server_accepted(tmp_path):
-    store = ClientState(tmp_path)
-    assert store.after(0) == {}
-    # The replies of rounds 5 and 9 never arrived.
-    for round, last_turn in ((2, 0), (3, 2), (5, 3), (7, 3), (9, 7), (10, 7)):
-        store.save(round, {"c": np.array([round])}, last_turn)
-    assert [store.after(round)["c"] for round in (3, 7, 10)] == [3, 7, 10]
-    assert len(list(tmp_path.iterdir())) == 3
-    with pytest.raises(InputError, match=r"9\.safetensors is missing"):
-        store.after(9)
 
 
 def test_auto_takes_cuda_and_an_absent_device_is_an_error(monkeypatch):

@@ -1,0 +1,35 @@
+"""Where a client's prepared examples are kept."""
+
+import numpy as np
+import pytest
+import torch
+from support import QUIET, TINY, plan_for
+
+from lipfed_flwr.data import prepared
+from lipfed_flwr.data.loading import open_data
+from lipfed_flwr.data.prepared import DenseExamples, PreparedData
+
+
+@pytest.mark.parametrize(("free_gb", "stays"), [(20, "meta"), (12, "cpu")])
+def test_data_stays_on_the_device_while_half_of_it_is_free(free_gb, stays, monkeypatch):
+    plan = plan_for(**TINY)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gb * GB, 24 * GB))
+    on = DenseExamples.on
+    monkeypatch.setattr(DenseExamples, "on", lambda self, device: on(self, torch.device("meta")))
+    data = PreparedData(
+        lambda: open_data(plan.settings, QUIET), plan.task, torch.device("cuda"), None
+    )
+    assert data.examples(0, "train").batch(np.arange(4)).features.device.type == stays
+
+
+def test_a_second_worker_maps_the_first_ones_examples_and_never_opens_the_data(
+    tmp_path, monkeypatch
+):
+    plan, cpu = plan_for(**TINY), torch.device("cpu")
+    first = PreparedData(lambda: open_data(plan.settings, QUIET), plan.task, cpu, tmp_path)
+    made = first.examples(1, "train")
+    mapped = PreparedData(lambda: 1 / 0, plan.task, cpu, tmp_path).examples(1, "train")
+    assert torch.equal(made.whole.features, mapped.whole.features)
+    monkeypatch.setattr(prepared, "_MAX_DENSE_BYTES", 0)
+    streamed = PreparedData(lambda: first.source, plan.task, cpu, None).examples(1, "train")
+    assert torch.equal(streamed.batch(np.arange(len(made))).features, made.whole.features)
