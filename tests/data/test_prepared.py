@@ -9,6 +9,8 @@ from lipfed_flwr.data import prepared
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.prepared import DenseExamples, PreparedData
 
+GB = 2**30
+
 
 @pytest.mark.parametrize(("free_gb", "stays"), [(20, "meta"), (12, "cpu")])
 def test_data_stays_on_the_device_while_half_of_it_is_free(free_gb, stays, monkeypatch):

@@ -6,6 +6,8 @@ from lipfed_flwr import InputError
 from lipfed_flwr.core.gpu_memory import Gpu
 from lipfed_flwr.engines.ray.resources import share_out
 
+GB = 2**30
+
 
 @pytest.mark.parametrize(
     ("clients", "cores", "threads", "at_once", "free_gb", "expected"),

@@ -25,7 +25,6 @@ from lipfed_flwr.training.memory import training_bytes
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.statistics import GroupLosses
 
-GB = 2**30
 needs_gpu = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU"),
