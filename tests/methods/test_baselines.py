@@ -316,7 +316,6 @@ def batch_norm_model(input_shape, num_classes):
 
 
 @pytest.mark.parametrize("method", sorted(catalog.METHODS.keys() - {"fairfed"}))
-@pytest.mark.usefixtures("small_sample")
 def test_each_method_joins_lipfed_with_batch_norm_and_absent_unequal_clients(method, tmp_path):
     nodes, settings = (
         RecordingEngine(),
