@@ -53,6 +53,7 @@ def main(words: Sequence[str] | None = None) -> None:
     rows = []
     for name, folder in (("tenth", out / "tenth-data"), ("whole", whole)):
         settings = ["--dataset=table", f"--data={folder}", "--label=PINCP", "--method=fedavg"]
+        settings.append("--engine=ray")  # or the two sizes might get different engines
         samples = watch([*LIPFED, "run", *settings, "--quiet", f"--out={out / name}"])
         run = lipfed_flwr.Run(out / name)
         rows.append(
