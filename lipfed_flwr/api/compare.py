@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.importing import name_of
+from lipfed_flwr.config.options import option_fields
 from lipfed_flwr.config.resolve import (
     by_setting_name,
     core_settings,
@@ -119,12 +121,10 @@ def compare(
         runs = [run for run in every if not is_complete(run)]
         if runs or any(map(has_moved, every)):
             check_same_code(every)
-            for value in values:
-                alike = [
-                    run
-                    for run, slot in zip(every, layout.slots(), strict=True)
-                    if slot.value == value
-                ]
+            by_split = defaultdict(list)  # no one split need show every row
+            for run, slot in zip(every, layout.slots(), strict=True):
+                by_split[slot.value, slot.seed].append(run)
+            for alike in by_split.values():
                 check_same_data(alike, console)
 
         def claim() -> None:
@@ -153,7 +153,9 @@ def compare(
 
 def _settings_of(slot: Slot, given: dict[str, Any], methods: list[str], path: Path) -> Settings:
     own = {"method": slot.method, "seed": slot.seed, "out": path / slot.folder}
-    return resolve_settings(without_options(given, methods, unless_in=[slot.method]) | own)
+    shared = dict(resolve_settings(given | own, methods))
+    kept = Settings.model_fields | option_fields([slot.method])
+    return Settings.model_construct(**{name: shared[name] for name in shared if name in kept})
 
 
 def _given_at(

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from lipfed_flwr.config.checksums import changed_code, code_checksums
 from lipfed_flwr.config.resolve import core_settings
 from lipfed_flwr.core.console import Console, print_line
-from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.reporting.comparison import ComparedSweep
 from lipfed_flwr.reporting.terminal import run_html, run_text, sweep_html, sweep_text
 from lipfed_flwr.storage import run_folder as folder
@@ -34,7 +35,14 @@ class Run(StoredRun):
 
         from lipfed_flwr.training.models import build_model
 
-        model = build_model(core_settings(self.settings), self.task)
+        settings = core_settings(self.settings)
+        model = build_model(settings, self.task)
+        if changed := changed_code(self.summary.get("code", {}), code_checksums([settings.model])):
+            print_line(
+                f"Warning: the code of {listing(changed)} has changed since this run was trained. If "
+                "the model computes anything differently now, its predictions are wrong.",
+                sys.stderr,
+            )
         with folder.reading(self._result(folder.MODEL)) as file:
             model.load_state_dict(load_file(file))
         return model.eval()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lipfed_flwr.client.workspace import fingerprint
-from lipfed_flwr.config.importing import code_checksums
+from lipfed_flwr.config.checksums import changed_code, code_checksums
 from lipfed_flwr.config.resolve import read_settings_file
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
@@ -12,7 +12,14 @@ from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.client_state import ClientState
 from lipfed_flwr.storage.resuming import DATA_PATHS
-from lipfed_flwr.storage.run_folder import CHECKPOINTS, CLIENT_STATE, MODEL, SETTINGS, stored_task
+from lipfed_flwr.storage.run_folder import (
+    CLIENT_STATE,
+    MODEL,
+    SETTINGS,
+    SUMMARY,
+    read_versioned,
+    stored_task,
+)
 
 
 def has_moved(run: Settings) -> bool:
@@ -50,15 +57,15 @@ def check_same_data(runs: Sequence[Settings], console: Console) -> None:
 
 
 def check_same_code(runs: Sequence[Settings]) -> None:
-    """Compare the user's methods and models with the checksums in these runs' checkpoints."""
-    stored = (
-        run for run in runs if ":" in run.method + run.model and (run.folder / CHECKPOINTS).exists()
-    )
-    for run in {(run.method, run.model): run for run in stored}.values():
-        latest = Checkpoints(run.folder).latest(warn=lambda text: None)
-        before = latest[1]["code"] if latest else {}
-        now = code_checksums([run.model, *run.method.split("+")])
-        if changed := [name for name in now if before.get(name, now[name]) != now[name]]:
+    """Compare the user's methods and models with what these stored runs were trained with."""
+    for run in runs:
+        if ":" not in run.method + run.model or not stored_task(run.folder):
+            continue
+        before = read_versioned(run.folder / SUMMARY).get("code")
+        if before is None:  # the first release has it in the checkpoints alone
+            latest = Checkpoints(run.folder).latest(warn=lambda text: None)
+            before = latest[1]["code"] if latest else {}
+        if changed := changed_code(before, code_checksums([run.model, *run.method.split("+")])):
             raise InputError(
                 f"The code of {listing(changed)} has changed since the run in {run.folder}, so new "
                 "runs could not be compared with it. Restore the code, or start again with a new out."

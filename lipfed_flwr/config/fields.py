@@ -23,11 +23,15 @@ def split_list(value: Any) -> list[str]:
     return [str(item).strip() for item in items if str(item).strip()]
 
 
-def choices_of(field: FieldInfo) -> tuple[str, ...]:
-    """Return the values of a setting that takes one of a few words."""
+def literals_of(field: FieldInfo) -> tuple[Any, ...]:
+    """Return the values of a setting that takes one of a few."""
     members = get_args(field.annotation)
     nested = (value for member in members for value in get_args(member))
-    return tuple(value for value in (*members, *nested) if isinstance(value, str))
+    return tuple(value for value in (*members, *nested) if isinstance(value, str | int))
+
+
+def choices_of(field: FieldInfo) -> tuple[str, ...]:
+    return tuple(map(str, literals_of(field)))
 
 
 def is_switch(field: FieldInfo) -> bool:

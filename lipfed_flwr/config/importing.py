@@ -4,11 +4,9 @@ import importlib
 import os
 import re
 import sys
-import zlib
-from collections.abc import Iterable
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from lipfed_flwr.config import catalog
@@ -43,6 +41,8 @@ def name_of(value: Any) -> Any:
         ours = {reference: key for key, reference in (catalog.METHODS | catalog.MODELS).items()}
         return ours.get(f"{module}:{name}", f"{module}:{name}")
     _given[MAIN + name] = value
+    if getattr(sys.modules["__main__"], name, None) is value:  # the name follows a redefinition
+        del _given[MAIN + name]
     return MAIN + name
 
 
@@ -82,40 +82,6 @@ def import_object(reference: str) -> Any:
     )
 
 
-def code_checksums(names: Iterable[str]) -> dict[str, str]:
-    """Return a checksum of each of the user's files that these imported, and of each `MAIN` name."""
-    references = [name for name in names if ":" in name]
-    objects = {reference: import_object(reference) for reference in references}
-    # A script is edited all the time, so only the definition itself counts there.
-    found = {r: _definition(o).encode() for r, o in objects.items() if r.startswith(MAIN)}
-    modules = {r.partition(":")[0] for r in references if not r.startswith(MAIN)}
-    for name in sorted(modules | _user_modules if modules else ()):
-        if (file := Path(getattr(sys.modules.get(name), "__file__", None) or "")).is_file():
-            found[name] = file.read_bytes()
-    return {name: f"{zlib.crc32(code):08x}" for name, code in found.items()}
-
-
-def _definition(value: Any, within: tuple[type, ...] = ()) -> str:
-    """Describe a class or function by what it does. A notebook's cells have no source to read."""
-    match value:
-        case FunctionType():
-            parts: tuple[Any, ...] = value.__code__, value.__defaults__
-        case CodeType():
-            parts = value.co_code, value.co_names, value.co_consts
-        case classmethod() | staticmethod():
-            parts = (value.__func__,)
-        case type() if value not in within and all(
-            value.__module__ == c.__module__ for c in within
-        ):
-            own = (v for k, v in vars(value).items() if k not in ("Options", "__firstlineno__"))
-            parts, within = (*own, *value.__bases__), (*within, value)
-        case tuple():
-            parts = value
-        case _:
-            return repr(value) if isinstance(value, bytes | float | int | str) else ""
-    return f"({','.join(_definition(part, within) for part in parts)})"
-
-
 def _import_built_in(module_name: str) -> ModuleType:
     """`baselines` is a common name, so ours is imported by its path and under another name."""
     if _OUR_BASELINES not in sys.modules:
@@ -140,3 +106,8 @@ def _import_from_working_folder(module_name: str) -> ModuleType:
         if top != "lipfed_flwr" and file.startswith(places):
             _user_modules.add(name)
     return module
+
+
+def user_modules() -> set[str]:
+    """Return the names of the user's own modules that this call has imported."""
+    return set(_user_modules)

@@ -5,7 +5,7 @@ gives the whole name. Finding the options imports the methods, and so PyTorch an
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from lipfed_flwr.config import catalog
-from lipfed_flwr.config.fields import explain, refuse_misplaced_bools, spelled
+from lipfed_flwr.config.fields import explain, literals_of, refuse_misplaced_bools, spelled
 from lipfed_flwr.config.importing import import_object, import_string
 from lipfed_flwr.core.errors import InputError
 
@@ -54,6 +54,9 @@ class Declaration:
         """Return the `Options`, given settings by name."""
         values = self.derived(values) | {k: v for k, v in values.items() if v is not None}
         refuse_misplaced_bools(values, self.fields)
+        for name in self.fields.keys() & values.keys():  # a flag gives Literal[2] as text
+            literals = {str(v): v for v in literals_of(self.fields[name])}
+            values[name] = literals.get(str(values[name]), values[name])
         try:
             return self.model(
                 **{k: values[name] for k, name in self.keys.items() if name in values}
@@ -89,24 +92,38 @@ def method_classes(method: str) -> dict[str, Any]:
 
 
 def declarations(methods: Iterable[str] = ()) -> list[Declaration]:
-    """Return the options of all built-in methods, of these, and of their server rules."""
-    found: list[Declaration] = []
-    for method in (*catalog.METHODS, *methods):
-        for part in method_classes(method).values():
-            for new in map(Declaration.of, (part, getattr(part, "server_rule", None))):
-                if new.keys and new not in found:
-                    found.append(new)
-    return found
+    """Return the options of all built-in methods, and then of these."""
+    return list(dict.fromkeys([*_declared_by(catalog.METHODS), *_declared_by(methods)]))
+
+
+def _declared_by(methods: Iterable[str]) -> list[Declaration]:
+    parts = (part for method in methods for part in method_classes(method).values())
+    each = (Declaration.of(c) for part in parts for c in (part, getattr(part, "server_rule", None)))
+    return [declaration for declaration in each if declaration.keys]
 
 
 def option_fields(methods: Iterable[str] = ()) -> dict[str, FieldInfo]:
-    """Return the fields of `declarations` by setting name, and refuse a name that is used twice."""
-    fields: dict[str, FieldInfo] = {}
-    for declaration in declarations(methods):
-        for name, field in declaration.fields.items():
-            if repr(fields.setdefault(name, field)) != repr(field):
-                raise name_is_taken(name)
-    return fields
+    """Return the fields of `declarations` by setting name."""
+    return {name: field for each in declarations(methods) for name, field in each.fields.items()}
+
+
+def checked_options(methods: Sequence[str], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values of all `declarations`. No two of these methods may declare one name.
+
+    One of them may take a name from a built-in method that is not in use. Otherwise each new
+    built-in method could break a user's.
+    """
+    in_use, fields = _declared_by(methods), dict[str, FieldInfo]()
+    for name, field in (item for declaration in in_use for item in declaration.fields.items()):
+        if repr(fields.setdefault(name, field)) != repr(field):
+            raise name_is_taken(name)
+    options: dict[str, Any] = {}
+    for declaration in declarations():
+        if declaration not in in_use:
+            options |= declaration.checked({k: v for k, v in values.items() if k not in fields})
+    for declaration in in_use:
+        options |= declaration.checked(values)
+    return {name: options[name] for name in option_fields(methods)}
 
 
 def name_is_taken(name: str) -> InputError:

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import explain, refuse_misplaced_bools, spelled
 from lipfed_flwr.config.importing import forget_user_modules, name_of
-from lipfed_flwr.config.options import declarations, name_is_taken, option_fields
+from lipfed_flwr.config.options import checked_options, declarations, name_is_taken, option_fields
 from lipfed_flwr.config.settings import DATA, TABLES, Settings, names_in
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import read_small_text
@@ -40,10 +40,7 @@ def resolve_settings(given: Mapping[str, Any], methods: Sequence[str] = ()) -> S
     _check_privacy(settings)
     if taken := option_fields(methods).keys() & Settings.model_fields.keys():
         raise name_is_taken(min(taken))
-    options: dict[str, Any] = {}
-    for declaration in declarations(methods):
-        options |= declaration.checked(values | dict(settings))
-    return settings.model_copy(update=options)
+    return settings.model_copy(update=checked_options(methods, values | dict(settings)))
 
 
 def core_settings(given: Mapping[str, Any]) -> Settings:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 
+from lipfed_flwr.config.checksums import changed_code
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import duration, number, percent
@@ -63,7 +64,7 @@ def warn_if_noise_is_too_large(setup: Setup, budget: Budget, console: Console) -
 def warn_about_new_code(
     before: dict[str, str], now: dict[str, str], round: int, console: Console
 ) -> None:
-    if changed := [name for name in before if before[name] != now.get(name, before[name])]:
+    if changed := changed_code(before, now):
         console.warn(
             f"The code of {listing(changed)} changed after round {round}, so this run mixes two "
             "versions. Start a new run for a result that can be repeated."

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from lipfed_flwr.config.checksums import code_checksums
 from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.importing import code_checksums
 from lipfed_flwr.config.resolve import PATH_SETTINGS, require_data
 from lipfed_flwr.config.settings import DATA, TABLES, Settings, names_in
 from lipfed_flwr.core.console import Console

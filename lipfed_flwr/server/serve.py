@@ -65,6 +65,7 @@ def _train(
     recorder.begin(
         results if loop.round else None,
         notices.say_devices(loop, recorder.earlier_devices, console),
+        plan.code,
     )
     notices.say_what_is_shared(loop, engine.is_simulated, console)
 

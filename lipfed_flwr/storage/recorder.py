@@ -67,7 +67,12 @@ class Recorder:
         """Return the results so far, for a checkpoint."""
         return {"rounds": self.rounds, "missing": self._missing, "warnings": warnings}
 
-    def begin(self, results: dict[str, Any] | None, devices: dict[str, str]) -> None:
+    def begin(
+        self,
+        results: dict[str, Any] | None,
+        devices: dict[str, str],
+        code: dict[str, str] | None = None,
+    ) -> None:
         """Put the folder where a checkpoint's `results` say, or else at the start."""
         if self._earlier.get("status") == "completed":
             self._keep_finished_result()
@@ -83,6 +88,7 @@ class Recorder:
             **dict.fromkeys(METRIC_TITLES),
             "device": ", ".join(sorted(set(devices.values()))) or None,
             "client_devices": devices,
+            "code": code or {},
             "versions": {"lipfed-flwr": __version__, "python": platform.python_version()}
             | {name: metadata.version(name) for name in ("flwr", "torch", "numpy")},
         }

@@ -1,5 +1,6 @@
 """Stored work goes on after a move, and never with other data or code."""
 
+import importlib
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from support import contents, model_bytes
 
 import lipfed_flwr
@@ -82,18 +84,53 @@ def test_a_sweep_takes_no_more_runs_after_a_methods_file_has_changed(file, table
         lipfed_flwr.compare(**sweep | {"seeds": [0, 1]})
 
 
-def test_a_cell_that_is_run_again_counts_as_changed_only_if_it_was_edited(table):
-    def cell(factor, above=""):
-        code = (
-            f"class Mine(Method):\n def loss_term(self, step): return {factor} * step.losses.sum()"
-        )
-        exec(above + code, names := {"Method": Method, "__name__": "__main__"})
-        return SWEEP | table | {"methods": [names["Mine"]]}
+def test_a_sweep_notices_a_class_that_was_older_than_its_file(table, monkeypatch):
+    code = "import lipfed_flwr\nclass M(lipfed_flwr.Method):\n def reply(self): return {'v': %d}"
+    Path("held.py").write_text(code % 1)
+    monkeypatch.syspath_prepend(".")
+    held = importlib.import_module("held")
+    Path("held.py").write_text(code % 22)
+    lipfed_flwr.compare(**SWEEP | table | {"methods": [held.M]})
+    shutil.rmtree("runs/s/held~M/seed-0/checkpoints")
+    with pytest.raises(InputError, match="The code of held:M has changed"):
+        lipfed_flwr.compare(resume="runs/s", methods=[importlib.reload(held).M], seeds=[0, 1])
 
-    lipfed_flwr.compare(**cell(0.1))
-    assert len(lipfed_flwr.compare(**cell(0.1, "\n\n") | {"seeds": [0, 1]}).runs) == 2
-    with pytest.raises(InputError, match="The code of __main__:Mine has changed"):
-        lipfed_flwr.compare(**cell(0.2) | {"seeds": [0, 1, 2]})
+
+CELL = """
+class Mine(Method):
+    SCALE = [1]
+    def loss_term(self, step):
+        return 0.1 * self.SCALE[0] * step.losses.sum()
+
+def net(shape, labels, *, last=torch.nn.ReLU):
+    return torch.nn.Sequential(torch.nn.Linear(shape[0], labels), last())
+"""
+
+
+@pytest.fixture
+def run_cell(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", notebook := type(sys)("__main__"))
+    vars(notebook).update(Method=Method, torch=torch)
+    return lambda code: exec(code, vars(notebook)) or notebook
+
+
+@pytest.mark.parametrize("change", [("0.1", "0.2"), ("[1]", "[9]"), ("ReLU", "Tanh")])
+def test_a_cell_that_is_run_again_counts_as_changed_only_if_it_was_edited(change, table, run_cell):
+    cell = run_cell(CELL)
+    lipfed_flwr.compare(**SWEEP | table | {"methods": [cell.Mine], "model": cell.net})
+    assert run_cell("\n\n" + CELL).Mine.__annotations__ == {}
+    assert len(lipfed_flwr.compare(resume="runs/s", seeds=[0, 1]).runs) == 2
+    run_cell(CELL.replace(*change))
+    with pytest.raises(InputError, match=r"The code of __main__:(Mine|net) has changed"):
+        lipfed_flwr.compare(resume="runs/s", seeds=[0, 1, 2])
+
+
+def test_a_model_that_was_redefined_predicts_with_a_warning(table, run_cell, capsys):
+    path = lipfed_flwr.run(model=run_cell(CELL).net, **table).path
+    for code, warns in ((CELL, False), (CELL.replace("ReLU", "Tanh"), True)):
+        run_cell(code)
+        lipfed_flwr.load(path).predict("p.csv")
+        assert ("__main__:net has changed" in capsys.readouterr().err) == warns
 
 
 HOLDS_ROWS = """

@@ -29,6 +29,7 @@ class Mine(Method):
     class Options(BaseModel):
         strength: float = Field(1.0, ge=0, description="How hard it pulls.")
         shape: Literal["round", "square"] = "round"
+        depth: Literal[1, 2] = 1
         is_eager: bool = False
 
     server_rule = Rule
@@ -73,12 +74,27 @@ def seen(run):
 
 
 def test_an_option_reaches_both_sides_is_recorded_and_repeats(table):
-    words = ["run", "--mine-strength", "2.5", "--mine-is-eager", "--method", MINE, "--out", "a"]
+    words = [
+        "run",
+        "--mine-strength",
+        "2.5",
+        "--mine-is-eager",
+        "--mine-depth=2",
+        "--method",
+        MINE,
+        "--out",
+        "a",
+    ]
     assert main([*words, *flags(table)]) == 0
     run = lipfed_flwr.load("a")
     assert seen(run) == [2.5, 2.5]
     stored = {name: value for name, value in run.settings.items() if name.startswith("mine")}
-    assert stored == {"mine-strength": 2.5, "mine-shape": "round", "mine-is-eager": True}
+    assert stored == {
+        "mine-strength": 2.5,
+        "mine-shape": "round",
+        "mine-is-eager": True,
+        "mine-depth": 2,
+    }
     assert seen(lipfed_flwr.run("a/settings.toml", out="b")) == [2.5, 2.5]
     assert "mine-shape" not in lipfed_flwr.run("a/settings.toml", method="afl", out="c").settings
     with pytest.raises(InputError, match=r"mine-strength was 2\.5 and is now 3"):
@@ -103,6 +119,12 @@ def test_a_run_opens_and_predicts_without_its_method(table, tmp_path):
     assert len(lipfed_flwr.load("a").predict("p.csv")) == 90
 
 
+def test_a_method_may_have_the_name_of_a_built_in_one_that_is_not_in_use(table):
+    sweep = lipfed_flwr.compare(methods=["fedavg", FedProx], seeds=[0], **table)
+    assert sweep.failures == {}
+    assert sweep.runs[f"{__name__}~FedProx/seed-0"].settings["fedprox-mu"] == 7
+
+
 def test_a_subclass_keeps_the_names_that_it_inherits():
     assert resolve_settings({"method": f"{__name__}:Child", "mine-strength": 3}).mine_strength == 3
 
@@ -117,7 +139,7 @@ def test_a_subclass_keeps_the_names_that_it_inherits():
         ("Mine", {"mine_strenght": 1}, "Did you mean 'mine-strength'"),
         ("Rule", {"mine_strength": 1}, "Unknown setting 'mine-strength'"),
         ("Local", {}, "local-epochs, which exists already"),
-        ("FedProx", {}, "fedprox-mu, which exists already"),
+        ("FedProx+fedprox", {}, "fedprox-mu, which exists already"),
         ("Needy", {}, "needy-low has no default"),
         ("Needy", {"needy_low": 9}, "needy-low, needy-high: low is above high"),
         ("Listed", {}, "listed-items must be a number, a bool or text"),

@@ -94,7 +94,7 @@ class DealtImages(FederatedData):
         labels: list[str],
         groups: list[str] | None = None,
     ) -> None:
-        assert settings.num_clients is not None
+        clients = settings.num_clients or 10
         if settings.evaluate_on == "validation":
             generator = stream(settings.seed, "validation")
             kept, held = hold_out(train.labels, _VALIDATION_ONE_IN, generator, train.identity)
@@ -102,10 +102,10 @@ class DealtImages(FederatedData):
 
         generator = stream(settings.seed, "partition")
         if settings.partition == "equal":
-            shares = equal_split(train.labels, settings.num_clients, generator)
+            shares = equal_split(train.labels, clients, generator)
         else:
             alpha = settings.dirichlet_alpha
-            shares = dirichlet_split(train.labels, settings.num_clients, alpha, generator)
+            shares = dirichlet_split(train.labels, clients, alpha, generator)
         self._settings, self._labels, self._test = settings, labels, test
         self._groups = groups or labels
         self._shares = [train.take(rows) for rows in shares]
