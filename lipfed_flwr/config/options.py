@@ -7,6 +7,7 @@ gives the whole name. Finding the options imports the methods, and so PyTorch an
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -34,7 +35,7 @@ class Declaration:
                 return cls(owner.__name__, model)
         return cls("", NoOptions)
 
-    @property
+    @cached_property
     def keys(self) -> dict[str, str]:
         """Each setting's name, by the key under which the model takes it."""
         return {
@@ -42,7 +43,7 @@ class Declaration:
             for name, field in self.model.model_fields.items()
         }
 
-    @property
+    @cached_property
     def fields(self) -> dict[str, FieldInfo]:
         return dict(zip(self.keys.values(), self.model.model_fields.values(), strict=True))
 
@@ -93,7 +94,12 @@ def method_classes(method: str) -> dict[str, Any]:
 
 def declarations(methods: Iterable[str] = ()) -> list[Declaration]:
     """Return the options of all built-in methods, and then of these."""
-    return list(dict.fromkeys([*_declared_by(catalog.METHODS), *_declared_by(methods)]))
+    return list(dict.fromkeys([*_built_in(), *_declared_by(methods)]))
+
+
+@cache
+def _built_in() -> list[Declaration]:
+    return _declared_by(catalog.METHODS)
 
 
 def _declared_by(methods: Iterable[str]) -> list[Declaration]:
@@ -115,7 +121,7 @@ def checked_options(methods: Sequence[str], values: Mapping[str, Any]) -> dict[s
     """
     in_use, fields = _declared_by(methods), dict[str, FieldInfo]()
     for name, field in (item for declaration in in_use for item in declaration.fields.items()):
-        if repr(fields.setdefault(name, field)) != repr(field):
+        if (other := fields.setdefault(name, field)) is not field and repr(other) != repr(field):
             raise name_is_taken(name)
     options: dict[str, Any] = {}
     for declaration in declarations():

@@ -302,7 +302,8 @@ class Settings(BaseModel):
     def __getattr__(self, name: str) -> Any:
         if name in (self.model_extra or {}):
             return (self.model_extra or {})[name]
-        if not name.startswith("_") and (field := option_fields().get(name)):
+        is_probe = name.startswith("_") or name == "keys"  # as by copy() and dict()
+        if not is_probe and (field := option_fields().get(name)):
             return field.default  # in a `Settings` that was built by hand
         raise AttributeError(f"There is no setting '{name}'.")
 

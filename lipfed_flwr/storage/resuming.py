@@ -116,9 +116,9 @@ def check_launcher(path: Path, is_deployed: bool | None) -> None:
 
 
 def refused_changes(before: Settings, now: Settings, may_grow: bool) -> list[str]:
-    changes = []
+    changes, stored = [], dict(before)
     for name, value in now:
-        earlier = dict(before).get(name, value)  # a method that is new here brings new settings
+        earlier = stored.get(name, value)  # a method that is new here brings new settings
         if (
             value == earlier
             or name in _WITHOUT_EFFECT
