@@ -128,6 +128,9 @@ def finish(
     summary |= {"deployed": False, "run": str(run.path) if run else None} | facts
     summary |= {"settings": {name: value for name, value in used.items() if value is not None}}
     summary |= analysis.summary() | {"warnings": warnings}
+    starts = {site: f"Site {site}: " for site in layout.clients}
+    about = {s: [w.removeprefix(t) for w in warnings if w.startswith(t)] for s, t in starts.items()}
+    summary |= {"site_warnings": {site: texts for site, texts in about.items() if texts}}
     summary |= {"versions": {"lipfed-flwr": __version__}}
     tables = tables_of(analysis)
     words, page = audit_page(analysis, summary, tables["subgroups"], run)

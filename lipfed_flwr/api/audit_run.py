@@ -18,7 +18,7 @@ from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.data.layouts import NamesFound
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import Names, key_of, tidy
-from lipfed_flwr.data.scores import ScoredRows, Table, open_sheet, read_rows, tables_in
+from lipfed_flwr.data.scores import ScoredRows, Table, distinct, open_sheet, read_rows, tables_in
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.layout import Layout
 
@@ -70,7 +70,10 @@ def scored_rows(
         if is_inherited and key_of(str(settings.client_column)) not in sheet.columns:
             here = settings.model_copy(update={"client_column": None})  # one new site's own file
         rows, places = read_rows(sheet, site, here, left_out)
-        outputs = predict(run.model, run.task, reading, table, console)
+        outputs = predict(run.model, run.task, reading, table, own := console.for_one_run())
+        first, *others = distinct(rows.sites)
+        for text in own.warnings:
+            console.warn(text if others else f"Site {first}: {text}")
         parts.append(with_outputs(rows, outputs.iloc[places]))
     return ScoredRows.joined(parts)
 

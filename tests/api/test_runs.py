@@ -36,6 +36,9 @@ def test_a_run_prints_its_progress_and_fills_its_folder(tmp_path, monkeypatch, c
     ):
         assert text in printed
     assert {path.name for path in folder.glob("[!.]*")} == {
+        "categories.csv",
+        "counts.npz",
+        "sites.csv",
         *("settings.toml", "task.json", "summary.json", "rounds.csv", "subgroups.csv"),
         *("model.safetensors", "report.html", "checkpoints", "engine.log", "client-state"),
     }

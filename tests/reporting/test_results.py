@@ -204,7 +204,7 @@ def test_names_and_numpy_numbers_come_back_from_rounds_csv(tmp_path):
     folder.begin(None, {})
     for client in range(3):
         folder.add_round(client + 1, 1.0, {"mine": np.float32(0.5)}, [client])
-    folder.write()
+    folder.write([])
     rounds = lipfed_flwr.load(tmp_path).rounds
     assert rounds["missing_from_training"].tolist() == names and (rounds["mine"] == 0.5).all()
 
