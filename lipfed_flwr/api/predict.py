@@ -15,8 +15,10 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.core.task import Task
+from lipfed_flwr.data.comparison import compare_with_training
 from lipfed_flwr.data.images.decoding import read_image, with_channels
 from lipfed_flwr.data.images.files import find_images
+from lipfed_flwr.data.images.scale import warn_about_new_images
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.tables.encoding import encode, note_unknown_values
 from lipfed_flwr.data.tables.reading.sheet import read_sheet, sheet_from_frame
@@ -35,9 +37,9 @@ def predict(
             raise InputError(f"{source.absolute()} does not exist. Check the path.")
     left_out = LeftOut()
     if task.table:
-        places, batches = _rows(source, task.table, settings, left_out)
+        places, batches = _rows(source, task.table, settings, left_out, console)
     else:
-        places, batches = _images(source, task, left_out)
+        places, batches = _images(source, task, left_out, console)
     with torch.no_grad():
         parts = [model(features).softmax(dim=1) for features in batches]
     if not parts:
@@ -55,10 +57,14 @@ Places = dict[str, list[Any]]
 
 
 def _rows(
-    source: Path | pd.DataFrame, schema: Schema, settings: Settings, left_out: LeftOut
+    source: Path | pd.DataFrame,
+    schema: Schema,
+    settings: Settings,
+    left_out: LeftOut,
+    console: Console,
 ) -> tuple[Places, Iterator[Tensor]]:
     if isinstance(source, pd.DataFrame):
-        sheet = sheet_from_frame(source, "The DataFrame", settings)
+        sheet = sheet_from_frame(source, "The DataFrame", settings, left_out)
     elif source.is_dir():
         raise InputError(f"{source} is a folder. This model takes one table file at a time.")
     else:
@@ -66,12 +72,14 @@ def _rows(
     rows = np.arange(len(sheet.lines))
     encoded = encode(sheet, rows, schema)
     note_unknown_values(sheet, rows, schema, left_out)
+    for text in compare_with_training(sheet, rows, schema):
+        console.warn(text)
     batches = (encoded.features(rows[at : at + _BATCH_SIZE]) for at in rows[::_BATCH_SIZE])
     return {"row": sheet.lines.tolist()}, batches
 
 
 def _images(
-    source: Path | pd.DataFrame, task: Task, left_out: LeftOut
+    source: Path | pd.DataFrame, task: Task, left_out: LeftOut, console: Console
 ) -> tuple[Places, Iterator[Tensor]]:
     """The list of places fills as the batches are read."""
     if isinstance(source, pd.DataFrame):
@@ -81,15 +89,18 @@ def _images(
     readable: list[object] = []
 
     def batches() -> Iterator[Tensor]:
+        ranges = []
         for start in range(0, len(files), _BATCH_SIZE):
             images = []
             for file in files[start : start + _BATCH_SIZE]:
-                if (pixels := read_image(file, size)) is None:
+                if (picture := read_image(file, size, task.pixel_range)) is None:
                     left_out.add("broken images", file)
                 else:
-                    images.append(with_channels(pixels, channels))
+                    images.append(with_channels(picture.pixels, channels))
+                    ranges.append(picture.values)
                     readable.append(str(file))
             if images:
                 yield torch.from_numpy(np.stack(images)) / 255
+        warn_about_new_images(ranges, task.pixel_range, console.warn)
 
     return {"file": readable}, batches()

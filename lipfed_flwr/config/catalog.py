@@ -41,6 +41,7 @@ _SHIFTS = {"noise_std", "noise_clip", "noise_fresh", "blur_std", "contrast", "re
 _DEALT = _SHIFTS | {"partition", "dirichlet_alpha", "divide_test"}
 _TABLE = {"data", "label", "label_threshold", "client_column", "columns", "drop_columns", "sheet"}
 _TABLE |= {"categorical", "missing_values", "decimal", "date_order", "group_by", "schema_file"}
+_TABLE |= {"encoding"}
 _DIGITS: dict[str, Any] = {"num_clients": 10, "noise_std": "0.4,0.5,0.7,1.0,1.5"}
 _FACES: dict[str, Any] = {"num_clients": 10, "image_size": 48}
 _ACS = _training("logistic", 10, 128, learning_rate=0.001, momentum=0, weight_decay=0)
@@ -89,7 +90,7 @@ DATASETS = {
     "images": Dataset(
         "lipfed_flwr.data.images.user_images:UserImages",
         _training("vgg", 20, 32, local_epochs=2, image_size=48),
-        _SHIFTS | {"data", "image_size"},
+        _SHIFTS | {"data", "image_size", "pixel_range"},
         needs=("data",),
     ),
 }

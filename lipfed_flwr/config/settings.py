@@ -5,7 +5,9 @@ The command line, TOML files, Flower's run config and the settings reference all
 """
 
 import csv
+import math
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
@@ -56,6 +58,24 @@ def _levels(lowest: float, highest: float) -> BeforeValidator:
         return ",".join(str(level) for level in levels)
 
     return BeforeValidator(checked)
+
+
+def _low_and_high(value: Any) -> str | None:
+    if value is None:
+        return None
+    with suppress(ValueError):
+        low, high = map(float, split_list(value))
+        if -math.inf < low < high < math.inf:
+            return f"{low:.15g},{high:.15g}"
+    raise ValueError("it should be two numbers, the lower first, as in 0,4095")
+
+
+def _known_encoding(name: str | None) -> str | None:
+    try:
+        "a".encode(name or "utf-8")
+    except LookupError:
+        raise ValueError("it should be an encoding, such as cp1251 or shift_jis") from None
+    return name
 
 
 def _known_dataset(name: str) -> str:
@@ -159,6 +179,12 @@ class Settings(BaseModel):
     image_size: int | None = _setting(
         DATA, None, "Side in pixels to which images are resized. Unset: 48.", ge=4, le=1024
     )
+    pixel_range: Annotated[str | None, BeforeValidator(_low_and_high)] = _setting(
+        DATA,
+        None,
+        "LOW,HIGH: the values that become black and white in images of over 8 bits. Unset: from "
+        "the sites' training images.",
+    )
     num_clients: int | None = _setting(
         DATA,
         None,
@@ -215,6 +241,11 @@ class Settings(BaseModel):
     )
     date_order: Literal["day-first", "month-first"] | None = _setting(
         TABLES, None, "The order in dates, for a file that leaves 01/02/2024 open to doubt."
+    )
+    encoding: Annotated[str | None, AfterValidator(_known_encoding)] = _setting(
+        TABLES,
+        None,
+        "A text file's encoding, such as cp1251. Unset: UTF-8, UTF-16 or Windows-1252.",
     )
     sheet: str | None = _setting(TABLES, None, "The sheet to read, if a workbook has several.")
     schema_file: str | None = _setting(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import chardet
 from filelock import FileLock
 
 from lipfed_flwr.core.errors import InputError
@@ -15,6 +16,10 @@ TABLE_FILE = re.compile(
     re.IGNORECASE,
 )
 """The name of a table's file. Its first group is the name of the site."""
+WINDOWS_1252 = "Windows-1252"
+_USUAL = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# No Western word has four accented letters in a row, or the bytes of a letter in UTF-8.
+_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|\xc3[\x80-\xbf]")
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
 
 
@@ -36,13 +41,25 @@ def read_small_text(path: Path, what: str, megabytes: int) -> str:
         raise InputError(f"Cannot read the {what} file {path}: {error.strerror}.") from None
     if len(content) > megabytes * 10**6:
         raise InputError(f"{path} is over {megabytes} MB, so it is not a {what} file.")
-    try:
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    text, _ = decode_text(content, path, advice="Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_text(
+    content: bytes, path: Path, advice: str, encoding: str | None = None
+) -> tuple[str, str]:
+    """Return a file's text, and its encoding: the given one, else Unicode or Windows-1252."""
+    name = (
+        encoding or chardet.detect(content, include_encodings=_USUAL, max_bytes=2**40)["encoding"]
+    )
+    if name is None:
+        raise InputError(f"{path} is not text. {advice}")
+    if not encoding and name == WINDOWS_1252 and _NOT_WESTERN.search(content):
+        raise InputError(f"{path} is not all in UTF-8, UTF-16 or Windows-1252. {advice}")
+    try:
+        return content.decode(name).removeprefix("\ufeff"), name
+    except UnicodeError as error:
+        raise InputError(f"{path} is not valid {name} ({error}). {advice}") from None
 
 
 @contextmanager

@@ -1,12 +1,14 @@
 """A table's preprocessing, and the TOML file that holds it."""
 
 import math
+import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import read_small_text
@@ -17,7 +19,17 @@ _INTRODUCTION = """\
 # How a table's rows become features. Edit it freely, and pass it as the setting `schema-file`.
 # A number may give `range = [low, high]` in place of `mean` and `std`. A date is in days since 1970.
 # A category may leave out `shares`.
+# To read one site's names as another's, add a table such as [spellings.sex] with Female = "F".
 """
+
+
+def as_name(text: str) -> str:
+    """Undo what a program adds to a name that it took for a number or a date: 1.0 is 1."""
+    found = re.fullmatch(r"(-?[1-9]\d*|0)(?:\.0+|,0)|(-?\d+\.\d+)e0|([\d-]{10})T00:00:00", text)
+    return found[found.lastindex or 0] if found else unicodedata.normalize("NFC", text)
+
+
+Name = Annotated[str, AfterValidator(as_name)]
 
 
 class _Strict(BaseModel):
@@ -31,6 +43,8 @@ class NumberColumn(_Strict):
     mean: float
     std: float = Field(gt=0)
     missing: bool = False
+    unit: str = ""
+    """What may follow the number in a cell, as in 12.3 mg/L."""
 
     @model_validator(mode="before")
     @classmethod
@@ -57,7 +71,7 @@ class CategoryColumn(_Strict):
     """
 
     type: Literal["category"] = "category"
-    values: list[str] = Field(max_length=MAX_CATEGORIES)
+    values: list[Name] = Field(max_length=MAX_CATEGORIES)
     shares: list[Annotated[float, Field(ge=0, le=1)]] = []
 
     @model_validator(mode="after")
@@ -75,11 +89,14 @@ ColumnSchema = Annotated[NumberColumn | CategoryColumn, Field(discriminator="typ
 
 
 class Schema(_Strict):
-    format_version: Literal[1] = 1
-    labels: list[str] = Field(min_length=2, max_length=MAX_CLASSES)
-    groups: dict[str, list[str]] = {}
+    format_version: Literal[1, 2] = 2
+    """Version 1 has its names as the first release wrote them: 1e3 as 1000, for one."""
+    labels: list[Name] = Field(min_length=2, max_length=MAX_CLASSES)
+    groups: dict[str, list[Name]] = {}
     """The values of each `group-by` column."""
     columns: dict[str, ColumnSchema]
+    spellings: dict[str, dict[Name, Name]] = {}
+    """For the label's column or any column of names: other spellings, and what each stands for."""
 
     @property
     def width(self) -> int:
@@ -106,7 +123,11 @@ class Schema(_Strict):
         return self
 
     def to_toml(self) -> str:
-        return _INTRODUCTION + tomli_w.dumps(self.model_dump())
+        content = self.model_dump(exclude=None if self.spellings else {"spellings"})
+        for column in content["columns"].values():
+            if column.get("unit") == "":
+                del column["unit"]
+        return _INTRODUCTION + tomli_w.dumps(content)
 
 
 def _has_many_digits(value: float) -> bool:

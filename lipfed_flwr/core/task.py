@@ -16,3 +16,5 @@ class Task(BaseModel):
     input_shape: tuple[int, ...]
     table: Schema | None = None
     """The preprocessing, if the data is a table."""
+    pixel_range: tuple[float, float] | None = None
+    """The values that become black and white in images of over 8 bits, if the data has any."""

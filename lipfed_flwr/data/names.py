@@ -3,8 +3,8 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from itertools import combinations
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import combinations, pairwise
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,12 @@ Names = NDArray[np.object_]
 _MAX_SITES_COMPARED = 200
 INVISIBLE = "[\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u200e\u200f\u2060\ufeff]"
 SPACES = "[\\s\u00a0\u2007\u2009\u202f\u3000]+"
+MISSING_WORDS = {"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", r"\n"}
+NO_VALUE_MARKS = {".", "#value!", "#div/0!", "#ref!", "#num!", "#null!"}
+"""What SAS, Stata and spreadsheets write where they have no value."""
+GAP_WORDS = {"none", "nil", "missing", "unknown", "n.a.", "-", "--", "\u2013", "\u2014"}
+"""These can be names, so they count as missing only among numbers and dates."""
+_YES_OR_NO = ({"yes", "y", "true", "t", "1"}, {"no", "n", "false", "f", "0"})
 
 
 def tidy(text: str) -> str:
@@ -53,6 +59,32 @@ def positions(names: Names, vocabulary: list[str]) -> NDArray[np.int64]:
     places = {key_of(name): index for index, name in enumerate(vocabulary)}
     codes, distinct = pd.factorize(names)
     return np.array([places.get(key_of(name), -1) for name in distinct], dtype=np.int64)[codes]
+
+
+def respelled(names: Iterable[str], spellings: Mapping[str, str]) -> list[str]:
+    """Replace each name that is a key of `spellings`, in any case, by what it stands for."""
+    meant = {key_of(typed): name for typed, name in spellings.items()}
+    return [meant.get(key_of(name), name) for name in names]
+
+
+def warn_about_spellings(what: str, names: Sequence[str], warn: Callable[[str], None]) -> None:
+    """Point out names that may mean the same, or nothing. They stay as they are."""
+    keys = {key_of(name): name for name in names}
+    words = sorted(key for key in keys if key.isalpha() and key.strip("ivx"))  # I and II differ
+    alike = [[keys[a], keys[b]] for a, b in pairwise(words) if b.startswith(a) and len(a) <= 3]
+    if set(keys) <= _YES_OR_NO[0] | _YES_OR_NO[1]:
+        alike = [[keys[key] for key in keys if key in side] for side in _YES_OR_NO]
+    if alike := [same for same in alike if len(same) > 1]:
+        warn(
+            f"These {what} may mean the same, but count as different: "
+            f"{listing(' and '.join(same) for same in alike)}. If so, map them under [spellings] in a "
+            "schema-file."
+        )
+    if gaps := [keys[key] for key in keys if key in MISSING_WORDS | NO_VALUE_MARKS | GAP_WORDS]:
+        warn(
+            f"These {what} are taken as typed: {listing(gaps)}. If one means missing, list it in "
+            "missing-values."
+        )
 
 
 def numbered(names: Names) -> NDArray[np.int64]:

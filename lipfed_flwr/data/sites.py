@@ -44,18 +44,17 @@ def agree_on_task(
     """Check the sites against each other, and return the task that they all can work on."""
     if surveys[0].task:
         return _common_task(surveys)
-    from lipfed_flwr.data import names
-
-    if clash := names.label_clash(surveys):
-        raise InputError(clash)
     if settings.dataset == "images":
         from lipfed_flwr.data.images.user_images import images_task
+        from lipfed_flwr.data.names import label_clash
 
+        if clash := label_clash(surveys):
+            raise InputError(clash)
         return images_task(settings, surveys, warn)
     if settings.dataset == "table":
         from lipfed_flwr.data.tables.user_table import table_rules
 
-        return table_rules(settings).task(surveys, warn)
+        return table_rules(settings).task(surveys, warn, is_deployed=True)
     from lipfed_flwr.data.datasets.acs import acs_rules
 
     return acs_rules(settings).task(surveys, warn)

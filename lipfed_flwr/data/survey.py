@@ -18,6 +18,9 @@ class ColumnProfile:
     mean: float = 0.0
     squared_deviations: float = 0.0
     is_whole: bool = True
+    unit: str = ""
+    may_be_lists: bool = False
+    """Whether cells such as 1,2 could be several answers as well as a number."""
     label_errors: int = 0
     """Rows that the best rule on this column alone gives a wrong label."""
 
@@ -38,7 +41,10 @@ class Survey:
     labels: Counter[str] = field(default_factory=Counter)
     column_names: list[str] = field(default_factory=list)
     profile: Profile | None = None
-    """A table's aggregates, unless a schema file makes them needless."""
+    """A table's aggregates."""
     is_grey: bool = False
+    pixel_range: tuple[float, float] | None = None
+    """The values that the site's training images of over 8 bits span, if it has any."""
+    has_8_bit_images: bool = False
     task: Task | None = None
     """A public image set fixes the task itself, and every node must find the same."""

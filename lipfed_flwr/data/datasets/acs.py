@@ -120,7 +120,8 @@ def _read(state: str, path: Path, problem: _Problem, roles: Roles, settings: Set
         race=features["RAC1P"].map(_RACES),
         age=features["AGEP"],
     )
-    sheet = sheet_from_frame(table, str(path), settings, unit="filtered row")
+    sheet = sheet_from_frame(table, str(path), settings)
+    sheet.unit = "filtered row"
     return Site(state, sheet, roles, np.arange(len(table)))
 
 

@@ -11,10 +11,9 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, suggestion
 from lipfed_flwr.core.files import visible_entries
-from lipfed_flwr.data.images.decoding import Decoded, decode, decode_files, to_pixels
+from lipfed_flwr.data.images.decoding import Decoded, Picture, decode, decode_files, to_picture
 from lipfed_flwr.data.images.examples import DealtImages, Images
 from lipfed_flwr.data.images.files import find_images, sound_rows
-from lipfed_flwr.data.images.shifts import Pixels
 from lipfed_flwr.data.left_out import LeftOut
 
 # The order of the CSV's codes. Folders are matched by name, since they sort differently.
@@ -75,11 +74,11 @@ def _from_csv(path: Path, settings: Settings, console: Console) -> tuple[list[En
             names = [name.strip(' "\r\n').lower() for name in file.readline().split(",")]
             yield from csv.DictReader(file, names, restval="")
 
-    def images() -> Iterator[Pixels | None]:
+    def images() -> Iterator[Picture | None]:
         for row in rows():
             try:
                 grey = np.array(row["pixels"].split(), dtype=np.uint8).reshape(_SIDE, _SIDE)
-                yield to_pixels(Image.fromarray(grey), int(settings.image_size or 0))
+                yield to_picture(Image.fromarray(grey), int(settings.image_size or 0))
             except (ValueError, OverflowError):
                 yield None
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from shutil import disk_usage, rmtree
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,8 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import writing_to
+from lipfed_flwr.core.types import Floats
+from lipfed_flwr.data.images.scale import Range, image_range
 from lipfed_flwr.data.images.shifts import Pixels
 
 MAX_MEGAPIXELS = 120
@@ -25,14 +28,23 @@ IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".ti
 IMAGE_SUFFIXES |= {".pgm", ".ppm", ".avif"}
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _BROKEN = (OSError, SyntaxError, EOFError)
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 
 
-def read_image(path: Path, size: int) -> Pixels | None:
-    """Return an image as (3, size, size) bytes, or None if the file is broken."""
+class Picture(NamedTuple):
+    pixels: Pixels
+    """(3, size, size) bytes."""
+    content: bytes
+    """What tells it from other images, whatever the scale."""
+    values: Range = (np.nan, np.nan)
+    """What its values span, if it has over 8 bits."""
+
+
+def read_image(path: Path, size: int, pixel_range: Range | None = None) -> Picture | None:
+    """Return an image, or None if the file is broken."""
     with suppress(*_BROKEN), _opened(path) as image:
         image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster when scaled
-        return to_pixels(ImageOps.exif_transpose(image), size)
+        return to_picture(ImageOps.exif_transpose(image), size, pixel_range)
     return None
 
 
@@ -52,13 +64,20 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise OSError(error) from error
 
 
-def to_pixels(image: Image.Image, size: int) -> Pixels:
-    if image.mode.startswith(("I", "F")):  # converting these directly would clip them at 255
-        values = np.nan_to_num(np.asarray(image, dtype=np.float64))
-        # 16-bit files often hold 12 or 8 bits, and float ones values up to 1.
-        tops = (1, 255, 4095) if image.mode == "F" else (255, 4095)
-        top = next((top for top in tops if values.max() <= top), 65_535)
-        image = Image.fromarray((values / top * 255).round().clip(0, 255).astype(np.uint8))
+def to_picture(image: Image.Image, size: int, pixel_range: Range | None = None) -> Picture:
+    if not image.mode.startswith(("I", "F")):
+        pixels = _resized(image, size)
+        return Picture(pixels, pixels.tobytes())
+    raw = np.asarray(image, dtype=np.float64)  # converting it directly would clip it at 255
+    values = np.nan_to_num(raw)
+    # Without a range, as in the first release's runs: the least usual depth that holds the image.
+    tops = (1, 255, 4095) if image.mode == "F" else (255, 4095)
+    low, high = pixel_range or (0, next((top for top in tops if values.max() <= top), 65_535))
+    grey = ((values.clip(low, high) - low) / (high - low) * 255).round().astype(np.uint8)
+    return Picture(_resized(Image.fromarray(grey), size), values.tobytes(), image_range(raw))
+
+
+def _resized(image: Image.Image, size: int) -> Pixels:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     resized = image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR)
@@ -80,30 +99,35 @@ class Decoded:
     identity: NDArray[np.int64]
     """Equal for identical images, and 0 for a broken one."""
     is_grey: NDArray[np.bool_]
+    ranges: Floats
+    """Each image's `Picture.values`."""
 
 
-def decode_files(files: Sequence[Path], settings: Settings, console: Console) -> Decoded:
+def decode_files(
+    files: Sequence[Path], settings: Settings, console: Console, pixel_range: Range | None = None
+) -> Decoded:
     size = int(settings.image_size or 0)
 
-    def images() -> Iterator[Pixels | None]:
+    def images() -> Iterator[Picture | None]:
         for file in files:  # refuses a huge image before the long work
             with suppress(*_BROKEN), _opened(file):
                 pass
-        yield from (read_image(file, size) for file in files)
+        yield from (read_image(file, size, pixel_range) for file in files)
 
-    return decode(files, len(files), images, settings, console)
+    return decode(files, len(files), images, settings, console, pixel_range)
 
 
 def decode(
     sources: Sequence[Path],
     count: int,
-    images: Callable[[], Iterable[Pixels | None]],
+    images: Callable[[], Iterable[Picture | None]],
     settings: Settings,
     console: Console,
+    pixel_range: Range | None = None,
 ) -> Decoded:
     """Return the decoded images, from the cache unless a source file has changed."""
     size = int(settings.image_size or 0)
-    place = _digest([_CACHE_VERSION, os.path.commonpath(sources), size])
+    place = _digest([_CACHE_VERSION, os.path.commonpath(sources), size, pixel_range])
     folder = _cache_root(settings) / place / _digest(map(_fingerprint, sources))
     if not (folder / "identity.npy").exists():
         with writing_to(folder.parent):
@@ -113,11 +137,11 @@ def decode(
                 _fill(folder, (count, 3, size, size), images(), console)
     pixels = np.memmap(folder / "pixels", np.uint8, "r", shape=(count, 3, size, size))
     identity, is_grey = np.load(folder / "identity.npy", allow_pickle=False)
-    return Decoded(pixels, identity, is_grey.astype(bool))
+    return Decoded(pixels, identity, is_grey.astype(bool), np.load(folder / "ranges.npy"))
 
 
 def _fill(
-    folder: Path, shape: tuple[int, ...], images: Iterable[Pixels | None], console: Console
+    folder: Path, shape: tuple[int, ...], images: Iterable[Picture | None], console: Console
 ) -> None:
     folder.mkdir(mode=0o700)  # the images may be confidential
     if (needed := int(np.prod(shape))) > disk_usage(folder).free:
@@ -126,16 +150,17 @@ def _fill(
             "Lower image-size, or choose another data-dir."
         )
     console.say(f"Decoding {shape[0]:,} images, once, into {folder}")
-    facts = np.zeros((2, shape[0]), dtype=np.int64)
+    facts, ranges = np.zeros((2, shape[0]), dtype=np.int64), np.full((shape[0], 2), np.nan)
     with (folder / "pixels").open("wb") as file:
-        for index, pixels in enumerate(images):
-            content = bytes(needed // shape[0]) if pixels is None else pixels.tobytes()
-            file.write(content)
-            if pixels is not None:
+        for index, picture in enumerate(images):
+            file.write(picture.pixels.tobytes() if picture else bytes(needed // shape[0]))
+            if picture:
+                pixels, content, ranges[index] = picture
                 identity = int.from_bytes(hashlib.blake2b(content, digest_size=7).digest()) + 1
                 facts[:, index] = identity, (pixels == pixels[0]).all()
             if (index + 1) % 10_000 == 0:
                 console.say(f"  {index + 1:,}")
+    np.save(folder / "ranges.npy", ranges)
     np.save(folder / "unfinished.npy", facts)
     (folder / "unfinished.npy").replace(folder / "identity.npy")
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.errors import InputError, RefusalError, listing
 from lipfed_flwr.core.files import visible_entries
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Task
@@ -19,7 +19,8 @@ from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.images.decoding import decode_files
 from lipfed_flwr.data.images.examples import ImageExamples, Images
 from lipfed_flwr.data.images.files import find_images, sound_rows
-from lipfed_flwr.data.images.shifts import Shift
+from lipfed_flwr.data.images.scale import agree_on_range, given_range, joint_range
+from lipfed_flwr.data.images.shifts import Pixels, Shift
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, numbered, positions, tidy, vocabulary, warn_about_labels
 from lipfed_flwr.data.partition import check_sites, min_site_size, split_by_content, split_site
@@ -66,7 +67,8 @@ class UserImages(FederatedData):
         site_names = vocabulary([Counter(sites)])
         check_sites(len(site_names))
         _check_classes(vocabulary([Counter(labels)]), settings, least=1 if only_site else 2)
-        self._decoded = decode_files(self._files, settings, console)
+        self._decoded = decode_files(self._files, settings, console, given_range(settings))
+        self._scaled = {given_range(settings): self._decoded}
         self._splits = self._split(site_names, positions(np.array(sites, dtype=object), site_names))
 
     def _split(self, names: list[str], site_of: Indices) -> dict[str, list[Indices]]:
@@ -98,6 +100,11 @@ class UserImages(FederatedData):
 
     def surveys(self) -> list[Survey]:
         if self._settings.is_private:
+            if joint_range(self._decoded.ranges) and not self._settings.pixel_range:
+                raise RefusalError(
+                    "With privacy on, images of over 8 bits need their scale in advance. Set "
+                    "pixel-range, as in 0,4095."
+                )
             return [
                 Survey(name, Counter({n for s, n, _ in self._folders if key_of(s) == key_of(name)}))
                 for name in self._splits
@@ -107,11 +114,14 @@ class UserImages(FederatedData):
                 name,
                 Counter(self._label_names[train]),
                 is_grey=bool(self._decoded.is_grey[train].all()),
+                pixel_range=joint_range(self._decoded.ranges[train]),
+                has_8_bit_images=bool(np.isnan(self._decoded.ranges[train]).any()),
             )
             for name, (train, _) in self._splits.items()
         ]
 
     def check(self, task: Task) -> None:
+        self._pixels(task)
         is_known = positions(self._label_names, task.labels) >= 0
         for name, (train, held) in self._splits.items():
             for row in held[~is_known[held]]:
@@ -126,9 +136,21 @@ class UserImages(FederatedData):
     def examples(self, task: Task, client: int, split: Split) -> Examples:
         rows = self._splits[task.clients[client]][split != "train"]
         labels = positions(self._label_names[rows], task.labels)
-        pixels = self._decoded.pixels[:, : task.input_shape[0]]
+        pixels = self._pixels(task)[:, : task.input_shape[0]]
         images = Images(pixels, rows, labels, labels, rows).take(np.flatnonzero(labels >= 0))
         return ImageExamples.of(images, Shift.of(self._settings, client, split))
+
+    def _pixels(self, task: Task) -> Pixels:
+        """Images of over 8 bits are decoded again, once the sites have agreed on their scale."""
+        scale = task.pixel_range
+        if scale not in self._scaled:
+            is_needed = joint_range(self._decoded.ranges) is not None
+            self._scaled[scale] = (
+                decode_files(self._files, self._settings, self._console, scale)
+                if is_needed
+                else self._decoded
+            )
+        return self._scaled[scale].pixels
 
 
 def images_task(settings: Settings, surveys: Sequence[Survey], warn: Callable[[str], None]) -> Task:
@@ -138,12 +160,14 @@ def images_task(settings: Settings, surveys: Sequence[Survey], warn: Callable[[s
     grey = [survey.site for survey in surveys if survey.is_grey]
     if 0 < len(grey) < len(surveys):
         warn(f"These sites have grey images, while the others have colour: {listing(grey)}.")
+    measured = agree_on_range(surveys, warn)
     side = int(settings.image_size or 0)
     return Task(
         clients=[survey.site for survey in surveys],
         labels=labels,
         groups=labels,
         input_shape=(1 if len(grey) == len(surveys) else 3, side, side),
+        pixel_range=given_range(settings) or measured,
     )
 
 

@@ -20,7 +20,7 @@ from lipfed_flwr.data.tables.site import MISSING_NAME, Roles
 
 Warn = Callable[[str], None]
 _ID_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|uuid|guid|mrn|ssn|index|serialno)$|(patient|subject|record|row).?(id|n))"
+    r"(?i:(^|[\W_])(id|uuid|guid|mrn|ssn|index|serialno)$|^id[\W_]|(patient|subject|record|row).?(id|n))"
     r"|[a-z]I[dD]$"
 )
 _MAX_FRACTIONAL_LABELS = 20
@@ -34,13 +34,14 @@ def agree_on_schema(profiles: Sequence[Profile], roles: Roles, warn: Warn) -> Sc
     for key in keys:
         having = [profile for profile in profiles if key in profile.columns]
         name = having[0].columns[key].name
-        for lacking in (profile for profile in profiles if key not in profile.columns):
+        if lacking := [profile for profile in profiles if key not in profile.columns]:
             raise InputError(
-                f"{lacking.source} has no column '{name}', but {having[0].source} has. "
+                f"{lacking[0].source} has no column '{name}', but {having[0].source} has. "
                 "Give it the same name in both, or list it in drop-columns."
             )
         sites = [profile.columns[key] for profile in profiles]
-        columns[name] = column = _column(sites, key in roles.categorical)
+        is_code = key in roles.categorical or _holds_lists(sites, warn)
+        columns[name] = column = _column(sites, is_code)
         _warn_about(name, column, sites, profiles, warn)
 
     groups = {}
@@ -74,13 +75,24 @@ def not_classes(label: str, values: int, rows: int) -> InputError:
     )
 
 
+def _holds_lists(sites: Sequence[ColumnProfile], warn: Warn) -> bool:
+    are_codes = (s.may_be_lists or (s.is_whole and s.categories) or not s.numbers for s in sites)
+    if not (any(site.may_be_lists for site in sites) and all(are_codes)):
+        return False
+    warn(
+        f"The column '{sites[0].name}' has cells such as 1,2, which are taken as several answers. "
+        "List it in categorical to confirm that, or set decimal to comma if they are numbers."
+    )
+    return True
+
+
 def _column(sites: Sequence[ColumnProfile], is_code: bool) -> NumberColumn | CategoryColumn:
     kinds: Counter[int] = sum((site.kinds for site in sites), Counter())
     kind = Kind.DATE if kinds[Kind.DATE] > kinds[Kind.NUMBER] else Kind.NUMBER
     # One site of numbers is enough: text at the others is then refused, not silently mixed in.
     tallies = [kinds, *(site.kinds for site in sites if site.kinds[kind] >= _MIN_ROWS_TO_JUDGE)]
     if is_code or not any(tally[kind] > tally[Kind.TEXT] for tally in tallies):
-        has_values = kinds[Kind.TEXT] + kinds[kind] > 0
+        has_values = kinds[Kind.TEXT] + kinds[Kind.BOUND] + kinds[kind] > 0
         values = vocabulary((site.categories for site in sites), MAX_CATEGORIES)
         if not (has_values and any(values)):
             return CategoryColumn(values=[])
@@ -100,6 +112,7 @@ def _column(sites: Sequence[ColumnProfile], is_code: bool) -> NumberColumn | Cat
         mean=mean,
         std=std if std > 1e-12 * abs(mean) else 1,
         missing=kinds[Kind.MISSING] + kinds[Kind.GAP] > 0,
+        unit=next((site.unit for site in sites if site.unit), ""),
     )
 
 

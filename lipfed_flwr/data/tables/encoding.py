@@ -11,7 +11,8 @@ from lipfed_flwr.core.schema import MAX_STANDARD_SCORE, CategoryColumn, Schema
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Examples
 from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.names import positions
+from lipfed_flwr.data.names import key_of, positions, respelled
+from lipfed_flwr.data.tables.first_release import first_release_names
 from lipfed_flwr.data.tables.reading.sheet import Sheet
 from lipfed_flwr.data.tables.reading.values import Kind
 
@@ -37,8 +38,23 @@ class Encoded:
         return torch.from_numpy(np.ascontiguousarray(dense[:, :-1]))
 
 
+def follow(sheet: Sheet, schema: Schema) -> None:
+    """Have a sheet's names spelled as in the schema."""
+    if sheet.follows_schema:
+        return
+    sheet.follows_schema = True
+    if schema.format_version == 1:
+        for column in sheet.columns.values():
+            column.text_names = first_release_names(column)
+    for name, spellings in schema.spellings.items():
+        if key_of(name) in map(key_of, sheet.names):
+            column = sheet.column(name, "spellings")
+            column.text_names[:] = respelled(column.text_names, spellings)
+
+
 def encode(sheet: Sheet, rows: Indices, schema: Schema) -> Encoded:
     """Return the features: first all numbers, and then all categories, in the schema's order."""
+    follow(sheet, schema)
     numbers, ones = [], []
     start = sum(c.width for c in schema.columns.values() if not isinstance(c, CategoryColumn))
     off, on = np.zeros(schema.width + 1, np.float32), np.ones(schema.width + 1, np.float32)
@@ -55,7 +71,8 @@ def encode(sheet: Sheet, rows: Indices, schema: Schema) -> Encoded:
                 off[span], on[span] = -shares / spread, (1 - shares) / spread
             start += rule.width
         else:
-            scores = (sheet.numbers(column, rows, Kind[rule.type.upper()]) - rule.mean) / rule.std
+            values = sheet.numbers(column, rows, Kind[rule.type.upper()], rule.unit)
+            scores = (values - rule.mean) / rule.std
             clipped = np.nan_to_num(scores).clip(-MAX_STANDARD_SCORE, MAX_STANDARD_SCORE)
             numbers += [clipped.astype(np.float32), np.isnan(scores)][: rule.width]
     return Encoded(
@@ -74,17 +91,6 @@ def note_unknown_values(sheet: Sheet, rows: Indices, schema: Schema, left_out: L
             if len(unknown):
                 text = f"Values of '{name}' that the model does not know, and ignores"
                 left_out.note(text, sheet.place(unknown[0]), len(unknown))
-        elif rule.width and sheet.is_private:
-            column, kind = sheet.column(name, "a feature"), Kind[rule.type.upper()]
-            if len(
-                bad := rows[
-                    np.isnan(sheet.numbers(column, rows, kind)) & column.unreadable(rows, kind)
-                ]
-            ):
-                text = (
-                    f"Cells of '{name}' taken as missing (mend them, or set decimal or date-order)"
-                )
-                left_out.note(text, sheet.place(bad[0]), len(bad))
 
 
 @dataclass

@@ -9,13 +9,15 @@ from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.comparison import compare_with_training
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.grouping import group_indices
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, positions
 from lipfed_flwr.data.partition import check_sites, min_site_size
 from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.data.tables.encoding import TableExamples, encode, note_unknown_values
+from lipfed_flwr.data.tables.encoding import TableExamples, encode, follow, note_unknown_values
+from lipfed_flwr.data.tables.first_release import is_old_total
 from lipfed_flwr.data.tables.profile import profile_site, tally
 from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.site import Site
@@ -36,10 +38,16 @@ class FederatedTable(FederatedData):
         self._left_out, self._console = left_out, console
         self._sites: dict[str, Site] = {}
         self._splits: dict[str, tuple[Indices, Indices]] = {}
+        self._schema: Schema | None = None
 
     def _site(self, name: str) -> Site:
+        """A schema that is known by now has a say in the names, and so in which rows have a label."""
         if name not in self._sites:
             self._sites[name] = site = self._readers[name]()
+            if self._schema:
+                follow(site.sheet, self._schema)
+                if self._schema.format_version == 1:
+                    site.keep(~is_old_total(site, self._schema), "totals", self._left_out)
             site.keep(site.label_names(site.rows) != "", "rows without a label", self._left_out)
         return self._sites[name]
 
@@ -49,7 +57,7 @@ class FederatedTable(FederatedData):
         return self._splits[site.name]
 
     def task(self) -> Task:
-        self._rules.fixed_schema()  # a bad schema file is refused before the tables are read
+        self._schema = self._rules.fixed_schema()  # a bad one is refused before any table is read
         task = self._rules.task(self.surveys(), self._console.warn)
         self.check(task)
         return task
@@ -64,11 +72,11 @@ class FederatedTable(FederatedData):
         return [self._survey(site) for site in sites]
 
     def _survey(self, site: Site) -> Survey:
-        survey = Survey(site.name, column_names=[c.name for c in site.sheet.columns.values()])
+        survey = Survey(site.name, column_names=site.sheet.names)
         if not self._settings.is_private:
             train, _ = self._split(site)
             survey.labels = tally(site.label_names(train))
-            survey.profile = profile_site(site, train) if self._rules.needs_profiles else None
+            survey.profile = profile_site(site, train)
         return survey
 
     def _is_large_enough(self, site: Site) -> bool:
@@ -79,21 +87,26 @@ class FederatedTable(FederatedData):
 
     def check(self, task: Task) -> None:
         assert task.table is not None
+        self._schema = task.table
         for site in (self._site(name) for name in task.clients if name in self._readers):
             for rows in self._split(site):
                 self._examples(site, rows, task.table)
-            if not self._rules.needs_profiles:
+            if not self._rules.makes_schema:
                 self._note_what_the_schema_lacks(site, task.table)
         self._left_out.warn(self._console)
 
     def _note_what_the_schema_lacks(self, site: Site, schema: Schema) -> None:
         note_unknown_values(site.sheet, site.rows, schema, self._left_out)
+        if self._settings.is_private:  # the sites send no aggregates, so each has only the schema
+            for text in compare_with_training(site.sheet, site.rows, schema):
+                self._console.warn(f"Site {site.name}: {text}")
         known = self._rules.roles.not_features | set(map(key_of, schema.columns))
-        if unlisted := [c.name for key, c in site.sheet.columns.items() if key not in known]:
+        if unlisted := [name for name in site.sheet.names if key_of(name) not in known]:
             self._console.warn(f"Columns that the schema lacks are not used: {listing(unlisted)}.")
 
     def examples(self, task: Task, client: int, split: Split) -> Examples:
         assert task.table is not None
+        self._schema = task.table
         site = self._site(task.clients[client])
         train, held = self._split(site)
         return self._examples(site, train if split == "train" else held, task.table)
@@ -112,7 +125,7 @@ class FederatedTable(FederatedData):
             for a in self._rules.roles.attributes
         ]
         known = np.all([labels >= 0, *(indices >= 0 for indices, _ in attributes)], axis=0)
-        where = "no training row has" if self._rules.needs_profiles else "the schema lacks"
+        where = "no training row has" if self._rules.makes_schema else "the schema lacks"
         if not known.any():
             raise InputError(
                 f"Site {site.name} is left without rows to train or to score on: they have a label "

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from lipfed_flwr.config.settings import Settings, split_list
 from lipfed_flwr.core.errors import InputError, suggestion
-from lipfed_flwr.core.schema import MAX_FEATURES, CategoryColumn, Schema, read_schema
+from lipfed_flwr.core.schema import MAX_FEATURES, Schema, read_schema
 from lipfed_flwr.core.task import Task
+from lipfed_flwr.data.comparison import respelled_survey, warn_about_columns
 from lipfed_flwr.data.grouping import group_names
-from lipfed_flwr.data.names import key_of, warn_about_labels
+from lipfed_flwr.data.names import key_of, label_clash, warn_about_labels
 from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.data.tables.agreement import Warn, agree_on_schema
-from lipfed_flwr.data.tables.reading.values import as_cell_names
 from lipfed_flwr.data.tables.site import Roles
 
 
@@ -24,20 +24,24 @@ class TableRules:
     """A built-in data set's own schema, which a private run takes if it is given no other."""
 
     @property
-    def needs_profiles(self) -> bool:
+    def makes_schema(self) -> bool:
         return not (self.settings.schema_file or self.settings.is_private)
 
-    def task(self, surveys: Sequence[Survey], warn: Warn) -> Task:
+    def task(self, surveys: Sequence[Survey], warn: Warn, is_deployed: bool = False) -> Task:
         # A private node names no columns, and checks its own against the schema.
         naming = [survey for survey in surveys if survey.column_names]
-        if naming:
-            self._check_named_columns(naming)
         schema = self.fixed_schema()
+        if naming:
+            self._check_named_columns(naming, schema)
         if schema is None:
             profiles = [survey.profile for survey in surveys if survey.profile]
             schema = agree_on_schema(profiles, self.roles, warn)
         else:
             _check_has_columns(naming, schema)
+        if is_deployed:
+            surveys = [respelled_survey(survey, self.roles.label, schema) for survey in surveys]
+        if is_deployed and (clash := label_clash(surveys)):
+            raise InputError(clash)
         if not 0 < schema.width <= MAX_FEATURES:
             raise InputError(
                 f"The columns make {schema.width:,} features, and there must be from 1 to "
@@ -45,6 +49,7 @@ class TableRules:
             )
         if not self.settings.is_private:
             warn_about_labels(surveys, warn)
+            warn_about_columns(surveys, schema, warn)
         elif schema.looks_measured:
             warn(
                 "The schema seems to hold means or shares that were measured on the data. No noise "
@@ -63,7 +68,6 @@ class TableRules:
             return self.public_schema if self.settings.is_private else None
         path = Path(self.settings.schema_file)
         schema, roles = read_schema(path), self.roles
-        alone = self.settings.is_private
         listed = {key_of(name): values for name, values in schema.groups.items()}
         for attribute in roles.attributes:
             if not listed.get(key_of(attribute.name)):
@@ -72,14 +76,9 @@ class TableRules:
         columns = {
             n: rule for n, rule in schema.columns.items() if key_of(n) not in roles.not_features
         }
-        for rule in columns.values():
-            if isinstance(rule, CategoryColumn):
-                rule.values = as_cell_names(rule.values, alone)
-        groups = {name: as_cell_names(values, alone) for name, values in groups.items()}
-        labels = as_cell_names(schema.labels, alone)
-        return schema.model_copy(update={"labels": labels, "groups": groups, "columns": columns})
+        return schema.model_copy(update={"groups": groups, "columns": columns})
 
-    def _check_named_columns(self, surveys: Sequence[Survey]) -> None:
+    def _check_named_columns(self, surveys: Sequence[Survey], schema: Schema | None) -> None:
         """These settings may name a column that only some sites have, but not a misspelt one."""
         names = {key_of(name): name for survey in surveys for name in survey.column_names}
         settings = self.settings
@@ -88,8 +87,10 @@ class TableRules:
             ("drop-columns", split_list(settings.drop_columns)),
             ("categorical", split_list(settings.categorical)),
             ("missing-values", scopes),
+            ("[spellings] in the schema", list(schema.spellings) if schema else []),
         ):
-            for name in (name for name in listed if name and key_of(name) not in names):
+            if unknown := [name for name in listed if name and key_of(name) not in names]:
+                name = unknown[0]
                 raise InputError(
                     f"{setting} names '{name}', but {settings.data or 'the data'} has no such "
                     f"column. {suggestion(name, names.values())}"
@@ -99,7 +100,8 @@ class TableRules:
 def _check_has_columns(surveys: Sequence[Survey], schema: Schema) -> None:
     for survey in surveys:
         keys = set(map(key_of, survey.column_names))
-        for name in (name for name in schema.needed_columns if key_of(name) not in keys):
+        if lacking := [name for name in schema.needed_columns if key_of(name) not in keys]:
+            name = lacking[0]
             raise InputError(
                 f"Site {survey.site} has no column '{name}', which the schema lists. "
                 f"{suggestion(name, survey.column_names)}"

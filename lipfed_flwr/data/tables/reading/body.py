@@ -1,54 +1,58 @@
-"""Telling rows of data from the notes, totals and repeated headers that people leave among them."""
+"""The rows below the header, as columns. Whether a row is data depends on that row alone."""
 
-import re
 from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute
 
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, tidy
-from lipfed_flwr.data.tables.reading.header import filled, looks_like_data, used_width
+from lipfed_flwr.data.tables.reading.header import is_numeral, used_width
 from lipfed_flwr.data.tables.reading.records import Record
 
-_TOTAL = re.compile(r"\s*((\S+ ){0,3}(sub)?totals?|sum|mean|average)\s*:?\s*", re.IGNORECASE)
-_NOTE = "rows that hold only a note or a total"
+Table = tuple[Indices, list[Any]]
+"""Each row's line, and the columns."""
 
 
-def data_rows(
-    body: Iterator[Record], names: list[str], where: str, left_out: LeftOut
-) -> Iterator[Record]:
-    """Yield each row of data, with one cell per name. `where` is like "a.csv, line"."""
-    # A row that starts with Total is one if it ends the table, and no row of data starts alike.
-    waiting: list[Record] = []
-    ordinary: set[str] = set()
-    for line, cells in _rows(body, names, where, left_out):
-        if not _TOTAL.fullmatch(cells[0]) or key_of(cells[0]) in ordinary:
-            ordinary.update(key_of(row[0]) for _, row in waiting)
-            yield from waiting
-            waiting.clear()
-            yield line, cells
-        elif filled(cells) <= len(names) / 2:
-            left_out.add(_NOTE, f"{where} {line}")
-        else:
-            waiting.append((line, cells))
-    for line, _ in waiting:
-        left_out.add(_NOTE, f"{where} {line}")
+def as_table(records: Iterator[Record], width: int, where: str, left_out: LeftOut) -> Table:
+    """Make rows of any length into columns. `where` is like "a.csv, line"."""
+    lines: list[int] = []
+    columns: list[list[Any]] = [[] for _ in range(width)]
+    while chunk := list(islice(records, 500_000 // width)):
+        lines += (line for line, _ in chunk)
+        for line, cells in (record for record in chunk if len(record[1]) != width):
+            if cells and cells[0].startswith("# "):
+                cells[1:] = []  # a comment, which may hold the separator
+            if (used := used_width(cells)) > width:
+                raise InputError(
+                    f"{where} {line} has {used} cells, but there are {width} columns. "
+                    "Put quotes around a value that contains the separator, or correct the row."
+                )
+            if used > 1 and len(cells) < width:
+                left_out.note("Rows that end early, filled with missing values", f"{where} {line}")
+            cells[:] = (cells + [""] * width)[:width]
+        for parts, texts in zip(columns, zip(*(row for _, row in chunk), strict=True), strict=True):
+            parts.append(pa.array(texts, pa.large_string()))
+    return np.array(lines, np.int64), [pa.chunked_array(c, pa.large_string()) for c in columns]
 
 
-def _rows(
-    body: Iterator[Record], names: list[str], where: str, left_out: LeftOut
-) -> Iterator[Record]:
-    width, last = len(names), used_width(names) - 1
-    keys = [key_of(name) for name in names[: last + 1]]
-    suspicious = {"", *keys}
-    for line, cells in body:
-        # Nearly every row is ordinary, and must get past quickly.
-        if len(cells) == width and cells[last].strip().casefold() not in suspicious:
-            yield line, cells
-            continue
-        if not any(map(tidy, cells)):
-            continue
-        place, used = f"{where} {line}", used_width(cells)
-        found = [key_of(cell) for cell in cells[:used]]
+def data_rows(table: Table, names: list[str], where: str, left_out: LeftOut) -> Table:
+    """Leave out empty rows, notes in the first cell, and repeats of the header."""
+    (lines, columns), keys = table, [key_of(name) for name in names]
+    is_doubtful = np.ones(len(lines), bool)
+    for texts in columns[1:][:2] + columns[3:][-2:] or columns:  # a few cells clear most rows
+        texts = compute.utf8_lower(compute.utf8_trim_whitespace(texts))
+        is_doubtful &= compute.is_in(
+            texts, pa.array({"", *keys, *map(str.lower, names)})
+        ).to_numpy()
+    rows, is_data = np.flatnonzero(is_doubtful), ~is_doubtful
+    for row, *cells in zip(rows, *(texts.take(rows).to_pylist() for texts in columns), strict=True):
+        place, found = f"{where} {lines[row]}", [cell and key_of(cell) for cell in cells]
         if found == keys:
             left_out.add("rows that repeat the header", place)
         elif sorted(found) == sorted(keys):
@@ -56,23 +60,8 @@ def _rows(
                 f"{place} repeats the header with the columns in another order. Put the rows below "
                 "it in the same order, or in a file of their own."
             )
-        elif _is_note(cells, width):
-            left_out.add(_NOTE, place)
-        elif used > width:
-            raise InputError(
-                f"{place} has {used} cells, but there are {width} columns. "
-                "Put quotes around a value that contains the separator, or correct the row."
-            )
+        elif used_width(found) == 1 < len(keys) and not is_numeral(tidy(cells[0])):
+            left_out.add("rows that hold only a note", place)
         else:
-            if len(cells) <= last:
-                left_out.note("Rows that end early, whose last cells count as missing", place)
-            yield line, (cells + [""] * width)[:width]
-
-
-def _is_note(cells: list[str], width: int) -> bool:
-    first = tidy(cells[0])
-    is_lone_text = used_width(cells) == 1 and not looks_like_data([first])
-    is_short = len(cells) < width
-    return (is_lone_text and (width > 2 or is_short)) or (
-        first.startswith("# ") and len(cells) != width
-    )
+            is_data[row] = any(found)
+    return table if is_data.all() else (lines[is_data], [c.filter(is_data) for c in columns])

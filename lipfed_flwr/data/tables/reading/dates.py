@@ -7,13 +7,12 @@ from datetime import UTC, datetime
 import numpy as np
 import pandas as pd
 from dateutil import parser
-from numpy.typing import NDArray
 
-from lipfed_flwr.data.tables.reading.readings import Readings
+from lipfed_flwr.core.types import Floats
 
 STYLES = ("day-first", "month-first")
 
-_TIME = r"(?:,?[ T]\d\d?:\d\d.*)?"
+_TIME = r"(?:,?[ T:]\d\d?:\d\d.*)?"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY, _YEAR = r"\d\d?(?:st|nd|rd|th|\.)?", r"(?:\d{4}|\d\d)"
 _WITH_MONTH_NAME = (
@@ -23,6 +22,8 @@ _YEAR_FIRST = rf"\d{{4}}(?:[/.-]\d\d?[/.-]\d\d?{_TIME}|-(?:0[1-9]|1[0-2]))"
 _YEAR_LAST = rf"(\d\d?)([/.-]) ?(\d\d?)[/.-] ?({_YEAR})({_TIME})"
 _COMPACT = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
 _EPOCH = datetime(1970, 1, 1)
+SHORT_YEAR = r"^\D*(?:\d{1,3}(?:\D+|$))+$"
+YEAR_2000 = (datetime(2000, 1, 1) - _EPOCH).days
 
 
 class _FixedCentury(parser.parserinfo):
@@ -35,34 +36,16 @@ class _FixedCentury(parser.parserinfo):
 _PARSER = parser.parser(_FixedCentury())
 
 
-def readings(texts: "pd.Series[str]", is_number: NDArray[np.bool_], each_alone: bool) -> Readings:
-    pattern = f"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_WITH_MONTH_NAME})"
-    lengths = texts.str.len().to_numpy(int)
-    is_candidate = _matching(texts, pattern, among=~is_number & (lengths >= len("1/1/24")))
-    # 20240131 is a date only in a column where every number could be one.
-    is_compact = _matching(texts, _COMPACT, among=is_number & (lengths == len("20240131")))
-    if each_alone or is_compact[is_number].all():
-        is_candidate |= is_compact
+def readings(texts: "pd.Series[str]") -> Floats:
+    """Return each text's value in each style, or NaN."""
     values = np.full((2, len(texts)), np.nan)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", parser.UnknownTimezoneWarning)
+    pattern = f"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_WITH_MONTH_NAME}|{_COMPACT})"
+    is_candidate = texts.str.fullmatch(pattern, case=False).to_numpy(bool)
+    with warnings.catch_warnings(action="ignore", category=parser.UnknownTimezoneWarning):
         for index, text in zip(np.flatnonzero(is_candidate), texts[is_candidate], strict=True):
-            values[:, index] = _both_readings(text)
-    return Readings(values)
-
-
-def _matching(texts: "pd.Series[str]", pattern: str, among: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    matches = among.copy()
-    if among.any():  # pandas parses the pattern anew on each call, which is slow
-        matches[among] = texts[among].str.fullmatch(pattern, case=False).to_numpy(bool)
-    return matches
-
-
-def spans_two_centuries(texts: "pd.Series[str]", dates: Readings) -> bool:
-    """Tell whether dates with two-digit years fall on both sides of 2000, where a guess can be wrong."""
-    is_short = dates.is_possible & ~texts.str.contains(r"\d{4}").to_numpy(bool)
-    is_recent = np.fmax(*dates.values)[is_short] >= _days("2000-01-01")
-    return bool(is_recent.any() and not is_recent.all())
+            # SAS joins the time to the date with a colon.
+            values[:, index] = _both_readings(re.sub(r"(?i)([a-z]{3}\d+):", r"\1 ", text))
+    return values
 
 
 def _both_readings(text: str) -> tuple[float, float]:

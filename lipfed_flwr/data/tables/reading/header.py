@@ -1,12 +1,19 @@
-"""Finding where a table starts, under any title, from the column names that must be in it."""
+"""Finding the table in a file: its delimiter or sheet, its header, and its first row."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 
+from lipfed_flwr.config.settings import Settings, split_list
+from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.data.names import key_of, tidy
 from lipfed_flwr.data.tables.reading.records import Record
+
+Rows = list[list[str]]
+_START_RECORDS = 100
 
 
 @dataclass(frozen=True)
@@ -18,7 +25,88 @@ class Header:
     """Higher is likelier: wanted names found, share of the rows that are as wide, and the width."""
 
 
-def filled(cells: Sequence[str]) -> int:
+def find_table(
+    readers: Mapping[str, Callable[[], Iterator[Record]]],
+    path: Path,
+    settings: Settings,
+    wanted: Sequence[str],
+    are_sheets: bool,
+) -> tuple[str, Header]:
+    """Choose among a file's possible delimiters, or a workbook's sheets, and find the header."""
+    starts: dict[str, Rows] = {choice: [] for choice in readers}
+    for choice, reader in readers.items():
+        with suppress(InputError):  # under a wrong delimiter, quotes need not pair up
+            starts[choice].extend(cells for _, cells in islice(reader(), _START_RECORDS))
+    keys, given = set(map(key_of, wanted)), split_list(settings.columns)
+    found = {choice: _header(rows, keys, settings.is_private) for choice, rows in starts.items()}
+    best = max(found, key=lambda choice: found[choice].fit)
+    if not found[best].names:
+        list(readers[best]())  # says so if a stray quote is why nothing was read
+        raise InputError(f"{path} is empty. Remove it, or save it again.")
+
+    named = set(map(key_of, found[best].names))
+    if given and not (named >= keys or len(named & set(map(key_of, given))) > len(given) / 2):
+        # New rows to predict may come without their label.
+        unlabelled = [name for name in given if key_of(name) != key_of(settings.label or "")]
+        forms = [given] if settings.label in wanted else [given, unlabelled]
+        width = len(found[best].names)
+        for choice, rows in starts.items():
+            found[choice] = max((_given_header(rows, f) for f in forms), key=lambda h: h.fit)
+        best = max(found, key=lambda choice: found[choice].fit)
+        if found[best].fit[1] < 0.3:
+            raise InputError(
+                f"{path} has {width} columns, but the setting columns names {len(given)}. "
+                "Name every column, in order."
+            )
+    elif not found[best].fit[0] and any(map(is_numeral, found[best].names)):
+        raise InputError(
+            f"{path} has no column '{wanted[0]}', and seems to have no header. "
+            "Name its columns, in order, with the setting columns."
+        )
+    rivals = [choice for choice in found if found[choice].fit[0] == found[best].fit[0] > 0]
+    if are_sheets and len(rivals) > 1:
+        raise InputError(
+            f"{path} has several sheets that could be meant: {listing(rivals)}. Name one with the "
+            "setting sheet. If they are sites, save each as a file of its own in one folder."
+        )
+    return best, found[best]
+
+
+def _header(rows: Rows, wanted: set[str], is_private: bool) -> Header:
+    """Return the row with the most wanted names or, among equals, the first of the widest.
+
+    Under privacy it is the first row, so that no choice of names can turn a record into the header.
+    """
+    candidates = [i for i, row in enumerate(rows) if _filled(row)][: 1 if is_private else None]
+    if not candidates:
+        return Header([], 0, (0, 0, 0))
+    names = {i: [tidy(cell) for cell in rows[i]] for i in candidates}
+    for row in names.values():  # NumPy writes a header as a comment
+        if key_of(row[0]) not in wanted and key_of(row[0].lstrip("#")) in wanted:
+            row[0] = row[0].lstrip("# ")
+    found = {i: len(wanted & set(map(key_of, names[i]))) for i in candidates}
+    index = max(candidates, key=lambda i: (found[i], _filled(rows[i]), -i))
+    header, body = names[index], [row for row in rows[index + 1 :] if _filled(row)]
+    # R's write.table numbers the rows, and gives that column no cell in the header.
+    longer = [row for row in body if len(row) == len(header) + 1 and row[-1]]
+    if len({row[0] for row in longer if row[0].isdigit()}) == len(body) > 1:
+        header.insert(0, "")
+    as_wide = 0 if is_private else sum(len(row) == len(header) > 1 for row in body)
+    fit = (found[index], round(as_wide / max(len(body), 1), 1), _filled(header))
+    return Header(header[: max(map(used_width, [header, *body]))], index + 1, fit)
+
+
+def _given_header(rows: Rows, names: list[str]) -> Header:
+    """Return the given names, for data that starts at the first row which is not a title."""
+    used = [i for i, row in enumerate(rows) if _filled(row)]
+    fitting = [i for i in used if used_width(rows[i]) <= len(names) <= len(rows[i])]
+    first = next((i for i in fitting if _filled(rows[i]) > min(len(names) - 1, 1)), len(rows))
+    reaches_end = any(used_width(rows[i]) == len(names) for i in fitting)
+    share = round(len(fitting) / len(used), 1) if reaches_end else 0
+    return Header(names, first, (0, share, len(names)))
+
+
+def _filled(cells: Sequence[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
@@ -27,54 +115,5 @@ def used_width(cells: Sequence[str]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
 
 
-def find_header(start: Sequence[Record], wanted: Sequence[str], is_first: bool) -> Header:
-    """Return the row with the most wanted names or, among equals, the first of the widest.
-
-    `is_first` rules out a title, so that no choice of names can turn a record into the header.
-    """
-    wanted_keys = {key_of(name) for name in wanted}
-    rows = [cells for _, cells in start]
-    for index, cells in enumerate(rows):  # NumPy writes a header as a comment
-        if (
-            cells
-            and key_of(cells[0]) not in wanted_keys
-            and key_of(cells[0].lstrip("#")) in wanted_keys
-        ):
-            rows[index] = [cells[0].lstrip("#"), *cells[1:]]
-    found = [len(wanted_keys & {key_of(cell) for cell in row}) for row in rows]
-    if not any(map(filled, rows)):
-        return Header([], 0, (0, 0, 0))
-    candidates = [i for i, row in enumerate(rows) if filled(row)][: 1 if is_first else None]
-    index = max(candidates, key=lambda i: (found[i], filled(rows[i]), -i))
-    names = [tidy(cell) for cell in rows[index]]
-    body = [row for row in rows[index + 1 :] if filled(row)]
-    if _has_row_numbers(body, len(names)):
-        names.insert(0, "")
-    as_wide = sum(len(row) == len(names) for row in body) if len(names) > 1 else 0
-    fit = (found[index], round(as_wide / max(len(body), 1), 1), filled(names))
-    return Header(names[: max(map(used_width, [names, *body]))], index + 1, fit)
-
-
-def _has_row_numbers(body: Sequence[Sequence[str]], width: int) -> bool:
-    """R's write.table numbers the rows, and gives that column no cell in the header."""
-    numbers = {row[0] for row in body if len(row) == width + 1 and row[0].isdigit() and row[-1]}
-    return len(numbers) == len(body) > 1
-
-
-def without_header(start: Sequence[Record], names: Sequence[str]) -> Header:
-    """Return the given names, for data that starts at the first row which is not a title."""
-    rows = [(index, cells) for index, (_, cells) in enumerate(start) if filled(cells)]
-    fitting = [i for i, cells in rows if used_width(cells) <= len(names) <= len(cells)]
-    first = next((i for i in fitting if filled(start[i][1]) > min(len(names) - 1, 1)), len(start))
-    reaches_end = any(used_width(start[i][1]) == len(names) for i in fitting)
-    share = len(fitting) / max(len(rows), 1) if reaches_end else 0
-    return Header(list(names), first, (0, round(share, 1), len(names)))
-
-
-def usual_width(start: Sequence[Record]) -> int:
-    widths = Counter(len(cells) for _, cells in start if filled(cells))
-    return widths.most_common(1)[0][0] if widths else 0
-
-
-def looks_like_data(names: Sequence[str]) -> bool:
-    return any(re.fullmatch(r"-?[\d.,]+(e0)?", name) for name in names)
+def is_numeral(text: str) -> bool:
+    return bool(re.fullmatch(r"-?[\d.,]+(e0)?", text))

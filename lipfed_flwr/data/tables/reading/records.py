@@ -1,51 +1,42 @@
-"""The rows of a delimited text file or a workbook, as lists of text."""
+"""The rows of a delimited text file or a workbook, as text."""
 
-import codecs
 import csv
 import datetime
 import gzip
+import io
+import re
 from collections.abc import Iterator
+from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import Any
 
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv as arrow_csv
 from python_calamine import CalamineError, CalamineWorkbook
 
-from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.files import WINDOWS_1252, decode_text
+from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.data.names import key_of
 
 Record = tuple[int, list[str]]
 """A line number and its cells."""
 
-DELIMITERS = (",", ";", "\t", "|", " ")
 MAX_FILE_BYTES = 2 * 10**9
 MAX_WORKBOOK_BYTES = 200 * 10**6
-
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _SIGNATURES = {b"PAR1": "parquet", b"PK\x03\x04": "workbook", b"\xd0\xcf\x11\xe0": "workbook"}
-_AS_WINDOWS = "lipfed-cp1252"
-
-
-def _as_windows(error: UnicodeError) -> tuple[str, int]:
-    """Read bytes that are not UTF-8 as Windows-1252. A file may have rows of each."""
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error(_AS_WINDOWS, _as_windows)
+_ADVICE = "Set encoding, as in cp1251, or save it as CSV in UTF-8, or as Excel or Parquet."
 
 
 def file_format(path: Path) -> str:
     """Return `parquet`, `workbook` or `text`, by content: exports often carry a wrong extension."""
     with path.open("rb") as file:
         kind = _SIGNATURES.get(file.read(4), "text")
-    _check_size(
-        path, path.stat().st_size, MAX_WORKBOOK_BYTES if kind == "workbook" else MAX_FILE_BYTES
-    )
+    limit = MAX_WORKBOOK_BYTES if kind == "workbook" else MAX_FILE_BYTES
+    _check_size(path, path.stat().st_size, limit)
     return kind
 
 
@@ -58,63 +49,65 @@ def _check_size(path: Path, size: int, limit: int) -> None:
 
 
 class TextFile:
-    """A delimited text file, perhaps gzipped, in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    """A delimited text file, perhaps gzipped, held as UTF-8."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with path.open("rb") as file:
-            self._opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
-        with self._opener(path, "rb") as file:
-            self._encoding = self._detect_encoding(file)
-        with self._open() as text:
-            first = text.readline(20).rstrip("\r\n").strip('"')
-        self._has_sep_line = first[:4].lower() == "sep=" and len(first) > 4
-        self.delimiters = (first[4],) if self._has_sep_line else DELIMITERS
+    def __init__(self, path: Path, settings: Settings, left_out: LeftOut) -> None:
+        self._path, content = path, path.read_bytes()
+        if content.startswith(b"\x1f\x8b"):
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_FILE_BYTES + 1)
+            _check_size(path, len(content), MAX_FILE_BYTES)
 
-    def _detect_encoding(self, file: IO[bytes] | gzip.GzipFile) -> str:
-        chunk = file.read(2**20)
-        for mark, encoding in _BYTE_ORDER_MARKS.items():
-            if chunk.startswith(mark):
-                return encoding
-        start = chunk[:400]
-        if start.count(0) > 2:  # UTF-16 without a mark has a zero in every other byte
-            even, odd = start[::2].count(0), start[1::2].count(0)
-            if min(even, odd) > len(start) / 50 or max(even, odd) < len(start) / 5:
-                raise InputError(f"{self._path} is not a table. Save it as CSV, Excel or Parquet.")
-            return "utf-16-le" if odd > even else "utf-16-be"
-        # A gzipped file can hide any size.
-        while chunk and isinstance(file, gzip.GzipFile):
-            _check_size(self._path, file.tell(), MAX_FILE_BYTES)
-            chunk = file.read(2**20)
-        return "utf-8-sig"
+        @cache
+        def as_utf8(part: bytes) -> bytes:
+            text, encoding = decode_text(part, path, _ADVICE, settings.encoding)
+            if encoding == WINDOWS_1252 and not settings.encoding:
+                left_out.note("Text read as Windows-1252 (if names look wrong, set encoding)", path)
+            return text.encode()
 
-    def _open(self) -> TextIO:
-        errors = _AS_WINDOWS if self._encoding == "utf-8-sig" else "replace"
-        text: TextIO = self._opener(
-            self._path, "rt", encoding=self._encoding, errors=errors, newline=""
-        )
-        return text
+        if settings.is_private and not (settings.encoding or b"\0" in content[:20]):
+            # Letter by letter, so that no record decides how another is decoded.
+            self._content = re.sub(rb"[\x80-\xff]+", lambda found: as_utf8(found[0]), content)
+        else:
+            self._content = as_utf8(content)
+        named = re.match(rb'"?sep=([ -~\t])', self._content, re.IGNORECASE)
+        self._skipped = int(bool(named))
+        self.delimiters = [named[1].decode()] if named else [",", ";", "\t", "|", " "]
 
     def records(self, delimiter: str) -> Iterator[Record]:
-        with self._open() as text:
-            lines = islice(text, self._has_sep_line, None)
-            spaced = (line.strip() + "\n" for line in lines)
-            reader = csv.reader(
-                spaced if delimiter == " " else lines, delimiter=delimiter, skipinitialspace=True
-            )
-            line, width = 1 + self._has_sep_line, 2
-            try:
-                for cells in reader:
-                    following = reader.line_num + 1 + self._has_sep_line
-                    if following > line + 1 and _swallowed_rows(cells, delimiter, width):
-                        raise csv.Error
-                    yield line, cells
-                    line, width = following, max(width, len(cells))
-            except csv.Error:
-                raise InputError(
-                    f'{self._path}, line {line}: a quote (") opens and is not closed. '
-                    "Close or remove it."
-                ) from None
+        text = io.TextIOWrapper(io.BytesIO(self._content), "utf-8", newline="")
+        lines: Iterator[str] = islice(text, self._skipped, None)
+        if delimiter == " ":
+            lines = (line.strip() + "\n" for line in lines)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        line, width = 1 + self._skipped, 2
+        try:
+            for cells in reader:
+                following = reader.line_num + 1 + self._skipped
+                if following > line + 1 and _swallowed_rows(cells, delimiter, width):
+                    raise csv.Error
+                yield line, cells
+                line, width = following, max(width, len(cells))
+        except csv.Error:
+            raise InputError(
+                f'{self._path}, line {line}: a quote (") opens and is not closed. Close or remove it.'
+            ) from None
+
+    def regular_table(self, delimiter: str, start: int, width: int) -> tuple[Any, Any] | None:
+        """Return lines and columns, many times faster, if each line from `start` is a whole row."""
+        content, names = self._content, [str(index) for index in range(width)]
+        line, _ = next(islice(self.records(delimiter), start, None), (0, []))
+        has_spaced_quotes = b'"' in content and f'{delimiter} "'.encode() in content
+        if not line or delimiter == " " or has_spaced_quotes:
+            return None
+        read = arrow_csv.ReadOptions(use_threads=False, skip_rows=line - 1, column_names=names)
+        parse = arrow_csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False)
+        convert = arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()))
+        try:
+            table = arrow_csv.read_csv(pa.BufferReader(content), read, parse, convert)
+        except pa.ArrowInvalid:
+            return None
+        lines = np.arange(line, content.count(b"\n") + 1 + (not content.endswith(b"\n")))
+        return (lines, table.columns) if table.num_rows == len(lines) else None
 
 
 def _swallowed_rows(cells: list[str], delimiter: str, width: int) -> bool:
@@ -129,18 +122,21 @@ def _swallowed_rows(cells: list[str], delimiter: str, width: int) -> bool:
     return False
 
 
-def workbook_sheets(path: Path) -> dict[str, list[Record]]:
-    """Return each sheet of an Excel or OpenDocument workbook, by name."""
+def workbook_sheets(path: Path, chosen: str | None) -> dict[str, list[Record]]:
+    """Return the chosen sheet of an Excel or OpenDocument workbook, or else all, by name."""
     try:
         with path.open("rb") as file:
-            workbook = CalamineWorkbook.from_filelike(file)
-        sheets = {name: workbook.get_sheet_by_name(name) for name in workbook.sheet_names}
+            book = CalamineWorkbook.from_filelike(file)
+        names = [name for name in book.sheet_names if key_of(chosen or name) == key_of(name)]
+        sheets = {name: _sheet_records(book.get_sheet_by_name(name)) for name in names}
     except CalamineError as error:
         raise InputError(
             f"Cannot open {path} as a workbook ({error}). Unzip it, remove any password, or save it "
             "as CSV."
         ) from None
-    return {name: _sheet_records(sheet) for name, sheet in sheets.items()}
+    if not sheets:
+        raise InputError(f"{path} has no sheet '{chosen}'. It has {listing(book.sheet_names)}.")
+    return sheets
 
 
 def _sheet_records(sheet: Any) -> list[Record]:

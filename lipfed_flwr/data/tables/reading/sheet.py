@@ -2,203 +2,220 @@
 
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from numpy.typing import NDArray
 from pyarrow import parquet
 
 from lipfed_flwr.config.settings import Settings, split_list
 from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
+from lipfed_flwr.core.types import Floats, Indices, Marks
 from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.names import key_of, tidy
-from lipfed_flwr.data.tables.reading import dates, numbers, records
-from lipfed_flwr.data.tables.reading.body import data_rows
-from lipfed_flwr.data.tables.reading.locating import best_reading, check_width, chosen_sheets
-from lipfed_flwr.data.tables.reading.readings import common_style
-from lipfed_flwr.data.tables.reading.records import Record
-from lipfed_flwr.data.tables.reading.values import Column, Kind
+from lipfed_flwr.data.names import MISSING_WORDS, NO_VALUE_MARKS, key_of, tidy
+from lipfed_flwr.data.tables.reading import body, dates, numbers, records
+from lipfed_flwr.data.tables.reading.header import find_table
+from lipfed_flwr.data.tables.reading.values import TEXT, Column, Kind
 
-MAX_PARQUET_CELLS = 500_000_000
-_CHUNK_CELLS = 500_000
-_TEXT = pd.StringDtype("pyarrow")
+MAX_COLUMNS, MAX_PARQUET_CELLS = 5000, 500_000_000
+_STYLES = {Kind.NUMBER: ("decimal", numbers.STYLES), Kind.DATE: ("date-order", dates.STYLES)}
+Named = tuple[str, Any]
 
 
-@dataclass
+@dataclass(eq=False)
 class Sheet:
+    """`lines` has each row's line or number. A column is read when it is first asked for."""
+
     source: str
-    lines: NDArray[np.int64]
-    """Each row's line in a text file, or its row number."""
-    unit: str = "line"
-    columns: dict[str, Column] = field(default_factory=dict)
-    """By `key_of` their names."""
-    is_private: bool = False
+    lines: Indices
+    cells: dict[str, Named]
+    settings: Settings
+    left_out: LeftOut
+    unit: str = "row"
+    delimiter: str = ","
+    follows_schema: bool = False
+
+    def __post_init__(self) -> None:
+        if not len(self.lines):
+            raise InputError(f"{self.source} has no rows of data. Remove it, or save it again.")
+        self.is_private, self.names = self.settings.is_private, [c[0] for c in self.cells.values()]
+        self._column = cache(self._read_column)
+        self._checked: set[tuple[str, Kind]] = set()
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        return {key: self._column(key) for key in self.cells}
 
     def place(self, row: int) -> str:
         return f"{self.source}, {self.unit} {self.lines[row]}"
 
     def column(self, name: str, role: str) -> Column:
-        if key_of(name) not in self.columns:
-            if self.is_private:  # a node sends this, so it names none of the file's own columns
-                raise RefusalError(
-                    f"{self.source} has no column '{name}' ({role}). With privacy on, the header "
-                    "must be the first row."
-                )
-            known = [column.name for column in self.columns.values()]
-            raise InputError(
-                f"{self.source} has no column '{name}' ({role}). {suggestion(name, known)}"
-            )
-        return self.columns[key_of(name)]
+        if key_of(name) in self.cells:
+            return self._column(key_of(name))
+        start = f"{self.source} has no column '{name}' ({role})."
+        if self.is_private:  # a node sends this, so it names none of the file's own columns
+            raise RefusalError(f"{start} With privacy on, the header must be the first row.")
+        raise InputError(f"{start} {suggestion(name, self.names)}")
 
-    def numbers(self, column: Column, rows: NDArray[np.int64], kind: Kind) -> NDArray[np.float64]:
+    def _read_column(self, key: str) -> Column:
+        (name, texts), self.cells[key] = self.cells[key], ("", None)
+        entries = (entry.rpartition("=") for entry in split_list(self.settings.missing_values))
+        missing = {tidy(value).lower() for scope, _, value in entries if key_of(scope) in ("", key)}
+        is_site = key == key_of(self.settings.client_column or "")  # NA may be North America
+        missing |= {""} if is_site else MISSING_WORDS | NO_VALUE_MARKS
+        return Column(name, texts, missing, self.is_private, self._style)
+
+    def _style(self, kind: Kind) -> int | None:
+        """Return the style that the file's numbers or dates show, or else the settings."""
+        (setting, styles), settings = _STYLES[kind], self.settings
+        unused = map(key_of, split_list(settings.drop_columns) + split_list(settings.categorical))
+        used = map(self._column, () if self.is_private else self.cells.keys() - unused)
+        seen = {style for c in used if not c.has_text for style in c.styles_seen(kind)}
+        if len(seen) == 1:
+            return seen.pop()
+        if given := getattr(settings, setting.replace("-", "_")):
+            return styles.index(given)
+        # Where commas part the cells, they are not the decimal sign.
+        return 0 if kind == Kind.NUMBER and not seen and self.delimiter == "," else None
+
+    def numbers(self, column: Column, rows: Indices, kind: Kind, unit: str | None = None) -> Floats:
         """Return a column as numbers or dates. A cell that is neither that nor missing is refused.
 
         Under privacy it counts as missing, since a refusal would tell of that one record.
         """
-        if kind == Kind.NUMBER:
-            column.read_as_numbers()
-        is_unreadable, values = column.unreadable(rows, kind), column.numbers(rows)
-        if self.is_private:
-            return np.where(is_unreadable, np.nan, values)
-        for row in rows[is_unreadable][:1]:
-            text = column.text(row)
-            start = f"{self.place(row)}, column '{column.name}': '{text[:40]}'"
-            if column.kinds(np.array([row]))[0] != kind:
+        (values, is_unreadable), codes = column.values(kind, unit), column.codes[rows]
+        if not self.is_private and len(bad := rows[is_unreadable[codes]]):
+            code, (setting, styles) = column.codes[bad[0]], _STYLES[kind]
+            start = f"{self.place(bad[0])}, column '{column.name}': '{column.texts[code][:40]}'"
+            if column.readings(kind)[1][code]:
                 raise InputError(
-                    f"{start} is not a {kind.name.lower()}, unlike the rest of the column. Correct it, "
-                    "list it in missing-values, or list the column in categorical or drop-columns."
+                    f"{start} can be read in two ways. Set {setting} to {' or '.join(styles)}, "
+                    "and write the whole column in that way."
                 )
-            setting, styles = ("date-order", dates) if kind == Kind.DATE else ("decimal", numbers)
+            # Only a feature, which has its unit from the schema, can be read in another way.
+            other = "" if unit is None else " Or list the column in categorical or drop-columns."
+            what = f"number in {unit}" if unit else kind.name.lower()
             raise InputError(
-                f"{start} can be read in two ways. Set {setting} to {' or '.join(styles.STYLES)}, "
-                "and write the whole column in that way."
+                f"{start} is not a {what}. Fix it, or list it in missing-values.{other}"
             )
-        return values
+        if (column.name, kind) not in self._checked:
+            self._note_doubts(column, kind, values, is_unreadable & self.is_private)
+            self._checked.add((column.name, kind))
+        return values[codes]
+
+    def _note_doubts(self, column: Column, kind: Kind, values: Floats, is_bad: Marks) -> None:
+        is_read, has_sign = ~np.isnan(values), column.matches(r"\d ?%$")
+        lacks_sign = is_read & ~has_sign & has_sign.any()
+        if not self.is_private and (abs(values[lacks_sign]) > 1).any():
+            raise InputError(
+                f"{self.source}, column '{column.name}': some numbers have a % and others do not. "
+                "94% is read as 0.94 and 94 as 94. Write them all in one way."
+            )
+        is_short = is_read & column.matches(dates.SHORT_YEAR) & (kind == Kind.DATE)
+        is_short &= len(set(values[is_short] >= dates.YEAR_2000)) == 2
+        for marks, what in (
+            (is_bad, "taken as missing (fix them, or set decimal or date-order)"),
+            (is_read & column.matches(numbers.BOUND), "with a bound, where <8 is taken as 8"),
+            (lacks_sign, "without the % that others have, where 0.5 is taken as 50%"),
+            (is_short, "with two-digit years, read as 1930 to 2029"),
+        ):
+            if marks.any():
+                rows = np.flatnonzero(marks[column.codes])
+                self.left_out.note(
+                    f"Cells of '{column.name}' {what}", self.place(rows[0]), len(rows)
+                )
 
 
 def read_sheet(path: Path, settings: Settings, wanted: Sequence[str], left_out: LeftOut) -> Sheet:
     """Read a table. `wanted` are column names that it should have, which mark its header."""
+    readers: dict[str, Callable[[], Iterator[records.Record]]]
     try:
-        kind = records.file_format(path)
+        kind, text = records.file_format(path), None
         if kind == "parquet":
-            return sheet_from_frame(_read_parquet(path), str(path), settings)
+            return sheet_from_frame(_read_parquet(path), str(path), settings, left_out)
         if kind == "workbook":
-            sheets = records.workbook_sheets(path)
-            readers = {
-                name: partial(iter, rows) for name, rows in chosen_sheets(sheets, path, settings)
-            }
+            sheets = records.workbook_sheets(path, settings.sheet)
+            readers = {name: rows.__iter__ for name, rows in sheets.items()}
         else:
-            text = records.TextFile(path)
+            text = records.TextFile(path, settings, left_out)
             readers = {mark: partial(text.records, mark) for mark in text.delimiters}
-        choice, found = best_reading(readers, path, settings, wanted, kind)
-        sheet = Sheet(str(path), np.empty(0, np.int64), "line" if kind == "text" else "row")
-        cells = _collect(
-            sheet, islice(readers[choice](), found.first_row, None), found.names, left_out
-        )
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or error
-        raise InputError(
-            f"Cannot read {path}: {cause}. Check the file, or save it again."
-        ) from None
-    # Where commas part the cells, they are not the decimal sign.
-    is_point = kind == "workbook" or choice == ","
-    _interpret(sheet, zip(found.names, cells, strict=True), settings, 0 if is_point else None)
-    for column in sheet.columns.values():
-        if dates.spans_two_centuries(column.texts, column.as_dates):
-            doubt = f"Files where '{column.name}' has two-digit years, read as 1930 to 2029"
-            left_out.note(doubt, path)
-    return sheet
+        raise InputError(f"Cannot read {path}: {cause}. Check it, or save it again.") from None
+    choice, header = find_table(readers, path, settings, wanted, are_sheets=not text)
+    _check_width(str(path), width := len(header.names))
+    where = f"{path}, {'line' if text else 'row'}"
+    rows = islice(readers[choice](), header.first_row, None)
+    table = text.regular_table(choice, header.first_row, width) if text else None
+    table = table or body.as_table(rows, width, where, left_out)
+    lines, cells = body.data_rows(table, header.names, where, left_out)
+    named = _named([*zip(header.names, cells, strict=True)], str(path), settings, wanted, left_out)
+    sheet = Sheet(str(path), lines, named, settings, left_out)
+    return replace(sheet, unit="line", delimiter=choice) if text else sheet
 
 
 def sheet_from_frame(
-    frame: pd.DataFrame, source: str, settings: Settings, unit: str = "row"
+    frame: pd.DataFrame, source: str, settings: Settings, left_out: LeftOut | None = None
 ) -> Sheet:
-    check_width(source, frame.shape[1])
-    cells = []
+    _check_width(source, frame.shape[1])
+    cells, left_out = [], left_out or LeftOut()
     for name, column in frame.items():
-        if pd.api.types.is_float_dtype(column) and str(column.dtype).lower() == "float32":
+        if str(column.dtype).lower() == "float32":
             column = column.astype(str).astype(float)  # 0.1 as float32 is not 0.1 as float64
         try:
             codes, distinct = column.factorize()
         except (TypeError, pa.ArrowException):
             codes, distinct = column.astype(str).factorize()
-        texts = pd.array([*map(records.cell_text, distinct.tolist()), ""], dtype=_TEXT)
-        cells.append((tidy(str(name)), pd.Series(texts[codes])))
-    return _interpret(Sheet(source, np.arange(1, len(frame) + 1), unit), cells, settings, 0)
+        texts = pd.array([*map(records.cell_text, distinct.tolist()), ""], dtype=TEXT)
+        cells.append((tidy(str(name)), texts[codes]))
+    named = _named(cells, source, settings, [settings.label or ""], left_out)
+    return Sheet(source, np.arange(1, len(frame) + 1), named, settings, left_out)
+
+
+def _named(
+    cells: list[Named], source: str, settings: Settings, wanted: Sequence[str], left_out: LeftOut
+) -> dict[str, Named]:
+    """Give each column a name of its own. Of b and B, one that a setting spells out keeps its."""
+    dropped, is_private = split_list(settings.drop_columns), settings.is_private
+    spelled_out = {*wanted, settings.label, *dropped, *split_list(settings.categorical)}
+    namesakes: dict[str, list[Named]] = {}
+    for position, (name, texts) in enumerate(cells, start=1):
+        if not name or re.fullmatch(r"Unnamed: \d+", name):
+            if position == 1 or is_private or not any(pd.Series(texts, dtype=TEXT).str.strip()):
+                continue  # the row numbers that pandas and R write, or a margin
+            name = f"column {position}"
+        namesakes.setdefault(key_of(name), []).append((name, texts))
+    named = []
+    for found in namesakes.values():
+        first, *others = sorted(found, key=lambda cell: (cell[0] not in spelled_out, cell[0]))
+        named.append(first)
+        free = (n for n in count(1) if key_of(f"{first[0]}.{n}") not in namesakes)
+        for (name, texts), number in zip(others, free, strict=False):
+            if name in dropped or (not is_private and texts.equals(first[1])):
+                left_out.add(f"repeats of the column '{name}'", source)
+            elif name == first[0] and name in wanted and f"{name}.{number}" not in wanted:
+                raise InputError(f"{source} has two different columns named '{name}'. Rename one.")
+            else:
+                left_out.note(f"Files whose second '{name}' is read as '{name}.{number}'", source)
+                named.append((f"{name}.{number}", texts))
+    return {key_of(cell[0]): cell for cell in named}
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
     with parquet.ParquetFile(path) as file:
-        check_width(str(path), file.metadata.num_columns)
+        _check_width(str(path), file.metadata.num_columns)
         if file.metadata.num_rows * file.metadata.num_columns > MAX_PARQUET_CELLS:
-            raise InputError(
-                f"{path} has over {MAX_PARQUET_CELLS:,} cells. Split it, or drop columns."
-            )
+            raise InputError(f"{path} has over {MAX_PARQUET_CELLS:,} cells. Drop some columns.")
         frame: pd.DataFrame = file.read().to_pandas(ignore_metadata=True)
     return frame.drop(columns=[name for name in frame if str(name).startswith("__index_level_")])
 
 
-def _collect(
-    sheet: Sheet, body: Iterator[Record], names: list[str], left_out: LeftOut
-) -> list["pd.Series[str]"]:
-    """Gather the rows of data into columns, a chunk at a time, and note their lines in `sheet`."""
-    chunks: list[list[Any]] = [[pa.array([], pa.large_string())] for _ in names]
-    lines = [sheet.lines]
-    rows = data_rows(body, names, f"{sheet.source}, {sheet.unit}", left_out)
-    while chunk := list(islice(rows, _CHUNK_CELLS // len(names))):
-        lines.append(np.array([line for line, _ in chunk]))
-        for parts, cells in zip(chunks, zip(*(row for _, row in chunk), strict=True), strict=True):
-            parts.append(pa.array(cells, pa.large_string()))
-    sheet.lines = np.concatenate(lines)
-    return [pd.Series(pa.chunked_array(parts), dtype=_TEXT) for parts in chunks]
-
-
-def _interpret(
-    sheet: Sheet,
-    cells: Iterable[tuple[str, "pd.Series[str]"]],
-    settings: Settings,
-    usual_decimal: int | None,
-) -> Sheet:
-    sheet.is_private = settings.is_private
-    for position, (name, texts) in enumerate(cells, start=1):
-        is_nameless = not name or re.fullmatch(r"Unnamed: \d+", name)
-        if is_nameless and (position == 1 or not texts.str.strip().str.len().any()):
-            continue  # the row numbers that pandas and R write, or an empty margin
-        name = f"column {position}" if is_nameless else name
-        if key_of(name) in sheet.columns:
-            raise InputError(f"{sheet.source} has two columns named '{name}'. Rename one.")
-        sheet.columns[key_of(name)] = Column(
-            name, texts, _missing_values(settings, name), sheet.is_private
-        )
-    if not len(sheet.lines):
-        raise InputError(f"{sheet.source} has no rows of data. Remove it, or save it again.")
-
-    # Only columns that are used as numbers or dates say anything about the file's style.
-    unused = set(
-        map(key_of, [*split_list(settings.drop_columns), *split_list(settings.categorical)])
-    )
-    voters = [c for key, c in sheet.columns.items() if key not in unused and not c.has_text]
-    given_decimal = numbers.STYLES.index(settings.decimal) if settings.decimal else None
-    given_order = dates.STYLES.index(settings.date_order) if settings.date_order else None
-    usual_decimal = usual_decimal if given_decimal is None else given_decimal
-    decimal = common_style((column.as_numbers for column in voters), usual_decimal)
-    order = common_style(column.as_dates for column in voters)
-    for column in sheet.columns.values():
-        column.settle(
-            given_decimal if decimal is None else decimal, given_order if order is None else order
-        )
-    return sheet
-
-
-def _missing_values(settings: Settings, column: str) -> set[str]:
-    entries = (entry.rpartition("=") for entry in split_list(settings.missing_values))
-    return {
-        tidy(value).lower() for name, _, value in entries if key_of(name) in ("", key_of(column))
-    }
+def _check_width(source: str, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{source} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")

@@ -1,149 +1,152 @@
-"""What the cells of a column mean: missing, a number, a date or a name."""
+"""What the cells of a column mean: missing, a name, a number or a date."""
 
 import re
-import unicodedata
-from collections.abc import Set
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property, lru_cache
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from lipfed_flwr.data.names import INVISIBLE, SPACES, key_of
+from lipfed_flwr.core.schema import as_name
+from lipfed_flwr.core.types import Floats, Indices, Marks
+from lipfed_flwr.data.names import GAP_WORDS, INVISIBLE, MISSING_WORDS, SPACES, Names, key_of
 from lipfed_flwr.data.tables.reading import dates, numbers
 
-MISSING_WORDS = {"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", r"\n"}
-# These can be names, so they count as missing only among numbers and dates.
-_GAP_WORDS = {"none", "nil", "missing", "unknown", "n.a.", ".", "-", "--", "\u2013", "\u2014"}
-_GAP_WORDS |= {"#value!", "#div/0!", "#ref!", "#num!", "#null!"}
+TEXT = pd.StringDtype("pyarrow")
+_FORCED_TEXT = r"""^(?:="(.*)"|'([-+=@\d].*))$"""  # how exports make a spreadsheet keep text
 
 
 class Kind(IntEnum):
-    MISSING = 0
-    GAP = 1
-    NUMBER = 2
-    DATE = 3
-    TEXT = 4
+    """A gap, such as none, and a bound, such as <8, are names unless they are among numbers."""
+
+    MISSING, GAP, NUMBER, DATE, TEXT, BOUND = range(6)
 
 
+@dataclass
 class Column:
-    """One column of one file. Each distinct text is interpreted once, and `codes` index them.
+    """One column of one file. Each of its distinct `texts` is read once, and `codes` index them.
 
-    Cells help to read each other: 1,5 shows what 1,234 means. With `each_alone` they do not, since
-    under privacy no record may change how another is read.
+    Cells help to read each other: 1,5 shows what 1,234 means. If none does, the file's `style`
+    decides. With `each_alone` they do not: under privacy no record may change how another is read.
     """
 
-    def __init__(
-        self, name: str, cells: "pd.Series[str]", missing: Set[str], each_alone: bool
-    ) -> None:
-        codes, distinct = cells.fillna("").factorize()
-        self.name, self.codes = name, codes.astype(np.int32)
-        texts = pd.Series(distinct).str.replace(INVISIBLE, "", regex=True)
-        texts = texts.str.replace(SPACES, " ", regex=True).str.strip()
-        # The two ways in which exports force a spreadsheet to keep text as text.
-        self.texts = texts.str.replace(r"""^(?:="(.*)"|'([-+=@\d].*))$""", r"\1\2", regex=True)
-        self._missing = missing
+    name: str
+    cells: Any
+    missing: set[str]
+    each_alone: bool
+    style: Callable[[Kind], int | None]
 
+    def __post_init__(self) -> None:
+        codes, distinct = pd.Series(self.cells, dtype=TEXT).factorize()
+        self.codes, self.texts, self.cells = codes.astype(np.int32), pd.Series(distinct), None
+        self._is_odd = ~self.texts.str.fullmatch(numbers.SIMPLE).to_numpy(bool)
+        if self._is_odd.any():
+            odd = self.texts[self._is_odd].str.replace(INVISIBLE, "", regex=True)
+            odd = odd.str.replace(SPACES, " ", regex=True).str.strip()
+            self.texts[self._is_odd] = odd.str.replace(_FORCED_TEXT, r"\1\2", regex=True)
         lowered = self.texts.str.lower()
-        self.as_numbers = numbers.readings(self.texts)
-        is_number, is_missing = (
-            self.as_numbers.is_possible,
-            lowered.isin(MISSING_WORDS | missing).to_numpy(),
-        )
-        self.as_dates = dates.readings(self.texts, is_number & ~is_missing, each_alone)
-        if each_alone:
-            self.as_numbers = replace(self.as_numbers, is_evidence=False)
-            self.as_dates = replace(self.as_dates, is_evidence=False)
-        self._kinds = np.select(
-            [
-                is_missing,
-                lowered.isin(_GAP_WORDS),
-                self.as_dates.is_possible,
-                is_number,
-            ],
-            [Kind.MISSING, Kind.GAP, Kind.DATE, Kind.NUMBER],
-            Kind.TEXT,
-        )
-        self.has_text = bool((self._kinds == Kind.TEXT).any())
-        if not (each_alone or self.has_text) and (self._kinds >= Kind.NUMBER).any():
-            self._kinds[self._kinds == Kind.GAP] = Kind.MISSING
-        self.values: NDArray[np.float64] = np.full(len(texts), np.nan)
-        """Each distinct text as a number, or as days since 1970. NaN if it has no one reading."""
+        self._is_listed = lowered.isin(self.missing).to_numpy(bool)
+        self._is_gap = self._is_listed | lowered.isin(GAP_WORDS).to_numpy(bool)
+        self.values = cache(self._values)
 
-    def settle(self, decimal: int | None, date_order: int | None) -> None:
-        """Fix the values, given which reading holds where the column itself leaves it open."""
-        as_numbers = self.as_numbers.settled(decimal)
-        values = np.where(self._kinds == Kind.DATE, self.as_dates.settled(date_order), as_numbers)
-        self._kinds[np.isin(as_numbers, _as_numbers(frozenset(self._missing)))] = Kind.MISSING
-        self.values = np.where(self._kinds >= Kind.NUMBER, values, np.nan)
+    def matches(self, pattern: str) -> Marks:
+        """Mark the texts that hold a pattern, leaving out simple numbers."""
+        marks = self._is_odd.copy()
+        marks[marks] = self.texts[marks].str.contains(pattern).to_numpy(bool)
+        return marks
 
-    def read_as_numbers(self) -> None:
-        """Take 20240131 for the number that the schema says it is, and not for a date."""
-        is_compact = (self._kinds == Kind.DATE) & self.as_numbers.is_possible
-        self._kinds[is_compact] = Kind.NUMBER
-        self.values[is_compact] = self.as_numbers.values[0, is_compact]
+    @cached_property
+    def _numbers(self) -> tuple[Floats, Names]:
+        return numbers.with_units(self.texts, self._is_odd)
 
-    def kinds(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        return self._kinds[self.codes[rows]]
+    @cached_property
+    def _dates(self) -> Floats:
+        return dates.readings(self.texts)
 
-    def numbers(self, rows: NDArray[np.int64]) -> NDArray[np.float64]:
-        return self.values[self.codes[rows]]
+    @cached_property
+    def _is_missing(self) -> Marks:
+        codes = numbers.readings(pd.Series([*self.missing], dtype=TEXT))[0]  # -999 is -999.0 too
+        if np.isnan(codes).all():
+            return self._is_listed
+        return self._is_listed | np.isin(self._settled(Kind.NUMBER), codes)
 
-    def unreadable(self, rows: NDArray[np.int64], kind: Kind) -> NDArray[np.bool_]:
-        """Mark the cells that are neither missing nor plainly of this kind."""
-        kinds = self.kinds(rows)
-        return np.asarray((kinds > Kind.GAP) & ((kinds != kind) | np.isnan(self.numbers(rows))))
+    @cached_property
+    def has_text(self) -> bool:
+        return bool((np.isnan([*self._numbers[0], *self._dates]).all(axis=0) & ~self._is_gap).any())
 
-    def text(self, row: int) -> str:
-        return str(self.texts.iloc[self.codes[row]])
+    @cached_property
+    def unit(self) -> str:
+        """The unit that follows every number in the column, if there is one."""
+        values, units = self._numbers
+        found = set(units[~np.isnan(values).all(axis=0) & ~self._is_gap])
+        return str(found.pop()) if len(found) == 1 and not self.each_alone else ""
 
-    def names(self, rows: NDArray[np.int64]) -> NDArray[np.object_]:
-        """Return the cells as names, where 1.0 is 1 and a missing value is ""."""
-        return self._names[self.codes[rows]]
+    @cached_property
+    def may_be_lists(self) -> bool:
+        """Whether cells such as 1,2 could be several answers from a few. 2,2 and 2,05 could not."""
+        texts = self.texts[(self.text_kinds > Kind.GAP) & self.matches(",").any()]
+        cells = [text.replace(" ", "").split(",") for text in texts]
+        codes = {code for cell in cells for code in cell}
+        are_few = 0 < len(codes) <= 20 and all(re.fullmatch(r"[1-9]?\d", code) for code in codes)
+        return are_few and all(len(set(cell)) == len(cell) for cell in cells)
 
-    def keys(self, rows: NDArray[np.int64]) -> NDArray[np.object_]:
-        return self._keys[self.codes[rows]]
+    @cached_property
+    def text_kinds(self) -> Indices:
+        values, units = self._numbers
+        is_number = ~np.isnan(values).all(axis=0) & (units == self.unit) & ~self._is_missing
+        is_date = ~np.isnan(np.fmax(*self._dates))
+        if not (self.each_alone or is_date[is_number].all()):
+            is_date &= ~is_number  # 20240131 is a date only where every number could be one
+        is_bound = is_number & self.matches(numbers.BOUND)
+        kinds = [Kind.MISSING, Kind.GAP, Kind.DATE, Kind.BOUND, Kind.NUMBER]
+        marks = [self._is_missing, self._is_gap, is_date, is_bound, is_number]
+        return np.select(marks, kinds, Kind.TEXT)
 
-    def contents(self, rows: NDArray[np.int64]) -> NDArray[np.object_]:
-        """Return the cells in a form that no setting and no other cell has a say in."""
-        cells = zip(map(key_of, self.texts), np.fmax(*self.as_numbers.values), strict=True)
+    def readings(self, kind: Kind) -> tuple[Floats, Marks]:
+        """Return each text's value in both styles, and which texts have two different ones."""
+        values = self._dates if kind == Kind.DATE else self._numbers[0]
+        return values, abs(values[0] - values[1]) > 0
+
+    def styles_seen(self, kind: Kind) -> set[int]:
+        """Return the styles that texts fit alone. One or two among many open ones may be slips."""
+        values, is_open = self.readings(kind)
+        fits = ~np.isnan(values) & ~self.texts.str.contains(r"\d[eE][\d+-]").to_numpy(bool)
+        enough = np.inf if self.each_alone else np.clip(is_open.sum() / 4, 1, 3)
+        return {style for style in (0, 1) if (fits[style] & ~fits[1 - style]).sum() >= enough}
+
+    def _settled(self, kind: Kind) -> Floats:
+        """Return one value a text. It is NaN for two readings that nothing decides between."""
+        values, is_open = self.readings(kind)
+        seen = (self.styles_seen(kind) or [self.style(kind)]) if is_open.any() else []
+        chosen = values[0] if [*seen] == [0] else values[1] if [*seen] == [1] else np.nan
+        return np.where(is_open, chosen, np.fmax(*values))
+
+    def _values(self, kind: Kind, unit: str | None = None) -> tuple[Floats, Marks]:
+        """Return the texts as numbers or days since 1970, and which cannot be read so."""
+        values, is_gap = self._settled(kind), self._is_missing | self._is_gap
+        if kind == Kind.NUMBER and self.matches(r"\d").any():
+            units = self._numbers[1]
+            values[(units != "") & (units != (self.unit if unit is None else unit))] = np.nan
+            for strict, towards in (("^<[^=]", -np.inf), ("^>[^=]", np.inf)):  # <8 is under 8
+                values = np.where(self.matches(strict), np.nextafter(values, towards), values)
+        return np.where(is_gap, np.nan, values), np.isnan(values) & ~is_gap
+
+    @cached_property
+    def text_names(self) -> Names:
+        return np.array([*map(as_name, self.texts.mask(self._is_missing, ""))], dtype=object)
+
+    def names(self, rows: Indices) -> Names:
+        """Return the cells as typed, but 1.0 as 1 and a missing value as ""."""
+        return self.text_names[self.codes[rows]]
+
+    def contents(self, rows: Indices) -> Names:
+        """Return the cells in a form that no setting and no other cell has a say in.
+
+        Private splits follow from it, so a change would score stored runs on their training rows.
+        """
+        cells = zip(map(key_of, self.texts), np.fmax(*numbers.readings(self.texts)), strict=True)
         plain = ["" if t in MISSING_WORDS else t if np.isnan(n) else f"{n:z.15g}" for t, n in cells]
         return np.array(plain, dtype=object)[self.codes[rows]]
-
-    @cached_property
-    def _names(self) -> NDArray[np.object_]:
-        cells = zip(self.texts, self._kinds, self.values, strict=True)
-        return np.array([_name(*cell) for cell in cells], dtype=object)
-
-    @cached_property
-    def _keys(self) -> NDArray[np.object_]:
-        return np.array([key_of(name) for name in self._names], dtype=object)
-
-
-def as_cell_names(names: list[str], each_alone: bool) -> list[str]:
-    """Spell names that a user typed in the way that `Column.names` spells the same cells."""
-    column = Column("", pd.Series(names, dtype="string"), set(), each_alone)
-    column.settle(decimal=0, date_order=None)
-    return list(column.names(np.arange(len(names))))
-
-
-@lru_cache(maxsize=64)
-def _as_numbers(texts: frozenset[str]) -> NDArray[np.float64]:
-    return numbers.readings(pd.Series(sorted(texts), dtype="string")).settled(0)
-
-
-def _name(text: str, kind: int, value: float) -> str:
-    if kind == Kind.MISSING:
-        return ""
-    # In a code, zeros as in 007 or 250.10 matter, and a long one would lose digits as a number.
-    if (
-        kind == Kind.NUMBER
-        and abs(value) < 1e15
-        and not re.fullmatch(r"0\d.*|\d+\.\d*[1-9]0+", text)
-    ):
-        return f"{value:z.15g}"
-    if kind == Kind.DATE and value.is_integer():
-        return str(np.datetime64(int(value), "D"))
-    return unicodedata.normalize("NFC", text)

@@ -1,0 +1,184 @@
+"""One check for every column: does it hold the same kind of values here as elsewhere?
+
+A model does badly at a site with other units or codes, and that would pass for bias. Each site's
+aggregates are compared with the other sites', and new or private data with the schema.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lipfed_flwr.core.errors import listing
+from lipfed_flwr.core.schema import MAX_STANDARD_SCORE, CategoryColumn, Schema
+from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.names import key_of, natural_order, respelled, warn_about_spellings
+from lipfed_flwr.data.survey import Profile, Survey
+from lipfed_flwr.data.tables.encoding import follow
+from lipfed_flwr.data.tables.profile import tally
+from lipfed_flwr.data.tables.reading.sheet import Sheet
+from lipfed_flwr.data.tables.reading.values import Kind
+from lipfed_flwr.data.tables.site import MISSING_NAME
+
+_MIN_ROWS, _MAX_PEERS, _MANY = 10, 20, 10**9
+_SCALE_FACTOR, _SHIFT_IN_STDS, _SHARE_OF_OTHER_CODES = 5, 2.5, 0.2
+
+
+@dataclass
+class _Summary:
+    """`names` counts a column's categories, or its numbers if they are few and whole."""
+
+    rows: float
+    filled: float
+    names: Mapping[str, float] = field(default_factory=dict)
+    mean: float = math.nan
+    std: float = math.nan
+    has_two_codes: bool = False
+    is_date: bool = False
+
+    def __post_init__(self) -> None:
+        self.keys = {key_of(name): name for name in self.names if name}
+
+    def __str__(self) -> str:
+        if self.is_date:
+            return f"dates around {np.datetime64(round(self.mean), 'D')}"
+        if math.isnan(self.mean) or 0 < len(self.keys) <= 5:
+            return listing(sorted(self.keys.values(), key=natural_order), 5)
+        return f"mean {self.mean:.4g}, std {self.std:.3g}"
+
+
+def _difference(own: _Summary, other: _Summary, where: str) -> str | None:
+    """Return the rest of a sentence that starts with the column, if the two differ."""
+    if own.rows >= _MIN_ROWS and own.filled <= 0.02 * own.rows:
+        is_filled_there = other.filled >= other.rows / 2
+        return f"is empty or nearly so, but not {where}." if is_filled_there else None
+    if math.isnan(other.mean):
+        if lone := _codes_only_here(own, other):
+            return (
+                f"has other codes ({listing(lone, 5)}) than {where} ({other}). If they mean the "
+                "same, map them under [spellings] in a schema-file."
+            )
+    elif _has_another_scale(own, other) or _codes_only_here(own, other):
+        return f"has another scale or other codes ({own}) than {where} ({other}). Check its units."
+    return None
+
+
+def _codes_only_here(own: _Summary, other: _Summary) -> list[str]:
+    """Return the codes that the other lacks, if they are too common here for that to be chance."""
+    counts = {name: own.names[name] for key, name in own.keys.items() if key not in other.keys}
+    lone = [name for name, n in counts.items() if n > 1 and n / own.filled * other.filled >= 4]
+    share = sum(counts[name] for name in lone) / max(own.filled, 1)
+    is_clear = share >= _SHARE_OF_OTHER_CODES and share * other.filled >= _MIN_ROWS
+    return sorted(lone, key=natural_order) if is_clear and other.keys else []
+
+
+def _has_another_scale(own: _Summary, other: _Summary) -> bool:
+    """Tell whether the means are far apart, or one's spread and size are many times the other's."""
+    shift = abs(own.mean - other.mean)
+    if own.filled < _MIN_ROWS:
+        return own.filled > 0 and shift > MAX_STANDARD_SCORE * other.std > 0
+    if own.has_two_codes and other.has_two_codes:  # a rare 1 among 0s has a tiny spread
+        return math.floor(own.mean) != math.floor(other.mean)
+    small, large = sorted((own, other), key=lambda summary: summary.std)
+    sizes = [math.hypot(summary.mean, summary.std) for summary in (small, large)]
+    is_wider = large.std > _SCALE_FACTOR * small.std > 0 and sizes[1] > _SCALE_FACTOR * sizes[0]
+    spread = math.sqrt((own.std**2 + other.std**2) / 2) + 1e-9 * sizes[1]
+    return is_wider or shift > _SHIFT_IN_STDS * spread
+
+
+def respelled_survey(survey: Survey, label: str, schema: Schema) -> Survey:
+    """Return a survey with the schema's spellings, which a node does not know when it sends one."""
+    survey, spellings = deepcopy(survey), {key_of(n): s for n, s in schema.spellings.items()}
+    tallies = [(label, survey.labels)]
+    if profile := survey.profile:
+        tallies += profile.attributes.items()
+        tallies += ((key, column.categories) for key, column in profile.columns.items())
+    for name, names in tallies:
+        meant = respelled(names, spellings.get(key_of(name), {}))
+        counts = list(names.values())
+        names.clear()
+        for new, count in zip(meant, counts, strict=True):
+            if new:
+                names[new] += count
+    return survey
+
+
+def warn_about_columns(
+    surveys: Sequence[Survey], schema: Schema, warn: Callable[[str], None]
+) -> None:
+    warn_about_spellings("labels", schema.labels, warn)
+    for name, values in schema.groups.items():
+        warn_about_spellings(f"values of '{name}'", [v for v in values if v != MISSING_NAME], warn)
+    for text in _compare_sites({s.site: s.profile for s in surveys if s.profile}, schema):
+        warn(text)
+
+
+def _compare_sites(profiles: Mapping[str, Profile], schema: Schema) -> list[str]:
+    """Return a warning for each column in which a site differs from most of the others."""
+    summaries = {site: _summaries(profile, schema) for site, profile in profiles.items()}
+    largest = sorted(profiles, key=lambda site: -profiles[site].labels.total())[:_MAX_PEERS]
+    warnings = []
+    for site, columns in summaries.items():
+        for name, own in columns.items():
+            peers = [p for p in largest if p != site and summaries[p][name].filled >= _MIN_ROWS]
+            texts = (_difference(own, summaries[peer][name], f"at site {peer}") for peer in peers)
+            found = [text for text in texts if text]
+            if len(found) > len(peers) / 2:
+                warnings.append(f"Site {site}: The column '{name}' {found[0]}")
+    return warnings
+
+
+def _summaries(profile: Profile, schema: Schema) -> dict[str, _Summary]:
+    rows, found = profile.labels.total(), {}
+    for name, rule in schema.columns.items():
+        if not rule.width:
+            continue
+        column = profile.columns[key_of(name)]
+        own = found[name] = _Summary(rows, rows - column.kinds[Kind.MISSING], column.categories)
+        if not isinstance(rule, CategoryColumn):
+            own.filled, own.mean, own.is_date = column.numbers, column.mean, rule.type == "date"
+            own.std = math.sqrt(column.squared_deviations / max(column.numbers, 1))
+            own.has_two_codes = column.is_whole and column.distinct == 2 and own.std < 0.5001
+    features = set(map(key_of, found))
+    for name, names in profile.attributes.items():
+        if key_of(name) not in features:
+            found[name] = _Summary(
+                rows, rows - names[MISSING_NAME], names - Counter({MISSING_NAME: rows})
+            )
+    return found
+
+
+def compare_with_training(sheet: Sheet, rows: Indices, schema: Schema) -> list[str]:
+    """Return a warning for each feature in which these rows differ from what a schema describes.
+
+    Call it once for each site of new data, with the schema of the run's task. It also has the sheet
+    take on the schema's spellings, so call it before asking for labels or groups.
+    """
+    follow(sheet, schema)
+    warnings = []
+    for name, rule in schema.columns.items():
+        if not rule.width:
+            continue
+        column = sheet.column(name, "a feature")
+        if isinstance(rule, CategoryColumn):
+            names = tally(column.names(rows))
+            own = _Summary(len(rows), len(rows) - names[""], names)
+            shares = dict(zip(rule.values, rule.shares, strict=False))
+            known = _Summary(_MANY, _MANY * (1 - shares.get("", 0)), dict.fromkeys(rule.values, 1))
+        else:
+            values = sheet.numbers(column, rows, Kind[rule.type.upper()], rule.unit)
+            values = values[~np.isnan(values)]
+            own = _Summary(len(rows), len(values))
+            known = _Summary(_MANY, _MANY, {}, rule.mean, rule.std)
+            own.is_date = known.is_date = rule.type == "date"
+            if len(values):
+                own.mean, own.std = values.mean(), values.std()
+                own.has_two_codes = np.ptp(values) == 1 and not (values % 1).any()
+            share = rule.mean % 1  # two codes in a row have the variance share * (1 - share)
+            known.has_two_codes = math.isclose(rule.std**2, share * (1 - share), rel_tol=1e-6)
+        if text := _difference(own, known, "in the model's schema"):
+            warnings.append(f"The column '{name}' {text}")
+    return warnings

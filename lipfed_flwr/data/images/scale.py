@@ -1,0 +1,88 @@
+"""One scale for all images of over 8 bits: x becomes (x - low) / (high - low), clipped to [0, 1].
+
+A scale for each image would let one bright pixel darken the rest, and a site's would hide or invent
+a difference between sites.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from lipfed_flwr.config.settings import Settings, split_list
+from lipfed_flwr.core.types import Floats
+from lipfed_flwr.data.survey import Survey
+
+Range = tuple[float, float]
+_USUAL_TOPS = (1, 255, 4095, 65_535)
+
+
+def given_range(settings: Settings) -> Range | None:
+    if settings.pixel_range is None:
+        return None
+    low, high = map(float, split_list(settings.pixel_range))
+    return low, high
+
+
+def image_range(values: Floats) -> Range:
+    """Return what an image's values span, without a thousandth at each end: sensors have hot pixels."""
+    finite = values[np.isfinite(values)]
+    if len(finite) < 3:
+        return 0, 0
+    skipped = max(1, len(finite) // 1000)
+    low, high = np.partition(finite, (skipped, -1 - skipped))[[skipped, -1 - skipped]]
+    return float(low), float(high)
+
+
+def joint_range(ranges: Floats | Sequence[Range]) -> Range | None:
+    """Return the range that holds all of these, where NaN stands for an 8-bit image."""
+    if np.isnan(ranges).all():
+        return None
+    return float(np.nanmin(ranges)), float(np.nanmax(ranges))
+
+
+def agree_on_range(surveys: Sequence[Survey], warn: Callable[[str], None]) -> Range | None:
+    """Return the range of all sites' training images, and warn of sites on another scale."""
+    ranges = {survey.site: survey.pixel_range for survey in surveys if survey.pixel_range}
+    if (joint := joint_range(list(ranges.values()))) is None:
+        return None
+    for site, own in ranges.items():
+        others = [other for other in ranges if _overlap(own, ranges[other]) < 0.25]
+        if len(others) > (len(ranges) - 1) / 2:
+            warn(
+                f"Site {site}: Its images have another scale ({_text(own)}) than those of site "
+                f"{others[0]} ({_text(ranges[others[0]])}). Export them alike."
+            )
+        elif len(ranges) < len(surveys):
+            warn(
+                f"Site {site}: It has images of over 8 bits ({_text(own)}), and some sites have none."
+            )
+
+    low, high = joint
+    top = next((top for top in _USUAL_TOPS if high <= top), 0)
+    if low >= 0 and top and (high - low >= top / 4 or any(s.has_8_bit_images for s in surveys)):
+        return 0, top
+    # Rounded outwards, so that most seeds share one decoded copy.
+    step = 10.0 ** (math.floor(math.log10(high - low or 10)) - 1)
+    return math.floor(low / step) * step, (math.floor(high / step) + 1) * step
+
+
+def warn_about_new_images(
+    ranges: Sequence[Range], trained_on: Range | None, warn: Callable[[str], None]
+) -> None:
+    if (own := joint_range(ranges)) is None:
+        return
+    if trained_on is None:
+        warn("The run keeps no scale for images of over 8 bits, so each is scaled on its own.")
+    elif _overlap(own, trained_on) < (0.1 if len(ranges) >= 10 else 0.01):
+        warn(f"The images have another scale ({_text(own)}) than the run ({_text(trained_on)}).")
+
+
+def _overlap(first: Range, second: Range) -> float:
+    """Return the length of what two ranges share, as a share of what they cover."""
+    covered = max(first[1], second[1]) - min(first[0], second[0])
+    return (min(first[1], second[1]) - max(first[0], second[0])) / covered if covered else 1
+
+
+def _text(values: Range) -> str:
+    return f"{values[0]:g} to {values[1]:g}"
