@@ -44,14 +44,14 @@ def as_table(records: Iterator[Record], width: int, where: str, left_out: LeftOu
 def data_rows(table: Table, names: list[str], where: str, left_out: LeftOut) -> Table:
     """Leave out empty rows, notes in the first cell, and repeats of the header."""
     (lines, columns), keys = table, [key_of(name) for name in names]
-    is_doubtful = np.ones(len(lines), bool)
-    for texts in columns[1:][:2] + columns[3:][-2:] or columns:  # a few cells clear most rows
+    rows, doubtful = np.arange(len(lines)), pa.array({"", *keys, *map(str.lower, names)})
+    for texts in columns[1:] or columns:  # one cell is enough to clear most rows
+        texts = texts.take(rows) if len(rows) < len(lines) else texts
         texts = compute.utf8_lower(compute.utf8_trim_whitespace(texts))
-        is_doubtful &= compute.is_in(
-            texts, pa.array({"", *keys, *map(str.lower, names)})
-        ).to_numpy()
-    rows, is_data = np.flatnonzero(is_doubtful), ~is_doubtful
-    for row, *cells in zip(rows, *(texts.take(rows).to_pylist() for texts in columns), strict=True):
+        rows = rows[compute.is_in(texts, doubtful).to_numpy()]
+    is_data = np.ones(len(lines), bool)
+    for row, *cells in zip(rows, *(c.take(rows).to_pylist() for c in columns), strict=True):
+        is_data[row] = False
         place, found = f"{where} {lines[row]}", [cell and key_of(cell) for cell in cells]
         if found == keys:
             left_out.add("rows that repeat the header", place)

@@ -62,7 +62,7 @@ class TextFile:
             text, encoding = decode_text(part, path, _ADVICE, settings.encoding)
             if encoding == WINDOWS_1252 and not settings.encoding:
                 left_out.note("Text read as Windows-1252 (if names look wrong, set encoding)", path)
-            return text.encode()
+            return part if encoding == "ascii" else text.encode()
 
         if settings.is_private and not (settings.encoding or b"\0" in content[:20]):
             # Letter by letter, so that no record decides how another is decoded.

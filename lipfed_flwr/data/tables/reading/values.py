@@ -40,7 +40,9 @@ class Column:
     style: Callable[[Kind], int | None]
 
     def __post_init__(self) -> None:
-        codes, distinct = pd.Series(self.cells, dtype=TEXT).factorize()
+        cells = pd.Series(self.cells, dtype=TEXT)
+        is_varied = len(cells) > 10**5 and cells[:5000].is_unique  # merging would save nothing
+        codes, distinct = (np.arange(len(cells)), cells) if is_varied else cells.factorize()
         self.codes, self.texts, self.cells = codes.astype(np.int32), pd.Series(distinct), None
         self._is_odd = ~self.texts.str.fullmatch(numbers.SIMPLE).to_numpy(bool)
         if self._is_odd.any():
