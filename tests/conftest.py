@@ -30,11 +30,24 @@ def real_data():
 
 @pytest.fixture
 def no_engine(monkeypatch):
-    """Let `lipfed` run in this process, on the real client, loop and folder, but without Ray."""
-    from support import launch_here
+    """Let `lipfed` take the local engine, whatever the data."""
+    monkeypatch.setattr("lipfed_flwr.api.simulate.uses_ray", lambda plans, console: False)
 
-    monkeypatch.setattr("lipfed_flwr.api.run.launch", launch_here)
-    monkeypatch.setattr("lipfed_flwr.api.compare.launch", launch_here)
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    """The settings of a very short run on a made-up table, in a new working folder."""
+    from made_up import patients
+
+    monkeypatch.chdir(tmp_path)
+    patients(90)[["site", "age", "outcome"]].to_csv("p.csv", index=False)
+    return {
+        "dataset": "table",
+        "data": "p.csv",
+        "label": "outcome",
+        "client_column": "site",
+        "rounds": 2,
+    }
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lipfed_flwr.config.settings import Settings, split_list
+from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.types import Floats
 from lipfed_flwr.data.survey import Survey
 

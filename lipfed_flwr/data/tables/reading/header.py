@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from lipfed_flwr.config.settings import Settings, split_list
+from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.data.names import key_of, tidy
 from lipfed_flwr.data.tables.reading.records import Record

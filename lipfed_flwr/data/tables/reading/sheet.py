@@ -14,7 +14,8 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
-from lipfed_flwr.config.settings import Settings, split_list
+from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
 from lipfed_flwr.core.types import Floats, Indices, Marks
 from lipfed_flwr.data.left_out import LeftOut
