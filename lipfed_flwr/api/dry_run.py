@@ -63,6 +63,8 @@ def _preview(settings: Settings, save_schema: Path | None, console: Console) -> 
     else:
         channels, height, width = task.input_shape
         console.say(f"Images: {width} x {height}, {'grey' if channels == 1 else 'colour'}")
+        if task.pixel_range:
+            console.say("Over 8 bits: {:g} is black and {:g} is white".format(*task.pixel_range))
 
     train, held = (
         np.array(
@@ -109,6 +111,8 @@ def _details(rule: NumberColumn | CategoryColumn) -> str:
     if isinstance(rule, CategoryColumn):
         return listing([value or "(missing)" for value in rule.values], most=6) or "not used"
     text = f"mean {rule.mean:.5g}, std {rule.std:.5g}"
+    if rule.unit:
+        text += f", in {rule.unit}"
     if rule.type == "date":
         text = f"mean {np.datetime64(round(rule.mean), 'D')}, std {rule.std:.0f} days"
     return f"{text}, some missing" if rule.missing else text

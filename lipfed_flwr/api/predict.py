@@ -15,12 +15,11 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.data.comparison import compare_with_training
 from lipfed_flwr.data.images.decoding import read_image, with_channels
 from lipfed_flwr.data.images.files import find_images
 from lipfed_flwr.data.images.scale import warn_about_new_images
 from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.tables.encoding import encode, note_unknown_values
+from lipfed_flwr.data.tables.encoding import compare_with_training, encode
 from lipfed_flwr.data.tables.reading.sheet import read_sheet, sheet_from_frame
 
 Input = str | os.PathLike[str] | pd.DataFrame
@@ -71,7 +70,6 @@ def _rows(
         sheet = read_sheet(source, settings, list(schema.columns), left_out)
     rows = np.arange(len(sheet.lines))
     encoded = encode(sheet, rows, schema)
-    note_unknown_values(sheet, rows, schema, left_out)
     for text in compare_with_training(sheet, rows, schema):
         console.warn(text)
     batches = (encoded.features(rows[at : at + _BATCH_SIZE]) for at in rows[::_BATCH_SIZE])

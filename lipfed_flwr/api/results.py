@@ -48,11 +48,12 @@ class Run(StoredRun):
         decimal: str | None = None,
         date_order: str | None = None,
         sheet: str | None = None,
+        encoding: str | None = None,
     ) -> pd.DataFrame:
         """Apply the model to a DataFrame, a table file, an image or a folder of images.
 
         The keywords are the settings of those names, for a file that is saved differently from the
-        run's own. Warnings about unknown categories and broken images go to standard error.
+        run's own. Warnings go to standard error, as for a column that is unlike the training data's.
 
         Returns:
             For each input its `row` or `file`, the `prediction`, and each label's `p(LABEL)`.
@@ -66,6 +67,7 @@ class Run(StoredRun):
         from lipfed_flwr.api.predict import predict
 
         given = {"columns": columns, "decimal": decimal, "date-order": date_order, "sheet": sheet}
+        given["encoding"] = encoding
         changed = {name: value for name, value in given.items() if value or name == "sheet"}
         settings = core_settings(self.settings | changed)
         console = Console(lambda line: print_line(line, sys.stderr))

@@ -15,13 +15,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import default_data_dir
-from lipfed_flwr.config.settings import MAX_CLIENTS, Settings
+from lipfed_flwr.config.settings import MAX_CLIENTS, Encoding, Settings
 from lipfed_flwr.core.errors import RefusalError, suggestion
 from lipfed_flwr.core.files import TABLE_FILE
 from lipfed_flwr.core.messages import Hello
 from lipfed_flwr.core.version import __version__
 
-_OVERRIDES = {"device", "threads", "columns", "sheet", "decimal", "date_order"}
+_OVERRIDES = {"device", "threads", "columns", "sheet", "decimal", "date_order", "encoding"}
 
 
 class NodeConfig(BaseModel):
@@ -49,6 +49,7 @@ class NodeConfig(BaseModel):
     threads: int | None = Field(default=None, ge=1, le=256)
     columns: str | None = None
     sheet: str | None = None
+    encoding: Encoding = None
     decimal: Literal["point", "comma"] | None = None
     date_order: Literal["day-first", "month-first"] | None = None
 
@@ -99,7 +100,7 @@ class NodeConfig(BaseModel):
             "out": None,
         }
         if self.dp_limit is not None:  # read another way, records could cross the split
-            own |= {"columns": self.columns, "sheet": self.sheet}
+            own |= {"columns": self.columns, "sheet": self.sheet, "encoding": self.encoding}
         return run.model_copy(update=own)
 
     def _check_allows(self, run: Settings) -> None:

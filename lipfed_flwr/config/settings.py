@@ -67,6 +67,9 @@ def _known_encoding(name: str | None) -> str | None:
     return name
 
 
+Encoding = Annotated[str | None, AfterValidator(_known_encoding)]
+
+
 def _known_dataset(name: str) -> str:
     if name not in catalog.DATASETS:
         raise InputError(f"Unknown dataset '{name}'. {suggestion(name, catalog.DATASETS)}")
@@ -227,7 +230,7 @@ class Settings(BaseModel):
     date_order: Literal["day-first", "month-first"] | None = _setting(
         TABLES, None, "The order in dates, for a file that leaves 01/02/2024 open to doubt."
     )
-    encoding: Annotated[str | None, AfterValidator(_known_encoding)] = _setting(
+    encoding: Encoding = _setting(
         TABLES,
         None,
         "A text file's encoding, such as cp1251. Unset: UTF-8, UTF-16 or Windows-1252.",

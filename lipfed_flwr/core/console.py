@@ -1,7 +1,7 @@
 """What the user reads while a job runs."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TextIO
 
 
@@ -44,3 +44,13 @@ class Console:
         if text not in self.warnings:
             self.warnings.append(text)
             self.say(f"Warning: {text}")
+
+
+def warnings_by_site(warnings: Sequence[str], sites: Sequence[str]) -> dict[str, list[str]]:
+    """Return the warnings that start as in "Site a: ", by site and without that start."""
+    found: dict[str, list[str]] = {}
+    longest_first = sorted(sites, key=len, reverse=True)
+    for text in warnings:
+        if site := next((s for s in longest_first if text.startswith(f"Site {s}: ")), None):
+            found.setdefault(site, []).append(text.removeprefix(f"Site {site}: "))
+    return found

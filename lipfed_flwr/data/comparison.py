@@ -9,19 +9,21 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from lipfed_flwr.core.errors import listing
-from lipfed_flwr.core.schema import MAX_STANDARD_SCORE, CategoryColumn, Schema
-from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.names import key_of, natural_order, respelled, warn_about_spellings
-from lipfed_flwr.data.survey import Profile, Survey
-from lipfed_flwr.data.tables.encoding import follow
-from lipfed_flwr.data.tables.profile import tally
-from lipfed_flwr.data.tables.reading.sheet import Sheet
-from lipfed_flwr.data.tables.reading.values import Kind
-from lipfed_flwr.data.tables.site import MISSING_NAME
+from lipfed_flwr.core.schema import MAX_STANDARD_SCORE, CategoryColumn, NumberColumn, Schema
+from lipfed_flwr.data.names import (
+    MISSING_NAME,
+    key_of,
+    natural_order,
+    respelled,
+    tally,
+    warn_about_spellings,
+)
+from lipfed_flwr.data.survey import Kind, Profile, Survey
 
 _MIN_ROWS, _MAX_PEERS, _MANY = 10, 20, 10**9
 _SCALE_FACTOR, _SHIFT_IN_STDS, _SHARE_OF_OTHER_CODES = 5, 2.5, 0.2
@@ -151,34 +153,22 @@ def _summaries(profile: Profile, schema: Schema) -> dict[str, _Summary]:
     return found
 
 
-def compare_with_training(sheet: Sheet, rows: Indices, schema: Schema) -> list[str]:
-    """Return a warning for each feature in which these rows differ from what a schema describes.
-
-    Call it once for each site of new data, with the schema of the run's task. It also has the sheet
-    take on the schema's spellings, so call it before asking for labels or groups.
-    """
-    follow(sheet, schema)
-    warnings = []
-    for name, rule in schema.columns.items():
-        if not rule.width:
-            continue
-        column = sheet.column(name, "a feature")
-        if isinstance(rule, CategoryColumn):
-            names = tally(column.names(rows))
-            own = _Summary(len(rows), len(rows) - names[""], names)
-            shares = dict(zip(rule.values, rule.shares, strict=False))
-            known = _Summary(_MANY, _MANY * (1 - shares.get("", 0)), dict.fromkeys(rule.values, 1))
-        else:
-            values = sheet.numbers(column, rows, Kind[rule.type.upper()], rule.unit)
-            values = values[~np.isnan(values)]
-            own = _Summary(len(rows), len(values))
-            known = _Summary(_MANY, _MANY, {}, rule.mean, rule.std)
-            own.is_date = known.is_date = rule.type == "date"
-            if len(values):
-                own.mean, own.std = values.mean(), values.std()
-                own.has_two_codes = np.ptp(values) == 1 and not (values % 1).any()
-            share = rule.mean % 1  # two codes in a row have the variance share * (1 - share)
-            known.has_two_codes = math.isclose(rule.std**2, share * (1 - share), rel_tol=1e-6)
-        if text := _difference(own, known, "in the model's schema"):
-            warnings.append(f"The column '{name}' {text}")
-    return warnings
+def compare_with_schema(name: str, rule: NumberColumn | CategoryColumn, cells: Any) -> str | None:
+    """Return a warning if a column's names, or its numbers, are unlike what a schema describes."""
+    if isinstance(rule, CategoryColumn):
+        names = tally(cells)
+        own = _Summary(len(cells), len(cells) - names[""], names)
+        shares = dict(zip(rule.values, rule.shares, strict=False))
+        known = _Summary(_MANY, _MANY * (1 - shares.get("", 0)), dict.fromkeys(rule.values, 1))
+    else:
+        values = cells[~np.isnan(cells)]
+        own, known = _Summary(len(cells), len(values)), _Summary(_MANY, _MANY)
+        known.mean, known.std = rule.mean, rule.std
+        own.is_date = known.is_date = rule.type == "date"
+        if len(values):
+            own.mean, own.std = values.mean(), values.std()
+            own.has_two_codes = np.ptp(values) == 1 and not (values % 1).any()
+        share = rule.mean % 1  # two codes in a row have the variance share * (1 - share)
+        known.has_two_codes = math.isclose(rule.std**2, share * (1 - share), rel_tol=1e-6)
+    text = _difference(own, known, "in the model's schema")
+    return text and f"The column '{name}' {text}"

@@ -93,6 +93,10 @@ class FederatedData(ABC):
     def task(self) -> Task:
         """Agree on names, shapes and preprocessing. The server does this once."""
 
+    def resumed_task(self, stored: Task) -> Task:
+        """Return the task of a run that goes on. It equals `stored` unless the data has changed."""
+        return self.task()
+
     @abstractmethod
     def surveys(self) -> list[Survey]:
         """Describe each site that is open here. A deployed node has one."""

@@ -17,6 +17,7 @@ Names = NDArray[np.object_]
 _MAX_SITES_COMPARED = 200
 INVISIBLE = "[\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u200e\u200f\u2060\ufeff]"
 SPACES = "[\\s\u00a0\u2007\u2009\u202f\u3000]+"
+MISSING_NAME = "missing"
 MISSING_WORDS = {"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", r"\n"}
 NO_VALUE_MARKS = {".", "#value!", "#div/0!", "#ref!", "#num!", "#null!"}
 """What SAS, Stata and spreadsheets write where they have no value."""
@@ -85,6 +86,11 @@ def warn_about_spellings(what: str, names: Sequence[str], warn: Callable[[str], 
             f"These {what} are taken as typed: {listing(gaps)}. If one means missing, list it in "
             "missing-values."
         )
+
+
+def tally(names: Names) -> Counter[str]:
+    codes, distinct = pd.factorize(names)
+    return Counter(dict(zip(distinct, np.bincount(codes).tolist(), strict=True)))
 
 
 def numbered(names: Names) -> NDArray[np.int64]:

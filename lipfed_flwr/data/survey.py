@@ -2,13 +2,20 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 from lipfed_flwr.core.task import Task
 
 
+class Kind(IntEnum):
+    """What a cell holds. A gap, such as none, and a bound, such as <8, are names except among numbers."""
+
+    MISSING, GAP, NUMBER, DATE, TEXT, BOUND = range(6)
+
+
 @dataclass
 class ColumnProfile:
-    """Counts and moments of one column's training rows. `kinds` is keyed by `values.Kind`."""
+    """Counts and moments of one column's training rows. `kinds` is keyed by `Kind`."""
 
     name: str
     kinds: Counter[int]

@@ -24,6 +24,7 @@ from lipfed_flwr.storage.run_folder import CHECKPOINTS, SUMMARY, read_versioned,
 from lipfed_flwr.training.device import choose_device, fresh_torch_state
 from lipfed_flwr.training.memory import training_bytes
 from lipfed_flwr.training.models import build_model
+from lipfed_flwr.training.own_models import are_probabilities
 from lipfed_flwr.training.weights import get_weights, trainable_names
 
 _DECIDE_THE_DATA = names_in(DATA) | names_in(TABLES) | {"dataset", "seed", "evaluate_on"}
@@ -59,11 +60,14 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
     opened: dict[str, tuple[Task, list[str], int | None]] = {}
     plans = []
     for settings in runs:
-        data_key = f"{settings.is_private} {settings.model_dump_json(include=_DECIDE_THE_DATA)}"
+        stored = stored_task(settings.folder) if resumes else None
+        deciding = settings.model_dump_json(include=_DECIDE_THE_DATA)
+        data_key = f"{settings.is_private} {deciding} {stored}"
         if data_key not in opened:
             data_console = console.for_one_run()
             data = open_data(settings, data_console)
-            opened[data_key] = data.task(), data_console.warnings, data.num_rows
+            task = data.resumed_task(stored) if stored else data.task()
+            opened[data_key] = task, data_console.warnings, data.num_rows
         task, warnings, rows = opened[data_key]
         kept = [] if settings.is_private else warnings  # they hold exact counts
         plans.append(
@@ -83,7 +87,7 @@ def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = F
     if len(task.clients) == 1:
         console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
     _warn_of_unused_settings(settings, console)
-    plan = Plan(settings, task, console.warnings, resumes, _check_model(settings, task))
+    plan = Plan(settings, task, console.warnings, resumes, _check_model(settings, task, console))
     _check_method(plan, console)
     if resumes:
         _check_can_resume(settings, task)
@@ -115,7 +119,7 @@ def _check_can_resume(settings: Settings, task: Task) -> None:
     if stored != task:
         raise InputError(
             f"The data has changed since the run in {path} began: its sites, labels or columns are "
-            "not the same. Restore the data, or start a new run."
+            "not the same. Restore the data. If an earlier release misread it, start a new run."
         )
     latest = Checkpoints(path).latest(warn=lambda text: None)
     if latest is None and read_versioned(path / SUMMARY)["rounds_completed"]:
@@ -143,7 +147,7 @@ def _check_method(plan: Plan, console: Console) -> None:
 
 
 @fresh_torch_state()
-def _check_model(settings: Settings, task: Task) -> int:
+def _check_model(settings: Settings, task: Task, console: Console) -> int:
     """Try the model on a batch, and return the memory that training it takes."""
     batch_size = min(settings.batch_size, 2)
     wanted = (batch_size, len(task.labels))
@@ -154,8 +158,18 @@ def _check_model(settings: Settings, task: Task) -> int:
         get_weights(model)
         features = torch.zeros(batch_size, *task.input_shape)
         logits = model(features)
+        if not isinstance(logits, torch.Tensor):
+            raise TypeError(
+                f"its output is a {type(logits).__name__}, not a tensor. Wrap it in a module whose "
+                "forward returns only the logits"
+            )
         if logits.shape != wanted:
             raise ValueError(f"its output has the shape {tuple(logits.shape)}, not {wanted}")
+        if are_probabilities(logits):
+            console.warn(
+                f"The model '{settings.model}' returns probabilities, but the loss needs logits, so "
+                "it will train badly. Remove its last softmax or sigmoid."
+            )
         if settings.is_private:
             _check_keeps_examples_apart(model, task)
         return training_bytes(model, features, settings.batch_size)

@@ -45,7 +45,8 @@ class ClientState:
             write_atomically(file, fingerprint)
         elif file.read_bytes() != fingerprint.encode():
             raise RefusalError(
-                "its data has changed since the run began. Restore the data, or start a new run."
+                "its data has changed since the run began. Restore the data. If an earlier release "
+                "misread it, start a new run."
             )
 
     def _file(self, round: int) -> Path:

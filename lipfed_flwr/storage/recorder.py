@@ -12,6 +12,7 @@ import tomli_w
 from safetensors.numpy import save
 
 from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.console import warnings_by_site
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.task import Task
@@ -164,6 +165,8 @@ class Recorder:
         before = self._earlier.get("dp_epsilon_spent") or 0
         self._summary |= values | self._privacy(len(self.rounds), spent or {}, before)
         self._summary |= {"rounds_completed": len(self.rounds), "missing_clients": self._missing}
+        warnings = self._summary["warnings"]
+        self._summary["site_warnings"] = warnings_by_site(warnings, self._task.clients)
         folder.write_summary(self.path, self._summary)
 
     def _remove(self, *names: str) -> None:

@@ -21,7 +21,7 @@ from lipfed_flwr.storage import run_folder as folder
 Resume = bool | str | os.PathLike[str]
 
 _WITHOUT_EFFECT = {"out", "parallel_clients", "data_dir", "ray_address", "device", "engine"}
-_WITHOUT_EFFECT |= names_in(FAULTS)
+_WITHOUT_EFFECT |= names_in(FAULTS) | {"encoding"}  # the data's checksum tells if it has any
 
 
 def folder_to_resume(resume: Resume, given: Mapping[str, Any], marker: str) -> Path | None:

@@ -12,6 +12,7 @@ from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.randomness import derive_seed
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.training.kernels.fused import FusedSequential
+from lipfed_flwr.training.own_models import make_usable
 
 Shape = tuple[int, ...]
 
@@ -22,6 +23,8 @@ def build_model(settings: Settings, task: Task) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(settings.seed, "model"))
         model: nn.Module = factory(task.input_shape, len(task.labels))
+        if settings.model not in catalog.MODELS and isinstance(model, nn.Module):
+            make_usable(model, task.input_shape, len(task.labels))
     return model
 
 

@@ -98,6 +98,13 @@ class UserImages(FederatedData):
         self.check(task)
         return task
 
+    def resumed_task(self, stored: Task) -> Task:
+        """The first release gave each image of over 8 bits its own scale, and its runs keep that."""
+        if stored.pixel_range or not joint_range(self._decoded.ranges):
+            return self.task()
+        self.check(stored)
+        return stored.model_copy(update={"clients": list(self._splits)})
+
     def surveys(self) -> list[Survey]:
         if self._settings.is_private:
             if joint_range(self._decoded.ranges) and not self._settings.pixel_range:

@@ -13,10 +13,10 @@ from lipfed_flwr.core.schema import (
     NumberColumn,
     Schema,
 )
-from lipfed_flwr.data.names import key_of, vocabulary
+from lipfed_flwr.data.names import MISSING_NAME, key_of, vocabulary
 from lipfed_flwr.data.survey import ColumnProfile, Profile
 from lipfed_flwr.data.tables.reading.values import Kind
-from lipfed_flwr.data.tables.site import MISSING_NAME, Roles
+from lipfed_flwr.data.tables.site import Roles
 
 Warn = Callable[[str], None]
 _ID_NAME = re.compile(

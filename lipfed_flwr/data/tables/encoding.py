@@ -1,16 +1,17 @@
 """Applying a schema: the same for training, scoring and prediction."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lipfed_flwr.core.schema import MAX_STANDARD_SCORE, CategoryColumn, Schema
+from lipfed_flwr.core.schema import MAX_STANDARD_SCORE, CategoryColumn, ColumnSchema, Schema
 from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.comparison import compare_with_schema
 from lipfed_flwr.data.examples import Examples
-from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, positions, respelled
 from lipfed_flwr.data.tables.first_release import first_release_names
 from lipfed_flwr.data.tables.reading.sheet import Sheet
@@ -61,9 +62,9 @@ def encode(sheet: Sheet, rows: Indices, schema: Schema) -> Encoded:
     for name, rule in schema.columns.items():
         if not rule.width:
             continue
-        column = sheet.column(name, "a feature")
+        cells = _cells(sheet, rows, name, rule)
         if isinstance(rule, CategoryColumn):
-            places = positions(column.names(rows), rule.values)
+            places = positions(cells, rule.values)
             ones.append(np.where(places < 0, schema.width, start + places).astype(np.int32))
             if rule.shares:
                 shares, span = np.array(rule.shares), slice(start, start + rule.width)
@@ -71,8 +72,7 @@ def encode(sheet: Sheet, rows: Indices, schema: Schema) -> Encoded:
                 off[span], on[span] = -shares / spread, (1 - shares) / spread
             start += rule.width
         else:
-            values = sheet.numbers(column, rows, Kind[rule.type.upper()], rule.unit)
-            scores = (values - rule.mean) / rule.std
+            scores = (cells - rule.mean) / rule.std
             clipped = np.nan_to_num(scores).clip(-MAX_STANDARD_SCORE, MAX_STANDARD_SCORE)
             numbers += [clipped.astype(np.float32), np.isnan(scores)][: rule.width]
     return Encoded(
@@ -84,13 +84,27 @@ def encode(sheet: Sheet, rows: Indices, schema: Schema) -> Encoded:
     )
 
 
-def note_unknown_values(sheet: Sheet, rows: Indices, schema: Schema, left_out: LeftOut) -> None:
-    for name, rule in schema.columns.items():
-        if isinstance(rule, CategoryColumn) and rule.width:
-            unknown = rows[positions(sheet.column(name, "a feature").names(rows), rule.values) < 0]
-            if len(unknown):
-                text = f"Values of '{name}' that the model does not know, and ignores"
-                left_out.note(text, sheet.place(unknown[0]), len(unknown))
+def compare_with_training(sheet: Sheet, rows: Indices, schema: Schema) -> list[str]:
+    """Return a warning for each feature in which these rows, such as one site's, are unlike the schema.
+
+    Unknown categories are also counted in the sheet's `left_out`.
+    """
+    follow(sheet, schema)
+    warnings = []
+    for name, rule in ((name, rule) for name, rule in schema.columns.items() if rule.width):
+        cells = _cells(sheet, rows, name, rule)
+        warnings.append(compare_with_schema(name, rule, cells))
+        if isinstance(rule, CategoryColumn) and len(new := rows[positions(cells, rule.values) < 0]):
+            text = f"Values of '{name}' that the model does not know, and ignores"
+            sheet.left_out.note(text, sheet.place(new[0]), len(new))
+    return [text for text in warnings if text]
+
+
+def _cells(sheet: Sheet, rows: Indices, name: str, rule: ColumnSchema) -> NDArray[Any]:
+    column = sheet.column(name, "a feature")
+    if isinstance(rule, CategoryColumn):
+        return column.names(rows)
+    return sheet.numbers(column, rows, Kind[rule.type.upper()], rule.unit)
 
 
 @dataclass

@@ -9,16 +9,15 @@ from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.comparison import compare_with_training
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.grouping import group_indices
 from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.names import key_of, positions
+from lipfed_flwr.data.names import MISSING_WORDS, NO_VALUE_MARKS, key_of, positions, tally
 from lipfed_flwr.data.partition import check_sites, min_site_size
 from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.data.tables.encoding import TableExamples, encode, follow, note_unknown_values
+from lipfed_flwr.data.tables.encoding import TableExamples, compare_with_training, encode, follow
 from lipfed_flwr.data.tables.first_release import is_old_total
-from lipfed_flwr.data.tables.profile import profile_site, tally
+from lipfed_flwr.data.tables.profile import profile_site
 from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.site import Site
 
@@ -66,6 +65,16 @@ class FederatedTable(FederatedData):
         self.check(task)
         return task
 
+    def resumed_task(self, stored: Task) -> Task:
+        """A schema of the first release is kept, and the clients' checksums show any change."""
+        if not (stored.table and stored.table.format_version == 1):
+            return self.task()
+        self.check(stored)
+        was_left_out = (MISSING_WORDS | NO_VALUE_MARKS) - set(map(key_of, stored.clients))
+        named = (name for name in self._readers if key_of(name) not in was_left_out)
+        clients = [name for name in named if self._is_large_enough(self._site(name))]
+        return stored.model_copy(update={"clients": clients})
+
     def surveys(self) -> list[Survey]:
         sites = [site for name in self._readers if self._is_large_enough(site := self._site(name))]
         if not sites:
@@ -100,10 +109,9 @@ class FederatedTable(FederatedData):
         self._left_out.warn(self._console)
 
     def _note_what_the_schema_lacks(self, site: Site, schema: Schema) -> None:
-        note_unknown_values(site.sheet, site.rows, schema, self._left_out)
-        if self._settings.is_private:  # the sites send no aggregates, so each has only the schema
-            for text in compare_with_training(site.sheet, site.rows, schema):
-                self._console.warn(f"Site {site.name}: {text}")
+        differences = compare_with_training(site.sheet, site.rows, schema)
+        for text in differences if self._settings.is_private else ():  # else sites are compared
+            self._console.warn(f"Site {site.name}: {text}")
         known = self._rules.roles.not_features | set(map(key_of, schema.columns))
         if unlisted := [name for name in site.sheet.names if key_of(name) not in known]:
             self._console.warn(f"Columns that the schema lacks are not used: {listing(unlisted)}.")

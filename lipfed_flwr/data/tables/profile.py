@@ -6,11 +6,10 @@ A profile holds counts and moments. A category that only one row has is not name
 from collections import Counter
 
 import numpy as np
-import pandas as pd
 
 from lipfed_flwr.core.schema import MAX_CATEGORIES
 from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.names import Names, key_of, numbered
+from lipfed_flwr.data.names import key_of, numbered, tally
 from lipfed_flwr.data.survey import ColumnProfile, Profile
 from lipfed_flwr.data.tables.reading.values import Column, Kind
 from lipfed_flwr.data.tables.site import Site
@@ -28,11 +27,6 @@ def profile_site(site: Site, train: Indices) -> Profile:
         {a.name: tally(site.attribute_names(a, train)) for a in site.roles.attributes},
         {key_of(column.name): _profile_column(site, column, train, labels) for column in columns},
     )
-
-
-def tally(names: Names) -> Counter[str]:
-    codes, distinct = pd.factorize(names)
-    return Counter(dict(zip(distinct, np.bincount(codes).tolist(), strict=True)))
 
 
 def _profile_column(site: Site, column: Column, rows: Indices, labels: Indices) -> ColumnProfile:

@@ -11,12 +11,10 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.grouping import Attribute
 from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.names import Names, key_of, numbered
+from lipfed_flwr.data.names import MISSING_NAME, Names, key_of, numbered
 from lipfed_flwr.data.partition import split_by_content, split_site
 from lipfed_flwr.data.tables.reading.sheet import Sheet
 from lipfed_flwr.data.tables.reading.values import Kind
-
-MISSING_NAME = "missing"
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cache, cached_property
 from typing import Any
 
@@ -13,16 +12,11 @@ import pandas as pd
 from lipfed_flwr.core.schema import as_name
 from lipfed_flwr.core.types import Floats, Indices, Marks
 from lipfed_flwr.data.names import GAP_WORDS, INVISIBLE, MISSING_WORDS, SPACES, Names, key_of
+from lipfed_flwr.data.survey import Kind
 from lipfed_flwr.data.tables.reading import dates, numbers
 
 TEXT = pd.StringDtype("pyarrow")
 _FORCED_TEXT = r"""^(?:="(.*)"|'([-+=@\d].*))$"""  # how exports make a spreadsheet keep text
-
-
-class Kind(IntEnum):
-    """A gap, such as none, and a bound, such as <8, are names unless they are among numbers."""
-
-    MISSING, GAP, NUMBER, DATE, TEXT, BOUND = range(6)
 
 
 @dataclass
