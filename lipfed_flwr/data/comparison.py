@@ -78,7 +78,7 @@ def _codes_only_here(own: _Summary, other: _Summary) -> list[str]:
 
 
 def _has_another_scale(own: _Summary, other: _Summary) -> bool:
-    """Tell whether the means are far apart, or one's spread and size are many times the other's."""
+    """Tell whether the means are far apart, one's values are many times the other's, or constant."""
     shift = abs(own.mean - other.mean)
     if own.filled < _MIN_ROWS:
         return own.filled > 0 and shift > MAX_STANDARD_SCORE * other.std > 0
@@ -88,7 +88,8 @@ def _has_another_scale(own: _Summary, other: _Summary) -> bool:
     sizes = [math.hypot(summary.mean, summary.std) for summary in (small, large)]
     is_wider = large.std > _SCALE_FACTOR * small.std > 0 and sizes[1] > _SCALE_FACTOR * sizes[0]
     spread = math.sqrt((own.std**2 + other.std**2) / 2) + 1e-9 * sizes[1]
-    return is_wider or shift > _SHIFT_IN_STDS * spread
+    is_placeholder = not (small.std or large.has_two_codes) and shift > large.std + 1e-9 * sizes[1]
+    return is_wider or is_placeholder or shift > _SHIFT_IN_STDS * spread
 
 
 def respelled_survey(survey: Survey, label: str, schema: Schema) -> Survey:

@@ -74,10 +74,66 @@ def test_an_untidy_folder_gives_the_clean_folders_examples(tmp_path, load):
     assert before == {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("value", [100 * 257, 1606])
-def test_sixteen_and_twelve_bits_are_scaled_and_not_clipped(value, tmp_path):
-    Image.fromarray(np.full((8, 8), value, np.uint16)).save(tmp_path / "scan.png")
-    assert (decoding.read_image(tmp_path / "scan.png", 4) == 100).all()
+def scans(root, change, suffix="tif"):
+    """Two sites with the same images of 12 bits, which `change(values, site)` turns into files."""
+    for site in ("clinic", "lab"):
+        for index in range(10):
+            values = np.random.default_rng(index).integers(500, 1500, (8, 8)) + 2000 * (index % 2)
+            (folder := root / site / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(change(values, site)).save(folder / f"{index}.{suffix}")
+    return root
+
+
+def with_hot_pixel(values, site):
+    values[0, 0] = 60_000 if site == "lab" else 1000
+    return values.astype(np.uint16)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        with_hot_pixel,
+        lambda values, _: (values - 4000).astype(np.int32),
+        lambda values, _: (values + 32_768).astype(np.uint16),
+        lambda values, _: (values / 1e6).astype(np.float32),
+    ],
+    ids=["hot pixel", "negative", "offset", "small floats"],
+)
+def test_deep_images_share_one_scale_that_keeps_their_contrast(change, tmp_path, load):
+    task, batches, warnings = load("images", scans(tmp_path / "data", change))
+    low, high = task.pixel_range
+    for site, train, held in zip(task.clients, *batches.values(), strict=True):
+        files = (tmp_path / "data" / site).rglob("*.tif")
+        expected = [
+            (np.asarray(Image.open(file), float)[4, 4] - low) / (high - low) for file in files
+        ]
+        features, labels, _ = map(torch.cat, zip(train, held, strict=True))
+        assert sorted(features[:, 0, 4, 4]) == pytest.approx(sorted(expected), abs=0.003)
+        assert features[labels == 1].mean() - features[labels == 0].mean() > 0.45
+    assert warnings == ""
+
+
+def test_a_site_with_another_scale_gets_a_warning(tmp_path, load):
+    root = scans(tmp_path / "data", lambda v, site: (v * (16 if site == "lab" else 1)).astype("u2"))
+    assert "Site lab: Its images have another scale" in load("images", root)[2]
+
+
+def test_under_privacy_the_scale_is_a_setting(tmp_path, load):
+    root = scans(tmp_path / "data", with_hot_pixel)
+    with pytest.raises(InputError, match="Set pixel-range"):
+        load("images", root, dp_epsilon=1)
+    assert load("images", root, dp_epsilon=1, pixel_range="-5,5000")[0].pixel_range == (-5, 5000)
+
+
+def test_predict_uses_the_runs_scale(tmp_path, capsys, no_charts):
+    root = scans(tmp_path / "data", lambda values, _: (values - 4000).astype(np.int32))
+    settings = {"dataset": "images", "data": root, "data_dir": tmp_path, "image_size": 8}
+    settings |= {"engine": "local"}
+    run = lipfed_flwr.run(**settings, model="logistic", learning_rate=0.1, out=tmp_path / "run")
+    assert run.predict(root / "lab")["prediction"].tolist() == [*"aaaaabbbbb"]
+    assert capsys.readouterr().err == ""
+    run.predict(scans(tmp_path / "new", with_hot_pixel))
+    assert "The images have another scale" in capsys.readouterr().err
 
 
 def test_copies_stay_on_one_side_and_a_changed_file_is_decoded_again(tmp_path, load):
