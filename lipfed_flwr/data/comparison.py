@@ -21,6 +21,7 @@ from lipfed_flwr.data.names import (
     natural_order,
     respelled,
     tally,
+    warn_about_missing_words,
     warn_about_spellings,
 )
 from lipfed_flwr.data.survey import Kind, Profile, Survey
@@ -112,6 +113,7 @@ def respelled_survey(survey: Survey, label: str, schema: Schema) -> Survey:
 def warn_about_columns(
     surveys: Sequence[Survey], schema: Schema, warn: Callable[[str], None]
 ) -> None:
+    warn_about_missing_words("sites", [survey.site for survey in surveys], warn)
     warn_about_spellings("labels", schema.labels, warn)
     for name, values in schema.groups.items():
         warn_about_spellings(f"values of '{name}'", [v for v in values if v != MISSING_NAME], warn)

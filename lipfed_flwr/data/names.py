@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import combinations, pairwise
 
 import numpy as np
@@ -32,6 +33,7 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", re.sub(SPACES, " ", re.sub(INVISIBLE, "", text)).strip())
 
 
+@lru_cache(maxsize=2**16)
 def key_of(name: str) -> str:
     """Return what identifies a name, whatever its case, spacing and width of letters."""
     return unicodedata.normalize("NFKC", tidy(name)).casefold()
@@ -81,7 +83,11 @@ def warn_about_spellings(what: str, names: Sequence[str], warn: Callable[[str], 
             f"{listing(' and '.join(same) for same in alike)}. If so, map them under [spellings] in a "
             "schema-file."
         )
-    if gaps := [keys[key] for key in keys if key in MISSING_WORDS | NO_VALUE_MARKS | GAP_WORDS]:
+    warn_about_missing_words(what, names, warn)
+
+
+def warn_about_missing_words(what: str, names: Sequence[str], warn: Callable[[str], None]) -> None:
+    if gaps := [n for n in names if key_of(n) in MISSING_WORDS | NO_VALUE_MARKS | GAP_WORDS]:
         warn(
             f"These {what} are taken as typed: {listing(gaps)}. If one means missing, list it in "
             "missing-values."
@@ -95,7 +101,7 @@ def tally(names: Names) -> Counter[str]:
 
 def numbered(names: Names) -> NDArray[np.int64]:
     """Number the names in their natural order."""
-    return positions(names, vocabulary([Counter(names)]))
+    return positions(names, vocabulary([tally(names)]))
 
 
 def warn_about_labels(surveys: Sequence[Survey], warn: Callable[[str], None]) -> None:

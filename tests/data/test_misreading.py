@@ -59,7 +59,10 @@ def test_names_stay_as_typed(opened):
     assert set(read.task.table.columns["ward"].values) == set(
         table["ward"][table["outcome"] != "."]
     )
-    assert "labels are taken as typed: -, None" in read.warnings and "1 (NA)" in read.warnings
+    assert (
+        "labels are taken as typed: -, None" in read.warnings
+        and "sites are taken as typed: NA" in read.warnings
+    )
     assert "NA" not in opened(table, categorical="ward", missing_values="site=NA").task.clients
 
 

@@ -29,6 +29,12 @@ def test_they_predict_the_same_and_take_more_rounds(kind):
         assert run.summary["rounds_completed"] == rounds
 
 
+def test_two_scales_of_percentages_get_only_a_warning(capsys):
+    rows = pd.DataFrame({"spo2": ["94%", "94"], "plan": "1e3", "dose": "10 mg"})
+    assert len(lipfed_flwr.load("table").predict(rows)) == 2
+    assert "Cells of 'spo2' without the %" in capsys.readouterr().err
+
+
 def test_changed_data_is_still_refused():
     Path("rows.csv").write_text(Path("rows.csv").read_text().replace("10 mg", "20 mg"))
     with pytest.raises((lipfed_flwr.InputError, lipfed_flwr.RunError), match="data has changed"):

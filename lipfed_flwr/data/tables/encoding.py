@@ -41,9 +41,9 @@ class Encoded:
 
 def follow(sheet: Sheet, schema: Schema) -> None:
     """Have a sheet's names spelled as in the schema."""
-    if sheet.follows_schema:
+    if sheet.schema_version:
         return
-    sheet.follows_schema = True
+    sheet.schema_version = schema.format_version
     if schema.format_version == 1:
         for column in sheet.columns.values():
             column.text_names = first_release_names(column)

@@ -15,10 +15,12 @@ def first_release_names(column: Column) -> Names:
     """Return each distinct text's name, with 1e3 as 1000, and dates as 2024-01-31."""
     is_mark = column.texts.str.lower().isin(NO_VALUE_MARKS)
     kinds = np.where(is_mark, Kind.GAP, column.text_kinds)
-    if not (column.each_alone or column.unit) and kinds.max() in (Kind.NUMBER, Kind.DATE):
+    if column.unit:  # such a column was text
+        kinds[kinds > Kind.GAP] = Kind.TEXT
+    if not column.each_alone and kinds.max() in (Kind.NUMBER, Kind.DATE):
         kinds[kinds == Kind.GAP] = Kind.MISSING
     names = np.where(kinds == Kind.MISSING, "", column.texts.to_numpy(object))
-    numbers, days = column.values(Kind.NUMBER, "")[0], column.values(Kind.DATE)[0]
+    numbers, days = column.values(Kind.NUMBER)[0], column.values(Kind.DATE)[0]
     for index in np.flatnonzero((kinds == Kind.NUMBER) & (np.abs(numbers) < 1e15)):
         if not re.fullmatch(r"0\d.*|\d+\.\d*[1-9]0+", names[index]):
             names[index] = f"{numbers[index]:z.15g}"

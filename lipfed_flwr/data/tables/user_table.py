@@ -1,6 +1,5 @@
 """`dataset = table`: one file with a site column, or a folder with one file per site."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,15 +16,7 @@ from lipfed_flwr.core.files import TABLE_FILE, visible_entries
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.data.grouping import parse_group_by
 from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.names import (
-    MISSING_WORDS,
-    NO_VALUE_MARKS,
-    key_of,
-    natural_order,
-    positions,
-    tidy,
-    vocabulary,
-)
+from lipfed_flwr.data.names import key_of, natural_order, positions, tally, tidy, vocabulary
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.tables.agreement import not_classes
 from lipfed_flwr.data.tables.federated import FederatedTable
@@ -135,10 +126,8 @@ def _sites_from_column(path: Path, settings: Settings, roles: Roles, left_out: L
     column = whole.sheet.column(settings.client_column, "client-column")
     whole.keep(column.names(whole.rows) != "", "rows without a site", left_out)
     names = column.names(whole.rows)
-    sites = vocabulary([Counter(names)])
+    sites = vocabulary([tally(names)])
     check_sites(len(sites))
-    for name in (name for name in sites if key_of(name) in MISSING_WORDS | NO_VALUE_MARKS):
-        left_out.note("Sites taken as typed (if one means missing, set missing-values)", name)
     members = pd.Series(whole.rows).groupby(positions(names, sites)).indices
     return {
         name: partial(Site, name, whole.sheet, roles, whole.rows[members[index]])

@@ -40,7 +40,9 @@ def readings(texts: "pd.Series[str]") -> Floats:
     """Return each text's value in each style, or NaN."""
     values = np.full((2, len(texts)), np.nan)
     pattern = f"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_WITH_MONTH_NAME}|{_COMPACT})"
-    is_candidate = texts.str.fullmatch(pattern, case=False).to_numpy(bool)
+    is_candidate = (texts.str.len() >= len("1/1/24")).to_numpy(bool, copy=True)
+    if is_candidate.any():  # pandas parses the pattern anew on each call, which is slow
+        is_candidate &= texts.str.fullmatch(pattern, case=False).to_numpy(bool)
     with warnings.catch_warnings(action="ignore", category=parser.UnknownTimezoneWarning):
         for index, text in zip(np.flatnonzero(is_candidate), texts[is_candidate], strict=True):
             # SAS joins the time to the date with a colon.

@@ -26,8 +26,6 @@ def _pattern(decimal: str, thousands: str) -> str:
 def readings(texts: "pd.Series[str]") -> Floats:
     """Return each text's value in each style. It may have a currency, a % or a minus as in (5)."""
     values = np.full((2, len(texts)), np.nan)
-    if not texts.str.contains(r"\d").any():  # spares a column of words all the work
-        return values
     texts = texts.str.replace("\u2212", "-").str.replace(_CURRENCY, "", regex=True)
     texts = texts.str.replace(r"^(?:\((.+)\)|([\d.,]+)-)$", r"-\1\2", regex=True)
     is_percentage = texts.str.endswith("%").to_numpy(bool)
@@ -46,6 +44,8 @@ def with_units(texts: "pd.Series[str]", is_odd: Marks) -> tuple[Floats, Names]:
     values, units = np.full((2, len(texts)), np.nan), np.full(len(texts), "", dtype=object)
     values[:, ~is_odd] = texts[~is_odd].astype("float64[pyarrow]").to_numpy(float)
     values[1, texts.str.contains(".", regex=False)] = np.nan
+    if not (is_odd & texts.str.contains(r"\d")).any():  # spares most columns all the work
+        return values, units
     odd = texts[is_odd].str.replace(BOUND, "", regex=True)
     values[:, is_odd] = readings(odd)
     rest = odd[np.isnan(values[:, is_odd]).all(axis=0) & odd.str.match(rf"\W?\d[\d., ]*{_UNIT}")]

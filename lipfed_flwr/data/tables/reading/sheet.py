@@ -40,7 +40,7 @@ class Sheet:
     left_out: LeftOut
     unit: str = "row"
     delimiter: str = ","
-    follows_schema: bool = False
+    schema_version: int | None = None
 
     def __post_init__(self) -> None:
         if not len(self.lines):
@@ -113,7 +113,8 @@ class Sheet:
     def _note_doubts(self, column: Column, kind: Kind, values: Floats, is_bad: Marks) -> None:
         is_read, has_sign = ~np.isnan(values), column.matches(r"\d ?%$")
         lacks_sign = is_read & ~has_sign & has_sign.any()
-        if not self.is_private and (abs(values[lacks_sign]) > 1).any():
+        may_refuse = not (self.is_private or self.schema_version == 1)  # old runs always predict
+        if may_refuse and (abs(values[lacks_sign]) > 1).any():
             raise InputError(
                 f"{self.source}, column '{column.name}': some numbers have a % and others do not. "
                 "94% is read as 0.94 and 94 as 94. Write them all in one way."
@@ -123,7 +124,7 @@ class Sheet:
         for marks, what in (
             (is_bad, "taken as missing (fix them, or set decimal or date-order)"),
             (is_read & column.matches(numbers.BOUND), "with a bound, where <8 is taken as 8"),
-            (lacks_sign, "without the % that others have, where 0.5 is taken as 50%"),
+            (lacks_sign, "without the % that others have, where 94% is taken as 0.94"),
             (is_short, "with two-digit years, read as 1930 to 2029"),
         ):
             if marks.any():

@@ -51,7 +51,8 @@ class Column:
     def matches(self, pattern: str) -> Marks:
         """Mark the texts that hold a pattern, leaving out simple numbers."""
         marks = self._is_odd.copy()
-        marks[marks] = self.texts[marks].str.contains(pattern).to_numpy(bool)
+        if marks.any():
+            marks[marks] = self.texts[marks].str.contains(pattern).to_numpy(bool)
         return marks
 
     @cached_property
@@ -64,9 +65,9 @@ class Column:
 
     @cached_property
     def _is_missing(self) -> Marks:
-        codes = numbers.readings(pd.Series([*self.missing], dtype=TEXT))[0]  # -999 is -999.0 too
-        if np.isnan(codes).all():
+        if not (typed := [word for word in self.missing if re.search(r"^\W?\d", word)]):
             return self._is_listed
+        codes = numbers.readings(pd.Series(typed, dtype=TEXT))[0]  # -999 is -999.0 too
         return self._is_listed | np.isin(self._settled(Kind.NUMBER), codes)
 
     @cached_property
@@ -125,7 +126,7 @@ class Column:
         values, is_gap = self._settled(kind), self._is_missing | self._is_gap
         if kind == Kind.NUMBER and self.matches(r"\d").any():
             units = self._numbers[1]
-            values[(units != "") & (units != (self.unit if unit is None else unit))] = np.nan
+            values[(units != "") & (units != (unit or self.unit))] = np.nan
             for strict, towards in (("^<[^=]", -np.inf), ("^>[^=]", np.inf)):  # <8 is under 8
                 values = np.where(self.matches(strict), np.nextafter(values, towards), values)
         return np.where(is_gap, np.nan, values), np.isnan(values) & ~is_gap
