@@ -15,8 +15,8 @@ from pydantic import ValidationError
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import explain, refuse_misplaced_bools, spelled
 from lipfed_flwr.config.importing import forget_user_modules, name_of
-from lipfed_flwr.config.settings import DATA, TABLES, AuditSettings, Settings, names_in
 from lipfed_flwr.config.options import checked_options, declarations, name_is_taken, option_fields
+from lipfed_flwr.config.settings import DATA, TABLES, AuditSettings, Settings, names_in
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import read_small_text
 

@@ -163,7 +163,7 @@ def open_sheet(table: Table, settings: AuditSettings, left_out: LeftOut) -> Shee
     keys = set(map(key_of, names))
     used = table.loc[:, [key_of(str(name)) in keys for name in table.columns]]
     is_whole = len(used.columns) >= len(keys)  # else the message should list all the columns
-    return sheet_from_frame(used if is_whole else table, "The DataFrame", settings)
+    return sheet_from_frame(used if is_whole else table, "The DataFrame", settings, left_out)
 
 
 def read_rows(

@@ -2,13 +2,20 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 from lipfed_flwr.core.task import Task
 
 
+class Kind(IntEnum):
+    """What a cell holds. A gap, such as none, and a bound, such as <8, are names except among numbers."""
+
+    MISSING, GAP, NUMBER, DATE, TEXT, BOUND = range(6)
+
+
 @dataclass
 class ColumnProfile:
-    """Counts and moments of one column's training rows. `kinds` is keyed by `values.Kind`."""
+    """Counts and moments of one column's training rows. `kinds` is keyed by `Kind`."""
 
     name: str
     kinds: Counter[int]
@@ -18,6 +25,9 @@ class ColumnProfile:
     mean: float = 0.0
     squared_deviations: float = 0.0
     is_whole: bool = True
+    unit: str = ""
+    may_be_lists: bool = False
+    """Whether cells such as 1,2 could be several answers as well as a number."""
     label_errors: int = 0
     """Rows that the best rule on this column alone gives a wrong label."""
 
@@ -38,7 +48,10 @@ class Survey:
     labels: Counter[str] = field(default_factory=Counter)
     column_names: list[str] = field(default_factory=list)
     profile: Profile | None = None
-    """A table's aggregates, unless a schema file makes them needless."""
+    """A table's aggregates."""
     is_grey: bool = False
+    pixel_range: tuple[float, float] | None = None
+    """The values that the site's training images of over 8 bits span, if it has any."""
+    has_8_bit_images: bool = False
     task: Task | None = None
     """A public image set fixes the task itself, and every node must find the same."""
