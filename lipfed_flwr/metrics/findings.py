@@ -42,7 +42,7 @@ class Findings:
     largest_open: dict[str, Comparison]
     """For "clients" and "categories": what is no finding, but could have the largest gap."""
     detectable: float
-    """The gap that would probably have been found in the median subgroup."""
+    """The gap that would probably have been found in the median subgroup of every label."""
 
 
 def find(evidence: Evidence, min_gap: float) -> Findings:
@@ -86,14 +86,16 @@ def find(evidence: Evidence, min_gap: float) -> Findings:
     ]
     rest = [c for c in compared if c.p_value >= SIGNIFICANCE or c.gap.value < min_gap]
     rest.sort(key=lambda c: c.gap.high)
-    detectable = subgroups.detectable(SIGNIFICANCE / max(len(tests), 1))[is_tested]
+    detectable = subgroups.detectable(SIGNIFICANCE / max(len(tests), 1))
+    by_label = (detectable[:, y][is_tested[:, y]] for y in range(len(evidence.layout.labels)))
+    typical = [float(np.median(gaps)) for gaps in by_label if gaps.size]
     return Findings(
         at_clients,
         [c for c in found if c.category],
         len(clear) - len(found),
         len(tests),
         {"categories" if c.category else "clients": c for c in rest},
-        max(float(np.median(detectable)), min_gap) if detectable.size else math.nan,
+        max(*typical, min_gap) if typical else math.nan,
     )
 
 

@@ -16,6 +16,8 @@ from lipfed_flwr.reporting.sites.terms import Terms, counted, joined
 from lipfed_flwr.reporting.verdict import answer_of, run_verdict
 from lipfed_flwr.storage.stored_run import StoredRun
 
+_FIRST_RARE_LETTER = "\u0530"  # every computer has Latin, Greek and Cyrillic
+
 
 def audit_page(
     analysis: Analysis, summary: dict[str, Any], subgroups: pd.DataFrame, run: StoredRun | None
@@ -59,6 +61,8 @@ def run_context(run: StoredRun) -> dict[str, Any]:
 def _size(analysis: Analysis) -> str:
     rows = analysis.evidence.cells.count
     sites = counted(int(analysis.evidence.tally.count.any(axis=1).sum()), "site")
+    if analysis.evidence.hidden.any():  # whoever knows the total could work out the rest
+        return sites
     return f"{counted(int(rows.sum()), 'case')} at {sites}"
 
 
@@ -68,6 +72,7 @@ def _details(
     analysis, terms = answer.analysis, answer.terms
     parts, columns = plots.parts_of(analysis, terms), list(analysis.layout.attributes)
     tiles = {title: metric_text(name, summary.get(name)) for name, title in METRIC_TITLES.items()}
+    names = [*analysis.layout.clients, *analysis.layout.groups]
     independence = "Every row is taken to be a different person."
     if analysis.evidence.tally.repeats is not None:
         independence = "Intervals and findings allow for one person having several rows."
@@ -77,6 +82,7 @@ def _details(
         "by_category": answer.by_category(),
         "moves": bool(analysis.moved_thresholds),
         "limits": answer.limits(),
+        "has_rare_letters": max("".join(names)) >= _FIRST_RARE_LETTER,
         "rows": parts,
         "forests": plots.forest_plots(parts, terms),
         "curves": plots.curves(analysis, parts),

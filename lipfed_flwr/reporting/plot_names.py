@@ -13,8 +13,9 @@ def fonts_for(names: Iterable[str]) -> tuple[list[str], set[str]]:
     families = [usual.family_name]
     lacking = {c for name in names for c in name if not usual.get_char_index(ord(c))}
     for entry in sorted(fontManager.ttflist, key=lambda entry: entry.name) if lacking else ():
-        if entry.name not in families and not entry.name.startswith(("Last Resort", "STIX", "cm")):
-            font = get_font(findfont(FontProperties(family=[entry.name])))
+        is_plain = entry.style == "normal" and entry.weight == 400
+        if is_plain and not entry.name.startswith(("Last Resort", "STIX", "cm")):
+            font = get_font(entry.fname)
             if found := {c for c in lacking if font.get_char_index(ord(c))}:
                 families.append(entry.name)
                 lacking -= found

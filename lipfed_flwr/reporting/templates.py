@@ -38,7 +38,8 @@ _PARTS = """
 .lipfed .forest small{display:block;font-size:12px;font-weight:400;color:#555}
 .lipfed .forest svg{width:100%;height:20px;stroke-width:2}
 .lipfed .forest .pooled th,.lipfed .forest .pooled td{font-weight:700;border-bottom:1px solid #ccc}
-.lipfed .forest .site+.category{border-top:1px solid #ccc}
+.lipfed .forest tbody tr{border-top:1px solid #f0f0f0}
+.lipfed .forest tbody .site+.category{border-top:1px solid #ccc}
 .lipfed .panels{display:grid;grid-template-columns:repeat(auto-fill,minmax(150px,1fr));gap:12px 6px}
 .lipfed figure{margin:0;display:flex;flex-direction:column-reverse;justify-content:flex-start}
 .lipfed figcaption{font-size:13px;text-align:center;padding-left:10%;line-height:1.2}

@@ -131,7 +131,7 @@ def test_repeated_rows_make_no_findings_once_people_are_named():
 def test_the_first_label_can_be_the_positive_one():
     table = scores(shift=-0.8)
     plain, renamed = audit(table), table.replace({"yes": "dead", "no": "well"})
-    with pytest.raises(InputError, match="higher for 'dead' than for 'well'.*Set positive"):
+    with pytest.raises(InputError, match=r"higher for 'dead' than for 'well'.*Set positive"):
         audit(renamed)
     result = audit(renamed, positive="Dead")
     assert result.sites["value"].tolist() == pytest.approx(plain.sites["value"].tolist())

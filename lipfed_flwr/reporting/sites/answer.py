@@ -98,12 +98,15 @@ class Answer:
         sites, flagged = int(evidence.tally.count.any(axis=1).sum()), self._flagged()
         if flagged:
             largest, names = findings.at_clients[0], joined(list(map(self.terms.site, flagged)))
+            where = (
+                "There,"
+                if len(flagged) == 1
+                else f"The largest gap is at {self.terms.site(largest.client)}, where"
+            )
             lines = [
                 f"The model does not work equally well at every site. At {names}, some cases are "
                 f"served worse than {self._elsewhere()}, by more than chance.",
-                f"{'The largest gap is at' if findings.at_clients[1:] else 'At'} "
-                f"{self.terms.site(largest.client)}{', where' if findings.at_clients[1:] else ','} "
-                f"the model {self._rates(largest)}.",
+                f"{where} the model {self._rates(largest)}.",
                 self._causes(),
             ]
             if doubted := [self.terms.site(k) for k in flagged if self.warnings_about(k)]:

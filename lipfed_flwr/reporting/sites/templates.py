@@ -10,7 +10,8 @@ _MARKS = """
 {%- for plot in plots %}<td><svg>{% for x, text in plot.ticks -%}
 <text x="{{ x }}%" y="13">{{ text }}</text>{% endfor %}</svg></td><td></td>{% endfor %}
 </tr></thead><tbody>
-{% for row in rows %}{% set place = loop.index0 %}<tr class="{{ row.kind }}"><th>{{ row.name }}</th>
+{% for row in rows %}{% set place = loop.index0 %}<tr class="{{ row.kind }}">
+<th class="{{ 'flagged' if row.flagged }}">{{ row.name }}{{ ' *' if row.flagged }}</th>
 {%- for plot in plots %}{% set mark = plot.marks[place] %}
 <td class="bar{{ ' flagged' if mark.flagged }}"><svg>
 {%- for x, _ in plot.ticks %}<line class="grid" x1="{{ x }}%" x2="{{ x }}%" y2="100%"/>{% endfor %}
@@ -31,7 +32,7 @@ _MARKS = """
 <text x="50" y="118">{{ x }}</text><text transform="translate(-8 55) rotate(-90)">{{ y }}</text>
 {%- if not loop.first %}<polyline class="all" points="{{ curves.panels[0][kind] }}"/>{% endif -%}
 <polyline points="{{ panel[kind] }}"/>
-{%- if not panel[kind] %}<text x="50" y="30">too few cases</text>
+{%- if not panel[kind] %}<text x="50" y="30">no curve</text>
 {%- elif kind == "calibration" %}{% for at, seen, low, high in panel.bands -%}
 <path d="M{{ at }} {{ low }}V{{ high }}"/><circle cx="{{ at }}" cy="{{ seen }}" r="1.6"/>{% endfor %}
 {%- elif panel.point %}<circle cx="{{ panel.point[0] }}" cy="{{ panel.point[1] }}" r="3"/>
@@ -46,6 +47,8 @@ _MODEL = """{% import "parts" as parts %}{% import "marks" as marks %}{{ parts.s
 <div class="lipfed"><h1>{{ title }}</h1><p class="note">{{ subtitle }}</p>
 {{ parts.answer(verdict, warnings) }}
 {% if forests is defined %}
+{% if has_rare_letters %}<p class="note">If a name shows as empty boxes, this computer lacks a font
+for it. Install one, such as Noto Sans, and open the page again.</p>{% endif %}
 <section><h2>Next step</h2><p>{{ next_step.text }}</p><pre>{{ next_step.command }}</pre></section>
 
 {% if by_site or by_category %}<h2>Findings</h2>{% endif %}

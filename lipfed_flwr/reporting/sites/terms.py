@@ -42,7 +42,7 @@ class Terms:
 
     def metric(self, label: int) -> str:
         if not self.layout.is_binary:
-            return "TPR"
+            return "rate of right answers"
         return "sensitivity" if label == self.layout.positive else "specificity"
 
 
