@@ -288,9 +288,9 @@ def test_no_message_of_a_private_run_holds_an_exact_training_statistic(tmp_path)
     unprotected |= {"device", "slower-because", "data-warnings", "run.keeps-state", "run.spent"}
     compared = 0
     for k, request, reply in nodes.traffic:
-        brief = json.loads(request.config["run.brief"])
+        brief = json.loads(request.config["run.description"])
         brief["settings"] |= {"dp_total_epsilon": None, "out": str(tmp_path / "exact")}
-        again = replace(request, config=request.config | {"run.brief": json.dumps(brief)})
+        again = replace(request, config=request.config | {"run.description": json.dumps(brief)})
         noisy, exact = sent(reply), sent(RecordingEngine().answer(k, again))
         assert not {"lipfed.steps", "lipfed.steps-held"} & noisy.keys()
         for name in noisy.keys() - unprotected:
