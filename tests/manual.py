@@ -19,6 +19,7 @@ from support import CHECKOUT, command
 
 from lipfed_flwr.cli import main
 from lipfed_flwr.client.node_config import NodeConfig
+from lipfed_flwr.config.audit import DEPLOYED, audit_settings, check_columns
 from lipfed_flwr.config.resolve import by_setting_name, resolve_settings
 from lipfed_flwr.core.schema import read_schema
 
@@ -179,7 +180,10 @@ def flwr(words):
         given = parse_config_args(list(options["run_config_overrides"] or []))
         get_fused_config_from_dir(CHECKOUT / options["app"], given)
         given.pop("resume", None)
-        resolve_settings(by_setting_name(given))
+        if "score" in given:
+            check_columns(audit_settings(given, DEPLOYED))
+        else:
+            resolve_settings(by_setting_name(given))
 
 
 def flower_superlink(words):

@@ -36,7 +36,10 @@ def resolve_settings(given: Mapping[str, Any], methods: Sequence[str] = ()) -> S
     settings = core_settings(given := by_setting_name(given))
     values = {name: value for name, value in given.items() if not is_unset(value)}
     methods = [settings.method, *methods]
-    _refuse_unknown(given, methods)
+    audits_only = AuditSettings.model_fields.keys() - Settings.model_fields.keys()
+    if misplaced := audits_only & values.keys():
+        raise InputError(f"{spelled(min(misplaced))} goes with `lipfed audit`. Leave it out here.")
+    _refuse_unknown([name for name in given if name not in audits_only], methods)
     _check_fits_dataset(settings)
     _check_privacy(settings)
     if taken := option_fields(methods).keys() & Settings.model_fields.keys():

@@ -24,7 +24,7 @@ def audit_page(
 ) -> tuple[dict[str, Any], str]:
     """Return the entries of the summary that are sentences, and the whole page."""
     settings = summary["settings"]
-    terms = Terms(analysis.layout, settings.get("label"), settings.get("client-column"))
+    terms = Terms(analysis.layout, *map(settings.get, ("label", "client-column", "positive")))
     answer = Answer(analysis, terms, summary.get("site_warnings", {}))
     step = after_audit(answer, summary, run.settings if run else None)
     facts = [f"data: {Path(summary['data']).name}"] if summary["data"] else []

@@ -23,7 +23,7 @@ from lipfed_flwr.storage.stored_run import StoredRun
 
 
 def terms_of(run: StoredRun) -> Terms:
-    return Terms(run.evidence.layout, run.setting("label"), run.setting("client_column"))
+    return Terms(run.evidence.layout, *map(run.setting, ("label", "client_column", "positive")))
 
 
 def answer_of(run: StoredRun) -> Answer:

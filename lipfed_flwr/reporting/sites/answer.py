@@ -116,9 +116,10 @@ class Answer:
             reason = "there is only one" if sites == 1 else "no group has enough cases at two"
             return [f"Sites cannot be compared: {reason}."]
         start = f"No site was found where any group is served worse than {self._elsewhere()}."
-        if not math.isnan(findings.detectable):
+        start += " That does not prove them equal."
+        if findings.detectable < findings.largest_open["clients"].gap.high:
             start += (
-                " That does not prove them equal: in a subgroup of typical size, a gap under "
+                " In a subgroup of typical size, a gap under "
                 f"{points(findings.detectable)} points could easily have been missed."
             )
         return [start, self._left_open("clients")]
@@ -280,6 +281,8 @@ class Answer:
         lines, auc = [text], pooled["auc"]
         if not math.isnan(auc.value):
             lines.append(f"Its AUC is {auc.value:.2f}, where 0.5 is guessing and 1 is perfect.")
+        if layout.is_binary and self.terms.is_positive_doubtful:
+            lines.append(f"If {self.terms.label(0)} is what the model should detect, set positive.")
         if usual := self.analysis.usual_prediction():
             lines.append(
                 f"It answers {self.terms.label(usual[0])} for {usual[1]:.1%} of all cases, which "

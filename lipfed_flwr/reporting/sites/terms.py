@@ -7,12 +7,21 @@ from lipfed_flwr.metrics.findings import Comparison
 from lipfed_flwr.metrics.intervals import Figure
 from lipfed_flwr.metrics.layout import Layout
 
+_PLAINLY_POSITIVE = {"1", "yes", "y", "true", "positive", "pos"}
+
 
 @dataclass(frozen=True)
 class Terms:
     layout: Layout
     label_column: str | None = None
     client_column: str | None = None
+    positive: str | None = None
+
+    @property
+    def is_positive_doubtful(self) -> bool:
+        """Whether the second label counts as positive only because none was named."""
+        second = self.layout.labels[-1].casefold()
+        return not (self.positive or second in _PLAINLY_POSITIVE or " > " in second)
 
     def site(self, client: int | None) -> str:
         """A site that is only a number gets its column's name, as in "region 5"."""
