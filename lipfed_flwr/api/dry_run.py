@@ -11,6 +11,7 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.schema import CategoryColumn, NumberColumn, Schema
+from lipfed_flwr.data.frames import takes_frames
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.reporting.tables import Table
@@ -21,6 +22,7 @@ from lipfed_flwr.storage.run_folder import check_free
 from lipfed_flwr.training.device import choose_device
 
 
+@takes_frames
 def dry_run(
     file: str | os.PathLike[str] | None = None,
     /,

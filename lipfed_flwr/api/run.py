@@ -5,8 +5,10 @@ import shlex
 from typing import TYPE_CHECKING, Any
 
 from lipfed_flwr.config.resolve import given_settings
+from lipfed_flwr.config.settings import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RunError
+from lipfed_flwr.data.frames import takes_frames
 from lipfed_flwr.storage.resuming import Resume, is_complete, settings_for_run
 from lipfed_flwr.storage.run_folder import REPORT, TASK
 
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from lipfed_flwr.api.results import Run
 
 
+@takes_frames
 def run(
     file: str | os.PathLike[str] | None = None,
     /,
@@ -28,7 +31,8 @@ def run(
         file: A TOML file of settings.
         resume: A run folder to continue. True continues `out`, or starts there.
         quiet: Print nothing.
-        **settings: Override the file. `method` and `model` also take a class or a function.
+        **settings: Override the file. `method` and `model` also take a class or a function, and
+            `data` a DataFrame. That is not stored, so pass it again to resume.
 
     Raises:
         InputError: A setting or a file cannot be used. Nothing was trained.
@@ -45,6 +49,8 @@ def run(
 
     folder = resolved.folder
     command = f"lipfed run --resume {shlex.quote(str(folder))}"
+    if is_frame(resolved.data):
+        command = f"lipfed_flwr.run(resume={str(folder)!r}, data=frame)"
     try:
         [error] = [None] if is_complete(resolved) else simulate([resolved], console, bool(resume))
     except KeyboardInterrupt as interrupt:

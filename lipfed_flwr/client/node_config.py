@@ -15,13 +15,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import default_data_dir
-from lipfed_flwr.config.settings import MAX_CLIENTS, Settings
-from lipfed_flwr.core.errors import RefusalError, suggestion
+from lipfed_flwr.config.settings import MAX_CLIENTS, ColumnAndLimit, Settings
+from lipfed_flwr.config.split import check_split
+from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
 from lipfed_flwr.core.files import TABLE_FILE
 from lipfed_flwr.core.messages import Hello
 from lipfed_flwr.core.version import __version__
 
 _OVERRIDES = {"device", "threads", "columns", "sheet", "decimal", "date_order"}
+_SPLIT = ("id_column", "split_column", "test_after", "test_fraction")
 
 
 class NodeConfig(BaseModel):
@@ -51,6 +53,10 @@ class NodeConfig(BaseModel):
     sheet: str | None = None
     decimal: Literal["point", "comma"] | None = None
     date_order: Literal["day-first", "month-first"] | None = None
+    id_column: str | None = None
+    split_column: str | None = None
+    test_after: ColumnAndLimit = None
+    test_fraction: float | None = Field(default=None, ge=0.01, le=0.9)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -93,14 +99,40 @@ class NodeConfig(BaseModel):
         """Return a run's settings with this node's own paths. No path of the run's is ever opened."""
         self._check_allows(run)
         data_dir = self.data_dir.expanduser() if self.data_dir else default_data_dir()
-        own = self.model_dump(include=_OVERRIDES, exclude_none=True) | {
+        own = self.model_dump(include={*_OVERRIDES, *_SPLIT}, exclude_none=True) | {
             "data": str(self.data.expanduser().absolute()) if self.data else None,
             "data_dir": str(Path(data_dir).absolute()),
             "out": None,
         }
         if self.dp_limit is not None:  # read another way, records could cross the split
             own |= {"columns": self.columns, "sheet": self.sheet}
-        return run.model_copy(update=own)
+        settings = run.model_copy(update=own)
+        if run.is_private and "folds" in catalog.DATASETS[run.dataset].takes:
+            self._check_fixes_split(run, settings)
+        if settings.split_columns and not (run.dataset == "table" or run.path_column):
+            raise RefusalError(
+                f"its --node-config has {min(settings.split_columns)}, but the run reads no table."
+            )
+        try:
+            check_split(settings)
+        except InputError as error:
+            raise RefusalError(
+                f"its --node-config and the run do not go together. {error}"
+            ) from None
+        return settings
+
+    def _check_fixes_split(self, run: Settings, applied: Settings) -> None:
+        """A server that could move a row to the test side would get exact counts on it."""
+        names = [*_SPLIT]
+        if applied.split_columns:  # these decide which cells those columns hold
+            names += ["columns", "sheet"] if self.dp_limit is None else []
+            names += ["date_order", "decimal"] if applied.test_after else []
+        for name in names:
+            if getattr(run, name) not in (getattr(self, name), Settings.model_fields[name].default):
+                raise RefusalError(
+                    f"with privacy on the node alone fixes its split, and its --node-config does not "
+                    f"have the run's {spelled(name)}. Set it there, or leave it out of the run."
+                )
 
     def _check_allows(self, run: Settings) -> None:
         dataset = catalog.DATASETS[run.dataset]

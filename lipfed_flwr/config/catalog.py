@@ -29,9 +29,13 @@ def _training(model: str, rounds: int, batch_size: int, **others: Any) -> dict[s
 
 
 _SHIFTS = {"noise_std", "noise_clip", "noise_fresh", "blur_std", "contrast", "resolution"}
-_DEALT = _SHIFTS | {"partition", "dirichlet_alpha", "divide_test"}
+_DEALT = _SHIFTS | {"partition", "dirichlet_alpha", "divide_test", "split_seed"}
+_DRAWN = {"test_fraction", "split_seed", "folds", "fold"}
 _TABLE = {"data", "label", "label_threshold", "client_column", "columns", "drop_columns", "sheet"}
 _TABLE |= {"categorical", "missing_values", "decimal", "date_order", "group_by", "schema_file"}
+_TABLE |= {"id_column", "split_column", "test_after"}
+IMAGE_LIST = _TABLE - {"data", "drop_columns", "categorical"}
+"""The settings that apply to images only with `path-column`."""
 _DIGITS: dict[str, Any] = {"num_clients": 10, "noise_std": "0.4,0.5,0.7,1.0,1.5"}
 _FACES: dict[str, Any] = {"num_clients": 10, "image_size": 48}
 _ACS = _training("logistic", 10, 128, learning_rate=0.001, momentum=0, weight_decay=0)
@@ -63,24 +67,28 @@ DATASETS = {
     "utkface": Dataset(
         "lipfed_flwr.data.datasets.utkface:open_utkface",
         _training("resnet18", 75, 64, noise_std="0.0,0.1,0.3,0.5,0.7", **_FACES),
-        _DEALT | {"data", "image_size", "group_by"},
+        _DEALT | {"data", "image_size", "group_by", "test_fraction"},
     ),
     "acs-income": Dataset(
-        "lipfed_flwr.data.datasets.acs:open_acs", _ACS, {"states", "group_by", "schema_file"}
+        "lipfed_flwr.data.datasets.acs:open_acs",
+        _ACS,
+        _DRAWN | {"states", "group_by", "schema_file"},
     ),
     "acs-employment": Dataset(
-        "lipfed_flwr.data.datasets.acs:open_acs", _ACS, {"states", "group_by", "schema_file"}
+        "lipfed_flwr.data.datasets.acs:open_acs",
+        _ACS,
+        _DRAWN | {"states", "group_by", "schema_file"},
     ),
     "table": Dataset(
         "lipfed_flwr.data.tables.user_table:open_table",
         _training("logistic", 15, 128, local_epochs=1, learning_rate=0.05, weight_decay=1e-4),
-        _TABLE,
+        _TABLE | _DRAWN,
         needs=("data", "label"),
     ),
     "images": Dataset(
         "lipfed_flwr.data.images.user_images:UserImages",
         _training("vgg", 20, 32, local_epochs=2, image_size=48),
-        _SHIFTS | {"data", "image_size"},
+        _SHIFTS | _DRAWN | IMAGE_LIST | {"data", "path_column", "image_size"},
         needs=("data",),
     ),
 }

@@ -16,7 +16,8 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import explain, refuse_misplaced_bools, spelled
 from lipfed_flwr.config.importing import forget_user_modules, name_of
 from lipfed_flwr.config.options import declarations, name_is_taken, option_fields
-from lipfed_flwr.config.settings import DATA, TABLES, Settings, names_in
+from lipfed_flwr.config.settings import DATA, SPLIT, TABLES, Settings, is_frame, names_in
+from lipfed_flwr.config.split import check_split
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import read_small_text
 
@@ -37,6 +38,7 @@ def resolve_settings(given: Mapping[str, Any], methods: Sequence[str] = ()) -> S
     methods = [settings.method, *methods]
     _refuse_unknown(given, methods)
     _check_fits_dataset(settings)
+    check_split(settings)
     _check_privacy(settings)
     if taken := option_fields(methods).keys() & Settings.model_fields.keys():
         raise name_is_taken(min(taken))
@@ -82,15 +84,32 @@ def _refuse_unknown(names: Iterable[str], methods: Sequence[str]) -> None:
 def _check_fits_dataset(settings: Settings) -> None:
     """Refuse a data setting that would be ignored, and ask for one that is needed."""
     dataset = catalog.DATASETS[settings.dataset]
-    unused = (names_in(DATA) | names_in(TABLES)) - dataset.takes - {"data_dir", "num_clients"}
-    for name, value in settings:
-        if name in unused and value != Settings.model_fields[name].default:
+    unused = names_in(DATA, TABLES, SPLIT) - dataset.takes - {"data_dir", "num_clients"}
+    in_folders = settings.dataset == "images" and not settings.path_column
+    for name, field in Settings.model_fields.items():
+        if getattr(settings, name) == field.default:
+            continue
+        if in_folders and name in catalog.IMAGE_LIST:
+            raise InputError(
+                f"{spelled(name)} does not apply to a folder of images. Leave it out, or list the "
+                "images in a table, give that as data, and set path-column."
+            )
+        if name in unused:
             fitting = [key for key, other in catalog.DATASETS.items() if name in other.takes]
             raise InputError(
                 f"{spelled(name)} does not apply to the dataset {settings.dataset}. "
                 f"Leave it out, or set dataset to one of: {', '.join(fitting)}."
             )
     _require(settings, [name for name in dataset.needs if name != "data"])
+    if settings.path_column:
+        _require(settings, ["label"])
+    if is_frame(settings.data) and not (settings.dataset == "table" or settings.path_column):
+        raise InputError("With a DataFrame as data, set dataset to table, or set path-column.")
+    if is_frame(settings.data) and settings.ray_address:
+        raise InputError(
+            "A Ray cluster cannot see a DataFrame. Save it where all its machines can read it, and "
+            "give that file as data."
+        )
 
 
 def require_data(settings: Settings) -> None:
@@ -114,6 +133,11 @@ def _check_privacy(settings: Settings) -> None:
         raise InputError(
             "With privacy on, a table needs schema-file: means and categories taken from the data "
             "would give it away. Without the budget, --save-schema FILE writes one to edit."
+        )
+    if settings.is_private and settings.path_column and not settings.schema_file:
+        raise InputError(
+            "With privacy on, a list of images needs a schema-file with the labels, and the values "
+            "of any group-by column: names taken from the data would give it away."
         )
 
 
@@ -212,6 +236,8 @@ def fresh_folder(name: str) -> Path:
 
 
 def _absolute(name: str, value: Any, base: Path) -> str:
+    if name == "data" and is_frame(value):
+        return str(value)
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
-        raise InputError(f"Bad value for {spelled(name)}: {value!r}. It should be a path.")
+        raise InputError(f"Bad value for {spelled(name)}: {repr(value)[:80]}. It should be a path.")
     return os.path.normpath(base / os.path.expanduser(value))

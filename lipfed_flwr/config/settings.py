@@ -4,6 +4,8 @@ The command line, TOML files, Flower's run config and the settings reference all
 two. `python -m lipfed_flwr.cli.reference` rewrites the last two.
 """
 
+import re
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,6 +19,12 @@ from lipfed_flwr.config.options import option_fields
 from lipfed_flwr.core.errors import InputError, suggestion
 
 MAX_CLIENTS = 2000
+FRAME = "dataframe:"
+"""How `data` starts if it was a DataFrame. Its checksum follows."""
+
+
+def is_frame(data: Any) -> bool:
+    return isinstance(data, str) and bool(re.fullmatch(FRAME + "[0-9a-f]{16}", data))
 
 
 def _joined(value: Any) -> Any:
@@ -45,6 +53,19 @@ def _levels(lowest: float, highest: float) -> BeforeValidator:
         return ",".join(str(level) for level in levels)
 
     return BeforeValidator(checked)
+
+
+def _column_and_limit(text: str | None) -> str | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"\s*(.+?)\s*=\s*(\d{4}-\d\d-\d\d|-?\d+(?:\.\d+)?)\s*", text)):
+        raise ValueError("it should be a column and a date or number, as in admitted=2023-12-31")
+    if "-" in match[2][1:]:
+        date.fromisoformat(match[2])
+    return f"{match[1]}={match[2]}"
+
+
+ColumnAndLimit = Annotated[str | None, AfterValidator(_column_and_limit)]
 
 
 def _known_dataset(name: str) -> str:
@@ -78,7 +99,7 @@ def section_of(field: FieldInfo) -> str:
     return str(field.json_schema_extra["section"])
 
 
-RUN, DATA, TABLES, TRAINING = "Run", "Data", "Tables", "Training"
+RUN, DATA, TABLES, SPLIT, TRAINING = "Run", "Data", "Tables", "Split", "Training"
 PRIVACY, FAULTS, MACHINE = "Privacy", "Faults", "Machine"
 
 
@@ -132,7 +153,10 @@ class Settings(BaseModel):
         DATA,
         None,
         "Your table, your folder with a table per site, or your folder of SITE/LABEL/* images. "
-        "Also FER2013 or UTKFace, if it lies outside data-dir.",
+        "Also FER2013 or UTKFace, if it lies outside data-dir. In Python, also a DataFrame.",
+    )
+    path_column: str | None = _setting(
+        DATA, None, "With images and a table as data: the column that names each image's file."
     )
     states: NameList = _setting(DATA, None, "ACS: the states, one client each. Unset: ten.")
     group_by: NameList = _setting(
@@ -206,6 +230,41 @@ class Settings(BaseModel):
         TABLES,
         None,
         "A file that fixes the preprocessing. Unset: from the sites' training aggregates.",
+    )
+
+    id_column: str | None = _setting(
+        SPLIT,
+        None,
+        "The person or device that a row belongs to. All their rows stay on one side of the split. "
+        "Never a feature.",
+    )
+    split_column: str | None = _setting(
+        SPLIT, None, "The column with your own split: train, validation or test. Never a feature."
+    )
+    test_after: ColumnAndLimit = _setting(
+        SPLIT,
+        None,
+        "COLUMN=DATE, as in admitted=2023-12-31: later rows are the test rows. Never a feature.",
+    )
+    test_fraction: float = _setting(
+        SPLIT, 0.2, "Share of each site's rows, or people, drawn for testing.", ge=0.01, le=0.9
+    )
+    split_seed: int | None = _setting(
+        SPLIT,
+        None,
+        "A seed for the split alone, so that tuning and reporting can share it. Unset: seed.",
+        ge=0,
+        lt=2**63,
+    )
+    folds: int | None = _setting(
+        SPLIT,
+        None,
+        "In compare: cross-validate with this many folds, so that every row is scored once.",
+        ge=2,
+        le=100,
+    )
+    fold: int | None = _setting(
+        SPLIT, None, "The fold that one run scores, from 1. compare sets it.", ge=1
     )
 
     rounds: int = _setting(TRAINING, ..., "Rounds of federated training.", ge=1, le=10_000)
@@ -315,6 +374,18 @@ class Settings(BaseModel):
         return bool(self.dp_epsilon or self.dp_total_epsilon)
 
     @property
+    def split_by(self) -> int:
+        """The seed that draws the split."""
+        return self.seed if self.split_seed is None else self.split_seed
+
+    @property
+    def split_columns(self) -> dict[str, str]:
+        """The columns that place a row in the split, by the setting that names them."""
+        named = {"id-column": self.id_column, "split-column": self.split_column}
+        named["test-after"] = (self.test_after or "").rpartition("=")[0]
+        return {setting: column for setting, column in named.items() if column}
+
+    @property
     def state_codes(self) -> list[str]:
         """The ACS states, in the order of their clients."""
         return sorted({state.upper() for state in split_list(self.states)})
@@ -324,5 +395,5 @@ class Settings(BaseModel):
         return {spelled(name): "auto" if value is None else value for name, value in self}
 
 
-def names_in(section: str) -> set[str]:
-    return {name for name, field in Settings.model_fields.items() if section_of(field) == section}
+def names_in(*sections: str) -> set[str]:
+    return {name for name, field in Settings.model_fields.items() if section_of(field) in sections}

@@ -79,7 +79,7 @@ class Schema(_Strict):
     labels: list[str] = Field(min_length=2, max_length=MAX_CLASSES)
     groups: dict[str, list[str]] = {}
     """The values of each `group-by` column."""
-    columns: dict[str, ColumnSchema]
+    columns: dict[str, ColumnSchema] = {}
 
     @property
     def width(self) -> int:

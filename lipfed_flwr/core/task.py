@@ -14,5 +14,7 @@ class Task(BaseModel):
     labels: list[str]
     groups: list[str]
     input_shape: tuple[int, ...]
+    attributes: dict[str, list[str]] = {}
+    """For a list of images, the values of each `group-by` column. A table's are in its schema."""
     table: Schema | None = None
     """The preprocessing, if the data is a table."""

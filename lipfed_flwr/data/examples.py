@@ -41,6 +41,8 @@ class Examples(ABC):
 
     labels: Indices
     groups: Indices
+    people: Indices | None = field(default=None, kw_only=True)
+    """With `id-column`, the same number for all the examples of one person."""
     _variances: NDArray[np.float64] | None = field(init=False, default=None, repr=False)
 
     def __len__(self) -> int:

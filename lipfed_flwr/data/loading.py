@@ -5,7 +5,8 @@ from pathlib import Path
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.importing import import_object
 from lipfed_flwr.config.resolve import require_data
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.settings import Settings, is_frame
+from lipfed_flwr.config.split import require_fold
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.data.examples import FederatedData
@@ -13,7 +14,8 @@ from lipfed_flwr.data.examples import FederatedData
 
 def open_data(settings: Settings, console: Console) -> FederatedData:
     require_data(settings)
-    if settings.data and not Path(settings.data).exists():
+    require_fold(settings)
+    if settings.data and not (is_frame(settings.data) or Path(settings.data).exists()):
         raise InputError(f"data is {settings.data}, which does not exist. Check the path.")
     opener = import_object(catalog.DATASETS[settings.dataset].opener)
     data: FederatedData = opener(settings, console)

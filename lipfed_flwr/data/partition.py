@@ -1,15 +1,17 @@
 """Dealing examples out to clients, and holding some out."""
 
+from fractions import Fraction
+from typing import Any
+
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from lipfed_flwr.config.settings import MAX_CLIENTS, Settings
+from lipfed_flwr.config.settings import MAX_CLIENTS
 from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.core.types import Indices
 
 MIN_DIRICHLET_CLIENT_SIZE = 10
-TEST_ONE_IN = 5
 
 
 def _shuffled_by_label(labels: Indices, generator: np.random.Generator) -> Indices:
@@ -66,53 +68,34 @@ def dirichlet_split(
     return [np.flatnonzero(owner == client) for client in range(num_clients)]
 
 
+def turns(
+    strata: Indices, generator: np.random.Generator, identity: NDArray[Any] | None = None
+) -> Indices:
+    """Number the examples from 0, one stratum after the other, and at random within each.
+
+    Examples with the same `identity` are copies, which get the number of the first of them.
+    """
+    original = np.arange(len(strata)) if identity is None else pd.factorize(identity)[0]
+    firsts = np.unique(original, return_index=True)[1]
+    return np.argsort(_shuffled_by_label(strata[firsts], generator))[original]
+
+
 def hold_out(
-    strata: Indices, one_in: int, generator: np.random.Generator, identity: Indices | None = None
+    strata: Indices,
+    share: float,
+    generator: np.random.Generator,
+    identity: NDArray[Any] | None = None,
 ) -> tuple[Indices, Indices]:
-    """Return (kept, held out), holding out one example in `one_in` of every stratum.
+    """Return (kept, held out), holding out this share of every stratum. Copies stay together.
 
-    Of three or more examples at least one is held out, and at least two are kept. Examples with the
-    same `identity` are copies, which count as one and stay together.
+    Turn t is held out if share * t + start passes a whole number on its way to t + 1. The start
+    rounds the total to the nearest example, or up so that one of three is always held out.
     """
-    identity = np.arange(len(strata)) if identity is None else identity
-    originals = np.sort(np.unique(identity, return_index=True)[1])
-    order = originals[_shuffled_by_label(strata[originals], generator)]
-    held = np.isin(identity, identity[order[min(one_in // 2, 2) :: one_in]])
+    exact = Fraction(share).limit_denominator(10**6)
+    step, whole = 2 * exact.numerator, 2 * exact.denominator
+    start = max(whole // 2, whole - 3 * step)
+    held = (step * turns(strata, generator, identity) + start) % whole + step >= whole
     return np.flatnonzero(~held), np.flatnonzero(held)
-
-
-def split_site(
-    strata: Indices, settings: Settings, site: str, identity: Indices | None = None
-) -> tuple[Indices, Indices]:
-    """Return a real site's examples to train on and to score on.
-
-    A fifth is the test set. For validation it is set aside unused, and a fifth of the rest is scored.
-    """
-    train, held = hold_out(strata, TEST_ONE_IN, stream(settings.seed, "test", site), identity)
-    if settings.evaluate_on == "test":
-        return train, held
-    generator = stream(settings.seed, "validation", site)
-    copies = None if identity is None else identity[train]
-    kept, held = hold_out(strata[train], TEST_ONE_IN, generator, copies)
-    return train[kept], train[held]
-
-
-def split_by_content(hashes: NDArray[np.uint64], settings: Settings) -> tuple[Indices, Indices]:
-    """Split like `split_site`, but by a hash of each record alone, as privacy needs.
-
-    Under a stratified split one more record would move many others, and the exact test counts
-    would give the training counts away. It takes no seed, so that no run scores on another's
-    training records.
-    """
-    is_test = hashes % TEST_ONE_IN == 0
-    if settings.evaluate_on == "test":
-        return np.flatnonzero(~is_test), np.flatnonzero(is_test)
-    is_held = hashes // TEST_ONE_IN % TEST_ONE_IN == 0
-    return np.flatnonzero(~is_test & ~is_held), np.flatnonzero(~is_test & is_held)
-
-
-def min_site_size(settings: Settings) -> int:
-    return 3 if settings.evaluate_on == "test" else 4
 
 
 def check_sites(sites: int) -> None:

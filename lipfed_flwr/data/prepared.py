@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -30,11 +30,13 @@ class DenseExamples(Examples):
     whole: Batch
 
     @classmethod
-    def of(cls, whole: Batch) -> Self:
-        return cls(whole.labels.numpy(), whole.groups.numpy(), whole)
+    def of(cls, tensors: dict[str, Tensor]) -> Self:
+        whole = Batch(*(tensors[name] for name in Batch._fields))
+        people = tensors["people"].numpy() if "people" in tensors else None
+        return cls(whole.labels.numpy(), whole.groups.numpy(), whole, people=people)
 
     def on(self, device: torch.device) -> Self:
-        return type(self)(self.labels, self.groups, Batch(*(t.to(device) for t in self.whole)))
+        return replace(self, whole=Batch(*(tensor.to(device) for tensor in self.whole)))
 
     @property
     def nbytes(self) -> int:
@@ -92,10 +94,12 @@ class PreparedData:
             passes_through = size <= _MAX_KEPT_BYTES and self._fits_on_gpu(size)
             if not (examples.are_fixed and (has_room or passes_through)):
                 return examples
-            whole = examples.batch(np.arange(len(examples)))
+            whole = examples.batch(np.arange(len(examples)))._asdict()
+            if examples.people is not None:
+                whole["people"] = torch.from_numpy(examples.people)
             if not (file and has_room and _saved(whole, file)):
                 return DenseExamples.of(whole)
-        return DenseExamples.of(Batch(**load_file(file)))
+        return DenseExamples.of(load_file(file))
 
     def _fits_on_gpu(self, size: int) -> bool:
         if self._device.type != "cuda":
@@ -103,7 +107,7 @@ class PreparedData:
         return Gpu(*torch.cuda.mem_get_info(self._device)).has_room_for_data(size)
 
 
-def _saved(whole: Batch, file: Path) -> bool:
+def _saved(whole: dict[str, Tensor], file: Path) -> bool:
     with suppress(OSError, SafetensorError), replacing(file) as temporary:  # a full disk only slows
-        save_file({name: t.contiguous() for name, t in whole._asdict().items()}, temporary)
+        save_file({name: t.contiguous() for name, t in whole.items()}, temporary)
     return file.exists()

@@ -39,6 +39,8 @@ class Survey:
     column_names: list[str] = field(default_factory=list)
     profile: Profile | None = None
     """A table's aggregates, unless a schema file makes them needless."""
+    attributes: dict[str, Counter[str]] = field(default_factory=dict)
+    """For a list of images, the values of each `group-by` column."""
     is_grey: bool = False
     task: Task | None = None
     """A public image set fixes the task itself, and every node must find the same."""

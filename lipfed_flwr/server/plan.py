@@ -9,13 +9,16 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import PATH_SETTINGS, require_data
-from lipfed_flwr.config.settings import DATA, TABLES, Settings, names_in
+from lipfed_flwr.config.settings import DATA, SPLIT, TABLES, Settings, names_in
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.loading import open_data
+from lipfed_flwr.data.names import key_of
+from lipfed_flwr.data.splitting import SIDE_NAMES
 from lipfed_flwr.methods.composition import build_strategy, check_can_be_private, load_parts
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.storage.checkpoints import Checkpoints
@@ -26,7 +29,7 @@ from lipfed_flwr.training.memory import training_bytes
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.weights import get_weights, trainable_names
 
-_DECIDE_THE_DATA = names_in(DATA) | names_in(TABLES) | {"dataset", "seed", "evaluate_on"}
+_DECIDE_THE_DATA = names_in(DATA, TABLES, SPLIT) | {"dataset", "seed", "evaluate_on"}
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,9 @@ def _warn_of_unused_settings(settings: Settings, console: Console) -> None:
     ):
         if not is_on and getattr(settings, name) != Settings.model_fields[name].default:
             console.warn(f"{spelled(name)} has no effect without {switch}.")
+    has_real_sites = "folds" in catalog.DATASETS[settings.dataset].takes
+    if settings.is_private and has_real_sites and settings.split_seed is not None:
+        console.warn("split-seed has no effect with privacy on, where no seed moves the split.")
 
 
 def _check_can_resume(settings: Settings, task: Task) -> None:
@@ -112,6 +118,11 @@ def _check_can_resume(settings: Settings, task: Task) -> None:
     if (stored := stored_task(path)) is None:
         return
     check_can_go_on(settings)
+    if stored != task and {key_of(label) for label in stored.labels} <= SIDE_NAMES.keys():
+        raise InputError(
+            f"The run in {path} took {listing(stored.labels)} for labels, and such folders are now "
+            "read as the split. Start a new run."
+        )
     if stored != task:
         raise InputError(
             f"The data has changed since the run in {path} began: its sites, labels or columns are "

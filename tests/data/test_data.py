@@ -47,10 +47,13 @@ def test_a_small_alpha_gives_more_uneven_labels():
 
 
 def test_holding_out_is_stratified():
-    kept, held = hold_out(LABELS, 5, np.random.default_rng(0))
+    kept, held = hold_out(LABELS, 0.2, np.random.default_rng(0))
     assert not set(kept) & set(held)
     assert np.abs(np.bincount(LABELS[held]) - np.bincount(LABELS) / 5).max() < 1
-    assert [len(part) for part in hold_out(np.zeros(3, int), 5, np.random.default_rng(0))] == [2, 1]
+    assert [len(part) for part in hold_out(np.zeros(3, int), 0.2, np.random.default_rng(0))] == [
+        2,
+        1,
+    ]
 
 
 def test_the_sample_is_small_and_credited():

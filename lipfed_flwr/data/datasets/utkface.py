@@ -15,7 +15,7 @@ from lipfed_flwr.data.images.decoding import decode_files
 from lipfed_flwr.data.images.examples import DealtImages, Images
 from lipfed_flwr.data.images.files import find_images, sound_rows
 from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.partition import TEST_ONE_IN, hold_out
+from lipfed_flwr.data.partition import hold_out
 
 GENDERS = ["male", "female"]
 RACES = ["White", "Black", "Asian", "Indian", "other"]
@@ -39,7 +39,7 @@ def open_utkface(settings: Settings, console: Console) -> DealtImages:
             fields[file] = [int(number) for number in match.groups()]
         else:  # with a field missing, nothing tells whether it was the gender
             left_out.add("images not named AGE_GENDER_RACE_DATE", file)
-    if len(fields) < TEST_ONE_IN:
+    if len(fields) < 5:
         raise InputError(
             f"UTKFace is not in {folder}. Get the 'Aligned & Cropped Faces' from "
             "https://susanqq.github.io/UTKFace/. They are for non-commercial research only, and may "
@@ -62,7 +62,7 @@ def open_utkface(settings: Settings, console: Console) -> DealtImages:
     images = Images.whole(decoded.pixels, genders, decoded.identity)
     images = replace(images, groups=group_indices(genders, indices)).take(sound)
     train, test = hold_out(
-        images.labels, TEST_ONE_IN, stream(settings.seed, "test"), images.identity
+        images.labels, settings.test_fraction, stream(settings.split_by, "test"), images.identity
     )
     groups = group_names(GENDERS, values)
     return DealtImages(settings, images.take(train), images.take(test), GENDERS, groups)

@@ -18,7 +18,7 @@ from lipfed_flwr.data.partition import dealt, dirichlet_split, equal_split, hold
 from lipfed_flwr.data.survey import Survey
 
 _MAX_BYTES_IN_MEMORY = 256 * 2**20
-_VALIDATION_ONE_IN = 8
+_VALIDATION_FRACTION = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class ImageExamples(Examples):
     shift: Shift
 
     @classmethod
-    def of(cls, images: Images, shift: Shift) -> "ImageExamples":
-        return cls(images.labels, images.groups, images, shift)
+    def of(cls, images: Images, shift: Shift, people: Indices | None = None) -> "ImageExamples":
+        return cls(images.labels, images.groups, images, shift, people=people)
 
     @property
     def nbytes(self) -> int:
@@ -96,11 +96,11 @@ class DealtImages(FederatedData):
     ) -> None:
         assert settings.num_clients is not None
         if settings.evaluate_on == "validation":
-            generator = stream(settings.seed, "validation")
-            kept, held = hold_out(train.labels, _VALIDATION_ONE_IN, generator, train.identity)
+            generator = stream(settings.split_by, "validation")
+            kept, held = hold_out(train.labels, _VALIDATION_FRACTION, generator, train.identity)
             train, test = train.take(kept), train.take(held)
 
-        generator = stream(settings.seed, "partition")
+        generator = stream(settings.split_by, "partition")
         if settings.partition == "equal":
             shares = equal_split(train.labels, settings.num_clients, generator)
         else:
@@ -111,7 +111,7 @@ class DealtImages(FederatedData):
         self._shares = [train.take(rows) for rows in shares]
         self._test_shares = [test] * len(shares)
         if settings.divide_test:
-            generator = stream(settings.seed, "test partition")
+            generator = stream(settings.split_by, "test partition")
             self._test_shares = [test.take(r) for r in dealt(test.labels, len(shares), generator)]
 
     def task(self) -> Task:

@@ -1,4 +1,4 @@
-"""`dataset = images`: a folder laid out as SITE/LABEL/*, or on a node as LABEL/*."""
+"""`dataset = images`: a user's own images, in folders or listed in a table."""
 
 import hashlib
 from collections import Counter
@@ -9,87 +9,124 @@ from pathlib import Path
 import numpy as np
 
 from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.split import ways_to_split
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
-from lipfed_flwr.core.files import visible_entries
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
+from lipfed_flwr.data.grouping import group_indices, group_names, parse_group_by
 from lipfed_flwr.data.images.decoding import decode_files
 from lipfed_flwr.data.images.examples import ImageExamples, Images
-from lipfed_flwr.data.images.files import find_images, sound_rows
+from lipfed_flwr.data.images.files import sound_rows
 from lipfed_flwr.data.images.shifts import Shift
+from lipfed_flwr.data.images.sources import SiteImages, images_in_folders, images_in_table
 from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.names import key_of, numbered, positions, tidy, vocabulary, warn_about_labels
-from lipfed_flwr.data.partition import check_sites, min_site_size, split_by_content, split_site
+from lipfed_flwr.data.names import (
+    Names,
+    natural_order,
+    numbered,
+    positions,
+    vocabulary,
+    warn_about_labels,
+)
+from lipfed_flwr.data.partition import check_sites
+from lipfed_flwr.data.splitting import (
+    SiteRows,
+    min_site_size,
+    note_people_on_both_sides,
+    number_people,
+    split_site,
+)
 from lipfed_flwr.data.survey import Survey
-
-
-def _label_folders(
-    root: Path, only_site: str | None, left_out: LeftOut
-) -> list[tuple[str, str, Path]]:
-    """Return (site, label, folder)."""
-    found = []
-    for site in ([root] if only_site else visible_entries(root)) if root.is_dir() else ():
-        for label in visible_entries(site) if site.is_dir() else [site]:
-            if label.is_dir():
-                found.append((only_site or tidy(site.name), tidy(label.name), label))
-            else:
-                left_out.add("files outside a SITE/LABEL folder", label)
-    return found
+from lipfed_flwr.data.tables.repeats import warn_about_repeats
+from lipfed_flwr.data.tables.user_table import site_readers, table_rules
 
 
 class UserImages(FederatedData):
-    """Each site keeps a fifth of its images for testing. Copies stay on one side of that split."""
+    """The images of all sites that are open here, as one row each, a site after the other."""
 
     def __init__(self, settings: Settings, console: Console, only_site: str | None = None) -> None:
         self._settings, self._console, self._left_out = settings, console, LeftOut()
-        root = Path(str(settings.data))
-        console.say(f"Data: {root}")
-        self._folders = _label_folders(root, only_site, self._left_out)
-        found = [
-            (site, label, file)
-            for site, label, folder in self._folders
-            for file in find_images(folder, self._left_out)
-        ]
-        if not found:
-            layout = f"{root}/LABEL" if only_site else f"{root}/SITE/LABEL"
-            raise InputError(
-                f"Found no images laid out as {layout}/picture.jpg. Give each site a folder, "
-                "and in it each label."
+        console.say(f"Data: {settings.data}")
+        sites = self._find(only_site)
+        check_sites(len(sites))
+        self._files = [file for site in sites for file in site.files]
+        self._label_names = np.concatenate([site.labels for site in sites])
+        self._attributes = {
+            name: np.concatenate([site.attributes[name] for site in sites])
+            for name in sites[0].attributes
+        }
+        ids = [site.ids for site in sites if site.ids is not None]
+        self._ids = np.concatenate(ids) if ids else None
+        self._label_folders = {site.name: site.label_folders for site in sites}
+        if not (settings.is_private and settings.schema_file):
+            _check_classes(
+                vocabulary([Counter(self._label_names)]), settings, 1 if only_site else 2
             )
-        # An order that the spelling of the folders does not change.
-        found.sort(key=lambda item: (key_of(item[0]), key_of(item[1]), item[2].name))
-        sites, labels, self._files = zip(*found, strict=True)
-        self._label_names = np.array(labels, dtype=object)
-        site_names = vocabulary([Counter(sites)])
-        check_sites(len(site_names))
-        _check_classes(vocabulary([Counter(labels)]), settings, least=1 if only_site else 2)
         self._decoded = decode_files(self._files, settings, console)
-        self._splits = self._split(site_names, positions(np.array(sites, dtype=object), site_names))
+        self._splits = self._split(sites)
 
-    def _split(self, names: list[str], site_of: Indices) -> dict[str, list[Indices]]:
-        settings, identity = self._settings, self._decoded.identity
-        if settings.is_private:  # pixels would give each image-size a split of its own
-            identity = np.array([_checksum(file) for file in self._files])
+    def _find(self, only_site: str | None) -> list[SiteImages]:
+        settings, left_out = self._settings, self._left_out
+        if not settings.path_column:
+            sites = images_in_folders(settings, only_site, left_out)
+            if (ways := ways_to_split(settings)) and any(s.sides is not None for s in sites):
+                raise InputError(
+                    f"{ways[0]} and the folders train and test would both choose the test images. "
+                    f"Leave out {ways[0]}."
+                )
+            return sites
+        tables = [
+            read() for read in site_readers(table_rules(settings), only_site, left_out).values()
+        ]
+        if not settings.id_column:
+            warn_about_repeats(tables, self._console.warn)
+        if not (sites := [s for s in images_in_table(tables, settings, left_out) if s.files]):
+            raise InputError("No row has both a site and a label. Check label and client-column.")
+        return sites
+
+    def _split(self, sites: list[SiteImages]) -> dict[str, list[Indices]]:
         sound = sound_rows(self._decoded, self._files, self._left_out)
-        strata = numbered(self._label_names)
+        starts = np.cumsum([0, *(len(site.files) for site in sites)])
         splits = {}
         sides: dict[int, int] = {}
-        for index, name in enumerate(names):
-            rows = sound[site_of[sound] == index]
-            if len(set(identity[rows])) < (least := min_site_size(settings)):
-                self._left_out.add(f"sites with fewer than {least} different usable images", name)
+        for at in sorted(range(len(sites)), key=lambda at: natural_order(sites[at].name)):
+            site, rows = sites[at], sound[(starts[at] <= sound) & (sound < starts[at + 1])]
+            known = self._to_split(site, rows, rows - starts[at])
+            assert known.copies is not None
+            if len(set(known.copies)) < (least := min_site_size(self._settings)):
+                reason = f"sites with fewer than {least} different usable images"
+                self._left_out.add(reason, site.name)
                 continue
-            if settings.is_private:
-                parts = split_by_content(identity[rows].astype(np.uint64), settings)
-            else:
-                parts = split_site(strata[rows], settings, key_of(name), identity[rows])
-            splits[name] = _following_other_sites(rows, parts, identity, sides)
+            parts = split_site(known, self._settings, self._left_out)
+            if site.ids is None and site.sides is None:
+                parts = _following_other_sites(parts, known.copies, sides)
+            splits[site.name] = [rows[part] for part in parts]
         if not splits:
-            _check_classes([], settings)
+            _check_classes([], self._settings)
         return splits
+
+    def _to_split(self, site: SiteImages, rows: Indices, own: Indices) -> SiteRows:
+        """`rows` number the usable images among all, and `own` among the site's."""
+
+        def checksums(which: Indices) -> Indices:  # pixels would give each image-size its own split
+            return np.array([_checksum(self._files[row]) for row in which], dtype=np.int64)
+
+        is_private = self._settings.is_private
+        copies = checksums(rows) if is_private else self._decoded.identity[rows]
+        return SiteRows(
+            site.name,
+            numbered(site.labels[own]),
+            place=lambda at: self._files[rows[at]],
+            contents=lambda at: (copies[at] if is_private else checksums(rows[at])).astype(
+                np.uint64
+            ),
+            ids=None if site.ids is None else site.ids[own],
+            copies=copies,
+            sides=None if site.sides is None else site.sides[own],
+        )
 
     def task(self) -> Task:
         task = images_task(self._settings, self.surveys(), self._console.warn)
@@ -98,43 +135,68 @@ class UserImages(FederatedData):
 
     def surveys(self) -> list[Survey]:
         if self._settings.is_private:
-            return [
-                Survey(name, Counter({n for s, n, _ in self._folders if key_of(s) == key_of(name)}))
-                for name in self._splits
-            ]
-        return [
-            Survey(
-                name,
-                Counter(self._label_names[train]),
-                is_grey=bool(self._decoded.is_grey[train].all()),
-            )
-            for name, (train, _) in self._splits.items()
-        ]
+            return [Survey(name, Counter(self._label_folders[name])) for name in self._splits]
+        return [self._survey(name, train, held) for name, (train, held) in self._splits.items()]
+
+    def _survey(self, name: str, train: Indices, held: Indices) -> Survey:
+        def tally(names: Names) -> Counter[str]:
+            counts = Counter(names[train])
+            if (
+                self._settings.folds
+            ):  # so that all folds have the same groups, and score every image
+                counts.update(dict.fromkeys(names[held], 0))
+            return counts
+
+        return Survey(
+            name,
+            tally(self._label_names),
+            attributes={column: tally(names) for column, names in self._attributes.items()},
+            is_grey=bool(self._decoded.is_grey[train].all()),
+        )
 
     def check(self, task: Task) -> None:
-        is_known = positions(self._label_names, task.labels) >= 0
-        for name, (train, held) in self._splits.items():
-            for row in held[~is_known[held]]:
-                reason = "images with a label that no training image has"
-                self._left_out.add(reason, self._files[row])
-            if not (is_known[train].any() and is_known[held].any()):
-                raise InputError(
-                    f"Site {name} has too few images of its own to both train and test. Add images."
-                )
+        where = "the schema lacks" if self._settings.schema_file else "no training image has"
+        what = "label or group" if task.attributes else "label"
+        for name, parts in self._splits.items():
+            for rows in parts:
+                is_known = self._groups(task, rows) >= 0
+                for row in rows[~is_known]:
+                    self._left_out.add(f"images with a {what} that {where}", self._files[row])
+                if not is_known.any():
+                    raise InputError(
+                        f"Site {name} has too few images of its own to both train and test. Add "
+                        "images."
+                    )
+        if (ids := self._ids) is not None:
+            sides = ([ids[rows] for rows in parts] for parts in self._splits.values())
+            note_people_on_both_sides(sides, self._left_out)
         self._left_out.warn(self._console)
+
+    def _groups(self, task: Task, rows: Indices) -> Indices:
+        """Return each image's group, or -1 if the task lacks it."""
+        labels = positions(self._label_names[rows], task.labels)
+        attributes = [
+            (positions(self._attributes[column][rows], values), len(values))
+            for column, values in task.attributes.items()
+        ]
+        is_known = np.min([labels, *(places for places, _ in attributes)], axis=0) >= 0
+        return np.where(is_known, group_indices(labels, attributes), -1)
 
     def examples(self, task: Task, client: int, split: Split) -> Examples:
         rows = self._splits[task.clients[client]][split != "train"]
+        rows = rows[self._groups(task, rows) >= 0]
         labels = positions(self._label_names[rows], task.labels)
         pixels = self._decoded.pixels[:, : task.input_shape[0]]
-        images = Images(pixels, rows, labels, labels, rows).take(np.flatnonzero(labels >= 0))
-        return ImageExamples.of(images, Shift.of(self._settings, client, split))
+        images = Images(pixels, rows, labels, self._groups(task, rows), rows)
+        people = None if self._ids is None else number_people(self._ids[rows])
+        return ImageExamples.of(images, Shift.of(self._settings, client, split), people)
 
 
 def images_task(settings: Settings, surveys: Sequence[Survey], warn: Callable[[str], None]) -> Task:
-    labels = vocabulary(survey.labels for survey in surveys)
+    labels, attributes = _names(settings, surveys)
     _check_classes(labels, settings)
-    warn_about_labels(surveys, warn)
+    if any(survey.labels for survey in surveys):  # under privacy, a list's sites name none
+        warn_about_labels(surveys, warn)
     grey = [survey.site for survey in surveys if survey.is_grey]
     if 0 < len(grey) < len(surveys):
         warn(f"These sites have grey images, while the others have colour: {listing(grey)}.")
@@ -142,9 +204,28 @@ def images_task(settings: Settings, surveys: Sequence[Survey], warn: Callable[[s
     return Task(
         clients=[survey.site for survey in surveys],
         labels=labels,
-        groups=labels,
+        groups=group_names(labels, attributes),
+        attributes=attributes,
         input_shape=(1 if len(grey) == len(surveys) else 3, side, side),
     )
+
+
+def _names(settings: Settings, surveys: Sequence[Survey]) -> tuple[list[str], dict[str, list[str]]]:
+    """Return the labels, and the values of each `group-by` column."""
+    labels = vocabulary(survey.labels for survey in surveys)
+    if not settings.path_column:
+        return labels, {}
+    rules = table_rules(settings)
+    if schema := rules.fixed_schema():
+        return schema.labels, schema.groups
+    if rules.roles.threshold is not None and len(labels) > 1:
+        labels = rules.roles.threshold_labels
+    attributes = {}
+    for attribute in parse_group_by(settings.group_by):
+        values = vocabulary(survey.attributes[attribute.name] for survey in surveys)
+        bands = attribute.bands if attribute.cuts else []
+        attributes[attribute.name] = bands + [value for value in values if value not in bands]
+    return labels, attributes
 
 
 def _checksum(file: Path) -> int:
@@ -154,20 +235,21 @@ def _checksum(file: Path) -> int:
 
 
 def _following_other_sites(
-    rows: Indices, parts: tuple[Indices, Indices], identity: Indices, sides: dict[int, int]
-) -> list[Indices]:
+    parts: tuple[Indices, Indices], identity: Indices, sides: dict[int, int]
+) -> tuple[Indices, Indices]:
     """Return a site's training and held-out rows. An image that an earlier site has keeps its side."""
-    own = np.full(len(rows), -1)
+    own = np.full(len(identity), -1)
     own[parts[0]], own[parts[1]] = 0, 1
-    pairs = zip(identity[rows].tolist(), own.tolist(), strict=True)
+    pairs = zip(identity.tolist(), own.tolist(), strict=True)
     agreed = np.array([sides.setdefault(image, side) for image, side in pairs])
-    return [rows[agreed == side] for side in (0, 1)]
+    return np.flatnonzero(agreed == 0), np.flatnonzero(agreed == 1)
 
 
 def _check_classes(labels: list[str], settings: Settings, least: int = 2) -> None:
     if not least <= len(labels) <= MAX_CLASSES:
+        advice = "Check label" if settings.path_column else "Lay it out as SITE/LABEL/*"
         raise InputError(
             f"{settings.data or 'The data'} has {len(labels):,} labels with images to train on, and "
-            f"there must be from 2 to {MAX_CLASSES:,}. Lay it out as SITE/LABEL/*, with at least "
+            f"there must be from 2 to {MAX_CLASSES:,}. {advice}, with at least "
             f"{min_site_size(settings)} images a site."
         )

@@ -1,4 +1,4 @@
-"""Tables as federated data: each site keeps a fifth of its own rows for testing."""
+"""Tables as federated data: each site keeps some of its own rows for testing."""
 
 from collections.abc import Callable
 
@@ -13,12 +13,15 @@ from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.grouping import group_indices
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, positions
-from lipfed_flwr.data.partition import check_sites, min_site_size
+from lipfed_flwr.data.partition import check_sites
+from lipfed_flwr.data.splitting import min_site_size, note_people_on_both_sides, number_people
 from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.data.tables.encoding import TableExamples, encode, note_unknown_values
-from lipfed_flwr.data.tables.profile import profile_site, tally
+from lipfed_flwr.data.tables.profile import name_every_group, profile_site, tally
+from lipfed_flwr.data.tables.repeats import warn_about_repeats
 from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.site import Site
+from lipfed_flwr.data.tables.split_columns import read_ids
 
 
 class FederatedTable(FederatedData):
@@ -45,7 +48,7 @@ class FederatedTable(FederatedData):
 
     def _split(self, site: Site) -> tuple[Indices, Indices]:
         if site.name not in self._splits:
-            self._splits[site.name] = site.split(self._settings)
+            self._splits[site.name] = site.split(self._settings, self._left_out)
         return self._splits[site.name]
 
     @property
@@ -73,6 +76,8 @@ class FederatedTable(FederatedData):
             train, _ = self._split(site)
             survey.labels = tally(site.label_names(train))
             survey.profile = profile_site(site, train) if self._rules.needs_profiles else None
+            if self._settings.folds and survey.profile:
+                name_every_group(survey.profile, site)
         return survey
 
     def _is_large_enough(self, site: Site) -> bool:
@@ -88,7 +93,15 @@ class FederatedTable(FederatedData):
                 self._examples(site, rows, task.table)
             if not self._rules.needs_profiles:
                 self._note_what_the_schema_lacks(site, task.table)
+        self._check_people([self._site(name) for name in task.clients if name in self._readers])
         self._left_out.warn(self._console)
+
+    def _check_people(self, sites: list[Site]) -> None:
+        if self._settings.id_column:
+            ids = ([read_ids(s.sheet, r, self._settings) for r in self._split(s)] for s in sites)
+            note_people_on_both_sides(ids, self._left_out)
+        elif self._settings.dataset == "table":
+            warn_about_repeats(sites, self._console.warn)
 
     def _note_what_the_schema_lacks(self, site: Site, schema: Schema) -> None:
         note_unknown_values(site.sheet, site.rows, schema, self._left_out)
@@ -126,4 +139,6 @@ class FederatedTable(FederatedData):
             reason = f"rows with a label or group that {where}"
             self._left_out.add(reason, site.sheet.place(rows[~known][0]), int((~known).sum()))
         groups = group_indices(labels, attributes)
-        return TableExamples(labels[known], groups[known], encode(site.sheet, rows[known], schema))
+        people = number_people(read_ids(site.sheet, rows[known], self._settings))
+        encoded = encode(site.sheet, rows[known], schema)
+        return TableExamples(labels[known], groups[known], encoded, people=people)

@@ -33,6 +33,14 @@ def profile_site(site: Site, train: Indices) -> Profile:
     )
 
 
+def name_every_group(profile: Profile, site: Site) -> None:
+    """Add the other rows' labels and groups, uncounted, so that all folds score every row."""
+    profile.labels.update(dict.fromkeys(tally(site.label_names(site.rows)), 0))
+    for attribute in site.roles.attributes:
+        names = tally(site.attribute_names(attribute, site.rows))
+        profile.attributes[attribute.name].update(dict.fromkeys(names, 0))
+
+
 def tally(names: Names) -> Counter[str]:
     codes, distinct = pd.factorize(names)
     return Counter(dict(zip(distinct, np.bincount(codes).tolist(), strict=True)))

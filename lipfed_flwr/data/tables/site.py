@@ -12,9 +12,10 @@ from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.grouping import Attribute
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import Names, key_of, numbered
-from lipfed_flwr.data.partition import split_by_content, split_site
+from lipfed_flwr.data.splitting import SiteRows, split_site
 from lipfed_flwr.data.tables.reading.sheet import Sheet
 from lipfed_flwr.data.tables.reading.values import Kind
+from lipfed_flwr.data.tables.split_columns import read_ids, read_sides
 
 MISSING_NAME = "missing"
 
@@ -71,13 +72,17 @@ class Site:
             left_out.add(reason, self.sheet.place(self.rows[~usable][0]), int((~usable).sum()))
             self.rows = self.rows[usable]
 
-    def split(self, settings: Settings) -> tuple[Indices, Indices]:
+    def split(self, settings: Settings, left_out: LeftOut) -> tuple[Indices, Indices]:
         """Return the rows to train on and the rows to score on."""
-        if settings.is_private:
-            train, held = split_by_content(self._row_hashes(), settings)
-        else:
-            strata = numbered(self.label_names(self.rows))
-            train, held = split_site(strata, settings, key_of(self.name))
+        rows = SiteRows(
+            self.name,
+            numbered(self.label_names(self.rows)),
+            place=lambda at: self.sheet.place(self.rows[at]),
+            contents=lambda at: self._row_hashes()[at],
+            ids=read_ids(self.sheet, self.rows, settings),
+            sides=read_sides(self.sheet, self.rows, settings, left_out),
+        )
+        train, held = split_site(rows, settings, left_out)
         return self.rows[train], self.rows[held]
 
     def _row_hashes(self) -> NDArray[np.uint64]:

@@ -10,18 +10,19 @@ import numpy as np
 import pandas as pd
 
 from lipfed_flwr.config.fields import split_list
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.settings import Settings, is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.core.files import TABLE_FILE, visible_entries
 from lipfed_flwr.core.schema import MAX_CLASSES
+from lipfed_flwr.data.frames import frame_named
 from lipfed_flwr.data.grouping import parse_group_by
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, natural_order, positions, tidy, vocabulary
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.tables.agreement import not_classes
 from lipfed_flwr.data.tables.federated import FederatedTable
-from lipfed_flwr.data.tables.reading.sheet import Sheet, read_sheet
+from lipfed_flwr.data.tables.reading.sheet import Sheet, read_sheet, sheet_from_frame
 from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.site import Roles, Site
 
@@ -29,16 +30,21 @@ Readers = dict[str, Callable[[], Site]]
 
 
 def open_table(settings: Settings, console: Console) -> FederatedTable:
-    path, rules, left_out = Path(str(settings.data)), table_rules(settings), LeftOut()
-    console.say(f"Data: {path}")
-    find = _sites_from_files if path.is_dir() else _sites_from_column
-    return FederatedTable(rules, find(path, settings, rules.roles, left_out), left_out, console)
+    return open_site_table(settings, None, console)
 
 
-def open_site_table(settings: Settings, site: str, console: Console) -> FederatedTable:
-    """Open a node's one file. If client-column shows several sites in it, take the node's rows."""
-    path, rules, left_out = Path(str(settings.data)), table_rules(settings), LeftOut()
-    console.say(f"Data: {path}")
+def open_site_table(settings: Settings, site: str | None, console: Console) -> FederatedTable:
+    rules, left_out = table_rules(settings), LeftOut()
+    console.say(f"Data: {settings.data}")
+    return FederatedTable(rules, site_readers(rules, site, left_out), left_out, console)
+
+
+def site_readers(rules: TableRules, site: str | None, left_out: LeftOut) -> Readers:
+    """Find all the sites, or a node's one. If its file shows several sites, take the node's rows."""
+    path, settings = Path(str(rules.settings.data)), rules.settings
+    if site is None:
+        find = _sites_from_files if path.is_dir() else _sites_from_column
+        return find(path, settings, rules.roles, left_out)
     if path.is_dir():
         raise RefusalError(f"its data, {path}, is a folder. For a table, give the node one file.")
     read: Callable[[], Site] = partial(_whole_file, site, path, settings, rules.roles, left_out)
@@ -53,7 +59,7 @@ def open_site_table(settings: Settings, site: str, console: Console) -> Federate
                 f"to a value of '{settings.client_column}'."
             )
         read = partial(replace, own[0](), name=site)
-    return FederatedTable(rules, {site: read}, left_out, console)
+    return {site: read}
 
 
 def table_rules(settings: Settings) -> TableRules:
@@ -65,7 +71,11 @@ def table_rules(settings: Settings) -> TableRules:
             )
     if key_of(label) == key_of(settings.client_column or ""):
         raise InputError(f"'{label}' cannot be both the label and the client-column.")
+    for setting, name in [*settings.split_columns.items(), ("path-column", settings.path_column)]:
+        if key_of(name or "") == key_of(label):
+            raise InputError(f"'{label}' cannot be both the label and the {setting}.")
     not_features = [label, settings.client_column or "", *split_list(settings.drop_columns)]
+    not_features += settings.split_columns.values()
     roles = Roles(
         label,
         settings.label_threshold,
@@ -78,7 +88,11 @@ def table_rules(settings: Settings) -> TableRules:
 
 def _read(path: Path, settings: Settings, roles: Roles, left_out: LeftOut) -> Sheet:
     wanted = [roles.label, settings.client_column, *(a.name for a in roles.attributes)]
-    sheet = read_sheet(path, settings, [name for name in wanted if name], left_out)
+    wanted += [*settings.split_columns.values(), settings.path_column]
+    if is_frame(settings.data):
+        sheet = sheet_from_frame(frame_named(str(settings.data)), "The DataFrame", settings)
+    else:
+        sheet = read_sheet(path, settings, [name for name in wanted if name], left_out)
     spellings = len(sheet.column(roles.label, "label").texts)
     if roles.threshold is None and spellings > 5 * MAX_CLASSES:  # before any work on each of them
         raise not_classes(roles.label, spellings, len(sheet.lines))
@@ -120,7 +134,7 @@ def _sites_from_files(folder: Path, settings: Settings, roles: Roles, left_out: 
 def _sites_from_column(path: Path, settings: Settings, roles: Roles, left_out: LeftOut) -> Readers:
     if not settings.client_column:
         raise InputError(
-            f"{path} is one file, so set client-column to the column that names each row's site. "
+            f"{path} is one {'table' if is_frame(settings.data) else 'file'}, so set client-column to the column that names each row's site. "
             "Or set data to a folder with one file per site."
         )
     whole = _whole_file("", path, settings, roles, left_out)

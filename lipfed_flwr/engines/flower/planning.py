@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.split import require_fold
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.messages import DESCRIPTION, Kind, Request, Response
 from lipfed_flwr.data.sites import agree_on_task
@@ -27,6 +28,7 @@ def plan_deployment(
     registry: NodeRegistry, settings: Settings, resumes: bool, console: Console
 ) -> tuple[DeployedEngine, Plan]:
     load_parts(settings.method)
+    require_fold(settings)
     is_public = catalog.DATASETS[settings.dataset].is_public
     if settings.data:
         console.warn("data in the run config has no effect: each node names its own.")

@@ -20,6 +20,7 @@ from pydantic import TypeAdapter
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import OUT_OF_MEMORY_ADVICE, InputError, RunError
 from lipfed_flwr.core.messages import Outcomes, WorkerDiedError
+from lipfed_flwr.data.frames import save_for_workers
 from lipfed_flwr.engines.ray.processes import end_process_tree
 from lipfed_flwr.server.plan import Plan
 from lipfed_flwr.storage.run_folder import LOG, append_log, mark_failed
@@ -65,6 +66,7 @@ def _launch(plans: Sequence[Plan], console: Console) -> Outcomes:
     """Yield the runs' outcomes, until all have ended or a process has died."""
     folders, current, has_started = (plan.settings.folder for plan in plans), None, False
     with _scratch_folders() as scratch:
+        save_for_workers((plan.settings.data for plan in plans), Path(scratch[1]))
         log_path = Path(scratch[0], LOG)
         log_path.touch()
         with log_path.open(errors="replace") as log, closing(_events(plans, scratch)) as events:

@@ -121,6 +121,12 @@ def read_sheet(path: Path, settings: Settings, wanted: Sequence[str], left_out: 
 def sheet_from_frame(
     frame: pd.DataFrame, source: str, settings: Settings, unit: str = "row"
 ) -> Sheet:
+    sheet = Sheet(source, np.arange(1, len(frame) + 1), unit)
+    return _interpret(sheet, frame_cells(frame, source), settings, 0)
+
+
+def frame_cells(frame: pd.DataFrame, source: str) -> list[tuple[str, Any]]:
+    """Return each column's name, and its cells as text."""
     check_width(source, frame.shape[1])
     cells = []
     for name, column in frame.items():
@@ -132,7 +138,7 @@ def sheet_from_frame(
             codes, distinct = column.astype(str).factorize()
         texts = pd.array([*map(records.cell_text, distinct.tolist()), ""], dtype=_TEXT)
         cells.append((tidy(str(name)), pd.Series(texts[codes])))
-    return _interpret(Sheet(source, np.arange(1, len(frame) + 1), unit), cells, settings, 0)
+    return cells
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:

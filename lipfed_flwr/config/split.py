@@ -1,0 +1,46 @@
+"""Which ways to split go together."""
+
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.errors import InputError
+
+
+def ways_to_split(settings: Settings) -> list[str]:
+    """Return the settings in use that each say which rows are the test rows."""
+    ways = {
+        "split-column": settings.split_column,
+        "test-after": settings.test_after,
+        "folds": settings.folds,
+        "test-fraction": settings.test_fraction != Settings.model_fields["test_fraction"].default,
+    }
+    return [name for name, is_set in ways.items() if is_set]
+
+
+def check_split(settings: Settings) -> None:
+    if len(ways := ways_to_split(settings)) > 1:
+        raise InputError(f"{ways[0]} and {ways[1]} would both choose the test rows. Leave out one.")
+    if (settings.fold or 0) > (settings.folds or 0):
+        raise InputError(f"fold is {settings.fold}, so set folds to at least that.")
+    if settings.folds and settings.evaluate_on == "validation":
+        raise InputError(
+            "With folds every row is a test row, so none is left for validation. Leave out folds or "
+            "evaluate-on."
+        )
+    if settings.is_private and settings.folds:
+        raise InputError(
+            "folds cannot be used with privacy on: it gives exact counts on every row, also on those "
+            "that the noise protects. Leave it out."
+        )
+    if settings.is_private and settings.id_column and settings.test_after:
+        raise InputError(
+            "With privacy on, id-column and test-after cannot be combined, since a person's earlier "
+            "rows would decide about the later ones. Write the split into a split-column."
+        )
+
+
+def require_fold(settings: Settings) -> None:
+    """A sweep's settings have no fold, so resolving does not ask for one."""
+    if settings.folds and not settings.fold:
+        raise InputError(
+            "folds goes with `lipfed compare`, which runs every fold and adds up their counts. For "
+            "one of them alone, set fold too."
+        )

@@ -1,0 +1,161 @@
+"""Where a user's images are, and what is known of each: from folders, or from a table."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from functools import cache
+from os.path import exists
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from lipfed_flwr.config.settings import Settings, is_frame
+from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.files import visible_entries
+from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.images.decoding import IMAGE_SUFFIXES
+from lipfed_flwr.data.images.files import find_images
+from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.data.names import Names, key_of, tidy, vocabulary
+from lipfed_flwr.data.splitting import SIDE_NAMES, Side
+from lipfed_flwr.data.tables.reading.sheet import Sheet
+from lipfed_flwr.data.tables.site import Site
+from lipfed_flwr.data.tables.split_columns import read_ids, read_sides
+
+
+@dataclass
+class SiteImages:
+    """One site's images. Each array has an entry for each file."""
+
+    name: str
+    files: list[Path]
+    labels: Names
+    sides: Indices | None = None
+    ids: Names | None = None
+    attributes: dict[str, Names] = field(default_factory=dict)
+    label_folders: set[str] = field(default_factory=set)
+    """Empty ones too."""
+
+
+def images_in_folders(
+    settings: Settings, only_site: str | None, left_out: LeftOut
+) -> list[SiteImages]:
+    root = Path(str(settings.data))
+    if not root.is_dir():
+        raise InputError(
+            f"{root} is not a folder. Lay the images out as SITE/LABEL/*, or set path-column if "
+            "this is a table that lists them."
+        )
+    folders: dict[str, list[tuple[str, Side | None, Path]]] = defaultdict(list)
+    for site in [root] if only_site else _subfolders(root, left_out):
+        name = only_site or tidy(site.name)
+        folders[key_of(name)] += [(name, *found) for found in _label_folders(site, left_out)]
+    if folders and folders.keys() <= SIDE_NAMES.keys():
+        left_out.note(
+            "Folders taken as sites (for a split, use SITE/train/LABEL)", root, len(folders)
+        )
+
+    sites = []
+    for key in sorted(folders):
+        found = [
+            (name, side, tidy(folder.name), file)
+            for name, side, folder in folders[key]
+            for file in find_images(folder, left_out)
+        ]
+        if not found:
+            continue
+        # An order that the spelling of the folders does not change.
+        found.sort(key=lambda item: (key_of(item[2]), item[3].name))
+        names, sides, labels, files = zip(*found, strict=True)
+        site_images = SiteImages(*vocabulary([Counter(names)]), [*files], np.array(labels, object))
+        site_images.label_folders = {tidy(folder.name) for _, _, folder in folders[key]}
+        if set(sides) != {None}:
+            site_images.sides = np.array([Side.TRAIN if s is None else s for s in sides])
+        sites.append(site_images)
+    if not sites:
+        layout = f"{root}/LABEL" if only_site else f"{root}/SITE/LABEL"
+        raise InputError(
+            f"Found no images laid out as {layout}/picture.jpg. Give each site a folder, "
+            "and in it each label."
+        )
+    return sites
+
+
+def _subfolders(folder: Path, left_out: LeftOut) -> list[Path]:
+    entries = visible_entries(folder)
+    for path in entries:
+        if not path.is_dir():
+            left_out.add("files outside a SITE/LABEL folder", path)
+    return [path for path in entries if path.is_dir()]
+
+
+def _label_folders(site: Path, left_out: LeftOut) -> list[tuple[Side | None, Path]]:
+    """Return each label's folder, with its side if it lies in one such as `train`."""
+    folders = _subfolders(site, left_out)
+    parts = {f: SIDE_NAMES[key_of(f.name)] for f in folders if key_of(f.name) in SIDE_NAMES}
+    has_labels = any(path.is_dir() for part in parts for path in visible_entries(part))
+    # One such name among others is a label, as in car, train and truck.
+    if not has_labels or (len(parts) == 1 and len(folders) > 1):
+        return [(None, folder) for folder in folders]
+    if others := [folder.name for folder in folders if folder not in parts]:
+        left_out.add("folders beside train and test", f"{listing(others)} in {site}", len(others))
+    return [(side, label) for part, side in parts.items() for label in _subfolders(part, left_out)]
+
+
+def images_in_table(sites: list[Site], settings: Settings, left_out: LeftOut) -> list[SiteImages]:
+    found = []
+    for site in sites:
+        site.keep(site.label_names(site.rows) != "", "rows without a label", left_out)
+        source = Path() if is_frame(settings.data) else Path(site.sheet.source).parent
+        files, site.rows = listed_files(site.sheet, site.rows, source, settings, left_out)
+        found.append(
+            SiteImages(
+                site.name,
+                files,
+                site.label_names(site.rows),
+                read_sides(site.sheet, site.rows, settings, left_out),
+                read_ids(site.sheet, site.rows, settings),
+                {a.name: site.attribute_names(a, site.rows) for a in site.roles.attributes},
+            )
+        )
+    return found
+
+
+def listed_files(
+    sheet: Sheet, rows: Indices, folder: Path, settings: Settings, left_out: LeftOut
+) -> tuple[list[Path], Indices]:
+    """Return the files that `path-column` names, from `folder`, and the rows that name one.
+
+    A list is often written on another system, or without the extensions. So where no file has the
+    very name, the only one that differs by case, spacing, accents' encoding or extension is taken.
+    """
+    column, folder = sheet.column(str(settings.path_column), "path-column"), folder.absolute()
+
+    @cache
+    def entries(parent: Path) -> dict[str, set[Path]]:
+        found = defaultdict(set)
+        for path in visible_entries(parent) if parent.is_dir() else ():
+            found[key_of(path.name)].add(path)
+            if path.suffix.lower() in IMAGE_SUFFIXES:
+                found[key_of(path.stem)].add(path)
+        return found
+
+    def find(text: str) -> Path | None:
+        path = folder
+        for part in PurePosixPath(text.replace("\\", "/")).parts:
+            alike = {path / part} if exists(path / part) else entries(path).get(key_of(part), set())
+            if len(alike) != 1:
+                return None
+            [path] = alike
+        return path if path.is_file() else None
+
+    texts = column.texts.take(column.codes[rows]).tolist()
+    files = [find(text) for text in texts]
+    is_found = np.array([file is not None for file in files], dtype=bool)
+    if len(rows) and not is_found.any():
+        raise InputError(
+            f"{sheet.place(rows[0])}: there is no file '{texts[0][:200]}', nor any other that "
+            f"'{column.name}' names for this site. Paths start at {folder}, unless they are absolute."
+        )
+    if len(lost := rows[~is_found]):
+        left_out.add("rows whose image was not found", sheet.place(lost[0]), len(lost))
+    return [file for file in files if file], rows[is_found]

@@ -1,0 +1,208 @@
+"""Which of a real site's rows train, and which are scored. Tables and images both come here."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.util import hash_array
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.randomness import derive_seed, stream
+from lipfed_flwr.core.types import Floats, Indices
+from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.data.names import Names, key_of
+from lipfed_flwr.data.partition import hold_out, turns
+
+Hashes = NDArray[np.uint64]
+VALIDATION_FRACTION = 0.2
+
+
+class Side(IntEnum):
+    TRAIN, VALIDATION, TEST, UNUSED = range(4)
+
+
+SIDE_NAMES = {
+    **dict.fromkeys(("train", "training"), Side.TRAIN),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), Side.VALIDATION),
+    **dict.fromkeys(("test", "testing"), Side.TEST),
+}
+
+
+@dataclass(frozen=True)
+class SiteRows:
+    """What a split needs to know of one site. Each array has an entry for each row."""
+
+    name: str
+    labels: Indices
+    place: Callable[[int], object]
+    """Where the user finds a row."""
+    contents: Callable[[Indices], Hashes]
+    """Hashes some rows, each from itself alone."""
+    ids: Names | None = None
+    """Each row's person, or "" for a person who has no other row."""
+    copies: Indices | None = None
+    """Equal for identical images."""
+    sides: Indices | None = None
+    """The user's own split."""
+
+    @cached_property
+    def person_hashes(self) -> Hashes:
+        assert self.ids is not None
+        hashes: Hashes = hash_array(self.ids)
+        if len(unnamed := np.flatnonzero(self.ids == "")):
+            hashes[unnamed] = self.contents(unnamed)
+        return hashes
+
+
+def split_site(site: SiteRows, settings: Settings, left_out: LeftOut) -> tuple[Indices, Indices]:
+    """Return the rows to train on and the rows to score on.
+
+    For validation the test rows are set aside unused. Unless the user has marked validation rows, a
+    fifth of the rest is scored.
+    """
+    rows = np.arange(len(site.labels))
+    if site.ids is not None and len(unnamed := rows[site.ids == ""]):
+        what = "Rows without an ID, each taken for a person of its own"
+        left_out.note(what, site.place(unnamed[0]), len(unnamed))
+    if site.sides is None:
+        sides = np.where(_drawn(site, rows, Side.TEST, settings), Side.TEST, Side.TRAIN)
+    else:
+        sides = _without_overlap(site, site.sides, settings, left_out)
+    scored = Side[settings.evaluate_on.upper()]
+    is_marked = sides == Side.VALIDATION
+    # Under privacy, whether another row is marked must not decide where this one goes.
+    must_be_marked = settings.is_private and site.sides is not None and not settings.test_after
+    if scored == Side.VALIDATION and not (is_marked.any() or must_be_marked):
+        rest = rows[sides == Side.TRAIN]
+        sides[rest[_drawn(site, rest, Side.VALIDATION, settings)]] = Side.VALIDATION
+    elif scored == Side.TEST and is_marked.any():
+        reason = "validation rows, which only evaluate-on = validation uses"
+        left_out.add(reason, site.place(rows[is_marked][0]), int(is_marked.sum()))
+    for side in (Side.TRAIN, scored):
+        if side not in sides:
+            raise _empty_side(site, side, settings)
+    return rows[sides == Side.TRAIN], rows[sides == scored]
+
+
+def _drawn(site: SiteRows, rows: Indices, side: Side, settings: Settings) -> NDArray[np.bool_]:
+    """Mark those of the rows that go to the test or the validation side."""
+    share = settings.test_fraction if side == Side.TEST else VALIDATION_FRACTION
+    if settings.is_private:
+        # Under a stratified split one more record would move many others, and the exact test counts
+        # would give the training counts away. With a seed, one run would score another's training.
+        hashes = site.contents(rows) if site.ids is None else site.person_hashes[rows]
+        return np.asarray(_spread(hashes if side == Side.TEST else hashes // 5) < share)
+
+    purpose, folds = side.name.lower(), settings.folds
+    units = None if site.copies is None else site.copies[rows]
+    if site.ids is not None:
+        # By the ID alone, so that all sites put a person on the same side without telling each other.
+        units = _joined(site.person_hashes[rows], units)
+        spread = _spread(hash_array(units ^ np.uint64(derive_seed(settings.split_by, purpose))))
+        parts = (spread * folds).astype(int) + 1 if folds else spread < share
+        if len(np.unique(parts)) == (folds or 2):  # else the site is too small to leave to chance
+            return np.asarray(parts == (settings.fold or True))
+
+    generator = stream(settings.split_by, purpose, key_of(site.name))
+    if folds:
+        turn = turns(site.labels[rows], generator, units)
+        if turn.max() + 1 < folds:
+            raise InputError(
+                f"Site {site.name} has {turn.max() + 1} people, which is too few for {folds} folds. "
+                "Lower folds, or remove the site."
+            )
+        return np.asarray(turn % folds + 1 == settings.fold)
+    _, held = hold_out(site.labels[rows], share, generator, units)
+    return np.isin(np.arange(len(rows)), held)
+
+
+def _spread(hashes: Hashes) -> Floats:
+    """Spread hashes evenly over [0, 1). The multiples of 5, a private run's usual test rows, are first."""
+    return np.asarray((hashes % 5 + hashes // 25 % 10**6 / 10**6) / 5)
+
+
+def _joined(people: Hashes, copies: Indices | None) -> Hashes:
+    """Take people who share an image for one person."""
+    if copies is None or not len(people):
+        return people
+    (hashes, person), image = np.unique(people, return_inverse=True), pd.factorize(copies)[0]
+    size = len(hashes) + len(copies)
+    links = coo_array((np.ones(len(person)), (person, len(hashes) + image)), shape=(size, size))
+    linked = connected_components(links, directed=False)[1][person]
+    return pd.Series(people).groupby(linked).transform("min").to_numpy(np.uint64)
+
+
+def _without_overlap(
+    site: SiteRows, given: Indices, settings: Settings, left_out: LeftOut
+) -> Indices:
+    """Return the user's own split, in which no person and no image is on two sides."""
+    sides = given.copy()
+    people = None if site.ids is None else site.person_hashes
+    for keys, what in (
+        (people, "test rows of people who also have earlier rows"),
+        (site.copies, "copies of an image that is on another side of the split"),
+    ):
+        if keys is None:
+            continue
+        first_side = pd.Series(sides).groupby(keys).transform("min").to_numpy()
+        if not len(rows := np.flatnonzero((sides > first_side) & (sides != Side.UNUSED))):
+            continue
+        place = site.place(rows[0])
+        if settings.is_private:  # no row may move another
+            left_out.note("Rows whose person or image is on both sides", place, len(rows))
+        elif keys is people and settings.split_column:
+            raise InputError(
+                f"{place}: this person has rows on two sides of '{settings.split_column}', which "
+                f"would flatter the results ({len(rows):,} such rows at site {site.name}). Give "
+                "each person one side, or leave out split-column."
+            )
+        else:
+            left_out.add(what, place, len(rows))
+            sides[rows] = Side.UNUSED
+    return sides
+
+
+def _empty_side(site: SiteRows, side: Side, settings: Settings) -> InputError:
+    if site.sides is None:
+        what = "rows" if site.ids is None else "people"
+        return InputError(f"Site {site.name} has too few {what} to both train and test. Remove it.")
+    source = "test-after" if settings.test_after else "split-column"
+    source = source if settings.test_after or settings.split_column else "its folders"
+    return InputError(
+        f"By {source}, site {site.name} has no {side.name.lower()} rows, and every site must both "
+        "train and be scored. Change the split, or remove the site. To score a site that did not "
+        "train, use `lipfed audit RUN --data`."
+    )
+
+
+def number_people(ids: Names | None) -> Indices | None:
+    """Return `Examples.people`. A row without an ID is a person of its own."""
+    if ids is None:
+        return None
+    people = pd.factorize(ids, sort=True)[0]
+    return np.where(ids == "", len(ids) + np.arange(len(ids)), people)
+
+
+def note_people_on_both_sides(parts: Iterable[Sequence[Any]], left_out: LeftOut) -> None:
+    """`parts` has each site's training and scored IDs. Only the user knows if sites share them."""
+    pairs = [(set(train), set(held)) for train, held in parts]
+    trained = set().union(*(train for train, _ in pairs))
+    if shared := set().union(*((held - train) & trained for train, held in pairs)) - {""}:
+        left_out.note(
+            "IDs that train at one site and are scored at another, which flatters the results if "
+            "they are the same people",
+            "see id-column",
+            len(shared),
+        )
+
+
+def min_site_size(settings: Settings) -> int:
+    return max(3 if settings.evaluate_on == "test" else 4, settings.folds or 0)

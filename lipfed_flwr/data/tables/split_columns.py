@@ -1,0 +1,62 @@
+"""Reading the columns that `id-column`, `split-column` and `test-after` name."""
+
+from datetime import date
+
+import numpy as np
+import pandas as pd
+
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.data.names import Names
+from lipfed_flwr.data.splitting import SIDE_NAMES, Side
+from lipfed_flwr.data.tables.reading.sheet import Sheet
+from lipfed_flwr.data.tables.reading.values import MISSING_WORDS, Column, Kind
+
+
+def read_ids(sheet: Sheet, rows: Indices, settings: Settings) -> Names | None:
+    """Return each row's ID, whatever its case and with 7.0 as 7, or "" where it has none."""
+    if not settings.id_column:
+        return None
+    column = sheet.column(settings.id_column, "id-column")
+    ids = _lowered(column, rows).str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
+    # Under privacy, missing-values must not move a row.
+    is_missing = ids.isin(MISSING_WORDS) if settings.is_private else column.names(rows) == ""
+    return np.where(is_missing, "", ids.to_numpy(object))
+
+
+def read_sides(
+    sheet: Sheet, rows: Indices, settings: Settings, left_out: LeftOut
+) -> Indices | None:
+    """Return each row's `Side`, if the user has chosen them."""
+    if settings.split_column:
+        column = sheet.column(settings.split_column, "split-column")
+        sides = _lowered(column, rows).map(SIDE_NAMES).fillna(Side.UNUSED).to_numpy(np.int64)
+        unknown = rows[(sides == Side.UNUSED) & (column.names(rows) != "")]
+        if len(unknown) and not settings.is_private:  # a refusal would tell of that one record
+            raise InputError(
+                f"{sheet.place(unknown[0])}, column '{column.name}': "
+                f"'{column.names(unknown)[0][:40]}' is no side of a split. Write train, validation "
+                "or test, or leave the cell empty to leave the row out."
+            )
+    elif settings.test_after:
+        name, _, limit = settings.test_after.rpartition("=")
+        column = sheet.column(name, "test-after")
+        if "-" in limit[1:]:  # whole days, so that noon on that day is not after it
+            values = np.floor(sheet.numbers(column, rows, Kind.DATE))
+            values -= (date.fromisoformat(limit) - date(1970, 1, 1)).days
+        else:
+            values = sheet.numbers(column, rows, Kind.NUMBER) - float(limit)
+        sides = np.select([values > 0, values <= 0], [Side.TEST, Side.TRAIN], Side.UNUSED)
+    else:
+        return None
+    if len(unused := rows[sides == Side.UNUSED]):
+        left_out.add(
+            f"rows without a value of '{column.name}'", sheet.place(unused[0]), len(unused)
+        )
+    return sides
+
+
+def _lowered(column: Column, rows: Indices) -> "pd.Series[str]":
+    return column.texts.take(column.codes[rows]).str.normalize("NFKC").str.casefold()
