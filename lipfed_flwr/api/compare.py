@@ -22,7 +22,7 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import write_atomically
-from lipfed_flwr.data.frames import takes_frames
+from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.resuming import (
     Resume,

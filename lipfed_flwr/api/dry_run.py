@@ -11,8 +11,8 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.schema import CategoryColumn, NumberColumn, Schema
-from lipfed_flwr.data.frames import takes_frames
 from lipfed_flwr.data.loading import open_data
+from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.reporting.tables import Table
 from lipfed_flwr.reporting.terminal import grid_text, table_text

@@ -8,7 +8,7 @@ from lipfed_flwr.config.resolve import given_settings
 from lipfed_flwr.config.settings import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RunError
-from lipfed_flwr.data.frames import takes_frames
+from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.storage.resuming import Resume, is_complete, settings_for_run
 from lipfed_flwr.storage.run_folder import REPORT, TASK
 

@@ -66,7 +66,9 @@ def images_in_folders(
         # An order that the spelling of the folders does not change.
         found.sort(key=lambda item: (key_of(item[2]), item[3].name))
         names, sides, labels, files = zip(*found, strict=True)
-        site_images = SiteImages(*vocabulary([Counter(names)]), [*files], np.array(labels, object))
+        site_images = SiteImages(
+            vocabulary([Counter(names)])[0], [*files], np.array(labels, object)
+        )
         site_images.label_folders = {tidy(folder.name) for _, _, folder in folders[key]}
         if set(sides) != {None}:
             site_images.sides = np.array([Side.TRAIN if s is None else s for s in sides])

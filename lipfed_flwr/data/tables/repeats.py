@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from pandas.util import hash_array
 
 from lipfed_flwr.core.errors import listing
-from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.names import key_of
 from lipfed_flwr.data.tables.site import Site
 
@@ -59,7 +60,7 @@ def _repeated_rows(site: Site) -> int:
     seen, shuffled = _hashed(columns), _hashed(map(generator.permutation, columns))
     if len(seen) < 2:
         return 0
-    whole, whole_shuffled = sum(seen), sum(shuffled)
+    whole, whole_shuffled = np.sum(seen, axis=0), np.sum(shuffled, axis=0)
     for skipped, skipped_shuffled in [(0, 0), *zip(seen, shuffled, strict=True)]:
         repeats = _repeats(whole - skipped)
         if repeats >= least and repeats > _TIMES_CHANCE * _repeats(
@@ -69,10 +70,10 @@ def _repeated_rows(site: Site) -> int:
     return 0
 
 
-def _hashed(columns: Iterable[Indices]) -> list[Indices]:
+def _hashed(columns: Iterable[NDArray[Any]]) -> list[NDArray[Any]]:
     """Hash each cell with its column, so that a row's sum stands for the row."""
     return [hash_array(c.astype(np.int64) * _MAX_COLUMNS + n) for n, c in enumerate(columns)]
 
 
-def _repeats(values: np.ndarray) -> int:
+def _repeats(values: NDArray[Any]) -> int:
     return len(values) - len(pd.unique(values))

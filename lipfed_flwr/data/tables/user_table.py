@@ -15,13 +15,13 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.core.files import TABLE_FILE, visible_entries
 from lipfed_flwr.core.schema import MAX_CLASSES
-from lipfed_flwr.data.frames import frame_named
 from lipfed_flwr.data.grouping import parse_group_by
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, natural_order, positions, tidy, vocabulary
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.tables.agreement import not_classes
 from lipfed_flwr.data.tables.federated import FederatedTable
+from lipfed_flwr.data.tables.frames import frame_named
 from lipfed_flwr.data.tables.reading.sheet import Sheet, read_sheet, sheet_from_frame
 from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.site import Roles, Site
@@ -71,8 +71,8 @@ def table_rules(settings: Settings) -> TableRules:
             )
     if key_of(label) == key_of(settings.client_column or ""):
         raise InputError(f"'{label}' cannot be both the label and the client-column.")
-    for setting, name in [*settings.split_columns.items(), ("path-column", settings.path_column)]:
-        if key_of(name or "") == key_of(label):
+    for setting, column in [*settings.split_columns.items(), ("path-column", settings.path_column)]:
+        if key_of(column or "") == key_of(label):
             raise InputError(f"'{label}' cannot be both the label and the {setting}.")
     not_features = [label, settings.client_column or "", *split_list(settings.drop_columns)]
     not_features += settings.split_columns.values()
@@ -134,7 +134,7 @@ def _sites_from_files(folder: Path, settings: Settings, roles: Roles, left_out: 
 def _sites_from_column(path: Path, settings: Settings, roles: Roles, left_out: LeftOut) -> Readers:
     if not settings.client_column:
         raise InputError(
-            f"{path} is one {'table' if is_frame(settings.data) else 'file'}, so set client-column to the column that names each row's site. "
+            "The data is one table, so set client-column to the column that names each row's site. "
             "Or set data to a folder with one file per site."
         )
     whole = _whole_file("", path, settings, roles, left_out)

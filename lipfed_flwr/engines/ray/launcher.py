@@ -20,7 +20,7 @@ from pydantic import TypeAdapter
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import OUT_OF_MEMORY_ADVICE, InputError, RunError
 from lipfed_flwr.core.messages import Outcomes, WorkerDiedError
-from lipfed_flwr.data.frames import save_for_workers
+from lipfed_flwr.data.tables.frames import save_for_workers
 from lipfed_flwr.engines.ray.processes import end_process_tree
 from lipfed_flwr.server.plan import Plan
 from lipfed_flwr.storage.run_folder import LOG, append_log, mark_failed
