@@ -39,3 +39,26 @@ def image_folders(root, mode="RGB", per_label=10):
                 image = picture(label, 100 * s + index, (20 + index, 16), mode)
                 image.save(root / site / label / f"{index}.png")
     return root
+
+
+def visits(people=80, seed=0):
+    """Each patient three times."""
+    table = patients(people, seed).assign(patient=[f"P{n}" for n in range(people)])
+    return table.loc[table.index.repeat(3)].reset_index(drop=True)
+
+
+def image_list(folder):
+    """Write images to `scans`, and return the table that lists them, with two for each patient."""
+    files = sorted(image_folders(folder / "scans").glob("*/*/*.png"))
+    number = np.arange(len(files)) // 2
+    table = {
+        "file": [file.relative_to(folder).as_posix() for file in files],
+        "site": [file.parts[-3] for file in files],
+        "outcome": [file.parts[-2] for file in files],
+        "patient": number,
+        "sex": np.array(["F", "M"])[number % 2],
+        "age": 45 + 10 * (number // 2 % 4),
+        "part": np.where(number % 5 < 3, "train", "test"),
+    }
+    pd.DataFrame(table).to_csv(folder / "scans.csv", index=False)
+    return folder / "scans.csv"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.resolve import core_settings
 from lipfed_flwr.core.console import Console, print_line
 from lipfed_flwr.core.errors import InputError
@@ -44,6 +45,8 @@ class Run(StoredRun):
         source: str | os.PathLike[str] | pd.DataFrame,
         /,
         *,
+        keep: str | list[str] | None = None,
+        path_column: str | None = None,
         columns: str | list[str] | None = None,
         decimal: str | None = None,
         date_order: str | None = None,
@@ -51,7 +54,10 @@ class Run(StoredRun):
     ) -> pd.DataFrame:
         """Apply the model to a DataFrame, a table file, an image or a folder of images.
 
-        The keywords are the settings of those names, for a file that is saved differently from the
+        `keep` names columns of the source, such as an ID, to pass on to the result. For a model of
+        images, a table lists the files in `path_column`.
+
+        The other keywords are the settings of those names, for a file that is saved differently from the
         run's own. Warnings about unknown categories and broken images go to standard error.
 
         Returns:
@@ -67,9 +73,10 @@ class Run(StoredRun):
 
         given = {"columns": columns, "decimal": decimal, "date-order": date_order, "sheet": sheet}
         changed = {name: value for name, value in given.items() if value or name == "sheet"}
+        changed |= {"path-column": path_column} if path_column else {}
         settings = core_settings(self.settings | changed)
         console = Console(lambda line: print_line(line, sys.stderr))
-        return predict(self.model, self.task, settings, source, console)
+        return predict(self.model, self.task, settings, source, console, split_list(keep))
 
     def __repr__(self) -> str:
         return f"<Run {self.settings['method']} on {self.settings['dataset']}, {self.status}>"

@@ -16,7 +16,8 @@ USAGE = "DIR INPUT"
 def add_arguments(parser: Parser, words: list[str]) -> None:
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("source", metavar="INPUT", help="A table, an image or a folder of images.")
-    for name in ("columns", "decimal", "date_order", "sheet"):
+    parser.add_argument("--keep", metavar="COLUMNS", help="Columns to pass on, such as an ID.")
+    for name in ("path_column", "columns", "decimal", "date_order", "sheet"):
         parser.add_argument(f"--{spelled(name)}", help=Settings.model_fields[name].description)
 
 

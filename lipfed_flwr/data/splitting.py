@@ -102,7 +102,7 @@ def _drawn(site: SiteRows, rows: Indices, side: Side, settings: Settings) -> NDA
         return np.asarray(_spread(hashes if side == Side.TEST else hashes // 5) < share)
 
     purpose, folds = side.name.lower(), settings.folds
-    units = None if site.copies is None else site.copies[rows]
+    units: Any = None if site.copies is None else site.copies[rows]
     if site.ids is not None:
         # By the ID alone, so that all sites put a person on the same side without telling each other.
         units = _joined(site.person_hashes[rows], units)

@@ -311,9 +311,7 @@ def test_features_by_hand(opened, tmp_path):
 
 def test_scaling_is_that_of_the_training_rows_and_test_rows_change_nothing(opened, clean):
     sites = [clean.data._site(name) for name in clean.task.clients]
-    train, test = map(
-        np.concatenate, zip(*(s.split(clean.data._settings) for s in sites), strict=True)
-    )
+    train, test = map(np.concatenate, zip(*(clean.data._split(s) for s in sites), strict=True))
     assert len(test) == pytest.approx(len(TABLE) / 5, abs=2) and not set(train) & set(test)
     dose = clean.task.table.columns["dose"]
     assert (dose.mean, dose.std) == pytest.approx(

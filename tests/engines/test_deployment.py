@@ -8,7 +8,7 @@ import pytest
 from flwr.app import Error, Message
 from flwr.supercore.task_identity import TaskIdentity
 from lab import Lab
-from made_up import image_folders, patients
+from made_up import image_folders, image_list, patients, visits
 from support import TINY, contents, model_bytes
 
 import lipfed_flwr
@@ -85,6 +85,65 @@ def test_public_data_and_own_images_give_the_simulated_model(tmp_path):
     lab = Lab(tmp_path, *({"data": site} for site in root.iterdir()))
     deployed = lab.flwr_run(out=tmp_path / "c", **settings)
     assert_same(deployed, lipfed_flwr.run(out=tmp_path / "d", data=root, **settings))
+
+
+@pytest.mark.parametrize(
+    "split",
+    [
+        {"id_column": "patient", "test_fraction": 0.3, "split_seed": 4},
+        {"id_column": "patient", "test_after": "seen=2024-09-01"},
+        {"folds": 3, "fold": 2},
+    ],
+)
+def test_nodes_split_as_a_simulation_does(split, tmp_path):
+    visits().to_csv(data := tmp_path / "visits.csv", index=False)
+    lab = Lab(tmp_path, *({"data": data, "site": site} for site in set(visits()["site"])))
+    settings = TABLE | split | {"client_column": "site"}
+    deployed = lab.flwr_run(out=tmp_path / "a", **settings)
+    assert_same(deployed, lipfed_flwr.run(out=tmp_path / "b", data=data, **settings))
+
+
+@pytest.mark.parametrize("is_private", [False, True])
+def test_nodes_read_lists_of_images(is_private, tmp_path):
+    data, split = image_list(tmp_path), {"id_column": "patient", "split_column": "part"}
+    settings = TABLE | {"dataset": "images", "path_column": "file", "client_column": "site"}
+    settings |= {"group_by": "sex", "image_size": 8, "model": "logistic"}
+    if is_private:
+        (tmp_path / "names.toml").write_text('labels = ["up", "down"]\n[groups]\nsex = ["F", "M"]')
+        settings |= {"dp_epsilon": 1e9, "schema_file": tmp_path / "names.toml"}
+    own = split | {"data": data, "data_dir": tmp_path}
+    lab = Lab(tmp_path, *(own | {"site": site} for site in ("clinic", "lab")))
+    deployed = lab.flwr_run(out=tmp_path / "a", **settings)
+    simulated = lipfed_flwr.run(out=tmp_path / "b", **own, **settings)
+    assert deployed.task == simulated.task and len(deployed.task.groups) == 4
+    assert (
+        deployed.subgroups.equals(simulated.subgroups) and deployed.subgroups["count"].sum() == 16
+    )
+
+
+@pytest.mark.parametrize(
+    ("own", "asked"),
+    [
+        ({}, {"id_column": "age"}),
+        ({}, {"split_column": "sex"}),
+        ({}, {"test_fraction": 0.9}),
+        ({"test_after": "seen=2024-09-01"}, {"test_after": "seen=2024-02-01"}),
+        ({"test_after": "seen=2024-09-01"}, {"date_order": "month-first"}),
+        ({"id_column": "seen"}, {"columns": "seen,dose,sex,ward,age,outcome"}),
+    ],
+)
+def test_with_privacy_on_a_run_cannot_move_a_nodes_split(own, asked, tmp_path, sites, private):
+    with pytest.raises(RunError, match="the node alone fixes its split"):
+        Lab(tmp_path, *(site | own for site in sites)).flwr_run(
+            out=tmp_path / "a", **private, **asked
+        )
+
+
+def test_a_nodes_own_id_column_is_no_feature(tmp_path, sites, private):
+    lab = Lab(tmp_path, *(site | {"id_column": "age"} for site in sites))
+    assert "age" not in lab.flwr_run(out=tmp_path / "a", **TABLE).task.table.columns
+    with pytest.raises(RunError, match="'age' is its id-column"):
+        lab.flwr_run(out=tmp_path / "b", **private)
 
 
 def test_acs_states_are_dealt_to_nodes_by_partition(tmp_path, real_data):

@@ -84,7 +84,9 @@ def _fetch(dataset: str, folder: Path, console: Console) -> None:
             for name, md5 in missing().items():
                 archive, is_intact = folder / name, partial(datasets.utils.check_integrity, md5=md5)
                 if not archive.exists():
-                    download([mirror + name for mirror in kind.mirrors], archive, is_intact, console)
+                    download(
+                        [mirror + name for mirror in kind.mirrors], archive, is_intact, console
+                    )
                 elif not is_intact(archive):
                     raise InputError(f"{archive} is damaged. Delete it to download it again.")
                 write_atomically(archive.with_suffix(""), gzip.decompress(archive.read_bytes()))

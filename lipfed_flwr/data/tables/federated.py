@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.errors import InputError, RefusalError, listing
 from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
@@ -93,10 +93,15 @@ class FederatedTable(FederatedData):
                 self._examples(site, rows, task.table)
             if not self._rules.needs_profiles:
                 self._note_what_the_schema_lacks(site, task.table)
-        self._check_people([self._site(name) for name in task.clients if name in self._readers])
+        self._check_people(
+            [self._site(name) for name in task.clients if name in self._readers], task.table
+        )
         self._left_out.warn(self._console)
 
-    def _check_people(self, sites: list[Site]) -> None:
+    def _check_people(self, sites: list[Site], schema: Schema) -> None:
+        for setting, name in self._settings.split_columns.items():
+            if key_of(name) in map(key_of, schema.columns):  # the server knows no node's own
+                raise RefusalError(f"'{name}' is its {setting}. Remove it from the schema.")
         if self._settings.id_column:
             ids = ([read_ids(s.sheet, r, self._settings) for r in self._split(s)] for s in sites)
             note_people_on_both_sides(ids, self._left_out)

@@ -14,7 +14,8 @@ from lipfed_flwr.core.errors import InputError, file_trouble
 if TYPE_CHECKING:  # a refusal must not wait for pandas
     import pandas as pd
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 _in_use: dict[str, "pd.DataFrame"] = {}
 
 
@@ -59,7 +60,9 @@ def frame_named(name: str) -> "pd.DataFrame":
         return _in_use[name]
     if (file := _file(name, Path(tempfile.gettempdir()))).is_file():  # in a Ray worker
         table = feather.read_table(file)
-        frame: pd.DataFrame = table.rename_columns(map(str, range(table.num_columns))).to_pandas()
+        frame: pd.DataFrame = table.rename_columns(
+            [str(n) for n in range(table.num_columns)]
+        ).to_pandas()
         return frame.set_axis(table.column_names, axis=1)
     raise InputError(
         "The data was a DataFrame, which is not stored. Pass the same one again in Python, as in "

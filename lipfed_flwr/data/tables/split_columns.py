@@ -55,7 +55,7 @@ def read_sides(
         left_out.add(
             f"rows without a value of '{column.name}'", sheet.place(unused[0]), len(unused)
         )
-    return sides
+    return np.asarray(sides, np.int64)
 
 
 def _lowered(column: Column, rows: Indices) -> "pd.Series[str]":
