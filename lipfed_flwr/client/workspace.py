@@ -144,6 +144,8 @@ def _checksum(examples: Examples, task: Task) -> str:
     """A checksum, which stays with the client. Of very many features it takes a sample."""
     step = math.ceil(len(examples) * math.prod(task.input_shape) / _VALUES_IN_A_FINGERPRINT)
     checksum = zlib.crc32(examples.groups.tobytes())
+    if examples.people is not None:
+        checksum = zlib.crc32(examples.people.tobytes(), checksum)
     for batch in examples.in_order(EVALUATION_BATCH_SIZE, np.arange(0, len(examples), step)):
         checksum = zlib.crc32(batch.features.cpu().numpy().tobytes(), checksum)
     return f"{checksum:08x}"

@@ -8,7 +8,7 @@ import shutil
 import sys
 
 import pytest
-from made_up import image_folders, patients
+from made_up import image_list, patients, visits
 from manual import check_page, shell_block
 from support import CHECKOUT
 
@@ -24,7 +24,10 @@ def users_folder(tmp_path, monkeypatch, no_engine, no_charts):
     shutil.copytree(CHECKOUT / "docs/examples", tmp_path, dirs_exist_ok=True)
     patients().to_csv(tmp_path / "patients.csv", index=False)
     patients(5, seed=1).drop(columns="outcome").to_csv(tmp_path / "new_patients.csv", index=False)
-    shutil.copytree(image_folders(tmp_path / "scans") / "lab/up", tmp_path / "new_scans")
+    parts = ["train"] * 9 + ["test"] * 3
+    visits().assign(part=parts * 20).to_csv(tmp_path / "visits.csv", index=False)
+    image_list(tmp_path)
+    shutil.copytree(tmp_path / "scans/lab/up", tmp_path / "new_scans")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     for dataset in catalog.DATASETS.values():

@@ -21,7 +21,7 @@ from experiments import tables
 from experiments.benchmarks import deployed_round, many_clients, speed, sweep_memory
 from experiments.benchmarks.peers import work
 from experiments.common.measuring import LIPFED
-from experiments.drills import heart_deployment, kill_and_resume
+from experiments.drills import heart_deployment, kill_and_resume, repeated_patients
 from experiments.paper import reproduce
 from lipfed_flwr.cli import main
 from lipfed_flwr.config.resolve import resolve_settings
@@ -183,3 +183,10 @@ def test_tables_rewrites_a_stale_table(tmp_path, monkeypatch):
     tables.main([])
     expected = "Before\n\n<!-- table: a -->\n\n| new |\n\nAfter\n"
     assert (tmp_path / "README.md").read_text() == expected
+
+
+def test_repeated_patients_are_warned_of_unless_id_column_is_set(tmp_path):
+    table = patients().drop(columns=["site", "seen"]).assign(regl=range(240))
+    table["day30"] = (table.pop("outcome") == "ill").astype(int)
+    result = repeated_patients.measure(table, tmp_path, patients=150, rounds=1, seeds=1)
+    assert result["warned"].tolist() == [True, False] and result["unseen"].between(0, 1).all()
