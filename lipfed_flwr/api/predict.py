@@ -65,7 +65,7 @@ def predict(
     if not task.table:  # broken images have no row
         readable = set(places["file"])
         rows = rows[[str(file) in readable for file in files]]
-    index = source.index[rows] if isinstance(source, pd.DataFrame) else None
+    index = source.index[rows] if isinstance(source, pd.DataFrame) else rows if sheet else None
     kept = {name: values[rows] for name, values in kept.items()}
     return pd.DataFrame(places | kept | {"prediction": predictions} | columns, index=index)
 

@@ -3,6 +3,8 @@
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError
 
+VALIDATION_FRACTION = 0.2
+
 
 def ways_to_split(settings: Settings) -> list[str]:
     """Return the settings in use that each say which rows are the test rows."""

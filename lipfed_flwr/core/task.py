@@ -16,5 +16,7 @@ class Task(BaseModel):
     input_shape: tuple[int, ...]
     attributes: dict[str, list[str]] = {}
     """For a list of images, the values of each `group-by` column. A table's are in its schema."""
+    has_split_folders: bool = False
+    """Whether folders such as `train` fix a site's test images, whatever the seed."""
     table: Schema | None = None
     """The preprocessing, if the data is a table."""

@@ -14,6 +14,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.split import VALIDATION_FRACTION
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.randomness import derive_seed, stream
 from lipfed_flwr.core.types import Floats, Indices
@@ -22,7 +23,6 @@ from lipfed_flwr.data.names import Names, key_of
 from lipfed_flwr.data.partition import hold_out, turns
 
 Hashes = NDArray[np.uint64]
-VALIDATION_FRACTION = 0.2
 
 
 class Side(IntEnum):

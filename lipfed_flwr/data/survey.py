@@ -41,6 +41,7 @@ class Survey:
     """A table's aggregates, unless a schema file makes them needless."""
     attributes: dict[str, Counter[str]] = field(default_factory=dict)
     """For a list of images, the values of each `group-by` column."""
+    has_split_folders: bool = False
     is_grey: bool = False
     task: Task | None = None
     """A public image set fixes the task itself, and every node must find the same."""

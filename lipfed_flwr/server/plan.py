@@ -19,6 +19,7 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.version import __version__
+from lipfed_flwr.data.layouts import positive_index
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.names import key_of
 from lipfed_flwr.data.splitting import SIDE_NAMES
@@ -90,6 +91,7 @@ def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = F
     settings = settings.model_copy(update={"num_clients": len(task.clients)})
     if len(task.clients) == 1:
         console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
+    positive_index(task.labels, settings.positive)
     _warn_of_unused_settings(settings, console)
     plan = Plan(
         settings, task, console.warnings, resumes, _check_model(settings, task), _code(settings)

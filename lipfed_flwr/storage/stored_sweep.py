@@ -1,6 +1,8 @@
 """A sweep folder, read back."""
 
 import os
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -8,6 +10,7 @@ import pandas as pd
 
 from lipfed_flwr.core.text import METRIC_TITLES
 from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.joined_folds import JoinedFolds
 from lipfed_flwr.storage.resuming import mismatches
 from lipfed_flwr.storage.stored_run import StoredRun
 from lipfed_flwr.storage.sweep_layout import Slot, SweepLayout
@@ -32,12 +35,24 @@ class StoredSweep(Generic[Run]):
         if run is None:
             return "not started"
         wanted = self.layout.settings[slot.value] | {"method": slot.method, "seed": slot.seed}
+        wanted["fold"] = slot.fold or "auto"
         if run.status == "completed" and (others := mismatches(wanted, run.settings)):
             return f"has {'; '.join(others)}"
         return run.status
 
-    def _is_complete(self, slot: Slot, run: Run) -> bool:
-        return self._status(slot, run) == "completed"
+    @cached_property
+    def _results(self) -> list[tuple[Slot, StoredRun | None, str]]:
+        """Each seed's run with its status. Folds count as one run, once all have completed."""
+        results: list[tuple[Slot, StoredRun | None, str]] = []
+        for whole, group in groupby(self._slots, lambda pair: pair[0]._replace(fold=None)):
+            runs = [(slot, run, self._status(slot, run)) for slot, run in group]
+            if runs[0][0].fold is None:
+                results += runs
+            elif unfinished := [status for _, _, status in runs if status != "completed"]:
+                results.append((whole, None, unfinished[0]))
+            else:
+                results.append((whole, JoinedFolds([run for _, run, _ in runs if run]), "completed"))
+        return results
 
     @property
     def runs(self) -> dict[str, Run]:
@@ -55,18 +70,18 @@ class StoredSweep(Generic[Run]):
 
     @property
     def comparison(self) -> pd.DataFrame:
-        """One row per run, as in `comparison.csv`."""
+        """One row per run, or per set of folds, as in `comparison.csv`."""
         rows = [
             {"method": slot.method, "seed": slot.seed, **slot.varied}
             | (
                 run.metrics
-                if run and self._is_complete(slot, run)
+                if run and status == "completed"
                 else dict.fromkeys(METRIC_TITLES)
             )
             | {"sampling_floor": run.summary.get("sampling_floor") if run else None}
-            | {"status": self._status(slot, run)}
+            | {"status": status}
             | (_marks(run) if run else {})
-            for slot, run in self._slots
+            for slot, run, status in self._results
         ]
         return pd.DataFrame(rows).astype(dict.fromkeys([*METRIC_TITLES, "sampling_floor"], float))
 

@@ -8,7 +8,7 @@ import shutil
 import sys
 
 import pytest
-from made_up import image_list, patients, visits
+from made_up import image_list, patients, scores, visits
 from manual import check_page, shell_block
 from support import CHECKOUT
 
@@ -16,7 +16,7 @@ from experiments import tables
 from lipfed_flwr.config import catalog
 
 PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted((CHECKOUT / "docs").glob("*.md"))]
-NEEDS = {"tutorial.md": "heart", "data-sets.md": "acs"}
+NEEDS = {"tutorial.md": ["ist", "gusto", "heart"], "data-sets.md": ["acs"]}
 
 
 @pytest.fixture
@@ -28,6 +28,8 @@ def users_folder(tmp_path, monkeypatch, no_engine, no_charts):
     visits().assign(part=parts * 20).to_csv(tmp_path / "visits.csv", index=False)
     image_list(tmp_path)
     shutil.copytree(tmp_path / "scans/lab/up", tmp_path / "new_scans")
+    scores(600).to_csv(tmp_path / "scores.csv", index=False)
+    patients(seed=2).assign(site="East").to_csv(tmp_path / "new_site.csv", index=False)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     for dataset in catalog.DATASETS.values():
@@ -40,7 +42,7 @@ def users_folder(tmp_path, monkeypatch, no_engine, no_charts):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_work(page, users_folder, real_data, monkeypatch):
-    if needed := NEEDS.get(page.name):
+    for needed in NEEDS.get(page.name, ()):
         (users_folder / needed).symlink_to(real_data(needed))
     monkeypatch.setenv("LIPFED_DATA_DIR", str(users_folder))
     check_page(page.read_text("utf-8"))

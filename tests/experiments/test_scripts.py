@@ -18,11 +18,12 @@ from support import CHECKOUT, command
 
 import lipfed_flwr
 from experiments import tables
-from experiments.benchmarks import deployed_round, many_clients, speed, sweep_memory
+from experiments.benchmarks import audit_speed, deployed_round, many_clients, speed, sweep_memory
 from experiments.benchmarks.peers import work
 from experiments.common.measuring import LIPFED
 from experiments.drills import heart_deployment, kill_and_resume, repeated_patients
 from experiments.paper import reproduce
+from experiments.sites import audit_targets
 from lipfed_flwr.cli import main
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.data.datasets.sample import SAMPLE_FILE
@@ -190,3 +191,11 @@ def test_repeated_patients_are_warned_of_unless_id_column_is_set(tmp_path):
     table["day30"] = (table.pop("outcome") == "ill").astype(int)
     result = repeated_patients.measure(table, tmp_path, patients=150, rounds=1, seeds=1)
     assert result["warned"].tolist() == [True, False] and result["unseen"].between(0, 1).all()
+def test_audit_targets_measures_every_scenario(capsys):
+    audit_targets.main(["--trials=1"])
+    assert capsys.readouterr().out.count("%\n") == len(list(audit_targets.scenarios()))
+
+
+def test_audit_speed_times_both_programs(capsys):
+    audit_speed.main(["--rows=5000", "--repeats=1"])
+    assert capsys.readouterr().out.count(" s, target ") == 2

@@ -60,7 +60,7 @@ class UserImages(FederatedData):
         }
         ids = [site.ids for site in sites if site.ids is not None]
         self._ids = np.concatenate(ids) if ids else None
-        self._label_folders = {site.name: site.label_folders for site in sites}
+        self._sites = {site.name: site for site in sites}
         if not (settings.is_private and settings.schema_file):
             _check_classes(
                 vocabulary([Counter(self._label_names)]), settings, 1 if only_site else 2
@@ -135,7 +135,7 @@ class UserImages(FederatedData):
 
     def surveys(self) -> list[Survey]:
         if self._settings.is_private:
-            return [Survey(name, Counter(self._label_folders[name])) for name in self._splits]
+            return [Survey(name, Counter(self._sites[name].label_folders)) for name in self._splits]
         return [self._survey(name, train, held) for name, (train, held) in self._splits.items()]
 
     def _survey(self, name: str, train: Indices, held: Indices) -> Survey:
@@ -151,6 +151,7 @@ class UserImages(FederatedData):
             name,
             tally(self._label_names),
             attributes={column: tally(names) for column, names in self._attributes.items()},
+            has_split_folders=self._sites[name].sides is not None and not self._settings.path_column,
             is_grey=bool(self._decoded.is_grey[train].all()),
         )
 
@@ -206,6 +207,7 @@ def images_task(settings: Settings, surveys: Sequence[Survey], warn: Callable[[s
         labels=labels,
         groups=group_names(labels, attributes),
         attributes=attributes,
+        has_split_folders=any(survey.has_split_folders for survey in surveys),
         input_shape=(1 if len(grey) == len(surveys) else 3, side, side),
     )
 

@@ -14,13 +14,17 @@ from lipfed_flwr.data.splitting import SIDE_NAMES, Side
 from lipfed_flwr.data.tables.reading.sheet import Sheet
 from lipfed_flwr.data.tables.reading.values import MISSING_WORDS, Column, Kind
 
+_THOUSANDS = r"[1-9]\d{0,2}(?:[,. ]\d{3})+"
+
 
 def read_ids(sheet: Sheet, rows: Indices, settings: Settings) -> Names | None:
-    """Return each row's ID, whatever its case and with 7.0 as 7, or "" where it has none."""
+    """Return each row's ID, whatever its case and with 1,000 or 1000.0 as 1000, or "" where it has none."""
     if not settings.id_column:
         return None
     column = sheet.column(settings.id_column, "id-column")
-    ids = _lowered(column, rows).str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
+    ids = _lowered(column, rows)
+    ids = ids.mask(ids.str.fullmatch(_THOUSANDS), ids.str.replace(r"\D", "", regex=True))
+    ids = ids.str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
     # Under privacy, missing-values must not move a row.
     is_missing = ids.isin(MISSING_WORDS) if settings.is_private else column.names(rows) == ""
     return np.where(is_missing, "", ids.to_numpy(object))
