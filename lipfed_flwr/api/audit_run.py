@@ -72,7 +72,10 @@ def scored_rows(
         is_inherited = settings.client_column == run.settings["client-column"]
         if is_inherited and key_of(str(settings.client_column)) not in sheet.columns:
             here = settings.model_copy(update={"client_column": None})  # one new site's own file
-        if here.id_column == run.setting("id_column") and key_of(str(here.id_column)) not in sheet.columns:
+        if (
+            here.id_column == run.setting("id_column")
+            and key_of(str(here.id_column)) not in sheet.columns
+        ):
             here = here.model_copy(update={"id_column": None})
         rows, places = read_rows(sheet, site, here, left_out)
         numbered = table.reset_index(drop=True) if isinstance(table, pd.DataFrame) else table
@@ -86,7 +89,9 @@ def _folders(files: "pd.Series[str]", folder: Path, run: Run) -> tuple[Names, Na
     """Return each image's site and label. A folder of LABEL/* is one site."""
     paths = [Path(file).relative_to(folder).parts for file in files]
     labels = set(map(key_of, run.task.labels))
-    paths = [tuple(p for p in parts if key_of(p) not in SIDE_NAMES.keys() - labels) for parts in paths]
+    paths = [
+        tuple(p for p in parts if key_of(p) not in SIDE_NAMES.keys() - labels) for parts in paths
+    ]
     if all(key_of(parts[0]) in labels for parts in paths):
         paths = [(folder.resolve().name, *parts) for parts in paths]
     if loose := next((parts for parts in paths if len(parts) < 3), None):

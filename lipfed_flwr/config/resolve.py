@@ -16,7 +16,15 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import explain, refuse_misplaced_bools, spelled
 from lipfed_flwr.config.importing import forget_user_modules, name_of
 from lipfed_flwr.config.options import checked_options, declarations, name_is_taken, option_fields
-from lipfed_flwr.config.settings import DATA, SPLIT, TABLES, AuditSettings, Settings, is_frame, names_in
+from lipfed_flwr.config.settings import (
+    DATA,
+    SPLIT,
+    TABLES,
+    AuditSettings,
+    Settings,
+    is_frame,
+    names_in,
+)
 from lipfed_flwr.config.split import check_split
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import read_small_text

@@ -84,7 +84,9 @@ class Analysis:
             rates = label_rates(self.evidence, strata=strata)
             tprs = map(Figure.of_share, rates.value, rates.size)
             figures: list[tuple[str, str | None, Figure]]
-            figures = [(m, None, figure) for m, figure in self.by_category[column, category].items()]
+            figures = [
+                (m, None, figure) for m, figure in self.by_category[column, category].items()
+            ]
             figures += [("tpr", *each) for each in zip(self.layout.labels, tprs, strict=True)]
             rows += [
                 {"column": column, "category": category, "metric": metric, "label": label}

@@ -64,10 +64,15 @@ class Variant:
         """The share of the data that each seed draws to score on. 1 if all score the same rows."""
         run = self.first
         takes = catalog.DATASETS[run.setting("dataset")].takes
-        is_given = any(map(run.setting, ("split_column", "test_after"))) or run.task.has_split_folders
+        is_given = (
+            any(map(run.setting, ("split_column", "test_after"))) or run.task.has_split_folders
+        )
         if is_given or run.setting("folds") or run.setting("split_seed") is not None:
             return 1
-        is_validation, share = run.summary["evaluated_on"] == "validation", run.setting("test_fraction")
+        is_validation, share = (
+            run.summary["evaluated_on"] == "validation",
+            run.setting("test_fraction"),
+        )
         if "partition" in takes:  # a public image set, most of which bring their test images
             return _VALIDATION_SHARE if is_validation else share if "test_fraction" in takes else 1
         if run.summary.get("privacy"):
@@ -163,7 +168,9 @@ class ComparedSweep(StoredSweep[Run]):
 
     @cached_property
     def variants(self) -> list[Variant]:
-        completed = [(slot, run) for slot, run, status in self._results if run and status == "completed"]
+        completed = [
+            (slot, run) for slot, run, status in self._results if run and status == "completed"
+        ]
         variants = []
         for varied in self.layout.conditions:
             for method in self.layout.methods:

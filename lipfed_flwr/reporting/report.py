@@ -13,6 +13,7 @@ from lipfed_flwr.reporting.comparison import AnySweep, Variant
 from lipfed_flwr.reporting.figures import CHARTS, DPI, Chart, font_notices
 from lipfed_flwr.reporting.model_page import run_context
 from lipfed_flwr.reporting.verdict import terms_of
+from lipfed_flwr.storage.joined_folds import JoinedFolds
 from lipfed_flwr.storage.run_folder import REPORT
 from lipfed_flwr.storage.stored_run import StoredRun
 from lipfed_flwr.storage.sweep_layout import COMPARISON, FIGURES, TABLES
@@ -44,6 +45,9 @@ def _write_run_report(run: StoredRun) -> None:
 def _write_sweep_report(sweep: AnySweep, notices: list[str]) -> None:
     _write_csv(sweep.path / COMPARISON, sweep.comparison)
     _write_tables(sweep)
+    for run in (run for variant in sweep.variants for run in variant.runs.values()):
+        if isinstance(run, JoinedFolds):
+            run.write_tables()
     figures = []
     for name, chart in CHARTS.items():
         if not sweep.variants:

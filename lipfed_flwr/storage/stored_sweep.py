@@ -51,7 +51,9 @@ class StoredSweep(Generic[Run]):
             elif unfinished := [status for _, _, status in runs if status != "completed"]:
                 results.append((whole, None, unfinished[0]))
             else:
-                results.append((whole, JoinedFolds([run for _, run, _ in runs if run]), "completed"))
+                results.append(
+                    (whole, JoinedFolds([run for _, run, _ in runs if run]), "completed")
+                )
         return results
 
     @property
@@ -73,11 +75,7 @@ class StoredSweep(Generic[Run]):
         """One row per run, or per set of folds, as in `comparison.csv`."""
         rows = [
             {"method": slot.method, "seed": slot.seed, **slot.varied}
-            | (
-                run.metrics
-                if run and status == "completed"
-                else dict.fromkeys(METRIC_TITLES)
-            )
+            | (run.metrics if run and status == "completed" else dict.fromkeys(METRIC_TITLES))
             | {"sampling_floor": run.summary.get("sampling_floor") if run else None}
             | {"status": status}
             | (_marks(run) if run else {})

@@ -267,7 +267,7 @@ def test_folders_named_train_and_test_are_the_split(tmp_path, images):
     shutil.copy(root / "a/train/up/0.png", root / "a/test/up/copy.png")
     result = images(root, seed=5)
     assert (result.task.labels, sizes(result)) == (["down", "up"], [24, 12])
-    assert "another side of the split: 1" in result.warnings
+    assert "another side of the split: 1" in result.warnings and result.task.has_split_folders
     assert sizes(images(root, evaluate_on="validation")) == [24, 8]
     with pytest.raises(InputError, match="would both choose the test images"):
         images(root, test_fraction=0.5)

@@ -191,6 +191,8 @@ def test_repeated_patients_are_warned_of_unless_id_column_is_set(tmp_path):
     table["day30"] = (table.pop("outcome") == "ill").astype(int)
     result = repeated_patients.measure(table, tmp_path, patients=150, rounds=1, seeds=1)
     assert result["warned"].tolist() == [True, False] and result["unseen"].between(0, 1).all()
+
+
 def test_audit_targets_measures_every_scenario(capsys):
     audit_targets.main(["--trials=1"])
     assert capsys.readouterr().out.count("%\n") == len(list(audit_targets.scenarios()))

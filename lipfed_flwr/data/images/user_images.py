@@ -151,7 +151,8 @@ class UserImages(FederatedData):
             name,
             tally(self._label_names),
             attributes={column: tally(names) for column, names in self._attributes.items()},
-            has_split_folders=self._sites[name].sides is not None and not self._settings.path_column,
+            has_split_folders=self._sites[name].sides is not None
+            and not self._settings.path_column,
             is_grey=bool(self._decoded.is_grey[train].all()),
         )
 
