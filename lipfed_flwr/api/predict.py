@@ -19,10 +19,11 @@ from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.images.decoding import read_image, with_channels
 from lipfed_flwr.data.images.files import find_images
+from lipfed_flwr.data.images.scale import warn_about_new_images
 from lipfed_flwr.data.images.sources import listed_files
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import tidy
-from lipfed_flwr.data.tables.encoding import encode, note_unknown_values
+from lipfed_flwr.data.tables.encoding import compare_with_training, encode
 from lipfed_flwr.data.tables.reading.sheet import Sheet, read_sheet, sheet_from_frame
 
 Input = str | os.PathLike[str] | pd.DataFrame
@@ -47,10 +48,10 @@ def predict(
     kept = _kept(sheet, source, keep, task)
     if sheet and task.table:
         rows = np.arange(len(sheet.lines))
-        places, batches = _rows(sheet, task.table, left_out)
+        places, batches = _rows(sheet, task.table, console)
     else:
         files, rows = _files(sheet, source, settings, left_out)
-        places, batches = _images(files, task, left_out)
+        places, batches = _images(files, task, left_out, console)
     with torch.no_grad():
         parts = [model(features).softmax(dim=1) for features in batches]
     if not parts:
@@ -90,7 +91,7 @@ def _sheet(
             "this table's column of file names."
         )
     if isinstance(source, pd.DataFrame):
-        return sheet_from_frame(source, "The DataFrame", settings)
+        return sheet_from_frame(source, "The DataFrame", settings, left_out)
     if source.is_dir():
         raise InputError(f"{source} is a folder. This model takes one table file at a time.")
     needed = list(task.table.columns) if task.table else [str(settings.path_column)]
@@ -130,29 +131,35 @@ def _files(
     return files, np.arange(len(files))
 
 
-def _rows(sheet: Sheet, schema: Schema, left_out: LeftOut) -> tuple[Places, Iterator[Tensor]]:
+def _rows(sheet: Sheet, schema: Schema, console: Console) -> tuple[Places, Iterator[Tensor]]:
     rows = np.arange(len(sheet.lines))
     encoded = encode(sheet, rows, schema)
-    note_unknown_values(sheet, rows, schema, left_out)
+    for text in compare_with_training(sheet, rows, schema):
+        console.warn(text)
     batches = (encoded.features(rows[at : at + _BATCH_SIZE]) for at in rows[::_BATCH_SIZE])
     return {"row": sheet.lines.tolist()}, batches
 
 
-def _images(files: list[Path], task: Task, left_out: LeftOut) -> tuple[Places, Iterator[Tensor]]:
+def _images(
+    files: list[Path], task: Task, left_out: LeftOut, console: Console
+) -> tuple[Places, Iterator[Tensor]]:
     """The list of places fills as the batches are read."""
     channels, size, _ = task.input_shape
     readable: list[object] = []
 
     def batches() -> Iterator[Tensor]:
+        ranges = []
         for start in range(0, len(files), _BATCH_SIZE):
             images = []
             for file in files[start : start + _BATCH_SIZE]:
-                if (pixels := read_image(file, size)) is None:
+                if (picture := read_image(file, size, task.pixel_range)) is None:
                     left_out.add("broken images", file)
                 else:
-                    images.append(with_channels(pixels, channels))
+                    images.append(with_channels(picture.pixels, channels))
+                    ranges.append(picture.values)
                     readable.append(str(file))
             if images:
                 yield torch.from_numpy(np.stack(images)) / 255
+        warn_about_new_images(ranges, task.pixel_range, console.warn)
 
     return {"file": readable}, batches()

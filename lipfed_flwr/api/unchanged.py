@@ -41,14 +41,15 @@ def check_same_data(runs: Sequence[Settings], console: Console) -> None:
         ClientState(run.folder / CLIENT_STATE / str(k)).fingerprint
         for k in range(len(task.clients))
     ]
-    if data.task() != task or any(
+    if data.resumed_task(task) != task or any(
         checksum != fingerprint((data.examples(task, k, s) for s in ("train", "evaluate")), task)
         for k, checksum in enumerate(stored)
         if checksum
     ):
         raise InputError(
             f"The data has changed since the run in {run.folder} began: {run.data or run.dataset} "
-            "now gives other examples. Restore the data, or start again with a new out."
+            "now gives other examples. Restore the data. If an earlier release misread it, start "
+            "again with a new out."
         )
     if not any(stored) and (run.folder / MODEL).exists():
         console.warn(

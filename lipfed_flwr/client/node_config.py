@@ -15,14 +15,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import Checked, default_data_dir
-from lipfed_flwr.config.settings import MAX_CLIENTS, ColumnAndLimit, Settings
+from lipfed_flwr.config.settings import MAX_CLIENTS, ColumnAndLimit, Encoding, Settings
 from lipfed_flwr.config.split import check_split
 from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
 from lipfed_flwr.core.files import TABLE_FILE
 from lipfed_flwr.core.messages import Hello
 from lipfed_flwr.core.version import __version__
 
-_OVERRIDES = {"device", "threads", "columns", "sheet", "decimal", "date_order"}
+_OVERRIDES = {"device", "threads", "columns", "sheet", "decimal", "date_order", "encoding"}
 _SPLIT = ("id_column", "split_column", "test_after", "test_fraction")
 
 
@@ -52,6 +52,7 @@ class NodeConfig(BaseModel):
     threads: int | None = Field(default=None, ge=1, le=256)
     columns: str | None = None
     sheet: str | None = None
+    encoding: Encoding = None
     decimal: Literal["point", "comma"] | None = None
     date_order: Literal["day-first", "month-first"] | None = None
     id_column: str | None = None
@@ -106,7 +107,7 @@ class NodeConfig(BaseModel):
             "out": None,
         }
         if self.dp_limit is not None:  # read another way, records could cross the split
-            own |= {"columns": self.columns, "sheet": self.sheet}
+            own |= {"columns": self.columns, "sheet": self.sheet, "encoding": self.encoding}
         settings = run.model_copy(update=own)
         if run.is_private and "folds" in catalog.DATASETS[run.dataset].takes:
             self._check_fixes_split(run, settings)
@@ -126,7 +127,7 @@ class NodeConfig(BaseModel):
         """A server that could move a row to the test side would get exact counts on it."""
         names = [*_SPLIT]
         if applied.split_columns:  # these decide which cells those columns hold
-            names += ["columns", "sheet"] if self.dp_limit is None else []
+            names += ["columns", "sheet", "encoding"] if self.dp_limit is None else []
             names += ["date_order", "decimal"] if applied.test_after else []
         for name in names:
             if getattr(run, name) not in (getattr(self, name), Settings.model_fields[name].default):

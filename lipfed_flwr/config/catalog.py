@@ -33,7 +33,7 @@ _DEALT = _SHIFTS | {"partition", "dirichlet_alpha", "divide_test", "split_seed"}
 _DRAWN = {"test_fraction", "split_seed", "folds", "fold"}
 _TABLE = {"data", "label", "label_threshold", "client_column", "columns", "drop_columns", "sheet"}
 _TABLE |= {"categorical", "missing_values", "decimal", "date_order", "group_by", "schema_file"}
-_TABLE |= {"id_column", "split_column", "test_after"}
+_TABLE |= {"encoding", "id_column", "split_column", "test_after"}
 IMAGE_LIST = _TABLE - {"data", "drop_columns", "categorical"}
 """The settings that apply to images only with `path-column`."""
 _DIGITS: dict[str, Any] = {"num_clients": 10, "noise_std": "0.4,0.5,0.7,1.0,1.5"}
@@ -88,7 +88,7 @@ DATASETS = {
     "images": Dataset(
         "lipfed_flwr.data.images.user_images:UserImages",
         _training("vgg", 20, 32, local_epochs=2, image_size=48),
-        _SHIFTS | _DRAWN | IMAGE_LIST | {"data", "path_column", "image_size"},
+        _SHIFTS | _DRAWN | IMAGE_LIST | {"data", "path_column", "image_size", "pixel_range"},
         needs=("data",),
     ),
 }

@@ -102,6 +102,11 @@ def test_people_reach_the_examples_and_the_shared_file_but_are_no_feature(opened
     assert opened(visits()).held[0].people is None
 
 
+def test_a_value_of_one_person_is_not_sent_to_the_server(opened):
+    table = visits().assign(name=[f"name {n // 3}" for n in range(240)])
+    assert opened(table, id_column="patient").task.table.columns["name"].values == []
+
+
 def test_rows_without_an_id_are_people_of_their_own(opened):
     result = opened(patients().assign(patient=None), id_column="patient")
     assert all(len(set(part.people)) == len(part) > 5 for part in result.held)

@@ -11,7 +11,7 @@ import numpy as np
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.config.split import ways_to_split
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.errors import InputError, RefusalError, listing
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
@@ -20,7 +20,8 @@ from lipfed_flwr.data.grouping import group_indices, group_names, parse_group_by
 from lipfed_flwr.data.images.decoding import decode_files
 from lipfed_flwr.data.images.examples import ImageExamples, Images
 from lipfed_flwr.data.images.files import sound_rows
-from lipfed_flwr.data.images.shifts import Shift
+from lipfed_flwr.data.images.scale import agree_on_range, given_range, joint_range
+from lipfed_flwr.data.images.shifts import Pixels, Shift
 from lipfed_flwr.data.images.sources import SiteImages, images_in_folders, images_in_table
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import (
@@ -65,7 +66,8 @@ class UserImages(FederatedData):
             _check_classes(
                 vocabulary([Counter(self._label_names)]), settings, 1 if only_site else 2
             )
-        self._decoded = decode_files(self._files, settings, console)
+        self._decoded = decode_files(self._files, settings, console, given_range(settings))
+        self._scaled = {given_range(settings): self._decoded}
         self._splits = self._split(sites)
 
     def _find(self, only_site: str | None) -> list[SiteImages]:
@@ -133,8 +135,20 @@ class UserImages(FederatedData):
         self.check(task)
         return task
 
+    def resumed_task(self, stored: Task) -> Task:
+        """The first release gave each image of over 8 bits its own scale, and its runs keep that."""
+        if stored.pixel_range or not joint_range(self._decoded.ranges):
+            return self.task()
+        self.check(stored)
+        return stored.model_copy(update={"clients": list(self._splits)})
+
     def surveys(self) -> list[Survey]:
         if self._settings.is_private:
+            if joint_range(self._decoded.ranges) and not self._settings.pixel_range:
+                raise RefusalError(
+                    "With privacy on, images of over 8 bits need their scale in advance. Set "
+                    "pixel-range, as in 0,4095."
+                )
             return [Survey(name, Counter(self._sites[name].label_folders)) for name in self._splits]
         return [self._survey(name, train, held) for name, (train, held) in self._splits.items()]
 
@@ -154,9 +168,12 @@ class UserImages(FederatedData):
             has_split_folders=self._sites[name].sides is not None
             and not self._settings.path_column,
             is_grey=bool(self._decoded.is_grey[train].all()),
+            pixel_range=joint_range(self._decoded.ranges[train]),
+            has_8_bit_images=bool(np.isnan(self._decoded.ranges[train]).any()),
         )
 
     def check(self, task: Task) -> None:
+        self._pixels(task)
         where = "the schema lacks" if self._settings.schema_file else "no training image has"
         what = "label or group" if task.attributes else "label"
         for name, parts in self._splits.items():
@@ -188,10 +205,22 @@ class UserImages(FederatedData):
         rows = self._splits[task.clients[client]][split != "train"]
         rows = rows[self._groups(task, rows) >= 0]
         labels = positions(self._label_names[rows], task.labels)
-        pixels = self._decoded.pixels[:, : task.input_shape[0]]
+        pixels = self._pixels(task)[:, : task.input_shape[0]]
         images = Images(pixels, rows, labels, self._groups(task, rows), rows)
         people = None if self._ids is None else number_people(self._ids[rows])
         return ImageExamples.of(images, Shift.of(self._settings, client, split), people)
+
+    def _pixels(self, task: Task) -> Pixels:
+        """Images of over 8 bits are decoded again, once the sites have agreed on their scale."""
+        scale = task.pixel_range
+        if scale not in self._scaled:
+            is_needed = joint_range(self._decoded.ranges) is not None
+            self._scaled[scale] = (
+                decode_files(self._files, self._settings, self._console, scale)
+                if is_needed
+                else self._decoded
+            )
+        return self._scaled[scale].pixels
 
 
 def images_task(settings: Settings, surveys: Sequence[Survey], warn: Callable[[str], None]) -> Task:
@@ -202,6 +231,7 @@ def images_task(settings: Settings, surveys: Sequence[Survey], warn: Callable[[s
     grey = [survey.site for survey in surveys if survey.is_grey]
     if 0 < len(grey) < len(surveys):
         warn(f"These sites have grey images, while the others have colour: {listing(grey)}.")
+    measured = agree_on_range(surveys, warn)
     side = int(settings.image_size or 0)
     return Task(
         clients=[survey.site for survey in surveys],
@@ -210,6 +240,7 @@ def images_task(settings: Settings, surveys: Sequence[Survey], warn: Callable[[s
         attributes=attributes,
         has_split_folders=any(survey.has_split_folders for survey in surveys),
         input_shape=(1 if len(grey) == len(surveys) else 3, side, side),
+        pixel_range=given_range(settings) or measured,
     )
 
 

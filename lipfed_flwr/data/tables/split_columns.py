@@ -9,10 +9,10 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.names import Names
+from lipfed_flwr.data.names import MISSING_WORDS, Names
 from lipfed_flwr.data.splitting import SIDE_NAMES, Side
 from lipfed_flwr.data.tables.reading.sheet import Sheet
-from lipfed_flwr.data.tables.reading.values import MISSING_WORDS, Column, Kind
+from lipfed_flwr.data.tables.reading.values import Column, Kind
 
 _THOUSANDS = r"[1-9]\d{0,2}(?:[,. ]\d{3})+"
 

@@ -1,6 +1,5 @@
 """`dataset = table`: one file with a site column, or a folder with one file per site."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,7 +16,7 @@ from lipfed_flwr.core.files import TABLE_FILE, visible_entries
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.data.grouping import parse_group_by
 from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.names import key_of, natural_order, positions, tidy, vocabulary
+from lipfed_flwr.data.names import key_of, natural_order, positions, tally, tidy, vocabulary
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.tables.agreement import not_classes
 from lipfed_flwr.data.tables.federated import FederatedTable
@@ -90,7 +89,9 @@ def _read(path: Path, settings: Settings, roles: Roles, left_out: LeftOut) -> Sh
     wanted = [roles.label, settings.client_column, *(a.name for a in roles.attributes)]
     wanted += [*settings.split_columns.values(), settings.path_column]
     if is_frame(settings.data):
-        sheet = sheet_from_frame(frame_named(str(settings.data)), "The DataFrame", settings)
+        sheet = sheet_from_frame(
+            frame_named(str(settings.data)), "The DataFrame", settings, left_out
+        )
     else:
         sheet = read_sheet(path, settings, [name for name in wanted if name], left_out)
     spellings = len(sheet.column(roles.label, "label").texts)
@@ -140,9 +141,9 @@ def _sites_from_column(path: Path, settings: Settings, roles: Roles, left_out: L
     whole = _whole_file("", path, settings, roles, left_out)
     column = whole.sheet.column(settings.client_column, "client-column")
     whole.keep(column.names(whole.rows) != "", "rows without a site", left_out)
-    check_sites(len(set(column.keys(whole.rows))))
     names = column.names(whole.rows)
-    sites = vocabulary([Counter(names)])
+    sites = vocabulary([tally(names)])
+    check_sites(len(sites))
     members = pd.Series(whole.rows).groupby(positions(names, sites)).indices
     return {
         name: partial(Site, name, whole.sheet, roles, whole.rows[members[index]])
