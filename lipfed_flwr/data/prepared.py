@@ -30,9 +30,7 @@ class DenseExamples(Examples):
     whole: Batch
 
     @classmethod
-    def of(cls, tensors: dict[str, Tensor]) -> Self:
-        whole = Batch(*(tensors[name] for name in Batch._fields))
-        people = tensors["people"].numpy() if "people" in tensors else None
+    def of(cls, whole: Batch, people: Indices | None = None) -> Self:
         return cls(whole.labels.numpy(), whole.groups.numpy(), whole, people=people)
 
     def on(self, device: torch.device) -> Self:
@@ -94,12 +92,12 @@ class PreparedData:
             passes_through = size <= _MAX_KEPT_BYTES and self._fits_on_gpu(size)
             if not (examples.are_fixed and (has_room or passes_through)):
                 return examples
-            whole = examples.batch(np.arange(len(examples)))._asdict()
-            if examples.people is not None:
-                whole["people"] = torch.from_numpy(examples.people)
-            if not (file and has_room and _saved(whole, file)):
-                return DenseExamples.of(whole)
-        return DenseExamples.of(load_file(file))
+            whole = examples.batch(np.arange(len(examples)))
+            if not (file and has_room and _saved(whole, examples.people, file)):
+                return DenseExamples.of(whole, examples.people)
+        tensors = load_file(file)
+        people = tensors.pop("people", None)
+        return DenseExamples.of(Batch(**tensors), None if people is None else people.numpy())
 
     def _fits_on_gpu(self, size: int) -> bool:
         if self._device.type != "cuda":
@@ -107,7 +105,8 @@ class PreparedData:
         return Gpu(*torch.cuda.mem_get_info(self._device)).has_room_for_data(size)
 
 
-def _saved(whole: dict[str, Tensor], file: Path) -> bool:
+def _saved(whole: Batch, people: Indices | None, file: Path) -> bool:
+    tensors = whole._asdict() | ({} if people is None else {"people": torch.from_numpy(people)})
     with suppress(OSError, SafetensorError), replacing(file) as temporary:  # a full disk only slows
-        save_file({name: t.contiguous() for name, t in whole.items()}, temporary)
+        save_file({name: t.contiguous() for name, t in tensors.items()}, temporary)
     return file.exists()
