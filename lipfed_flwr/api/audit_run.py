@@ -18,7 +18,7 @@ from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.data.layouts import NamesFound
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import Names, key_of, tidy
-from lipfed_flwr.data.scores import ScoredRows, Table, open_sheet, read_rows, tables_in
+from lipfed_flwr.data.scores import ScoredRows, Table, distinct, open_sheet, read_rows, tables_in
 from lipfed_flwr.data.splitting import SIDE_NAMES
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.layout import Layout
@@ -79,7 +79,10 @@ def scored_rows(
             here = here.model_copy(update={"id_column": None})
         rows, places = read_rows(sheet, site, here, left_out)
         numbered = table.reset_index(drop=True) if isinstance(table, pd.DataFrame) else table
-        outputs = predict(run.model, run.task, reading, numbered, console)
+        outputs = predict(run.model, run.task, reading, numbered, own := console.for_one_run())
+        first, *others = distinct(rows.sites)
+        for text in own.warnings:
+            console.warn(text if others else f"Site {first}: {text}")
         is_scored = np.isin(places, outputs.index)  # a listed image may be missing
         parts.append(with_outputs(rows.where(is_scored), outputs.loc[places[is_scored]]))
     return ScoredRows.joined(parts)
