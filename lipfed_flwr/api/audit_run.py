@@ -19,6 +19,7 @@ from lipfed_flwr.data.layouts import NamesFound
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import Names, key_of, tidy
 from lipfed_flwr.data.scores import ScoredRows, Table, distinct, open_sheet, read_rows, tables_in
+from lipfed_flwr.data.splitting import SIDE_NAMES
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.layout import Layout
 
@@ -30,10 +31,11 @@ def settings_for(run: Run, given: Mapping[str, Any]) -> AuditSettings:
         raise InputError(f"Leave out {min(misplaced)}: the run's model supplies it.")
     if "threshold" in given and len(run.task.labels) != 2:
         raise InputError("threshold goes with two labels. Leave it out.")
-    if not run.task.table and given.keys() & {"group_by", "id_column", "client_column"}:
+    reads_tables = bool(run.task.table or run.setting("path_column"))
+    if not reads_tables and given.keys() & {"group_by", "id_column", "client_column"}:
         raise InputError("A folder of images has no columns. Leave out the settings that name one.")
     own = by_setting_name(run.settings).items()
-    dropped = ("out", "sheet", "threshold", *(() if run.task.table else ("group_by",)))
+    dropped = ("out", "sheet", "threshold", *(() if reads_tables else ("group_by",)))
     settings = audit_settings({n: v for n, v in own if n in LOCAL and n not in dropped} | given)
     if run.task.table and not settings.label:
         raise InputError("Set label to the column with the true outcome.")
@@ -56,7 +58,8 @@ def scored_rows(
         scores = outputs[names].to_numpy()
         return replace(rows, predictions=predictions, scores=scores, score_names=names)
 
-    if not run.task.table:
+    is_listed = run.setting("path_column") and not (isinstance(data, Path) and data.is_dir())
+    if not (run.task.table or is_listed):
         if not (isinstance(data, Path) and data.is_dir()):
             raise InputError(
                 "This model takes images. Set data to a folder of SITE/LABEL/* images."
@@ -69,12 +72,19 @@ def scored_rows(
         is_inherited = settings.client_column == run.settings["client-column"]
         if is_inherited and key_of(str(settings.client_column)) not in sheet.columns:
             here = settings.model_copy(update={"client_column": None})  # one new site's own file
+        if (
+            here.id_column == run.setting("id_column")
+            and key_of(str(here.id_column)) not in sheet.columns
+        ):
+            here = here.model_copy(update={"id_column": None})
         rows, places = read_rows(sheet, site, here, left_out)
-        outputs = predict(run.model, run.task, reading, table, own := console.for_one_run())
+        numbered = table.reset_index(drop=True) if isinstance(table, pd.DataFrame) else table
+        outputs = predict(run.model, run.task, reading, numbered, own := console.for_one_run())
         first, *others = distinct(rows.sites)
         for text in own.warnings:
             console.warn(text if others else f"Site {first}: {text}")
-        parts.append(with_outputs(rows, outputs.iloc[places]))
+        is_scored = np.isin(places, outputs.index)  # a listed image may be missing
+        parts.append(with_outputs(rows.where(is_scored), outputs.loc[places[is_scored]]))
     return ScoredRows.joined(parts)
 
 
@@ -82,6 +92,9 @@ def _folders(files: "pd.Series[str]", folder: Path, run: Run) -> tuple[Names, Na
     """Return each image's site and label. A folder of LABEL/* is one site."""
     paths = [Path(file).relative_to(folder).parts for file in files]
     labels = set(map(key_of, run.task.labels))
+    paths = [
+        tuple(p for p in parts if key_of(p) not in SIDE_NAMES.keys() - labels) for parts in paths
+    ]
     if all(key_of(parts[0]) in labels for parts in paths):
         paths = [(folder.resolve().name, *parts) for parts in paths]
     if loose := next((parts for parts in paths if len(parts) < 3), None):

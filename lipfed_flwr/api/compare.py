@@ -20,10 +20,11 @@ from lipfed_flwr.config.resolve import (
     without_derived,
     without_options,
 )
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.settings import Settings, is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import write_atomically
+from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.resuming import (
     Resume,
@@ -40,9 +41,10 @@ if TYPE_CHECKING:
 
 MAX_RUNS = 2000
 DEFAULT_METHODS, DEFAULT_SEEDS = "fedavg,lipfed", "0,1,2"
-_PER_RUN = ("method", "seed", "out")
+_PER_RUN = ("method", "seed", "fold", "out")
 
 
+@takes_frames
 def compare(
     file: str | os.PathLike[str] | None = None,
     /,
@@ -60,7 +62,7 @@ def compare(
     stop the rest, and raises nothing: see `Sweep.failures`.
 
     Args:
-        file, quiet, **settings: As for `run`.
+        file, quiet, **settings: As for `run`. With `folds`, each method and seed is cross-validated.
         methods: Names or classes. By default FedAvg and LipFed.
         seeds: By default 0, 1 and 2.
         vary: One setting and its values, for each of which all that is repeated.
@@ -75,13 +77,14 @@ def compare(
     """
     console = Console.for_user(quiet)
     varied_name, values = _varied(vary)
-    if clashes := by_setting_name(settings).keys() & {"method", "seed", varied_name}:
+    if clashes := by_setting_name(settings).keys() & {"method", "seed", "fold", varied_name}:
         name = min(clashes)
         instead = "vary" if name == varied_name else f"{name}s"
         raise InputError(f"In a comparison, give {spelled(name)} through {instead} alone.")
     if isinstance(methods, Iterable) and not isinstance(methods, str):
         methods = [name_of(method) for method in methods]
     given = given_settings(file, settings, for_sweep=True)
+    given.pop("fold", None)  # the file may be one fold's
     names_its_own = bool(given.keys() & {"method", "seed"})
     if resumed := folder_to_resume(resume, given, folder.SWEEP):
         given["out"] = resumed
@@ -141,7 +144,9 @@ def compare(
         try:
             simulate(runs, console, resumes=True, on_checked=claim)
         except KeyboardInterrupt as interrupt:
-            if (path / folder.SWEEP).exists():
+            if is_frame(first.data):
+                interrupt.add_note("To continue, call compare again with this folder as out.")
+            elif (path / folder.SWEEP).exists():
                 interrupt.add_note(f"To continue: lipfed compare --resume {shlex.quote(str(path))}")
             raise
 
@@ -153,7 +158,7 @@ def compare(
 
 
 def _settings_of(slot: Slot, given: dict[str, Any], methods: list[str], path: Path) -> Settings:
-    own = {"method": slot.method, "seed": slot.seed, "out": path / slot.folder}
+    own = {"method": slot.method, "seed": slot.seed, "fold": slot.fold, "out": path / slot.folder}
     shared = dict(resolve_settings(given | own, methods))
     kept = Settings.model_fields | option_fields([slot.method])
     return Settings.model_construct(**{name: shared[name] for name in shared if name in kept})
@@ -201,7 +206,8 @@ def _layout(
     conditions: list[tuple[str, dict[str, Any]]],
 ) -> SweepLayout:
     values = [value for value, _ in conditions]
-    if (total := len(methods) * len(seeds) * len(values)) > MAX_RUNS:
+    folds = sum(core_settings({"folds": given.get("folds")}).folds or 1 for _, given in conditions)
+    if (total := len(methods) * len(seeds) * folds) > MAX_RUNS:
         raise InputError(f"That makes {total} runs, and a sweep has at most {MAX_RUNS}. Split it.")
     seeds = [core_settings({"seed": seed}).seed for seed in seeds]
     tables = [resolve_settings(given, methods).as_table() for _, given in conditions]

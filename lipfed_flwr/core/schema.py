@@ -94,7 +94,7 @@ class Schema(_Strict):
     labels: list[Name] = Field(min_length=2, max_length=MAX_CLASSES)
     groups: dict[str, list[Name]] = {}
     """The values of each `group-by` column."""
-    columns: dict[str, ColumnSchema]
+    columns: dict[str, ColumnSchema] = {}
     spellings: dict[str, dict[Name, Name]] = {}
     """For the label's column or any column of names: other spellings, and what each stands for."""
 

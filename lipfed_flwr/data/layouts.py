@@ -23,10 +23,10 @@ class NamesFound(BaseModel):
 
 
 def layout_of(task: Task, positive: str | None) -> Layout:
-    attributes: dict[str, list[str]] = {}
+    attributes = dict(task.attributes)
     if task.table:
         attributes = task.table.groups
-    elif task.groups != task.labels:  # UTKFace, whose names hold no comma of their own
+    elif task.groups != task.labels and not attributes:  # UTKFace, whose names hold no comma
         pairs = (part.split("=") for group in task.groups for part in group.split(", ")[1:])
         for column, value in dict.fromkeys(map(tuple, pairs)):
             attributes.setdefault(column, []).append(value)

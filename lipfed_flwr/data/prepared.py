@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -30,11 +30,11 @@ class DenseExamples(Examples):
     whole: Batch
 
     @classmethod
-    def of(cls, whole: Batch) -> Self:
-        return cls(whole.labels.numpy(), whole.groups.numpy(), whole)
+    def of(cls, whole: Batch, people: Indices | None = None) -> Self:
+        return cls(whole.labels.numpy(), whole.groups.numpy(), whole, people=people)
 
     def on(self, device: torch.device) -> Self:
-        return type(self)(self.labels, self.groups, Batch(*(t.to(device) for t in self.whole)))
+        return replace(self, whole=Batch(*(tensor.to(device) for tensor in self.whole)))
 
     @property
     def nbytes(self) -> int:
@@ -93,9 +93,11 @@ class PreparedData:
             if not (examples.are_fixed and (has_room or passes_through)):
                 return examples
             whole = examples.batch(np.arange(len(examples)))
-            if not (file and has_room and _saved(whole, file)):
-                return DenseExamples.of(whole)
-        return DenseExamples.of(Batch(**load_file(file)))
+            if not (file and has_room and _saved(whole, examples.people, file)):
+                return DenseExamples.of(whole, examples.people)
+        tensors = load_file(file)
+        people = tensors.pop("people", None)
+        return DenseExamples.of(Batch(**tensors), None if people is None else people.numpy())
 
     def _fits_on_gpu(self, size: int) -> bool:
         if self._device.type != "cuda":
@@ -103,7 +105,8 @@ class PreparedData:
         return Gpu(*torch.cuda.mem_get_info(self._device)).has_room_for_data(size)
 
 
-def _saved(whole: Batch, file: Path) -> bool:
+def _saved(whole: Batch, people: Indices | None, file: Path) -> bool:
+    tensors = whole._asdict() | ({} if people is None else {"people": torch.from_numpy(people)})
     with suppress(OSError, SafetensorError), replacing(file) as temporary:  # a full disk only slows
-        save_file({name: t.contiguous() for name, t in whole._asdict().items()}, temporary)
+        save_file({name: t.contiguous() for name, t in tensors.items()}, temporary)
     return file.exists()

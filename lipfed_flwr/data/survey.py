@@ -49,6 +49,9 @@ class Survey:
     column_names: list[str] = field(default_factory=list)
     profile: Profile | None = None
     """A table's aggregates."""
+    attributes: dict[str, Counter[str]] = field(default_factory=dict)
+    """For a list of images, the values of each `group-by` column."""
+    has_split_folders: bool = False
     is_grey: bool = False
     pixel_range: tuple[float, float] | None = None
     """The values that the site's training images of over 8 bits span, if it has any."""

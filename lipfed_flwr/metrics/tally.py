@@ -81,7 +81,17 @@ def _in_common(tallies: Sequence[Tally]) -> list[dict[str, NDArray[Any]]]:
     """Keep what all have, in the coarsest bins: wider bins alone would lower a site's AUC."""
     bins = min((len(t.edges) - 1 for t in tallies if t.edges is not None), default=0)
     parts = [tally.coarsened(bins).arrays() for tally in tallies]
+    if levels := max(part["repeats"].shape[1] if "repeats" in part else 0 for part in parts):
+        parts = [{"repeats": _one_row_each(part, levels)} | part for part in parts]
     return [{n: a for n, a in part.items() if all(n in other for other in parts)} for part in parts]
+
+
+def _one_row_each(part: Mapping[str, NDArray[Any]], levels: int) -> Integers:
+    """Return `repeats` for clients that know no people, so that those of the others are kept."""
+    cells = np.stack([part["count"], part["count"], part["correct"], part["correct"]], axis=-1)
+    clients, groups, _ = cells.shape
+    by_label = cells.reshape(clients, levels - groups - 1, -1, 4).sum(axis=2)
+    return np.concatenate([cells, by_label, cells.sum(axis=1, keepdims=True)], axis=1)
 
 
 def bins_for(layout: Layout) -> int:

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from lipfed_flwr.config import catalog
+from lipfed_flwr.config.split import VALIDATION_FRACTION
 from lipfed_flwr.core.errors import clients_named
 from lipfed_flwr.core.text import METRIC_TITLES
-from lipfed_flwr.data.partition import TEST_ONE_IN
 from lipfed_flwr.metrics.counts import SubgroupCounts
 from lipfed_flwr.metrics.intervals import Estimate, holm, wilson_interval, worst_interval
 from lipfed_flwr.metrics.seeds import paired_variances, sampling_variances, size_over_seeds
@@ -62,15 +62,22 @@ class Variant:
     @property
     def test_share(self) -> float:
         """The share of the data that each seed draws to score on. 1 if all score the same rows."""
-        settings, dataset = self.first.settings, self.first.settings["dataset"]
-        is_dealt = "partition" in catalog.DATASETS[dataset].takes
-        if self.first.summary["evaluated_on"] == "validation" and is_dealt:
-            return _VALIDATION_SHARE
-        is_fixed = dataset != "utkface" if is_dealt else bool(self.first.summary.get("privacy"))
-        share = 1 / TEST_ONE_IN
-        return (
-            1 if is_fixed else share if settings["evaluate-on"] == "test" else share * (1 - share)
+        run = self.first
+        takes = catalog.DATASETS[run.setting("dataset")].takes
+        is_given = (
+            any(map(run.setting, ("split_column", "test_after"))) or run.task.has_split_folders
         )
+        if is_given or run.setting("folds") or run.setting("split_seed") is not None:
+            return 1
+        is_validation, share = (
+            run.summary["evaluated_on"] == "validation",
+            run.setting("test_fraction"),
+        )
+        if "partition" in takes:  # a public image set, most of which bring their test images
+            return _VALIDATION_SHARE if is_validation else share if "test_fraction" in takes else 1
+        if run.summary.get("privacy"):
+            return 1
+        return float(VALIDATION_FRACTION * (1 - share) if is_validation else share)
 
     @cached_property
     def sampling(self) -> dict[int, dict[str, float]]:
@@ -162,7 +169,7 @@ class ComparedSweep(StoredSweep[Run]):
     @cached_property
     def variants(self) -> list[Variant]:
         completed = [
-            (slot, run) for slot, run in self._slots if run and self._is_complete(slot, run)
+            (slot, run) for slot, run, status in self._results if run and status == "completed"
         ]
         variants = []
         for varied in self.layout.conditions:
@@ -228,6 +235,11 @@ def caveats(variants: Sequence[Variant]) -> list[str]:
         lines.append(
             f"Up to {small} subgroups a run are too small to judge, and are left out of the "
             "discrepancies and the worst subgroup."
+        )
+    if any(variant.first.setting("folds") for variant in variants):
+        lines.append(
+            "With folds, each seed's figures come from the added counts of its folds, in which every "
+            "example is scored once, by a model that did not train on it."
         )
     summaries = [run.summary for variant in variants for run in variant.runs.values()]
     if missing := dict.fromkeys(name for variant in variants for name in variant.missing):

@@ -19,6 +19,7 @@ class Slot(NamedTuple):
     method: str
     varied: dict[str, str]
     seed: int
+    fold: int | None = None
 
     @property
     def value(self) -> str:
@@ -29,7 +30,7 @@ class Slot(NamedTuple):
     def folder(self) -> Path:
         names = [self.method, *(f"{name}={value}" for name, value in self.varied.items())]
         safe = (name.translate(_ESCAPES) for name in names)
-        return Path(*safe, f"seed-{self.seed}")
+        return Path(*safe, f"seed-{self.seed}", f"fold-{self.fold}" if self.fold else "")
 
 
 class SweepLayout(BaseModel):
@@ -56,5 +57,7 @@ class SweepLayout(BaseModel):
         """Yield the runs seed by seed, so that a sweep that stops early still has pairs."""
         for seed in self.seeds:
             for varied in self.conditions:
+                folds = self.settings[next(iter(varied.values()), "")].get("folds", "auto")
                 for method in self.methods:
-                    yield Slot(method, varied, seed)
+                    for fold in [None] if folds == "auto" else range(1, folds + 1):
+                        yield Slot(method, varied, seed, fold)

@@ -83,7 +83,7 @@ def count_outcomes(
         groups,
         predictions,
         None if result.probabilities is None else result.probabilities.numpy(),
-        getattr(examples, "people", None),
+        examples.people,
         edges=edges,
         resample=resample,
     )

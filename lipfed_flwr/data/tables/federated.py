@@ -1,11 +1,11 @@
-"""Tables as federated data: each site keeps a fifth of its own rows for testing."""
+"""Tables as federated data: each site keeps some of its own rows for testing."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.errors import InputError, RefusalError, listing
 from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
@@ -13,13 +13,16 @@ from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.grouping import group_indices
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import MISSING_WORDS, NO_VALUE_MARKS, key_of, positions, tally
-from lipfed_flwr.data.partition import check_sites, min_site_size
+from lipfed_flwr.data.partition import check_sites
+from lipfed_flwr.data.splitting import min_site_size, note_people_on_both_sides, number_people
 from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.data.tables.encoding import TableExamples, compare_with_training, encode, follow
 from lipfed_flwr.data.tables.first_release import is_old_total
-from lipfed_flwr.data.tables.profile import profile_site
+from lipfed_flwr.data.tables.profile import name_every_group, profile_site
+from lipfed_flwr.data.tables.repeats import warn_about_repeats
 from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.site import Site
+from lipfed_flwr.data.tables.split_columns import read_ids
 
 
 class FederatedTable(FederatedData):
@@ -52,7 +55,7 @@ class FederatedTable(FederatedData):
 
     def _split(self, site: Site) -> tuple[Indices, Indices]:
         if site.name not in self._splits:
-            self._splits[site.name] = site.split(self._settings)
+            self._splits[site.name] = site.split(self._settings, self._left_out)
         return self._splits[site.name]
 
     @property
@@ -90,6 +93,8 @@ class FederatedTable(FederatedData):
             train, _ = self._split(site)
             survey.labels = tally(site.label_names(train))
             survey.profile = profile_site(site, train)
+            if self._settings.folds:
+                name_every_group(survey.profile, site)
         return survey
 
     def _is_large_enough(self, site: Site) -> bool:
@@ -106,7 +111,20 @@ class FederatedTable(FederatedData):
                 self._examples(site, rows, task.table)
             if not self._rules.makes_schema:
                 self._note_what_the_schema_lacks(site, task.table)
+        self._check_people(
+            [self._site(name) for name in task.clients if name in self._readers], task.table
+        )
         self._left_out.warn(self._console)
+
+    def _check_people(self, sites: list[Site], schema: Schema) -> None:
+        for setting, name in self._settings.split_columns.items():
+            if key_of(name) in map(key_of, schema.columns):  # the server knows no node's own
+                raise RefusalError(f"'{name}' is its {setting}. Remove it from the schema.")
+        if self._settings.id_column:
+            ids = ([read_ids(s.sheet, r, self._settings) for r in self._split(s)] for s in sites)
+            note_people_on_both_sides(ids, self._left_out)
+        elif self._settings.dataset == "table":
+            warn_about_repeats(sites, self._console.warn)
 
     def _note_what_the_schema_lacks(self, site: Site, schema: Schema) -> None:
         differences = compare_with_training(site.sheet, site.rows, schema)
@@ -147,4 +165,6 @@ class FederatedTable(FederatedData):
             reason = f"rows with a label or group that {where}"
             self._left_out.add(reason, site.sheet.place(rows[~known][0]), int((~known).sum()))
         groups = group_indices(labels, attributes)
-        return TableExamples(labels[known], groups[known], encode(site.sheet, rows[known], schema))
+        people = number_people(read_ids(site.sheet, rows[known], self._settings))
+        encoded = encode(site.sheet, rows[known], schema)
+        return TableExamples(labels[known], groups[known], encoded, people=people)

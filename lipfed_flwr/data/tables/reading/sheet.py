@@ -165,8 +165,15 @@ def read_sheet(path: Path, settings: Settings, wanted: Sequence[str], left_out: 
 def sheet_from_frame(
     frame: pd.DataFrame, source: str, settings: Settings, left_out: LeftOut | None = None
 ) -> Sheet:
+    left_out = left_out or LeftOut()
+    named = _named(frame_cells(frame, source), source, settings, [settings.label or ""], left_out)
+    return Sheet(source, np.arange(1, len(frame) + 1), named, settings, left_out)
+
+
+def frame_cells(frame: pd.DataFrame, source: str) -> list[Named]:
+    """Return each column's name, and its cells as text."""
     _check_width(source, frame.shape[1])
-    cells, left_out = [], left_out or LeftOut()
+    cells = []
     for name, column in frame.items():
         if str(column.dtype).lower() == "float32":
             column = column.astype(str).astype(float)  # 0.1 as float32 is not 0.1 as float64
@@ -176,8 +183,7 @@ def sheet_from_frame(
             codes, distinct = column.astype(str).factorize()
         texts = pd.array([*map(records.cell_text, distinct.tolist()), ""], dtype=TEXT)
         cells.append((tidy(str(name)), texts[codes]))
-    named = _named(cells, source, settings, [settings.label or ""], left_out)
-    return Sheet(source, np.arange(1, len(frame) + 1), named, settings, left_out)
+    return cells
 
 
 def _named(
@@ -186,6 +192,8 @@ def _named(
     """Give each column a name of its own. Of b and B, one that a setting spells out keeps its."""
     dropped, is_private = split_list(settings.drop_columns), settings.is_private
     spelled_out = {*wanted, settings.label, *dropped, *split_list(settings.categorical)}
+    for column in settings.split_columns.values():  # no other setting may choose its namesake
+        spelled_out = {n for n in spelled_out if key_of(n or "") != key_of(column)} | {column}
     namesakes: dict[str, list[Named]] = {}
     for position, (name, texts) in enumerate(cells, start=1):
         if not name or re.fullmatch(r"Unnamed: \d+", name):
