@@ -58,6 +58,7 @@ class SubgroupClient(NumPyClient):
             turn = Turn(
                 run.settings, run.task, client, round, model, examples, received, state, released
             )
+            turn.class_weights = received.get(keys.CLASS_WEIGHTS)
             trained, reply = _take_turn(turn)
             if turn.state:
                 store.save(round, turn.state, received[keys.LAST_TURN])

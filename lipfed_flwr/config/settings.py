@@ -217,6 +217,12 @@ class Settings(BaseModel):
     max_gradient_norm: float = _setting(
         TRAINING, 2.0, "Clip each step's gradient to this norm, for every method. 0 is off.", ge=0
     )
+    class_weight: Literal["none", "balanced"] = _setting(
+        TRAINING,
+        "none",
+        "balanced makes every label count alike in the loss, by the whole federation's counts. "
+        "The probabilities of rare labels are then too high.",
+    )
     fraction_fit: float = _setting(
         TRAINING, 1.0, "Share of the clients that train in a round. All are scored.", gt=0, le=1
     )

@@ -21,6 +21,7 @@ LAST_TURN = "run.last-turn"
 """The round whose state the client starts from: its last turn that the server accepted."""
 SCORE = "run.score"
 """Asks a training client to score the received model first, which saves an exchange."""
+CLASS_WEIGHTS = "run.class-weights"
 
 # Keys in a reply. The server takes them out before a Strategy sees it.
 SCORES, KEEPS_STATE, SPENT = "run.scores.", "run.keeps-state", "run.spent"

@@ -10,15 +10,17 @@ from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.core import messages as keys
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.messages import Engine, Kind, Request, Response
-from lipfed_flwr.core.payload import to_bytes
-from lipfed_flwr.core.types import Scalar, Weights
+from lipfed_flwr.core.payload import pack, to_bytes
+from lipfed_flwr.core.types import Payload, Scalar, Weights
 from lipfed_flwr.metrics.counts import SubgroupCounts
+from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.server.attendance import Attendance
 from lipfed_flwr.server.plan import Plan
 from lipfed_flwr.server.replies import Reply, read_fit, read_properties, read_scores
 from lipfed_flwr.server.spool import Spool
 from lipfed_flwr.server.strategy import StrategyRunner
 from lipfed_flwr.storage.checkpoints import Progress
+from lipfed_flwr.training.class_weights import balanced_weights
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class RoundLoop:
         scores_on_receipt = is_due and all(fit.tensors == current for fit in fits.values())
         scores = self.score() if is_due and not scores_on_receipt else None
 
-        turn = {keys.ROUND: round, keys.SCORE: scores_on_receipt}
+        turn = {keys.ROUND: round, keys.SCORE: scores_on_receipt} | pack(self._class_weights())
         requests = {
             client: fit.with_config(turn | {keys.LAST_TURN: int(self._last_turns[client])})
             for client, fit in fits.items()
@@ -147,6 +149,13 @@ class RoundLoop:
             missing=[client for client in self._clients if client not in replies],
             spent={k: reply.spent for k, reply in replies.items() if reply.spent is not None},
         )
+
+    def _class_weights(self) -> Payload:
+        if self._settings.class_weight == "none":
+            return {}
+        budget = Budget.of(self._settings)  # noise can take a rare label's count to almost 0
+        least, labels = budget.min_count if budget else 1, len(self.setup.task.labels)
+        return {keys.CLASS_WEIGHTS: balanced_weights(self.setup.group_sizes, labels, least)}
 
     def _header(self, client: int) -> dict[str, Scalar]:
         return {keys.DESCRIPTION: self._description, keys.CLIENT: client}

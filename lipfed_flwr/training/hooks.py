@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.core.types import Payload
+from lipfed_flwr.core.types import Floats, Payload
 from lipfed_flwr.data.examples import Batch, Examples
 from lipfed_flwr.training.evaluation import group_losses, measured_rows, training_mode_copy
 from lipfed_flwr.training.statistics import GroupLosses, Released
@@ -35,6 +35,8 @@ class Turn:
     """Arrays that stay with this client until its next turn. Change them in place."""
     released: Released | None = None
     """With privacy on, the noisy statistics: all that a reply may be made from."""
+    class_weights: Floats | None = None
+    """Each label's factor on the loss, if `class-weight` is set. The training loop applies it."""
     steps: int = 0
     """Optimiser steps taken so far in this turn."""
     _streams: dict[str, np.random.Generator] = field(init=False, default_factory=dict, repr=False)

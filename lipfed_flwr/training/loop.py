@@ -13,6 +13,7 @@ from torch.optim.sgd import sgd
 
 from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.data.examples import Batch
+from lipfed_flwr.training.class_weights import ClassWeights
 from lipfed_flwr.training.hooks import Step, TrainingHooks, Turn
 
 
@@ -22,6 +23,8 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks]) -> Tensor:
     The sum stays on the device. It is finite only if every step's loss was.
     """
     settings, model = turn.settings, turn.model
+    if turn.class_weights is not None:
+        hooks = [ClassWeights(turn), *hooks]
     parameters = list(turn.parameters.values())
     for parameter in parameters:  # so that hooks find a gradient even on an unused parameter
         parameter.grad = torch.zeros_like(parameter)
