@@ -7,11 +7,14 @@ from lipfed_flwr.api.run import run as run
 from lipfed_flwr.config.settings import Settings as Settings
 from lipfed_flwr.core.errors import InputError as InputError
 from lipfed_flwr.core.errors import RunError as RunError
+from lipfed_flwr.core.site_model import SiteModel as SiteModel
 from lipfed_flwr.core.task import Task as Task
 from lipfed_flwr.core.types import Payload as Payload
 from lipfed_flwr.core.types import Weights as Weights
 from lipfed_flwr.core.version import __version__ as __version__
 from lipfed_flwr.data.examples import Batch as Batch
+from lipfed_flwr.data.examples import Examples as Examples
+from lipfed_flwr.methods.closing import Closing as Closing
 from lipfed_flwr.methods.fedavg import FedAvg as FedAvg
 from lipfed_flwr.methods.fedavg import Setup as Setup
 from lipfed_flwr.methods.fedavg import Update as Update

@@ -8,24 +8,18 @@ import torch
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 from pydantic import TypeAdapter
-from torch import nn
 
 from lipfed_flwr.client.node_config import Node
+from lipfed_flwr.client.scoring import score
+from lipfed_flwr.client.turns import begin_turn, state_after, take_closing_step, take_turn
 from lipfed_flwr.client.workspace import Workspace, workspace_for
 from lipfed_flwr.core import messages as keys
 from lipfed_flwr.core.errors import RefusalError, RunError
-from lipfed_flwr.core.payload import asked_in, pack, unpack
-from lipfed_flwr.core.randomness import derive_seed
-from lipfed_flwr.core.types import Payload
+from lipfed_flwr.core.payload import pack, unpack
+from lipfed_flwr.core.types import Indices, Payload
 from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.methods.composition import load_parts
-from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE
+from lipfed_flwr.methods.composition import sharing_of
 from lipfed_flwr.training import device as devices
-from lipfed_flwr.training.evaluation import count_outcomes
-from lipfed_flwr.training.hooks import Turn
-from lipfed_flwr.training.loop import train
-from lipfed_flwr.training.statistics import CORRECT, CROSS_ENTROPY
-from lipfed_flwr.training.weights import all_finite, get_weights
 
 Config = dict[str, Scalar]
 
@@ -46,38 +40,38 @@ class SubgroupClient(NumPyClient):
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
         with self._serving(config) as run:
             received = unpack(config)
-            client, round = received[keys.CLIENT], received[keys.ROUND]
+            client = received[keys.CLIENT]
             if self._node.config:  # a node may have been restarted on other data
                 run.check_data_is_unchanged(client)
-            model, store = run.model(parameters), run.state(client)
-            examples = run.data.examples(client, "train")
-            state = store.after(received[keys.LAST_TURN])
-            scores = _scores(run, client, model) if received.get(keys.SCORE) else {}
-            private = run.private_statistics(client)
-            released = private.of_round(round, model, asked_in(received)) if private else None
-            turn = Turn(
-                run.settings, run.task, client, round, model, examples, received, state, released
-            )
-            turn.class_weights = received.get(keys.CLASS_WEIGHTS)
-            trained, reply = _take_turn(turn)
-            if turn.state:
-                store.save(round, turn.state, received[keys.LAST_TURN])
-            reply |= _as_reply(scores)
-            size = int(private.sizes.sum()) if private else len(examples)
-            return trained, size, pack(reply | {keys.KEEPS_STATE: bool(turn.state)})
+            model = run.model(parameters)
+            scores = score(run, model, received) if received.get(keys.SCORE) else {}
+            turn = begin_turn(run, model, received)
+            trained, reply = take_turn(turn)
+            if state := state_after(turn):
+                run.state(client).save(turn.round, state, received[keys.LAST_TURN])
+            sent = [] if sharing_of(run.settings.method) == "nothing" else list(trained.values())
+            size = int(_group_sizes(run, client).sum())
+            return sent, size, pack(reply | scores | {keys.KEEPS_STATE: bool(state)})
 
     def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
+        """Score the model, or take a closing step: neither sends a model back."""
         with self._serving(config) as run:
-            client = int(config[keys.CLIENT])
+            received = unpack(config)
+            client = received[keys.CLIENT]
             if self._node.config:
                 run.check_data_is_unchanged(client)
-            scores = _scores(run, client, run.model(parameters))
-            reply = _as_reply(scores)
+            model = run.model(parameters)
+            if keys.STEP in received:
+                turn, done = begin_turn(run, model, received), received[keys.STEPS_DONE]
+                reply = take_closing_step(run, turn)
+                run.state(client).closing.save(done + 1, state_after(turn), done)
+                return 0.0, 0, pack(reply)
+            reply = score(run, model, received)
             if run.budget:
                 reply[keys.SPENT] = run.ledger(client).spent()
-            size = int(scores["count"].sum())
+            size, correct = (int(reply[keys.SCORES + name].sum()) for name in ("count", "correct"))
             # Flower asks for a loss. The error rate reveals nothing beyond the counts.
-            return 1 - int(scores["correct"].sum()) / size, size, pack(reply)
+            return 1 - correct / size, size, pack(reply)
 
     @contextmanager
     def _serving(self, config: Config) -> Iterator[Workspace]:
@@ -109,62 +103,16 @@ class SubgroupClient(NumPyClient):
         if self._node.config:  # in a simulation the server has opened and checked the data
             run.data.source.check(run.task)
         run.check_data_is_unchanged(client)
-        if private := run.private_statistics(client):
-            sizes = private.sizes
-        else:
-            sizes = run.data.examples(client, "train").group_sizes(len(run.task.groups))
-        tells_warnings = self._node.config and not private  # they hold exact counts
+        tells_warnings = self._node.config and not run.budget  # they hold exact counts
         return {
             "device": devices.describe_device(run.device),
             "slower-because": devices.why_slower(run.device, run.settings),
             "data-warnings": "\n".join(run.console.warnings) if tells_warnings else "",
-            "group-sizes": sizes,
+            "group-sizes": _group_sizes(run, client),
         }
 
 
-def _scores(run: Workspace, client: int, model: nn.Module) -> Payload:
-    return count_outcomes(model, run.data.examples(client, "evaluate"), run.task)
-
-
-def _as_reply(scores: Payload) -> Payload:
-    return {keys.SCORES + name: value for name, value in scores.items()}
-
-
-def _take_turn(turn: Turn) -> tuple[NDArrays, Payload]:
-    # For dropout, and whatever else a model or a hook draws from PyTorch's global generator.
-    seed = derive_seed(turn.settings.seed, "torch", turn.client, turn.round)
-    torch.default_generator.manual_seed(seed)
-    if turn.device.type == "cuda":
-        torch.cuda.manual_seed(seed)
-    reply = _statistics_for_rule(turn)
-    hooks = [part(turn) for part in load_parts(turn.settings.method)]
-    loss = train(turn, hooks)
-
-    trained = list(get_weights(turn.model).values())
-    if not (loss.isfinite() and all_finite(trained)):
-        raise RunError("the training loss is not finite. Lower learning-rate.")
-    for hook in hooks:
-        reply |= hook.reply()
-    return trained, reply
-
-
-def _statistics_for_rule(turn: Turn) -> Payload:
-    """Return what `Update` offers to a server rule with `needs_losses` or `needs_accuracies`."""
-    asked = [name for name in SUMS_FOR_RULE if name in asked_in(turn.received)]
-    if not asked:
-        return {}
-    if released := turn.released:
-        sizes = counts = released.counts
-        sums = {name: released.means[name] * counts for name in asked}
-        loss = released.client_means.get(CROSS_ENTROPY)
-    else:
-        losses = turn.received_model_losses()
-        sizes, counts = losses.size * losses.shared, losses.measured * losses.shared
-        sums = {
-            CROSS_ENTROPY: losses.loss_sum * losses.shared,
-            CORRECT: losses.correct * losses.shared,
-        }
-        loss = losses.client_mean(losses.loss_sum) if CROSS_ENTROPY in asked else None
-    report: Payload = {"group-sizes": sizes, "group-counts": counts}
-    report |= {SUMS_FOR_RULE[name]: sums[name] for name in asked}
-    return report if loss is None else report | {"loss": loss}
+def _group_sizes(run: Workspace, client: int) -> Indices:
+    if private := run.private_statistics(client):
+        return private.sizes
+    return run.training_examples(client)[0].group_sizes(len(run.task.groups))

@@ -19,12 +19,14 @@ from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError
+from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.examples import Examples, FederatedData
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.prepared import PreparedData
 from lipfed_flwr.data.sites import open_site
-from lipfed_flwr.methods.composition import check_can_be_private
+from lipfed_flwr.data.views import Subset
+from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private, load_parts
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.laplace import SecureNoise, SeededNoise
 from lipfed_flwr.privacy.ledger import Ledger
@@ -58,6 +60,9 @@ class Workspace:
         devices.make_repeatable(self.settings.threads)
         use_kernels(self.settings.cpu_kernels)
 
+        self.run_id, self.is_deployed = self._run.run, node.config is not None
+        if self.is_deployed:
+            check_can_be_deployed(settings.method)
         self.budget = Budget.of(self.settings)
         if self.budget:
             check_can_be_private(settings.method)
@@ -88,6 +93,20 @@ class Workspace:
         set_weights(model, arrays)
         return model.to(self.device)
 
+    def training_examples(self, client: int) -> tuple[Examples, Examples | None]:
+        """Return the examples to train on, and those that the method's parts hold out."""
+        examples = self.data.examples(client, "train")
+        is_held = np.zeros(len(examples), dtype=bool)
+        for part in load_parts(self.settings.method):
+            random = stream(self.settings.seed, "held out", client)
+            rows = part.held_out_rows(examples, self.settings, random)
+            is_held[np.asarray(rows, dtype=np.int64)] = True
+        if not is_held.any():
+            return examples, None
+        if is_held.all():
+            raise RefusalError("the method holds out all its training examples.")
+        return Subset(examples, np.flatnonzero(~is_held)), Subset(examples, np.flatnonzero(is_held))
+
     def state(self, client: int) -> ClientState:
         if self._config:
             return ClientState(self._config.folder / "runs" / self._run.run)
@@ -111,7 +130,7 @@ class Workspace:
 
     def check_data_is_unchanged(self, client: int) -> None:
         parts = (self.data.examples(client, "train"), self.data.examples(client, "evaluate"))
-        self.state(client).check_fingerprint(" ".join(_fingerprint(p, self.task) for p in parts))
+        self.state(client).check_fingerprint(fingerprint(parts, self.task))
 
 
 _current: dict[tuple[Node, str], Workspace] = {}
@@ -136,7 +155,11 @@ def _open_source(config: NodeConfig | None, settings: Settings, console: Console
     return open_site(settings, config.name, partition, console)
 
 
-def _fingerprint(examples: Examples, task: Task) -> str:
+def fingerprint(parts: Iterable[Examples], task: Task) -> str:
+    return " ".join(_checksum(examples, task) for examples in parts)
+
+
+def _checksum(examples: Examples, task: Task) -> str:
     """A checksum, which stays with the client. Of very many features it takes a sample."""
     step = math.ceil(len(examples) * math.prod(task.input_shape) / _VALUES_IN_A_FINGERPRINT)
     checksum = zlib.crc32(examples.groups.tobytes())

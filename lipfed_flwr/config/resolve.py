@@ -110,6 +110,11 @@ def _check_privacy(settings: Settings) -> None:
             "dp-epsilon and dp-total-epsilon conflict: each follows from the other and the number "
             "of rounds. Give one, and set the other to auto."
         )
+    if settings.is_private and settings.sensitivity:
+        raise InputError(
+            "With privacy on, threshold cannot aim at a sensitivity: that needs the exact scores of "
+            "training rows. Give it a probability, or try class-weight = balanced."
+        )
     if settings.is_private and settings.dataset == "table" and not settings.schema_file:
         raise InputError(
             "With privacy on, a table needs schema-file: means and categories taken from the data "

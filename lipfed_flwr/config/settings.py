@@ -4,6 +4,7 @@ The command line, TOML files, Flower's run config and the settings reference all
 two. `python -m lipfed_flwr.cli.reference` rewrites the last two.
 """
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -45,6 +46,18 @@ def _levels(lowest: float, highest: float) -> BeforeValidator:
         return ",".join(str(level) for level in levels)
 
     return BeforeValidator(checked)
+
+
+def _threshold(value: Any) -> float | str | None:
+    if value is None:
+        return None
+    aim, _, number = str(value).rpartition("=")
+    with suppress(ValueError):
+        if not aim and 0 <= float(number) <= 1:
+            return float(number)
+        if aim.strip().lower() == "sensitivity" and 0 < float(number) <= 1:
+            return f"sensitivity={float(number)}"
+    raise ValueError("it should be a probability such as 0.2, or an aim such as sensitivity=0.8")
 
 
 def _known_dataset(name: str) -> str:
@@ -108,6 +121,12 @@ class Settings(BaseModel):
         RUN, 0, "Decides the split, the noise, the first model and the batches.", ge=0, lt=2**63
     )
     out: str | None = _setting(RUN, None, "The run folder. Unset: a fresh one under ./runs.")
+    threshold: Annotated[float | str | None, BeforeValidator(_threshold)] = _setting(
+        RUN,
+        None,
+        "With two labels, the probability from which the positive one is predicted. "
+        "sensitivity=0.8 fits it on the training rows. Unset: the likelier label.",
+    )
     evaluate_on: Literal["test", "validation"] = _setting(
         RUN,
         "test",
@@ -319,6 +338,15 @@ class Settings(BaseModel):
     @property
     def is_private(self) -> bool:
         return bool(self.dp_epsilon or self.dp_total_epsilon)
+
+    @property
+    def fixed_threshold(self) -> float | None:
+        return None if isinstance(self.threshold, str) else self.threshold
+
+    @property
+    def sensitivity(self) -> float | None:
+        """The sensitivity that `threshold` aims at, if it does."""
+        return float(self.threshold.partition("=")[2]) if isinstance(self.threshold, str) else None
 
     @property
     def state_codes(self) -> list[str]:

@@ -21,7 +21,13 @@ LAST_TURN = "run.last-turn"
 """The round whose state the client starts from: its last turn that the server accepted."""
 SCORE = "run.score"
 """Asks a training client to score the received model first, which saves an exchange."""
-CLASS_WEIGHTS = "run.class-weights"
+CLASS_WEIGHTS, THRESHOLD = "run.class-weights", "run.threshold"
+PART, STEP, STEPS_DONE = "run.part", "run.step", "run.steps-done"
+"""A closing step: the method's part that takes it, its name, and how many came before it."""
+NO_PART = -1
+"""Stands for the run itself, whose one closing step is the threshold's."""
+IS_FINAL = "run.is-final"
+"""Marks the last scoring of a run, at which a site stores its model."""
 
 # Keys in a reply. The server takes them out before a Strategy sees it.
 SCORES, KEEPS_STATE, SPENT = "run.scores.", "run.keeps-state", "run.spent"
@@ -106,6 +112,8 @@ class Engine(Protocol):
     """How requests reach the clients, which are numbered from 0."""
 
     is_simulated: bool
+    has_workers: bool
+    """Whether several processes serve the same clients, and so gain from sharing their examples."""
 
     def ask(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
         """Yield each client's response or fault as it comes. After `seconds`, the rest are late."""

@@ -59,6 +59,12 @@ class Setup:
     trainable: list[str]
     group_sizes: NDArray[np.int64]
     """Training examples, clients by groups. With privacy on they are noisy."""
+    counted_sizes: NDArray[np.int64] | None = None
+    """The size that each client counts as, if a part has `client_weights`."""
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        return self.group_sizes.sum(axis=1) if self.counted_sizes is None else self.counted_sizes
 
 
 @dataclass(frozen=True)
@@ -124,7 +130,7 @@ class FedAvg(Strategy):
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.settings = setup.settings
-        self.shares: Floats = setup.group_sizes.sum(axis=1) / setup.group_sizes.sum()
+        self.shares: Floats = setup.sizes / setup.sizes.sum()
         self.model = setup.initial_model
         self.round = 0
         self.state: dict[str, NDArray[Any]] = {}

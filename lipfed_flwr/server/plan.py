@@ -1,7 +1,9 @@
 """All the checks that come before training, and what they settle."""
 
+import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +12,22 @@ from numpy.typing import NDArray
 from torch import nn
 
 from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.config.importing import code_checksums
 from lipfed_flwr.config.resolve import PATH_SETTINGS, require_data
 from lipfed_flwr.config.settings import DATA, TABLES, Settings, names_in
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.version import __version__
 from lipfed_flwr.data.loading import open_data
-from lipfed_flwr.methods.composition import build_strategy, check_can_be_private, load_parts
+from lipfed_flwr.methods.composition import (
+    build_strategy,
+    check_can_be_private,
+    load_parts,
+    with_client_weights,
+)
 from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.methods.method import Method
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.resuming import check_can_go_on
 from lipfed_flwr.storage.run_folder import CHECKPOINTS, SUMMARY, read_versioned, stored_task
@@ -39,14 +49,15 @@ class Plan:
     resumes: bool
     """Whether to go on with a run that the folder may hold."""
     training_bytes: int
+    code: dict[str, str] = field(default_factory=dict)
+    """The versions that decide a result, and checksums of the user's own code."""
     rows: int | None = None
     """How many rows the data has, if it is a table and was opened here."""
 
     def setup(self, group_sizes: NDArray[np.int64]) -> Setup:
         model = build_model(self.settings, self.task)
-        return Setup(
-            self.settings, self.task, get_weights(model), trainable_names(model), group_sizes
-        )
+        weights, trainable = get_weights(model), trainable_names(model)
+        return with_client_weights(Setup(self.settings, self.task, weights, trainable, group_sizes))
 
 
 def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False) -> list[Plan]:
@@ -82,8 +93,15 @@ def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = F
     settings = settings.model_copy(update={"num_clients": len(task.clients)})
     if len(task.clients) == 1:
         console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
+    if settings.threshold is not None and len(task.labels) != 2:
+        raise InputError(
+            f"threshold goes with two labels, and the data has {len(task.labels)}. Leave it out, or "
+            "try class-weight = balanced."
+        )
     _warn_of_unused_settings(settings, console)
-    plan = Plan(settings, task, console.warnings, resumes, _check_model(settings, task))
+    plan = Plan(
+        settings, task, console.warnings, resumes, _check_model(settings, task), _code(settings)
+    )
     _check_method(plan, console)
     if resumes:
         _check_can_resume(settings, task)
@@ -94,6 +112,11 @@ def without_paths(settings: Settings) -> Settings:
     """Return the settings as deployed nodes get them. They learn only that there is a schema."""
     schema = settings.schema_file and Path(settings.schema_file).name
     return settings.model_copy(update=dict.fromkeys(PATH_SETTINGS) | {"schema_file": schema})
+
+
+def _code(settings: Settings) -> dict[str, str]:
+    versions = {"lipfed-flwr": __version__, "PyTorch": metadata.version("torch")}
+    return versions | code_checksums([settings.model, *settings.method.split("+")])
 
 
 def _warn_of_unused_settings(settings: Settings, console: Console) -> None:
@@ -131,6 +154,7 @@ def _check_method(plan: Plan, console: Console) -> None:
     try:
         for part in load_parts(settings.method):
             part.check(settings, task, console.warn)
+            _warn_if_idle(part, plan, console)
         build_strategy(plan.setup(np.ones((len(task.clients), len(task.groups)), dtype=np.int64)))
     except InputError:
         raise
@@ -140,6 +164,20 @@ def _check_method(plan: Plan, console: Console) -> None:
             "A subclass of lipfed_flwr.FedAvg is built from a Setup, and any other Strategy from "
             "no arguments."
         ) from error
+
+
+def _warn_if_idle(part: type[Method], plan: Plan, console: Console) -> None:
+    settings = plan.settings
+    if part.shares == "rows" and settings.fraction_fit < 1:
+        console.warn(
+            f"{settings.method} ignores fraction-fit, so it makes more passes than others."
+        )
+    has_own = inspect.getattr_static(part, "own_parameters") is not vars(Method)["own_parameters"]
+    if has_own and not part.own_parameters(build_model(settings, plan.task)):
+        console.warn(
+            f"The model '{settings.model}' has none of the layers that {part.__name__} keeps at each "
+            f"site, so {part.__name__} changes nothing here."
+        )
 
 
 @fresh_torch_state()

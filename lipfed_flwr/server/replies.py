@@ -8,9 +8,10 @@ import numpy as np
 
 from lipfed_flwr.core.messages import KEEPS_STATE, SCORE, SCORES, SPENT, Request, Response
 from lipfed_flwr.core.payload import asked_in, check_counts, check_sums, unpack, view_of
+from lipfed_flwr.core.site_model import SiteReport
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Payload
-from lipfed_flwr.methods.composition import load_parts
+from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE, Setup
 from lipfed_flwr.training.statistics import CORRECT, CROSS_ENTROPY
 
@@ -24,6 +25,7 @@ class Reply:
     scores: Payload | None = None
     keeps_state: bool = False
     spent: float | None = None
+    site: SiteReport | None = None
 
 
 def read_properties(reply: Response, task: Task) -> Payload:
@@ -39,20 +41,24 @@ def read_scores(reply: Response, setup: Setup) -> Reply:
     spent = float(payload[SPENT]) if setup.settings.is_private else None
     if spent is not None and not 0 <= spent < np.inf:
         raise ValueError(f"it has spent an epsilon of {spent}")
-    return Reply(scores=_checked_scores(payload, setup.task), spent=spent)
+    scores, told = _checked_scores(payload, setup.task), payload.get(SCORES + "site-model")
+    site = SiteReport.model_validate_json(told) if told else None
+    if site:
+        site.check(
+            *(scores[n].reshape(len(setup.task.labels), -1).sum(1) for n in ("count", "correct"))
+        )
+    return Reply(scores=scores, spent=spent, site=site)
 
 
 def read_fit(reply: Response, request: Request, client: int, setup: Setup) -> Reply:
-    _check_model(reply.tensors, setup)
+    if sharing_of(setup.settings.method) != "nothing":
+        _check_model(reply.tensors, setup)
     sizes = setup.group_sizes[client]
     if reply.num_examples != sizes.sum():
         raise ValueError(
             f"it counts {reply.num_examples} examples, after {sizes.sum()} at the start"
         )
-    payload = unpack(reply.metrics)
-    for name, value in payload.items():
-        if np.asarray(value).dtype.kind == "f" and not np.isfinite(value).all():
-            raise ValueError(f"'{name}' holds NaN or infinity")
+    check_finite(payload := unpack(reply.metrics))
     _check_report(payload, asked_in(request.config), sizes)
     for part in load_parts(setup.settings.method):
         part.check_reply(payload, client, setup)
@@ -61,6 +67,12 @@ def read_fit(reply: Response, request: Request, client: int, setup: Setup) -> Re
         key: value for key, value in reply.metrics.items() if not key.startswith("run.")
     }
     return Reply(replace(reply, metrics=for_strategy), scores, bool(payload[KEEPS_STATE]))
+
+
+def check_finite(payload: Payload) -> None:
+    for name, value in payload.items():
+        if np.asarray(value).dtype.kind == "f" and not np.isfinite(value).all():
+            raise ValueError(f"'{name}' holds NaN or infinity")
 
 
 def _check_model(tensors: Sequence[bytes], setup: Setup) -> None:

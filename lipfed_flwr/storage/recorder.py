@@ -2,6 +2,7 @@
 
 import platform
 import secrets
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
@@ -14,6 +15,7 @@ from safetensors.numpy import save
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import write_atomically
+from lipfed_flwr.core.site_model import SiteReport
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.text import METRIC_TITLES, csv_text, is_missing
 from lipfed_flwr.core.types import Weights
@@ -94,6 +96,7 @@ class Recorder:
             write_atomically(self.path / folder.SCHEMA, self._task.table.to_toml())
         write_atomically(self.path / folder.TASK, self._task.model_dump_json(indent=1) + "\n")
         self._remove(folder.MODEL, folder.SUBGROUPS, folder.REPORT)
+        shutil.rmtree(self.path / folder.SITE_MODELS, ignore_errors=True)
         for file in folder.unfinished_files(self.path) if self._earlier else ():
             file.unlink(missing_ok=True)
 
@@ -110,6 +113,10 @@ class Recorder:
         self.rounds[number - 1] |= metrics
         self._note_missing("scoring", number, missing)
 
+    def record_decisions(self, threshold: float | None, sites: Mapping[int, SiteReport]) -> None:
+        told = {self._task.clients[k]: s.model_dump(exclude_none=True) for k, s in sites.items()}
+        self._summary |= {"threshold": threshold} | ({"site_models": told} if told else {})
+
     def write(self, warnings: list[str]) -> None:
         self._update(warnings=warnings)
         extra = (key for row in self.rounds for key in row)
@@ -117,10 +124,15 @@ class Recorder:
         write_atomically(self.path / folder.ROUNDS, csv_text(self.rounds, columns))
 
     def complete(
-        self, model: Weights, counts: SubgroupCounts, spent: dict[int, float], warnings: list[str]
+        self,
+        model: Weights | None,
+        counts: SubgroupCounts,
+        spent: dict[int, float],
+        warnings: list[str],
     ) -> None:
         self.write(warnings)
-        write_atomically(self.path / folder.MODEL, save(model), durable=True)
+        if model is not None:
+            write_atomically(self.path / folder.MODEL, save(model), durable=True)
         cells = [
             {"client": client, "group": group}
             | {"count": counts.count[k, g], "correct": counts.correct[k, g]}
@@ -151,6 +163,8 @@ class Recorder:
         copy.mkdir(parents=True, exist_ok=True)
         for name in (name for name in folder.RUN_FILES if (self.path / name).exists()):
             write_atomically(copy / name, (self.path / name).read_bytes())
+        if (sites := self.path / folder.SITE_MODELS).is_dir():
+            shutil.copytree(sites, copy / folder.SITE_MODELS, dirs_exist_ok=True)
 
     def _note_missing(self, stage: str, number: int, clients: list[int]) -> None:
         names = [self._task.clients[client] for client in clients]

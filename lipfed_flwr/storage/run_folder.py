@@ -18,10 +18,10 @@ SETTINGS, TASK, SUMMARY = "settings.toml", "task.json", "summary.json"
 ROUNDS, SUBGROUPS, MODEL = "rounds.csv", "subgroups.csv", "model.safetensors"
 REPORT, LOG, CLIENT_STATE, SWEEP = "report.html", "engine.log", "client-state", "sweep.json"
 SCHEMA, CHECKPOINTS = "schema.toml", "checkpoints"
-EARLIER = "earlier"
+EARLIER, SITE_MODELS = "earlier", "site-models"
 MISSING_COLUMNS = {stage: f"missing_from_{stage}" for stage in ("training", "scoring")}
 RUN_FILES = (SUMMARY, SETTINGS, TASK, SCHEMA, ROUNDS, SUBGROUPS, MODEL, REPORT, LOG)
-RUN_FOLDERS = (CHECKPOINTS, CLIENT_STATE, EARLIER)
+RUN_FOLDERS = (CHECKPOINTS, CLIENT_STATE, EARLIER, SITE_MODELS)
 _SECONDS_FOR_A_KILLED_RUN_TO_GO = 2
 
 

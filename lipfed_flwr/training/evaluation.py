@@ -4,15 +4,16 @@ import math
 from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lipfed_flwr.core.errors import RunError
-from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Batch, Examples
 from lipfed_flwr.training.statistics import GroupLosses
@@ -26,13 +27,13 @@ class Outcomes:
     """One value per example. These never leave the client."""
 
     losses: Tensor
-    predictions: Tensor
+    logits: Tensor
     labels: Tensor
     groups: Tensor
 
     @property
     def correct(self) -> Tensor:
-        return self.predictions == self.labels
+        return self.logits.argmax(dim=1) == self.labels
 
 
 @torch.no_grad()
@@ -47,7 +48,7 @@ def outcomes(
         features, labels, groups = batch.to(device)
         logits = model(features)
         losses = cross_entropy(logits, labels, reduction="none")
-        parts.append((losses, logits.argmax(dim=1), labels, groups))
+        parts.append((losses, logits, labels, groups))
     for module, mode in modes.items():
         module.training = mode
     result = Outcomes(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
@@ -62,15 +63,8 @@ def training_mode_copy(model: nn.Module) -> nn.Module | None:
     return deepcopy(model) if has_batch_norm else None
 
 
-def count_outcomes(model: nn.Module, examples: Examples, task: Task) -> dict[str, Indices]:
-    """Count examples and correct predictions per group, and predictions per label."""
-    result = outcomes(model, examples.in_order(EVALUATION_BATCH_SIZE))
-    num_groups = len(task.groups)
-    return {
-        "count": np.bincount(result.groups.numpy(), minlength=num_groups),
-        "correct": np.bincount(result.groups[result.correct].numpy(), minlength=num_groups),
-        "predicted": np.bincount(result.predictions.numpy(), minlength=len(task.labels)),
-    }
+def logits_of(model: nn.Module, examples: Examples) -> NDArray[Any]:
+    return outcomes(model, examples.in_order(EVALUATION_BATCH_SIZE)).logits.numpy()
 
 
 def measured_rows(groups: Indices, generator: np.random.Generator) -> Indices:

@@ -11,12 +11,18 @@ from torch import Tensor, nn
 
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.randomness import stream
+from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Floats, Payload
 from lipfed_flwr.data.examples import Batch, Examples
-from lipfed_flwr.training.evaluation import group_losses, measured_rows, training_mode_copy
+from lipfed_flwr.training.evaluation import (
+    group_losses,
+    logits_of,
+    measured_rows,
+    training_mode_copy,
+)
 from lipfed_flwr.training.statistics import GroupLosses, Released
-from lipfed_flwr.training.weights import trainable_parameters
+from lipfed_flwr.training.weights import get_weights, trainable_parameters, with_weights
 
 
 @dataclass
@@ -37,6 +43,10 @@ class Turn:
     """With privacy on, the noisy statistics: all that a reply may be made from."""
     class_weights: Floats | None = None
     """Each label's factor on the loss, if `class-weight` is set. The training loop applies it."""
+    site: SiteModel = field(default_factory=SiteModel)
+    """This site's own part of the model, which stays with it. Change it in place."""
+    held_out: Examples | None = None
+    """The training examples that a part keeps out of `examples`, if there are any."""
     steps: int = 0
     """Optimiser steps taken so far in this turn."""
     _streams: dict[str, np.random.Generator] = field(init=False, default_factory=dict, repr=False)
@@ -55,6 +65,23 @@ class Turn:
     def group_sizes(self) -> NDArray[np.int64]:
         """This client's training examples per group."""
         return self.examples.group_sizes(len(self.task.groups))
+
+    @property
+    def positive(self) -> int:
+        """With two labels, the place of the positive one."""
+        return 1
+
+    def site_model(self) -> nn.Module:
+        """Return a copy of `model` with this site's own weights."""
+        return with_weights(self.model, self.site.weights)
+
+    def keep(self, model: nn.Module) -> None:
+        """Make all of this model's weights the site's own."""
+        self.site.weights = get_weights(model)
+
+    def logits(self, model: nn.Module, examples: Examples) -> NDArray[Any]:
+        """Return a model's logits in eval mode, a row for each example."""
+        return logits_of(model, examples) if examples else np.zeros((0, len(self.task.labels)))
 
     def received_model_losses(self) -> GroupLosses:
         """Measure the global model on a fixed sample of the training data, before training."""

@@ -1,6 +1,7 @@
 """A model's state as NumPy arrays, which is how it travels and is stored."""
 
 from collections.abc import Iterable
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -33,3 +34,15 @@ def trainable_names(model: nn.Module) -> list[str]:
 
 def all_finite(arrays: Iterable[NDArray[Any]]) -> bool:
     return all(np.isfinite(array).all() for array in arrays)
+
+
+def update_weights(model: nn.Module, some: Weights) -> None:
+    """Replace these entries of the state dict, and leave the others."""
+    if some:
+        model.load_state_dict(model.state_dict() | {n: torch.tensor(a) for n, a in some.items()})
+
+
+def with_weights(model: nn.Module, some: Weights) -> nn.Module:
+    """Return a copy of the model, in which these entries are replaced."""
+    update_weights(copy := deepcopy(model), some)
+    return copy

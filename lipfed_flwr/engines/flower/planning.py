@@ -17,7 +17,7 @@ from lipfed_flwr.engines.flower.deployed import (
     check_nodes,
     gather_sites,
 )
-from lipfed_flwr.methods.composition import load_parts
+from lipfed_flwr.methods.composition import check_can_be_deployed
 from lipfed_flwr.server.attendance import Attendance
 from lipfed_flwr.server.plan import Plan, plan_run, without_paths
 from lipfed_flwr.storage.run_folder import stored_task
@@ -26,7 +26,7 @@ from lipfed_flwr.storage.run_folder import stored_task
 def plan_deployment(
     registry: NodeRegistry, settings: Settings, resumes: bool, console: Console
 ) -> tuple[DeployedEngine, Plan]:
-    load_parts(settings.method)
+    check_can_be_deployed(settings.method)
     is_public = catalog.DATASETS[settings.dataset].is_public
     if settings.data:
         console.warn("data in the run config has no effect: each node names its own.")
