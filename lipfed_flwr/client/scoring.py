@@ -5,14 +5,17 @@ import logging
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import softmax
 from torch import nn
 
 from lipfed_flwr.client.turns import stored_state
 from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core import messages as keys
 from lipfed_flwr.core.site_model import SiteModel
-from lipfed_flwr.core.types import Payload
+from lipfed_flwr.core.types import Indices, Payload
+from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import has_site_models
+from lipfed_flwr.metrics.tally import count_rows, edges_to_send
 from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run
 from lipfed_flwr.training.evaluation import logits_of
 from lipfed_flwr.training.weights import get_weights, with_weights
@@ -21,28 +24,42 @@ NODE_FILE = "site-model.safetensors"
 
 
 def score(run: Workspace, model: nn.Module, received: Payload) -> Payload:
-    """Count examples and correct decisions per group, and decisions per label."""
-    client, task = received[keys.CLIENT], run.task
-    _, site = stored_state(run, received)
+    """Return the arrays of the client's `Tally`, and how often it predicted each label.
+
+    A private run sends no score bins, and only a simulated client sends resamples.
+    """
+    client, layout = received[keys.CLIENT], layout_of(run.task, run.settings.positive)
+    is_last, (_, site) = bool(received.get(keys.IN_FULL)), stored_state(run, received)
     examples = run.data.examples(client, "evaluate")
     logits = logits_of(with_weights(model, site.weights) if site.weights else model, examples)
-    decisions = site.decide(logits)
-    is_correct, groups = decisions == examples.labels, len(task.groups)
-    scores: Payload = {
-        "count": np.bincount(examples.groups, minlength=groups),
-        "correct": np.bincount(examples.groups[is_correct], minlength=groups),
-        "predicted": np.bincount(decisions, minlength=len(task.labels)),
-    }
-    if received.get(keys.IS_FINAL) and has_site_models(run.settings.method):
+    decisions = site.decide(logits, layout.positive)
+    edges = edges_to_send(layout, run.score_bins) if is_last else None
+    tally = count_rows(
+        replace(layout, clients=[""]),
+        np.zeros_like(examples.groups),
+        examples.groups,
+        decisions,
+        None if edges is None else softmax(logits.astype(np.float64), axis=1),
+        getattr(examples, "people", None),
+        edges=edges,
+        resample=is_last and not (run.budget or run.is_deployed),
+    )
+    scores: Payload = {"predicted": np.bincount(decisions, minlength=len(layout.labels))}
+    if is_last and has_site_models(run.settings.method):
         _store(run, client, model, site)
-        told = {} if run.budget else {"threshold": site.threshold, "notes": site.notes}
+        told: Payload = {} if run.budget else {"notes": site.notes}  # they follow from all records
         if site.offsets is not None:
-            was_correct = replace(site, offsets=None).decide(logits) == examples.labels
-            changes = {"gained": is_correct & ~was_correct, "missed": was_correct & ~is_correct}
-            for name, rows in changes.items():
-                told[name] = np.bincount(examples.labels[rows], minlength=len(task.labels)).tolist()
-        scores["site-model"] = json.dumps(told)
-    return {keys.SCORES + name: value for name, value in scores.items()}
+            unshifted = replace(site, offsets=None).decide(logits, layout.positive)
+            told |= _changes(examples.labels, unshifted, decisions, len(layout.labels))
+        report = told | {"threshold": site.threshold}
+        scores["site-model"] = json.dumps(report, default=np.generic.item)
+    return {keys.SCORES + name: value for name, value in (tally.arrays() | scores).items()}
+
+
+def _changes(labels: Indices, before: Indices, after: Indices, num_labels: int) -> Payload:
+    was_right, is_right = before == labels, after == labels
+    changed = {"gained": is_right & ~was_right, "missed": was_right & ~is_right}
+    return {n: np.bincount(labels[r], minlength=num_labels).tolist() for n, r in changed.items()}
 
 
 def _store(run: Workspace, client: int, model: nn.Module, site: SiteModel) -> None:

@@ -7,7 +7,7 @@ from torch import nn
 
 from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core import messages as keys
-from lipfed_flwr.core.errors import RefusalError, RunError
+from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.core.payload import asked_in
 from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.types import Payload, Weights
@@ -90,17 +90,17 @@ def take_closing_step(run: Workspace, turn: Turn) -> Payload:
 
 def _fit_threshold(run: Workspace, turn: Turn) -> Payload:
     """Count the positive training rows by score, under the site's model and the global one."""
-    if run.budget or turn.settings.sensitivity is None:
-        raise RefusalError("it was asked for the scores of its training rows, and may not tell.")
+    assert turn.settings.sensitivity is not None
     examples = run.data.examples(turn.client, "train")
     positives = Subset(examples, np.flatnonzero(examples.labels == turn.positive))
     shared = turn.logits(turn.model, positives)
     own = turn.logits(turn.site_model(), positives) if turn.site.weights else shared
-    counts = binned(turn.site.scores(own, turn.positive))
+    scores = {"site": turn.site.scores(own, turn.positive)}
     if sharing_of(turn.settings.method) == "nothing":
-        turn.site.threshold = threshold_for(turn.settings.sensitivity, counts)
+        turn.site.threshold = threshold_for(turn.settings.sensitivity, binned(scores["site"]))
         return {}
-    return {"site": counts, "global": binned(SiteModel().scores(shared, turn.positive))}
+    scores["global"] = SiteModel().scores(shared, turn.positive)
+    return {name: binned(each, run.score_bins) for name, each in scores.items()}
 
 
 def _statistics_for_rule(turn: Turn) -> Payload:

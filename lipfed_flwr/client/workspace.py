@@ -64,6 +64,13 @@ class Workspace:
         if self.is_deployed:
             check_can_be_deployed(settings.method)
         self.budget = Budget.of(self.settings)
+        self.score_bins = 0 if self.budget else node.score_bins
+        """The most bins of scores that this client sends, if there is a limit."""
+        if settings.sensitivity and self.score_bins in (0, 1):
+            raise RefusalError(
+                "it sends no bins of scores, so threshold cannot aim at a sensitivity. Give "
+                "threshold a probability, or ask the node's operator to raise score-bins."
+            )
         if self.budget:
             check_can_be_private(settings.method)
         self._secure_noise = SecureNoise() if self.budget and node.config else None

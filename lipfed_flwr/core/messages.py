@@ -21,13 +21,13 @@ LAST_TURN = "run.last-turn"
 """The round whose state the client starts from: its last turn that the server accepted."""
 SCORE = "run.score"
 """Asks a training client to score the received model first, which saves an exchange."""
+IN_FULL = "run.in-full"
+"""Marks a run's last scoring: a client sends all that the report needs, and stores its own model."""
 CLASS_WEIGHTS, THRESHOLD = "run.class-weights", "run.threshold"
 PART, STEP, STEPS_DONE = "run.part", "run.step", "run.steps-done"
 """A closing step: the method's part that takes it, its name, and how many came before it."""
 NO_PART = -1
 """Stands for the run itself, whose one closing step is the threshold's."""
-IS_FINAL = "run.is-final"
-"""Marks the last scoring of a run, at which a site stores its model."""
 
 # Keys in a reply. The server takes them out before a Strategy sees it.
 SCORES, KEEPS_STATE, SPENT = "run.scores.", "run.keeps-state", "run.spent"
@@ -35,7 +35,8 @@ SCORES, KEEPS_STATE, SPENT = "run.scores.", "run.keeps-state", "run.spent"
 
 class Kind(Enum):
     HELLO = auto()
-    """Answered by the node itself. The others are the NumPyClient's methods."""
+    AUDIT = auto()
+    """These two are answered by the node itself. The others are the NumPyClient's methods."""
     GET_PROPERTIES = auto()
     FIT = auto()
     EVALUATE = auto()

@@ -13,8 +13,9 @@ from lipfed_flwr.core.types import Payload
 from lipfed_flwr.methods.closing import Check, Closing, Instructions
 from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.metrics.tally import MAX_BINS
 from lipfed_flwr.server.replies import check_finite
-from lipfed_flwr.training.threshold import BINS, threshold_for
+from lipfed_flwr.training.threshold import threshold_for
 
 Send = Callable[[Mapping[int, Payload], Callable[[int, Response], Payload]], dict[int, Payload]]
 """Sends the last model with a payload for each client, and returns the replies as they are read."""
@@ -65,7 +66,7 @@ class ClosingExchanges:
 
         def check(client: int, reply: Payload) -> None:
             for model in models:
-                check_counts(reply, model, BINS)
+                check_counts(reply, model, MAX_BINS)
 
         replies = self._exchange(keys.NO_PART, "threshold", lambda client: {}, check).values()
         if models:  # otherwise each site has fitted its own

@@ -19,6 +19,7 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.version import __version__
+from lipfed_flwr.data.layouts import positive_index
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.methods.composition import (
     build_strategy,
@@ -93,6 +94,7 @@ def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = F
     settings = settings.model_copy(update={"num_clients": len(task.clients)})
     if len(task.clients) == 1:
         console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
+    positive_index(task.labels, settings.positive)
     if settings.threshold is not None and len(task.labels) != 2:
         raise InputError(
             f"threshold goes with two labels, and the data has {len(task.labels)}. Leave it out, or "

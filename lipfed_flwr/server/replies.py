@@ -10,9 +10,12 @@ from lipfed_flwr.core.messages import KEEPS_STATE, SCORE, SCORES, SPENT, Request
 from lipfed_flwr.core.payload import asked_in, check_counts, check_sums, unpack, view_of
 from lipfed_flwr.core.site_model import SiteReport
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.core.types import Payload
+from lipfed_flwr.core.types import Indices, Payload
+from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE, Setup
+from lipfed_flwr.metrics.checking import one_clients_tally
+from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.training.statistics import CORRECT, CROSS_ENTROPY
 
 
@@ -22,7 +25,8 @@ class Reply:
 
     fit: Response | None = None
     """What a Strategy may see, so without the scores."""
-    scores: Payload | None = None
+    scores: tuple[Tally, Indices] | None = None
+    """Its counts, and how often it predicted each label."""
     keeps_state: bool = False
     spent: float | None = None
     site: SiteReport | None = None
@@ -41,13 +45,10 @@ def read_scores(reply: Response, setup: Setup) -> Reply:
     spent = float(payload[SPENT]) if setup.settings.is_private else None
     if spent is not None and not 0 <= spent < np.inf:
         raise ValueError(f"it has spent an epsilon of {spent}")
-    scores, told = _checked_scores(payload, setup.task), payload.get(SCORES + "site-model")
-    site = SiteReport.model_validate_json(told) if told else None
-    if site:
-        site.check(
-            *(scores[n].reshape(len(setup.task.labels), -1).sum(1) for n in ("count", "correct"))
-        )
-    return Reply(scores=scores, spent=spent, site=site)
+    (tally, predicted), told = _checked_scores(payload, setup), payload.get(SCORES + "site-model")
+    if site := SiteReport.model_validate_json(told) if told else None:
+        site.check(*(a.reshape(len(predicted), -1).sum(1) for a in (tally.count, tally.correct)))
+    return Reply(scores=(tally, predicted), spent=spent, site=site)
 
 
 def read_fit(reply: Response, request: Request, client: int, setup: Setup) -> Reply:
@@ -62,7 +63,7 @@ def read_fit(reply: Response, request: Request, client: int, setup: Setup) -> Re
     _check_report(payload, asked_in(request.config), sizes)
     for part in load_parts(setup.settings.method):
         part.check_reply(payload, client, setup)
-    scores = _checked_scores(payload, setup.task) if request.config.get(SCORE) else None
+    scores = _checked_scores(payload, setup) if request.config.get(SCORE) else None
     for_strategy = {
         key: value for key, value in reply.metrics.items() if not key.startswith("run.")
     }
@@ -101,10 +102,10 @@ def _check_report(payload: Payload, asked: set[str], sizes: Any) -> None:
         check_sums(payload, "group-correct", len(sizes), at_most=counts)
 
 
-def _checked_scores(payload: Payload, task: Task) -> Payload:
-    scores = {name: payload[SCORES + name] for name in ("count", "correct", "predicted")}
-    count = check_counts(scores, "count", len(task.groups))
-    check_counts(scores, "correct", len(task.groups), at_most=count)
-    if not 0 < count.sum() == check_counts(scores, "predicted", len(task.labels)).sum():
-        raise ValueError("it counts no test examples, or other ones than it made predictions for")
-    return scores
+def _checked_scores(payload: Payload, setup: Setup) -> tuple[Tally, Indices]:
+    scores = {key.removeprefix(SCORES): v for key, v in payload.items() if key.startswith(SCORES)}
+    tally = one_clients_tally(scores, layout_of(setup.task, setup.settings.positive))
+    predicted = check_counts(scores, "predicted", len(setup.task.labels))
+    if tally.count.sum() != predicted.sum():
+        raise ValueError("it counts other test examples than it made predictions for")
+    return tally, predicted

@@ -13,8 +13,11 @@ from lipfed_flwr.core.messages import Engine, Kind, Request, Response
 from lipfed_flwr.core.payload import pack, to_bytes
 from lipfed_flwr.core.site_model import SiteReport
 from lipfed_flwr.core.types import Payload, Scalar, Weights
+from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import sharing_of
 from lipfed_flwr.metrics.counts import SubgroupCounts
+from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.server.attendance import Attendance
 from lipfed_flwr.server.closing import ClosingExchanges
@@ -31,12 +34,16 @@ class Scores:
     """Of the model after `round`. A missing client has counts of zero."""
 
     round: int
-    counts: SubgroupCounts
+    evidence: Evidence
     predicted: np.ndarray
     """How often each label was predicted, over all clients."""
     missing: list[int]
     spent: dict[int, float]
     sites: dict[int, SiteReport]
+
+    @property
+    def counts(self) -> SubgroupCounts:
+        return self.evidence.counts
 
 
 @dataclass(frozen=True)
@@ -108,7 +115,7 @@ class RoundLoop:
 
         closing = ClosingExchanges(self.setup, send)
         closing.run()
-        final = {k: closing.position(k) | {keys.IS_FINAL: True} for k in self._clients}
+        final = {k: closing.position(k) | {keys.IN_FULL: True} for k in self._clients}
         return self._score(final), closing.threshold
 
     def _score(self, payloads: Mapping[int, Payload]) -> Scores:
@@ -161,17 +168,13 @@ class RoundLoop:
         return {k: request.with_config(self._header(k)) for k, request in requests.items()}
 
     def _scores(self, replies: dict[int, Reply]) -> Scores:
-        task = self.setup.task
-        count, correct = np.zeros((2, len(task.clients), len(task.groups)), dtype=np.int64)
-        predicted = np.zeros(len(task.labels), dtype=np.int64)
-        for client, reply in replies.items():
-            assert reply.scores is not None
-            count[client], correct[client] = reply.scores["count"], reply.scores["correct"]
-            predicted += reply.scores["predicted"]
+        settings, layout = self._settings, layout_of(self.setup.task, self._settings.positive)
+        scores = {client: reply.scores for client, reply in replies.items() if reply.scores}
+        tally = Tally.of_clients({k: each[0] for k, each in scores.items()}, len(self._clients))
         return Scores(
             self.round,
-            SubgroupCounts(count, correct, self._settings.min_subgroup_size),
-            predicted,
+            Evidence(layout, tally, settings.min_subgroup_size, settings.hide_below),
+            np.sum([predicted for _, predicted in scores.values()], axis=0),
             missing=[client for client in self._clients if client not in replies],
             spent={k: reply.spent for k, reply in replies.items() if reply.spent is not None},
             sites={k: reply.site for k, reply in replies.items() if reply.site},

@@ -99,7 +99,7 @@ def _train(
     if has_site_models(plan.settings.method) or plan.settings.threshold is not None:
         recorder.record_decisions(threshold, scores.sites)
     model = None if sharing_of(plan.settings.method) == "nothing" else loop.model
-    recorder.complete(model, scores.counts, scores.spent, console.warnings)
+    recorder.complete(model, scores.evidence, scores.spent, console.warnings)
 
     # What is left lets the run be given more rounds.
     checkpoints.keep_only(rounds)

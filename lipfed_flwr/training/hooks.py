@@ -15,6 +15,7 @@ from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Floats, Payload
 from lipfed_flwr.data.examples import Batch, Examples
+from lipfed_flwr.data.layouts import positive_index
 from lipfed_flwr.training.evaluation import (
     group_losses,
     logits_of,
@@ -69,7 +70,7 @@ class Turn:
     @property
     def positive(self) -> int:
         """With two labels, the place of the positive one."""
-        return 1
+        return positive_index(self.task.labels, self.settings.positive)
 
     def site_model(self) -> nn.Module:
         """Return a copy of `model` with this site's own weights."""

@@ -1,17 +1,19 @@
 """`threshold = "sensitivity=S"`: the highest threshold that finds that share of the positives."""
 
 import numpy as np
-from scipy.special import expit
 
 from lipfed_flwr.core.types import Floats, Indices
-
-BINS = 512
-_EDGES = expit(1.5 * np.tan(np.linspace(-0.5, 0.5, BINS + 1) * np.pi))
+from lipfed_flwr.metrics.tally import MAX_BINS, standard_edges
 
 
-def binned(scores: Floats) -> Indices:
-    """Count the scores in fixed bins, which can be added up over the sites."""
-    return np.bincount(np.searchsorted(_EDGES[1:-1], scores, side="right"), minlength=BINS)
+def binned(scores: Floats, most: int | None = None) -> Indices:
+    """Count the scores in the standard bins, which can be added up over the sites.
+
+    With at `most` so many bins a score counts as its wider bin's lower edge, which errs on the safe side.
+    """
+    edges = standard_edges(most or MAX_BINS)
+    places = np.searchsorted(edges[1:-1], scores, side="right")
+    return np.bincount(places * (MAX_BINS // (len(edges) - 1)), minlength=MAX_BINS)
 
 
 def threshold_for(sensitivity: float, positives: Indices) -> float | None:
@@ -19,4 +21,4 @@ def threshold_for(sensitivity: float, positives: Indices) -> float | None:
     if not positives.any():
         return None
     found = positives[::-1].cumsum()[::-1] / positives.sum()
-    return float(_EDGES[np.flatnonzero(found >= sensitivity)[-1]])
+    return float(standard_edges()[np.flatnonzero(found >= sensitivity)[-1]])

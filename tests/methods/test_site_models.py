@@ -137,8 +137,12 @@ def test_closing_exchanges_and_what_sites_report(table):
         margins = np.c_[x, np.ones(len(x))] @ np.diff(matrix(site.weights), axis=0)[0]
         cut = np.log(site.threshold / (1 - site.threshold))
         before, after = ((margins + offset >= cut) == y for offset in (0, k - 1))
-        assert told["gained"] == np.bincount(y[after & ~before], minlength=2).tolist()
-        assert told["missed"] == np.bincount(y[before & ~after], minlength=2).tolist()
+        assert (
+            list(told["gained"].values()) == np.bincount(y[after & ~before], minlength=2).tolist()
+        )
+        assert (
+            list(told["missed"].values()) == np.bincount(y[before & ~after], minlength=2).tolist()
+        )
         assert result.counts.correct[k].sum() == after.sum()
 
 
