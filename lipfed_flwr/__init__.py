@@ -13,7 +13,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "api.audit": ["audit"],
         "api.compare": ["compare"],
         "api.dry_run": ["dry_run"],
-        "api.results": ["Audit", "Run", "Sweep", "load"],
+        "api.results": ["Audit", "Run", "SavedSiteModel", "Sweep", "load"],
         "api.run": ["run"],
         "config.settings": ["Settings"],
         "core.errors": ["InputError", "RunError"],

@@ -3,6 +3,7 @@ from lipfed_flwr.api.compare import compare as compare
 from lipfed_flwr.api.dry_run import dry_run as dry_run
 from lipfed_flwr.api.results import Audit as Audit
 from lipfed_flwr.api.results import Run as Run
+from lipfed_flwr.api.results import SavedSiteModel as SavedSiteModel
 from lipfed_flwr.api.results import Sweep as Sweep
 from lipfed_flwr.api.results import load as load
 from lipfed_flwr.api.run import run as run

@@ -29,7 +29,13 @@ Source = str | os.PathLike[str] | pd.DataFrame
 
 
 def audit(
-    table: Source | Run, /, *, data: Source | None = None, quiet: bool = False, **settings: Any
+    table: Source | Run,
+    /,
+    *,
+    data: Source | None = None,
+    site: str | None = None,
+    quiet: bool = False,
+    **settings: Any,
 ) -> Audit:
     """Find where a model serves the same kind of people worse than elsewhere, and why.
 
@@ -37,6 +43,7 @@ def audit(
         table: Any model's outputs, a row per case: a DataFrame, a file, or a folder with a file per
             site. Or a run, or its folder, whose model is then applied to `data`.
         data: With a run: a table with labels, a folder of them, or a folder of SITE/LABEL/* images.
+        site: With a run that has site models: the one to use. Unset: each row's own.
         quiet: Print nothing.
         **settings: `label`, `client_column`, and `score` or `prediction` name the columns. A run
             supplies its own. `docs/audit.md` has the rest. Without `out`, nothing is written.
@@ -63,9 +70,12 @@ def audit(
             )
         source = _table(data)
         resolved = _with_free_folder(audit_run.settings_for(run, settings))
-        rows = audit_run.scored_rows(run, source, resolved, left_out, console)
-    elif data is not None:
-        raise InputError("data goes with a run's folder. To audit a table of scores, leave it out.")
+        rows = audit_run.scored_rows(run, source, site, resolved, left_out, console)
+    elif data is not None or site is not None:
+        name = "site" if data is None else "data"
+        raise InputError(
+            f"{name} goes with a run's folder. To audit a table of scores, leave it out."
+        )
     else:
         check_columns(resolved := _with_free_folder(audit_settings(settings)))
         if not resolved.client_column and not (isinstance(source, Path) and source.is_dir()):

@@ -41,13 +41,18 @@ def settings_for(run: Run, given: Mapping[str, Any]) -> AuditSettings:
 
 
 def scored_rows(
-    run: Run, data: Table, settings: AuditSettings, left_out: LeftOut, console: Console
+    run: Run,
+    data: Table,
+    own_site: str | None,
+    settings: AuditSettings,
+    left_out: LeftOut,
+    console: Console,
 ) -> ScoredRows:
     trained_on = Path(run.settings["data"])
     if isinstance(data, Path) and data.resolve().is_relative_to(trained_on.resolve()):
         console.warn("The run was trained on most of this data, so these figures flatter it.")
     reading = core_settings(run.settings).model_copy(
-        update={name: getattr(settings, name) for name in READING}
+        update={name: getattr(settings, name) for name in (*READING, "client_column")}
     )
 
     def with_outputs(rows: ScoredRows, outputs: pd.DataFrame) -> ScoredRows:
@@ -61,7 +66,7 @@ def scored_rows(
             raise InputError(
                 "This model takes images. Set data to a folder of SITE/LABEL/* images."
             )
-        outputs = predict(run.model, run.task, reading, data, console)
+        outputs = predict(run._models(own_site), run.task, reading, data, console)
         return with_outputs(ScoredRows(*_folders(outputs["file"], data, run), {}), outputs)
     parts = []
     for site, table in tables_in(data, left_out):
@@ -70,7 +75,9 @@ def scored_rows(
         if is_inherited and key_of(str(settings.client_column)) not in sheet.columns:
             here = settings.model_copy(update={"client_column": None})  # one new site's own file
         rows, places = read_rows(sheet, site, here, left_out)
-        outputs = predict(run.model, run.task, reading, table, console)
+        models = run._models(own_site)
+        models.usual_site = site if isinstance(data, Path) and data.is_dir() else ""
+        outputs = predict(models, run.task, reading, table, console)
         parts.append(with_outputs(rows, outputs.iloc[places]))
     return ScoredRows.joined(parts)
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from lipfed_flwr.api.models import Models
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
@@ -19,14 +20,18 @@ from lipfed_flwr.data.images.decoding import read_image, with_channels
 from lipfed_flwr.data.images.files import find_images
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.tables.encoding import encode, note_unknown_values
-from lipfed_flwr.data.tables.reading.sheet import read_sheet, sheet_from_frame
+from lipfed_flwr.data.tables.reading.sheet import Sheet, read_sheet, sheet_from_frame
 
 Input = str | os.PathLike[str] | pd.DataFrame
 _BATCH_SIZE = 128
 
 
 def predict(
-    model: nn.Module, task: Task, settings: Settings, source: Input, console: Console
+    models: Models,
+    task: Task,
+    settings: Settings,
+    source: Input,
+    console: Console,
 ) -> pd.DataFrame:
     """Return a row for each input: where it came from, the prediction, and each label's probability."""
     if not isinstance(source, pd.DataFrame):
@@ -35,18 +40,23 @@ def predict(
             raise InputError(f"{source.absolute()} does not exist. Check the path.")
     left_out = LeftOut()
     if task.table:
-        places, batches = _rows(source, task.table, settings, left_out)
+        sheet = _sheet(source, task.table, settings, left_out)
+        places, batches = _rows(sheet, task.table, left_out)
+        sites = models.sites_in_table(sheet, source, settings.client_column)
+        parts = models.apply(batches, lambda rows: sites[rows])
     else:
         places, batches = _images(source, task, left_out)
-    with torch.no_grad():
-        parts = [model(features).softmax(dim=1) for features in batches]
+        parts = models.apply(
+            batches, lambda rows: models.sites_of_images(places["file"][rows], source)
+        )
     if not parts:
         raise InputError(f"{source} holds no image that can be read. This model takes images.")
     left_out.warn(console)
+    models.warn(console)
 
-    probabilities = torch.cat(parts).double().numpy()
+    probabilities, decisions = (np.concatenate(each) for each in zip(*parts, strict=True))
     columns = {f"p({label})": probabilities[:, index] for index, label in enumerate(task.labels)}
-    predictions = np.array(task.labels, dtype=object)[probabilities.argmax(axis=1)]
+    predictions = np.array(task.labels, dtype=object)[decisions]
     index = source.index if isinstance(source, pd.DataFrame) else None
     return pd.DataFrame(places | {"prediction": predictions} | columns, index=index)
 
@@ -54,15 +64,17 @@ def predict(
 Places = dict[str, list[Any]]
 
 
-def _rows(
+def _sheet(
     source: Path | pd.DataFrame, schema: Schema, settings: Settings, left_out: LeftOut
-) -> tuple[Places, Iterator[Tensor]]:
+) -> Sheet:
     if isinstance(source, pd.DataFrame):
-        sheet = sheet_from_frame(source, "The DataFrame", settings)
-    elif source.is_dir():
+        return sheet_from_frame(source, "The DataFrame", settings)
+    if source.is_dir():
         raise InputError(f"{source} is a folder. This model takes one table file at a time.")
-    else:
-        sheet = read_sheet(source, settings, list(schema.columns), left_out)
+    return read_sheet(source, settings, list(schema.columns), left_out)
+
+
+def _rows(sheet: Sheet, schema: Schema, left_out: LeftOut) -> tuple[Places, Iterator[Tensor]]:
     rows = np.arange(len(sheet.lines))
     encoded = encode(sheet, rows, schema)
     note_unknown_values(sheet, rows, schema, left_out)

@@ -2,23 +2,30 @@
 
 import os
 import sys
-from functools import cached_property
+from abc import ABC, abstractmethod
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from lipfed_flwr.config.resolve import core_settings
 from lipfed_flwr.core.console import Console, print_line
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.site_model import SiteModel
+from lipfed_flwr.core.task import Task
 from lipfed_flwr.reporting.comparison import ComparedSweep
+from lipfed_flwr.reporting.joining import joining_frame, site_gains
 from lipfed_flwr.reporting.terminal import audit_text, run_html, run_text, sweep_html, sweep_text
 from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run
 from lipfed_flwr.storage.stored_audit import StoredAudit
 from lipfed_flwr.storage.stored_run import StoredRun
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from lipfed_flwr.api.models import Models
 
 
 class Audit(StoredAudit):
@@ -39,31 +46,19 @@ class Audit(StoredAudit):
         return self._page.partition("<body>")[2].rpartition("</body>")[0]
 
 
-class Run(StoredRun):
-    """The results of one run. `lipfed_flwr.run` and `lipfed_flwr.load` return it.
+class _Predictor(ABC):
+    settings: dict[str, Any]
+    task: Task
 
-    `path` is its folder, and `status`, `settings`, `summary` and `task` are what the files hold.
-    `sites`, `subgroups`, `categories`, `tpr`, `model` and `predict` raise `InputError` unless the
-    run has completed.
-    """
-
-    @cached_property
-    def model(self) -> "nn.Module":
-        """The trained global model, on the CPU and in eval mode."""
-        from safetensors.torch import load_file
-
-        from lipfed_flwr.training.models import build_model
-
-        model = build_model(core_settings(self.settings), self.task)
-        with folder.reading(self._result(folder.MODEL)) as file:
-            model.load_state_dict(load_file(file))
-        return model.eval()
+    @abstractmethod
+    def _models(self, site: str | None) -> "Models": ...
 
     def predict(
         self,
         source: str | os.PathLike[str] | pd.DataFrame,
         /,
         *,
+        site: str | None = None,
         columns: str | list[str] | None = None,
         decimal: str | None = None,
         date_order: str | None = None,
@@ -71,8 +66,9 @@ class Run(StoredRun):
     ) -> pd.DataFrame:
         """Apply the model to a DataFrame, a table file, an image or a folder of images.
 
-        The keywords are the settings of those names, for a file that is saved differently from the
-        run's own. Warnings about unknown categories and broken images go to standard error.
+        In a run with site models, each row gets that of its own site, or of `site` if that is given.
+        The other keywords are the settings of those names, for a file that is saved differently from
+        the run's own. Warnings about unknown categories and broken images go to standard error.
 
         Returns:
             For each input its `row` or `file`, the `prediction`, and each label's `p(LABEL)`.
@@ -89,7 +85,45 @@ class Run(StoredRun):
         changed = {name: value for name, value in given.items() if value or name == "sheet"}
         settings = core_settings(self.settings | changed)
         console = Console(lambda line: print_line(line, sys.stderr))
-        return predict(self.model, self.task, settings, source, console)
+        return predict(self._models(site), self.task, settings, source, console)
+
+
+class Run(StoredRun, _Predictor):
+    """The results of one run. `lipfed_flwr.run` and `lipfed_flwr.load` return it.
+
+    `path` is its folder, and `status`, `settings`, `summary` and `task` are what the files hold.
+    `sites`, `subgroups`, `categories`, `tpr`, `model` and `predict` raise `InputError` unless the
+    run has completed.
+    """
+
+    @cached_property
+    def model(self) -> "nn.Module":
+        """The trained global model, on the CPU and in eval mode."""
+        from safetensors.torch import load_file
+
+        from lipfed_flwr.training.models import build_model
+
+        if not self.summary.get("has_global_model", True):
+            raise InputError(
+                f"The run in {self.path} has no global model: each site trained alone. Use predict."
+            )
+        model = build_model(core_settings(self.settings), self.task)
+        with folder.reading(self._result(folder.MODEL)) as file:
+            model.load_state_dict(load_file(file))
+        return model.eval()
+
+    def _models(self, site: str | None) -> "Models":
+        from lipfed_flwr.api.models import Models
+
+        self._result(folder.MODEL)
+        own, shared = self.summary.get("site_models", {}), None
+        if self.summary.get("has_global_model", True):
+            shared = self.model, SiteModel(threshold=self.summary.get("threshold"))
+        models = partial(Models, core_settings(self.settings), self.task, shared, site=site)
+        if self.summary.get("deployed"):
+            return models(at_nodes=own)
+        clients = enumerate(self.task.clients)
+        return models({name: file_in_run(self.path, k) for k, name in clients if name in own})
 
     def __repr__(self) -> str:
         return f"<Run {self.settings['method']} on {self.settings['dataset']}, {self.status}>"
@@ -101,10 +135,42 @@ class Run(StoredRun):
         return run_html(self)
 
 
+class SavedSiteModel(_Predictor):
+    """One site's model, from a file that needs no run folder. `lipfed_flwr.load` returns it.
+
+    `site` is the site's name and `notes` say what it took. `settings` and `task` are as for a `Run`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        file = SiteModelFile.read(self.path)
+        if file.settings is None or file.task is None:
+            raise InputError(
+                f"{self.path} holds only the site's own part of a model. Name its run's folder, and "
+                f"set site to {file.site}."
+            )
+        self.site, self.notes = file.site, file.model.notes
+        self.settings, self.task = file.settings, file.task
+
+    def _models(self, site: str | None) -> "Models":
+        from lipfed_flwr.api.models import Models
+
+        settings, files = core_settings(self.settings), {self.site: self.path}
+        return Models(settings, self.task, None, files, site=site, usual_site=self.site)
+
+    def __repr__(self) -> str:
+        return f"<SavedSiteModel of {self.site}, from {self.settings['method']}>"
+
+
 class Sweep(ComparedSweep[Run]):
     """The results of a comparison. `lipfed_flwr.compare` and `lipfed_flwr.load` return it."""
 
     _run_class = Run
+
+    @property
+    def joining(self) -> pd.DataFrame:
+        """Each site under each method, minus that site alone. Empty unless `local` is a method."""
+        return joining_frame(site_gains(self.variants))
 
     def __repr__(self) -> str:
         done = len(self._slots) - len(self.failures)
@@ -117,8 +183,8 @@ class Sweep(ComparedSweep[Run]):
         return sweep_html(self)
 
 
-def load(path: str | os.PathLike[str]) -> Audit | Run | Sweep:
-    """Open the folder of an audit, a run or a sweep, from this release or an earlier one.
+def load(path: str | os.PathLike[str]) -> Audit | Run | SavedSiteModel | Sweep:
+    """Open the folder of an audit, a run or a sweep, or a site's model file, from any release.
 
     Raises:
         InputError: The folder holds none of them, is damaged, or is from a later release.
@@ -127,6 +193,8 @@ def load(path: str | os.PathLike[str]) -> Audit | Run | Sweep:
         lipfed_flwr.load("runs/two").runs["lipfed/seed-0"].metrics
     """
     path = Path(path).expanduser()
+    if path.suffix == ".safetensors" and path.is_file():
+        return SavedSiteModel(path)
     if (path / folder.SWEEP).is_file():
         return Sweep(path)
     if (path / folder.SUMMARY).is_file():
@@ -138,6 +206,12 @@ def load(path: str | os.PathLike[str]) -> Audit | Run | Sweep:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
+    if isinstance(result := load_model(path), SavedSiteModel):
+        raise InputError(f"{result.path} is one site's model. Name a run's folder.")
+    return result
+
+
+def load_model(path: str | os.PathLike[str]) -> Run | SavedSiteModel:
     result = load(path)
     if isinstance(result, Sweep):
         example = result.path / next(result.layout.slots()).folder

@@ -20,6 +20,7 @@ def add_arguments(parser: Parser, words: list[str]) -> None:
     text = "A table of a model's outputs, a folder with one per site, or a run's folder."
     parser.add_argument("source", metavar="FILE", help=text)
     parser.add_argument("--data", metavar="PATH", help="With a run: labelled rows or images.")
+    parser.add_argument("--site", metavar="NAME", help="With a run: use this site's model.")
     for name in LOCAL:
         field = AuditSettings.model_fields[name]
         default = "" if field.default is None else f" Default: {field.default}."

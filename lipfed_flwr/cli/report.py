@@ -22,6 +22,8 @@ def main(folder: str) -> None:
     result = lipfed_flwr.load(folder)
     if isinstance(result, lipfed_flwr.Audit):
         raise InputError(f"An audit keeps no scores to draw from. Open {Path(folder, REPORT)}.")
+    if isinstance(result, lipfed_flwr.SavedSiteModel):
+        raise InputError("A site's model file has no report. Name its run's folder.")
     try:
         for notice in write_report(result):
             print_line(f"Warning: {notice}", sys.stderr)

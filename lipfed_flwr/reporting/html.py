@@ -10,6 +10,7 @@ from jinja2 import DictLoader, Environment, StrictUndefined
 from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.text import is_missing, percent
 from lipfed_flwr.reporting.comparison import AnySweep
+from lipfed_flwr.reporting.joining import joining_table, site_gains
 from lipfed_flwr.reporting.sites import templates
 from lipfed_flwr.reporting.sites.terms import Terms
 from lipfed_flwr.reporting.tables import differences_table, summary_table
@@ -48,6 +49,7 @@ def sweep_context(sweep: AnySweep) -> dict[str, Any]:
         "warnings": sweep_warnings(sweep),
         "summary": summary_table(sweep.variants),
         "differences": differences_table(sweep.paired),
+        "joining": joining_table(site_gains(sweep.variants)),
     }
 
 

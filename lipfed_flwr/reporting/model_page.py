@@ -9,6 +9,7 @@ import pandas as pd
 from lipfed_flwr.core.text import METRIC_TITLES, metric_text, number
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.reporting import html
+from lipfed_flwr.reporting.decisions import site_models_table
 from lipfed_flwr.reporting.sites import plots
 from lipfed_flwr.reporting.sites.answer import Answer
 from lipfed_flwr.reporting.sites.next_step import NextStep, after_audit, after_run
@@ -52,6 +53,7 @@ def run_context(run: StoredRun) -> dict[str, Any]:
         return context
     answer = answer_of(run)
     context["subtitle"] = f"{_size(run.analysis)}, held out of training"
+    context["site_models"] = site_models_table(run)
     step = after_run(answer, run.path, run.settings)
     return context | _details(answer, step, run.summary, run.subgroups)
 

@@ -11,6 +11,7 @@ from lipfed_flwr.core.text import csv_text
 from lipfed_flwr.reporting import html, tables
 from lipfed_flwr.reporting.comparison import AnySweep, Variant
 from lipfed_flwr.reporting.figures import CHARTS, DPI, Chart, font_notices
+from lipfed_flwr.reporting.joining import joining_frame, joining_table, site_gains
 from lipfed_flwr.reporting.model_page import run_context
 from lipfed_flwr.reporting.verdict import terms_of
 from lipfed_flwr.storage.run_folder import REPORT
@@ -69,10 +70,12 @@ def _write_sweep_report(sweep: AnySweep, notices: list[str]) -> None:
 
 
 def _write_tables(sweep: AnySweep) -> None:
+    gains = site_gains(sweep.variants)
     for name, frame, table in (
         ("summary", sweep.summary, tables.summary_table(sweep.variants)),
         ("differences", sweep.differences, tables.differences_table(sweep.paired)),
         ("subgroups", sweep.subgroups, tables.subgroups_table(sweep.variants)),
+        ("joining", joining_frame(gains), joining_table(gains)),
     ):
         if table.rows:
             (sweep.path / TABLES).mkdir(exist_ok=True)

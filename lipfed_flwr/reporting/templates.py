@@ -121,6 +121,7 @@ _SWEEP_TOP = """{% import "parts" as parts %}{{ parts.style() }}<div class="lipf
 <h1>{{ title }}</h1>{{ parts.answer(verdict, warnings) }}
 {% if summary.rows %}<h2>Results</h2>{{ parts.table(summary) }}{% endif %}
 {% if differences.rows %}<h2>Differences from FedAvg</h2>{{ parts.table(differences) }}{% endif %}
+{% if joining.rows %}<h2>Did joining help each site?</h2>{{ parts.table(joining) }}{% endif %}
 </div>
 """
 

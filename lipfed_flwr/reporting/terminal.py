@@ -13,6 +13,8 @@ from rich.text import Text
 
 from lipfed_flwr.reporting import html
 from lipfed_flwr.reporting.comparison import AnySweep
+from lipfed_flwr.reporting.decisions import site_models_table
+from lipfed_flwr.reporting.joining import joining_table, site_gains
 from lipfed_flwr.reporting.model_page import run_context
 from lipfed_flwr.reporting.sites.next_step import NextStep, after_run
 from lipfed_flwr.reporting.tables import Table, differences_table, summary_table
@@ -35,13 +37,20 @@ def run_text(run: StoredRun) -> str:
         return _with_ending([], run_verdict(run), run.summary["warnings"], run.path)
     answer = answer_of(run)
     lines, step = run_verdict(run) + answer.limits(), after_run(answer, run.path, run.settings)
-    return _with_ending([_tpr_text(run)], lines, run.summary["warnings"], run.path, step)
+    blocks = [_tpr_text(run), *_if_short(site_models_table(run))]
+    return _with_ending(blocks, lines, run.summary["warnings"], run.path, step)
 
 
 def sweep_text(sweep: AnySweep) -> str:
     tables = [summary_table(sweep.variants), differences_table(sweep.paired)]
     blocks = [table_text(table) for table in tables if table.rows]
+    blocks += _if_short(joining_table(site_gains(sweep.variants)))
     return _with_ending(blocks, sweep_verdict(sweep), html.sweep_warnings(sweep), sweep.path)
+
+
+def _if_short(table: Table) -> list[str]:
+    """A long table is left to the report."""
+    return [table_text(table)] if 0 < len(table.rows) <= _MAX_CLIENTS_PRINTED else []
 
 
 def run_html(run: StoredRun) -> str:

@@ -16,7 +16,9 @@ from lipfed_flwr.reporting.comparison import (
     Variant,
     caveats,
 )
+from lipfed_flwr.reporting.decisions import decision_lines
 from lipfed_flwr.reporting.disclosures import absences, privacy_statement
+from lipfed_flwr.reporting.joining import ALONE, joining_verdict, site_gains
 from lipfed_flwr.reporting.sites.answer import Answer
 from lipfed_flwr.reporting.sites.terms import Terms
 from lipfed_flwr.storage.stored_run import StoredRun
@@ -32,7 +34,8 @@ def answer_of(run: StoredRun) -> Answer:
 
 def run_verdict(run: StoredRun) -> list[str]:
     summary = run.summary
-    return [*absences(summary, len(run.task.clients)), *_findings(run), *privacy_statement(summary)]
+    lines = [*absences(summary, len(run.task.clients)), *_findings(run), *decision_lines(run)]
+    return lines + privacy_statement(summary)
 
 
 def _findings(run: StoredRun) -> list[str]:
@@ -88,10 +91,14 @@ def sweep_verdict(sweep: AnySweep) -> list[str]:
             ]
             lines += _condition_verdict(variants, paired)
     if sweep.variants:
+        lines += joining_verdict(site_gains(sweep.variants))
         if len(sweep.layout.seeds) == 1:
             lines.append("There is one seed, so there is no interval over seeds. Add more seeds.")
         if BASELINE not in sweep.layout.methods:
             lines.append(f"Add {BASELINE} to the methods to see how far each one differs from it.")
+        is_public = catalog.DATASETS[sweep.variants[0].first.settings["dataset"]].is_public
+        if not (is_public or ALONE in sweep.layout.methods):
+            lines.append(f"Add {ALONE} to the methods to see whether joining helped each site.")
         lines += caveats(sweep.variants)
     return lines
 

@@ -140,7 +140,9 @@ class Recorder:
         warnings: list[str],
     ) -> None:
         self.write(warnings)
-        if model is not None:
+        if model is None:
+            self._summary["has_global_model"] = False
+        else:
             write_atomically(self.path / folder.MODEL, save(model), durable=True)
         with replacing(self.path / folder.COUNTS) as temporary, temporary.open("wb") as file:
             np.savez_compressed(file, **cast(dict[str, Any], evidence.tally.arrays()))

@@ -57,6 +57,8 @@ _MODEL = """{% import "parts" as parts %}{% import "marks" as marks %}{{ parts.s
 was chosen on. It changes decisions, and not the model's scores. Scores also run higher or lower
 where a site's cases are more or less severe, so a gap need not mean that the scores are wrong: see
 observed over expected, below.</p>{% endif %}
+{% if site_models is defined and site_models.rows %}
+<section><h2>Site models</h2>{{ parts.table(site_models) }}</section>{% endif %}
 {% if limits %}<section><h2>What is left out</h2>
 {% for line in limits %}<p>{{ line }}</p>{% endfor %}</section>{% endif %}
 

@@ -1,0 +1,189 @@
+"""Did joining help a site? Each method against `local`, site by site, on the same test rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+from scipy.special import stdtr, stdtrit
+
+from lipfed_flwr.core.errors import listing
+from lipfed_flwr.core.text import percent
+from lipfed_flwr.core.types import Floats
+from lipfed_flwr.metrics.evidence import Evidence, Rate
+from lipfed_flwr.metrics.intervals import SIGNIFICANCE, UPPER_QUANTILE, Estimate, Z, holm, ratio
+from lipfed_flwr.metrics.tally import RESAMPLES
+from lipfed_flwr.reporting.comparison import Variant, caveats
+from lipfed_flwr.reporting.tables import Table, estimate_text
+
+ALONE = "local"
+METRICS = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy"}
+
+
+@dataclass(frozen=True)
+class Gain:
+    """One site under one variant, minus that site alone. The dicts are by metric."""
+
+    variant: Variant
+    site: str
+    alone: dict[str, float]
+    changes: dict[str, Estimate]
+    p_values: dict[str, float]
+    """Adjusted for all the sites, methods and metrics of the sweep."""
+
+    @property
+    def clear(self) -> list[str]:
+        return [metric for metric in METRICS if self.p_values[metric] < SIGNIFICANCE]
+
+    @property
+    def answer(self) -> str:
+        signs = {self.changes[metric].mean > 0 for metric in self.clear}
+        if len(signs) != 1:
+            return "mixed" if signs else "unclear"
+        return "helped" if signs.pop() else "hurt"
+
+
+def site_gains(variants: Sequence[Variant]) -> list[Gain]:
+    """Pair each variant with `local` at the same varied value, on the seeds that both completed."""
+    references = {variant.condition: variant for variant in variants if variant.method == ALONE}
+    gains = []
+    for variant in variants:
+        reference = references.get(variant.condition, variant)
+        pairs = [
+            (run.evidence, reference.runs[seed].evidence)
+            for seed, run in variant.runs.items()
+            if seed in reference.runs and run.task.clients == variant.first.task.clients
+        ]
+        pairs = [(ours, theirs) for ours, theirs in pairs if ours.layout == theirs.layout]
+        if reference is variant or not pairs:
+            continue
+        found = {m: np.array([paired(*pair, m) for pair in pairs]) for m in METRICS}
+        for k, site in enumerate(variant.first.task.clients):
+            alone = {m: Estimate.of(each[:, 0, k]).mean for m, each in found.items()}
+            changes = {m: _estimate(*a[:, 1:, k].T, variant.test_share) for m, a in found.items()}
+            gains.append(Gain(variant, site, alone, changes, {}))
+    adjusted = holm([gain.changes[m].p_value for gain in gains for m in METRICS])
+    return [
+        replace(gain, p_values=dict(zip(METRICS, each.tolist(), strict=True)))
+        for gain, each in zip(gains, adjusted.reshape(-1, len(METRICS)), strict=True)
+    ]
+
+
+def paired(joined: Evidence, alone: Evidence, metric: str) -> tuple[Floats, Floats, Floats]:
+    """Return for each site its value alone, the change, and that change's variance over test sets.
+
+    Both metrics are sum_l w_l c_l over the correct rows c_l of some classes: one class with
+    w = 1 / n, or the L labels with w_l = 1 / (L n_l). The variance comes from the random halves
+    that both runs share, plus one row's worth, so that agreeing on a few rows proves nothing.
+    Runs without such halves are taken to err independently, which is cautious.
+    """
+    one, other = _classes(joined, metric), _classes(alone, metric)
+    is_there = (one.count > 0) & (other.count > 0)
+    is_judged = (one.count * is_there).sum(axis=1) >= joined.min_size
+    shares = np.where(is_judged[:, None], ratio(is_there, is_there.sum(1, keepdims=True)), np.nan)
+    change = np.nan_to_num(one.value - other.value)
+    ours, theirs = _halves(joined, metric), _halves(alone, metric)
+    if ours is not None and theirs is not None and np.array_equal(ours[0], theirs[0]):
+        weights = shares / np.maximum(one.count, 1)
+        moved = 2 * (ours[1] - theirs[1] - change[..., None] * ours[0])
+        variance = np.square((weights[..., None] * moved).sum(axis=1)).mean(axis=1)
+        variance += np.square(weights).sum(axis=1)
+    else:
+        variance = (shares**2 * (_variance(one) + _variance(other))).sum(axis=1)
+    return (shares * np.nan_to_num(other.value)).sum(axis=1), (shares * change).sum(1), variance
+
+
+def _classes(evidence: Evidence, metric: str) -> Rate:
+    if metric == "balanced_accuracy":
+        return evidence.by_label
+    total = evidence.by_label.sum(axis=1)
+    return Rate(total.correct, total.count, total.count * evidence.client_effects)[:, None]
+
+
+def _halves(evidence: Evidence, metric: str) -> Floats | None:
+    """Return [count and correct, clients, classes, halves]."""
+    if (resamples := evidence.tally.resamples) is None:
+        return None
+    cells = resamples.reshape(*evidence.layout.shape, 2, -1) * ~evidence.hidden[..., None, None]
+    by_label: Floats = np.moveaxis(cells.sum(axis=2), 2, 0)
+    return by_label if metric == "balanced_accuracy" else by_label.sum(axis=2, keepdims=True)
+
+
+def _variance(rate: Rate) -> Floats:
+    """At Agresti and Coull's rate, so that a perfect class varies too."""
+    size = np.maximum(rate.size, 1)
+    smoothed = (np.nan_to_num(rate.value) * size + Z**2 / 2) / (size + Z**2)
+    return np.asarray(smoothed * (1 - smoothed) / size)
+
+
+def _estimate(changes: Floats, variances: Floats, test_share: float) -> Estimate:
+    """One seed's interval allows only for the test rows, so it holds for these two models alone."""
+    variance = float(np.nan_to_num(Estimate.of(variances).mean))
+    estimate = Estimate.of(changes, variance, test_share)
+    if estimate.n != 1:
+        return estimate
+    mean, error = estimate.mean, variance**0.5
+    reach = float(stdtrit(RESAMPLES, UPPER_QUANTILE)) * error
+    p_value = float(2 * stdtr(RESAMPLES, -abs(mean) / error))
+    return Estimate(1, mean, mean - reach, mean + reach, p_value)
+
+
+def joining_frame(gains: Sequence[Gain]) -> pd.DataFrame:
+    rows = []
+    for gain in gains:
+        row = gain.variant.key | {"client": gain.site, "seeds": gain.changes["accuracy"].n}
+        for metric, change in gain.changes.items():
+            low, high = np.clip([change.low, change.high], -1, 1)
+            values = {"alone": gain.alone[metric], "change": change.mean, "low": low, "high": high}
+            values["p_value"] = gain.p_values[metric]
+            row |= {f"{metric}_{name}": value for name, value in values.items()}
+        rows.append(row | {"joining": gain.answer})
+    return pd.DataFrame(rows)
+
+
+def joining_table(gains: Sequence[Gain]) -> Table:
+    rows = []
+    for gain in gains:
+        row = [gain.variant.name, gain.site]
+        for metric, change in gain.changes.items():
+            alone = Estimate(1, gain.alone[metric])
+            row += [estimate_text(metric, alone), estimate_text(metric, change, sign="+")]
+        rows.append([*row, gain.answer])
+    header = ["Method", "Site", "Accuracy alone (%)", "Change (points)"]
+    header += ["Balanced accuracy alone (%)", "Change (points)", "Joining"]
+    variants = list({gain.variant.name: gain.variant for gain in gains}.values())
+    caption = [
+        "Each site under each method, minus that site training alone, ± half the 95% interval. "
+        "Balanced accuracy counts every label alike. Helped or hurt means that a change in either is "
+        "more than chance, allowing for all the comparisons in this table, and mixed that the two "
+        "disagree. Unclear does not mean no effect: the interval says what is still possible."
+    ]
+    if any(gain.changes["accuracy"].n == 1 for gain in gains):
+        caption.append("With one seed the interval allows for the test rows, but not for training.")
+    return Table(" ".join(caption + caveats(variants)), header, rows, name_columns=2)
+
+
+def joining_verdict(gains: Sequence[Gain]) -> list[str]:
+    lines = []
+    for name in dict.fromkeys(gain.variant.name for gain in gains):
+        own = [gain for gain in gains if gain.variant.name == name]
+        parts = []
+        for answer, verb in (("helped", "helped"), ("hurt", "hurt"), ("mixed", "was mixed for")):
+            if sites := [_with_figures(gain) for gain in own if gain.answer == answer]:
+                parts.append(f"{verb} {listing(sites, most=5)}")
+        text = f"Against training alone, {name} {'; and '.join(parts)}."
+        if not parts:
+            text = f"Against training alone, the data cannot tell whether {name} helped any site."
+        elif unclear := sum(gain.answer == "unclear" for gain in own):
+            text += f" For {unclear} of the {len(own)} sites the data cannot tell."
+        lines.append(text)
+    return lines
+
+
+def _with_figures(gain: Gain) -> str:
+    shown = gain.clear if gain.answer == "mixed" else gain.clear[:1]
+    figures = (
+        f"{METRICS[m]} {percent(gain.alone[m])} to {percent(gain.alone[m] + gain.changes[m].mean)}"
+        for m in shown
+    )
+    return f"{gain.site} ({', '.join(figures)})"
