@@ -1,7 +1,8 @@
 """Did joining help a site? Each method against `local`, site by site, on the same test rows."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -29,7 +30,7 @@ class Gain:
     alone: dict[str, float]
     changes: dict[str, Estimate]
     p_values: dict[str, float]
-    """Adjusted for all the sites, methods and metrics of the sweep."""
+    """Adjusted for all of this site's comparisons. Each site decides for itself, so not for the rest."""
 
     @property
     def clear(self) -> list[str]:
@@ -49,24 +50,30 @@ def site_gains(variants: Sequence[Variant]) -> list[Gain]:
     gains = []
     for variant in variants:
         reference = references.get(variant.condition, variant)
+        layout = variant.first.evidence.layout  # runs on other data get a warning of their own
         pairs = [
             (run.evidence, reference.runs[seed].evidence)
             for seed, run in variant.runs.items()
-            if seed in reference.runs and run.task.clients == variant.first.task.clients
+            if seed in reference.runs
         ]
-        pairs = [(ours, theirs) for ours, theirs in pairs if ours.layout == theirs.layout]
+        pairs = [(ours, theirs) for ours, theirs in pairs if ours.layout == theirs.layout == layout]
         if reference is variant or not pairs:
             continue
         found = {m: np.array([paired(*pair, m) for pair in pairs]) for m in METRICS}
-        for k, site in enumerate(variant.first.task.clients):
+        for k, site in enumerate(layout.clients):
             alone = {m: Estimate.of(each[:, 0, k]).mean for m, each in found.items()}
-            changes = {m: _estimate(*a[:, 1:, k].T, variant.test_share) for m, a in found.items()}
+            changes = {
+                m: _estimate(a[:, 1, k], a[:, 2, k], variant.test_share) for m, a in found.items()
+            }
             gains.append(Gain(variant, site, alone, changes, {}))
-    adjusted = holm([gain.changes[m].p_value for gain in gains for m in METRICS])
-    return [
-        replace(gain, p_values=dict(zip(METRICS, each.tolist(), strict=True)))
-        for gain, each in zip(gains, adjusted.reshape(-1, len(METRICS)), strict=True)
-    ]
+    by_site = defaultdict(list)
+    for gain in gains:
+        by_site[gain.site] += [(gain, metric) for metric in METRICS]
+    for tests in by_site.values():
+        adjusted = holm([gain.changes[metric].p_value for gain, metric in tests])
+        for (gain, metric), p_value in zip(tests, adjusted.tolist(), strict=True):
+            gain.p_values[metric] = p_value
+    return gains
 
 
 def paired(joined: Evidence, alone: Evidence, metric: str) -> tuple[Floats, Floats, Floats]:
@@ -155,8 +162,9 @@ def joining_table(gains: Sequence[Gain]) -> Table:
     caption = [
         "Each site under each method, minus that site training alone, ± half the 95% interval. "
         "Balanced accuracy counts every label alike. Helped or hurt means that a change in either is "
-        "more than chance, allowing for all the comparisons in this table, and mixed that the two "
-        "disagree. Unclear does not mean no effect: the interval says what is still possible."
+        "more than chance, allowing for all of that site's comparisons, and mixed that the two "
+        "disagree. Of the sites to which joining makes no difference, up to one in twenty gets such "
+        "an answer by chance. Unclear does not mean no effect: the interval says what is possible."
     ]
     if any(gain.changes["accuracy"].n == 1 for gain in gains):
         caption.append("With one seed the interval allows for the test rows, but not for training.")
@@ -173,7 +181,9 @@ def joining_verdict(gains: Sequence[Gain]) -> list[str]:
                 parts.append(f"{verb} {listing(sites, most=5)}")
         text = f"Against training alone, {name} {'; and '.join(parts)}."
         if not parts:
-            text = f"Against training alone, the data cannot tell whether {name} helped any site."
+            text = (
+                f"Against training alone, the data cannot tell if {name} helped or hurt any site."
+            )
         elif unclear := sum(gain.answer == "unclear" for gain in own):
             text += f" For {unclear} of the {len(own)} sites the data cannot tell."
         lines.append(text)
