@@ -1,12 +1,13 @@
 """Site models on disk: within a client's state, and as a finished file of their own."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from lipfed_flwr.config.checksums import code_checksums
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.task import Task
@@ -49,15 +50,22 @@ class SiteModelFile:
     settings: dict[str, Any] | None = None
     task: Task | None = None
     """With these two and every weight, the file predicts without its run's folder."""
+    code: dict[str, str] = field(default_factory=dict)
+    """Checksums of the code of a user's own model."""
 
     def standing_alone(self, global_model: Weights, settings: dict[str, Any], task: Task) -> Self:
         whole = replace(self.model, weights=global_model | self.model.weights)
-        return replace(self, model=whole, settings=settings, task=task)
+        code = code_checksums([settings["model"]])
+        return replace(self, model=whole, settings=settings, task=task, code=code)
 
     def write(self, path: Path) -> None:
         facts = {"site": self.site, "run_id": self.run_id, "rounds": self.rounds}
         if self.task:
-            facts |= {"settings": self.settings, "task": self.task.model_dump_json()}
+            facts |= {
+                "settings": self.settings,
+                "task": self.task.model_dump_json(),
+                "code": self.code,
+            }
         path.parent.mkdir(parents=True, exist_ok=True)
         write_checksummed(path, self.model.weights, facts | _rule(self.model))
 
@@ -71,9 +79,8 @@ class SiteModelFile:
             raise InputError(f"{path} is not a site's model. Name a run's folder instead.")
         task = Task.model_validate_json(facts["task"]) if "task" in facts else None
         model = _site_model(weights, facts)
-        return cls(
-            facts["site"], model, facts["run_id"], facts["rounds"], facts.get("settings"), task
-        )
+        file = cls(facts["site"], model, facts["run_id"], facts["rounds"])
+        return replace(file, settings=facts.get("settings"), task=task, code=facts.get("code", {}))
 
 
 def _rule(site: SiteModel) -> dict[str, Any]:
