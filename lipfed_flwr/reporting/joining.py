@@ -66,7 +66,7 @@ def site_gains(variants: Sequence[Variant]) -> list[Gain]:
                 m: _estimate(a[:, 1, k], a[:, 2, k], variant.test_share) for m, a in found.items()
             }
             gains.append(Gain(variant, site, alone, changes, {}))
-    by_site = defaultdict(list)
+    by_site: dict[str, list[tuple[Gain, str]]] = defaultdict(list)
     for gain in gains:
         by_site[gain.site] += [(gain, metric) for metric in METRICS]
     for tests in by_site.values():

@@ -128,7 +128,7 @@ def test_an_images_site_is_its_folder(table, tmp_path, capsys):
 @pytest.fixture
 def private(table, tmp_path):
     (tmp_path / "schema.toml").write_text(SCHEMA)
-    return table | {"dp_epsilon": 1e9, "schema_file": "schema.toml"}
+    return table | {"dp_total_epsilon": 1e9, "schema_file": "schema.toml"}
 
 
 @pytest.mark.parametrize(
@@ -155,9 +155,7 @@ def test_with_privacy_on_statistics_come_from_the_global_model(private):
         x = (x - w["0.running_mean"]) / np.sqrt(w["0.running_var"] + 1e-5)
         odds = np.exp((x * w["0.weight"] + w["0.bias"]) @ w["1.weight"].T + w["1.bias"])
         loss = -np.log(odds[np.arange(len(x)), part.labels] / odds.sum(axis=1)).mean()
-        # The counts keep their noise, so compare the sums.
-        sent = unpack(response.metrics)["loss"] * loop.setup.group_sizes[client].sum()
-        assert sent == pytest.approx(loss * len(x), rel=1e-4)
+        assert unpack(response.metrics)["loss"] == pytest.approx(loss, rel=1e-4)
 
 
 def test_with_privacy_on_notes_stay_at_the_site(private):

@@ -50,5 +50,5 @@ def test_a_sweep_tells_who_was_helped_and_who_was_hurt(table, no_engine, no_char
     alone, joined = (sweep.runs[f"{m}/seed-0"].counts.client_accuracy for m in ("local", "fedavg"))
     assert found["accuracy_change"][:3].tolist() == pytest.approx((joined - alone)[:3])
     assert np.isnan(found["accuracy_change"]["tiny"])
-    assert "hurt other way (accuracy" in (sweep.path / "report.html").read_text()
+    assert "fedavg helped small (accuracy" in (sweep.path / "report.html").read_text()
     assert len(pd.read_csv(sweep.path / "tables/joining.csv")) == 4
