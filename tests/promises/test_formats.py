@@ -78,3 +78,18 @@ def test_a_stored_settings_file_follows_a_new_preset_though_it_lacks_a_later_set
     (tmp_path / "old.toml").write_text(SAVED.read_text().replace("lipfed-one-sided = false\n", ""))
     settings = resolve_settings(given_settings(tmp_path / "old.toml", {"lipfed_preset": "paper"}))
     assert (settings.lipfed_risk, settings.tolerance) == ("cross-entropy", 0.05)
+
+
+def test_stored_site_models_predict_and_take_more_rounds(tmp_path):
+    folder = shutil.copytree(FORMATS / "1-site-models", tmp_path / "stored")
+    rows = pd.DataFrame({"age": [30, 60, 75], "site": ["North", "Süd", "East"]})
+    found = lipfed_flwr.load(folder / "run").predict(rows)
+    assert found["p(ill)"].tolist() == pytest.approx([0.307431, 0.497489, 0.655957], abs=1e-5)
+    assert found["prediction"].tolist() == ["well", "well", "ill"]
+    at_node = lipfed_flwr.load(folder / "site-model.safetensors")
+    assert at_node.predict(rows[:1]).loc[0, "prediction"] == "ill"  # through its offset
+    assert at_node.notes == {"took": "offsets"}
+    run = lipfed_flwr.run(resume=folder / "run", rounds=3, quiet=True)
+    afresh = lipfed_flwr.run(run.path / "settings.toml", out=tmp_path / "afresh", quiet=True)
+    files = (r.path / "site-models/1.safetensors" for r in (run, afresh))
+    assert distance(*map(load_file, files)) < 1e-5
