@@ -73,7 +73,9 @@ def site_models_table(run: StoredRun) -> Table:
 def _shown(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return f"{value:.3g}" if isinstance(value, float) else MISSING if value is None else str(value)
+    if isinstance(value, float):  # a threshold just under 1 must not read as 1
+        return f"{value:.{9 if 0.999 < value < 1 else 3}g}"
+    return MISSING if value is None else str(value)
 
 
 def _cases(by_label: Mapping[str, int | None]) -> str:

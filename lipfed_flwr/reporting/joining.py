@@ -160,7 +160,7 @@ def joining_table(gains: Sequence[Gain]) -> Table:
     header += ["Balanced accuracy alone (%)", "Change (points)", "Joining"]
     variants = list({gain.variant.name: gain.variant for gain in gains}.values())
     caption = [
-        "Each site under each method, minus that site training alone, ± half the 95% interval. "
+        "Each site under each method, minus that site training alone, ± half its own 95% interval. "
         "Balanced accuracy counts every label alike. Helped or hurt means that a change in either is "
         "more than chance, allowing for all of that site's comparisons, and mixed that the two "
         "disagree. Of the sites to which joining makes no difference, up to one in twenty gets such "
@@ -193,7 +193,8 @@ def joining_verdict(gains: Sequence[Gain]) -> list[str]:
 def _with_figures(gain: Gain) -> str:
     shown = gain.clear if gain.answer == "mixed" else gain.clear[:1]
     figures = (
-        f"{METRICS[m]} {percent(gain.alone[m])} to {percent(gain.alone[m] + gain.changes[m].mean)}"
+        f"{METRICS[m]} {percent(gain.alone[m])} alone, "
+        f"{percent(gain.alone[m] + gain.changes[m].mean)} joined"
         for m in shown
     )
-    return f"{gain.site} ({', '.join(figures)})"
+    return f"{gain.site} ({'; '.join(figures)})"
