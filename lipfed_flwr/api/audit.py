@@ -10,7 +10,7 @@ from lipfed_flwr.api.results import Audit, Run, load_run
 from lipfed_flwr.config.audit import LOCAL, audit_settings, check_columns
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.settings import USUAL_THRESHOLD, AuditSettings
-from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.console import Console, warnings_by_site
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.version import __version__
 from lipfed_flwr.data.layouts import agree_on_layout
@@ -138,9 +138,7 @@ def finish(
     summary |= {"deployed": False, "run": str(run.path) if run else None} | facts
     summary |= {"settings": {name: value for name, value in used.items() if value is not None}}
     summary |= analysis.summary() | {"warnings": warnings}
-    starts = {site: f"Site {site}: " for site in layout.clients}
-    about = {s: [w.removeprefix(t) for w in warnings if w.startswith(t)] for s, t in starts.items()}
-    summary |= {"site_warnings": {site: texts for site, texts in about.items() if texts}}
+    summary |= {"site_warnings": warnings_by_site(warnings, layout.clients)}
     summary |= {"versions": {"lipfed-flwr": __version__}}
     tables = tables_of(analysis)
     words, page = audit_page(analysis, summary, tables["subgroups"], run)

@@ -56,7 +56,7 @@ class Models:
         """Return each row's site, from its column or else from the name of a site's own file."""
         rows = np.arange(len(sheet.lines))
         for name in filter(None, (self.settings.client_column, column)):
-            if self._has_sites and key_of(name) in sheet.columns:
+            if self._has_sites and key_of(name) in sheet.cells:
                 return sheet.column(name, "client-column").names(rows)
         table = TABLE_FILE.fullmatch(source.name) if isinstance(source, Path) else None
         return np.full(len(rows), self._first_site([table[1]] if table else []), dtype=object)

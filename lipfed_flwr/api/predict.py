@@ -18,8 +18,9 @@ from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.images.decoding import read_image, with_channels
 from lipfed_flwr.data.images.files import find_images
+from lipfed_flwr.data.images.scale import warn_about_new_images
 from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.tables.encoding import encode, note_unknown_values
+from lipfed_flwr.data.tables.encoding import compare_with_training, encode
 from lipfed_flwr.data.tables.reading.sheet import Sheet, read_sheet, sheet_from_frame
 
 Input = str | os.PathLike[str] | pd.DataFrame
@@ -27,11 +28,7 @@ _BATCH_SIZE = 128
 
 
 def predict(
-    models: Models,
-    task: Task,
-    settings: Settings,
-    source: Input,
-    console: Console,
+    models: Models, task: Task, settings: Settings, source: Input, console: Console
 ) -> pd.DataFrame:
     """Return a row for each input: where it came from, the prediction, and each label's probability."""
     if not isinstance(source, pd.DataFrame):
@@ -41,11 +38,11 @@ def predict(
     left_out = LeftOut()
     if task.table:
         sheet = _sheet(source, task.table, settings, left_out)
-        places, batches = _rows(sheet, task.table, left_out)
+        places, batches = _rows(sheet, task.table, console)
         sites = models.sites_in_table(sheet, source, settings.client_column)
         parts = models.apply(batches, lambda rows: sites[rows])
     else:
-        places, batches = _images(source, task, left_out)
+        places, batches = _images(source, task, left_out, console)
         parts = models.apply(
             batches, lambda rows: models.sites_of_images(places["file"][rows], source)
         )
@@ -68,22 +65,23 @@ def _sheet(
     source: Path | pd.DataFrame, schema: Schema, settings: Settings, left_out: LeftOut
 ) -> Sheet:
     if isinstance(source, pd.DataFrame):
-        return sheet_from_frame(source, "The DataFrame", settings)
+        return sheet_from_frame(source, "The DataFrame", settings, left_out)
     if source.is_dir():
         raise InputError(f"{source} is a folder. This model takes one table file at a time.")
     return read_sheet(source, settings, list(schema.columns), left_out)
 
 
-def _rows(sheet: Sheet, schema: Schema, left_out: LeftOut) -> tuple[Places, Iterator[Tensor]]:
+def _rows(sheet: Sheet, schema: Schema, console: Console) -> tuple[Places, Iterator[Tensor]]:
     rows = np.arange(len(sheet.lines))
     encoded = encode(sheet, rows, schema)
-    note_unknown_values(sheet, rows, schema, left_out)
+    for text in compare_with_training(sheet, rows, schema):
+        console.warn(text)
     batches = (encoded.features(rows[at : at + _BATCH_SIZE]) for at in rows[::_BATCH_SIZE])
     return {"row": sheet.lines.tolist()}, batches
 
 
 def _images(
-    source: Path | pd.DataFrame, task: Task, left_out: LeftOut
+    source: Path | pd.DataFrame, task: Task, left_out: LeftOut, console: Console
 ) -> tuple[Places, Iterator[Tensor]]:
     """The list of places fills as the batches are read."""
     if isinstance(source, pd.DataFrame):
@@ -93,15 +91,18 @@ def _images(
     readable: list[object] = []
 
     def batches() -> Iterator[Tensor]:
+        ranges = []
         for start in range(0, len(files), _BATCH_SIZE):
             images = []
             for file in files[start : start + _BATCH_SIZE]:
-                if (pixels := read_image(file, size)) is None:
+                if (picture := read_image(file, size, task.pixel_range)) is None:
                     left_out.add("broken images", file)
                 else:
-                    images.append(with_channels(pixels, channels))
+                    images.append(with_channels(picture.pixels, channels))
+                    ranges.append(picture.values)
                     readable.append(str(file))
             if images:
                 yield torch.from_numpy(np.stack(images)) / 255
+        warn_about_new_images(ranges, task.pixel_range, console.warn)
 
     return {"file": readable}, batches()

@@ -72,12 +72,13 @@ class _Predictor(ABC):
         decimal: str | None = None,
         date_order: str | None = None,
         sheet: str | None = None,
+        encoding: str | None = None,
     ) -> pd.DataFrame:
         """Apply the model to a DataFrame, a table file, an image or a folder of images.
 
         In a run with site models, each row gets that of its own site, or of `site` if that is given.
         The other keywords are the settings of those names, for a file that is saved differently from
-        the run's own. Warnings about unknown categories and broken images go to standard error.
+        the run's own. Warnings go to standard error, as for a column that is unlike the training data's.
 
         Returns:
             For each input its `row` or `file`, the `prediction`, and each label's `p(LABEL)`.
@@ -91,6 +92,7 @@ class _Predictor(ABC):
         from lipfed_flwr.api.predict import predict
 
         given = {"columns": columns, "decimal": decimal, "date-order": date_order, "sheet": sheet}
+        given["encoding"] = encoding
         changed = {name: value for name, value in given.items() if value or name == "sheet"}
         settings = core_settings(self.settings | changed)
         console = Console(lambda line: print_line(line, sys.stderr))

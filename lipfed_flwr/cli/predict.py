@@ -15,7 +15,7 @@ def add_arguments(parser: Parser, words: list[str]) -> None:
     parser.add_argument("folder", metavar="DIR", help="A run's folder, or a site's model file.")
     parser.add_argument("source", metavar="INPUT", help="A table, an image or a folder of images.")
     parser.add_argument("--site", metavar="NAME", help="Use this site's model for every row.")
-    for name in ("columns", "decimal", "date_order", "sheet"):
+    for name in ("columns", "decimal", "date_order", "sheet", "encoding"):
         parser.add_argument(f"--{spelled(name)}", help=Settings.model_fields[name].description)
 
 

@@ -8,7 +8,7 @@ from lipfed_flwr.config.resolve import by_setting_name, checked, is_unset
 from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.errors import InputError, suggestion
 
-READING = ("columns", "missing_values", "decimal", "date_order", "sheet")
+READING = ("columns", "missing_values", "decimal", "date_order", "sheet", "encoding")
 _COLUMNS = ("label", "client_column", "score", "prediction", "group_by", "id_column")
 _REPORT = ("positive", "threshold", "min_gap", "min_subgroup_size", "hide_below", "out")
 LOCAL = (*_COLUMNS, *_REPORT, "label_threshold", *READING)
