@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from lipfed_flwr.api.models import Models
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
@@ -31,7 +32,7 @@ _BATCH_SIZE = 128
 
 
 def predict(
-    model: nn.Module,
+    models: Models,
     task: Task,
     settings: Settings,
     source: Input,
@@ -49,23 +50,27 @@ def predict(
     if sheet and task.table:
         rows = np.arange(len(sheet.lines))
         places, batches = _rows(sheet, task.table, console)
+        sites = models.sites_in_table(sheet, source, settings.client_column)
+        parts = models.apply(batches, lambda part: sites[part])
     else:
         files, rows = _files(sheet, source, settings, left_out)
-        places, batches = _images(files, task, left_out, console)
-    with torch.no_grad():
-        parts = [model(features).softmax(dim=1) for features in batches]
+        if sheet:
+            sites = models.sites_in_table(sheet, source, settings.client_column)[rows]
+        else:
+            sites = np.array(models.sites_of_images(files, source), dtype=object)
+        readable, batches = _images(files, task, left_out, console)
+        parts = models.apply(batches, lambda part: sites[readable[part]])
+        places, rows = {"file": [str(files[at]) for at in readable]}, rows[readable]
     if not parts:
         raise InputError(
             f"{sheet.source if sheet else source} holds no image that can be read. This model takes images."
         )
     left_out.warn(console)
+    models.warn(console)
 
-    probabilities = torch.cat(parts).double().numpy()
+    probabilities, decisions = (np.concatenate(each) for each in zip(*parts, strict=True))
     columns = {f"p({label})": probabilities[:, index] for index, label in enumerate(task.labels)}
-    predictions = np.array(task.labels, dtype=object)[probabilities.argmax(axis=1)]
-    if not task.table:  # broken images have no row
-        readable = set(places["file"])
-        rows = rows[[str(file) in readable for file in files]]
+    predictions = np.array(task.labels, dtype=object)[decisions]
     index = source.index[rows] if isinstance(source, pd.DataFrame) else rows if sheet else None
     kept = {name: values[rows] for name, values in kept.items()}
     return pd.DataFrame(places | kept | {"prediction": predictions} | columns, index=index)
@@ -142,24 +147,24 @@ def _rows(sheet: Sheet, schema: Schema, console: Console) -> tuple[Places, Itera
 
 def _images(
     files: list[Path], task: Task, left_out: LeftOut, console: Console
-) -> tuple[Places, Iterator[Tensor]]:
-    """The list of places fills as the batches are read."""
+) -> tuple[list[int], Iterator[Tensor]]:
+    """Return which files can be read, and their batches. The list fills as those are taken."""
     channels, size, _ = task.input_shape
-    readable: list[object] = []
+    readable: list[int] = []
 
     def batches() -> Iterator[Tensor]:
         ranges = []
         for start in range(0, len(files), _BATCH_SIZE):
             images = []
-            for file in files[start : start + _BATCH_SIZE]:
+            for at, file in enumerate(files[start : start + _BATCH_SIZE], start):
                 if (picture := read_image(file, size, task.pixel_range)) is None:
                     left_out.add("broken images", file)
                 else:
                     images.append(with_channels(picture.pixels, channels))
                     ranges.append(picture.values)
-                    readable.append(str(file))
+                    readable.append(at)
             if images:
                 yield torch.from_numpy(np.stack(images)) / 255
         warn_about_new_images(ranges, task.pixel_range, console.warn)
 
-    return {"file": readable}, batches()
+    return readable, batches()

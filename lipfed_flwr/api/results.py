@@ -2,9 +2,10 @@
 
 import os
 import sys
-from functools import cached_property
+from abc import ABC, abstractmethod
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -13,14 +14,20 @@ from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.resolve import core_settings
 from lipfed_flwr.core.console import Console, print_line
 from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.site_model import SiteModel
+from lipfed_flwr.core.task import Task
 from lipfed_flwr.reporting.comparison import ComparedSweep
+from lipfed_flwr.reporting.joining import joining_frame, site_gains
 from lipfed_flwr.reporting.terminal import audit_text, run_html, run_text, sweep_html, sweep_text
 from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run
 from lipfed_flwr.storage.stored_audit import StoredAudit
 from lipfed_flwr.storage.stored_run import StoredRun
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from lipfed_flwr.api.models import Models
 
 
 class Audit(StoredAudit):
@@ -41,38 +48,27 @@ class Audit(StoredAudit):
         return self._page.partition("<body>")[2].rpartition("</body>")[0]
 
 
-class Run(StoredRun):
-    """The results of one run. `lipfed_flwr.run` and `lipfed_flwr.load` return it.
+class _Predictor(ABC):
+    settings: dict[str, Any]
+    task: Task
 
-    `path` is its folder, and `status`, `settings`, `summary` and `task` are what the files hold.
-    `sites`, `subgroups`, `categories`, `tpr`, `model` and `predict` raise `InputError` unless the
-    run has completed.
-    """
+    @abstractmethod
+    def _models(self, site: str | None) -> "Models": ...
 
-    @cached_property
-    def model(self) -> "nn.Module":
-        """The trained global model, on the CPU and in eval mode."""
-        from safetensors.torch import load_file
-
-        from lipfed_flwr.training.models import build_model
-
-        settings = core_settings(self.settings)
-        model = build_model(settings, self.task)
-        if changed := changed_code(self.summary.get("code", {}), code_checksums([settings.model])):
+    def _warn_if_code_changed(self, before: dict[str, str]) -> None:
+        if changed := changed_code(before, code_checksums([self.settings["model"]])):
             print_line(
                 f"Warning: the code of {listing(changed)} has changed since this run was trained. If "
                 "the model computes anything differently now, its predictions are wrong.",
                 sys.stderr,
             )
-        with folder.reading(self._result(folder.MODEL)) as file:
-            model.load_state_dict(load_file(file))
-        return model.eval()
 
     def predict(
         self,
         source: str | os.PathLike[str] | pd.DataFrame,
         /,
         *,
+        site: str | None = None,
         keep: str | list[str] | None = None,
         path_column: str | None = None,
         columns: str | list[str] | None = None,
@@ -83,6 +79,7 @@ class Run(StoredRun):
     ) -> pd.DataFrame:
         """Apply the model to a DataFrame, a table file, an image or a folder of images.
 
+        In a run with site models, each row gets that of its own site, or of `site` if that is given.
         `keep` names columns of the source, such as an ID, to pass on to the result. For a model of
         images, a table lists the files in `path_column`. The other keywords are the settings of those
         names, for a file that is saved differently from the run's own. Warnings go to standard error,
@@ -105,7 +102,48 @@ class Run(StoredRun):
         changed |= {"path-column": path_column} if path_column else {}
         settings = core_settings(self.settings | changed)
         console = Console(lambda line: print_line(line, sys.stderr))
-        return predict(self.model, self.task, settings, source, console, split_list(keep))
+        return predict(self._models(site), self.task, settings, source, console, split_list(keep))
+
+
+class Run(StoredRun, _Predictor):
+    """The results of one run. `lipfed_flwr.run` and `lipfed_flwr.load` return it.
+
+    `path` is its folder, and `status`, `settings`, `summary` and `task` are what the files hold.
+    `sites`, `subgroups`, `categories`, `tpr`, `model` and `predict` raise `InputError` unless the
+    run has completed.
+    """
+
+    @cached_property
+    def model(self) -> "nn.Module":
+        """The trained global model, on the CPU and in eval mode."""
+        from safetensors.torch import load_file
+
+        from lipfed_flwr.training.models import build_model
+
+        if not self.summary.get("has_global_model", True):
+            raise InputError(
+                f"The run in {self.path} has no global model: each site trained alone. Use predict."
+            )
+        model = build_model(core_settings(self.settings), self.task)
+        self._warn_if_code_changed(self.summary.get("code", {}))
+        with folder.reading(self._result(folder.MODEL)) as file:
+            model.load_state_dict(load_file(file))
+        return model.eval()
+
+    def _models(self, site: str | None) -> "Models":
+        from lipfed_flwr.api.models import Models
+
+        self._result(folder.MODEL)
+        own, shared = self.summary.get("site_models", {}), None
+        if self.summary.get("has_global_model", True):
+            shared = self.model, SiteModel(threshold=self.summary.get("threshold"))
+        else:
+            self._warn_if_code_changed(self.summary.get("code", {}))
+        models = partial(Models, core_settings(self.settings), self.task, shared, site=site)
+        if self.summary.get("deployed"):
+            return models(at_nodes=own)
+        clients = enumerate(self.task.clients)
+        return models({name: file_in_run(self.path, k) for k, name in clients if name in own})
 
     def __repr__(self) -> str:
         return f"<Run {self.settings['method']} on {self.settings['dataset']}, {self.status}>"
@@ -117,10 +155,43 @@ class Run(StoredRun):
         return run_html(self)
 
 
+class SavedSiteModel(_Predictor):
+    """One site's model, from a file that needs no run folder. `lipfed_flwr.load` returns it.
+
+    `site` is the site's name and `notes` say what it took. `settings` and `task` are as for a `Run`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        file = SiteModelFile.read(self.path)
+        if file.settings is None or file.task is None:
+            raise InputError(
+                f"{self.path} holds only the site's own part of a model. Name its run's folder, and "
+                f"set site to {file.site}."
+            )
+        self.site, self.notes = file.site, file.model.notes
+        self.settings, self.task, self._code = file.settings, file.task, file.code
+
+    def _models(self, site: str | None) -> "Models":
+        from lipfed_flwr.api.models import Models
+
+        self._warn_if_code_changed(self._code)
+        settings, files = core_settings(self.settings), {self.site: self.path}
+        return Models(settings, self.task, None, files, site=site, usual_site=self.site)
+
+    def __repr__(self) -> str:
+        return f"<SavedSiteModel of {self.site}, from {self.settings['method']}>"
+
+
 class Sweep(ComparedSweep[Run]):
     """The results of a comparison. `lipfed_flwr.compare` and `lipfed_flwr.load` return it."""
 
     _run_class = Run
+
+    @property
+    def joining(self) -> pd.DataFrame:
+        """Each site under each method, minus that site alone. Empty unless `local` is a method."""
+        return joining_frame(site_gains(self.variants))
 
     def __repr__(self) -> str:
         done = len(self._slots) - len(self.failures)
@@ -133,8 +204,8 @@ class Sweep(ComparedSweep[Run]):
         return sweep_html(self)
 
 
-def load(path: str | os.PathLike[str]) -> Audit | Run | Sweep:
-    """Open the folder of an audit, a run or a sweep, from this release or an earlier one.
+def load(path: str | os.PathLike[str]) -> Audit | Run | SavedSiteModel | Sweep:
+    """Open the folder of an audit, a run or a sweep, or a site's model file, from any release.
 
     Raises:
         InputError: The folder holds none of them, is damaged, or is from a later release.
@@ -143,6 +214,8 @@ def load(path: str | os.PathLike[str]) -> Audit | Run | Sweep:
         lipfed_flwr.load("runs/two").runs["lipfed/seed-0"].metrics
     """
     path = Path(path).expanduser()
+    if path.suffix == ".safetensors" and path.is_file():
+        return SavedSiteModel(path)
     if (path / folder.SWEEP).is_file():
         return Sweep(path)
     if (path / folder.SUMMARY).is_file():
@@ -154,6 +227,12 @@ def load(path: str | os.PathLike[str]) -> Audit | Run | Sweep:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
+    if isinstance(result := load_model(path), SavedSiteModel):
+        raise InputError(f"{result.path} is one site's model. Name a run's folder.")
+    return result
+
+
+def load_model(path: str | os.PathLike[str]) -> Run | SavedSiteModel:
     result = load(path)
     if isinstance(result, Sweep):
         example = result.path / next(result.layout.slots()).folder

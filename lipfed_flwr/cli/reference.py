@@ -28,7 +28,7 @@ def sections(
 ) -> dict[str, dict[str, FieldInfo]]:
     """Return all settings under their headings, also those of these methods of the user's."""
     found: dict[str, dict[str, FieldInfo]] = {}
-    for name, field in kind.model_fields.items():
+    for name, field in (kind.model_fields | Settings.model_fields).items():
         found.setdefault(section_of(field), {})[name] = field
     for declaration in declarations(methods):
         found.setdefault(declaration.owner, {}).update(declaration.fields)

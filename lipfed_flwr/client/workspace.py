@@ -19,12 +19,14 @@ from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError
+from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.examples import Examples, FederatedData
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.prepared import PreparedData
 from lipfed_flwr.data.sites import open_site
-from lipfed_flwr.methods.composition import check_can_be_private
+from lipfed_flwr.data.views import Subset
+from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private, load_parts
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.laplace import SecureNoise, SeededNoise
 from lipfed_flwr.privacy.ledger import Ledger
@@ -58,7 +60,17 @@ class Workspace:
         devices.make_repeatable(self.settings.threads)
         use_kernels(self.settings.cpu_kernels)
 
+        self.run_id, self.is_deployed = self._run.run, node.config is not None
+        if self.is_deployed:
+            check_can_be_deployed(settings.method)
         self.budget = Budget.of(self.settings)
+        self.score_bins = 0 if self.budget else node.score_bins
+        """The most bins of scores that this client sends, if there is a limit."""
+        if settings.sensitivity and self.score_bins in (0, 1):
+            raise RefusalError(
+                "it sends no bins of scores, so threshold cannot aim at a sensitivity. Give "
+                "threshold a probability, or ask the node's operator to raise score-bins."
+            )
         if self.budget:
             check_can_be_private(settings.method)
         self._secure_noise = SecureNoise() if self.budget and node.config else None
@@ -87,6 +99,20 @@ class Workspace:
         model = build_model(self.settings, self.task)
         set_weights(model, arrays)
         return model.to(self.device)
+
+    def training_examples(self, client: int) -> tuple[Examples, Examples | None]:
+        """Return the examples to train on, and those that the method's parts hold out."""
+        examples = self.data.examples(client, "train")
+        is_held = np.zeros(len(examples), dtype=bool)
+        for part in load_parts(self.settings.method):
+            random = stream(self.settings.seed, "held out", client)
+            rows = part.held_out_rows(examples, self.settings, random)
+            is_held[np.asarray(rows, dtype=np.int64)] = True
+        if not is_held.any():
+            return examples, None
+        if is_held.all():
+            raise RefusalError("the method holds out all its training examples.")
+        return Subset(examples, np.flatnonzero(~is_held)), Subset(examples, np.flatnonzero(is_held))
 
     def state(self, client: int) -> ClientState:
         if self._config:

@@ -113,4 +113,8 @@ METHODS = {
     "fairfed": "baselines.fairfed:FairFed",
     "fedminmax": "baselines.fedminmax:FedMinMax",
     "fedavgm": "lipfed_flwr.methods.momentum:FedAvgM",
+    "fedbn": "baselines.fedbn:FedBN",
+    "ditto": "baselines.ditto:Ditto",
+    "local": "baselines.references:Local",
+    "pooled": "baselines.references:Pooled",
 }

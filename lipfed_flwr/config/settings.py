@@ -92,6 +92,18 @@ def _known_encoding(name: str | None) -> str | None:
 Encoding = Annotated[str | None, AfterValidator(_known_encoding)]
 
 
+def _threshold(value: Any) -> float | str | None:
+    if value is None:
+        return None
+    aim, _, number = str(value).rpartition("=")
+    with suppress(ValueError):
+        if not aim and 0 <= float(number) <= 1:
+            return float(number)
+        if aim.strip().lower() == "sensitivity" and 0 < float(number) <= 1:
+            return f"sensitivity={float(number)}"
+    raise ValueError("it should be a probability such as 0.2, or an aim such as sensitivity=0.8")
+
+
 def _known_dataset(name: str) -> str:
     if name not in catalog.DATASETS:
         raise InputError(f"Unknown dataset '{name}'. {suggestion(name, catalog.DATASETS)}")
@@ -154,6 +166,12 @@ class Settings(BaseModel):
         RUN, 0, "Decides the split, the noise, the first model and the batches.", ge=0, lt=2**63
     )
     out: str | None = _setting(RUN, None, "The run folder. Unset: a fresh one under ./runs.")
+    threshold: Annotated[float | str | None, BeforeValidator(_threshold)] = _setting(
+        RUN,
+        None,
+        "With two labels, the probability from which the positive one is predicted. "
+        "In a run, sensitivity=0.8 fits it on the training rows. Unset: the likelier label.",
+    )
     evaluate_on: Literal["test", "validation"] = _setting(
         RUN,
         "test",
@@ -324,6 +342,12 @@ class Settings(BaseModel):
     max_gradient_norm: float = _setting(
         TRAINING, 2.0, "Clip each step's gradient to this norm, for every method. 0 is off.", ge=0
     )
+    class_weight: Literal["none", "balanced"] = _setting(
+        TRAINING,
+        "none",
+        "balanced makes every label count alike in the loss, by the whole federation's counts. "
+        "The probabilities of rare labels are then too high.",
+    )
     fraction_fit: float = _setting(
         TRAINING, 1.0, "Share of the clients that train in a round. All are scored.", gt=0, le=1
     )
@@ -433,6 +457,15 @@ class Settings(BaseModel):
         named = {"id-column": self.id_column, "split-column": self.split_column}
         named["test-after"] = (self.test_after or "").rpartition("=")[0]
         return {setting: column for setting, column in named.items() if column}
+
+    @property
+    def fixed_threshold(self) -> float | None:
+        return None if isinstance(self.threshold, str) else self.threshold
+
+    @property
+    def sensitivity(self) -> float | None:
+        """The sensitivity that `threshold` aims at, if it does."""
+        return float(self.threshold.partition("=")[2]) if isinstance(self.threshold, str) else None
 
     @property
     def state_codes(self) -> list[str]:

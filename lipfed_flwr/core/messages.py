@@ -22,7 +22,12 @@ LAST_TURN = "run.last-turn"
 SCORE = "run.score"
 """Asks a training client to score the received model first, which saves an exchange."""
 IN_FULL = "run.in-full"
-"""Asks a scoring client for all that the report needs. Only the last model is scored so."""
+"""Marks a run's last scoring: a client sends all that the report needs, and stores its own model."""
+CLASS_WEIGHTS, THRESHOLD = "run.class-weights", "run.threshold"
+PART, STEP, STEPS_DONE = "run.part", "run.step", "run.steps-done"
+"""A closing step: the method's part that takes it, its name, and how many came before it."""
+NO_PART = -1
+"""Stands for the run itself, whose one closing step is the threshold's."""
 
 # Keys in a reply. The server takes them out before a Strategy sees it.
 SCORES, KEEPS_STATE, SPENT = "run.scores.", "run.keeps-state", "run.spent"

@@ -1,12 +1,14 @@
 """Loading a method by name, and joining its parts: `afl+lipfed` needs no class of its own."""
 
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from lipfed_flwr.config.options import method_classes
 from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.methods.fedavg import FedAvg, Setup
-from lipfed_flwr.methods.method import Method, Strategy
-from lipfed_flwr.training.hooks import TrainingHooks
+from lipfed_flwr.methods.method import Method, Sharing, Strategy
 
 
 def load_parts(method: str) -> list[type[Method]]:
@@ -19,12 +21,52 @@ def load_parts(method: str) -> list[type[Method]]:
             "how much every client counts in the next model, and a round can follow only one. "
             f"Join one of them with a part that works on the clients, as in {rules[0]}+lipfed."
         )
+    references = [name for name, part in parts.items() if part.shares != "models"]
+    if references and len(parts) > 1:
+        raise InputError(
+            f"'{references[0]}' is a reference that does not federate, so it cannot be joined with "
+            f"another method. Put the two side by side with `lipfed compare --methods`."
+        )
     return list(parts.values())
+
+
+def sharing_of(method: str) -> Sharing:
+    return load_parts(method)[0].shares
+
+
+def has_site_models(method: str) -> bool:
+    return any(part.has_site_models for part in load_parts(method))
+
+
+def check_can_be_deployed(method: str) -> None:
+    if sharing_of(method) == "rows":
+        raise RefusalError(
+            f"{method} trains on all sites' rows in one place, so it works only in a simulation. "
+            "Use `lipfed run`, or choose another method."
+        )
+
+
+def with_client_weights(setup: Setup) -> Setup:
+    """Give the clients the sizes that the parts want them to count as. The total stays."""
+    parts = load_parts(setup.settings.method)
+    if not (factors := [f for part in parts if (f := part.client_weights(setup)) is not None]):
+        return setup
+    sizes = setup.group_sizes.sum(axis=1)
+    weights = sizes * np.prod(np.asarray(factors, dtype=np.float64), axis=0)
+    if not (np.isfinite(weights) & (weights > 0)).all():
+        raise InputError("client_weights must return a number above 0 for each client.")
+    counted = np.rint(weights * sizes.sum() / weights.sum()).clip(min=1)
+    return replace(setup, counted_sizes=counted.astype(np.int64))
 
 
 def check_can_be_private(method: str) -> None:
     for part in load_parts(method):
-        if part.reply is not TrainingHooks.reply and not part.replies_under_privacy:
+        if part.shares == "rows":
+            raise RefusalError(
+                f"{method} puts all sites' rows in one place. Leave out the privacy budget."
+            )
+        replies = part.reply is not Method.reply or part.closing_step is not Method.closing_step
+        if replies and not part.replies_under_privacy:
             raise RefusalError(
                 f"{part.__name__} sends a reply of its own, which no noise covers. Leave out the "
                 "privacy budget or, if it holds no exact statistic, set replies_under_privacy = True."

@@ -1,18 +1,27 @@
 """The interface of a method: the same for ours, the baselines and a user's own."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
+import numpy as np
 from flwr.server.strategy import Strategy
+from numpy.typing import ArrayLike
 from pydantic import BaseModel
+from torch import nn
 
 from lipfed_flwr.config.options import NoOptions, options_of
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Payload
+from lipfed_flwr.data.examples import Examples
+from lipfed_flwr.methods.closing import Closing
 from lipfed_flwr.methods.fedavg import Setup
-from lipfed_flwr.training.hooks import TrainingHooks
+from lipfed_flwr.training.hooks import TrainingHooks, Turn
+from lipfed_flwr.training.loop import seed_torch, train_to_finite
+
+Sharing = Literal["models", "nothing", "rows"]
 
 
 class Method(TrainingHooks):
@@ -36,7 +45,14 @@ class Method(TrainingHooks):
     """Usually a subclass of `FedAvg`. None leaves the rule to another part, or to FedAvg."""
 
     replies_under_privacy: ClassVar[bool] = False
-    """Declares that `reply` holds no exact statistic. Without it a private run refuses a reply."""
+    """Declares that `reply` and `closing_step` return no exact statistic, and none that is measured
+    on a site's own model. Without it a private run refuses a method that has either."""
+
+    has_site_models: ClassVar[bool] = False
+    """Declares that sites keep something in `turn.site`, and are scored and predict with that."""
+
+    shares: ClassVar[Sharing] = "models"
+    """What leaves a site to train on. Only a reference has another value, and joins no other part."""
 
     @cached_property
     def options(self) -> Any:
@@ -55,6 +71,77 @@ class Method(TrainingHooks):
     @classmethod
     def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:
         """Raise `ValueError` to reject a reply, on the server. NaN and infinity never get here."""
+
+    @classmethod
+    def client_weights(cls, setup: Setup) -> ArrayLike | None:
+        """Return a factor above 0 on each client's size, as every server rule sees it, or None."""
+        return None
+
+    @classmethod
+    def held_out_rows(
+        cls, examples: Examples, settings: Settings, random: np.random.Generator
+    ) -> ArrayLike:
+        """Return the numbers of a site's training examples that go to `turn.held_out`.
+
+        They must be the same at every call, and `random` starts the same each time.
+        """
+        return []
+
+    @classmethod
+    def own_parameters(cls, model: nn.Module) -> list[str]:
+        """Return the keys of the state dict that a site carries from turn to turn as its own."""
+        return []
+
+    def after_training(self) -> None:
+        """Called last in a turn, when the model for the server is settled."""
+
+    @classmethod
+    def close(cls, closing: Closing) -> None:
+        """Lead the exchanges after the last round, on the server, with `closing.ask`."""
+
+    def closing_step(self, step: str) -> Payload:
+        """Take a site's part in one of those, and return its reply.
+
+        `turn.model` is the last global model, and `turn.round` is one more than `rounds`.
+        """
+        return {}
+
+    def train(
+        self,
+        model: nn.Module,
+        *hooks: Callable[[Turn], TrainingHooks],
+        examples: Examples | None = None,
+        steps: int | None = None,
+        **settings: Any,
+    ) -> None:
+        """Train another model in place, with the run's training loop, batches and class weights.
+
+        Args:
+            model: Such as `turn.site_model()`.
+            hooks: Methods, or functions that make one from a turn. The run's parts do not act here.
+            examples: Unset: `turn.examples`.
+            steps: How many steps to take. Unset: `local-epochs` passes.
+            settings: Training settings that differ from the run's.
+
+        Raises:
+            RunError: The loss is not finite.
+
+        Example:
+            self.train(own := self.turn.site_model(), steps=200, learning_rate=0.001)
+            self.turn.keep(own)
+        """
+        if unknown := settings.keys() - Settings.model_fields.keys():
+            raise TypeError(f"There is no setting '{min(unknown)}'.")
+        turn = replace(
+            self.turn,
+            model=model,
+            examples=self.turn.examples if examples is None else examples,
+            settings=self.turn.settings.model_copy(update=settings),
+            steps=0,
+        )
+        if len(turn.examples):
+            seed_torch(turn)
+            train_to_finite(turn, [hook(turn) for hook in hooks], steps)
 
     @classmethod
     def _warning_after(cls, rounds: Sequence[Mapping[str, Any]]) -> str | None:

@@ -1,5 +1,6 @@
 """All the checks that come before training, and what they settle."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from importlib import metadata
@@ -23,8 +24,14 @@ from lipfed_flwr.data.layouts import positive_index
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.names import key_of
 from lipfed_flwr.data.splitting import SIDE_NAMES
-from lipfed_flwr.methods.composition import build_strategy, check_can_be_private, load_parts
+from lipfed_flwr.methods.composition import (
+    build_strategy,
+    check_can_be_private,
+    load_parts,
+    with_client_weights,
+)
 from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.methods.method import Method
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.resuming import check_can_go_on
 from lipfed_flwr.storage.run_folder import CHECKPOINTS, SUMMARY, read_versioned, stored_task
@@ -54,9 +61,8 @@ class Plan:
 
     def setup(self, group_sizes: NDArray[np.int64]) -> Setup:
         model = build_model(self.settings, self.task)
-        return Setup(
-            self.settings, self.task, get_weights(model), trainable_names(model), group_sizes
-        )
+        weights, trainable = get_weights(model), trainable_names(model)
+        return with_client_weights(Setup(self.settings, self.task, weights, trainable, group_sizes))
 
 
 def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False) -> list[Plan]:
@@ -96,6 +102,11 @@ def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = F
     if len(task.clients) == 1:
         console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
     positive_index(task.labels, settings.positive)
+    if settings.threshold is not None and len(task.labels) != 2:
+        raise InputError(
+            f"threshold goes with two labels, and the data has {len(task.labels)}. Leave it out, or "
+            "try class-weight = balanced."
+        )
     _warn_of_unused_settings(settings, console)
     needed = _check_model(settings, task, console)
     plan = Plan(settings, task, console.warnings, resumes, needed, _code(settings))
@@ -159,6 +170,7 @@ def _check_method(plan: Plan, console: Console) -> None:
     try:
         for part in load_parts(settings.method):
             part.check(settings, task, console.warn)
+            _warn_if_idle(part, plan, console)
         build_strategy(plan.setup(np.ones((len(task.clients), len(task.groups)), dtype=np.int64)))
     except InputError:
         raise
@@ -168,6 +180,20 @@ def _check_method(plan: Plan, console: Console) -> None:
             "A subclass of lipfed_flwr.FedAvg is built from a Setup, and any other Strategy from "
             "no arguments."
         ) from error
+
+
+def _warn_if_idle(part: type[Method], plan: Plan, console: Console) -> None:
+    settings = plan.settings
+    if part.shares == "rows" and settings.fraction_fit < 1:
+        console.warn(
+            f"{settings.method} ignores fraction-fit, so it makes more passes than others."
+        )
+    has_own = inspect.getattr_static(part, "own_parameters") is not vars(Method)["own_parameters"]
+    if has_own and not part.own_parameters(build_model(settings, plan.task)):
+        console.warn(
+            f"The model '{settings.model}' has none of the layers that {part.__name__} keeps at each "
+            f"site, so {part.__name__} changes nothing here."
+        )
 
 
 @fresh_torch_state()

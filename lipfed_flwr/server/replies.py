@@ -8,10 +8,11 @@ import numpy as np
 
 from lipfed_flwr.core.messages import KEEPS_STATE, SCORE, SCORES, SPENT, Request, Response
 from lipfed_flwr.core.payload import asked_in, check_counts, check_sums, unpack, view_of
+from lipfed_flwr.core.site_model import SiteReport
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices, Payload
 from lipfed_flwr.data.layouts import layout_of
-from lipfed_flwr.methods.composition import load_parts
+from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE, Setup
 from lipfed_flwr.metrics.checking import one_clients_tally
 from lipfed_flwr.metrics.tally import Tally
@@ -28,6 +29,7 @@ class Reply:
     """Its counts, and how often it predicted each label."""
     keeps_state: bool = False
     spent: float | None = None
+    site: SiteReport | None = None
 
 
 def read_properties(reply: Response, task: Task) -> Payload:
@@ -43,20 +45,21 @@ def read_scores(reply: Response, setup: Setup) -> Reply:
     spent = float(payload[SPENT]) if setup.settings.is_private else None
     if spent is not None and not 0 <= spent < np.inf:
         raise ValueError(f"it has spent an epsilon of {spent}")
-    return Reply(scores=_checked_scores(payload, setup), spent=spent)
+    (tally, predicted), told = _checked_scores(payload, setup), payload.get(SCORES + "site-model")
+    if site := SiteReport.model_validate_json(told) if told else None:
+        site.check(*(a.reshape(len(predicted), -1).sum(1) for a in (tally.count, tally.correct)))
+    return Reply(scores=(tally, predicted), spent=spent, site=site)
 
 
 def read_fit(reply: Response, request: Request, client: int, setup: Setup) -> Reply:
-    _check_model(reply.tensors, setup)
+    if sharing_of(setup.settings.method) != "nothing":
+        _check_model(reply.tensors, setup)
     sizes = setup.group_sizes[client]
     if reply.num_examples != sizes.sum():
         raise ValueError(
             f"it counts {reply.num_examples} examples, after {sizes.sum()} at the start"
         )
-    payload = unpack(reply.metrics)
-    for name, value in payload.items():
-        if np.asarray(value).dtype.kind == "f" and not np.isfinite(value).all():
-            raise ValueError(f"'{name}' holds NaN or infinity")
+    check_finite(payload := unpack(reply.metrics))
     _check_report(payload, asked_in(request.config), sizes)
     for part in load_parts(setup.settings.method):
         part.check_reply(payload, client, setup)
@@ -65,6 +68,12 @@ def read_fit(reply: Response, request: Request, client: int, setup: Setup) -> Re
         key: value for key, value in reply.metrics.items() if not key.startswith("run.")
     }
     return Reply(replace(reply, metrics=for_strategy), scores, bool(payload[KEEPS_STATE]))
+
+
+def check_finite(payload: Payload) -> None:
+    for name, value in payload.items():
+        if np.asarray(value).dtype.kind == "f" and not np.isfinite(value).all():
+            raise ValueError(f"'{name}' holds NaN or infinity")
 
 
 def _check_model(tensors: Sequence[bytes], setup: Setup) -> None:

@@ -1,6 +1,7 @@
 """One run from start to end: the round loop, with its checkpoints and its run folder."""
 
 import logging
+import shutil
 from functools import partial
 
 from lipfed_flwr.config.run_description import RunDescription
@@ -8,7 +9,7 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RunError, file_trouble
 from lipfed_flwr.core.files import temporary_folder
 from lipfed_flwr.core.messages import Engine
-from lipfed_flwr.methods.composition import load_parts
+from lipfed_flwr.methods.composition import has_site_models, load_parts, sharing_of
 from lipfed_flwr.privacy.budget import privacy_summary
 from lipfed_flwr.server import notices
 from lipfed_flwr.server.attendance import ClientError
@@ -90,17 +91,23 @@ def _train(
         recorder.write(console.warnings)
         if result.round % plan.settings.evaluate_every and result.round < rounds:
             console.say(progress.line(result.round))
-    record(scores := loop.score())
+    scores, threshold = loop.close()
+    record(scores)
     notices.warn_if_collapsed(scores, plan.task.labels, console)
     for part in load_parts(plan.settings.method):
         if warning := part._warning_after(recorder.rounds):
             console.warn(warning)
-    recorder.complete(loop.model, scores.evidence, scores.spent, console.warnings)
+    if has_site_models(plan.settings.method) or plan.settings.threshold is not None:
+        recorder.record_decisions(threshold, scores.sites)
+    model = None if sharing_of(plan.settings.method) == "nothing" else loop.model
+    recorder.complete(model, scores.evidence, scores.spent, console.warnings)
 
     # What is left lets the run be given more rounds.
     checkpoints.keep_only(rounds)
     for client, turn in enumerate(loop.progress.last_turns.tolist()):
-        ClientState(recorder.path / CLIENT_STATE / str(client)).keep_only(turn)
+        state = ClientState(recorder.path / CLIENT_STATE / str(client))
+        state.keep_only(turn)
+        shutil.rmtree(state.closing.folder, ignore_errors=True)
 
 
 def _explain(error: Exception, round: int) -> str:

@@ -14,7 +14,7 @@ from lipfed_flwr.core.messages import Kind, Request, Response
 from lipfed_flwr.core.payload import asked_in, to_bytes
 from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.core.types import Scalar, Weights
-from lipfed_flwr.methods.composition import build_strategy
+from lipfed_flwr.methods.composition import build_strategy, sharing_of
 from lipfed_flwr.methods.fedavg import FedAvg, Setup
 from lipfed_flwr.methods.wrapper import StrategyWrapper
 from lipfed_flwr.training.weights import all_finite
@@ -49,7 +49,8 @@ class StrategyRunner:
         results: list[tuple[ClientProxy, FitRes]] = []
         for client, response in responses.items():
             model = Parameters(cast(list[bytes], response.tensors), _NUMPY)
-            fit = FitRes(Status(Code.OK, "Success"), model, response.num_examples, response.metrics)
+            size = int(self._setup.sizes[client])
+            fit = FitRes(Status(Code.OK, "Success"), model, size, response.metrics)
             results.append((_Handle(client), fit))
         aggregated, logged = self.strategy.aggregate_fit(round, results, [])
         if aggregated is None:
@@ -112,6 +113,8 @@ class _Participants(SimpleClientManager):
         )
         number = max(1, int(setup.settings.fraction_fit * total + 0.5))
         chosen = sorted(self._generator.permutation(total)[:number].tolist())
+        if sharing_of(setup.settings.method) == "rows":
+            chosen = [0]  # it trains for all
         self.clients = {str(client): _Handle(client) for client in chosen}
 
     def wait_for(self, num_clients: int, timeout: int = 0) -> bool:

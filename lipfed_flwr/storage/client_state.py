@@ -22,6 +22,11 @@ class ClientState:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
+    @property
+    def closing(self) -> "ClientState":
+        """The states after each closing step. They lie apart, so that more rounds can follow."""
+        return ClientState(self.folder / "closing")
+
     def after(self, round: int) -> Weights:
         """Return what the client saved in this round. Round 0 is the empty start."""
         try:

@@ -2,6 +2,7 @@
 
 import platform
 import secrets
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
@@ -16,6 +17,7 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import warnings_by_site
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import replacing, write_atomically
+from lipfed_flwr.core.site_model import SiteReport
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.text import METRIC_TITLES, csv_text
 from lipfed_flwr.core.types import Weights
@@ -106,6 +108,7 @@ class Recorder:
             write_atomically(self.path / folder.SCHEMA, self._task.table.to_toml())
         write_atomically(self.path / folder.TASK, self._task.model_dump_json(indent=1) + "\n")
         self._remove(*folder.RESULTS, folder.REPORT)
+        shutil.rmtree(self.path / folder.SITE_MODELS, ignore_errors=True)
         for file in folder.unfinished_files(self.path) if self._earlier else ():
             file.unlink(missing_ok=True)
 
@@ -122,6 +125,14 @@ class Recorder:
         self.rounds[number - 1] |= metrics
         self._note_missing("scoring", number, missing)
 
+    def record_decisions(self, threshold: float | None, sites: Mapping[int, SiteReport]) -> None:
+        told = {self._task.clients[k]: s.model_dump(exclude_none=True) for k, s in sites.items()}
+        for site in told.values():
+            for name in site.keys() & {"gained", "missed"}:
+                counts = (None if 0 < n < self._settings.hide_below else n for n in site[name])
+                site[name] = dict(zip(self._task.labels, counts, strict=True))
+        self._summary |= {"threshold": threshold} | ({"site_models": told} if told else {})
+
     def write(self, warnings: list[str]) -> None:
         self._update(warnings=warnings)
         extra = (key for row in self.rounds for key in row)
@@ -129,10 +140,17 @@ class Recorder:
         write_atomically(self.path / folder.ROUNDS, csv_text(self.rounds, columns))
 
     def complete(
-        self, model: Weights, evidence: Evidence, spent: dict[int, float], warnings: list[str]
+        self,
+        model: Weights | None,
+        evidence: Evidence,
+        spent: dict[int, float],
+        warnings: list[str],
     ) -> None:
         self.write(warnings)
-        write_atomically(self.path / folder.MODEL, save(model), durable=True)
+        if model is None:
+            self._summary["has_global_model"] = False
+        else:
+            write_atomically(self.path / folder.MODEL, save(model), durable=True)
         with replacing(self.path / folder.COUNTS) as temporary, temporary.open("wb") as file:
             np.savez_compressed(file, **cast(dict[str, Any], evidence.tally.arrays()))
         analysis, is_scored = (
@@ -163,6 +181,8 @@ class Recorder:
         copy.mkdir(parents=True, exist_ok=True)
         for name in (name for name in folder.RUN_FILES if (self.path / name).exists()):
             write_atomically(copy / name, (self.path / name).read_bytes())
+        if (sites := self.path / folder.SITE_MODELS).is_dir():
+            shutil.copytree(sites, copy / folder.SITE_MODELS, dirs_exist_ok=True)
 
     def _note_missing(self, stage: str, number: int, clients: list[int]) -> None:
         names = [self._task.clients[client] for client in clients]

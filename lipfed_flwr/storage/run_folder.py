@@ -17,13 +17,13 @@ FORMAT_VERSION = 1
 SETTINGS, TASK, SUMMARY = "settings.toml", "task.json", "summary.json"
 ROUNDS, SUBGROUPS, MODEL = "rounds.csv", "subgroups.csv", "model.safetensors"
 REPORT, LOG, CLIENT_STATE, SWEEP = "report.html", "engine.log", "client-state", "sweep.json"
-SCHEMA, CHECKPOINTS = "schema.toml", "checkpoints"
+SCHEMA, CHECKPOINTS, SITE_MODELS = "schema.toml", "checkpoints", "site-models"
 SITES, CATEGORIES, COUNTS, EARLIER = "sites.csv", "categories.csv", "counts.npz", "earlier"
 MISSING_COLUMNS = {stage: f"missing_from_{stage}" for stage in ("training", "scoring")}
 RESULTS = (SUBGROUPS, SITES, CATEGORIES, COUNTS, MODEL)
 """The files that only a completed run has."""
 RUN_FILES = (SUMMARY, SETTINGS, TASK, SCHEMA, ROUNDS, *RESULTS, REPORT, LOG)
-RUN_FOLDERS = (CHECKPOINTS, CLIENT_STATE, EARLIER)
+RUN_FOLDERS = (CHECKPOINTS, CLIENT_STATE, EARLIER, SITE_MODELS)
 _SECONDS_FOR_A_KILLED_RUN_TO_GO = 2
 
 

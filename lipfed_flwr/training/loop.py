@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import count, islice
 
 import numpy as np
 import torch
@@ -12,16 +13,37 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim.sgd import sgd
 
 from lipfed_flwr.core.errors import RunError
+from lipfed_flwr.core.randomness import derive_seed
 from lipfed_flwr.data.examples import Batch
+from lipfed_flwr.training.class_weights import ClassWeights
 from lipfed_flwr.training.hooks import Step, TrainingHooks, Turn
+from lipfed_flwr.training.weights import all_finite, get_weights
 
 
-def train(turn: Turn, hooks: Sequence[TrainingHooks]) -> Tensor:
+def seed_torch(turn: Turn) -> None:
+    """For dropout, and whatever else a model or a hook draws from PyTorch's global generator."""
+    seed = derive_seed(turn.settings.seed, "torch", turn.client, turn.round)
+    torch.default_generator.manual_seed(seed)
+    if turn.device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+def train_to_finite(turn: Turn, hooks: Sequence[TrainingHooks], steps: int | None = None) -> None:
+    """Train, and raise `RunError` if that diverges."""
+    loss = train(turn, hooks, steps)
+    if not (loss.isfinite() and all_finite(get_weights(turn.model).values())):
+        raise RunError("the training loss is not finite. Lower learning-rate.")
+
+
+def train(turn: Turn, hooks: Sequence[TrainingHooks], steps: int | None = None) -> Tensor:
     """Run SGD on the weighted cross-entropy plus the hooks' terms, and return the summed loss.
 
     The sum stays on the device. It is finite only if every step's loss was.
+    `steps` takes the place of `local-epochs`.
     """
     settings, model = turn.settings, turn.model
+    if turn.class_weights is not None:
+        hooks = [ClassWeights(turn), *hooks]
     parameters = list(turn.parameters.values())
     for parameter in parameters:  # so that hooks find a gradient even on an unused parameter
         parameter.grad = torch.zeros_like(parameter)
@@ -29,7 +51,7 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks]) -> Tensor:
     total = torch.zeros((), device=turn.device)
     model.train()
 
-    for batch in _batches(turn):
+    for batch in islice(_batches(turn, is_endless=steps is not None), steps):
         for hook in hooks:
             batch = hook.transform_batch(batch)
         with _precision(turn):
@@ -71,12 +93,12 @@ def _precision(turn: Turn) -> AbstractContextManager[object]:
     return torch.autocast(turn.device.type, torch.bfloat16) if is_mixed else nullcontext()
 
 
-def _batches(turn: Turn) -> Iterator[Batch]:
+def _batches(turn: Turn, is_endless: bool = False) -> Iterator[Batch]:
     settings, size = turn.settings, len(turn.examples)
     generator = turn.random("shuffle")
     # A last batch of one example joins the one before it: BatchNorm cannot train on one.
     starts = range(settings.batch_size, size - (settings.batch_size > 1), settings.batch_size)
-    for local_epoch in range(settings.local_epochs):
+    for local_epoch in count() if is_endless else range(settings.local_epochs):
         epoch = (turn.round - 1) * settings.local_epochs + local_epoch
         for rows in np.split(generator.permutation(size), starts):
             yield turn.examples.batch(rows, epoch).to(turn.device)

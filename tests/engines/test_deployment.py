@@ -15,6 +15,7 @@ from support import TINY, contents, model_bytes
 
 import lipfed_flwr
 from lipfed_flwr import InputError, RunError, server_app
+from lipfed_flwr.cli import main
 from lipfed_flwr.client import node_config
 from lipfed_flwr.client_app import app
 from lipfed_flwr.config.resolve import run_config_defaults
@@ -378,3 +379,42 @@ def test_a_deployed_run_sends_score_bins_once_and_only_where_it_may(tmp_path, si
         lab.flwr_run(out=tmp_path / str(index), **settings)
         assert sum("scores.bins" in reply for reply in lab.replies) == times
         assert not any("resamples" in reply for reply in lab.replies)
+
+
+@pytest.mark.parametrize("method", ["local", "ditto+site_parts:Finish"])
+def test_site_models_stay_at_the_nodes_and_predict_there(method, tmp_path, sites, capsys):
+    settings = TABLE | {"method": method, "threshold": "sensitivity=0.8", "rounds": 2}
+    settings |= {"class_weight": "balanced"}
+    deployed = Lab(tmp_path, *sites).flwr_run(out=tmp_path / "a", **settings)
+    simulated = lipfed_flwr.run(out=tmp_path / "b", data=tmp_path / "sites", **settings)
+    assert deployed.subgroups.equals(simulated.subgroups)
+    assert deployed.summary["site_models"] == simulated.summary["site_models"]
+    assert not (deployed.path / "site-models").exists()
+
+    file = tmp_path / f"site-North/runs/{deployed.summary['run_id']}/site-model.safetensors"
+    rows = patients(9, seed=1).drop(columns="site")
+    assert lipfed_flwr.load(file).predict(rows).equals(simulated.predict(rows, site="North"))
+    assert main(["predict", str(file), str(sites[0]["data"])]) == 0
+    assert main(["predict", str(file), str(sites[1]["data"])]) == 2
+    code = main(["predict", str(deployed.path), str(sites[0]["data"])])
+    assert code == (2 if method == "local" else 0)
+    assert "The model of North is at its node" in capsys.readouterr().err
+
+
+def test_a_site_that_misses_a_closing_step_keeps_the_model_it_had(tmp_path, sites):
+    lab = Lab(tmp_path, *sites)
+    north = next(iter(lab.nodes))
+    lab.on_request = lambda node, message: node != north or "'finish'" not in repr(message)
+    settings = TABLE | {"method": "site_parts:Finish", "rounds": 1, "retries": 0}
+    run = lab.flwr_run(out=tmp_path / "a", quorum=0.6, round_deadline=0.5, **settings)
+    totals = [site["notes"].get("total") for site in run.summary["site_models"].values()]
+    assert totals == [None, 10, 10]
+    assert any("went on without it" in warning for warning in run.summary["warnings"])
+
+
+def test_pooled_and_a_sensitivity_without_score_bins_are_refused(tmp_path, sites):
+    with pytest.raises(InputError, match="only in a simulation"):
+        Lab(tmp_path, *sites).flwr_run(out=tmp_path / "a", method="pooled", **TABLE)
+    lab = Lab(tmp_path, sites[0] | {"score_bins": 0}, sites[1])
+    with pytest.raises(RunError, match="sends no bins"):
+        lab.flwr_run(out=tmp_path / "b", threshold="sensitivity=0.8", **TABLE)

@@ -1,0 +1,22 @@
+"""The two references that a federation lies between: each site alone, and all rows in one place."""
+
+from torch import nn
+
+from lipfed_flwr import Method
+
+
+class Local(Method):
+    """Each site trains a model of its own, from the same first model and in the same batches."""
+
+    shares = "nothing"
+    has_site_models = True
+
+    @classmethod
+    def own_parameters(cls, model: nn.Module) -> list[str]:
+        return list(model.state_dict())
+
+
+class Pooled(Method):
+    """One model makes `local-epochs` passes a round over all the sites' training rows, shuffled."""
+
+    shares = "rows"

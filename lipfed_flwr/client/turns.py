@@ -1,0 +1,125 @@
+"""A client's work on the model: its turn in a round, and its closing steps after the last."""
+
+from dataclasses import replace
+
+import numpy as np
+from torch import nn
+
+from lipfed_flwr.client.workspace import Workspace
+from lipfed_flwr.core import messages as keys
+from lipfed_flwr.core.errors import RunError
+from lipfed_flwr.core.payload import asked_in
+from lipfed_flwr.core.site_model import SiteModel
+from lipfed_flwr.core.types import Payload, Weights
+from lipfed_flwr.data.views import Joined, Subset
+from lipfed_flwr.methods.composition import load_parts, sharing_of
+from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE
+from lipfed_flwr.storage.site_models import joined_state, split_state
+from lipfed_flwr.training.class_weights import balanced_weights
+from lipfed_flwr.training.hooks import Turn
+from lipfed_flwr.training.loop import seed_torch, train_to_finite
+from lipfed_flwr.training.statistics import CORRECT, CROSS_ENTROPY
+from lipfed_flwr.training.threshold import binned, threshold_for
+from lipfed_flwr.training.weights import get_weights, update_weights
+
+
+def stored_state(run: Workspace, received: Payload) -> tuple[Weights, SiteModel]:
+    """Return the methods' state and the site's model, from the point that the request names."""
+    store, steps = run.state(received[keys.CLIENT]), received.get(keys.STEPS_DONE, 0)
+    last_turn = received.get(keys.LAST_TURN, 0)
+    state, site = split_state(store.closing.after(steps) if steps else store.after(last_turn))
+    if site.threshold is None:
+        site.threshold = received.get(keys.THRESHOLD, run.settings.fixed_threshold)
+    return state, site
+
+
+def begin_turn(run: Workspace, model: nn.Module, received: Payload) -> Turn:
+    """`model` is the global one, and all that a private client releases is measured on that."""
+    client, round, settings = received[keys.CLIENT], received[keys.ROUND], run.settings
+    private, sharing = run.private_statistics(client), sharing_of(settings.method)
+    due = min(round, settings.rounds)  # a closing step has no budget of its own
+    released = private.of_round(due, model, asked_in(received)) if private else None
+    examples, held_out = run.training_examples(client)
+    if sharing == "rows":
+        examples = Joined([run.data.examples(k, "train") for k in range(len(run.task.clients))])
+    state, site = stored_state(run, received)
+    turn = Turn(settings, run.task, client, round, model, examples, received, state, released)
+    turn.site, turn.held_out = site, held_out
+    turn.class_weights = received.get(keys.CLASS_WEIGHTS)
+    if sharing == "nothing" and settings.class_weight == "balanced":
+        turn.class_weights = balanced_weights(turn.group_sizes[None], len(run.task.labels))
+    return turn
+
+
+def state_after(turn: Turn) -> Weights:
+    """Return all that the client has to keep."""
+    site, parts = turn.site, load_parts(turn.settings.method)
+    is_used = site.weights or site.offsets is not None or site.notes
+    if is_used and not any(part.has_site_models for part in parts):
+        raise RunError("the method changes a site's model, so it must set has_site_models = True.")
+    if site.offsets is not None and np.shape(site.offsets) != (len(turn.task.labels),):
+        raise RunError("a site's offsets must be one number per label.")
+    is_own = sharing_of(turn.settings.method) == "nothing"  # otherwise the server sends it
+    return joined_state(turn.state, site if is_own else replace(site, threshold=None))
+
+
+def take_turn(turn: Turn) -> tuple[Weights, Payload]:
+    """Train for a round, and return the trained model and the reply."""
+    seed_torch(turn)
+    parts = load_parts(turn.settings.method)
+    own = [name for part in parts for name in part.own_parameters(turn.model)]
+    update_weights(turn.model, {n: a for n, a in turn.site.weights.items() if n in own})
+    reply = _statistics_for_rule(turn)
+    hooks = [part(turn) for part in parts]
+    train_to_finite(turn, hooks)
+    trained = get_weights(turn.model)
+    turn.site.weights |= {name: trained[name] for name in own}
+    for hook in hooks:
+        reply |= hook.reply()
+    for hook in hooks:
+        hook.after_training()
+    return trained, reply
+
+
+def take_closing_step(run: Workspace, turn: Turn) -> Payload:
+    seed_torch(turn)
+    if (part := turn.received[keys.PART]) == keys.NO_PART:
+        return _fit_threshold(run, turn)
+    return load_parts(turn.settings.method)[part](turn).closing_step(turn.received[keys.STEP])
+
+
+def _fit_threshold(run: Workspace, turn: Turn) -> Payload:
+    """Count the positive training rows by score, under the site's model and the global one."""
+    assert turn.settings.sensitivity is not None
+    examples = run.data.examples(turn.client, "train")
+    positives = Subset(examples, np.flatnonzero(examples.labels == turn.positive))
+    shared = turn.logits(turn.model, positives)
+    own = turn.logits(turn.site_model(), positives) if turn.site.weights else shared
+    scores = {"site": turn.site.scores(own, turn.positive)}
+    if sharing_of(turn.settings.method) == "nothing":
+        turn.site.threshold = threshold_for(turn.settings.sensitivity, binned(scores["site"]))
+        return {}
+    scores["global"] = SiteModel().scores(shared, turn.positive)
+    return {name: binned(each, run.score_bins) for name, each in scores.items()}
+
+
+def _statistics_for_rule(turn: Turn) -> Payload:
+    """Return what `Update` offers to a server rule with `needs_losses` or `needs_accuracies`."""
+    asked = [name for name in SUMS_FOR_RULE if name in asked_in(turn.received)]
+    if not asked:
+        return {}
+    if released := turn.released:
+        sizes = counts = released.counts
+        sums = {name: released.means[name] * counts for name in asked}
+        loss = released.client_means.get(CROSS_ENTROPY)
+    else:
+        losses = turn.received_model_losses()
+        sizes, counts = losses.size * losses.shared, losses.measured * losses.shared
+        sums = {
+            CROSS_ENTROPY: losses.loss_sum * losses.shared,
+            CORRECT: losses.correct * losses.shared,
+        }
+        loss = losses.client_mean(losses.loss_sum) if CROSS_ENTROPY in asked else None
+    report: Payload = {"group-sizes": sizes, "group-counts": counts}
+    report |= {SUMS_FOR_RULE[name]: sums[name] for name in asked}
+    return report if loss is None else report | {"loss": loss}
