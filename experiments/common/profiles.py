@@ -12,14 +12,36 @@ ACS = ("acs-income", "acs-employment")
 PAPER_DATA = (*DIGITS, *FACES, *ACS)
 DATA = (*PAPER_DATA, "sample", "heart")
 
-# Data beyond the paper's six. `heart` is the tutorial's files, in $LIPFED_DATA_DIR/heart.
-_HEART = {
-    "dataset": "table",
-    "columns": "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num",
-    "label": "num",
-    "label_threshold": 0,
-    "categorical": "cp,restecg,slope,thal",
-    "missing_values": "chol=0",
+# Real federations. `data` is the place in $LIPFED_DATA_DIR; `heart` is the tutorial's files.
+_IMAGES = {"dataset": "images", "min_subgroup_size": 10, "evaluate_every": 20}
+REAL_SITES: dict[str, dict[str, Any]] = {
+    "blood-cells": _IMAGES | {"data": "blood-cells", "image_size": 32},
+    "digits": _IMAGES | {"data": "digits", "image_size": 24, "rounds": 10},
+    "ist": {
+        "dataset": "table",
+        "data": "ist/ist.csv",
+        "label": "dead_or_dependent",
+        "client_column": "COUNTRY",
+        "drop_columns": "patient,HOSPNUM,RDATE,HOURLOCAL,MINLOCAL,DAYLOCAL",
+        "class_weight": "balanced",
+        "evaluate_every": 15,
+    },
+    "gusto": {
+        "dataset": "table",
+        "data": "gusto/gusto.csv",
+        "label": "day30",
+        "client_column": "regl",
+        "evaluate_every": 15,
+    },
+    "heart": {
+        "dataset": "table",
+        "data": "heart",
+        "columns": "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num",
+        "label": "num",
+        "label_threshold": 0,
+        "categorical": "cp,restecg,slope,thal",
+        "missing_values": "chol=0",
+    },
 }
 _REDUCED_DIGITS = {"rounds": 15, "local_epochs": 2, "learning_rate": 0.03, "model": "lenet"}
 _REDUCED_FACES = {"rounds": 6, "local_epochs": 2, "model": "vgg"}
@@ -41,8 +63,8 @@ def settings_of(profile: str, data: str) -> dict[str, Any]:
     """Return what a profile sets. A data set's own defaults are the paper's Tables 2 and 3."""
     if profile == "tiny":
         return dict(_TINY)
-    if data == "heart":
-        return _HEART | {"data": Path(os.environ.get("LIPFED_DATA_DIR", ""), "heart")}
+    if sites := REAL_SITES.get(data):
+        return sites | {"data": Path(os.environ.get("LIPFED_DATA_DIR", ""), sites["data"])}
     if profile == "paper":
         return {"dataset": data}
     # Scoring less often saves time, and changes no result.

@@ -89,7 +89,7 @@ class Results:
             wanted[key] = replace(experiment, seeds=tuple(sorted(seeds)))
         return [experiment for experiment in wanted.values() if experiment.seeds]
 
-    def make(self, experiment: Experiment, out: Path) -> dict[str, str]:
+    def make(self, experiment: Experiment, out: Path, engine: str = "auto") -> dict[str, str]:
         """Run an experiment in a folder under `out`, store what completes, and return the failures."""
         folder = (
             out
@@ -107,6 +107,7 @@ class Results:
             methods=[experiment.method],
             seeds=seeds,
             out=folder,
+            engine=engine,
             **experiment.settings(self.profile),
         )
         self.folder.mkdir(parents=True, exist_ok=True)
