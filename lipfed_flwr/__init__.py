@@ -10,6 +10,7 @@ import lazy_loader
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
     submod_attrs={
+        "api.adapt": ["adapt"],
         "api.audit": ["audit"],
         "api.compare": ["compare"],
         "api.dry_run": ["dry_run"],

@@ -1,3 +1,4 @@
+from lipfed_flwr.api.adapt import adapt as adapt
 from lipfed_flwr.api.audit import audit as audit
 from lipfed_flwr.api.compare import compare as compare
 from lipfed_flwr.api.dry_run import dry_run as dry_run

@@ -24,6 +24,18 @@ def patients(rows=240, seed=0):
     )
 
 
+def hospitals(seed=0):
+    """High and Low have an offset in their test's scale, and at Reversed it runs the other way."""
+    generator, parts = np.random.default_rng(seed), []
+    shapes = {"High": (1, 1), "Low": (1, -1), "Plain": (1, 0), "Reversed": (-1, 0), "Tiny": (1, 0)}
+    for site, (slope, offset) in shapes.items():
+        ill = generator.integers(2, size=20 if site == "Tiny" else 500)
+        test = slope * (2 * ill - 1) + offset + generator.normal(size=len(ill))
+        sex = generator.choice(["F", "M"], len(ill))
+        parts.append(pd.DataFrame({"site": site, "test": test.round(3), "sex": sex, "ill": ill}))
+    return pd.concat(parts, ignore_index=True)
+
+
 def picture(label, seed, size=(20, 16), mode="RGB"):
     """Bright at the top for the label "up", and at the bottom for any other."""
     pixels = np.random.default_rng(seed).integers(0, 90, (size[1], size[0], 3), dtype=np.uint8)

@@ -7,13 +7,20 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from lipfed_flwr.cli import audit, compare, predict, report, run
+from lipfed_flwr.cli import adapt, audit, compare, predict, report, run
 from lipfed_flwr.cli.arguments import Parser
 from lipfed_flwr.core.console import print_line
 from lipfed_flwr.core.errors import InputError, RunError, file_trouble, suggestion
 from lipfed_flwr.core.version import __version__
 
-COMMANDS = {"audit": audit, "run": run, "compare": compare, "report": report, "predict": predict}
+COMMANDS = {
+    "audit": audit,
+    "run": run,
+    "compare": compare,
+    "report": report,
+    "predict": predict,
+    "adapt": adapt,
+}
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 

@@ -94,6 +94,7 @@ METHODS = {
     "fedavg": "lipfed_flwr.methods.fedavg:FedAvg",
     "lipfed": "lipfed_flwr.methods.lipfed.method:LipFed",
     "levelup": "lipfed_flwr.methods.levelup.method:LevelUp",
+    "adapt": "lipfed_flwr.methods.adapt.method:Adapt",
     "afl": "baselines.afl:AFL",
     "term": "baselines.term:TERM",
     "gifair": "baselines.gifair:GIFAIR",

@@ -185,7 +185,10 @@ class RoundLoop:
             return {}
         budget = Budget.of(self._settings)  # noise can take a rare label's count to almost 0
         least, labels = budget.min_count if budget else 1, len(self.setup.task.labels)
-        return {keys.CLASS_WEIGHTS: balanced_weights(self.setup.group_sizes, labels, least)}
+        # Labels are balanced in the mix that is trained on, where a site may count as less or more.
+        sizes = self.setup.group_sizes
+        counted = sizes * (self.setup.sizes / sizes.sum(axis=1))[:, None]
+        return {keys.CLASS_WEIGHTS: balanced_weights(counted, labels, least)}
 
     def _header(self, client: int) -> dict[str, Scalar]:
         last_turn = int(self._last_turns[client])

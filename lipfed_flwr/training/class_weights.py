@@ -8,7 +8,7 @@ from lipfed_flwr.data.examples import Batch
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
 
 
-def balanced_weights(group_sizes: Indices, num_labels: int, least: float = 1) -> Floats:
+def balanced_weights(group_sizes: Indices | Floats, num_labels: int, least: float = 1) -> Floats:
     """Return w_y = n / (L n_y), from the training examples of all clients, clients by groups.
 
     L is the number of labels that occur, so the mean weight is 1. No n_y counts as under `least`.

@@ -11,7 +11,11 @@ from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.reporting.sites.answer import Answer
 
-METHODS_TO_TRY = {"table": "fedavg,afl,lipfed", "images": "fedavg,afl,levelup"}
+# From the measurements in docs/choosing.md: levelup is for sites that differ by added noise.
+METHODS_TO_TRY = "local,fedavg,adapt"
+METHODS_FOR_NOISE = "fedavg,adapt,levelup"
+_COMPARE = "To see whether other ways of training do better, compare them."
+_ADAPT = "A site that is served worse can adapt the model to its own data."
 _COLUMNS = ("label", "label-threshold", "client-column", "positive", "group-by")
 _DEFAULTS = {spelled(name): field.default for name, field in Settings.model_fields.items()}
 
@@ -46,12 +50,16 @@ def after_audit(
     ):
         return NextStep("Add the model's probabilities, to learn the cause.", again(score="COLUMN"))
     if analysis.findings.at_clients or analysis.findings.in_categories:
+        if run and analysis.findings.at_clients and _can_adapt(run, summary):
+            text = f"{_advice(answer, _ADAPT)} SITE_DATA is that site's labelled data."
+            return NextStep(
+                text, _command("adapt", summary["run"], data="SITE_DATA", out="SITE.safetensors")
+            )
         if run:
             return _compare(answer, Path(summary["run"]), run, data="ALL_SITES_DATA")
         columns = {name: settings[name] for name in _COLUMNS if name in settings}
-        methods = METHODS_TO_TRY["table"]
         command = _command(
-            "compare", dataset="table", data="TRAINING_DATA", **columns, methods=methods
+            "compare", dataset="table", data="TRAINING_DATA", **columns, methods=METHODS_TO_TRY
         )
         return NextStep(
             f"{_advice(answer)} TRAINING_DATA is a table of the model's inputs.", command
@@ -76,15 +84,19 @@ def after_run(answer: Answer, path: Path, settings: Mapping[str, Any]) -> NextSt
 
 
 def _compare(answer: Answer, path: Path, settings: Mapping[str, Any], **changes: str) -> NextStep:
-    is_table = "schema_file" in catalog.DATASETS[settings["dataset"]].takes
-    methods = METHODS_TO_TRY["table" if is_table else "images"]
+    methods = METHODS_TO_TRY if settings["noise-std"] == "auto" else METHODS_FOR_NOISE
     command = _command(
         "compare", str(path / "settings.toml"), **changes, methods=methods, out=f"{path}-compared"
     )
     return NextStep(_advice(answer), command)
 
 
-def _advice(answer: Answer) -> str:
+def _can_adapt(run: Mapping[str, Any], summary: Mapping[str, Any]) -> bool:
+    is_own_data = not catalog.DATASETS[run["dataset"]].is_public
+    return is_own_data and run["method"] != "local" and not summary.get("deployed")
+
+
+def _advice(answer: Answer, last: str = _COMPARE) -> str:
     analysis, sentences = answer.analysis, []
     causes = {cause.name for cause in analysis.causes.values()}
     if any(answer.warnings_about(found.client) for found in analysis.causes):
@@ -92,11 +104,11 @@ def _advice(answer: Answer) -> str:
     if "threshold" in causes:
         sentences.append(
             "Decide with each site whether to move its threshold, which trades missed cases for "
-            "false alarms."
+            "false alarms. adapt can fit that move."
         )
     if analysis.findings.in_categories:
         sentences.append("Decide whether the gap between groups of people is clinically justified.")
-    return " ".join([*sentences, "To see whether other ways of training do better, compare them."])
+    return " ".join([*sentences, last])
 
 
 def _misses_one_label(answer: Answer) -> bool:

@@ -1,0 +1,170 @@
+"""`lipfed_flwr.adapt`: a new site adapts a finished model to its data, without a federation."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from lipfed_flwr.api.results import Run, SavedSiteModel, load_run
+from lipfed_flwr.config.resolve import core_settings
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.site_model import SiteModel
+from lipfed_flwr.core.text import percent
+from lipfed_flwr.data.examples import Examples, FederatedData
+from lipfed_flwr.data.images.user_images import UserImages
+from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.data.names import key_of, tidy
+from lipfed_flwr.data.tables.federated import FederatedTable
+from lipfed_flwr.data.tables.reading.sheet import read_sheet, sheet_from_frame
+from lipfed_flwr.data.tables.site import Site
+from lipfed_flwr.data.tables.user_table import table_rules
+from lipfed_flwr.methods.adapt.method import Adapt
+from lipfed_flwr.methods.adapt.offsets import Target
+from lipfed_flwr.storage.site_models import SiteModelFile
+from lipfed_flwr.training import device as devices
+from lipfed_flwr.training.class_weights import balanced_weights
+from lipfed_flwr.training.hooks import Turn
+from lipfed_flwr.training.weights import get_weights
+
+# What describes the run's own sites, files or machine, and not the model.
+_NOT_INHERITED = {"dp-epsilon", "dp-total-epsilon", "evaluate-on", "device", "sheet", "noise-std"}
+_NOT_INHERITED |= {"blur-std", "contrast", "resolution", "data-dir", "schema-file"}
+
+
+def adapt(
+    run: Run | str | os.PathLike[str],
+    /,
+    data: pd.DataFrame | str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str],
+    site: str | None = None,
+    columns: str | list[str] | None = None,
+    decimal: str | None = None,
+    date_order: str | None = None,
+    sheet: str | None = None,
+    quiet: bool = False,
+) -> SavedSiteModel:
+    """Adapt a run's global model to one site, as the method `adapt` does after its last round.
+
+    A fifth of the data is kept back, to print how the model does before and after.
+
+    Args:
+        run: A completed run on your own tables or images, of any method, or its folder.
+        data: The site's labelled table, or its folder of LABEL/* images.
+        out: A new file for the site's model. Its name ends in .safetensors.
+        site: The site's name. Unset: that in client-column, or else that of the file or folder.
+        columns, decimal, date_order, sheet: For a file that is saved differently from the run's.
+        quiet: Print nothing.
+
+    Returns:
+        The site's model. Its `notes` say what the site took.
+
+    Raises:
+        InputError: The run, the data or `out` cannot be used. Nothing was written.
+        RunError: Training diverged.
+
+    Example:
+        lipfed_flwr.adapt("runs/heart", "oslo.csv", out="oslo.safetensors").predict("new.csv")
+    """
+    run, path = run if isinstance(run, Run) else load_run(run), Path(out).expanduser()
+    if path.suffix != ".safetensors" or path.exists():
+        raise InputError(f"Cannot write {path}. Set out to a new file that ends in .safetensors.")
+    if run.settings["dataset"] not in ("table", "images"):
+        raise InputError(
+            f"The run is on the public data set {run.settings['dataset']}. Only a run with "
+            "dataset = table or images can be adapted to a new site."
+        )
+    console, model = Console.for_user(quiet), Run(run.path).model
+    reading = {"columns": columns, "decimal": decimal, "date-order": date_order, "sheet": sheet}
+    changes = dict.fromkeys(_NOT_INHERITED) | {k: v for k, v in reading.items() if v}
+    settings = core_settings(run.settings | changes | {"method": "adapt"})
+    options = {k.replace("-", "_"): v for k, v in run.settings.items() if k.startswith("adapt-")}
+    settings = settings.model_copy(update=options)
+
+    source, site = _open(data, site, settings, console)
+    source.check(task := run.task.model_copy(update={"clients": [site]}))
+    model = model.to(devices.choose_device(settings.device))
+    turn = Turn(settings, task, 0, settings.rounds + 1, model, source.examples(task, 0, "train"))
+    turn.site.threshold = run.summary.get("threshold")
+    if settings.class_weight == "balanced":
+        turn.class_weights = balanced_weights(turn.group_sizes[None], len(task.labels))
+
+    method = Adapt(turn)
+    method.finish()
+    if len(task.labels) == 2 and method.options.thresholds:
+        method.shift(_target(run, turn))
+    file = SiteModelFile(site, turn.site, str(run.summary.get("run_id", "")), settings.rounds)
+    file.standing_alone(get_weights(model), run.settings, run.task).write(path)
+    _describe(turn, source.examples(task, 0, "evaluate"), console.say)
+    console.say(f"\nTo use it: lipfed predict {path} INPUT")
+    return SavedSiteModel(path)
+
+
+def _open(
+    data: pd.DataFrame | str | os.PathLike[str],
+    site: str | None,
+    settings: Settings,
+    console: Console,
+) -> tuple[FederatedData, str]:
+    """Return the data and the site's name."""
+    left_out = LeftOut()
+    if isinstance(data, pd.DataFrame):
+        if settings.dataset == "images":
+            raise InputError("This model takes images. Set data to a folder of LABEL/* images.")
+        sheet, name = sheet_from_frame(data, "The DataFrame", settings), "new site"
+    elif not (path := Path(data).expanduser().absolute()).exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    elif settings.dataset == "images":
+        name = tidy(site or path.resolve().name)
+        return UserImages(settings.model_copy(update={"data": str(path)}), console, name), name
+    elif path.is_dir():
+        raise InputError(f"{path} is a folder. Set data to one site's table.")
+    else:
+        sheet, name = read_sheet(path, settings, [str(settings.label)], left_out), path.stem
+
+    rows = np.arange(len(sheet.lines))
+    if settings.client_column and key_of(settings.client_column) in sheet.columns:
+        names = sheet.column(settings.client_column, "client-column").names(rows)
+        found = {key_of(each): each for each in names if each}
+        if len(found) > 1 and key_of(site or "") not in found:
+            choice = listing(sorted(found.values()), most=20)
+            raise InputError(f"The data holds several sites. Set site to one of: {choice}.")
+        if len(found) > 1:
+            rows = rows[[key_of(each) == key_of(site or "") for each in names]]
+        name = next(iter(found.values()), name)
+    rules, name = table_rules(settings), tidy(site or name)
+    own = Site(name, sheet, rules.roles, rows)
+    return FederatedTable(rules, {name: lambda: own}, left_out, console), name
+
+
+def _target(run: Run, turn: Turn) -> Target | None:
+    """The federation's TPRs are those that the run reports. The new site had no part in them."""
+    order, tally = [1 - turn.positive, turn.positive], run.evidence.by_label
+    counts, correct = (each.sum(axis=0)[None, order] for each in (tally.count, tally.correct))
+    target = Target.of(counts, correct, turn.settings)
+    return target and replace(target, least_sensitivity=turn.settings.sensitivity or 0)
+
+
+def _describe(turn: Turn, kept_back: Examples, say: Callable[[str], None]) -> None:
+    unadapted = SiteModel(threshold=turn.site.threshold)
+    before, after = (
+        site.decide(turn.logits(model, kept_back), turn.positive) == kept_back.labels
+        for site, model in ((unadapted, turn.model), (turn.site, turn.site_model()))
+    )
+    took = ", ".join(f"{name}: {value}" for name, value in turn.site.notes.items())
+    say(f"Site {turn.task.clients[0]} adapted the model on {len(turn.examples):,} cases ({took}).")
+    say(
+        f"On {len(kept_back):,} other cases, accuracy was {percent(before.mean())} before and is "
+        f"{percent(after.mean())} now."
+    )
+    for index in np.unique(kept_back.labels):
+        was, now = (each[kept_back.labels == index] for each in (before, after))
+        say(
+            f"  '{turn.task.labels[index]}': {now.sum():,} of {len(now):,} right, with "
+            f"{(now & ~was).sum():,} gained and {(was & ~now).sum():,} missed"
+        )

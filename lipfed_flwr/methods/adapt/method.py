@@ -1,0 +1,188 @@
+"""adapt as a method: the clients' weights, and the three exchanges after the last round."""
+
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, Field
+from scipy.special import logit
+
+from lipfed_flwr.core.payload import asking_for, check_counts, check_sums
+from lipfed_flwr.core.types import Floats, Indices, Payload
+from lipfed_flwr.data.partition import hold_out
+from lipfed_flwr.data.views import Subset
+from lipfed_flwr.methods.adapt import finishing
+from lipfed_flwr.methods.adapt.offsets import (
+    MIN_ROWS_OF_A_LABEL,
+    Margins,
+    Target,
+    correct_at,
+    fit_offset,
+    has_enough,
+)
+from lipfed_flwr.methods.closing import Closing
+from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.methods.method import Method, Strategy
+from lipfed_flwr.methods.wrapper import StrategyWrapper
+from lipfed_flwr.privacy.budget import Budget
+from lipfed_flwr.training.hooks import TrainingHooks, Turn
+from lipfed_flwr.training.statistics import CORRECT
+from lipfed_flwr.training.weights import get_weights, with_weights
+
+FULL_WEIGHT_FROM = 100
+TOO_FEW = "too few rows"
+_LOGITS, _COUNTS, _CORRECT = "adapt.logits", "adapt.counts", "adapt.correct"
+
+
+class Adapt(Method):
+    """Sites count alike. After the last round each may finish the model and move its threshold."""
+
+    class Options(BaseModel):
+        steps: int = Field(
+            200, ge=0, description="Training steps in which a site finishes the model. 0 is off."
+        )
+        thresholds: bool = Field(
+            True, description="With two labels, move each site's threshold to match the TPRs."
+        )
+
+    has_site_models = True
+    replies_under_privacy = True  # it then sends only what `turn.released` held
+
+    @classmethod
+    def client_weights(cls, setup: Setup) -> Floats:
+        """A site counts as min(n, 100) rows, so that neither large nor tiny sites drown the rest."""
+        sizes = setup.group_sizes.sum(axis=1)
+        return np.asarray(sizes.clip(max=FULL_WEIGHT_FROM) / sizes)
+
+    @classmethod
+    def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:
+        is_needed = setup.settings.is_private and _moves_thresholds(setup)
+        return _AskForAccuracies(strategy) if is_needed else strategy
+
+    @classmethod
+    def close(cls, closing: Closing) -> None:
+        closing.ask("finish")
+        if not _moves_thresholds(setup := closing.setup):
+            return
+        closing.fit_threshold()
+
+        def check(client: int, reply: Payload) -> None:
+            counts = check_counts(reply, _COUNTS, 2, at_most=setup.group_sizes[client].sum())
+            check_sums(reply, _CORRECT, 2, counts)
+
+        replies = closing.ask("count", check=check).values()
+        counts, correct = (np.array([r[key] for r in replies]) for key in (_COUNTS, _CORRECT))
+        budget = Budget.of(setup.settings)  # Laplace noise, on each of a label's groups
+        noise = len(setup.task.groups) / budget.per_round**2 if budget else 0
+        target = Target.of(counts, correct, setup.settings, noise)
+        closing.ask("shift", vars(target) if target else {})
+
+    def after_training(self) -> None:
+        if (released := self.turn.released) and CORRECT in released.means:
+            correct = released.means[CORRECT] * released.counts
+            if len(self.turn.task.labels) == 2:
+                self.turn.state[_COUNTS] = self._by_label(released.counts)
+                self.turn.state[_CORRECT] = self._by_label(correct)
+
+    def closing_step(self, step: str) -> Payload:
+        if step == "count":
+            return self.count()
+        if step == "finish":
+            self.finish()
+        else:
+            told = {k: v for k, v in self.turn.received.items() if k in Target.__annotations__}
+            self.shift(Target(**told) if told else None)
+        return {}
+
+    def finish(self) -> None:
+        """Finish on each half of the rows and judge on the other. If that helps, finish on all."""
+        turn, labels = self.turn, self.turn.examples.labels
+        if not self.options.steps:
+            return
+        # With two labels, finishing moves the threshold, so the site must be able to move it back.
+        rarer = np.bincount(labels, minlength=2).min() if len(turn.task.labels) == 2 else np.inf
+        if len(labels) < finishing.MIN_ROWS or rarer < MIN_ROWS_OF_A_LABEL:
+            turn.site.notes["finishing"] = TOO_FEW
+            return
+        start = get_weights(model := turn.site_model())
+
+        def finished(rows: Indices, steps: int) -> Any:
+            own, examples = turn.site_model(), Subset(turn.examples, rows)
+            self.train(own, lambda turn: _Decay(turn, steps), examples=examples, steps=steps)
+            return get_weights(own)
+
+        logits = {0.0: turn.logits(model, turn.examples)}
+        logits |= {share: np.empty_like(logits[0]) for share in finishing.SHARES}
+        people = getattr(turn.examples, "people", None)
+        halves = hold_out(labels, 2, turn.random("halves"), people)
+        for seen, unseen in (halves, halves[::-1]):
+            end = finished(seen, (self.options.steps + 1) // 2)
+            for share in finishing.SHARES:
+                candidate = with_weights(model, finishing.blend(start, end, share))
+                logits[share][unseen] = turn.logits(candidate, Subset(turn.examples, unseen))
+
+        losses = {share: finishing.brier_losses(each, labels) for share, each in logits.items()}
+        turn.site.notes["finishing"] = share = float(finishing.choose_share(losses))
+        if share:
+            end = finished(np.arange(len(labels)), self.options.steps)
+            turn.site.weights = finishing.blend(start, end, share)
+            turn.state[_LOGITS] = logits[share]  # it is too sure of the rows that it trained on
+
+    def count(self) -> Payload:
+        """Return the rows and the correct decisions per label, or zeros if they are few."""
+        nothing = {_COUNTS: np.zeros(2, np.int64), _CORRECT: np.zeros(2)}
+        if self.turn.settings.is_private:
+            return {key: self.turn.state.get(key, zeros) for key, zeros in nothing.items()}
+        if not has_enough(margins := self._margins(self.turn.state.get(_LOGITS))):
+            return nothing
+        [correct] = correct_at(margins, np.zeros(1))
+        return {_COUNTS: np.array([len(each) for each in margins]), _CORRECT: correct.astype(float)}
+
+    def shift(self, target: Target | None) -> None:
+        """Move the site's threshold towards the target, if its rows show a clear gap."""
+        turn, margins = self.turn, self._margins(None)
+        if target is None or not has_enough(margins):
+            turn.site.notes["offset"] = TOO_FEW
+            return
+        held_out = self._margins(turn.state[_LOGITS]) if _LOGITS in turn.state else margins
+        # A threshold of 0 or 1 calls every row the same, whatever the offset.
+        offset = 0.0 if turn.site.threshold in (0, 1) else fit_offset(held_out, target, margins)
+        turn.site.notes["offset"] = round(offset, 3)
+        if offset:
+            turn.site.offsets = offset * np.eye(2)[turn.positive]
+
+    def _margins(self, logits: Floats | None) -> Margins:
+        """Without logits, those of the site's model on its training rows."""
+        turn, threshold = self.turn, self.turn.site.threshold
+        if logits is None:
+            logits = turn.logits(turn.site_model(), turn.examples)
+        odds = logits[:, turn.positive].astype(np.float64) - logits[:, 1 - turn.positive]
+        margins = odds - (0 if threshold is None else logit(threshold))
+        is_positive = turn.examples.labels == turn.positive
+        return margins[~is_positive], margins[is_positive]
+
+    def _by_label(self, groups: Any) -> Any:
+        return groups.reshape(2, -1).sum(axis=1)[[1 - self.turn.positive, self.turn.positive]]
+
+
+def _moves_thresholds(setup: Setup) -> bool:
+    return bool(setup.settings.adapt_thresholds) and len(setup.task.labels) == 2
+
+
+class _Decay(TrainingHooks):
+    """Shrinks the steps linearly to 0, so that the model does not end on one batch's noise."""
+
+    def __init__(self, turn: Turn, steps: int) -> None:
+        super().__init__(turn)
+        self._steps = steps
+
+    def correct_gradients(self) -> None:
+        for parameter in self.turn.parameters.values():
+            assert parameter.grad is not None
+            parameter.grad.mul_(1 - self.turn.steps / self._steps)
+
+
+class _AskForAccuracies(StrategyWrapper):
+    """A closing step has no privacy budget, so the TPRs are released within the rounds' own."""
+
+    def instruct(self, round: int, clients: list[str]) -> dict[str, Payload]:
+        return {client: dict(asking_for(CORRECT)) for client in clients}

@@ -1,0 +1,221 @@
+"""adapt: its mathematics by hand, its limit cases, and whole runs."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+from lab import Lab
+from made_up import hospitals
+from support import examples, round_loop, same_bits
+
+import lipfed_flwr
+from lipfed_flwr.core import messages as keys
+from lipfed_flwr.core.payload import unpack
+from lipfed_flwr.engines.local import LocalEngine
+from lipfed_flwr.methods.adapt.finishing import blend, brier_losses, choose_share
+from lipfed_flwr.methods.adapt.offsets import Target, correct_at, fit_offset
+from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run
+
+pytestmark = pytest.mark.usefixtures("no_reports")
+PLAIN = SimpleNamespace(sensitivity=None, threshold=None, class_weight="none")
+# Each label has 100 rows, 0.01 apart. At b = 0 the TPRs are 0.9 and 0.5.
+MARGINS = np.arange(100) / 100 - 0.895, np.arange(100) / 100 - 0.495
+
+
+@pytest.fixture
+def sites(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hospitals().to_csv("h.csv", index=False)
+    table = {"dataset": "table", "data": "h.csv", "label": "ill", "client_column": "site"}
+    return table | {"method": "adapt", "rounds": 4, "learning_rate": 0.1, "adapt_steps": 30}
+
+
+def run(sites, out, **settings):
+    return lipfed_flwr.run(**sites | settings, out=out, quiet=True, engine="local")
+
+
+def notes(result):
+    return {name: site["notes"] for name, site in result.summary["site_models"].items()}
+
+
+def stored(result):
+    return [SiteModelFile.read(file_in_run(result.path, k)).model for k in range(5)]
+
+
+def test_an_offset_by_hand():
+    """With b = k / 100, J = 2 (20 - k)^2 / 21 + k^2 / 2500, which is lowest at k = 19.9."""
+    assert correct_at(MARGINS, np.array([0, 0.2])).tolist() == [[90, 50], [70, 70]]
+    assert fit_offset(MARGINS, Target(np.array([0.7, 0.7]))) == pytest.approx(0.2)
+
+
+def test_a_noisy_target_moves_a_site_less():
+    """J = 2 (0.2 - b)^2 / 0.0121 + 4 b^2, which is lowest at b = 0.195."""
+    rates = np.array([0.7, 0.7])
+    assert 0.185 < fit_offset(MARGINS, Target(rates, variances=0.01)) < 0.205
+    assert fit_offset(MARGINS, Target(rates, variances=0.1)) == 0
+
+
+def test_no_offset_for_a_gap_that_could_be_luck_or_for_few_rows():
+    assert fit_offset(MARGINS, Target(np.array([0.87, 0.53]))) == 0
+    assert fit_offset((MARGINS[0], MARGINS[1][:19]), Target(np.array([0.7, 0.7]))) == 0
+
+
+def test_an_offset_costs_little_accuracy():
+    margins = np.repeat(MARGINS[0], 9), MARGINS[1]  # each step of 0.01 costs 8 rows of 1,000
+    assert fit_offset(margins, Target(np.array([0.7, 0.7]))) == pytest.approx(0.02)
+
+
+def test_the_sensitivity_comes_first():
+    target = Target(np.array([0.99, 0.1]), least_sensitivity=0.8)
+    assert fit_offset(MARGINS, target) == pytest.approx(0.3)
+    lower = MARGINS[0], MARGINS[1] - 0.1
+    assert fit_offset(MARGINS, target, also_reaching=lower) == pytest.approx(0.4, abs=0.006)
+
+
+def test_the_target_by_hand():
+    counts = np.array([[1000, 100], [50, 50], [500, 19]])
+    correct = np.array([[900, 50], [35, 45], [0, 0]])
+    target = Target.of(counts, correct, PLAIN, noise=100)
+    assert target.rates == pytest.approx([0.8, 0.7]) and target.least_sensitivity == 0
+    assert target.variances == pytest.approx([(1e-4 + 0.04) / 4, (0.01 + 0.04) / 4])
+    balanced = SimpleNamespace(**vars(PLAIN) | {"class_weight": "balanced"})
+    assert Target.of(counts, correct, balanced).rates == pytest.approx([0.75, 0.75])
+    asked = SimpleNamespace(**vars(PLAIN) | {"sensitivity": 0.6})
+    assert Target.of(counts, correct, asked).least_sensitivity == pytest.approx(95 / 150)
+    assert Target.of(counts[2:], correct[2:], PLAIN) is None
+
+
+def test_blending_by_hand():
+    start, end = ({"w": np.float32([w]), "n": np.array(n)} for w, n in ((1, 3), (5, 8)))
+    assert blend(start, end, 0.5) == {"w": 3, "n": 8}
+
+
+def test_knowing_the_mix_of_labels_is_no_gain():
+    labels = np.repeat([0, 1], [800, 200])
+    for bias in (-3, 0, 3):
+        losses = brier_losses(np.tile([0.0, bias], (1000, 1)), labels)
+        assert losses[[0, -1]] == pytest.approx([2 * 0.2**2, 2 * 0.8**2], abs=0.002)
+
+
+def test_a_share_must_gain_more_than_luck():
+    noise = np.tile([1.0, -1.0], 50)  # a standard error of 0.1
+    assert choose_share({0: np.zeros(100), 0.5: noise - 0.3, 1: noise - 0.25}) == 1
+    assert choose_share({0: np.zeros(100), 0.5: noise - 0.3, 1: noise - 0.05}) == 0.5
+    assert choose_share({0: np.zeros(100), 0.5: noise - 0.05, 1: noise + 1}) == 0
+
+
+def test_each_site_takes_what_it_needs(sites):
+    adapt, fedavg = run(sites, "a"), run(sites, "f", method="fedavg")
+    took = notes(adapt)
+    assert took["Reversed"]["finishing"] == 1
+    assert took["High"]["offset"] < -0.3 and took["Low"]["offset"] > 0.3
+    assert took["Tiny"] == {"finishing": "too few rows", "offset": "too few rows"}
+    assert not stored(adapt)[4].weights and stored(adapt)[4].offsets is None
+    assert adapt.metrics["subgroup_discrepancy"] < fedavg.metrics["subgroup_discrepancy"] / 2
+    assert adapt.metrics["accuracy"] > fedavg.metrics["accuracy"]
+
+
+def test_offsets_change_decisions_by_site_only_and_no_probability(sites):
+    moved, unmoved = run(sites, "a"), run(sites, "b", adapt_thresholds=False)
+    grouped = run(sites, "c", group_by="sex")
+    first, second, third = (each.predict("h.csv") for each in (moved, unmoved, grouped))
+    assert first["p(1)"].equals(second["p(1)"]) and first.equals(third)
+    assert not first["prediction"].equals(second["prediction"])
+
+
+def test_on_small_sites_it_is_fedavg(table):
+    adapt, fedavg = (run(table, name, method=name) for name in ("adapt", "fedavg"))
+    assert adapt.predict("p.csv").equals(fedavg.predict("p.csv"))
+
+
+def test_large_sites_count_alike_and_so_do_their_labels(sites):
+    loop = round_loop("a", **sites, class_weight="balanced")
+    assert loop.setup.sizes / loop.setup.sizes[0] == pytest.approx([1, 1, 1, 1, 0.16], abs=0.01)
+    next(iter(loop))
+    weights = unpack(loop._attendance._engine.traffic[-1][1].config)[keys.CLASS_WEIGHTS]
+    labels = [examples(k, "train", **sites).labels for k in range(5)]
+    share = np.average([each.mean() for each in labels], weights=[1, 1, 1, 1, 0.16])
+    assert weights == pytest.approx([0.5 / (1 - share), 0.5 / share], abs=0.005)
+
+
+@pytest.mark.parametrize("positive", [0, 1])
+def test_no_site_goes_below_the_sensitivity(sites, positive):
+    settings = sites | {"threshold": "sensitivity=0.9", "positive": str(positive)}
+    result, found = run(settings, "a"), []
+    for k, site in enumerate(stored(result)):
+        rows = examples(k, "train", **sites)
+        weights = {n: a.numpy() for n, a in result.model.state_dict().items()} | site.weights
+        x = rows.features(np.flatnonzero(rows.labels == positive), None).numpy()
+        logits = x @ weights["1.weight"].T + weights["1.bias"]
+        found.append(site.decide(logits, positive) == positive)
+    assert min(each.mean() for each in found[:4]) >= 0.9 <= np.concatenate(found).mean()
+
+
+@pytest.mark.parametrize("threshold", [0, 1])
+def test_a_threshold_that_decides_everything_stays(sites, threshold):
+    result = run(sites, "a", threshold=threshold, adapt_steps=0)
+    assert all(site.offsets is None for site in stored(result))
+
+
+@pytest.mark.parametrize("other", ["lipfed", "afl", "ditto"])
+def test_it_joins_other_methods(sites, other):
+    settings = sites | {"lipfed_warmup_rounds": 1, "afl_step": 0.5}
+    joined = run(settings, "a", method=f"{other}+adapt")
+    assert notes(joined)["High"]["offset"] < 0
+    assert not joined.predict("h.csv").equals(run(settings, "b").predict("h.csv"))
+
+
+@pytest.mark.parametrize("method", ["adapt", "lipfed+adapt"])
+def test_with_privacy_on_only_noisy_counts_of_the_global_model_leave(sites, method):
+    run(sites, "schema", rounds=1, method="fedavg")
+    settings = sites | {"schema_file": "schema/schema.toml", "dp_epsilon": 2, "method": method}
+
+    def counted(out, **changes):
+        loop = round_loop(out, **settings | changes)
+        list(loop), loop.close()
+        closing = [t for t in loop._attendance._engine.traffic if keys.STEP in t[1].config]
+        return [response.metrics for _, _, response in closing if response.metrics]
+
+    sent = counted("a")
+    assert len(sent) == 5 and sent == counted("b", adapt_steps=0)
+    assert (
+        unpack(sent[0])["adapt.correct"].tolist()
+        != np.rint(unpack(sent[0])["adapt.correct"]).tolist()
+    )
+    result = run(settings, "c")
+    assert not any(notes(result).values()) and stored(result)[0].offsets[1] < 0
+    assert result.summary["dp_epsilon_spent"] <= 0.5 + 4 * 2
+
+
+@pytest.mark.parametrize("step", ["finish", "count", "shift"])
+def test_a_kill_in_a_closing_step_changes_nothing(sites, monkeypatch, step):
+    whole, answer = run(sites, "a"), LocalEngine.answer
+
+    def dying(self, client, request):
+        response = answer(self, client, request)
+        if client == 3 and request.config.get(keys.STEP) == step:
+            raise KeyboardInterrupt
+        return response
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(LocalEngine, "answer", dying)
+        run(sites, "b")
+    resumed = lipfed_flwr.run(resume="b", quiet=True)
+    assert resumed.summary["site_models"] == whole.summary["site_models"]
+    assert all(
+        same_bits(a.weights, b.weights) for a, b in zip(stored(whole), stored(resumed), strict=True)
+    )
+
+
+def test_deployed_it_gives_the_simulations_models(sites, tmp_path):
+    simulated, frame = run(sites, "a"), pd.read_csv("h.csv")
+    nodes = [{"site": name, "data": tmp_path / "h.csv"} for name in simulated.task.clients]
+    settings = {name: value for name, value in sites.items() if name != "data"}
+    Lab(tmp_path / "state", *nodes).flwr_run(**settings, num_clients=5, out=tmp_path / "b")
+    assert lipfed_flwr.load("b").summary["site_models"] == simulated.summary["site_models"]
+    files = list(tmp_path.glob("state/*/runs/*/site-model.safetensors"))
+    assert len(files) == 5
+    for model in map(lipfed_flwr.load, files):
+        rows = frame[frame["site"] == model.site]
+        assert model.predict(rows).equals(simulated.predict(rows))
