@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from lipfed_flwr.config.checksums import changed_code, code_checksums
 from lipfed_flwr.config.resolve import core_settings
 from lipfed_flwr.core.console import Console, print_line
-from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.reporting.comparison import ComparedSweep
@@ -52,6 +53,14 @@ class _Predictor(ABC):
 
     @abstractmethod
     def _models(self, site: str | None) -> "Models": ...
+
+    def _warn_if_code_changed(self, before: dict[str, str]) -> None:
+        if changed := changed_code(before, code_checksums([self.settings["model"]])):
+            print_line(
+                f"Warning: the code of {listing(changed)} has changed since this run was trained. If "
+                "the model computes anything differently now, its predictions are wrong.",
+                sys.stderr,
+            )
 
     def predict(
         self,
@@ -108,6 +117,7 @@ class Run(StoredRun, _Predictor):
                 f"The run in {self.path} has no global model: each site trained alone. Use predict."
             )
         model = build_model(core_settings(self.settings), self.task)
+        self._warn_if_code_changed(self.summary.get("code", {}))
         with folder.reading(self._result(folder.MODEL)) as file:
             model.load_state_dict(load_file(file))
         return model.eval()
@@ -119,6 +129,8 @@ class Run(StoredRun, _Predictor):
         own, shared = self.summary.get("site_models", {}), None
         if self.summary.get("has_global_model", True):
             shared = self.model, SiteModel(threshold=self.summary.get("threshold"))
+        else:
+            self._warn_if_code_changed(self.summary.get("code", {}))
         models = partial(Models, core_settings(self.settings), self.task, shared, site=site)
         if self.summary.get("deployed"):
             return models(at_nodes=own)
@@ -150,11 +162,12 @@ class SavedSiteModel(_Predictor):
                 f"set site to {file.site}."
             )
         self.site, self.notes = file.site, file.model.notes
-        self.settings, self.task = file.settings, file.task
+        self.settings, self.task, self._code = file.settings, file.task, file.code
 
     def _models(self, site: str | None) -> "Models":
         from lipfed_flwr.api.models import Models
 
+        self._warn_if_code_changed(self._code)
         settings, files = core_settings(self.settings), {self.site: self.path}
         return Models(settings, self.task, None, files, site=site, usual_site=self.site)
 
