@@ -25,6 +25,7 @@ from experiments.paper import (
     table_1,
 )
 from experiments.paper.claims import claims
+from experiments.sites import choosing
 
 REDUCED, PAPER = Results(RESULTS / "reduced"), Results(RESULTS / "paper")
 NAMES = {"fedavg": "FedAvg", "lipfed": "LipFed", "levelup": "levelup"}
@@ -121,6 +122,8 @@ def tables() -> dict[str, str]:
         "privacy": privacy(),
         "small-data": beside_fedavg(beyond_the_paper.SMALL_DATA, seeds=5),
         "resnet": resnet(),
+        "adapt-aims": choosing.aims(REDUCED),
+        "real-sites": choosing.every_method(REDUCED),
         "levelup-gain": beside_fedavg(DIGITS, differences_only=True),
         "best-tries": best_tries(),
         "levelup-ablation": listed([p for p in ablation.LEVELUP if p.changes or "+" in p.method]),

@@ -47,7 +47,7 @@ def test_the_command_fixes_a_site_and_leaves_the_run_alone(train, capsys):
 
 
 def test_a_shifted_site_moves_only_its_threshold(train):
-    run = train()
+    run = train(rounds=10, learning_rate=0.3)
     model = lipfed_flwr.adapt(run, ROWS, site="low", out="l.safetensors", quiet=True)
     assert model.notes["finishing"] == 0 and model.notes["offset"] > 0
     assert rates(run, "Low")[1] < 0.6 and rates(model, "Low").min() > 0.75

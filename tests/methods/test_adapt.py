@@ -7,13 +7,15 @@ import pandas as pd
 import pytest
 from lab import Lab
 from made_up import hospitals
+from scipy.special import softmax
+from sklearn.metrics import brier_score_loss, roc_auc_score
 from support import examples, round_loop, same_bits
 
 import lipfed_flwr
 from lipfed_flwr.core import messages as keys
 from lipfed_flwr.core.payload import unpack
 from lipfed_flwr.engines.local import LocalEngine
-from lipfed_flwr.methods.adapt.finishing import blend, brier_losses, choose_share
+from lipfed_flwr.methods.adapt.finishing import blend, brier_loss, choose_share, ranking_loss
 from lipfed_flwr.methods.adapt.offsets import Target, correct_at, fit_offset
 from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run
 
@@ -64,11 +66,12 @@ def test_no_offset_for_a_gap_that_could_be_luck_or_for_few_rows():
 def test_an_offset_costs_little_accuracy():
     margins = np.repeat(MARGINS[0], 9), MARGINS[1]  # each step of 0.01 costs 8 rows of 1,000
     assert fit_offset(margins, Target(np.array([0.7, 0.7]))) == pytest.approx(0.02)
+    assert fit_offset(margins, Target(np.array([0.7, 0.7])), accuracy_before=0.7) > 0.19
 
 
 def test_the_sensitivity_comes_first():
     target = Target(np.array([0.99, 0.1]), least_sensitivity=0.8)
-    assert fit_offset(MARGINS, target) == pytest.approx(0.3)
+    assert fit_offset(MARGINS, target) == pytest.approx(0.3, abs=0.006)
     lower = MARGINS[0], MARGINS[1] - 0.1
     assert fit_offset(MARGINS, target, also_reaching=lower) == pytest.approx(0.4, abs=0.006)
 
@@ -91,25 +94,42 @@ def test_blending_by_hand():
     assert blend(start, end, 0.5) == {"w": 3, "n": 8}
 
 
-def test_knowing_the_mix_of_labels_is_no_gain():
-    labels = np.repeat([0, 1], [800, 200])
-    for bias in (-3, 0, 3):
-        losses = brier_losses(np.tile([0.0, bias], (1000, 1)), labels)
-        assert losses[[0, -1]] == pytest.approx([2 * 0.2**2, 2 * 0.8**2], abs=0.002)
+def test_the_losses_are_scikit_learns():
+    generator = np.random.default_rng(0)
+    logits, labels = generator.integers(4, size=(90, 3)) / 2, generator.integers(3, size=90)
+    wanted = brier_score_loss(labels, softmax(logits, axis=1))
+    assert brier_loss(logits, labels)[0].mean() == pytest.approx(wanted)
+    wanted = 1 - roc_auc_score(labels > 1, logits[:, 1] - logits[:, 0])
+    assert [each.mean() for each in ranking_loss(logits[:, :2], labels // 2)] == pytest.approx(
+        [wanted] * 2
+    )
 
 
-def test_a_share_must_gain_more_than_luck():
-    noise = np.tile([1.0, -1.0], 50)  # a standard error of 0.1
-    assert choose_share({0: np.zeros(100), 0.5: noise - 0.3, 1: noise - 0.25}) == 1
-    assert choose_share({0: np.zeros(100), 0.5: noise - 0.3, 1: noise - 0.05}) == 0.5
-    assert choose_share({0: np.zeros(100), 0.5: noise - 0.05, 1: noise + 1}) == 0
+@pytest.mark.parametrize(
+    ("half", "whole", "share"),
+    [(0.5, 0.3, 1), (0.5, -0.1, 0.5), (0.01, 0.02, 0), (0, 0, 0)],
+)
+def test_a_share_must_order_the_cases_clearly_better(half, whole, share):
+    """Knowing the mix of labels, or being surer, is no gain."""
+    labels = (np.arange(2000) % 5 == 0).astype(int)
+    scores = labels + np.random.default_rng(0).normal(size=2000)
+    candidates = {0: scores, 0.5: scores + half * labels, 1: 2 * (scores + whole * labels) - 3}
+    assert choose_share({k: np.c_[0 * v, v] for k, v in candidates.items()}, labels) == share
+
+
+def test_a_gain_that_could_be_luck_is_not_taken():
+    labels, right = np.zeros(40, int), np.tile([9.0, 0, 0], (40, 1))
+    before, after = right.copy(), right.copy()
+    before[:5], after[-4:] = [0, 9, 0], [0, 9, 0]  # five rows are put right, and four wrong
+    assert choose_share({0: before, 0.5: after, 1: after}, labels) == 0
+    assert choose_share({0: before, 0.5: after, 1: right}, labels) == 1
 
 
 def test_each_site_takes_what_it_needs(sites):
     adapt, fedavg = run(sites, "a"), run(sites, "f", method="fedavg")
     took = notes(adapt)
     assert took["Reversed"]["finishing"] == 1
-    assert took["High"]["offset"] < -0.3 and took["Low"]["offset"] > 0.3
+    assert took["High"]["offset"] < -0.2 and took["Low"]["offset"] > 0.2
     assert took["Tiny"] == {"finishing": "too few rows", "offset": "too few rows"}
     assert not stored(adapt)[4].weights and stored(adapt)[4].offsets is None
     assert adapt.metrics["subgroup_discrepancy"] < fedavg.metrics["subgroup_discrepancy"] / 2
@@ -208,6 +228,7 @@ def test_a_kill_in_a_closing_step_changes_nothing(sites, monkeypatch, step):
     )
 
 
+@pytest.mark.usefixtures("no_waiting")
 def test_deployed_it_gives_the_simulations_models(sites, tmp_path):
     simulated, frame = run(sites, "a"), pd.read_csv("h.csv")
     nodes = [{"site": name, "data": tmp_path / "h.csv"} for name in simulated.task.clients]

@@ -1,21 +1,26 @@
 """How much of a model that was finished at a site the site should take.
 
 With w the model before finishing and v the one after, a site uses w + share (v - w). It judges
-each share on rows that finishing did not train on, by the Brier loss
+each share on rows that finishing did not train on, by the mean of
 
-    loss(row) = sum over labels y of (p_y - [y is the row's label])^2.
+    Brier loss = sum over labels y of (p_y - [y is the row's label])^2,
+
+or with two labels by 1 - AUC. There only a better order of the cases counts as a gain: finishing
+also learns how common each label is at the site, but the offset would undo that.
 """
 
 from collections.abc import Mapping
 
 import numpy as np
 from scipy.special import softmax
-from scipy.stats import sem
+from scipy.stats import rankdata, sem
 
 from lipfed_flwr.core.types import Floats, Indices, Weights
 
 SHARES = (0.5, 1.0)
 MIN_ROWS = 40
+MIN_GAIN = 0.05
+"""For less than this share of its loss, a model of its own is not worth a site's trouble."""
 
 
 def blend(start: Weights, finished: Weights, share: float) -> Weights:
@@ -28,24 +33,30 @@ def blend(start: Weights, finished: Weights, share: float) -> Weights:
     }
 
 
-def brier_losses(logits: Floats, labels: Indices) -> Floats:
-    """Return each row's loss. With two labels the logits are first shifted to the site's mix.
-
-    That mix is the first thing that finishing learns, and the offset would only undo it. So every
-    candidate is given it, and only telling the two labels apart counts as a gain.
-    """
-    truth, shifted = np.eye(logits.shape[1])[labels], logits.astype(np.float64)
-    if logits.shape[1] == 2:
-        for _ in range(50):  # iterative scaling, until a label is expected as often as it occurs
-            expected = softmax(shifted, axis=1).sum(axis=0)
-            shifted += np.log((truth.sum(axis=0) + 0.5) / (expected + 0.5))
-    return np.asarray(np.square(softmax(shifted, axis=1) - truth).sum(axis=1))
+def brier_loss(logits: Floats, labels: Indices) -> list[Floats]:
+    truth = np.eye(logits.shape[1])[labels]
+    return [np.square(softmax(logits.astype(np.float64), axis=1) - truth).sum(axis=1)]
 
 
-def choose_share(losses: Mapping[float, Floats]) -> float:
-    """Return the largest share that beats 0 by more than a standard error, or else 0.
+def ranking_loss(logits: Floats, labels: Indices) -> list[Floats]:
+    """Return, for the rows of each label, the share of the other label's that are misordered."""
+    scores = logits[:, 1] - logits[:, 0]
+    first, second = labels == 0, labels == 1
+    below = [rankdata(scores)[rows] - rankdata(scores[rows]) for rows in (first, second)]
+    return [below[0] / second.sum(), 1 - below[1] / first.sum()]
+
+
+def choose_share(logits: Mapping[float, Floats], labels: Indices) -> float:
+    """Return the largest share whose loss is clearly below that of 0, or else 0.
 
     The largest, and not the best, since the trial models had only half the rows to learn from.
     """
-    gains = {share: losses[0] - each for share, each in losses.items()}
-    return max((share for share, gain in gains.items() if gain.mean() > sem(gain)), default=0)
+    loss = ranking_loss if logits[0].shape[1] == 2 else brier_loss
+    before = loss(logits[0], labels)
+
+    def helps(share: float) -> bool:
+        gains = [old - new for old, new in zip(before, loss(logits[share], labels), strict=True)]
+        error = np.sqrt(sum(sem(each) ** 2 for each in gains))  # for an AUC, this is DeLong's
+        return bool(gains[0].mean() > max(error, MIN_GAIN * before[0].mean()))
+
+    return max(filter(helps, SHARES), default=0)

@@ -120,8 +120,7 @@ class Adapt(Method):
                 candidate = with_weights(model, finishing.blend(start, end, share))
                 logits[share][unseen] = turn.logits(candidate, Subset(turn.examples, unseen))
 
-        losses = {share: finishing.brier_losses(each, labels) for share, each in logits.items()}
-        turn.site.notes["finishing"] = share = float(finishing.choose_share(losses))
+        turn.site.notes["finishing"] = share = float(finishing.choose_share(logits, labels))
         if share:
             end = finished(np.arange(len(labels)), self.options.steps)
             turn.site.weights = finishing.blend(start, end, share)
@@ -144,8 +143,16 @@ class Adapt(Method):
             turn.site.notes["offset"] = TOO_FEW
             return
         held_out = self._margins(turn.state[_LOGITS]) if _LOGITS in turn.state else margins
-        # A threshold of 0 or 1 calls every row the same, whatever the offset.
-        offset = 0.0 if turn.site.threshold in (0, 1) else fit_offset(held_out, target, margins)
+        # What a site's own model gains from knowing its mix of labels, the offset may give back.
+        before = (
+            self._margins(turn.logits(turn.model, turn.examples)) if turn.site.weights else margins
+        )
+        accuracy = correct_at(before, np.zeros(1)).sum() / len(turn.examples)
+        is_fixed = turn.site.threshold in (
+            0,
+            1,
+        )  # every row is called the same, whatever the offset
+        offset = 0.0 if is_fixed else fit_offset(held_out, target, margins, accuracy)
         turn.site.notes["offset"] = round(offset, 3)
         if offset:
             turn.site.offsets = offset * np.eye(2)[turn.positive]

@@ -64,10 +64,16 @@ def correct_at(margins: Margins, offsets: Floats) -> Indices:
     return np.stack([negatives, len(margins[1]) - positives], axis=1)
 
 
-def fit_offset(margins: Margins, target: Target, also_reaching: Margins | None = None) -> float:
+def fit_offset(
+    margins: Margins,
+    target: Target,
+    also_reaching: Margins | None = None,
+    accuracy_before: float = 1,
+) -> float:
     """Return b, or 0 if the rows are too few or show no clear gap.
 
-    The least sensitivity comes before all else. It must also hold on `also_reaching`.
+    The least sensitivity comes before all else. It must also hold on `also_reaching`. Next, the
+    accuracy may fall only a little below its value without b, or `accuracy_before` if that is lower.
     """
     if not has_enough(margins):
         return 0.0
@@ -86,5 +92,5 @@ def fit_offset(margins: Margins, target: Target, also_reaching: Margins | None =
     reaches = found >= target.least_sensitivity
     accuracy = correct.sum(axis=1) / counts.sum()
     nearest = np.where(reaches, np.abs(offsets), np.inf).argmin()
-    is_allowed = reaches & (accuracy >= accuracy[nearest] - MAX_ACCURACY_COST)
+    is_allowed = reaches & (accuracy >= min(accuracy[nearest], accuracy_before) - MAX_ACCURACY_COST)
     return float(offsets[np.where(is_allowed, cost, np.inf).argmin()])

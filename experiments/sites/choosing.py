@@ -1,0 +1,125 @@
+"""adapt and the other methods on real sites: the runs and the tables of docs/choosing.md.
+
+Each other method gets three tries on validation data, and its best is then run on test data.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from experiments.common.cells import COLUMNS, figures, floor, markdown
+from experiments.common.results import Experiment, Results
+
+DATA = ("blood-cells", "digits", "ist", "acs-income", "gusto", "heart", "sample", "mnist")
+SEEDS, TUNING_SEEDS = (0, 1, 2, 3, 4), (100,)
+# The setting that each method is tuned on, with its default first. fedbn has none.
+GRIDS = {
+    "ditto": ("ditto_strength", (0.1, 0.01, 1.0)),
+    "afl": ("afl_step", (0.01, 0.1, 1.0)),
+    "lipfed": ("lipfed_weight", (1.0, 0.3, 3.0)),
+    "levelup": ("levelup_power", (8.0, 2.0, 4.0)),
+}
+METHODS = ("fedavg", "local", "adapt", "fedbn", *GRIDS)
+
+
+def tries(data: str, method: str) -> list[Experiment]:
+    setting, values = GRIDS.get(method, ("", ()))
+    changes = ({"evaluate_on": "validation", setting: value} for value in values)
+    return [Experiment(data, method, each, TUNING_SEEDS) for each in changes]
+
+
+def made_tries(results: Results, data: str, method: str) -> list[Experiment]:
+    return [each for each in tries(data, method) if len(results.runs(each))]
+
+
+def tuned(results: Results, data: str, method: str) -> Experiment:
+    """Take the try with the highest accuracy + worst client - discrepancy, or else the defaults."""
+
+    def merit(experiment: Experiment) -> float:
+        mean = results.runs(experiment)[list(COLUMNS)].mean().fillna(0)
+        return float(
+            mean["accuracy"] + mean["worst_client_accuracy"] - mean["subgroup_discrepancy"]
+        )
+
+    changes = {}
+    if best := max(made_tries(results, data, method), key=merit, default=None):
+        setting, (default, *_) = GRIDS[method]
+        changes = {} if best.changes[setting] == default else {setting: best.changes[setting]}
+    return Experiment(data, method, changes, SEEDS)
+
+
+def every_method(results: Results) -> str:
+    rows = []
+    for data in DATA:
+        for method in METHODS:
+            if len(runs := results.runs(best := tuned(results, data, method))):
+                first = f"`{data}`, floor {floor(runs)}" if method == "fedavg" else ""
+                name = f"`{method}`" + (f", `{best.variant}`" if best.changes else "")
+                count = str(len(made_tries(results, data, method))) if method in GRIDS else ""
+                rows.append([first, name, count, str(len(runs)), *figures(runs)])
+    return markdown(["Data", "Method", "Tries", "Seeds", *COLUMNS.values()], rows)
+
+
+def aims(results: Results) -> str:
+    """Judge the means over the seeds that both methods have."""
+    accuracy, gap, worst, subgroup = COLUMNS
+    no_harm = [(accuracy, "fedavg", -1.0), (worst, "fedavg", -1.0)]
+    # The metric, what it is compared with, and the limit: in points, or for the gap in percent.
+    wanted: dict[str, Sequence[tuple[str, str | None, float]]] = {
+        "blood-cells": [(worst, None, 75), (accuracy, None, 85), (accuracy, "local", 0)],
+        "digits": [(worst, None, 90), (gap, "fedavg", -50), (accuracy, "local", -0.5)],
+        "ist": [(gap, "fedavg", -25), (subgroup, "fedavg", 8), (accuracy, "fedavg", -1)],
+        "acs-income": [(gap, "fedavg", -15), (accuracy, "fedavg", -1)],
+    }
+    rows = []
+    for data in DATA:
+        for place, (metric, other, limit) in enumerate(wanted.get(data, no_harm)):
+            own, base = (
+                results.runs(Experiment(data, m, seeds=SEEDS)) for m in ("adapt", other or "adapt")
+            )
+            pairs = pd.concat([own[metric], base[metric]], axis=1, join="inner")
+            ours, theirs = pairs.mean()
+            name = COLUMNS[metric].removesuffix(" (%)") + (f", against `{other}`" if other else "")
+            if metric == gap:
+                value = 100 * (ours / theirs - 1)
+                cells, is_met = [f"{limit:+g}% or less", f"{value:+.1f}%"], value <= limit
+            elif other:
+                value = 100 * (ours - theirs)
+                cells, is_met = [f"{limit:+g} or more", f"{value:+.1f} points"], value >= limit
+            else:
+                cells, is_met = [f"{limit:g}% or more", f"{ours:.1%}"], 100 * ours >= limit
+            verdict = "not run" if pairs.empty else "met" if is_met else "**missed**"
+            rows.append(["" if place else f"`{data}`", name, *cells, str(len(pairs)), verdict])
+    return markdown(["Data", "Measure", "Aim", "`adapt`", "Seeds", ""], rows)
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/experiments"), help="for the runs")
+    parser.add_argument("--results", type=Path, help="for the tables (default: OUT/results)")
+    parser.add_argument("--data", nargs="+", choices=DATA, default=DATA)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--profile", choices=("reduced", "tiny"), default="reduced")
+    parser.add_argument("--engine", choices=("auto", "ray", "local"), default="auto")
+    options = parser.parse_args(words)
+    results = Results((options.results or options.out / "results") / options.profile)
+    failures: list[str] = []
+
+    def make(experiments: Sequence[Experiment]) -> None:
+        for experiment in results.missing(experiments):
+            failed = results.make(experiment, options.out, options.engine)
+            failures.extend(f"Failed: {experiment.data}, {k}: {v}" for k, v in failed.items())
+
+    for data in options.data:
+        for method in options.methods:
+            make(tries(data, method))
+            make([tuned(results, data, method)])
+    if failures:
+        sys.exit("\n".join(failures))
+
+
+if __name__ == "__main__":
+    main()
