@@ -52,6 +52,7 @@ def offline(marked):
     """An environment for starting Flower directly, in which it contacts nothing."""
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
         env = marked | engine_environment(Path(home))
+        env["HOME"] = home  # where Ray finds the file that keeps it from cloud metadata services
         del env["PYTHONPATH"]
         yield env | {"FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1"}
 
@@ -210,7 +211,9 @@ def test_a_run_that_is_stopped_and_killed_ends_as_one_that_never_was(
     assert lipfed_flwr.load(folder).status == "interrupted"
     assert set(marked_processes(str(tmp_path))) <= {psutil.Process()}
 
-    kill_repeatedly(words, folder, kills=2, longest=0.8)
+    kill_repeatedly(words, folder, kills=1, longest=0.5)
+    # Here the kill hits the very process that trains and writes.
+    kill_repeatedly([*words, "--engine=local"], folder, kills=1, longest=0.1)
     whole = lipfed_flwr.run(out=tmp_path / "whole", **settings)
     assert outcome(lipfed_flwr.run(resume=folder).path) == outcome(whole.path)
 
