@@ -46,6 +46,19 @@ def no_engine(monkeypatch):
 
 
 @pytest.fixture
+def no_waiting(monkeypatch):
+    """What a `Lab` needs."""
+    from flwr.supercore.task_identity import TaskIdentity
+
+    from lipfed_flwr.engines.flower import link
+
+    for name in ("_run_id", "_node_id", "_task_id"):  # a ServerApp's process has these
+        monkeypatch.setattr(TaskIdentity, name, 1)
+    monkeypatch.setattr(link.Link.__init__, "__defaults__", (0,))
+    monkeypatch.setattr(link, "_SECONDS_BETWEEN_NODE_CHECKS", 0)
+
+
+@pytest.fixture
 def table(tmp_path, monkeypatch):
     """The settings of a very short run on a made-up table, in a new working folder."""
     from made_up import patients

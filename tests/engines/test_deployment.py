@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 from flwr.app import Context, Error, Message, RecordDict
-from flwr.supercore.task_identity import TaskIdentity
 from lab import Lab
 from made_up import image_folders, patients, scores
 from support import TINY, contents, model_bytes
@@ -19,7 +18,6 @@ from lipfed_flwr.cli import main
 from lipfed_flwr.client import node_config
 from lipfed_flwr.client_app import app
 from lipfed_flwr.config.resolve import run_config_defaults
-from lipfed_flwr.engines.flower import link as grid
 from lipfed_flwr.privacy import laplace
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_charts", "no_waiting")
@@ -28,14 +26,6 @@ TABLE = {"dataset": "table", "label": "outcome", "rounds": 3, "lipfed_warmup_rou
 AUDIT = {"label": "died", "client_column": "hospital", "score": "risk"}
 SCHEMA = 'labels = ["ill", "well"]\n[columns]\nage = { type = "number", range = [0, 100] }\n'
 ALL_COLUMNS = pytest.mark.parametrize("sites", [patients().columns.drop("site")], indirect=True)
-
-
-@pytest.fixture
-def no_waiting(monkeypatch):
-    for name in ("_run_id", "_node_id", "_task_id"):  # a ServerApp's process has these
-        monkeypatch.setattr(TaskIdentity, name, 1)
-    monkeypatch.setattr(grid.Link.__init__, "__defaults__", (0,))
-    monkeypatch.setattr(grid, "_SECONDS_BETWEEN_NODE_CHECKS", 0)
 
 
 @pytest.fixture
