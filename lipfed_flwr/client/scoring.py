@@ -40,7 +40,7 @@ def score(run: Workspace, model: nn.Module, received: Payload) -> Payload:
         examples.groups,
         decisions,
         None if edges is None else softmax(logits.astype(np.float64), axis=1),
-        getattr(examples, "people", None),
+        examples.people,
         edges=edges,
         resample=is_last and not (run.budget or run.is_deployed),
     )
