@@ -85,7 +85,7 @@ def no_charts(monkeypatch):
 
 @pytest.fixture
 def no_reports(monkeypatch):
-    monkeypatch.setattr("lipfed_flwr.reporting.report.write_report", lambda result: None)
+    monkeypatch.setattr("lipfed_flwr.reporting.report.write_report", lambda result: [])
 
 
 @pytest.fixture

@@ -34,6 +34,7 @@ from lipfed_flwr.training.weights import get_weights
 # What describes the run's own sites, files or machine, and not the model.
 _NOT_INHERITED = {"dp-epsilon", "dp-total-epsilon", "evaluate-on", "device", "sheet", "noise-std"}
 _NOT_INHERITED |= {"blur-std", "contrast", "resolution", "data-dir", "schema-file"}
+_NOT_INHERITED |= {"split-column", "test-after", "test-fraction", "folds", "fold"}
 
 
 def adapt(
@@ -55,7 +56,7 @@ def adapt(
 
     Args:
         run: A completed run on your own tables or images, of any method, or its folder.
-        data: The site's labelled table, or its folder of LABEL/* images.
+        data: The site's labelled table, or its images in the run's form: LABEL/* or a list.
         out: A new file for the site's model. Its name ends in .safetensors.
         site: The site's name. Unset: that in client-column, or else that of the file or folder.
         columns, decimal, date_order, sheet: For a file that is saved differently from the run's.

@@ -12,7 +12,8 @@ from lipfed_flwr.data.examples import Examples
 
 class Subset(Examples):
     def __init__(self, whole: Examples, rows: Indices) -> None:
-        super().__init__(whole.labels[rows], whole.groups[rows])
+        people = None if whole.people is None else whole.people[rows]
+        super().__init__(whole.labels[rows], whole.groups[rows], people=people)
         self._whole, self._rows = whole, rows
 
     @property

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from made_up import hospitals, image_folders, picture
 from support import contents
@@ -9,6 +10,7 @@ from support import contents
 import lipfed_flwr
 from lipfed_flwr import InputError
 from lipfed_flwr.cli import main
+from lipfed_flwr.methods.adapt.method import Adapt
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 ROWS = hospitals()
@@ -76,6 +78,23 @@ def test_images(tmp_path):
     model = lipfed_flwr.adapt(run, tmp_path / "new", out=tmp_path / "n.safetensors", quiet=True)
     assert set(run.predict(tmp_path / "new/up")["prediction"]) == {"down"}
     assert set(model.predict(tmp_path / "new/up")["prediction"]) == {"up"}
+
+
+def test_a_new_site_needs_none_of_the_runs_split_columns(train, capsys):
+    old = ROWS.query("site == 'Plain'").assign(part=["train", "test"] * 250)
+    old.to_csv("old.csv", index=False)
+    run = train(split_column="part", rounds=1)
+    lipfed_flwr.adapt(run, ROWS, site="Low", out="l.safetensors")
+    assert "on 400 cases" in capsys.readouterr().out
+
+
+def test_a_persons_rows_stay_in_one_of_the_halves_that_judge_finishing(train, monkeypatch):
+    thrice = pd.concat([ROWS.query("site == 'Plain'").reset_index(names="person")] * 3)
+    thrice.to_csv("old.csv", index=False)
+    run, seen = train(id_column="person", rounds=1), []
+    monkeypatch.setattr(Adapt, "train", lambda *_, examples, steps: seen.append(examples.people))
+    lipfed_flwr.adapt(run, thrice, out="p.safetensors", quiet=True)
+    assert min(map(len, seen)) > 550 and not set(seen[0]) & set(seen[1])
 
 
 def test_bad_input_writes_nothing(train):

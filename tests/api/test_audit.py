@@ -118,7 +118,9 @@ def test_a_shifted_site_is_told_from_a_noisy_one_and_a_moved_threshold_holds_on_
 
 def test_no_finding_says_what_could_have_been_missed():
     small, large = (audit(scores(rows)) for rows in (500, 20_000))
-    assert found(small) == found(large) == [] and "could easily have been missed" in words(small)
+    assert found(small) == found(large) == []
+    widest = f"cannot rule out is {100 * small.summary['largest_gap_not_ruled_out']:.1f} points"
+    assert widest in words(small)
     for name in ("detectable_gap", "largest_gap_not_ruled_out"):
         assert small.summary[name] > 0.15 and large.summary[name] < 0.05
 

@@ -241,7 +241,10 @@ def test_only_the_model_and_per_group_aggregates_leave_a_client(tmp_path):
     list(round_loop(tmp_path, nodes, **TINY, method="afl+lipfed"))
     for _, request, reply in nodes.traffic:
         sent = unpack(reply.metrics)
-        assert all(np.shape(value) in [(), (10,)] for value in sent.values())
+        sent.pop("run.scores.edges", None)  # of the score bins, which are the same for any data
+        for name, value in sent.items():
+            is_score = name.startswith("run.scores.") and np.shape(value)[:2] == (1, 10)
+            assert np.shape(value) in [(), (10,)] or (is_score and value.dtype.kind == "i"), name
         assert all(len(value) < 200 for value in sent.values() if isinstance(value, str | bytes))
         if request.kind is Kind.FIT:
             assert [len(t) for t in reply.tensors] == [len(t) for t in request.tensors]

@@ -112,8 +112,7 @@ class Adapt(Method):
 
         logits = {0.0: turn.logits(model, turn.examples)}
         logits |= {share: np.empty_like(logits[0]) for share in finishing.SHARES}
-        people = getattr(turn.examples, "people", None)
-        halves = hold_out(labels, 2, turn.random("halves"), people)
+        halves = hold_out(labels, 0.5, turn.random("halves"), turn.examples.people)
         for seen, unseen in (halves, halves[::-1]):
             end = finished(seen, (self.options.steps + 1) // 2)
             for share in finishing.SHARES:
