@@ -204,7 +204,7 @@ def test_with_privacy_on_only_noisy_counts_of_the_global_model_leave(sites, meth
         != np.rint(unpack(sent[0])["adapt.correct"]).tolist()
     )
     result = run(settings, "c")
-    assert not any(notes(result).values()) and stored(result)[0].offsets[1] < 0
+    assert not any(notes(result).values()) and stored(result)[1].offsets[1] > 0
     assert result.summary["dp_epsilon_spent"] <= 0.5 + 4 * 2
 
 
