@@ -222,6 +222,12 @@ def test_fer2013_from_folders_equals_the_csv_and_test_images_are_not_trained_on(
 
     assert labelled(tmp_path / "folders") == labelled(tmp_path / "fer2013.csv")
 
+    (tmp_path / "kaggle").mkdir()
+    swapped = ["{0},{2},{1}".format(*line.split(",")) for line in lines[1:]]
+    text = "\n".join(["emotion, Usage, pixels", *swapped])
+    (tmp_path / "kaggle/icml_face_data.csv").write_text(text)
+    assert labelled(tmp_path / "kaggle") == labelled(tmp_path / "folders")
+
 
 def test_utkface_takes_its_labels_and_groups_from_the_names(tmp_path, load):
     for index in range(40):

@@ -1,4 +1,4 @@
-"""FER2013 (Goodfellow et al. 2013), from folders of images or from the original CSV."""
+"""FER2013 (Goodfellow et al. 2013), from folders of images or from either original CSV."""
 
 import csv
 from collections.abc import Iterator
@@ -19,25 +19,26 @@ from lipfed_flwr.data.left_out import LeftOut
 # The order of the CSV's codes. Folders are matched by name, since they sort differently.
 EMOTIONS = ["angry", "disgust", "fear", "happy", "sad", "surprise", "neutral"]
 _SIDE = 48
+_TABLES = ("fer2013.csv", "icml_face_data.csv")  # the same faces, with the columns in another order
 Entry = tuple[object, int, bool]
 """Where an image is, its label, and whether it is for training."""
 
 
 def open_fer2013(settings: Settings, console: Console) -> DealtImages:
     folder, left_out = Path(settings.data or Path(str(settings.data_dir), "fer2013")), LeftOut()
-    table = folder if folder.is_file() else folder / "fer2013.csv"
+    table = next(filter(Path.is_file, [folder, *(folder / name for name in _TABLES)]), None)
     console.say(f"Data: {folder}")
     if (folder / "train").is_dir() and (folder / "test").is_dir():
         entries, decoded = _from_folders(folder, settings, console, left_out)
-    elif table.is_file():
+    elif table:
         entries, decoded = _from_csv(table, settings, console)
     else:
         raise InputError(
             f"FER2013 is not in {folder}, and cannot be downloaded without an account. Get it from "
             "Kaggle's competition 'Challenges in Representation Learning: Facial Expression "
             "Recognition Challenge'. It states no licence: accept the competition's rules, use it for "
-            f"research, and do not republish the faces. Put fer2013.csv in {folder}, or the folders "
-            "train/EMOTION/ and test/EMOTION/."
+            f"research, and do not republish the faces. Put {' or '.join(_TABLES)} in {folder}, "
+            "or the folders train/EMOTION/ and test/EMOTION/."
         )
     places, labels, is_train = (np.array(column) for column in zip(*entries, strict=True))
     sound = sound_rows(decoded, list(places), left_out)
@@ -96,6 +97,6 @@ def _from_csv(path: Path, settings: Settings, console: Console) -> tuple[list[En
     except (KeyError, ValueError, csv.Error):
         raise InputError(
             f"{path}, line {len(entries) + 2}: expected the columns emotion (0 to 6), pixels and Usage "
-            "of the original fer2013.csv. Download it again."
+            f"of the original {' or '.join(_TABLES)}. Download it again."
         ) from None
     return entries, decode([path], len(entries), images, settings, console)
