@@ -387,7 +387,7 @@ class Settings(BaseModel):
         MACHINE,
         "auto",
         "ray trains clients in parallel, and local one by one in this process. auto takes local "
-        "for small tables, and where Ray is missing. It never changes a result.",
+        "for small tables, on Windows, and without Ray. It never changes a result.",
     )
     device: Literal["auto", "cpu", "cuda"] = _setting(
         MACHINE, "auto", "auto takes CUDA when it is there. CUDA_VISIBLE_DEVICES picks the GPUs."

@@ -1,5 +1,6 @@
 """Which engine simulates a job: Ray, or the local one."""
 
+import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -11,6 +12,7 @@ from lipfed_flwr.server.plan import Plan
 
 # Ray starts in about the time that a table's model takes for this many steps.
 _MAX_LOCAL_STEPS = 100_000
+_IS_WINDOWS = sys.platform == "win32"
 
 
 def uses_ray(plans: Sequence[Plan], console: Console) -> bool:
@@ -27,6 +29,8 @@ def uses_ray(plans: Sequence[Plan], console: Console) -> bool:
         obstacle = (
             "Ray is not installed. To train clients in parallel: pip install 'flwr[simulation]'"
         )
+    if _IS_WINDOWS:  # the launcher ends Ray through POSIX sessions, and could hang without them
+        obstacle = "The Ray engine does not run on Windows. To train clients in parallel, use WSL 2"
 
     if first.engine == "local" and first.ray_address:
         raise InputError("ray-address needs Ray, but engine is local. Remove one of the two.")

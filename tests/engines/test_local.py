@@ -44,6 +44,20 @@ def test_auto_takes_the_local_engine_for_small_tables_alone(table):
         chosen(small, engine="ray", method="__main__:M")
 
 
+def test_on_windows_the_local_engine_trains_without_posix_and_ray_is_refused(
+    table, monkeypatch, capsys
+):
+    monkeypatch.setattr("lipfed_flwr.engines.choice._IS_WINDOWS", True)
+    for name in ("execv", "fork", "getsid", "getuid", "killpg", "sched_getaffinity", "setsid"):
+        monkeypatch.delattr(f"os.{name}", raising=False)
+    assert lipfed_flwr.run(model=linear, **table).status == "completed"
+    printed = capsys.readouterr().out
+    assert "does not run on Windows" in printed and "Using the local engine" in printed
+    for settings in ({"engine": "ray"}, {"ray_address": "127.0.0.1:1"}):
+        with pytest.raises(InputError, match=r"Windows.* WSL 2\. Or set engine to local"):
+            lipfed_flwr.run(**table, **settings)
+
+
 NOTEBOOK = """
 import sys
 sys.modules["ray"] = None  # as if it were not installed

@@ -170,9 +170,9 @@ def _cache_root(settings: Settings) -> Path:
     existing = next(folder for folder in (root, *root.parents) if folder.exists())
     if os.access(existing, os.W_OK):
         return root
-    return Path(
-        tempfile.gettempdir(), f"lipfed-decoded-{os.getuid()}"
-    )  # a shared, read-only data-dir
+    # A shared, read-only data-dir. Windows has no user ids, but a temporary folder for each user.
+    user = os.getuid() if hasattr(os, "getuid") else "user"
+    return Path(tempfile.gettempdir(), f"lipfed-decoded-{user}")
 
 
 def _fingerprint(path: Path) -> tuple[str, int, int]:
