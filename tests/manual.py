@@ -75,6 +75,7 @@ def toml_block(code):
 def text_block(code):
     """Text must be quoted from the examples, which other tests run. Comments may be added."""
     examples = "".join(file.read_text("utf-8") for file in CHECKOUT.glob("docs/examples/*.*"))
+    examples += "".join(file.read_text("utf-8") for file in CHECKOUT.glob("docs/examples/*/*.py"))
     for line in code.splitlines():
         assert line.startswith("#") or line in examples, f"No file in docs/examples has: {line}"
 

@@ -10,8 +10,8 @@ from lipfed_flwr.core.errors import InputError, suggestion
 
 READING = ("columns", "missing_values", "decimal", "date_order", "sheet", "encoding")
 _COLUMNS = ("label", "client_column", "score", "prediction", "group_by", "id_column")
-_REPORT = ("positive", "threshold", "min_gap", "min_subgroup_size", "hide_below", "out")
-LOCAL = (*_COLUMNS, *_REPORT, "label_threshold", *READING)
+REPORT = ("positive", "threshold", "min_gap", "min_subgroup_size", "hide_below", "out")
+LOCAL = (*_COLUMNS, *REPORT, "label_threshold", *READING)
 DEPLOYED = (*LOCAL, "dataset", "num_clients", "node_wait", "retries")
 
 

@@ -10,7 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from lipfed_flwr.core.types import Payload, Scalar
 
-_ARRAY = ".npy"
+NUMBERS_ONLY = "lipfed.numbers-only"
+"""In a config: the reply goes into a MetricRecord, which holds only numbers and lists of them."""
+_ARRAY, _SHAPE, _TEXT = ".npy", ".shape", ".utf8"
 _ASK = "ask."
 
 
@@ -39,6 +41,34 @@ def unpack(packed: Mapping[str, Scalar]) -> Payload:
         if name.endswith(_ARRAY) and isinstance(value, bytes):
             payload[name.removesuffix(_ARRAY)] = view_of(value).copy()
         else:
+            payload[name] = value
+    return payload
+
+
+def pack_reply(payload: Payload, config: Mapping[str, object]) -> dict[str, Any]:
+    """Pack metrics for the API of Flower that `config` came by."""
+    if NUMBERS_ONLY not in config:
+        return pack(payload)
+    packed = {}
+    for name, value in payload.items():
+        if isinstance(value, str):
+            packed[name + _TEXT] = list(value.encode())
+        elif isinstance(value, np.ndarray):
+            packed |= {name: value.ravel().tolist(), name + _SHAPE: list(value.shape)}
+        else:
+            packed[name] = value
+    return packed
+
+
+def from_numbers(packed: Mapping[str, Any]) -> Payload:
+    """Unpack the entries of a MetricRecord."""
+    payload: Payload = {}
+    for name, value in packed.items():
+        if name.endswith(_TEXT):
+            payload[name.removesuffix(_TEXT)] = bytes(value).decode()
+        elif name + _SHAPE in packed:
+            payload[name] = np.reshape(value, packed[name + _SHAPE])
+        elif not name.endswith(_SHAPE):
             payload[name] = value
     return payload
 

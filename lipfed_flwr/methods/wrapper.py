@@ -50,12 +50,7 @@ class StrategyWrapper(Strategy):
     def aggregate_fit(
         self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: list[Any]
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
-        replies, plain = {}, []
-        for proxy, result in results:
-            own = {k: v for k, v in result.metrics.items() if k.startswith(self.prefix)}
-            rest = {k: v for k, v in result.metrics.items() if k not in own}
-            replies[proxy.cid] = unpack(own)
-            plain.append((proxy, replace(result, metrics=rest)))
+        replies, plain = self._separated(results)
         added = self.collect(server_round, replies)
         parameters, logged = self.strategy.aggregate_fit(server_round, plain, failures)
         return parameters, logged | added
@@ -74,3 +69,15 @@ class StrategyWrapper(Strategy):
         self, server_round: int, parameters: Parameters
     ) -> tuple[float, dict[str, Scalar]] | None:
         return self.strategy.evaluate(server_round, parameters)
+
+    def _separated(
+        self, results: list[tuple[ClientProxy, Any]]
+    ) -> tuple[dict[str, Payload], list[tuple[ClientProxy, Any]]]:
+        """Return the wrapper's part of each result, and the results without it."""
+        replies, plain = {}, []
+        for proxy, result in results:
+            own = {k: v for k, v in result.metrics.items() if k.startswith(self.prefix)}
+            rest = {k: v for k, v in result.metrics.items() if k not in own}
+            replies[proxy.cid] = unpack(own)
+            plain.append((proxy, replace(result, metrics=rest)))
+        return replies, plain

@@ -31,6 +31,8 @@ def audit_page(
     facts = [f"data: {Path(summary['data']).name}"] if summary["data"] else []
     if run:
         facts.append(f"model: {run.path.name}")
+    if "round" in summary:
+        facts.append(f"the model after round {summary['round']}")
     if "threshold" in settings:
         positive = terms.label(analysis.layout.positive)
         facts.append(f"a score of {settings['threshold']:g} or more counts as {positive}")

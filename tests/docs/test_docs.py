@@ -101,13 +101,6 @@ def test_no_text_runs_into_a_table(page):
     assert re.findall(r"^\|.*\|\n([^|\n].*)", page.read_text(), re.MULTILINE) == []
 
 
-def test_the_lines_shown_for_an_own_flower_app_are_the_examples():
-    example = (CHECKOUT / "docs/examples/own_flower_app.py").read_text()
-    added = re.findall(r"^ *(.*)  # LipFed$", example, re.MULTILINE)
-    shown = (CHECKOUT / "docs/flower.md").read_text().splitlines()
-    assert len(added) == 5 and set(added) <= set(shown)
-
-
 def test_the_index_names_every_page():
     index = (CHECKOUT / "docs/README.md").read_text()
     assert {page.name for page in CHECKOUT.glob("docs/*.md")} - {"README.md"} == set(

@@ -247,6 +247,19 @@ def test_a_ray_cluster_of_a_head_and_a_worker_gives_the_same_bits(tmp_path, offl
     assert same_bits(alone, saved_model(tmp_path / "run"))
 
 
+def test_flwr_run_runs_the_example_on_the_message_api(tmp_path, offline):
+    offline["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = str(free_port())
+    offline["PYTHONPATH"] = str(CHECKOUT)
+    config = config_text({"rounds": 2, "out": tmp_path / "audit"})
+    words = ["flwr", "run", CHECKOUT / "docs/examples/message-app", "--stream", "-c", config]
+    printed = command(*words, cwd=tmp_path, env=offline, timeout=240).stdout
+
+    assert printed.count("Received 2 results and 0 failures") == 4, printed
+    assert "constraint_held" in printed and "lipfed." not in printed
+    findings = lipfed_flwr.load(tmp_path / "audit").summary["findings"]
+    assert {finding["client"] for finding in findings} == {"1"}
+
+
 def test_flwr_run_gives_the_same_bits(tmp_path, offline):
     offline["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = str(free_port())
     settings = {name: value for name, value in SMALL.items() if name != "num_clients"}

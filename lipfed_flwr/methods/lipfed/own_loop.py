@@ -1,6 +1,7 @@
 """LipFed's client side, for a training loop of the user's own."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.core.payload import pack, unpack
-from lipfed_flwr.core.types import Scalar
+from lipfed_flwr.core.payload import pack_reply, unpack
 from lipfed_flwr.data.examples import Batch, feature_variances
 from lipfed_flwr.methods.lipfed.method import barrier_from, exact_reply
 from lipfed_flwr.methods.lipfed.strategy import PREFIX, REFERENCES, SHAPE
@@ -20,12 +20,12 @@ from lipfed_flwr.training.statistics import GroupLosses
 class LipFedBarrier:
     """LipFed for a training loop of your own, under a server whose Strategy `LipFed` wraps.
 
-    Build it in `fit`, once the model holds the global weights.
+    Build it in `@app.train()` or `fit`, once the model holds the global weights.
 
     Args:
         model: The model as received. It is measured, and not changed.
         batches: Pairs of (features, labels), such as the training DataLoader.
-        config: The config that `fit` received.
+        config: The message's `ConfigRecord`, or the config that `fit` received.
         num_classes: The number of labels.
 
     Raises:
@@ -34,20 +34,21 @@ class LipFedBarrier:
     Example:
         barrier = LipFedBarrier(model, loader, config, num_classes=10)
         loss = cross_entropy(logits, labels) + barrier(logits, labels)  # in each step
-        return get_weights(model), len(loader.dataset), barrier.metrics()
+        metrics = MetricRecord({"num-examples": len(loader.dataset), **barrier.metrics()})
     """
 
     def __init__(
         self,
         model: nn.Module,
         batches: Iterable[Sequence[Tensor]],
-        config: Mapping[str, Scalar],
+        config: Mapping[str, Any],
         num_classes: int,
     ) -> None:
         self._received = unpack({k: v for k, v in config.items() if k.startswith(PREFIX)})
         if SHAPE not in self._received:
             raise InputError(
-                "The server sent nothing for LipFed. Wrap its Strategy in LipFed(...)."
+                "The server sent nothing for LipFed. Wrap its Strategy in LipFed(...), and pass the "
+                'config that it sent: msg.content["config"], or the argument of fit().'
             )
         copy = training_mode_copy(model) if REFERENCES in self._received else None
         in_eval: list[Outcomes] = []
@@ -82,9 +83,10 @@ class LipFedBarrier:
             return logits.new_zeros(())
         return self._barrier(cross_entropy(logits.float(), labels, reduction="none"), labels)
 
-    def metrics(self) -> dict[str, Scalar]:
-        """Return the subgroup statistics, which `fit` must return among its metrics."""
-        return pack(exact_reply(self._received, self._losses, self._variances, self._barrier))
+    def metrics(self) -> dict[str, Any]:
+        """Return the subgroup statistics, for the reply's `MetricRecord` or the metrics of `fit`."""
+        reply = exact_reply(self._received, self._losses, self._variances, self._barrier)
+        return pack_reply(reply, self._received)
 
 
 def _summed(parts: list[Outcomes], num_classes: int) -> GroupLosses:

@@ -33,6 +33,9 @@ def after_audit(
     source = summary["data"] or "SCORES.csv"
 
     def again(data: str = source, **changes: str) -> str:
+        if "round" in summary:  # the user's own Flower app
+            words = (f"{n.replace('-', '_')}={v!r}" for n, v in changes.items() if n != "score")
+            return f"Audited({', '.join(['strategy, rounds=ROUNDS', *words])})"
         if summary.get("deployed"):
             pairs = (f"{name}={json.dumps(value)}" for name, value in (settings | changes).items())
             return shlex.join(["flwr", "run", ".", "--run-config", " ".join(pairs)])
