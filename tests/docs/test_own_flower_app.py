@@ -187,6 +187,13 @@ def test_an_impossible_statistic_reaches_no_reference(capsys):
     )
 
 
+def test_clients_with_other_numbers_of_labels_are_refused():
+    keys = ("lipfed.counts", "lipfed.risk-sums", "lipfed.variances")
+    replies = {str(size): dict.fromkeys(keys, np.ones(size)) for size in (2, 3)}
+    with pytest.raises(RunError, match="for 2 and for 3 labels"):
+        LipFed(FedAvg(), rounds=2).collect(1, replies)
+
+
 def test_the_statistics_may_have_a_record_of_their_own():
     def apart(content, site):
         size = content["metrics"].pop("num-examples")
@@ -227,7 +234,8 @@ def test_a_site_that_fails_at_the_end_is_named_and_no_failure_there_is_raised(ap
     grid = Grid(APPS[api].client_app, 3, lambda site, kind, n: (site, n) == (2, 1))
     run(api, strategy := Audited(stock(api), rounds=2), grid, 2)
     assert "not every client could be audited" in capsys.readouterr().out
-    assert strategy.audit.summary["warnings"] == []  # it came back
+    assert set(strategy.audit.subgroups["client"]) == {"0", "1", "2"}  # it came back
+    assert "did not answer" not in str(strategy.audit)
 
     grid = Grid(APPS[api].client_app, 3, lambda site, kind, n: (kind, n) == ("evaluate", 2))
     run(api, strategy := Audited(stock(api), rounds=2, out="none"), grid, 2)

@@ -255,9 +255,11 @@ def test_flwr_run_runs_the_example_on_the_message_api(tmp_path, offline):
     printed = command(*words, cwd=tmp_path, env=offline, timeout=240).stdout
 
     assert printed.count("Received 2 results and 0 failures") == 4, printed
-    assert "constraint_held" in printed and "lipfed." not in printed
-    findings = lipfed_flwr.load(tmp_path / "audit").summary["findings"]
-    assert {finding["client"] for finding in findings} == {"1"}
+    assert (
+        "constraint_held" in printed and "'lipfed" not in printed
+    )  # no metric of ours is averaged
+    subgroups = lipfed_flwr.load(tmp_path / "audit").subgroups
+    assert subgroups.groupby("client")["count"].sum().to_dict() == {"0": 400, "1": 400}
 
 
 def test_flwr_run_gives_the_same_bits(tmp_path, offline):
