@@ -1,5 +1,6 @@
 """A deployed node's part in an audit. It sends names and counts, and imports no PyTorch."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -48,8 +49,8 @@ def answer(node: Node, config: Mapping[str, object]) -> dict[str, Scalar]:
                 f"to a value of '{settings.client_column}'."
             )
     if not request.layout:
-        left_out.warn(console := Console.for_user(quiet=True))
-        return {"names": rows.names().model_dump_json(), "warnings": "\n".join(console.warnings)}
+        left_out.warn(console := Console(logging.getLogger("flwr").info))
+        return {"names": rows.names().model_dump_json(), "warnings": console.sendable_warnings()}
 
     rows = replace(rows, sites=np.full(len(rows.sites), name, dtype=object))
     edges = edges_to_send(request.layout, node.score_bins)

@@ -1,23 +1,41 @@
 """What the server is told when a client raises an error."""
 
 import logging
+import os
 import traceback
 
-from lipfed_flwr.core.errors import GPU_MEMORY_ADVICE, InputError, RunError, file_trouble
+from lipfed_flwr.core.errors import (
+    GPU_MEMORY_ADVICE,
+    InputError,
+    RefusalError,
+    RunError,
+    file_trouble,
+)
 from lipfed_flwr.core.messages import Cause, Fault
+
+_AT_THE_SITE = "The whole message may quote a cell, so it is only in that node's log."
 
 
 def fault_for(error: Exception, is_simulated: bool) -> Fault:
-    """Return the cause alone. An unexpected error's traceback leaves only a simulated client."""
-    if isinstance(error, InputError | RunError):
-        return Fault(Cause.RAISED if isinstance(error, RunError) else Cause.REFUSED, str(error))
-    trace = "".join(traceback.format_exception(error)) if is_simulated else ""
+    """Return the cause alone. A deployed node sends only text that is known to hold no cell."""
     if not is_simulated:
-        logging.getLogger("flwr").error("The client failed", exc_info=error)
+        trace_of = None if isinstance(error, InputError | RunError) else error
+        logging.getLogger("flwr").error("The client failed: %s", error, exc_info=trace_of)
+    if isinstance(error, RunError):
+        return Fault(Cause.RAISED, str(error))
+    if isinstance(error, InputError):
+        if is_simulated or isinstance(error, RefusalError):
+            return Fault(Cause.REFUSED, str(error))
+        return Fault(Cause.REFUSED, f"{error.sendable or 'it cannot use its data.'} {_AT_THE_SITE}")
+    trace = "".join(traceback.format_exception(error)) if is_simulated else ""
     if isinstance(error, OSError) and error.errno:
-        return Fault(Cause.RAISED, f"it {file_trouble(error)}", trace)
-    reason = f"{type(error).__name__}: {error}"
-    if "CUDA" in reason and "out of memory" in reason:
+        # A file's name can be a cell, or a patient's name.
+        told = error if is_simulated else OSError(error.errno, os.strerror(error.errno))
+        return Fault(Cause.RAISED, f"it {file_trouble(told)}", trace)
+    name = type(error).__name__
+    whole = f"{name}: {error}"
+    if "CUDA" in whole and "out of memory" in whole:
         return Fault(Cause.RAISED, f"the GPU ran out of memory. {GPU_MEMORY_ADVICE}", trace)
+    reason = whole if is_simulated else f"it hit {name}. {_AT_THE_SITE}"
     # Another CUDA error can break the process for all later work, so it counts as lost.
-    return Fault(Cause.LOST if "CUDA" in reason else Cause.RAISED, reason, trace)
+    return Fault(Cause.LOST if "CUDA" in whole else Cause.RAISED, reason, trace)

@@ -46,6 +46,7 @@ class NodeConfig(BaseModel):
     data_dir: Path | None = None
     dataset: str | None = None
     state_dir: Path | None = None
+    allow_code: str | None = None
     dp_limit: float | None = Field(default=None, gt=0, strict=True)
     score_bins: int | None = Field(default=None, ge=0, strict=True)
     device: Literal["auto", "cpu", "cuda"] | None = None

@@ -17,11 +17,12 @@ from lipfed_flwr.core import messages as keys
 from lipfed_flwr.core.errors import RefusalError, RunError
 from lipfed_flwr.core.payload import pack, unpack
 from lipfed_flwr.core.types import Indices, Payload
-from lipfed_flwr.data.survey import Survey
+from lipfed_flwr.data.survey import ColumnProfile, Kind, Survey
 from lipfed_flwr.methods.composition import sharing_of
 from lipfed_flwr.training import device as devices
 
 Config = dict[str, Scalar]
+_TOO_MANY_FOR_CODES = 20
 
 
 class SubgroupClient(NumPyClient):
@@ -97,6 +98,8 @@ class SubgroupClient(NumPyClient):
             survey.column_names = []
         if survey.profile:
             survey.profile.source = f"Site {survey.site}"
+            for column in filter(_has_bad_cells, survey.profile.columns.values()):
+                column.categories.clear()
         return survey
 
     def _properties(self, run: Workspace, client: int) -> Payload:
@@ -107,9 +110,17 @@ class SubgroupClient(NumPyClient):
         return {
             "device": devices.describe_device(run.device),
             "slower-because": devices.why_slower(run.device, run.settings),
-            "data-warnings": "\n".join(run.console.warnings) if tells_warnings else "",
+            "data-warnings": run.console.sendable_warnings() if tells_warnings else "",
             "group-sizes": _group_sizes(run, client),
         }
+
+
+def _has_bad_cells(column: ColumnProfile) -> bool:
+    """Tell text among measurements. It is refused later, so no category has to be named."""
+    values, texts = max(column.kinds[Kind.NUMBER], column.kinds[Kind.DATE]), column.kinds[Kind.TEXT]
+    are_measured = column.numbers and (not column.is_whole or column.distinct > _TOO_MANY_FOR_CODES)
+    are_most = values > max(texts, _TOO_MANY_FOR_CODES)
+    return bool(texts and are_most and are_measured and not column.may_be_lists)
 
 
 def _group_sizes(run: Workspace, client: int) -> Indices:

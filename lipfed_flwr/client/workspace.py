@@ -3,7 +3,8 @@
 import logging
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -53,10 +54,7 @@ class Workspace:
         self.console = Console(logging.getLogger("flwr").info if node.config else lambda _: None)
         # No bound method, whose cycle of references would keep an ended run's data alive.
         self.open_source = partial(_open_source, node.config, self.settings, self.console)
-        try:
-            self.device = devices.choose_device(self.settings.device)
-        except InputError as error:
-            raise RefusalError(str(error)) from None
+        self.device = devices.choose_device(self.settings.device)
         devices.make_repeatable(self.settings.threads)
         use_kernels(self.settings.cpu_kernels)
 
@@ -96,7 +94,8 @@ class Workspace:
 
     def model(self, arrays: Iterable[NDArray[Any]]) -> nn.Module:
         # Built anew, so that nothing one client leaves in a model can reach another.
-        model = build_model(self.settings, self.task)
+        with _without_data():
+            model = build_model(self.settings, self.task)
         set_weights(model, arrays)
         return model.to(self.device)
 
@@ -146,8 +145,18 @@ _current: dict[tuple[Node, str], Workspace] = {}
 def workspace_for(node: Node, description: str) -> Workspace:
     if (node, description) not in _current:
         forget_workspace()
-        _current[node, description] = Workspace(node, description)
+        with _without_data():
+            _current[node, description] = Workspace(node, description)
     return _current[node, description]
+
+
+@contextmanager
+def _without_data() -> Iterator[None]:
+    """No data is read in this block, so the server may be told what is wrong."""
+    try:
+        yield
+    except InputError as error:
+        raise RefusalError(str(error)) from None
 
 
 def forget_workspace() -> None:

@@ -18,6 +18,7 @@ class Console:
     def __init__(self, write: Callable[[str], None] = print_line) -> None:
         self.say = write
         self.warnings: list[str] = []
+        self._sendable: dict[str, str] = {}
 
     @classmethod
     def for_user(cls, quiet: bool) -> "Console":
@@ -40,10 +41,21 @@ class Console:
 
         return Console(say)
 
-    def warn(self, text: str) -> None:
+    def warn(self, text: str, sendable: str | None = None) -> None:
+        """`sendable` is the warning without any cell of the data, which may leave a site."""
+        if sendable:
+            self._sendable[text] = sendable
         if text not in self.warnings:
             self.warnings.append(text)
             self.say(f"Warning: {text}")
+
+    def warn_openly(self, text: str) -> None:
+        self.warn(text, sendable=text)
+
+    def sendable_warnings(self) -> str:
+        """Return what a deployed node tells the server, with a line for each warning."""
+        withheld = "A warning that may quote a cell is only in its node's log."
+        return "\n".join(self._sendable.get(text, withheld) for text in self.warnings)
 
 
 def warnings_by_site(warnings: Sequence[str], sites: Sequence[str]) -> dict[str, list[str]]:

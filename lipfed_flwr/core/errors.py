@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Self
 
 OUT_OF_MEMORY_ADVICE = "If memory ran out, lower parallel-clients or batch-size."
 GPU_MEMORY_ADVICE = (
@@ -13,6 +14,13 @@ GPU_MEMORY_ADVICE = (
 
 class InputError(ValueError):
     """A setting or an input file cannot be used. Nothing was trained; `lipfed` exits with 2."""
+
+    sendable: str | None = None
+    """The cause without any cell of the data. A deployed node sends no other text of this error."""
+
+    def sent_as(self, text: str) -> Self:
+        self.sendable = text
+        return self
 
 
 class RefusalError(InputError):

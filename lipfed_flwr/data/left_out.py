@@ -17,4 +17,6 @@ class LeftOut:
 
     def warn(self, console: Console) -> None:
         for text, (count, place) in self._tally.items():
-            console.warn(f"{text}: {count:,} ({'first: ' if count > 1 else ''}{place}).")
+            first = "first: " if count > 1 else ""
+            # A place can be a cell, or the name of a patient's file.
+            console.warn(f"{text}: {count:,} ({first}{place}).", sendable=f"{text}: {count:,}.")

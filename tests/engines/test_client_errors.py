@@ -18,7 +18,8 @@ def test_a_traceback_travels_with_the_reply_in_a_simulation_alone(
     on_the_client, sent = caplog.text, reply.reason
     caplog.clear()
     (fault := fault_from(reply)).log()
-    assert (fault.cause, fault.reason) == (Cause.RAISED, "KeyError: 'absent'")
+    assert fault.cause is Cause.RAISED and "KeyError" in fault.reason
+    assert ("absent" in sent) == is_simulated
     found = ['{}["absent"]' in text for text in (on_the_client, sent, caplog.text)]
     assert found == [not is_simulated, is_simulated, is_simulated]
 

@@ -285,7 +285,7 @@ def test_a_nodes_ledger_spans_runs_and_its_limit_cannot_be_loosened(tmp_path, si
     first, second = json.loads(ledger.read_text())["runs"].values()
     assert first.keys() == second.keys() and first != second  # the same seed, and other noise
 
-    before = contents(ledger.parent)
+    before = ledger.read_bytes(), contents(ledger.parent / "runs")
     for settings, cause in (
         (private, "has spent 4 of its dp-limit of 5"),
         (TABLE, "private runs alone"),
@@ -293,7 +293,7 @@ def test_a_nodes_ledger_spans_runs_and_its_limit_cannot_be_loosened(tmp_path, si
     ):
         with pytest.raises(RunError, match=f"Client {other.task.clients[0]} refused.*{cause}"):
             lab().flwr_run(out=tmp_path / "c", **settings)
-    assert contents(ledger.parent) == before
+    assert (ledger.read_bytes(), contents(ledger.parent / "runs")) == before
 
 
 def test_without_opendp_a_private_deployment_fails(tmp_path, sites, private, monkeypatch):

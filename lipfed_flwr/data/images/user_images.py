@@ -84,7 +84,7 @@ class UserImages(FederatedData):
             read() for read in site_readers(table_rules(settings), only_site, left_out).values()
         ]
         if not settings.id_column:
-            warn_about_repeats(tables, self._console.warn)
+            warn_about_repeats(tables, self._console.warn_openly)
         if not (sites := [s for s in images_in_table(tables, settings, left_out) if s.files]):
             raise InputError("No row has both a site and a label. Check label and client-column.")
         return sites

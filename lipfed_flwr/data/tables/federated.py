@@ -124,7 +124,7 @@ class FederatedTable(FederatedData):
             ids = ([read_ids(s.sheet, r, self._settings) for r in self._split(s)] for s in sites)
             note_people_on_both_sides(ids, self._left_out)
         elif self._settings.dataset == "table":
-            warn_about_repeats(sites, self._console.warn)
+            warn_about_repeats(sites, self._console.warn_openly)
 
     def _note_what_the_schema_lacks(self, site: Site, schema: Schema) -> None:
         differences = compare_with_training(site.sheet, site.rows, schema)
@@ -132,7 +132,9 @@ class FederatedTable(FederatedData):
             self._console.warn(f"Site {site.name}: {text}")
         known = self._rules.roles.not_features | set(map(key_of, schema.columns))
         if unlisted := [name for name in site.sheet.names if key_of(name) not in known]:
-            self._console.warn(f"Columns that the schema lacks are not used: {listing(unlisted)}.")
+            self._console.warn_openly(
+                f"Columns that the schema lacks are not used: {listing(unlisted)}."
+            )
 
     def examples(self, task: Task, client: int, split: Split) -> Examples:
         assert task.table is not None

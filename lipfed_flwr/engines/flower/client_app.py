@@ -3,13 +3,16 @@
 A SuperNode starts a process for every message, so PyTorch is imported only by those that need it.
 """
 
-from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.client import Client
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 
 from lipfed_flwr.client.failures import fault_for
 from lipfed_flwr.client.node_config import Node, is_simulated
+from lipfed_flwr.client.request_log import RequestLog
 from lipfed_flwr.engines.flower.link import AUDIT, error_from
 
 
@@ -27,6 +30,31 @@ def plain_errors(message: Message, context: Context, call_next: ClientAppCallabl
         return Message(error_from(fault_for(error, is_simulated())), reply_to=message)
 
 
+def keep_log(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    """At a site, a reply leaves only once it is in the log."""
+    if not (config := Node.here(context.node_config).config):
+        return call_next(message, context)
+    log = RequestLog(config.folder, message.metadata.run_id, message.metadata.message_id)
+    kind = message.metadata.message_type
+    if kind == MessageType.QUERY:
+        kind = AUDIT if AUDIT in message.content else "hello"
+    log.asked(kind, _values_in(message))
+    log.sending(_values_in(reply := plain_errors(message, context, call_next)))
+    return reply
+
+
+def _values_in(message: Message) -> dict[str, Any]:
+    if message.has_error():
+        return {"error": message.error.reason}
+    values: dict[str, Any] = {}
+    for name, record in message.content.items():
+        if isinstance(record, ArrayRecord):
+            values[name] = [array.data for array in record.values()]
+        else:
+            values |= {f"{name}.{k}" if k in values else k: v for k, v in record.items()}
+    return values
+
+
 def answer_query(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     if message.metadata.message_type != MessageType.QUERY:
         return call_next(message, context)
@@ -40,4 +68,4 @@ def answer_query(message: Message, context: Context, call_next: ClientAppCallabl
     return Message(RecordDict({"hello": hello}), reply_to=message)
 
 
-app = ClientApp(client_fn=client_fn, mods=[plain_errors, answer_query])
+app = ClientApp(client_fn=client_fn, mods=[plain_errors, keep_log, answer_query])

@@ -62,7 +62,7 @@ class Sheet:
         start = f"{self.source} has no column '{name}' ({role})."
         if self.is_private:  # a node sends this, so it names none of the file's own columns
             raise RefusalError(f"{start} With privacy on, the header must be the first row.")
-        raise InputError(f"{start} {suggestion(name, self.names)}")
+        raise InputError(f"{start} {suggestion(name, self.names)}").sent_as(start)
 
     def _read_column(self, key: str) -> Column:
         (name, texts), self.cells[key] = self.cells[key], ("", None)
@@ -93,18 +93,20 @@ class Sheet:
         (values, is_unreadable), codes = column.values(kind, unit), column.codes[rows]
         if not self.is_private and len(bad := rows[is_unreadable[codes]]):
             code, (setting, styles) = column.codes[bad[0]], _STYLES[kind]
-            start = f"{self.place(bad[0])}, column '{column.name}': '{column.texts[code][:40]}'"
+            where = f"{self.place(bad[0])}, column '{column.name}'"
+            start = f"{where}: '{column.texts[code][:40]}'"
+            sendable = f"{where} cannot be read as a {kind.name.lower()}."
             if column.readings(kind)[1][code]:
                 raise InputError(
                     f"{start} can be read in two ways. Set {setting} to {' or '.join(styles)}, "
                     "and write the whole column in that way."
-                )
+                ).sent_as(sendable)
             # Only a feature, which has its unit from the schema, can be read in another way.
             other = "" if unit is None else " Or list the column in categorical or drop-columns."
             what = f"number in {unit}" if unit else kind.name.lower()
             raise InputError(
                 f"{start} is not a {what}. Fix it, or list it in missing-values.{other}"
-            )
+            ).sent_as(sendable)
         if (column.name, kind) not in self._checked:
             self._note_doubts(column, kind, values, is_unreadable & self.is_private)
             self._checked.add((column.name, kind))
