@@ -366,7 +366,11 @@ class Settings(BaseModel):
     )
 
     round_deadline: float | None = _setting(
-        FAULTS, None, "Seconds to wait for a round's replies, per try. Unset: no limit.", gt=0
+        FAULTS,
+        None,
+        "Seconds to wait for a round's replies, per try. Unset: no limit in a simulation, and in a "
+        "deployment ten times what the same work took before, but at least 600.",
+        gt=0,
     )
     retries: int = _setting(
         FAULTS, 2, "How often a lost or late client, or a dead worker, is tried again.", ge=0

@@ -12,6 +12,7 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RunError, clients_named
 from lipfed_flwr.core.messages import Answers, Cause, Fault, Hello, Request
 from lipfed_flwr.data.names import key_of, natural_order
+from lipfed_flwr.engines.flower.deadlines import Deadlines
 from lipfed_flwr.engines.flower.link import Address, Link
 
 _SECONDS_FOR_A_HELLO = 90  # a little more than Flower takes to notice that a node is dead
@@ -112,13 +113,19 @@ class DeployedEngine:
         self._registry, self._is_public = registry, is_public
         self._clients = {site: client for client, site in enumerate(sites)}
         self._addresses: dict[int, Address] = {}
+        self._deadlines = Deadlines()
 
     def ask(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
         self._find(requests)
         for client in requests.keys() - self._addresses.keys():
             yield client, Fault(Cause.LOST, "no node of that name and release is connected.")
         sent = {client: requests[client] for client in requests if client in self._addresses}
-        yield from self._registry.link.exchange(sent, lambda k, _: self._addresses[k], seconds)
+        nodes, link, start = self._addresses, self._registry.link, time.monotonic()
+        usual = {k: self._deadlines.seconds(nodes[k], request) for k, request in sent.items()}
+        own = {k: limit for k, limit in usual.items() if limit and seconds is None}
+        for client, answer in link.exchange(sent, lambda k, _: nodes[k], seconds, own):
+            self._deadlines.note(nodes[client], sent[client], answer, time.monotonic() - start)
+            yield client, answer
 
     def wait_for(self, clients: Collection[int], seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -1,4 +1,4 @@
-"""Requests and replies over Flower's Grid. Flower's semi-internal modules are used only here."""
+"""Requests and replies over Flower's Grid, through its semi-internal modules."""
 
 import math
 import re
@@ -19,7 +19,12 @@ from lipfed_flwr.core.types import Scalar
 
 AUDIT = "audit"
 _SECONDS_BETWEEN_NODE_CHECKS = 2
+_SECONDS_BETWEEN_PROBES = 300
 _LONGEST_LIFE = 30 * 24 * 3600  # by default Flower drops a message after 12 hours
+_FAR_TOO_LONG = (
+    "it did not reply within {:.0f} s, far longer than such a request took before. If that is "
+    "to be expected, set round-deadline."
+)
 _CODES = {Cause.RAISED: 1000, Cause.REFUSED: 1001}  # beyond Flower's own error codes
 _TRACEBACK = "\n--- traceback ---\n"  # it travels in the reply, as Ray passes logs on too late
 
@@ -53,39 +58,72 @@ class Link:
         requests: Mapping[int, Request],
         address_for: Callable[[int, set[Address]], Address | None],
         seconds: float | None,
+        own_seconds: Mapping[int, float] | None = None,
     ) -> Answers:
         """Yield a response or a fault for each key.
 
-        `address_for(key, busy)` says where a request goes, or None if it has to wait.
+        `address_for(key, busy)` says where a request goes, or None if it has to wait. SuperNodes
+        come with `own_seconds`, the deadlines of single keys, and are probed for lost messages.
         """
-        deadline = time.monotonic() + (seconds or math.inf)
-        next_check = time.monotonic() + _SECONDS_BETWEEN_NODE_CHECKS
+        start = time.monotonic()
+        deadline, limits = start + (seconds or math.inf), own_seconds or {}
+        next_check = start + _SECONDS_BETWEEN_NODE_CHECKS
+        next_probe = math.inf if own_seconds is None else start + _SECONDS_BETWEEN_PROBES
         unsent = list(reversed(list(requests)))
         in_flight: dict[str, tuple[int, Address]] = {}
+        probes: dict[str, Address] = {}
         while (unsent or in_flight) and time.monotonic() < deadline:
             busy = {address for _, address in in_flight.values()}
             while unsent and (address := address_for(unsent[-1], busy)):
                 key = unsent.pop()
-                if message_id := self._send(requests[key], address, seconds):
+                if message_id := self._send(requests[key], address, limits.get(key, seconds)):
                     in_flight[message_id] = key, address
                     busy.add(address)
                 else:
                     yield key, Fault(Cause.LOST, "Flower could not hand it the request.")
+            if time.monotonic() > next_probe:
+                probes, next_probe = self._probe(busy), time.monotonic() + _SECONDS_BETWEEN_PROBES
             time.sleep(self.poll_seconds)
             # The nodes are checked before the pull, so that a last reply is not taken for lost.
             gone: set[Address] = set()
             if time.monotonic() > next_check:
                 gone = busy - set(self.online())
                 next_check = time.monotonic() + _SECONDS_BETWEEN_NODE_CHECKS
+            idle = self._idle(probes)
             for reply in self.grid.pull_messages(list(in_flight)) if in_flight else ():
                 key, _ = in_flight.pop(reply.metadata.reply_to_message_id)
                 yield key, _decoded(reply, requests[key].kind)
             for message_id, (key, address) in list(in_flight.items()):
                 if address in gone:
-                    del in_flight[message_id]
-                    yield key, Fault(Cause.LOST, "its node went offline.")
+                    fault = Fault(Cause.LOST, "its node went offline.")
+                elif address in idle:
+                    fault = Fault(Cause.LOST, "the request or its reply was lost on the way.")
+                elif time.monotonic() > start + limits.get(key, math.inf):
+                    fault = Fault(Cause.LATE, _FAR_TOO_LONG.format(limits[key]))
+                else:
+                    continue
+                del in_flight[message_id]
+                yield key, fault
         for key in [*(key for key, _ in in_flight.values()), *unsent]:
             yield key, Fault(Cause.LATE, f"it did not reply within {seconds:g} s (round-deadline).")
+
+    def _probe(self, nodes: set[Address]) -> dict[str, Address]:
+        """Send each node a hello, which waits behind its request.
+
+        A SuperNode takes its messages in order. So if it answers the hello first, the request was
+        lost, and a node that is only slow is never taken for one that lost it.
+        """
+        hello = Request(Kind.HELLO, {})
+        sent = {self._send(hello, node, _SECONDS_BETWEEN_PROBES): node for node in nodes}
+        return {message_id: node for message_id, node in sent.items() if message_id}
+
+    def _idle(self, probes: dict[str, Address]) -> set[Address]:
+        idle = set()
+        for reply in self.grid.pull_messages(list(probes)) if probes else ():
+            node = probes.pop(reply.metadata.reply_to_message_id)
+            if not reply.has_error():  # as Flower answers for a hello that has expired
+                idle.add(node)
+        return idle
 
     def _send(self, request: Request, address: Address, seconds: float | None) -> str | None:
         content, kind = _encoded(request)
@@ -131,9 +169,8 @@ def _decoded(reply: Message, kind: Kind) -> Response | Fault:
 
 
 def error_from(fault: Fault) -> Error:
-    return Error(
-        _CODES.get(fault.cause, ErrorCode.UNKNOWN), fault.reason + _TRACEBACK + fault.traceback
-    )
+    trace = fault.traceback and _TRACEBACK + fault.traceback
+    return Error(_CODES.get(fault.cause, ErrorCode.UNKNOWN), fault.reason + trace)
 
 
 def fault_from(error: Error) -> Fault:

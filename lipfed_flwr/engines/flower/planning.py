@@ -5,13 +5,17 @@ import secrets
 from pydantic import TypeAdapter
 
 from lipfed_flwr.config import catalog
+from lipfed_flwr.config.resolve import read_settings_file
 from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.config.split import require_fold
 from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.messages import DESCRIPTION, Kind, Request, Response
+from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.sites import agree_on_task
 from lipfed_flwr.data.survey import Survey
+from lipfed_flwr.data.tables.user_table import table_rules
 from lipfed_flwr.engines.flower.deployed import (
     DeployedEngine,
     NodeRegistry,
@@ -21,7 +25,8 @@ from lipfed_flwr.engines.flower.deployed import (
 from lipfed_flwr.methods.composition import check_can_be_deployed
 from lipfed_flwr.server.attendance import Attendance
 from lipfed_flwr.server.plan import Plan, plan_run, without_paths
-from lipfed_flwr.storage.run_folder import stored_task
+from lipfed_flwr.storage.resuming import relocated
+from lipfed_flwr.storage.run_folder import SETTINGS, stored_task
 
 
 def plan_deployment(
@@ -34,6 +39,7 @@ def plan_deployment(
         console.warn("data in the run config has no effect: each node names its own.")
         settings = settings.model_copy(update={"data": None})
     if resumes and (task := stored_task(settings.folder)):
+        _check_schema_is_the_same(settings, task, console)
         # Whether a site may be absent is for the quorum to decide.
         check_nodes(registry.wait_for(1, settings.node_wait, allows_broken=True), is_public)
         engine = DeployedEngine(registry, task.clients, is_public)
@@ -43,6 +49,23 @@ def plan_deployment(
         engine = DeployedEngine(registry, sites, is_public)
         task = agree_on_task(settings, _surveys(engine, sites, settings, console), console.warn)
     return engine, plan_run(settings, task, console, resumes)
+
+
+def _check_schema_is_the_same(settings: Settings, task: Task, console: Console) -> None:
+    """The stored task holds the schema, so only a newly named file has to be there, and to match."""
+    if not (path := settings.schema_file):
+        return
+    stored = relocated(read_settings_file(settings.folder / SETTINGS), settings.folder)
+    try:
+        schema = table_rules(settings).fixed_schema()
+        assert schema is not None
+        names = schema.labels, schema.groups
+        if not (schema == task.table if task.table else names == (task.labels, task.attributes)):
+            raise InputError(f"{path} is not the schema with which the run began.")
+    except InputError as error:
+        if path != stored["schema_file"]:
+            raise InputError(f"{error} Leave out schema-file, or start a new run.") from None
+        console.say(f"{error} The run goes on with its own copy.")
 
 
 def _surveys(
