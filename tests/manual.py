@@ -34,7 +34,7 @@ _ASSIGNMENT = re.compile(r"[A-Z_]+=")
 
 def check_page(text):
     """Go through a page in order, as a reader would, in the working folder."""
-    with patch.dict(os.environ, FLWR_HOME=str(Path(".flwr").absolute())):
+    with patch.dict(os.environ, HOME=os.getcwd(), FLWR_HOME=str(Path(".flwr").absolute())):
         for token in MarkdownIt().parse(text):
             if token.type == "fence":
                 assert token.info in BLOCKS, f"Nothing checks a block of {token.info!r}"
@@ -55,7 +55,7 @@ def shell_block(code):
         words = [os.path.expandvars(word) for word in shlex.split(line, comments=True)]
         if not words:
             continue
-        if words[0] in ("cat", "mkdir", "openssl", "printf", "ssh-keygen"):  # these only make files
+        if words[0] in ("cat", "mkdir", "printf"):  # these only make files
             in_bash(words[0], line)
         else:
             assert words[0] in PROGRAMS, f"Nothing checks this command: {line}"
@@ -87,14 +87,18 @@ def in_bash(program, line):
 
 
 def export(words):
-    os.environ.update(word.split("=", 1) for word in words)
+    os.environ.update(os.path.expandvars(word).split("=", 1) for word in words)
 
 
 def lipfed(words):
     if "--seeds" in words:  # every third, to save time
         place = words.index("--seeds") + 1
         words[place] = ",".join(map(str, [int(seed) for seed in words[place].split(",")][::3]))
-    assert main(words) == 0, words
+    if words[0] in ("check", "start"):  # the manual's addresses are not ours
+        with patch(f"lipfed_flwr.cli.{words[0]}.main", autospec=True):
+            assert main(words) == 0 and Path(words[1], "link.toml").exists(), words
+    else:
+        assert main(words) == 0, words
 
 
 def make(words):

@@ -28,10 +28,12 @@ def main(words: Sequence[str] | None = None) -> None:
     parser.add_argument("--csv", type=Path, default=RESULTS / "deployed_round.csv")
     options = parser.parse_args(words)
 
-    with tempfile.TemporaryDirectory() as name, LocalDeployment(folder := Path(name)) as lab:
-        for k in range(3):
-            lab.add_site(f"site{k}")
-            lab.start_node(f"site{k}", {"partition_id": k, "num_partitions": 3})
+    sites = ["0", "1", "2"]
+    with tempfile.TemporaryDirectory() as name, LocalDeployment(folder := Path(name), sites) as lab:
+        for site in sites:
+            lab.add_site(site, partition_id=int(site), num_partitions=3)
+            lab.register(site)
+            lab.start_node(site, runs_bundles=True)
         lab.start_run(SETTINGS | {"rounds": options.rounds, "out": folder / "ours"}).wait()
         lab.start_run({"rounds": options.rounds, "out": folder / "stock.txt"}, STOCK_APP).wait()
         rounds = pd.DataFrame(

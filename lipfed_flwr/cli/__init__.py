@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from lipfed_flwr.cli import adapt, audit, compare, predict, report, run
+from lipfed_flwr.cli import adapt, audit, check, compare, predict, report, run, setup, start
 from lipfed_flwr.cli.arguments import Parser
 from lipfed_flwr.core.console import print_line
 from lipfed_flwr.core.errors import InputError, RunError, file_trouble, suggestion
@@ -20,6 +20,9 @@ COMMANDS = {
     "report": report,
     "predict": predict,
     "adapt": adapt,
+    "setup": setup,
+    "check": check,
+    "start": start,
 }
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 

@@ -4,13 +4,14 @@ import importlib
 import os
 import re
 import sys
+from collections.abc import Iterable
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from lipfed_flwr.config import catalog
-from lipfed_flwr.core.errors import InputError, suggestion
+from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
 
 MAIN = "__main__:"
 _IMPORT_STRING = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
@@ -19,6 +20,7 @@ _OUR_BASELINES = "lipfed_flwr_baselines"
 _given: dict[str, Any] = {}  # objects that were passed to us and that no module holds
 _user_modules: set[str] = set()
 _added_folders: set[str] = set()
+_allowed: set[str] | None = None  # at a site, all that a run may name
 
 
 def import_string(name: str, built_in: dict[str, str], what: str) -> str:
@@ -55,8 +57,20 @@ def forget_user_modules() -> None:
     importlib.invalidate_caches()
 
 
+def allow_only(references: Iterable[str]) -> None:
+    """From now on, import nothing but these and what is built in."""
+    global _allowed
+    openers = (dataset.opener for dataset in catalog.DATASETS.values())
+    _allowed = {*references, *catalog.METHODS.values(), *catalog.MODELS.values(), *openers}
+
+
 def import_object(reference: str) -> Any:
     """Import what `package.module:Name` names."""
+    if _allowed is not None and reference not in _allowed:
+        raise RefusalError(
+            f"the run names the code {reference}, which this site has not allowed. Its operator "
+            "can install it, and list it under allow-code in node.toml."
+        )
     if reference in _given:
         return _given[reference]
     module_name, _, attribute = reference.partition(":")

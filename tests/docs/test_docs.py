@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from made_up import image_list, patients, scores, visits
-from manual import check_page, shell_block
+from manual import check_page
 from support import CHECKOUT
 
 from experiments import tables
@@ -78,12 +78,6 @@ def test_a_wrong_or_unchecked_command_fails(text, complaint, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     with pytest.raises((Exception, SystemExit), match=complaint):
         check_page(text)
-
-
-def test_the_service_file_starts_a_valid_node():
-    service = (CHECKOUT / "docs/examples/lipfed-node.service").read_text().replace("\\\n", " ")
-    [line] = re.findall(r"^ExecStart=\S*/(.*)", service, re.MULTILINE)
-    shell_block(line)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,27 +1,49 @@
-"""A real SuperLink and two SuperNodes on loopback, set up by the commands of the guide."""
+"""A real SuperLink behind nginx and two nodes, set up by the commands of the guide.
 
-import shutil
+With root's rights each has a network namespace. Otherwise all are on loopback.
+"""
 
 import pytest
+import tomli_w
 from safetensors.numpy import load_file
-from support import TINY, final_model, same_bits
+from support import CHECKOUT, TINY, final_model, same_bits
 
 import lipfed_flwr
-from experiments.common.local_deployment import LocalDeployment
+from experiments.common.local_deployment import STEPS, LocalDeployment, has_nginx
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(500)]
 
 
-def test_with_tls_and_authentication_the_deployed_model_equals_the_simulated_one(tmp_path):
-    if not all(map(shutil.which, ("openssl", "ssh-keygen"))):
-        pytest.skip("needs openssl and ssh-keygen")
+def test_through_the_proxy_sites_control_nothing_and_train_the_simulated_model(tmp_path):
+    if not has_nginx():
+        pytest.skip("needs nginx")
     settings = TINY | {"method": "scaffold+lipfed", "rounds": 2, "num_clients": 2}
-    with LocalDeployment(tmp_path) as lab:
-        for k in range(2):
-            lab.add_site(f"site{k}")
-            lab.start_node(f"site{k}", {"partition_id": k, "num_partitions": 2})
-        lab.add_site("stranger", is_registered=False)
-        stranger = lab.start_node("stranger", {"partition_id": 0, "num_partitions": 2})
+    with LocalDeployment(tmp_path, ["0", "1", "stranger"]) as lab:
+        site = lab.add_site("0", partition_id=0, num_partitions=2)
+        lab.add_site("1", partition_id=1, num_partitions=2)
+        lab.add_site("stranger", partition_id=0, num_partitions=2)
+        stranger = lab.start_node("stranger", runs_bundles=True)
+
+        # A site gives the server's own commands, which work further down.
+        link = {"address": lab.address, "root-certificates": str(site / "ca.crt")}
+        (site / "config.toml").write_text(tomli_w.dumps({"superlink": {"default": "a", "a": link}}))
+        variables = {"FLWR_HOME": str(site), "PUBLIC_KEY": str(site / "node.pub"), "NAME": "0"}
+        for step in (STEPS["register"], f'cd "{CHECKOUT}"; {STEPS["run"]}'):
+            code, output = lab.shell("0", step, RUN_CONFIG="rounds=0", **variables)
+            assert code != 0 and "403" in output, output
+        for path in ("register-node", "start-run"):
+            assert f'"POST /v1/control/{path} HTTP/1.1", host' in lab.log("server")  # nginx's line
+        if lab.is_isolated:
+            connect = "exec 3<>/dev/tcp/{}/{}".format
+            assert lab.shell("0", connect(*lab.address.split(":")))[0] == 0
+            assert lab.shell("0", connect(lab.host, lab.local_port))[0] != 0
+            assert lab.shell("server", connect("127.0.0.1", lab.local_port))[0] == 0
+        code, output = lab.shell("0", 'lipfed check "$SITE"')
+        assert code == 1 and output.count("FAILED") == 1 and "Key: Not registered" in output, output
+
+        for name in "01":
+            lab.register(name)
+            lab.start_node(name, runs_bundles=name == "1")
         run = lab.start_run(settings | {"out": tmp_path / "out"})
         assert stranger.wait(120) != 0
         assert "Failed to activate" in lab.log("stranger"), lab.log("stranger")
@@ -31,4 +53,7 @@ def test_with_tls_and_authentication_the_deployed_model_equals_the_simulated_one
     assert lipfed_flwr.load(tmp_path / "out").summary["deployed"]
     deployed = load_file(tmp_path / "out/model.safetensors")
     assert same_bits(deployed, final_model(tmp_path / "simulated", **settings))
-    assert list(tmp_path.glob("site1/.local/state/lipfed-flwr/site-1/runs/*/2.safetensors"))
+    for k in "01":
+        assert list(tmp_path.glob(f"{k}/.local/state/lipfed-flwr/site-{k}/runs/*/2.safetensors"))
+    # Only Flower's own node unpacks the code that a run brings.
+    assert [bool(list((tmp_path / k).rglob("client_app.py"))) for k in "01"] == [False, True]

@@ -1,0 +1,44 @@
+"""Write what the server, or a site, needs for a deployment. Nothing is overwritten."""
+
+from pathlib import Path
+
+from lipfed_flwr.cli.arguments import Parser
+from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError
+
+USAGE = """DIR --address HOST:PORT --sites NAMES [--local-port PORT]
+       lipfed setup SITE_DIR --data PATH"""
+
+
+def add_arguments(parser: Parser, words: list[str]) -> None:
+    parser.add_argument("folder", metavar="DIR")
+    server = parser.add_argument_group("On the server")
+    server.add_argument("--address", metavar="HOST:PORT", help="Where the sites reach it.")
+    server.add_argument("--sites", metavar="NAMES", help="The sites' names, with commas between.")
+    text = "The SuperLink's port on loopback. Default: 8000."
+    server.add_argument("--local-port", metavar="PORT", type=int, help=text)
+    site = parser.add_argument_group("At a site, on the folder that it was given")
+    site.add_argument("--data", metavar="PATH", help="Its table, or its folder of images.")
+
+
+def main(
+    folder: str,
+    address: str | None = None,
+    sites: str | None = None,
+    local_port: int | None = None,
+    data: str | None = None,
+) -> None:
+    from lipfed_flwr.deployment.folders import LINK
+    from lipfed_flwr.deployment.setup import set_up_server, set_up_site
+
+    path = Path(folder).expanduser().resolve()
+    if not (data or (path / LINK).exists()):
+        set_up_server(path, address, split_list(sites), local_port, Console())
+    elif address or sites or local_port:
+        raise InputError(
+            "--address, --sites and --local-port go with the folder that holds `server`, and --data "
+            "with a site's own. See `lipfed setup --help`."
+        )
+    else:
+        set_up_site(path, data, Console())

@@ -1,0 +1,1 @@
+"""Setting up, checking and starting the server and the sites of a deployment."""

@@ -1,0 +1,195 @@
+"""`lipfed setup`, and `lipfed check` against a stand-in for the proxy on loopback."""
+
+import shutil
+import ssl
+import threading
+import time
+import tomllib
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+from made_up import patients
+from support import command, contents
+
+from lipfed_flwr.cli import main
+from lipfed_flwr.client.node_config import package_version
+from lipfed_flwr.config import importing
+from lipfed_flwr.deployment import checks
+
+SERVER, SITE = Path("lab/server"), Path("lab/site-a")
+RUN = 'dataset="table" label="outcome" method="fedavg"'
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(importing, "_allowed", None)
+    patients(60)[["age", "outcome"]].assign(risk=0.5).to_csv("a.csv", index=False)
+
+
+def set_up(address="127.0.0.1:8443", sites="a"):
+    assert main(["setup", "lab", "--address", address, "--sites", sites]) == 0
+
+
+def test_private_keys_are_made_where_they_stay_and_only_their_owner_reads_them():
+    set_up()
+    assert not any(b"PRIVATE" in file.read_bytes() for file in SITE.iterdir())
+    assert main(["setup", str(SITE), "--data", "a.csv"]) == 0
+    private = [f for f in Path("lab").glob("*/*") if b"PRIVATE" in f.read_bytes()]
+    assert {file.name for file in private} == {"ca.key", "server.key", "node.key"}
+    assert {file.stat().st_mode & 0o777 for file in private} == {0o600}
+
+
+def test_setting_up_again_adds_what_is_missing_and_overwrites_nothing():
+    set_up()
+    assert main(["setup", str(SITE), "--data", "a.csv"]) == 0
+    (SERVER / "nginx.conf").write_text("edited")
+    (SERVER / "ca.key").rename("elsewhere")
+    before = contents(Path("lab"))
+    set_up(sites="a,b")
+    assert main(["setup", str(SITE)]) == 0
+    assert contents(Path("lab")).items() > before.items() and Path("lab/site-b/ca.crt").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("new --sites a", "give --address"),
+        ("new --address host", "HOST:PORT"),
+        ("new --address 0.0.0.0:8443", "HOST:PORT"),
+        ("new --address a;b:8443", "HOST:PORT"),
+        ("new --address host:8000", "--local-port"),
+        ("new --address host:1 --sites a/b,A?b", "would share a folder"),
+        ("ne'w --address host:1", "without quotes"),
+        ("lab --sites A", "would share a folder"),
+        ("lab --address other:8443", "is set up for 127.0.0.1:8443"),
+        ("lab --data a.csv", "has no link.toml"),
+        ("lab/server", "the server's folder"),
+        ("lab/site-a", "with --data"),
+        ("lab/site-a --data absent.csv", "does not exist"),
+        ("lab/site-a --sites b", "go with the folder"),
+    ],
+)
+def test_bad_input_is_refused_and_nothing_is_written(words, cause, capsys):
+    set_up()
+    before = contents(Path())
+    assert main(["setup", *words.split()]) == 2
+    assert cause in capsys.readouterr().err and contents(Path()) == before
+
+
+def test_half_a_key_is_never_replaced(capsys):
+    set_up()
+    (SERVER / "server.crt").unlink()
+    key = (SERVER / "server.key").read_bytes()
+    assert main(["setup", "lab"]) == 2 and "server.crt is missing" in capsys.readouterr().err
+    assert (SERVER / "server.key").read_bytes() == key
+
+
+def test_a_sites_name_stays_text():
+    name = "../$(reboot) %h 'Zürich'; }\\"
+    set_up(sites=name)
+    [site] = Path("lab").glob("site-*")
+    assert main(["setup", str(site), "--data", "a.csv"]) == 0
+    assert tomllib.loads((site / "node.toml").read_text("utf-8"))["site"] == name
+    holders = {file.name for file in Path("lab").glob("*/*") if b"$(reboot)" in file.read_bytes()}
+    assert holders == {"link.toml", "node.toml"}
+
+
+def test_a_node_that_ran_before_keeps_its_ledger(tmp_path):
+    (earlier := tmp_path / "home/lipfed-flwr/site-a").mkdir(parents=True)
+    set_up()
+    assert main(["setup", str(SITE), "--data", "a.csv"]) == 0
+    assert tomllib.loads((SITE / "node.toml").read_text())["state-dir"] == str(earlier.parent)
+    assert str(earlier.parent) in (SITE / "lipfed-node.service").read_text()
+
+
+def test_systemd_accepts_the_service_files(tmp_path):
+    if not shutil.which("systemd-analyze"):
+        pytest.skip("needs systemd-analyze")
+    assert main(["setup", "100% of it", "--address", "[::1]:8443", "--sites", "a"]) == 0
+    assert main(["setup", "100% of it/site-a", "--data", "a.csv"]) == 0
+    files = [shutil.copy(file, tmp_path) for file in tmp_path.glob("*/*/*.service")]
+    done = command("systemd-analyze", "verify", *files, cwd=".", timeout=60)
+    assert len(files) == 2 and done.returncode == 0 and "lipfed-" not in done.stderr, done.stderr
+
+
+class Proxy(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.send_error(self.server.control)
+
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(f"{self.server.release} {time.time() + self.server.ahead}".encode())
+
+    def log_message(self, *words):
+        pass
+
+
+@pytest.fixture
+def proxy(monkeypatch):
+    """`tests/engines/test_supernodes.py` has the real one, and asks after a real key."""
+    monkeypatch.setattr(checks, "is_registered", lambda *arguments: True)
+    with HTTPServer(("127.0.0.1", 0), Proxy) as server:
+        set_up(f"127.0.0.1:{server.server_port}")
+        assert main(["setup", str(SITE), "--data", "a.csv"]) == 0
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(SERVER / "server.crt", SERVER / "server.key")
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        server.control, server.release, server.ahead = 403, package_version(), 0
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def failures(capsys, *words):
+    code = main(["check", str(SITE), *words])
+    failed = [line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED")]
+    assert code == bool(failed)
+    return "\n".join(failed)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("ahead", -30, "s ahead of the server"),
+        ("ahead", 400, "s behind the server"),
+        ("release", "0.0.1", "the server '0.0.1'"),
+        ("release", "not our proxy", "not as the proxy"),
+        ("control", 415, "does not turn away"),
+    ],
+)
+def test_check_names_what_differs_from_the_server(name, value, cause, proxy, capsys):
+    setattr(proxy, name, value)
+    assert cause in failures(capsys)
+
+
+def test_check_refuses_another_servers_certificate(proxy, capsys):
+    assert main(["setup", "other", "--address", "127.0.0.1:8443"]) == 0
+    shutil.copy("other/server/ca.crt", SITE)
+    assert "is not accepted" in failures(capsys)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (RUN, ""),
+        ('label="outcome" score="risk"', ""),
+        ('label="outcome" score="age"', "not between 0 and 1"),
+        (RUN.replace("outcome", "died"), "has no column 'died'"),
+        (RUN + ' model="mine:build"', "has not allowed"),
+    ],
+)
+def test_check_reads_the_data_as_the_run_would(config, cause, proxy, capsys):
+    failed = failures(capsys, "--run-config", config)
+    assert cause in failed if cause else not failed
+
+
+@pytest.mark.parametrize(("age", "cause"), [("50", ""), ("fifty", "'fifty' is not a number")])
+def test_check_quotes_a_bad_cell_and_accepts_a_site_with_one_label(age, cause, proxy, capsys):
+    rows = "".join(f"{number},ill\n" for number in range(40))
+    Path("a.csv").write_text(f"age,outcome\n{rows}{age},ill\n")
+    failed = failures(capsys, "--run-config", RUN)
+    assert cause in failed if cause else not failed

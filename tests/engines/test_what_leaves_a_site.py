@@ -1,0 +1,183 @@
+"""No cell in an error or a warning, the node's own log, and what a run ships to the sites."""
+
+import errno
+import io
+import json
+import shutil
+import zipfile
+
+import pandas as pd
+import pytest
+from lab import Lab
+from made_up import image_list, patients
+from support import CHECKOUT
+
+from lipfed_flwr import InputError, RunError
+from lipfed_flwr.client import numpy_client
+from lipfed_flwr.client_app import app
+from lipfed_flwr.config import catalog, importing
+
+pytestmark = pytest.mark.usefixtures("no_engine", "no_charts", "no_waiting")
+MARKER = "Marker-Jane-Doe"
+RUN = {"dataset": "table", "label": "outcome", "rounds": 1, "method": "fedavg"}
+AUDIT = {"label": "outcome", "score": "risk"}
+SCHEMA = 'labels = ["ill", "well"]\n[columns]\nage = { type = "number", range = [0, 100] }\n'
+
+
+def one_site(tmp_path, column=None, cell=MARKER, rows=(3, 4, 5, 6)):
+    table = patients(60)[["age", "outcome"]].assign(risk=0.25, guess="ill")
+    table = table.assign(part=["train", "train", "test"] * 20).astype(object)
+    if column:
+        table.loc[list(rows), column] = cell
+    table.to_csv(tmp_path / "a.csv", index=False)
+    return Lab(tmp_path, {"data": tmp_path / "a.csv"})
+
+
+def assert_kept_at_the_site(lab, caplog, marker=MARKER):
+    assert marker in caplog.text, "The site's own log has to say what is wrong"
+    assert lab.replies and marker.casefold() not in str(lab.replies + lab.said).casefold()
+
+
+@pytest.mark.parametrize(
+    ("settings", "column", "cell", "told"),
+    [
+        (RUN, "age", MARKER, "line 5, column 'age' cannot be read as a number"),
+        (RUN | {"split_column": "part"}, "part", MARKER, "cannot use its data"),
+        (RUN | {"label": "age", "label_threshold": 50}, "age", MARKER, "cannot be read"),
+        (AUDIT, "risk", MARKER, "column 'risk' cannot be read"),
+        (AUDIT, "risk", "271828", "cannot use its data"),
+        ({"label": "outcome", "prediction": "guess"}, "guess", MARKER, "cannot use its data"),
+    ],
+)
+def test_a_bad_cell_stays_at_the_site(settings, column, cell, told, tmp_path, caplog):
+    lab = one_site(tmp_path, column, cell)
+    with pytest.raises(RunError, match=told):
+        lab.flwr_run(out=tmp_path / "run", **settings)
+    assert_kept_at_the_site(lab, caplog, cell)
+
+
+def test_a_record_that_is_taken_for_the_header_stays_at_the_site(tmp_path, caplog):
+    lab = one_site(tmp_path)
+    (tmp_path / "a.csv").write_text(f"{MARKER},ill\n" + "Smith,well\n" * 20)
+    with pytest.raises(RunError, match="has no column 'outcome'"):
+        lab.flwr_run(out=tmp_path / "run", **RUN)
+    assert_kept_at_the_site(lab, caplog)
+
+
+@pytest.mark.parametrize(
+    "error", [KeyError(MARKER), InputError(MARKER), OSError(errno.EACCES, "Denied", MARKER)]
+)
+def test_an_unforeseen_error_stays_at_the_site(error, tmp_path, caplog, monkeypatch):
+    def fail(turn):
+        raise error
+
+    monkeypatch.setattr(numpy_client, "take_turn", fail)
+    with pytest.raises(RunError, match="in round 1"):
+        (lab := one_site(tmp_path)).flwr_run(out=tmp_path / "run", **RUN)
+    assert_kept_at_the_site(lab, caplog)
+
+
+def test_warnings_reach_the_server_without_names_of_files(tmp_path, caplog, monkeypatch):
+    table = pd.read_csv(data := image_list(tmp_path)).drop(columns="site")
+    (tmp_path / f"{MARKER}.png").write_text("broken")
+    table.loc[0, "file"] = f"{MARKER}.png"
+    table.to_csv(data, index=False)
+    properties = numpy_client.SubgroupClient._properties
+
+    def with_new_warning(client, run, number):
+        run.console.warn(f"Nobody has said that this may be sent: {MARKER}")
+        return properties(client, run, number)
+
+    monkeypatch.setattr(numpy_client.SubgroupClient, "_properties", with_new_warning)
+    lab, images = Lab(tmp_path, {"data": data}), {"dataset": "images", "path_column": "file"}
+    run = lab.flwr_run(out=tmp_path / "run", model="logistic", image_size=8, **RUN | images)
+    assert "Site scans: Left out broken images: 1." in run.summary["warnings"]
+    assert "only in its node's log" in str(run.summary["warnings"])
+    assert_kept_at_the_site(lab, caplog, f"{MARKER}.png")
+    assert_kept_at_the_site(lab, caplog)
+
+
+def test_a_node_logs_who_asked_for_what_and_what_it_sent(tmp_path):
+    lab = one_site(tmp_path)
+    run = lab.flwr_run(out=tmp_path / "run", **RUN)
+    with pytest.raises(RunError):
+        lab.flwr_run(out=tmp_path / "audit", label="outcome", score="absent")
+    folder = tmp_path / "site-a/log"
+    lines = [json.loads(line) for line in (folder / "requests.jsonl").read_text().splitlines()]
+    asked, sent = lines[::2], [line["sent"] for line in lines[1::2]]
+    kinds = ["hello", "get_properties", "get_properties", "train", "evaluate", "hello", "audit"]
+    assert [line["asked"] for line in asked] == kinds and len(sent) == len(lab.replies)
+    description = json.loads((folder / asked[3]["with"]["run.description"]).read_text())
+    assert (description["run"], asked[3]["with"]["run.round"]) == (run.summary["run_id"], 1)
+    assert sent[3]["fitres.parameters"][0] == run.model[1].weight.tolist()
+    assert sent[4]["run.scores.count.npy"] == [run.subgroups["count"].tolist()]
+    assert sent[4]["run.scores.bins.npy"].keys() == {"shape", "sha256"}
+    assert "no column 'absent'" in sent[6]["error"]
+
+
+def test_a_node_that_cannot_log_sends_nothing(tmp_path):
+    lab = one_site(tmp_path)
+    (tmp_path / "site-a/log/requests.jsonl").mkdir(parents=True)
+    with pytest.raises(InputError, match="cannot use a file"):
+        lab.flwr_run(out=tmp_path / "run", **AUDIT)
+    assert len(lab.replies) == 1
+
+
+@pytest.mark.parametrize(
+    "own", [{"method": "site_parts:Finish"}, {"model": "lipfed_flwr.training.models:mlp"}]
+)
+def test_a_pinned_node_imports_only_the_code_that_it_allows(own, tmp_path, monkeypatch):
+    monkeypatch.setattr(catalog, "MODELS", {"logistic": catalog.MODELS["logistic"]})
+    monkeypatch.setattr(importing, "_allowed", None)
+    allowed = []
+
+    def pinned(message, context):
+        importing.allow_only(allowed)
+        try:
+            return app(message, context)
+        finally:
+            importing._allowed = None  # the server shares this process
+
+    monkeypatch.setattr("lab.app", pinned)
+    settings = RUN | {"model": "logistic"} | own
+    with pytest.raises(RunError, match="which this site has not allowed"):
+        one_site(tmp_path).flwr_run(out=tmp_path / "a", **settings)
+    allowed.extend(own.values())
+    assert one_site(tmp_path).flwr_run(out=tmp_path / "b", **settings).status == "completed"
+
+
+def test_a_resumed_deployment_takes_a_moved_schema_and_refuses_another(tmp_path):
+    for name, text in {
+        "first": SCHEMA,
+        "moved": SCHEMA,
+        "other": SCHEMA.replace("100", "9"),
+    }.items():
+        (tmp_path / name).write_text(text)
+    lab, out = one_site(tmp_path), tmp_path / "run"
+    lab.flwr_run(out=out, schema_file=tmp_path / "first", **RUN)
+    (tmp_path / "first").unlink()
+    for name, cause in (("other", "is not the schema with which"), ("absent", "Cannot read")):
+        with pytest.raises(InputError, match=cause):
+            lab.flwr_run(resume=out, rounds=2, schema_file=tmp_path / name)
+    assert lab.flwr_run(resume=out, rounds=2).summary["rounds_completed"] == 2
+    moved = lab.flwr_run(resume=out, rounds=3, schema_file=tmp_path / "moved")
+    assert moved.summary["rounds_completed"] == 3
+
+
+def test_a_run_ships_code_and_no_stray_file(tmp_path):
+    from flwr.cli.build import build_fab_from_disk
+
+    ours = [
+        p.relative_to(CHECKOUT)
+        for f in ("lipfed_flwr", "baselines")
+        for p in (CHECKOUT / f).rglob("*")
+    ]
+    needed = {p.as_posix() for p in ours if p.suffix not in ("", ".pyc", ".pyi", ".typed")}
+    needed |= {"pyproject.toml", "LICENSE", "my_method.py", "mine/model.py"}
+    stray = {"schema.toml", "summary.json", "out/summary.json", "lipfed_flwr/a.toml", "notes.md"}
+    for name in needed | stray:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    shutil.copy(CHECKOUT / "pyproject.toml", tmp_path)
+    shipped = zipfile.ZipFile(io.BytesIO(build_fab_from_disk(tmp_path))).namelist()
+    assert set(shipped) == needed | {".info/CONTENT"}
