@@ -1,9 +1,11 @@
 """Agnostic federated learning (Mohri, Sivek and Suresh 2019)."""
 
+from typing import Annotated
+
 import numpy as np
 from pydantic import BaseModel, Field
 
-from lipfed_flwr import FedAvg, Update, Weights
+from lipfed_flwr import FedAvg, Search, Update, Weights
 
 from .simplex import project
 
@@ -17,7 +19,9 @@ class AFL(FedAvg):
     """
 
     class Options(BaseModel):
-        step: float = Field(0.01, ge=0, description="Step size of the client weights.")
+        step: Annotated[float, Search(0.001, 1, log=True)] = Field(
+            0.01, ge=0, description="Step size of the client weights."
+        )
 
     needs_losses = True
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Annotated
 
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from lipfed_flwr import InputError, Method, Settings, Task, Turn
+from lipfed_flwr import InputError, Method, Search, Settings, Task, Turn
 
 
 class Ditto(Method):
@@ -16,7 +17,7 @@ class Ditto(Method):
     """
 
     class Options(BaseModel):
-        strength: float = Field(
+        strength: Annotated[float, Search(0.01, 2, log=True)] = Field(
             0.1, ge=0, description="Pull of a site's model towards the global one. 0 trains alone."
         )
 

@@ -1,6 +1,7 @@
 """FairFed (Ezzeldin, Yan, He, Ferrara and Avestimehr 2023)."""
 
 from collections.abc import Callable
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from lipfed_flwr import (
     FedAvg,
     InputError,
     Method,
+    Search,
     Settings,
     Task,
     Turn,
@@ -71,13 +73,17 @@ class FairFed(Method):
     """Clients also reweigh their examples by P(A=a) P(Y=y) / P(A=a, Y=y), unless that is turned off."""
 
     class Options(BaseModel):
-        beta: float = Field(1.0, ge=0, description="Step size of the client weights.")
+        beta: Annotated[float, Search(0.1, 10, log=True)] = Field(
+            1.0, ge=0, description="Step size of the client weights."
+        )
         positive: str | None = Field(
             None,
             coerce_numbers_to_str=True,
             description="The label whose TPR is equalised. Unset: the last.",
         )
-        reweigh: bool = Field(True, description="Also reweigh each client's examples.")
+        reweigh: Annotated[bool, Search()] = Field(
+            True, description="Also reweigh each client's examples."
+        )
 
     server_rule = FairFedRule
 

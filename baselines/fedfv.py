@@ -1,12 +1,13 @@
 """Federated fair averaging (Wang, Fan, Qi, Wen, Wang and Yu 2021)."""
 
 import math
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from lipfed_flwr import FedAvg, Update, Weights
+from lipfed_flwr import FedAvg, Search, Update, Weights
 
 Vector = NDArray[np.float64]
 
@@ -19,7 +20,9 @@ class FedFV(FedAvg):
     """
 
     class Options(BaseModel):
-        alpha: float = Field(0.1, ge=0, le=1, description="Share of updates that are kept whole.")
+        alpha: Annotated[float, Search(0, 0.7)] = Field(
+            0.1, ge=0, le=1, description="Share of updates that are kept whole."
+        )
         tau: int = Field(1, ge=0, description="Rounds for which an absent client is still spared.")
 
     needs_losses = True

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from typing import Annotated
 
 import torch
 from pydantic import BaseModel, Field
 from torch import Tensor
 from torch.nn.functional import kl_div, log_softmax
 
-from lipfed_flwr import Method, Settings, Step, Task, Turn
+from lipfed_flwr import Method, Search, Settings, Step, Task, Turn
 
 
 class FedNTD(Method):
@@ -18,8 +19,10 @@ class FedNTD(Method):
     """
 
     class Options(BaseModel):
-        beta: float = Field(1.0, ge=0, description="Weight of the distillation.")
-        tau: float = Field(1.0, gt=0, description="Temperature.")
+        beta: Annotated[float, Search(0.1, 3, log=True)] = Field(
+            1.0, ge=0, description="Weight of the distillation."
+        )
+        tau: Annotated[float, Search(1, 4)] = Field(1.0, gt=0, description="Temperature.")
 
     @classmethod
     def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:

@@ -1,9 +1,11 @@
 """GIFAIR-FL, the global form with one client per group (Yue, Nouiehed and Al Kontar 2023)."""
 
+from typing import Annotated
+
 import numpy as np
 from pydantic import BaseModel, Field
 
-from lipfed_flwr import FedAvg, Method, Payload, Update, Weights
+from lipfed_flwr import FedAvg, Method, Payload, Search, Update, Weights
 
 
 class GIFAIRRule(FedAvg):
@@ -31,7 +33,9 @@ class GIFAIRRule(FedAvg):
 
 class GIFAIR(Method):
     class Options(BaseModel):
-        fraction: float = Field(0.5, ge=0, lt=1, description="lambda, as a share of its limit.")
+        fraction: Annotated[float, Search(0.05, 0.95)] = Field(
+            0.5, ge=0, lt=1, description="lambda, as a share of its limit."
+        )
 
     server_rule = GIFAIRRule
 

@@ -1,9 +1,11 @@
 """q-FedAvg (Li, Sanjabi, Beirami and Smith 2020)."""
 
+from typing import Annotated
+
 import numpy as np
 from pydantic import BaseModel, Field
 
-from lipfed_flwr import FedAvg, Update, Weights
+from lipfed_flwr import FedAvg, Search, Update, Weights
 
 
 class QFedAvg(FedAvg):
@@ -15,8 +17,10 @@ class QFedAvg(FedAvg):
     """
 
     class Options(BaseModel):
-        q: float = Field(1.0, ge=0, description="The power on the losses.")
-        lipschitz: float = Field(
+        q: Annotated[float, Search(0.01, 10, log=True)] = Field(
+            1.0, ge=0, description="The power on the losses."
+        )
+        lipschitz: Annotated[float, Search(0.01, 10, log=True)] = Field(
             0.1,
             ge=0,
             description="L, where larger means shorter steps. 0 takes the published 1 / learning-rate, "

@@ -1,9 +1,11 @@
 """Tilted empirical risk minimisation over clients (Li, Beirami, Sanjabi and Smith 2021)."""
 
+from typing import Annotated
+
 import numpy as np
 from pydantic import BaseModel, Field
 
-from lipfed_flwr import FedAvg, Update, Weights
+from lipfed_flwr import FedAvg, Search, Update, Weights
 
 
 class TERM(FedAvg):
@@ -13,7 +15,9 @@ class TERM(FedAvg):
     """
 
     class Options(BaseModel):
-        tilt: float = Field(1.0, description="Above 0 favours clients with a high loss.")
+        tilt: Annotated[float, Search(0.1, 30, log=True)] = Field(
+            1.0, description="Above 0 favours clients with a high loss."
+        )
 
     needs_losses = True
 

@@ -12,10 +12,12 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
     submod_attrs={
         "api.adapt": ["adapt"],
         "api.audit": ["audit"],
-        "api.compare": ["compare"],
         "api.dry_run": ["dry_run"],
         "api.results": ["Audit", "Run", "SavedSiteModel", "Sweep", "load"],
         "api.run": ["run"],
+        "api.sweeps.compare": ["compare"],
+        "api.sweeps.tune": ["tune"],
+        "config.search": ["Search"],
         "config.settings": ["Settings"],
         "core.errors": ["InputError", "RunError"],
         "core.site_model": ["SiteModel"],

@@ -1,6 +1,5 @@
 from lipfed_flwr.api.adapt import adapt as adapt
 from lipfed_flwr.api.audit import audit as audit
-from lipfed_flwr.api.compare import compare as compare
 from lipfed_flwr.api.dry_run import dry_run as dry_run
 from lipfed_flwr.api.results import Audit as Audit
 from lipfed_flwr.api.results import Run as Run
@@ -8,6 +7,9 @@ from lipfed_flwr.api.results import SavedSiteModel as SavedSiteModel
 from lipfed_flwr.api.results import Sweep as Sweep
 from lipfed_flwr.api.results import load as load
 from lipfed_flwr.api.run import run as run
+from lipfed_flwr.api.sweeps.compare import compare as compare
+from lipfed_flwr.api.sweeps.tune import tune as tune
+from lipfed_flwr.config.search import Search as Search
 from lipfed_flwr.config.settings import Settings as Settings
 from lipfed_flwr.core.errors import InputError as InputError
 from lipfed_flwr.core.errors import RunError as RunError

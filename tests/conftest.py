@@ -89,6 +89,11 @@ def no_reports(monkeypatch):
 
 
 @pytest.fixture
+def no_run_reports(monkeypatch):
+    monkeypatch.setattr("lipfed_flwr.api.simulate.report_on", lambda path, console: None)
+
+
+@pytest.fixture
 def small_sample(monkeypatch, request):
     """Keep a fifth of the sample's images, except in a test marked `whole_sample`."""
     from lipfed_flwr.data.datasets import sample

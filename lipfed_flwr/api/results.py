@@ -19,6 +19,7 @@ from lipfed_flwr.core.task import Task
 from lipfed_flwr.reporting.comparison import ComparedSweep
 from lipfed_flwr.reporting.joining import joining_frame, site_gains
 from lipfed_flwr.reporting.terminal import audit_text, run_html, run_text, sweep_html, sweep_text
+from lipfed_flwr.reporting.tuning import trials_frame
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run
 from lipfed_flwr.storage.stored_audit import StoredAudit
@@ -193,9 +194,15 @@ class Sweep(ComparedSweep[Run]):
         """Each site under each method, minus that site alone. Empty unless `local` is a method."""
         return joining_frame(site_gains(self.variants))
 
+    @property
+    def trials(self) -> pd.DataFrame:
+        """What `tune` tried and chose, with figures on validation data. Empty for other sweeps."""
+        return trials_frame(self.tuning)
+
     def __repr__(self) -> str:
-        done = len(self._slots) - len(self.failures)
-        return f"<Sweep of {', '.join(self.layout.methods)}: {done} of {len(self._slots)} runs>"
+        total = len(self.layout.trained_slots())
+        done = total - len(self.failures)
+        return f"<Sweep of {', '.join(self.layout.methods)}: {done} of {total} runs>"
 
     def __str__(self) -> str:
         return sweep_text(self)
@@ -220,6 +227,8 @@ def load(path: str | os.PathLike[str]) -> Audit | Run | SavedSiteModel | Sweep:
         return Sweep(path)
     if (path / folder.SUMMARY).is_file():
         return Audit._read(path) if folder.holds_audit(path) else Run(path)
+    if (path / folder.TUNING).is_file():
+        raise InputError(f"The search in {path} has not finished. Run: lipfed tune --resume {path}")
     raise InputError(
         f"{path.absolute()} holds no run or sweep: it has no {folder.SUMMARY} or {folder.SWEEP}. "
         "Name the folder that was printed at the end of the run."

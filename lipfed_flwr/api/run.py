@@ -13,6 +13,7 @@ from lipfed_flwr.storage.resuming import Resume, is_complete, settings_for_run
 from lipfed_flwr.storage.run_folder import REPORT, TASK
 
 if TYPE_CHECKING:
+    from lipfed_flwr.api.callback import OnRound
     from lipfed_flwr.api.results import Run
 
 
@@ -21,6 +22,7 @@ def run(
     file: str | os.PathLike[str] | None = None,
     /,
     *,
+    on_round: "OnRound | None" = None,
     resume: Resume = False,
     quiet: bool = False,
     **settings: Any,
@@ -29,6 +31,8 @@ def run(
 
     Args:
         file: A TOML file of settings.
+        on_round: Called as `on_round(run, round, metrics)` once for each round, in this process,
+            also across a resume. An error in it stops the run, which can be resumed.
         resume: A run folder to continue. True continues `out`, or starts there.
         quiet: Print nothing.
         **settings: Override the file. `method` and `model` also take a class or a function, and
@@ -44,10 +48,12 @@ def run(
     console = Console.for_user(quiet)
     resolved = settings_for_run(given_settings(file, settings), resume, is_deployed=False)
 
-    from lipfed_flwr.api.results import Run  # late, so that a refusal need not wait for these
+    from lipfed_flwr.api.callback import RoundCallback  # late, so that a refusal need not wait
+    from lipfed_flwr.api.results import Run
     from lipfed_flwr.api.simulate import report_on, simulate
     from lipfed_flwr.api.unchanged import check_same_data, has_moved
 
+    callback = RoundCallback(on_round)
     if resume and has_moved(resolved):
         check_same_data([resolved], console)
     folder = resolved.folder
@@ -55,7 +61,11 @@ def run(
     if is_frame(resolved.data):
         command = f"lipfed_flwr.run(resume={str(folder)!r}, data=frame)"
     try:
-        [error] = [None] if is_complete(resolved) else simulate([resolved], console, bool(resume))
+        error = None
+        if is_complete(resolved):
+            callback.catch_up(folder)
+        else:
+            [error] = simulate([resolved], console, bool(resume), callback=callback)
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(
             f"To continue: {command}" if (folder / TASK).exists() else "Nothing was trained yet."

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
+from lipfed_flwr.api.callback import RoundCallback
 from lipfed_flwr.api.results import Run
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
@@ -20,22 +22,41 @@ def simulate(
     console: Console,
     resumes: bool,
     on_checked: Callable[[], None] = lambda: None,
+    callback: RoundCallback | None = None,
+    reports: bool = True,
 ) -> list[InputError | RunError | None]:
     """Check all the runs, call `on_checked`, and train them in turn. Return each one's error."""
     plans = make_plans(runs, console.without_repeats(), resumes)
     engine = launcher if plans and uses_ray(plans, console) else local
     on_checked()
-    errors = []
+    errors, callback = [], callback or RoundCallback()
     with closing(engine.simulate(plans, console)) as outcomes:
         for number, plan in enumerate(plans, start=1):
             if len(plans) > 1:
                 console.say(f"\nRun {number} of {len(plans)}")
-            errors.append(error := next(outcomes))
+            console.round_saved = partial(_carrying_errors, callback, plan.settings.folder)
+            try:
+                errors.append(error := next(outcomes))
+            except _CallbackError as carrier:
+                raise carrier.args[0] from None
             if error and len(plans) > 1:
                 console.say(f"Failed: {error}")
             if not isinstance(error, InputError):
-                report_on(plan.settings.folder, console)
+                if reports:
+                    report_on(plan.settings.folder, console)
+                callback.catch_up(plan.settings.folder)
     return errors
+
+
+class _CallbackError(BaseException):
+    """Carries a callback's error out of the round loop, which would take it for the run's own."""
+
+
+def _carrying_errors(callback: RoundCallback, path: Path) -> None:
+    try:
+        callback.catch_up(path)
+    except Exception as error:
+        raise _CallbackError(error) from None
 
 
 def report_on(path: Path, console: Console) -> None:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from lipfed_flwr.cli import adapt, audit, compare, predict, report, run
+from lipfed_flwr.cli import adapt, audit, compare, predict, report, run, tune
 from lipfed_flwr.cli.arguments import Parser
 from lipfed_flwr.core.console import print_line
 from lipfed_flwr.core.errors import InputError, RunError, file_trouble, suggestion
@@ -17,6 +17,7 @@ COMMANDS = {
     "audit": audit,
     "run": run,
     "compare": compare,
+    "tune": tune,
     "report": report,
     "predict": predict,
     "adapt": adapt,

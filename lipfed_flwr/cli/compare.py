@@ -1,28 +1,45 @@
 """Compare methods over several seeds."""
 
 import shlex
-from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lipfed_flwr.api.compare import DEFAULT_METHODS, DEFAULT_SEEDS, compare
+from lipfed_flwr.api.sweeps.compare import DEFAULT_METHODS, DEFAULT_SEEDS, compare
 from lipfed_flwr.cli.arguments import Parser, add_settings
-from lipfed_flwr.core.errors import InputError, RunError
+from lipfed_flwr.core.errors import RunError
+
+if TYPE_CHECKING:
+    from lipfed_flwr.api.results import Sweep
 
 USAGE = "[FILE.toml] [--SETTING VALUE]..."
 
 
 def add_arguments(parser: Parser, words: list[str]) -> None:
+    text = (
+        "Repeat it all for each value of a setting. Separate values that are lists with ';'. "
+        "Give it again for a grid."
+    )
+    parser.add_argument("--vary", action="append", metavar="SETTING=X,Y", help=text)
+    add_sweep_arguments(parser, words)
+
+
+def add_sweep_arguments(parser: Parser, words: list[str]) -> None:
     parser.add_argument("--methods", metavar="A,B", help=f"Default: {DEFAULT_METHODS}.")
     parser.add_argument("--seeds", metavar="0,1", help=f"Default: {DEFAULT_SEEDS}.")
-    text = "Repeat it all for each value of one setting. Separate values that are lists with ';'."
-    parser.add_argument("--vary", action="append", metavar="SETTING=X,Y", help=text)
+    parser.add_argument(
+        "--method-settings",
+        action="extend",
+        nargs="+",
+        metavar="METHOD.SETTING=X",
+        help="Settings that hold for one method alone.",
+    )
     add_settings(parser, words, hidden=("method", "seed"))
 
 
-def main(file: str | None = None, vary: Sequence[str] = (), **options: Any) -> None:
-    if len(vary) > 1:
-        raise InputError("Only one setting can be varied. Give --vary once.")
-    sweep = compare(file, vary=vary[0] if vary else None, **options)
+def main(file: str | None = None, **options: Any) -> None:
+    raise_failures(compare(file, **options))
+
+
+def raise_failures(sweep: "Sweep") -> None:
     if sweep.failures:
         raise RunError(
             f"{len(sweep.failures)} of the runs failed. To try them again: "

@@ -16,6 +16,7 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import choices_of, spelled
 from lipfed_flwr.config.options import declarations, option_fields
 from lipfed_flwr.config.resolve import run_config_defaults
+from lipfed_flwr.config.search import checked_range, search_of
 from lipfed_flwr.config.settings import AuditSettings, Settings, section_of
 from lipfed_flwr.methods.lipfed.options import PRESETS
 
@@ -55,6 +56,8 @@ def settings_tables(methods: Sequence[str]) -> str:
         for name, field in fields.items():
             choices = ", ".join(f"`{choice}`" for choice in choices_of(field))
             text = (field.description or "") + (f" One of {choices}." if choices else "")
+            if search := search_of(field):
+                text += f" `tune` tries {checked_range(name, field, search)}."
             lines.append(f"| `{spelled(name)}` | {default_text(name, field) or 'unset'} | {text} |")
     lines += [
         "",

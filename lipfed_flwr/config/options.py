@@ -113,6 +113,20 @@ def option_fields(methods: Iterable[str] = ()) -> dict[str, FieldInfo]:
     return {name: field for each in declarations(methods) for name, field in each.fields.items()}
 
 
+def own_fields(method: str) -> dict[str, FieldInfo]:
+    """Return the fields that the parts of one method declare, by setting name."""
+    return {name: field for each in _declared_by([method]) for name, field in each.fields.items()}
+
+
+def readable_options(method: str) -> set[str]:
+    """Return the options that can change a method's result.
+
+    A user's method may read those of any built-in one, as the first release invited it to.
+    """
+    is_built_in = set(method.split("+")) <= catalog.METHODS.keys()
+    return set(own_fields(method) if is_built_in else option_fields([method]))
+
+
 def checked_options(methods: Sequence[str], values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the values of all `declarations`. No two of these methods may declare one name.
 

@@ -190,7 +190,11 @@ def given_settings(
             core_settings({"method": v.get("method")}).method for v in (stored, stored | values)
         )
         stored = without_options(stored, of=[own], unless_in=[used])
-    return (without_derived(stored) if stored.keys() >= _MARKS_OF_A_RUNS_FILE else stored) | values
+    return (without_derived(stored) if is_a_runs_file(stored) else stored) | values
+
+
+def is_a_runs_file(stored: Mapping[str, Any]) -> bool:
+    return stored.keys() >= _MARKS_OF_A_RUNS_FILE
 
 
 def without_options(

@@ -411,6 +411,9 @@ class Settings(BaseModel):
         "Compile faster convolutions for lenet and vgg, if there is a C compiler. It changes a "
         "result's last bits.",
     )
+    tracker: Literal["none", "tensorboard"] = _setting(
+        MACHINE, "none", "tensorboard also writes each round's figures as TensorBoard's events."
+    )
     ray_address: str | None = _setting(
         MACHINE, None, "HOST:PORT of a running Ray cluster. Unset: `lipfed` starts its own."
     )

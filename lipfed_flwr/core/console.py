@@ -18,6 +18,8 @@ class Console:
     def __init__(self, write: Callable[[str], None] = print_line) -> None:
         self.say = write
         self.warnings: list[str] = []
+        self.round_saved: Callable[[], None] = lambda: None
+        """Called when the run's folder has one more round."""
 
     @classmethod
     def for_user(cls, quiet: bool) -> "Console":
@@ -26,7 +28,7 @@ class Console:
     def for_one_run(self, warnings: Iterable[str] = ()) -> "Console":
         """Return a console that writes to the same place, with its own list of warnings."""
         console = Console(self.say)
-        console.warnings = list(warnings)
+        console.warnings, console.round_saved = list(warnings), self.round_saved
         return console
 
     def without_repeats(self) -> "Console":

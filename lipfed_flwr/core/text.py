@@ -22,6 +22,12 @@ def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def figures_in(row: Mapping[Any, Any]) -> dict[str, float]:
+    """Return the numbers that a row of `rounds.csv` has for its round."""
+    numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}
+    return {k: float(v) for k, v in numbers.items() if k != "round" and not is_missing(v)}
+
+
 def percent(value: float | None) -> str:
     return MISSING if is_missing(value) else f"{value:.1%}"
 

@@ -1,5 +1,7 @@
 """Server momentum (Hsu, Qi and Brown 2019), around any server rule, and FedAvgM."""
 
+from typing import Annotated
+
 import numpy as np
 from flwr.common import (
     FitIns,
@@ -13,6 +15,7 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 from pydantic import BaseModel, Field
 
+from lipfed_flwr.config.search import Search
 from lipfed_flwr.core.types import Payload
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.method import Method
@@ -53,7 +56,9 @@ class ServerMomentum(StrategyWrapper):
 
 class FedAvgM(Method):
     class Options(BaseModel):
-        momentum: float = Field(0.5, ge=0, lt=1, description="Server momentum.")
+        momentum: Annotated[float, Search(0.1, 0.95)] = Field(
+            0.5, ge=0, lt=1, description="Server momentum."
+        )
 
     @classmethod
     def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:

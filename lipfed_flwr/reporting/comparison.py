@@ -1,9 +1,9 @@
 """The statistics of a sweep: means over seeds, and paired differences from FedAvg."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -26,11 +26,13 @@ VALIDATION_NOTE = "These are validation figures, for tuning. No test data was sc
 
 @dataclass(frozen=True)
 class Variant:
-    """One method at one value of the varied setting, with its completed runs by seed."""
+    """One method in one condition, with its completed runs by seed."""
 
     method: str
     varied: dict[str, str]
     runs: dict[int, StoredRun]
+    ignored: Collection[str] = ()
+    """Varied settings without effect on it. Variants that differ only in these are the same runs."""
 
     @property
     def key(self) -> dict[str, Any]:
@@ -42,7 +44,11 @@ class Variant:
 
     @property
     def name(self) -> str:
-        return f"{self.method} ({self.condition})" if self.varied else self.method
+        return self.name_without()
+
+    def name_without(self, *left_out: str) -> str:
+        shown = [f"{k}={v}" for k, v in self.varied.items() if k not in (*self.ignored, *left_out)]
+        return f"{self.method} ({', '.join(shown)})" if shown else self.method
 
     @property
     def first(self) -> StoredRun:
@@ -131,6 +137,10 @@ class Difference:
     the methods and values of the sweep."""
 
     @property
+    def name(self) -> str:
+        return f"{self.variant.name} minus {self.baseline.name}"
+
+    @property
     def worst(self) -> Estimate:
         return self.changes["worst_subgroup_tpr"]
 
@@ -175,7 +185,7 @@ class ComparedSweep(StoredSweep[Run]):
         for varied in self.layout.conditions:
             for method in self.layout.methods:
                 runs = {slot.seed: run for slot, run in completed if slot[:2] == (method, varied)}
-                variants.append(Variant(method, varied, dict(runs)))
+                variants.append(Variant(method, varied, runs, self.layout.ignored.get(method, ())))
         return [variant for variant in variants if variant.runs]
 
     @cached_property
@@ -184,10 +194,19 @@ class ComparedSweep(StoredSweep[Run]):
 
 
 AnySweep = ComparedSweep[Any]
+Named = TypeVar("Named", Variant, Difference)
+
+
+def distinct(items: Iterable[Named]) -> list[Named]:
+    """Leave out what only repeats the runs of an earlier condition."""
+    found: dict[str, Named] = {}
+    for item in items:
+        found.setdefault(item.name, item)
+    return list(found.values())
 
 
 def differences_from_baseline(variants: Sequence[Variant]) -> list[Difference]:
-    """Pair each variant with FedAvg at the same varied value, on the seeds that both completed."""
+    """Pair each variant with FedAvg in the same condition, on the seeds that both completed."""
     baselines = {variant.condition: variant for variant in variants if variant.method == BASELINE}
     found = []
     for variant in variants:
@@ -211,11 +230,13 @@ def differences_from_baseline(variants: Sequence[Variant]) -> list[Difference]:
         moves = np.array([_ends(ours.counts) - _ends(base.counts) for ours, base in pairs])
         lower, upper = (Estimate.of(end).mean for end in moves.T)
         found.append(Difference(variant, baseline, changes, lower, upper))
-    p_values = holm([d.discrepancy.p_value for d in found]), holm([d.worst.p_value for d in found])
-    return [
-        replace(difference, p_value=float(p), worst_p_value=float(worst))
-        for difference, p, worst in zip(found, *p_values, strict=True)
-    ]
+    tests = distinct(found)
+    p_values = holm([d.discrepancy.p_value for d in tests]), holm([d.worst.p_value for d in tests])
+    adjusted = {
+        test.name: {"p_value": p, "worst_p_value": worst}
+        for test, p, worst in zip(tests, *(each.tolist() for each in p_values), strict=True)
+    }
+    return [replace(difference, **adjusted[difference.name]) for difference in found]
 
 
 def _variances(variant: Variant, baseline: Variant, seed: int) -> dict[str, float]:

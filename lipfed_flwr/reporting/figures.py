@@ -20,7 +20,7 @@ from lipfed_flwr.reporting.comparison import BASELINE, Variant
 from lipfed_flwr.reporting.html import DARK_FROM, HEAT_COLOURS
 from lipfed_flwr.reporting.plot_names import fonts_for, shortened, stand_ins
 
-DPI = 150
+DPI, VARIED = 150, "varied"
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _LINES = ("-", "--", ":", "-.")
 _MARKERS = "os^DvP*X<>phd"  # 13 against 6 colours, so that pairs do not repeat
@@ -193,6 +193,60 @@ def convergence(variants: Sequence[Variant]) -> Figure:
     return figure
 
 
+def against_varied(variants: Sequence[Variant]) -> Figure:
+    """Draw a row of panels for each varied setting, with a line for each method and other value."""
+    rows = {setting: _lines_along(setting, variants) for setting in variants[0].varied}
+    heights = [2.5 + 0.2 * math.ceil(len(lines) / 3) for lines in rows.values()]
+    figure = Figure((11, sum(heights)))
+    parts = figure.subfigures(len(rows), squeeze=False, height_ratios=heights).ravel()
+    for part, (setting, lines) in zip(parts, rows.items(), strict=True):
+        values = list(dict.fromkeys(variant.varied[setting] for variant in variants))
+        firsts = [line[0] for line in lines.values()]
+        for ax, metric in zip(part.subplots(1, len(METRIC_TITLES)), METRIC_TITLES, strict=True):
+            places = _value_axis(ax, values, _shown(values, variants, 16))
+            for index, line in enumerate(lines.values()):
+                points = sorted((places[v.varied[setting]], *_error(v, metric)) for v in line)
+                x, y, reach = np.array(points).T
+                style = _style(firsts, index) | {"label": str(index), "linewidth": 1.3, "ms": 4}
+                if setting in line[0].ignored and len(line) > 1:  # one result, so no points
+                    style |= {"linestyle": "--", "markevery": [0]}
+                    ax.fill_between(x, y - reach, y + reach, color=style["color"], alpha=0.1, lw=0)
+                else:
+                    ax.errorbar(
+                        x, y, reach, fmt="none", ecolor=style["color"], alpha=0.4, capsize=2
+                    )
+                ax.plot(x, y, **style)
+            ax.set(title=METRIC_TITLES[metric], xlabel=setting)
+            ax.set_ylim(*np.clip(ax.get_ylim(), -0.01, 1.01))
+            ax.grid(alpha=0.3)
+            if not metric.endswith("discrepancy"):
+                ax.yaxis.set_major_formatter(PercentFormatter(1))
+        handles, names = ax.get_legend_handles_labels()[0], _shown(list(lines), variants, 56)
+        part.legend(handles, names, loc="outside lower center", ncols=3, handlelength=3)
+    return figure
+
+
+def _lines_along(setting: str, variants: Sequence[Variant]) -> dict[str, list[Variant]]:
+    lines: dict[str, dict[str, Variant]] = {}
+    for variant in variants:
+        lines.setdefault(variant.name_without(setting), {})[variant.varied[setting]] = variant
+    return {name: list(line.values()) for name, line in lines.items()}
+
+
+def _value_axis(ax: Axes, values: list[str], labels: list[str]) -> dict[str, float]:
+    """Return each value's place: on a scale if all are numbers, and else in the order given."""
+    try:
+        places = [float(value) for value in values]
+    except ValueError:
+        places = list(range(len(values)))
+    if 0 < 10 * min(places) <= max(places):
+        ax.set_xscale("log")
+        ax.minorticks_off()
+    if len(values) <= 12:
+        ax.set_xticks(places, labels, rotation=45 if sum(map(len, labels)) > 16 else 0)
+    return dict(zip(values, places, strict=True))
+
+
 def heat_map(variants: Sequence[Variant]) -> Figure:
     everyone, variants = variants, variants[:_MAX_HEAT_PANELS]
     groups = min(max(len(variant.first.task.groups) for variant in variants), _MAX_TICKS)
@@ -245,6 +299,12 @@ CHARTS = {
     ),
     "accuracy": Chart(
         "Accuracy", "The mean over seeds with its 95% interval. Each tick is one seed.", accuracy
+    ),
+    VARIED: Chart(
+        "Against the varied settings",
+        "Means over seeds, with 95% intervals. A level dashed line is a method that ignores the "
+        "setting, and was trained once.",
+        against_varied,
     ),
     "trade-off": Chart(
         "Subgroup against group fairness",

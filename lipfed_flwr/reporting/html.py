@@ -15,6 +15,7 @@ from lipfed_flwr.reporting.sites import templates
 from lipfed_flwr.reporting.sites.terms import Terms
 from lipfed_flwr.reporting.tables import differences_table, summary_table
 from lipfed_flwr.reporting.templates import TEMPLATES
+from lipfed_flwr.reporting.tuning import plan_lines, trials_table
 from lipfed_flwr.reporting.verdict import sweep_verdict
 
 # From pale (served badly) to dark blue (served well): one hue, so it suits any colour vision.
@@ -50,19 +51,24 @@ def sweep_context(sweep: AnySweep) -> dict[str, Any]:
         "summary": summary_table(sweep.variants),
         "differences": differences_table(sweep.paired),
         "joining": joining_table(site_gains(sweep.variants)),
+        "chosen": trials_table(sweep.tuning, only_chosen=True),
+        "trials": trials_table(sweep.tuning),
+        "searched": plan_lines(sweep.tuning) if sweep.tuning else [],
     }
 
 
 def sweep_warnings(sweep: AnySweep) -> list[str]:
     """Return each warning and failure once, with the runs that it concerns."""
     concerned = defaultdict(list)
-    for name, run in sweep.runs.items():
+    trained = {slot.folder.as_posix() for slot in sweep.layout.trained_slots()}
+    runs = {name: run for name, run in sweep.runs.items() if name in trained}
+    for name, run in runs.items():
         for warning in run.summary["warnings"]:
             concerned[warning].append(name)
         if run.status == "failed":
             concerned[run.summary["error"]].append(name)
     return [
-        text if len(names) == len(sweep.runs) else f"{listing(names, most=4)}: {text}"
+        text if len(names) == len(runs) else f"{listing(names, most=4)}: {text}"
         for text, names in concerned.items()
     ] + _mismatches(sweep)
 

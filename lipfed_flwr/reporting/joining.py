@@ -14,7 +14,7 @@ from lipfed_flwr.core.types import Floats
 from lipfed_flwr.metrics.evidence import Evidence, Rate
 from lipfed_flwr.metrics.intervals import SIGNIFICANCE, UPPER_QUANTILE, Estimate, Z, holm, ratio
 from lipfed_flwr.metrics.tally import RESAMPLES
-from lipfed_flwr.reporting.comparison import Variant, caveats
+from lipfed_flwr.reporting.comparison import Variant, caveats, distinct
 from lipfed_flwr.reporting.tables import Table, estimate_text
 
 ALONE = "local"
@@ -45,10 +45,10 @@ class Gain:
 
 
 def site_gains(variants: Sequence[Variant]) -> list[Gain]:
-    """Pair each variant with `local` at the same varied value, on the seeds that both completed."""
+    """Pair each variant with `local` in the same condition, on the seeds that both completed."""
     references = {variant.condition: variant for variant in variants if variant.method == ALONE}
     gains = []
-    for variant in variants:
+    for variant in distinct(variants):
         reference = references.get(variant.condition, variant)
         layout = variant.first.evidence.layout  # runs on other data get a warning of their own
         pairs = [

@@ -9,10 +9,11 @@ import pandas as pd
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.text import csv_text
 from lipfed_flwr.reporting import html, tables
-from lipfed_flwr.reporting.comparison import AnySweep, Variant
-from lipfed_flwr.reporting.figures import CHARTS, DPI, Chart, font_notices
+from lipfed_flwr.reporting.comparison import AnySweep, Variant, distinct
+from lipfed_flwr.reporting.figures import CHARTS, DPI, VARIED, Chart, font_notices
 from lipfed_flwr.reporting.joining import joining_frame, joining_table, site_gains
 from lipfed_flwr.reporting.model_page import run_context
+from lipfed_flwr.reporting.tuning import trials_frame, trials_table
 from lipfed_flwr.reporting.verdict import terms_of
 from lipfed_flwr.storage.joined_folds import JoinedFolds
 from lipfed_flwr.storage.run_folder import REPORT
@@ -46,15 +47,16 @@ def _write_run_report(run: StoredRun) -> None:
 def _write_sweep_report(sweep: AnySweep, notices: list[str]) -> None:
     _write_csv(sweep.path / COMPARISON, sweep.comparison)
     _write_tables(sweep)
-    for run in (run for variant in sweep.variants for run in variant.runs.values()):
+    variants = distinct(sweep.variants)
+    for run in (run for variant in variants for run in variant.runs.values()):
         if isinstance(run, JoinedFolds):
             run.write_tables()
     figures = []
     for name, chart in CHARTS.items():
-        if not sweep.variants:
+        if not variants or (name == VARIED and not sweep.layout.vary):
             _remove_outdated(sweep.path / FIGURES / name, "png", "pdf")
             continue
-        files = chart.render(sweep.variants, ["png", "pdf"])
+        files = chart.render(sweep.variants if name == VARIED else variants, ["png", "pdf"])
         (sweep.path / FIGURES).mkdir(exist_ok=True)
         for kind, content in files.items():
             write_atomically(sweep.path / FIGURES / f"{name}.{kind}", content)
@@ -65,8 +67,11 @@ def _write_sweep_report(sweep: AnySweep, notices: list[str]) -> None:
     for name in next(iter(layout.settings.values())):
         values = dict.fromkeys(str(table.get(name)) for table in layout.settings.values())
         settings[name] = " | ".join(values)
+        for method, tables_by_key in layout.overrides.items():
+            if own := dict.fromkeys(str(t[name]) for t in tables_by_key.values() if name in t):
+                settings[name] += f"; for {method} {' | '.join(own)}"
     settings |= sweep.variants[0].first.summary["versions"] if sweep.variants else {}
-    heat_maps = {v.name: html.heat_map(v.subgroups, terms_of(v.first)) for v in sweep.variants}
+    heat_maps = {v.name: html.heat_map(v.subgroups, terms_of(v.first)) for v in variants}
     context = html.sweep_context(sweep)
     context["warnings"] += notices
     page = html.render_page("sweep_top", context, settings, figures, heat_maps)
@@ -80,6 +85,7 @@ def _write_tables(sweep: AnySweep) -> None:
         ("differences", sweep.differences, tables.differences_table(sweep.paired)),
         ("subgroups", sweep.subgroups, tables.subgroups_table(sweep.variants)),
         ("joining", joining_frame(gains), joining_table(gains)),
+        ("trials", trials_frame(sweep.tuning), trials_table(sweep.tuning)),
     ):
         if table.rows:
             (sweep.path / TABLES).mkdir(exist_ok=True)

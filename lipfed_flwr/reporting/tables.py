@@ -7,7 +7,7 @@ from typing import Any
 
 from lipfed_flwr.core.text import METRIC_TITLES, MISSING, is_missing, number
 from lipfed_flwr.metrics.intervals import Estimate
-from lipfed_flwr.reporting.comparison import Difference, Variant, caveats
+from lipfed_flwr.reporting.comparison import Difference, Variant, caveats, distinct
 
 _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -60,7 +60,7 @@ def summary_table(variants: Sequence[Variant]) -> Table:
         [variant.name, str(len(variant.runs))]
         + [estimate_text(metric, variant.estimate(metric)) for metric in METRIC_TITLES]
         + [number(variant.estimate("sampling_floor").mean)]
-        for variant in variants
+        for variant in distinct(variants)
     ]
     header = ["Method", "Seeds", *_titles("%"), "Sampling floor"]
     return Table(_caption("Last round", variants), header, rows)
@@ -72,7 +72,7 @@ def differences_table(differences: Sequence[Difference]) -> Table:
         + [estimate_text(metric, difference.changes[metric], sign="+") for metric in METRIC_TITLES]
         + ["<0.001" if difference.p_value < 0.001 else number(difference.p_value)]
         + [difference.levels_down]
-        for difference in differences
+        for difference in distinct(differences)
     ]
     variants = [
         variant
@@ -99,7 +99,7 @@ def subgroups_table(variants: Sequence[Variant]) -> Table:
             for c in ("tpr", "low", "high")
         ]
         + ["yes" if cell["judged"] else "missing" if _is_missing(variant, cell) else "too small"]
-        for variant in variants
+        for variant in distinct(variants)
         for cell in variant.subgroups.to_dict("records")
     ]
     caption = "Each subgroup's TPR. The 95% interval allows for the test examples and any seeds."

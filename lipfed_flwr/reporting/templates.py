@@ -123,6 +123,10 @@ _SWEEP_TOP = """{% import "parts" as parts %}{{ parts.style() }}<div class="lipf
 {% if summary.rows %}<h2>Results</h2>{{ parts.table(summary) }}{% endif %}
 {% if differences.rows %}<h2>Differences from FedAvg</h2>{{ parts.table(differences) }}{% endif %}
 {% if joining.rows %}<h2>Did joining help each site?</h2>{{ parts.table(joining) }}{% endif %}
+{% if chosen.rows %}<h2>What tuning chose</h2>{{ parts.table(chosen) }}{% endif %}
+{% if trials.rows %}<details><summary>All that was tried</summary>
+{% for line in searched %}<p class="note">{{ line }}</p>{% endfor %}{{ parts.table(trials) }}
+</details>{% endif %}
 </div>
 """
 

@@ -15,12 +15,14 @@ from lipfed_flwr.reporting.comparison import (
     Difference,
     Variant,
     caveats,
+    distinct,
 )
 from lipfed_flwr.reporting.decisions import decision_lines
 from lipfed_flwr.reporting.disclosures import absences, privacy_statement
 from lipfed_flwr.reporting.joining import ALONE, joining_verdict, site_gains
 from lipfed_flwr.reporting.sites.answer import Answer
 from lipfed_flwr.reporting.sites.terms import Terms
+from lipfed_flwr.reporting.tuning import tuning_verdict
 from lipfed_flwr.storage.stored_run import StoredRun
 
 
@@ -79,17 +81,16 @@ def _discrepancy(run: StoredRun) -> str:
 def sweep_verdict(sweep: AnySweep) -> list[str]:
     lines = []
     if failures := sweep.failures:
-        total = len(sweep.comparison)
+        total = len(sweep.layout.trained_slots())
         lines.append(
             f"{len(failures)} of {total} runs did not complete, and are in none of the figures: "
             f"{listing(failures, most=5)}."
         )
-    for varied in sweep.layout.conditions:
-        if variants := [variant for variant in sweep.variants if variant.varied == varied]:
-            paired = [
-                difference for difference in sweep.paired if difference.variant.varied == varied
-            ]
-            lines += _condition_verdict(variants, paired)
+    # Conditions that share their FedAvg runs are told together.
+    for start in distinct(_start(sweep, variant) for variant in sweep.variants):
+        paired = [each for each in distinct(sweep.paired) if each.baseline.name == start.name]
+        lines += _condition_verdict(start, paired)
+    lines += tuning_verdict(sweep.tuning, sweep.layout)
     if sweep.variants:
         lines += joining_verdict(site_gains(sweep.variants))
         if len(sweep.layout.seeds) == 1:
@@ -99,12 +100,28 @@ def sweep_verdict(sweep: AnySweep) -> list[str]:
         is_public = catalog.DATASETS[sweep.variants[0].first.settings["dataset"]].is_public
         if not (is_public or ALONE in sweep.layout.methods):
             lines.append(f"Add {ALONE} to the methods to see whether joining helped each site.")
-        lines += caveats(sweep.variants)
+        lines += _own_settings(sweep) + caveats(sweep.variants)
     return lines
 
 
-def _condition_verdict(variants: list[Variant], paired: list[Difference]) -> list[str]:
-    start = next((variant for variant in variants if variant.method == BASELINE), variants[0])
+def _own_settings(sweep: AnySweep) -> list[str]:
+    """Tuned ones have their own table."""
+    each = [
+        f"{method} has {', '.join(f'{name}={value}' for name, value in values.items())}"
+        for method, values in sweep.layout.method_settings.items()
+    ]
+    return (
+        [f"The methods' settings differ: {'; '.join(each)}."] if each and not sweep.tuning else []
+    )
+
+
+def _start(sweep: AnySweep, variant: Variant) -> Variant:
+    """Return FedAvg in this variant's condition, or else the first method."""
+    alike = [other for other in sweep.variants if other.varied == variant.varied]
+    return next((other for other in alike if other.method == BASELINE), alike[0])
+
+
+def _condition_verdict(start: Variant, paired: list[Difference]) -> list[str]:
     lines = [
         f"With {start.name}, accuracy is {percent(start.estimate('accuracy').mean)} and the "
         f"subgroup discrepancy is {number(start.estimate('subgroup_discrepancy').mean)}, where "

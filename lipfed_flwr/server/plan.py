@@ -32,6 +32,7 @@ from lipfed_flwr.methods.composition import (
 )
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.method import Method
+from lipfed_flwr.server.tracker import check_tracker
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.resuming import check_can_go_on
 from lipfed_flwr.storage.run_folder import CHECKPOINTS, SUMMARY, read_versioned, stored_task
@@ -107,6 +108,7 @@ def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = F
             f"threshold goes with two labels, and the data has {len(task.labels)}. Leave it out, or "
             "try class-weight = balanced."
         )
+    check_tracker(settings)
     _warn_of_unused_settings(settings, console)
     needed = _check_model(settings, task, console)
     plan = Plan(settings, task, console.warnings, resumes, needed, _code(settings))

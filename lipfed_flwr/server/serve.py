@@ -15,6 +15,7 @@ from lipfed_flwr.server import notices
 from lipfed_flwr.server.attendance import ClientError
 from lipfed_flwr.server.plan import Plan, without_paths
 from lipfed_flwr.server.rounds import RoundLoop, Scores
+from lipfed_flwr.server.tracker import Track, tracking
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.client_state import ClientState
 from lipfed_flwr.storage.recorder import Recorder
@@ -31,6 +32,7 @@ def serve(engine: Engine, plan: Plan, console: Console) -> None:
     with (
         Recorder.opened(settings, task, plan.resumes, is_deployed, privacy) as recorder,
         temporary_folder() as scratch,
+        tracking(settings) as track,
     ):
         if plan.resumes:  # again, now that no other run can come between
             check_can_go_on(settings)
@@ -44,7 +46,7 @@ def serve(engine: Engine, plan: Plan, console: Console) -> None:
         else:
             run = RunDescription(run=recorder.run_id, settings=without_paths(settings), task=task)
         try:
-            _train(engine, plan, run, recorder, console)
+            _train(engine, plan, run, recorder, console, track)
         except Exception as error:  # a user's server rule can raise anything
             message = _explain(error, len(recorder.rounds) + 1)
             recorder.fail(message, console.warnings)
@@ -52,7 +54,12 @@ def serve(engine: Engine, plan: Plan, console: Console) -> None:
 
 
 def _train(
-    engine: Engine, plan: Plan, run: RunDescription, recorder: Recorder, console: Console
+    engine: Engine,
+    plan: Plan,
+    run: RunDescription,
+    recorder: Recorder,
+    console: Console,
+    track: Track,
 ) -> None:
     checkpoints, rounds = Checkpoints(recorder.path), plan.settings.rounds
     start, results = checkpoints.latest(console.warn) or (None, None)
@@ -89,6 +96,8 @@ def _train(
         recorder.add_round(result.round, result.seconds, result.logged, result.missing)
         save()
         recorder.write(console.warnings)
+        track(recorder.rounds[:-1])  # the last is scored in the next round
+        console.round_saved()
         if result.round % plan.settings.evaluate_every and result.round < rounds:
             console.say(progress.line(result.round))
     scores, threshold = loop.close()
@@ -100,6 +109,7 @@ def _train(
     if has_site_models(plan.settings.method) or plan.settings.threshold is not None:
         recorder.record_decisions(threshold, scores.sites)
     model = None if sharing_of(plan.settings.method) == "nothing" else loop.model
+    track(recorder.rounds)
     recorder.complete(model, scores.evidence, scores.spent, console.warnings)
 
     # What is left lets the run be given more rounds.

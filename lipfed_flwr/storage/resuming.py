@@ -21,6 +21,7 @@ from lipfed_flwr.storage import run_folder as folder
 Resume = bool | str | os.PathLike[str]
 
 _WITHOUT_EFFECT = {"out", "parallel_clients", "data_dir", "ray_address", "device", "engine"}
+_WITHOUT_EFFECT |= {"tracker"}
 _WITHOUT_EFFECT |= names_in(FAULTS) | {"encoding"}  # the data's checksum tells if it has any
 # These may move. What the files hold is checked, and not where they are.
 DATA_PATHS = ("data", "schema_file")
@@ -36,7 +37,8 @@ def folder_to_resume(resume: Resume, given: Mapping[str, Any], marker: str) -> P
         return Path(given["out"]).expanduser().absolute()
     path = Path(resume).expanduser().absolute()
     if not (path / marker).is_file():
-        for name, verb in ((folder.SUMMARY, "run"), (folder.SWEEP, "compare")):
+        makers = {folder.SUMMARY: "run", folder.TUNING: "tune", folder.SWEEP: "compare"}
+        for name, verb in makers.items():
             if (path / name).is_file():
                 raise InputError(f"{path} was made by `lipfed {verb}`. Resume it with that.")
         raise InputError(f"{path} holds nothing to resume: it has no {marker}. Check the path.")

@@ -19,10 +19,11 @@ ROUNDS, SUBGROUPS, MODEL = "rounds.csv", "subgroups.csv", "model.safetensors"
 REPORT, LOG, CLIENT_STATE, SWEEP = "report.html", "engine.log", "client-state", "sweep.json"
 SCHEMA, CHECKPOINTS, SITE_MODELS = "schema.toml", "checkpoints", "site-models"
 SITES, CATEGORIES, COUNTS, EARLIER = "sites.csv", "categories.csv", "counts.npz", "earlier"
+TUNING, TRIALS, CALLBACK, TENSORBOARD = "tuning.json", "trials", "callback.json", "tensorboard"
 MISSING_COLUMNS = {stage: f"missing_from_{stage}" for stage in ("training", "scoring")}
 RESULTS = (SUBGROUPS, SITES, CATEGORIES, COUNTS, MODEL)
 """The files that only a completed run has."""
-RUN_FILES = (SUMMARY, SETTINGS, TASK, SCHEMA, ROUNDS, *RESULTS, REPORT, LOG)
+RUN_FILES = (SUMMARY, SETTINGS, TASK, SCHEMA, ROUNDS, *RESULTS, REPORT, LOG, CALLBACK)
 RUN_FOLDERS = (CHECKPOINTS, CLIENT_STATE, EARLIER, SITE_MODELS)
 _SECONDS_FOR_A_KILLED_RUN_TO_GO = 2
 
@@ -37,8 +38,8 @@ def check_free(path: Path, names: tuple[str, ...] = (*RUN_FILES, *RUN_FOLDERS, S
             if name == SUMMARY and holds_audit(path):
                 raise InputError(f"{path} already holds an audit. Choose another out.")
             if (path / name).exists():
-                what = {SUMMARY: "a run", SWEEP: "a sweep"}.get(name, name)
-                instead = "resume it" if name in (SUMMARY, SWEEP) else "move it"
+                what = {SUMMARY: "a run", SWEEP: "a sweep", TUNING: "a search"}.get(name, name)
+                instead = "resume it" if name in (SUMMARY, SWEEP, TUNING) else "move it"
                 raise InputError(f"{path} already holds {what}. Choose another out, or {instead}.")
     except OSError as error:
         raise InputError(f"Cannot use {path}: {error.strerror}. Choose another out.") from None
@@ -60,10 +61,10 @@ def reading(path: Path) -> Iterator[Path]:
         ) from error
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
+def read_versioned(path: Path, latest: int = FORMAT_VERSION) -> dict[str, Any]:
     """Read a JSON file that carries a `format_version`, and refuse one from a later release."""
     content: dict[str, Any] = json.loads(path.read_bytes())
-    if content["format_version"] > FORMAT_VERSION:
+    if content["format_version"] > latest:
         raise InputError(f"{path} was written by a later release. Upgrade lipfed-flwr to open it.")
     return content
 

@@ -13,6 +13,7 @@ from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.joined_folds import JoinedFolds
 from lipfed_flwr.storage.resuming import mismatches
 from lipfed_flwr.storage.stored_run import StoredRun
+from lipfed_flwr.storage.stored_tuning import Tuning
 from lipfed_flwr.storage.sweep_layout import Slot, SweepLayout
 
 Run = TypeVar("Run", bound=StoredRun)
@@ -24,17 +25,27 @@ class StoredSweep(Generic[Run]):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         self.layout = SweepLayout.read(self.path)
+        self.tuning = Tuning.read(self.path)
         self._slots = [(slot, self._open(slot)) for slot in self.layout.slots()]
 
     def _open(self, slot: Slot) -> Run | None:
-        path = self.path / slot.folder
-        return self._run_class(path) if (path / folder.TASK).exists() else None
+        source = self.layout.source(slot)
+        if not (self.path / source.folder / folder.TASK).exists():
+            return None
+        run = self._run_class(self.path / source.folder)
+        if source != slot:  # what the method ignores reads as in the slot that the run stands for
+            here, there = (self.layout.table(slot.method, each.key) for each in (slot, source))
+            run.settings |= {k: here[k] for k in here if k in run.settings and here[k] != there[k]}
+        return run
 
     def _status(self, slot: Slot, run: Run | None) -> str:
         """A run with other settings than the sweep's must not be compared with the rest."""
         if run is None:
             return "not started"
-        wanted = self.layout.settings[slot.value] | {"method": slot.method, "seed": slot.seed}
+        wanted = self.layout.table(slot.method, slot.key) | {
+            "method": slot.method,
+            "seed": slot.seed,
+        }
         wanted["fold"] = slot.fold or "auto"
         if run.status == "completed" and (others := mismatches(wanted, run.settings)):
             return f"has {'; '.join(others)}"
@@ -58,7 +69,10 @@ class StoredSweep(Generic[Run]):
 
     @property
     def runs(self) -> dict[str, Run]:
-        """The runs that have started, by their folder, such as `lipfed/seed-0`."""
+        """The runs that have started, by their folder, such as `lipfed/seed-0`.
+
+        A method's one run stands at every value of a setting that it ignores.
+        """
         return {slot.folder.as_posix(): run for slot, run in self._slots if run}
 
     @property
@@ -68,6 +82,7 @@ class StoredSweep(Generic[Run]):
             slot.folder.as_posix(): run.summary.get("error", status) if run else status
             for slot, run in self._slots
             if (status := self._status(slot, run)) != "completed"
+            and self.layout.source(slot) == slot
         }
 
     @property
@@ -79,6 +94,7 @@ class StoredSweep(Generic[Run]):
             | {"sampling_floor": run.summary.get("sampling_floor") if run else None}
             | {"status": status}
             | (_marks(run) if run else {})
+            | ({"same_as": s.folder.as_posix()} if (s := self.layout.source(slot)) != slot else {})
             for slot, run, status in self._results
         ]
         return pd.DataFrame(rows).astype(dict.fromkeys([*METRIC_TITLES, "sampling_floor"], float))

@@ -1,20 +1,36 @@
 """Which runs a sweep has, and where they lie."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
-from lipfed_flwr.storage.run_folder import FORMAT_VERSION, SWEEP, read_versioned, reading
+from lipfed_flwr.storage.run_folder import SWEEP, read_versioned, reading
 
 COMPARISON, TABLES, FIGURES = "comparison.csv", "tables", "figures"
+_LATEST_VERSION = 2
 # Common file systems forbid these. The colon of a user's own method stays readable, as a tilde.
 _ESCAPES = str.maketrans({sign: f"%{ord(sign):02X}" for sign in '%~/\\*?"<>|'} | {":": "~"})
+Table = dict[str, Any]
+
+
+def folder_name(text: str) -> str:
+    return text.translate(_ESCAPES)
+
+
+def conditions_of(vary: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:
+    """Return every combination of the varied values. Without any, there is one, which is empty."""
+    return [dict(zip(vary, values, strict=True)) for values in product(*vary.values())]
+
+
+def key_of(condition: Mapping[str, str]) -> str:
+    return ";".join(condition.values())
 
 
 class Slot(NamedTuple):
-    """One run's place in a sweep. `varied` is empty, or holds the one varied setting."""
+    """One run's place in a sweep. `varied` has the value of each varied setting."""
 
     method: str
     varied: dict[str, str]
@@ -22,42 +38,67 @@ class Slot(NamedTuple):
     fold: int | None = None
 
     @property
-    def value(self) -> str:
-        """Its key in `SweepLayout.settings`."""
-        return next(iter(self.varied.values()), "")
+    def key(self) -> str:
+        return key_of(self.varied)
 
     @property
     def folder(self) -> Path:
         names = [self.method, *(f"{name}={value}" for name, value in self.varied.items())]
-        safe = (name.translate(_ESCAPES) for name in names)
-        return Path(*safe, f"seed-{self.seed}", f"fold-{self.fold}" if self.fold else "")
+        fold = f"fold-{self.fold}" if self.fold else ""
+        return Path(*map(folder_name, names), f"seed-{self.seed}", fold)
 
 
 class SweepLayout(BaseModel):
     """The content of `sweep.json`."""
 
-    format_version: int = FORMAT_VERSION
     methods: list[str]
     seeds: list[int]
-    varied_setting: str | None
-    settings: dict[str, dict[str, Any]]
-    """The settings that all methods and seeds share, by varied value. Without one, the key is ""."""
+    vary: dict[str, list[str]] = {}
+    settings: dict[str, Table]
+    """The settings that all methods and seeds share, by the key of a condition."""
+    method_settings: dict[str, Table] = {}
+    """By method, the settings that it was given for itself."""
+    overrides: dict[str, dict[str, Table]] = {}
+    """By method and key: those, and the defaults that follow from them."""
+    ignored: dict[str, dict[str, str]] = {}
+    """By method, each varied setting that it ignores, with the one value at which it trains."""
+
+    @computed_field
+    def format_version(self) -> int:
+        """Format 1, unless a reader of that would misread the sweep."""
+        return _LATEST_VERSION if len(self.vary) > 1 or self.overrides or self.ignored else 1
+
+    @computed_field
+    def varied_setting(self) -> str | None:
+        """What format 1 has in place of `vary`."""
+        return next(iter(self.vary)) if len(self.vary) == 1 else None
 
     @classmethod
     def read(cls, folder: Path) -> "SweepLayout":
         with reading(folder / SWEEP) as file:
-            return cls(**read_versioned(file))
+            stored = read_versioned(file, _LATEST_VERSION)
+            if name := stored["varied_setting"]:
+                stored.setdefault("vary", {name: list(stored["settings"])})
+            return cls(**stored)
 
     @property
     def conditions(self) -> list[dict[str, str]]:
-        name = self.varied_setting
-        return [{name: value} if name else {} for value in self.settings]
+        return conditions_of(self.vary)
+
+    def table(self, method: str, key: str) -> Table:
+        """Return a method's settings in one condition."""
+        return self.settings[key] | self.overrides.get(method, {}).get(key, {})
+
+    def source(self, slot: Slot) -> Slot:
+        """Return the slot whose run fills this one. That is itself, unless it would be a repeat."""
+        return slot._replace(varied=slot.varied | self.ignored.get(slot.method, {}))
 
     def slots(self) -> Iterator[Slot]:
-        """Yield the runs seed by seed, so that a sweep that stops early still has pairs."""
-        for seed in self.seeds:
-            for varied in self.conditions:
-                folds = self.settings[next(iter(varied.values()), "")].get("folds", "auto")
-                for method in self.methods:
-                    for fold in [None] if folds == "auto" else range(1, folds + 1):
-                        yield Slot(method, varied, seed, fold)
+        """Yield the slots seed by seed, so that a sweep that stops early still has pairs."""
+        for seed, varied, method in product(self.seeds, self.conditions, self.methods):
+            folds = self.settings[key_of(varied)].get("folds", "auto")
+            for fold in [None] if folds == "auto" else range(1, folds + 1):
+                yield Slot(method, varied, seed, fold)
+
+    def trained_slots(self) -> list[Slot]:
+        return [slot for slot in self.slots() if self.source(slot) == slot]

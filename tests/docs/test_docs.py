@@ -6,6 +6,7 @@
 import re
 import shutil
 import sys
+from unittest.mock import MagicMock
 
 import pytest
 from made_up import image_list, patients, scores, visits
@@ -32,6 +33,7 @@ def users_folder(tmp_path, monkeypatch, no_engine, no_charts, small_sample):
     patients(seed=2).assign(site="East").to_csv(tmp_path / "new_site.csv", index=False)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setitem(sys.modules, "wandb", MagicMock())
     for dataset in catalog.DATASETS.values():
         for name, value in {"rounds": 2, "local_epochs": 1, "batch_size": 1024}.items():
             monkeypatch.setitem(dataset.defaults, name, value)

@@ -41,6 +41,7 @@ def main() -> None:
             end_this_session(job["scratch"])
 
     console, server_app = Console(lambda line: emit("say", line)), ServerApp()
+    console.round_saved = lambda: emit("round")
 
     @server_app.main()
     def serve_all(grid: Grid, context: Context) -> None:

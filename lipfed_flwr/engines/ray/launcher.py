@@ -74,6 +74,8 @@ def _launch(plans: Sequence[Plan], console: Console) -> Outcomes:
             for kind, text in events:
                 if kind == "say":
                     console.say(text)
+                elif kind == "round":
+                    console.round_saved()
                 elif kind == "started":
                     current, has_started = next(folders), True
                 elif kind == "done":

@@ -1,11 +1,12 @@
 """adapt as a method: the clients' weights, and the three exchanges after the last round."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BaseModel, Field
 from scipy.special import logit
 
+from lipfed_flwr.config.search import Search
 from lipfed_flwr.core.payload import asking_for, check_counts, check_sums
 from lipfed_flwr.core.types import Floats, Indices, Payload
 from lipfed_flwr.data.partition import hold_out
@@ -37,7 +38,7 @@ class Adapt(Method):
     """Sites count alike. After the last round each may finish the model and move its threshold."""
 
     class Options(BaseModel):
-        steps: int = Field(
+        steps: Annotated[int, Search(20, 1000, log=True)] = Field(
             200, ge=0, description="Training steps in which a site finishes the model. 0 is off."
         )
         thresholds: bool = Field(

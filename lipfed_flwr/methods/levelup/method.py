@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from pydantic import BaseModel, Field
 from torch import Tensor
 
+from lipfed_flwr.config.search import Search
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
@@ -40,19 +41,19 @@ class LevelUp(Method):
     """
 
     class Options(BaseModel):
-        power: float = Field(
+        power: Annotated[float, Search(1, 16, log=True)] = Field(
             8.0,
             ge=0,
             le=100,
             description="How strongly the noisiest peers are preferred. 0 is off.",
         )
-        keep: float = Field(
+        keep: Annotated[float, Search(0, 0.5)] = Field(
             0.05,
             ge=0,
             lt=1,
             description="Share of examples left as they are, to spare clean sites.",
         )
-        group_power: float = Field(
+        group_power: Annotated[float, Search(0, 2)] = Field(
             0.75, ge=0, le=10, description="A group's weight is its risk to this power. 0 is off."
         )
         momentum: float = Field(

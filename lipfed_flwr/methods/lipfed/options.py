@@ -1,9 +1,11 @@
 """LipFed's settings, and their presets. `docs/method.md` says how the tuned values were chosen."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
+
+from lipfed_flwr.config.search import Search
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tuned": {
@@ -30,8 +32,12 @@ class LipFedOptions(BaseModel):
     preset: Literal["tuned", "paper"] = Field(
         "tuned", description="Fills the unset barrier settings. paper is literal, and trains badly."
     )
-    tolerance: float = Field(alias="tolerance", ge=0, description="The bound on the constraint C.")
-    weight: float = Field(1.0, ge=0, description="Factor on the barrier term. 0 turns it off.")
+    tolerance: Annotated[float, Search(0.01, 0.3, log=True)] = Field(
+        alias="tolerance", ge=0, description="The bound on the constraint C."
+    )
+    weight: Annotated[float, Search(0.1, 10, log=True)] = Field(
+        1.0, ge=0, description="Factor on the barrier term. 0 turns it off."
+    )
     weighting: Literal["inverse-variance", "variance", "uniform"] = Field(
         "inverse-variance", description="How other clients' risks are weighted into a reference."
     )

@@ -1,0 +1,1 @@
+"""Many runs side by side: `compare`, and `tune`, which ends in a comparison."""

@@ -1,0 +1,214 @@
+"""From a sweep's arguments to its layout, and to each run's settings."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lipfed_flwr.config.fields import spelled, split_list
+from lipfed_flwr.config.importing import name_of
+from lipfed_flwr.config.options import option_fields, readable_options
+from lipfed_flwr.config.resolve import (
+    by_setting_name,
+    core_settings,
+    resolve_settings,
+    without_derived,
+    without_options,
+)
+from lipfed_flwr.config.settings import RUN, TRAINING, Settings, names_in
+from lipfed_flwr.core.errors import InputError, listing, suggestion
+from lipfed_flwr.storage.resuming import continued, refused_changes
+from lipfed_flwr.storage.sweep_layout import SweepLayout, Table, conditions_of, key_of
+
+MAX_RUNS = 2000
+Vary = str | Sequence[str] | Mapping[str, Iterable[Any]] | None
+MethodSettings = str | Sequence[str] | Mapping[Any, Mapping[str, Any]] | None
+_PER_RUN = ("method", "seed", "fold", "out")
+# Methods are paired row by row, so all that decides or counts the rows must be shared.
+_MAY_BE_OWN = names_in(RUN, TRAINING) - {*_PER_RUN, "dataset", "evaluate_on"}
+
+
+def method_names(methods: str | Iterable[str | type]) -> list[str]:
+    if isinstance(methods, Iterable) and not isinstance(methods, str):
+        methods = [name_of(method) for method in methods]
+    return [core_settings({"method": name}).method for name in split_list(name_of(methods))]
+
+
+def seed_numbers(seeds: str | Iterable[int]) -> list[int]:
+    check_size(len(texts := split_list(seeds)))
+    return [core_settings({"seed": seed}).seed for seed in texts]
+
+
+def check_size(runs: int) -> None:
+    if runs > MAX_RUNS:
+        raise InputError(f"That makes {runs} runs, and a sweep has at most {MAX_RUNS}. Split it.")
+
+
+def varied_values(vary: Vary) -> dict[str, list[str]]:
+    """Return each varied setting's values as text, given `SETTING=X,Y` texts or a mapping."""
+    pairs: list[tuple[str, Any]] = []
+    if isinstance(vary, Mapping):
+        pairs = list(vary.items())
+    elif vary:
+        parts = (str(text).partition("=") for text in _texts(vary))
+        # Semicolons separate values that are lists themselves: noise-std=0,1;0,2
+        pairs = [(name, text.split(";" if ";" in text else ",")) for name, _, text in parts]
+    found = {}
+    for key, raw in pairs:
+        name = spelled(key.strip())
+        if name in (*_PER_RUN, "engine", "parallel-clients", "ray-address", "tracker"):
+            raise InputError(f"{name} cannot be varied. Use methods and seeds, or vary another.")
+        if name in found:
+            raise InputError(f"vary names {name} twice. Give all its values at once.")
+        items = split_list(raw) if isinstance(raw, str) or not isinstance(raw, Iterable) else raw
+        found[name] = [text for item in items if (text := ",".join(split_list(name_of(item))))]
+        if not found[name]:
+            raise InputError("vary needs a setting and its values, as in tolerance=0.01,0.1.")
+    return found
+
+
+def own_settings(methods: list[str], *sources: MethodSettings) -> dict[str, Table]:
+    """Return the settings by method, given `METHOD.SETTING=X` texts or mappings. The last wins."""
+    found: dict[str, Table] = {}
+    for method, values in (pair for source in sources for pair in _by_method(source)):
+        [name] = method_names([method])
+        if name not in methods:
+            raise InputError(
+                f"method-settings names {name}, which is not among the methods. "
+                f"{suggestion(name, methods)}"
+            )
+        allowed = sorted(map(spelled, _MAY_BE_OWN | readable_options(name)))
+        for key, value in values.items():
+            if (setting := spelled(key)) not in allowed:
+                advice = suggestion(setting, allowed)
+                if setting.replace("-", "_") in Settings.model_fields:
+                    advice = "Methods are compared on the same rows, so give it to all of them."
+                raise InputError(f"{name} cannot have a {setting} of its own. {advice}")
+            found.setdefault(name, {})[setting] = name_of(value)
+    return found
+
+
+def _by_method(source: MethodSettings) -> list[tuple[Any, Any]]:
+    if isinstance(source, Mapping):
+        pairs = list(source.items())
+    else:
+        pairs = []
+        for text in _texts(source or []):
+            key, _, value = str(text).partition("=")
+            method, _, name = key.rpartition(".")
+            pairs.append((method, {name.strip(): value} if method and value else None))
+    if not all(isinstance(values, Mapping) for _, values in pairs):
+        raise InputError(
+            "method-settings needs a method, a setting and a value, as in lipfed.learning-rate=0.1 "
+            "or, in Python, {'lipfed': {'learning_rate': 0.1}}."
+        )
+    return pairs
+
+
+def _texts(value: Any) -> Iterable[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def make_layout(
+    methods: list[str],
+    seeds: list[int],
+    vary: dict[str, list[str]],
+    own: dict[str, Table],
+    given: Mapping[str, Any],
+    old: SweepLayout | None = None,
+) -> SweepLayout:
+    """Check and resolve every method in every condition. `old` supplies what is not given."""
+    check_size(len(methods) * len(seeds) * math.prod(map(len, vary.values())))
+    for what, items in (("methods", [sorted(m.split("+")) for m in methods]), ("seeds", seeds)):
+        check_distinct(what, items)
+    if clashes := vary.keys() & {name for values in own.values() for name in values}:
+        raise InputError(f"Give {min(clashes)} through vary or method-settings, not both.")
+    given = dict(given)
+    others = [core_settings({"method": given.pop("method", None)}).method]
+    others += old.methods if old else ()
+
+    def resolved(varied: dict[str, str], method: str | None = None) -> Table:
+        values = _given_at(varied, given, old, method) | by_setting_name(own.get(str(method), {}))
+        table = resolve_settings(without_options(values, others, methods), methods).as_table()
+        return {name: value for name, value in table.items() if name not in _PER_RUN}
+
+    conditions = conditions_of(vary)
+    tables = [resolved(varied) for varied in conditions]
+    check_distinct("vary", tables)
+    folds = sum(1 if table["folds"] == "auto" else table["folds"] for table in tables)
+    check_size(len(methods) * len(seeds) * folds)
+    shared = dict(zip(map(key_of, conditions), tables, strict=True))
+    layout = SweepLayout(methods=methods, seeds=seeds, vary=vary, settings=shared)
+    for method, values in own.items():
+        for varied in conditions:
+            key, table = key_of(varied), resolved(varied, method)
+            differing = {k: v for k, v in table.items() if k in values or v != shared[key][k]}
+            layout.overrides.setdefault(method, {})[key] = differing
+            layout.method_settings[method] = {name: table[name] for name in values}
+    return layout
+
+
+def check_distinct(what: str, items: Sequence[Any]) -> None:
+    if not items:
+        raise InputError(f"{what} is empty. Name at least one.")
+    if any(item in items[:index] for index, item in enumerate(items)):
+        raise InputError(f"{what} names the same thing twice. Name each once.")
+
+
+def _given_at(
+    varied: dict[str, str], given: dict[str, Any], old: SweepLayout | None, method: str | None
+) -> dict[str, Any]:
+    """Return the settings in one condition. What is new gets the defaults that follow from it."""
+    if old and varied in old.conditions:
+        table = by_setting_name(old.table(str(method), key_of(varied)))
+        is_new = method is not None and method not in old.methods
+        return continued(without_derived(table) if is_new else table, given)
+    if old:
+        tables = [without_derived(by_setting_name(table)) for table in old.settings.values()]
+        given = continued({k: v for table in tables for k, v in table.items()}, given)
+    return given | by_setting_name(varied)
+
+
+def find_ignored(layout: SweepLayout, stored: SweepLayout | None) -> dict[str, dict[str, str]]:
+    """Return `SweepLayout.ignored`. A method that the folder has already goes on as it began."""
+    found = {}
+    for method in layout.methods:
+        if stored and method in stored.methods:
+            found[method] = stored.ignored.get(method, {})
+        else:
+            used = set(map(spelled, [*Settings.model_fields, *readable_options(method)]))
+            found[method] = {k: values[0] for k, values in layout.vary.items() if k not in used}
+    return {method: ignored for method, ignored in found.items() if ignored}
+
+
+def run_settings(table: Mapping[str, Any], methods: list[str], **own: Any) -> Settings:
+    """Return one run's settings. It keeps no options of the user's other methods."""
+    shared = dict(resolve_settings(by_setting_name(table) | own, methods))
+    kept = Settings.model_fields | option_fields([own["method"]])
+    return Settings.model_construct(**{name: shared[name] for name in shared if name in kept})
+
+
+def check_continues(path: Path, old: SweepLayout, new: SweepLayout, may_grow: bool) -> None:
+    """A sweep may gain methods, seeds and varied values. Any other change is refused."""
+    changes = [
+        f"{what} no longer has {listing(lost)}"
+        for what, earlier, later in (
+            ("methods", old.methods, new.methods),
+            ("seeds", old.seeds, new.seeds),
+            ("vary", old.conditions, new.conditions),
+        )
+        if (lost := [item or "the plain runs" for item in earlier if item not in later])
+    ]
+    with_own = [m for m in old.methods if m in new.methods and m in old.overrides | new.overrides]
+    for key in (key_of(varied) for varied in old.conditions if varied in new.conditions):
+        for method in ["", *with_own]:
+            # Resolving again fills in the settings that a later release has added.
+            before, now = (resolve_settings(x.table(method, key), x.methods) for x in (old, new))
+            found = refused_changes(before, now, may_grow)
+            changes += [f"{c} for {method}" if method else c for c in found if c not in changes]
+    if changes:
+        raise InputError(
+            f"{path} holds a sweep with other settings: {'; '.join(dict.fromkeys(changes))}. "
+            "Repeat the earlier command, to which you may add methods, seeds or varied values, "
+            "or choose another out."
+        )

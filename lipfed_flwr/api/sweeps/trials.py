@@ -1,0 +1,180 @@
+"""Proposing, training and scoring the trials of `lipfed tune`."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+
+from lipfed_flwr.api.callback import RoundCallback
+from lipfed_flwr.api.results import Run
+from lipfed_flwr.api.simulate import simulate
+from lipfed_flwr.api.sweeps.layout import run_settings
+from lipfed_flwr.api.unchanged import check_same_code, check_same_data
+from lipfed_flwr.config.search import Range, rounded
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError, RunError, clients_named
+from lipfed_flwr.core.messages import WorkerDiedError
+from lipfed_flwr.core.randomness import derive_seed
+from lipfed_flwr.core.text import METRIC_TITLES
+from lipfed_flwr.metrics.objectives import is_constant, score
+from lipfed_flwr.reporting.tuning import trial_line
+from lipfed_flwr.server.plan import make_plans
+from lipfed_flwr.storage.resuming import is_complete
+from lipfed_flwr.storage.run_folder import TRIALS
+from lipfed_flwr.storage.stored_tuning import Trial, Tuning
+from lipfed_flwr.storage.sweep_layout import Table, folder_name
+
+_TRIALS_BEFORE_LEARNING = 5
+_QUIET = Console.for_user(quiet=True)
+
+
+class Trials:
+    def __init__(self, tuning: Tuning, path: Path, console: Console) -> None:
+        self._tuning, self._path, self._console = tuning, path, console
+
+    def check(self) -> None:
+        """Refuse now what would stop a trial, or the runs on test data after them all."""
+        tuning = self._tuning
+        first = [self._settings(method, 1, {}, tuning.tuning_seeds[0]) for method in tuning.methods]
+        started = [
+            run
+            for method, trials in tuning.tried.items()
+            for number, trial in enumerate(trials, start=1)
+            if trial.score is not None
+            for run in self._runs(method, number)
+        ]
+        check_same_code(started)
+        check_same_data(started, self._console)
+        make_plans([*first, *(r.model_copy(update={"evaluate_on": "test"}) for r in first)], _QUIET)
+
+    def run(self, callback: RoundCallback) -> None:
+        """Give every method its first trial, then its second, and so on."""
+        tuning = self._tuning
+        for number in range(1, tuning.trials + 1):
+            pending = {}
+            for method in tuning.methods:
+                tried = tuning.tried.setdefault(method, [])
+                if len(tried) < number and (number == 1 or tuning.ranges[method]):
+                    tried.append(Trial(values=self._proposal(method, tried)))
+                if len(tried) >= number and not tried[number - 1].is_done:
+                    pending[method] = tried[number - 1]
+            if pending:
+                tuning.write(self._path)
+                self._console.say(f"\nTrial {number} of {tuning.trials}")
+                self._try(pending, number, callback)
+                tuning.write(self._path)
+                for method, trial in pending.items():
+                    self._console.say(trial_line(tuning, method, number, trial))
+
+    def _proposal(self, method: str, tried: Sequence[Trial]) -> Table:
+        """The first trial is the method's defaults."""
+        ranges, seed = self._tuning.ranges[method], self._tuning.tuning_seeds[0]
+        if tried:
+            return propose(ranges, tried, seed)
+        defaults = self._settings(method, 1, {}, seed).as_table()
+        return {name: defaults[name] for name in ranges}
+
+    def _try(self, trials: dict[str, Trial], number: int, callback: RoundCallback) -> None:
+        try:
+            runs = {m: self._runs(m, number) for m, trial in trials.items() if not trial.error}
+            every = [run for each in runs.values() for run in each]
+            callback.catch_up(*(run.folder for run in every if is_complete(run)))
+            left = [run for run in every if not is_complete(run)]
+            errors = simulate(left, self._console, resumes=True, callback=callback, reports=False)
+        except InputError:
+            if not self._fail_refused(trials, number):
+                raise
+            return self._try(trials, number, callback)
+        for run, failure in zip(left, errors, strict=True):
+            # The machine's troubles all advise resuming. They must not cost a method a trial.
+            if isinstance(failure, InputError | WorkerDiedError) or "resume" in str(failure):
+                place = shlex.quote(str(self._path))
+                raise RunError(f"{failure}\nTo continue: lipfed tune --resume {place}")
+            if failure:
+                trials[run.method].error = str(failure)
+        for method, trial in trials.items():
+            if trial.error is None:
+                self._score(trial, [Run(run.folder) for run in runs[method]])
+
+    def _fail_refused(self, trials: dict[str, Trial], number: int) -> bool:
+        """Fail the trials whose values their method refuses, and tell if there were any."""
+        self.check()  # if the defaults no longer pass either, the values are not to blame
+        before = [trial.error for trial in trials.values()]
+        for method, trial in trials.items():
+            try:
+                make_plans(self._runs(method, number), _QUIET)
+            except InputError as error:
+                trial.error = str(error)
+        return before != [trial.error for trial in trials.values()]
+
+    def _score(self, trial: Trial, runs: Sequence[Run]) -> None:
+        if missing := {name for run in runs for name in run.summary["missing_clients"]}:
+            trial.error = f"It went on without {clients_named(sorted(missing))}."
+            return
+
+        objective = self._tuning.objective
+        trial.score = _mean([score(objective, run.evidence) for run in runs])
+        if trial.score is None:
+            raise RunError(
+                f"The validation data has too few labels, sites or rows for the objective {objective}. "
+                "Choose another objective or a lower min-subgroup-size, and a new out."
+            )
+        trial.metrics = {name: _mean([run.metrics[name] for run in runs]) for name in METRIC_TITLES}
+        trial.is_constant = any(is_constant(run.evidence) for run in runs)
+
+    def _runs(self, method: str, number: int) -> list[Settings]:
+        values = self._tuning.tried[method][number - 1].values
+        return [self._settings(method, number, values, s) for s in self._tuning.tuning_seeds]
+
+    def _settings(self, method: str, number: int, values: Table, seed: int) -> Settings:
+        tuning = self._tuning
+        table = tuning.settings | tuning.method_settings.get(method, {}) | values
+        out = self._path / TRIALS / folder_name(method) / f"trial-{number}" / f"seed-{seed}"
+        own = {"method": method, "seed": seed, "out": out, "evaluate_on": "validation"}
+        return run_settings(table, tuning.methods, **own)
+
+
+def _mean(values: list[float]) -> float | None:
+    return None if np.isnan(values).any() else float(np.mean(values))
+
+
+def propose(ranges: dict[str, Range], tried: Sequence[Trial], seed: int) -> Table:
+    """Ask Optuna's TPE sampler for the next values.
+
+    It is built anew from the trials so far, so there is no state to store. All methods get the
+    same seed, and so the same learning rates for as long as it draws at random.
+    """
+    space = {name: _distribution(each) for name, each in ranges.items()}
+    known = [t for t in tried if all(t.values[name] in each for name, each in ranges.items())]
+    sampler = optuna.samplers.TPESampler(
+        seed=derive_seed(seed, "trial", len(tried)) % 2**32,
+        n_startup_trials=_TRIALS_BEFORE_LEARNING - (len(tried) - len(known)),
+    )
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+        for trial in known:  # no score is under -1, so failed and constant ones are the worst
+            value = -2 if trial.score is None or trial.is_constant else trial.score
+            past = optuna.trial.create_trial(params=trial.values, distributions=space, value=value)
+            study.add_trial(past)
+        values = study.ask(space).params
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+    return {name: _tidy(values[name], each) for name, each in ranges.items()}
+
+
+def _distribution(each: Range) -> optuna.distributions.BaseDistribution:
+    if each.is_choice:
+        return CategoricalDistribution(each.values)
+    low, high = each.values
+    return (IntDistribution if isinstance(low, int) else FloatDistribution)(low, high, each.log)
+
+
+def _tidy(value: Any, within: Range) -> Any:
+    return rounded(value) if isinstance(value, float) and rounded(value) in within else value

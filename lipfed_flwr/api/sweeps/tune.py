@@ -1,0 +1,243 @@
+"""`lipfed_flwr.tune`: an equal search for every method, then a sweep of the winners."""
+
+import os
+from collections.abc import Iterable
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lipfed_flwr.api.sweeps.compare import (
+    DEFAULT_METHODS,
+    DEFAULT_SEEDS,
+    SWEEP_FILES,
+    compare,
+    refuse_per_run,
+    saying_how_to_continue,
+)
+from lipfed_flwr.api.sweeps.layout import (
+    MethodSettings,
+    check_distinct,
+    check_size,
+    make_layout,
+    method_names,
+    own_settings,
+    seed_numbers,
+)
+from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.config.options import option_fields
+from lipfed_flwr.config.resolve import (
+    by_setting_name,
+    core_settings,
+    fresh_folder,
+    given_settings,
+    is_a_runs_file,
+    is_unset,
+    read_settings_file,
+    resolve_settings,
+)
+from lipfed_flwr.config.search import OBJECTIVES, ranges_of
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError, suggestion
+from lipfed_flwr.data.tables.frames import takes_frames
+from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.resuming import Resume, folder_to_resume, refused_changes, relocated
+from lipfed_flwr.storage.stored_tuning import Tuning
+
+if TYPE_CHECKING:
+    from lipfed_flwr.api.callback import OnRound
+    from lipfed_flwr.api.results import Sweep
+
+DEFAULT_TRIALS, _FIRST_TUNING_SEED = 20, 100
+_BRING_THEIR_TEST_SET = ("sample", "mnist", "fashion-mnist", "fer2013")
+_TUNING_FILES = (*SWEEP_FILES, *folder.RUN_FOLDERS, folder.SWEEP, folder.TUNING, folder.TRIALS)
+
+
+@takes_frames
+def tune(
+    file: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    methods: str | Iterable[str | type] | None = None,
+    trials: int | None = None,
+    seeds: str | Iterable[int] | None = None,
+    objective: str | None = None,
+    tuning_seeds: str | Iterable[int] | None = None,
+    method_settings: MethodSettings = None,
+    on_round: "OnRound | None" = None,
+    resume: Resume = False,
+    quiet: bool = False,
+    **settings: Any,
+) -> "Sweep":
+    """Give each method the same number of trials on validation data, and compare the winners.
+
+    It searches the learning rate and each `Search` in a method's `Options`, except for settings
+    that are given. Called again with the same `out`, it goes on where it stopped.
+
+    Args:
+        file, methods, seeds, method_settings, on_round, resume, quiet, **settings: As for
+            `compare`. `seeds` are those of the winners' runs on test data.
+        trials: How many each method gets, 20 by default. The first is its defaults.
+        objective: What the choice goes by. The default, "balanced", is halfway between the mean
+            site's balanced accuracy and the worst site's.
+        tuning_seeds: A trial's score is the mean over these. By default one, 100.
+
+    Returns:
+        The winners' sweep. Its `trials` has what was tried and chosen.
+
+    Raises:
+        InputError: A setting or a file cannot be used. Nothing was trained.
+        RunError: The machine stopped a trial, or the objective cannot be measured. A trial that
+            diverges raises nothing.
+
+    Example:
+        lipfed_flwr.tune(methods=["fedavg", "lipfed"], trials=10, seeds=[0, 1]).trials
+    """
+    console = Console.for_user(quiet)
+    refuse_per_run(settings)
+    given = _fixed_settings(file, settings)
+    resumed = folder_to_resume(resume, given, folder.TUNING)
+    core = core_settings({"out": resumed or given.get("out"), "dataset": given.get("dataset")})
+    path = Path(core.out or fresh_folder(f"tune-{core.dataset}"))
+    stored = Tuning.read(path)
+
+    plan: dict[str, Any] = stored.model_dump() if stored and resumed else {}
+    own = [plan.get("method_settings"), given.pop("method_settings", None), method_settings]
+    for name, value in {
+        "trials": trials,
+        "objective": objective,
+        "tuning_seeds": tuning_seeds,
+    }.items():
+        plan |= {name: given.pop(name)} if name in given else {}
+        plan |= {} if value is None else {name: value}
+    plan |= {k: v for k, v in {"methods": methods, "seeds": seeds}.items() if v is not None}
+    if stored:  # the default would follow the seeds, which may grow
+        plan.setdefault("tuning_seeds", stored.tuning_seeds)
+    tuning = _checked(plan, own, relocated(plan.get("settings", {}), path) | given)
+    if find_spec("optuna") is None:
+        raise InputError("Tuning needs Optuna. In a checkout, run: pip install '.[tune]'")
+
+    from lipfed_flwr.api.callback import RoundCallback  # late, so that a refusal need not wait
+    from lipfed_flwr.api.sweeps.trials import Trials
+    from lipfed_flwr.reporting.tuning import plan_lines
+
+    callback, search = RoundCallback(on_round), Trials(tuning, path, console)
+    if not stored:
+        folder.check_free(path, _TUNING_FILES)
+        search.check()
+    with folder.locked(path, "search"):
+        if stored := Tuning.read(path):
+            _check_continues(path, stored, tuning)
+            tuning.tried = stored.tried
+            search.check()
+        console.say("\n".join([f"Tuning folder: {path}", *plan_lines(tuning)]))
+        with saying_how_to_continue("tune", path / folder.TUNING, tuning.settings.get("data")):
+            tuning.write(path)
+            search.run(callback)
+    if (path / folder.SWEEP).exists():  # `compare` may have added to it
+        given = {k: v for k, v in given.items() if k not in ("method", "seed", "out")}
+        return compare(
+            resume=path, seeds=seeds and tuning.seeds, on_round=on_round, quiet=quiet, **given
+        )
+    console.say("\nThe winners now run on test data.")
+    return compare(
+        methods=tuning.methods,
+        seeds=tuning.seeds,
+        method_settings={method: tuning.chosen(method) for method in tuning.methods},
+        on_round=on_round,
+        quiet=quiet,
+        out=path,
+        **tuning.settings,
+    )
+
+
+def _fixed_settings(file: str | os.PathLike[str] | None, values: dict[str, Any]) -> dict[str, Any]:
+    """A run's own file spells out every default, which must not keep a method from being searched."""
+    given = given_settings(file, values, for_sweep=True)
+    given.pop("fold", None)
+    if file is not None and is_a_runs_file(read_settings_file(file)):
+        fields = option_fields([given["method"]])
+        for name in (fields.keys() & given.keys()) - by_setting_name(values).keys():
+            given[name] = None if given[name] == fields[name].default else given[name]
+    return {name: value for name, value in given.items() if not is_unset(value)}
+
+
+def _checked(plan: dict[str, Any], own: list[MethodSettings], given: dict[str, Any]) -> Tuning:
+    trials, objective = plan.get("trials", DEFAULT_TRIALS), plan.get("objective", OBJECTIVES[0])
+    if not str(trials).isdecimal() or int(trials) < 1:
+        raise InputError(f"Bad value for trials: {trials!r}. It should be a whole number from 1.")
+    if (objective := spelled(str(objective))) not in OBJECTIVES:
+        raise InputError(f"Unknown objective '{objective}'. {suggestion(objective, OBJECTIVES)}")
+    methods = method_names(plan.get("methods", DEFAULT_METHODS))
+    seeds = seed_numbers(plan.get("seeds", DEFAULT_SEEDS))
+    unreported = next(seed for seed in count(_FIRST_TUNING_SEED) if seed not in seeds)
+    tuning_seeds = seed_numbers(plan.get("tuning_seeds", [unreported]))
+    check_distinct("tuning-seeds", tuning_seeds)
+    check_size(len(methods) * int(trials) * len(tuning_seeds))
+
+    given = _with_one_split(given)
+    layout = make_layout(methods, seeds, {}, own_settings(methods, *own), given)
+    settings = {name: v for name, v in layout.settings[""].items() if name in map(spelled, given)}
+    ranges = {}
+    for method in methods:
+        table = layout.table(method, "")
+        fixed = settings | layout.method_settings.get(method, {})
+        declared = ranges_of(method, table["learning-rate"])
+        ranges[method] = {name: each for name, each in declared.items() if name not in fixed}
+    if not any(ranges.values()):
+        raise InputError(
+            "Nothing is left to search, since a setting that you give is fixed. Leave out "
+            "learning-rate, or use `lipfed compare`."
+        )
+    return Tuning(
+        methods=methods,
+        seeds=seeds,
+        tuning_seeds=tuning_seeds,
+        trials=int(trials),
+        objective=objective,
+        settings=settings,
+        method_settings=layout.method_settings,
+        ranges=ranges,
+    )
+
+
+def _with_one_split(given: dict[str, Any]) -> dict[str, Any]:
+    """Make sure that no run's test row is among a trial's training or validation rows."""
+    if "vary" in given:
+        raise InputError("vary goes with `lipfed compare`. Tune once for each value.")
+    settings = core_settings(given)
+    if settings.is_private:
+        raise InputError(
+            "Tuning cannot keep to a privacy budget: every trial would spend it again, and would "
+            "give exact scores of validation rows, which the winners then train on. Tune without it "
+            "on other data, and give the values to `lipfed compare` with --method-settings."
+        )
+    if settings.folds:
+        raise InputError(
+            "With folds every row is a test row, so none is left to tune on. Leave it out."
+        )
+    if settings.evaluate_on != "test":
+        raise InputError(
+            "Trials score validation data, and the winners test data. Leave out evaluate-on."
+        )
+    return given if settings.dataset in _BRING_THEIR_TEST_SET else {"split_seed": 0} | given
+
+
+def _check_continues(path: Path, old: Tuning, new: Tuning) -> None:
+    """Only seeds may be added. A search that grew after the test results would have learnt from them."""
+    changes = [
+        f"{spelled(name)} was {getattr(old, name)} and is now {getattr(new, name)}"
+        for name in ("methods", "trials", "objective", "tuning_seeds", "method_settings")
+        if getattr(old, name) != getattr(new, name)
+    ]
+    if not changes:
+        before, now = (resolve_settings(each.settings, each.methods) for each in (old, new))
+        changes = refused_changes(before, now, may_grow=False)
+        if not changes and old.ranges != new.ranges:
+            changes = ["the ranges to search are not the same"]
+    if changes:
+        causes = "; ".join(changes).replace(", which needs --resume", "")
+        raise InputError(
+            f"{path} holds a search with other settings: {causes}. Repeat the earlier command, to "
+            "which you may add seeds, or choose another out."
+        )

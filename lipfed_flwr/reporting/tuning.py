@@ -1,0 +1,112 @@
+"""What `lipfed tune` tried and chose, as tables and in words."""
+
+import pandas as pd
+
+from lipfed_flwr.core.errors import listing
+from lipfed_flwr.core.text import METRIC_TITLES, MISSING, metric_text
+from lipfed_flwr.reporting.tables import Table
+from lipfed_flwr.storage.stored_tuning import Trial, Tuning
+from lipfed_flwr.storage.sweep_layout import SweepLayout
+
+_SHOWN = ("accuracy", "subgroup_discrepancy", "worst_subgroup_tpr")
+
+
+def trials_frame(tuning: Tuning | None) -> pd.DataFrame:
+    if tuning is None:
+        return pd.DataFrame()
+    rows = [
+        {"method": method, "trial": number, "status": _status(tuning, method, trial)}
+        | {"objective": _objective(trial)}
+        | {name: trial.metrics.get(name) for name in METRIC_TITLES}
+        | trial.values
+        for method, number, trial in _numbered(tuning)
+    ]
+    return pd.DataFrame(rows).assign(error=[trial.error for _, _, trial in _numbered(tuning)])
+
+
+def trials_table(tuning: Tuning | None, only_chosen: bool = False) -> Table:
+    if tuning is None:
+        return Table("", [], [])
+    rows = [
+        [method, str(number), _values(trial), _status(tuning, method, trial)]
+        + [metric_text(tuning.objective, _objective(trial))]
+        + [metric_text(name, trial.metrics.get(name)) for name in _SHOWN]
+        for method, number, trial in _numbered(tuning)
+        if not only_chosen or trial is tuning.best(method)
+    ]
+    header = ["Method", "Trial", "Settings", "Status", "Objective"]
+    caption = (
+        f"Figures on validation data, with seed {listing(tuning.tuning_seeds)}. The objective is "
+        f"{tuning.objective}, and trial 1 has the defaults. The best of many tries is partly luck, so "
+        "report the results on test data."
+    )
+    return Table(caption, header + [METRIC_TITLES[name] for name in _SHOWN], rows, name_columns=4)
+
+
+def plan_lines(tuning: Tuning) -> list[str]:
+    """Say what is searched, and on which split."""
+    lines = [
+        f"{method}: {', '.join(f'{name} {each}' for name, each in ranges.items())}"
+        if ranges
+        else f"{method}: nothing is left to search, so it has one trial"
+        for method, ranges in tuning.ranges.items()
+    ]
+    if "split-seed" in tuning.settings:
+        lines.append(
+            f"All runs share split-seed {tuning.settings['split-seed']}, so no trial sees a test row."
+        )
+    return lines
+
+
+def trial_line(tuning: Tuning, method: str, number: int, trial: Trial) -> str:
+    result = f"{tuning.objective} {metric_text(tuning.objective, _objective(trial))}"
+    result += ", with a constant model" if trial.is_constant else ""
+    result = f"failed. {trial.error}" if trial.error else result
+    return f"Trial {number} of {method} ({_values(trial)}): {result}"
+
+
+def tuning_verdict(tuning: Tuning | None, layout: SweepLayout) -> list[str]:
+    """Say how equal the search was, also for a sweep that has gained methods since."""
+    if tuning is None:
+        return []
+    best = {method: tuning.best(method) for method in layout.methods}
+    tuned = {
+        method: trial
+        for method, trial in best.items()
+        if trial and trial.values and tuning.chosen(method) == layout.method_settings.get(method)
+    }
+    lines = []
+    if tuned:
+        lines.append(
+            f"The settings of {listing(tuned, most=20)} are the best of {tuning.trials} trials each "
+            f"on validation data, by the objective {tuning.objective}."
+        )
+    if others := [method for method in layout.methods if method not in tuned]:
+        lines.append(
+            f"Not tuned, so perhaps at a disadvantage: {listing(others, most=20)}. A method is not "
+            "if it was added later, had nothing left to search, or failed in every trial."
+        )
+    if constant := [method for method, trial in tuned.items() if trial.is_constant]:
+        lines.append(
+            f"No trial of {listing(constant)} did better than always giving one answer. Try "
+            "class-weight = balanced, or more rounds."
+        )
+    return lines
+
+
+def _numbered(tuning: Tuning) -> list[tuple[str, int, Trial]]:
+    return [(m, n, trial) for m, tried in tuning.tried.items() for n, trial in enumerate(tried, 1)]
+
+
+def _status(tuning: Tuning, method: str, trial: Trial) -> str:
+    if trial is tuning.best(method):
+        return "chosen"
+    return "failed" if trial.error else "constant" if trial.is_constant else "completed"
+
+
+def _objective(trial: Trial) -> float | None:
+    return None if trial.score is None else abs(trial.score)
+
+
+def _values(trial: Trial) -> str:
+    return ", ".join(f"{name}={value}" for name, value in trial.values.items()) or MISSING
