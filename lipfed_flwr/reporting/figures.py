@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.transforms import ScaledTranslation
 
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import METRIC_TITLES
@@ -196,26 +197,30 @@ def convergence(variants: Sequence[Variant]) -> Figure:
 def against_varied(variants: Sequence[Variant]) -> Figure:
     """Draw a row of panels for each varied setting, with a line for each method and other value."""
     rows = {setting: _lines_along(setting, variants) for setting in variants[0].varied}
+    methods = [variant.method for variant in variants]
     heights = [2.5 + 0.2 * math.ceil(len(lines) / 3) for lines in rows.values()]
     figure = Figure((11, sum(heights)))
     parts = figure.subfigures(len(rows), squeeze=False, height_ratios=heights).ravel()
     for part, (setting, lines) in zip(parts, rows.items(), strict=True):
         values = list(dict.fromkeys(variant.varied[setting] for variant in variants))
-        firsts = [line[0] for line in lines.values()]
         for ax, metric in zip(part.subplots(1, len(METRIC_TITLES)), METRIC_TITLES, strict=True):
             places = _value_axis(ax, values, _shown(values, variants, 16))
             for index, line in enumerate(lines.values()):
                 points = sorted((places[v.varied[setting]], *_error(v, metric)) for v in line)
                 x, y, reach = np.array(points).T
-                style = _style(firsts, index) | {"label": str(index), "linewidth": 1.3, "ms": 4}
-                if setting in line[0].ignored and len(line) > 1:  # one result, so no points
-                    style |= {"linestyle": "--", "markevery": [0]}
-                    ax.fill_between(x, y - reach, y + reach, color=style["color"], alpha=0.1, lw=0)
-                else:
-                    ax.errorbar(
-                        x, y, reach, fmt="none", ecolor=style["color"], alpha=0.4, capsize=2
-                    )
-                ax.plot(x, y, **style)
+                style = _style(variants, methods.index(line[0].method))
+                style |= {"marker": _MARKERS[index % len(_MARKERS)], "linestyle": "-", "ms": 4}
+                shown = slice(None)
+                if setting in line[0].ignored:  # one result, so one point
+                    shown = slice(1)
+                    style |= {"linestyle": "--", "markevery": shown}
+                # Lines are set a little apart, so that equal results do not hide each other.
+                inches = 0.2 * (index - (len(lines) - 1) / 2) / max(len(lines), 5)
+                apart = ax.transData + ScaledTranslation(inches, 0, figure.dpi_scale_trans)
+                bars = ax.errorbar(x[shown], y[shown], reach[shown], fmt="none", alpha=0.35)
+                bars[2][0].set(color=style["color"], transform=apart)
+                ax.plot(x, y, label=str(index), linewidth=1.3, **style)[0].set_transform(apart)
+            ax.margins(x=0.1)
             ax.set(title=METRIC_TITLES[metric], xlabel=setting)
             ax.set_ylim(*np.clip(ax.get_ylim(), -0.01, 1.01))
             ax.grid(alpha=0.3)

@@ -18,7 +18,6 @@ from lipfed_flwr.reporting.joining import joining_table, site_gains
 from lipfed_flwr.reporting.model_page import run_context
 from lipfed_flwr.reporting.sites.next_step import NextStep, after_run
 from lipfed_flwr.reporting.tables import Table, differences_table, summary_table
-from lipfed_flwr.reporting.tuning import trials_table
 from lipfed_flwr.reporting.verdict import answer_of, run_verdict, sweep_verdict
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.stored_audit import StoredAudit
@@ -43,8 +42,7 @@ def run_text(run: StoredRun) -> str:
 
 
 def sweep_text(sweep: AnySweep) -> str:
-    tables = [trials_table(sweep.tuning, only_chosen=True)]
-    tables += [summary_table(sweep.variants), differences_table(sweep.paired)]
+    tables = [summary_table(sweep.variants), differences_table(sweep.paired)]
     blocks = [table_text(table) for table in tables if table.rows]
     blocks += _if_short(joining_table(site_gains(sweep.variants)))
     return _with_ending(blocks, sweep_verdict(sweep), html.sweep_warnings(sweep), sweep.path)

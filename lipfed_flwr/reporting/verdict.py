@@ -90,7 +90,7 @@ def sweep_verdict(sweep: AnySweep) -> list[str]:
     for start in distinct(_start(sweep, variant) for variant in sweep.variants):
         paired = [each for each in distinct(sweep.paired) if each.baseline.name == start.name]
         lines += _condition_verdict(start, paired)
-    lines += tuning_verdict(sweep.tuning, sweep.layout)
+    lines += tuning_verdict(sweep.tuning, sweep.layout) + _own_settings(sweep)
     if sweep.variants:
         lines += joining_verdict(site_gains(sweep.variants))
         if len(sweep.layout.seeds) == 1:
@@ -100,19 +100,16 @@ def sweep_verdict(sweep: AnySweep) -> list[str]:
         is_public = catalog.DATASETS[sweep.variants[0].first.settings["dataset"]].is_public
         if not (is_public or ALONE in sweep.layout.methods):
             lines.append(f"Add {ALONE} to the methods to see whether joining helped each site.")
-        lines += _own_settings(sweep) + caveats(sweep.variants)
+        lines += caveats(sweep.variants)
     return lines
 
 
 def _own_settings(sweep: AnySweep) -> list[str]:
-    """Tuned ones have their own table."""
     each = [
         f"{method} has {', '.join(f'{name}={value}' for name, value in values.items())}"
         for method, values in sweep.layout.method_settings.items()
     ]
-    return (
-        [f"The methods' settings differ: {'; '.join(each)}."] if each and not sweep.tuning else []
-    )
+    return [f"The methods' settings differ: {'; '.join(each)}."] if each else []
 
 
 def _start(sweep: AnySweep, variant: Variant) -> Variant:

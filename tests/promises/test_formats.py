@@ -93,3 +93,15 @@ def test_stored_site_models_predict_and_take_more_rounds(tmp_path):
     afresh = lipfed_flwr.run(run.path / "settings.toml", out=tmp_path / "afresh", quiet=True)
     files = (r.path / "site-models/1.safetensors" for r in (run, afresh))
     assert distance(*map(load_file, files)) < 1e-5
+
+
+def test_a_stored_grid_of_format_2_and_a_stopped_search_go_on(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(FORMATS / "2-sweep", tmp_path / "stored"))
+    stored = pd.read_csv("grid/comparison.csv")["accuracy"].tolist()
+    assert lipfed_flwr.load("grid").comparison["accuracy"].tolist() == pytest.approx(stored)
+    grid = lipfed_flwr.compare(resume="grid", rounds=3)
+    assert capsys.readouterr().out.count("Resuming after round 2") == 3 and not grid.failures
+    assert [run.settings["learning-rate"] for run in grid.runs.values()] == [0.1, 0.05] * 2
+    search = lipfed_flwr.tune(resume="search")
+    assert search.trials["learning-rate"].tolist() == [0.05, 0.00846] and not search.failures
+    assert capsys.readouterr().out.count("Training ") == 2
