@@ -24,6 +24,7 @@ TINY = {
     "model": "logistic",
     "num_clients": 3,
     "partition": "dirichlet",
+    "dirichlet_test": False,  # so that every subgroup is large enough to judge
     "rounds": 3,
     "local_epochs": 1,
     "batch_size": 512,

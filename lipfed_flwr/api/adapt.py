@@ -34,6 +34,7 @@ from lipfed_flwr.training.weights import get_weights
 # What describes the run's own sites, files or machine, and not the model.
 _NOT_INHERITED = {"dp-epsilon", "dp-total-epsilon", "evaluate-on", "device", "sheet", "noise-std"}
 _NOT_INHERITED |= {"blur-std", "contrast", "resolution", "data-dir", "schema-file"}
+_NOT_INHERITED |= {"partition", "divide-test"}
 _NOT_INHERITED |= {"split-column", "test-after", "test-fraction", "folds", "fold"}
 
 
@@ -77,7 +78,7 @@ def adapt(
         raise InputError(f"Cannot write {path}. Set out to a new file that ends in .safetensors.")
     if run.settings["dataset"] not in ("table", "images"):
         raise InputError(
-            f"The run is on the public data set {run.settings['dataset']}. Only a run with "
+            f"The run is on the data set {run.settings['dataset']}. Only a run with "
             "dataset = table or images can be adapted to a new site."
         )
     console, model = Console.for_user(quiet), Run(run.path).model

@@ -17,6 +17,7 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.data.layouts import NamesFound
 from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.data.loading import refuse_new_inputs
 from lipfed_flwr.data.names import Names, key_of, tidy
 from lipfed_flwr.data.scores import ScoredRows, Table, distinct, open_sheet, read_rows, tables_in
 from lipfed_flwr.data.splitting import SIDE_NAMES
@@ -26,6 +27,7 @@ from lipfed_flwr.metrics.layout import Layout
 
 def settings_for(run: Run, given: Mapping[str, Any]) -> AuditSettings:
     """The run's own settings hold unless they are given."""
+    refuse_new_inputs(run.settings["dataset"])
     given = {name: v for name, v in by_setting_name(given).items() if not is_unset(v)}
     if misplaced := given.keys() & {"score", "prediction"}:
         raise InputError(f"Leave out {min(misplaced)}: the run's model supplies it.")

@@ -62,9 +62,12 @@ def _preview(settings: Settings, save_schema: Path | None, console: Console) -> 
     console.say(f"Labels ({len(task.labels)}): {listing(task.labels, most=100)}")
     if task.table:
         console.say(f"\n{table_text(_columns(task.table))}")
+    elif len(task.input_shape) == 1:
+        console.say(f"Features: {task.input_shape[0]}")
     else:
         channels, height, width = task.input_shape
-        console.say(f"Images: {width} x {height}, {'grey' if channels == 1 else 'colour'}")
+        kind = {1: "grey", 3: "colour"}.get(channels, f"{channels} channels")
+        console.say(f"Images: {width} x {height}, {kind}")
         if task.pixel_range:
             console.say("Over 8 bits: {:g} is black and {:g} is white".format(*task.pixel_range))
 

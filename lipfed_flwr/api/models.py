@@ -18,6 +18,7 @@ from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Floats, Indices
 from lipfed_flwr.data.layouts import positive_index
+from lipfed_flwr.data.loading import refuse_new_inputs
 from lipfed_flwr.data.names import Names, key_of, tidy
 from lipfed_flwr.data.tables.reading.sheet import Sheet
 from lipfed_flwr.storage.run_folder import reading
@@ -46,6 +47,7 @@ class Models:
     """The site of a row that names none."""
 
     def __post_init__(self) -> None:
+        refuse_new_inputs(self.settings.dataset)
         self._files = {key_of(name): file for name, file in self.files.items()}
         self._at_nodes = set(map(key_of, self.at_nodes))
         self._has_sites = bool(self._files or self._at_nodes)
@@ -64,7 +66,7 @@ class Models:
     def sites_of_images(self, files: list[Path], source: object) -> list[str]:
         """Return the sites that folders name, looking as far up as in SITE/LABEL/FILE."""
         is_public = catalog.DATASETS[self.settings.dataset].is_public  # its sites are only numbers
-        if is_public or not (self._has_sites and isinstance(source, Path)):
+        if is_public or self.task.is_dealt or not (self._has_sites and isinstance(source, Path)):
             return [""] * len(files)
         return [self._site_of_image(file, source) for file in files]
 

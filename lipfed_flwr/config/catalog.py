@@ -16,10 +16,17 @@ class Dataset:
     takes: set[str]
     """The data settings that have an effect. Any other is refused."""
     needs: tuple[str, ...] = ()
+    is_function: bool = False
 
     @property
     def is_public(self) -> bool:
-        return "data" not in self.needs
+        return "data" not in self.needs and not self.is_function
+
+
+class _Datasets(dict[str, Dataset]):
+    def __missing__(self, name: str) -> Dataset:
+        """Any `package.module:function` has the same entry."""
+        return FUNCTION if ":" in name else self["sample"]  # validation reports a misspelt name
 
 
 def _training(model: str, rounds: int, batch_size: int, **others: Any) -> dict[str, Any]:
@@ -29,8 +36,10 @@ def _training(model: str, rounds: int, batch_size: int, **others: Any) -> dict[s
 
 
 _SHIFTS = {"noise_std", "noise_clip", "noise_fresh", "blur_std", "contrast", "resolution"}
-_DEALT = _SHIFTS | {"partition", "dirichlet_alpha", "divide_test", "split_seed"}
+_PARTITION = {"partition", "dirichlet_alpha", "divide_test"}
+_DEALT = _SHIFTS | _PARTITION | {"dirichlet_test", "split_seed"}
 _DRAWN = {"test_fraction", "split_seed", "folds", "fold"}
+_OWN = _SHIFTS | _PARTITION | _DRAWN
 _TABLE = {"data", "label", "label_threshold", "client_column", "columns", "drop_columns", "sheet"}
 _TABLE |= {"categorical", "missing_values", "decimal", "date_order", "group_by", "schema_file"}
 _TABLE |= {"encoding", "id_column", "split_column", "test_after"}
@@ -41,7 +50,7 @@ _FACES: dict[str, Any] = {"num_clients": 10, "image_size": 48}
 _ACS = _training("logistic", 10, 128, learning_rate=0.001, momentum=0, weight_decay=0)
 _ACS |= {"states": "DE,HI,ID,ME,MT,NE,NH,NM,RI,WV"}
 
-DATASETS = {
+_BUILT_IN = {
     "sample": Dataset(
         "lipfed_flwr.data.datasets.sample:open_sample",
         _training(
@@ -82,16 +91,23 @@ DATASETS = {
     "table": Dataset(
         "lipfed_flwr.data.tables.user_table:open_table",
         _training("logistic", 15, 128, local_epochs=1, learning_rate=0.05, weight_decay=1e-4),
-        _TABLE | _DRAWN,
+        _TABLE | _DRAWN | _PARTITION | {"noise_std", "noise_fresh"},
         needs=("data", "label"),
     ),
     "images": Dataset(
         "lipfed_flwr.data.images.user_images:UserImages",
         _training("vgg", 20, 32, local_epochs=2, image_size=48),
-        _SHIFTS | _DRAWN | IMAGE_LIST | {"data", "path_column", "image_size", "pixel_range"},
+        _OWN | IMAGE_LIST | {"data", "path_column", "image_size", "pixel_range"},
         needs=("data",),
     ),
 }
+DATASETS = _Datasets(_BUILT_IN)
+FUNCTION = Dataset(
+    "lipfed_flwr.data.datasets.function:FunctionData",
+    _training("mlp", 20, 32, local_epochs=2),
+    _OWN | {"group_by", "id_column"},
+    is_function=True,
+)
 
 MODELS = {
     name: f"lipfed_flwr.training.models:{name}"

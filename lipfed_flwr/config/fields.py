@@ -23,6 +23,12 @@ def split_list(value: Any) -> list[str]:
     return [str(item).strip() for item in items if str(item).strip()]
 
 
+def level_of(levels: str | None, client: int, neutral: float = 0) -> float:
+    """Return a client's value of a list that is cycled over the clients."""
+    cycle = split_list(levels)
+    return float(cycle[client % len(cycle)]) if cycle else neutral
+
+
 def literals_of(field: FieldInfo) -> tuple[Any, ...]:
     """Return the values of a setting that takes one of a few."""
     members = get_args(field.annotation)

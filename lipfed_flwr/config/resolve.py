@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import explain, refuse_misplaced_bools, spelled
+from lipfed_flwr.config.first_release import split_of_sweep, were_stored, with_stored_split
 from lipfed_flwr.config.importing import forget_user_modules, name_of
 from lipfed_flwr.config.options import checked_options, declarations, name_is_taken, option_fields
 from lipfed_flwr.config.settings import (
@@ -31,9 +32,6 @@ from lipfed_flwr.core.files import read_small_text
 
 Checked = TypeVar("Checked", bound=Settings)
 PATH_SETTINGS = ("out", "data_dir", "data", "schema_file")
-# Every release's run folders have all of these, and no one writes them all by hand.
-_MARKS_OF_A_RUNS_FILE = {"rounds", "max_gradient_norm", "threads", "min_subgroup_size"}
-_MARKS_OF_A_RUNS_FILE |= {"dirichlet_alpha", "schema_file", "fraction_fit", "noise_fresh", "sheet"}
 _HABITS = {"lr": "learning_rate", "clients": "num_clients", "num_server_rounds": "rounds"}
 
 
@@ -50,6 +48,8 @@ def resolve_settings(given: Mapping[str, Any], methods: Sequence[str] = ()) -> S
         raise InputError(f"{spelled(min(misplaced))} goes with `lipfed audit`. Leave it out here.")
     _refuse_unknown([name for name in given if name not in audits_only], methods)
     _check_fits_dataset(settings)
+    if settings.partition != "dirichlet":  # so that runs that it cannot affect do not differ in it
+        settings = settings.model_copy(update={"dirichlet_test": True})
     check_split(settings)
     _check_privacy(settings)
     if taken := option_fields(methods).keys() & Settings.model_fields.keys():
@@ -68,8 +68,7 @@ def checked(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
     if isinstance(values.get("positive"), bool):  # a label may be True
         values = {**values, "positive": str(values["positive"])}
     refuse_misplaced_bools(values, kind.model_fields)
-    # A misspelt data set is reported by the validation below.
-    dataset = catalog.DATASETS.get(str(values.get("dataset")), catalog.DATASETS["sample"])
+    dataset = catalog.DATASETS[str(values.get("dataset"))]
     values = dataset.defaults | {"data_dir": default_data_dir()} | dict(values)
     for name in PATH_SETTINGS:
         if name in values:
@@ -170,7 +169,7 @@ def by_setting_name(given: Mapping[str, Any]) -> dict[str, Any]:
         )
     if "resume" in values:
         raise InputError("resume is not a setting that can be stored. Give it as --resume DIR.")
-    return values
+    return with_stored_split(values)
 
 
 def given_settings(
@@ -182,15 +181,15 @@ def given_settings(
     """
     values = {name: name_of(value) for name, value in by_setting_name(values).items()}
     forget_user_modules()
-    if file is None:
-        return values
-    stored = read_settings_file(file)
-    if not for_sweep:
+    stored = {} if file is None else read_settings_file(file)
+    if for_sweep:
+        stored = split_of_sweep((stored | values).get("out")) | stored
+    elif stored:
         own, used = (
             core_settings({"method": v.get("method")}).method for v in (stored, stored | values)
         )
         stored = without_options(stored, of=[own], unless_in=[used])
-    return (without_derived(stored) if stored.keys() >= _MARKS_OF_A_RUNS_FILE else stored) | values
+    return (without_derived(stored) if were_stored(stored) else stored) | values
 
 
 def without_options(
@@ -207,8 +206,7 @@ def without_options(
 
 def without_derived(saved: dict[str, Any]) -> dict[str, Any]:
     """A run's own file spells out every default. They must follow a new preset, data set or length."""
-    dataset = catalog.DATASETS.get(str(saved.get("dataset")))
-    derived = dict(dataset.defaults) if dataset else {}
+    derived = dict(catalog.DATASETS[str(saved.get("dataset"))].defaults)
     for declaration in declarations():
         derived |= declaration.derived(saved)
     return {name: value for name, value in saved.items() if value != derived.get(name)}
@@ -252,6 +250,7 @@ def with_run_folder(settings: Checked) -> Checked:
 
 def fresh_folder(name: str) -> Path:
     """Return a path under ./runs that no other run has, even one that starts in the same second."""
+    name = name.replace(":", "-")  # which Windows does not allow
     return Path.cwd() / "runs" / f"{datetime.now():%Y%m%d-%H%M%S}-{name}-{secrets.token_hex(2)}"
 
 

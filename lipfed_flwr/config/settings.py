@@ -18,7 +18,7 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.importing import import_string
 from lipfed_flwr.config.options import option_fields
-from lipfed_flwr.core.errors import InputError, suggestion
+from lipfed_flwr.core.errors import InputError
 
 MAX_CLIENTS = 2000
 USUAL_THRESHOLD = 0.5
@@ -105,8 +105,7 @@ def _threshold(value: Any) -> float | str | None:
 
 
 def _known_dataset(name: str) -> str:
-    if name not in catalog.DATASETS:
-        raise InputError(f"Unknown dataset '{name}'. {suggestion(name, catalog.DATASETS)}")
+    import_string(name, dict.fromkeys(catalog.DATASETS, ""), "dataset")
     return name
 
 
@@ -152,7 +151,7 @@ class Settings(BaseModel):
     )
 
     dataset: Annotated[str, AfterValidator(_known_dataset)] = _setting(
-        RUN, "sample", f"The data set: {', '.join(catalog.DATASETS)}."
+        RUN, "sample", f"The data set: {', '.join(catalog.DATASETS)}, or package.module:function."
     )
     method: Annotated[str, AfterValidator(_known_method)] = _setting(
         RUN,
@@ -232,24 +231,34 @@ class Settings(BaseModel):
     num_clients: int | None = _setting(
         DATA,
         None,
-        "Unset: one client per site, else 10, or under `flwr run` one per node.",
+        "Clients to deal out to, if the data has no sites. Unset: one per site, else 10, or for a "
+        "public set under `flwr run` one per node.",
         ge=1,
         le=MAX_CLIENTS,
     )
     partition: Literal["equal", "dirichlet"] = _setting(
-        DATA, "equal", "How each label of a public image set is dealt out to the clients."
+        DATA, "equal", "How each label is dealt out to the clients, if the data has no sites."
     )
     dirichlet_alpha: float = _setting(
         DATA, 0.5, "Concentration of the Dirichlet split. Smaller is more uneven.", ge=1e-3, le=1e6
     )
+    dirichlet_test: bool = _setting(
+        DATA,
+        True,
+        "Under a Dirichlet split, divide a public set's test images by the clients' label mixes. "
+        "If false, divide-test decides, as in release 0.1.0.",
+    )
     divide_test: bool = _setting(
-        DATA, False, "Deal out the test images too. Otherwise every client scores on them all."
+        DATA,
+        False,
+        "Deal out a public set's test images too. Otherwise every client scores on them all. Your "
+        "own are always dealt out.",
     )
     noise_std: Annotated[str | None, _levels(0, 100)] = _setting(
         DATA,
         None,
-        "Standard deviations of pixel noise, comma-separated, cycled over the clients. "
-        "Unset: the paper's, and none on your own images.",
+        "Standard deviations of noise on pixels or features, comma-separated, cycled over the "
+        "clients. Unset: the paper's, and none on your own data.",
     )
     noise_clip: bool = _setting(DATA, False, "Clip noisy pixels to [0, 1].")
     noise_fresh: bool = _setting(DATA, False, "Draw the training noise anew in each epoch.")

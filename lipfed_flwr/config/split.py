@@ -1,9 +1,17 @@
 """Which ways to split go together."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from lipfed_flwr.config import catalog
+from lipfed_flwr.config.fields import level_of
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.task import Task
 
 VALIDATION_FRACTION = 0.2
+USUAL_CLIENTS = 10
+_SHIFTS = ("noise-std", "blur-std", "contrast", "resolution")
 
 
 def ways_to_split(settings: Settings) -> list[str]:
@@ -37,6 +45,35 @@ def check_split(settings: Settings) -> None:
             "With privacy on, id-column and test-after cannot be combined, since a person's earlier "
             "rows would decide about the later ones. Write the split into a split-column."
         )
+
+
+def asks_for_dealing(settings: Settings) -> bool:
+    """Files without sites are dealt out only on request, since the sites may have been forgotten."""
+    return bool(settings.num_clients) or settings.partition != "equal"
+
+
+def refuse_dealing(settings: Settings) -> None:
+    """Call this for data that has sites."""
+    if settings.partition != "equal" or settings.divide_test:
+        name = "divide-test" if settings.divide_test else "partition"
+        raise InputError(
+            f"{name} goes with data that has no sites, and here each site is one client. Leave it out."
+        )
+
+
+def shares_test(table: Mapping[str, Any], task: Task) -> bool:
+    """Tell whether all clients score the same examples. `table` is as in `settings.toml`."""
+    if "dirichlet_test" not in catalog.DATASETS[table["dataset"]].takes:
+        return task.shares_test
+    follows_mix = table["partition"] == "dirichlet" and table.get("dirichlet-test")
+    return not (follows_mix or table.get("divide-test"))
+
+
+def can_show_no_gap(table: Mapping[str, Any], task: Task) -> bool:
+    """Tell whether they also have the same shifts, so that only the draws of their noise differ."""
+    lists = [table[name] for name in _SHIFTS if table.get(name, "auto") != "auto"]
+    shifts = {tuple(level_of(each, k) for each in lists) for k in range(len(task.clients))}
+    return len(task.clients) > 1 and len(shifts) == 1 and shares_test(table, task)
 
 
 def require_fold(settings: Settings) -> None:

@@ -22,3 +22,9 @@ class Task(BaseModel):
     """The preprocessing, if the data is a table."""
     pixel_range: tuple[float, float] | None = None
     """The values that become black and white in images of over 8 bits, if the data has any."""
+    is_dealt: bool = False
+    """Whether the user's data has no sites, so that the clients are made up."""
+    shares_test: bool = False
+    """Whether a dataset function gave all sites the same examples to score."""
+    checksum: str | None = None
+    """Of all that a dataset function gave."""

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.names import Names, positions
 
 MAX_GROUPS = 2000
 
@@ -71,3 +73,14 @@ def group_indices(labels: Indices, attributes: Sequence[tuple[Indices, int]]) ->
     for indices, size in attributes:
         groups = groups * size + indices
     return groups
+
+
+def known_groups(task: Task, label_names: Names, columns: dict[str, Names]) -> Indices:
+    """Return each example's group from its names, or -1 if the task lacks it."""
+    labels = positions(label_names, task.labels)
+    attributes = [
+        (positions(columns[column], values), len(values))
+        for column, values in task.attributes.items()
+    ]
+    is_known = np.min([labels, *(places for places, _ in attributes)], axis=0) >= 0
+    return np.where(is_known, group_indices(labels, attributes), -1)

@@ -20,3 +20,13 @@ def open_data(settings: Settings, console: Console) -> FederatedData:
     opener = import_object(catalog.DATASETS[settings.dataset].opener)
     data: FederatedData = opener(settings, console)
     return data
+
+
+def refuse_new_inputs(dataset: str) -> None:
+    """Call this before a run's model is applied to files."""
+    if catalog.DATASETS[dataset].is_function:
+        raise InputError(
+            f"The run's data came from {dataset}, and only that code knows how to prepare an input. "
+            "In Python, apply lipfed_flwr.load(RUN).model to your own tensors. `lipfed audit` takes "
+            "a table of its scores."
+        )

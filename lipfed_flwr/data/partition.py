@@ -42,15 +42,19 @@ def dealt(labels: Indices, num_clients: int, generator: np.random.Generator) -> 
 
 
 def dirichlet_split(
-    labels: Indices, num_clients: int, alpha: float, generator: np.random.Generator
+    labels: Indices,
+    num_clients: int,
+    alpha: float,
+    generator: np.random.Generator,
+    least: int = MIN_DIRICHLET_CLIENT_SIZE,
 ) -> list[Indices]:
     """Split each label in shares drawn from Dirichlet(alpha), after Hsu et al. (2019).
 
-    A client left with fewer than ten examples is topped up from the largest one.
+    A client left with fewer than `least` examples is topped up from the largest one.
     """
-    if len(labels) < MIN_DIRICHLET_CLIENT_SIZE * num_clients:
+    if len(labels) < least * num_clients:
         raise InputError(
-            f"The data cannot feed {num_clients} clients: each needs {MIN_DIRICHLET_CLIENT_SIZE} "
+            f"The data cannot feed {num_clients} clients: each needs {least} "
             f"of the {len(labels)} training examples. Lower num-clients, or take a larger data set."
         )
     owner = np.empty(len(labels), dtype=np.int64)
@@ -60,12 +64,39 @@ def dirichlet_split(
         owner[rows] = np.repeat(np.arange(num_clients), generator.multinomial(len(rows), shares))
 
     sizes = np.bincount(owner, minlength=num_clients)
-    while sizes.min() < MIN_DIRICHLET_CLIENT_SIZE:
+    while sizes.min() < least:
         poorest, richest = sizes.argmin(), sizes.argmax()
-        moved = min(abs(sizes[[poorest, richest]] - MIN_DIRICHLET_CLIENT_SIZE))
+        moved = min(abs(sizes[[poorest, richest]] - least))
         owner[generator.choice(np.flatnonzero(owner == richest), moved, replace=False)] = poorest
         sizes[[poorest, richest]] += [moved, -moved]
     return [np.flatnonzero(owner == client) for client in range(num_clients)]
+
+
+def split_by_mix(
+    labels: Indices, trained: list[Indices], generator: np.random.Generator
+) -> list[Indices]:
+    """Divide test examples as the training examples are. `trained` has each client's labels.
+
+    A client with the share s of a label's training examples gets s * n of its n test examples, rounded
+    up or down at random. One left with none takes one, of its commonest label that can be spared.
+    """
+    if len(labels) < len(trained):
+        raise InputError(
+            f"{len(labels)} examples to score cannot be divided among {len(trained)} clients. Lower "
+            "num-clients."
+        )
+    size = 1 + max(each.max() for each in (labels, *trained))
+    mix = np.array([np.bincount(each, minlength=size) for each in trained])
+    owner = np.empty(len(labels), dtype=np.int64)
+    for label in np.unique(labels):
+        rows = generator.permutation(np.flatnonzero(labels == label))
+        ends = np.cumsum(mix[:, label] if mix[:, label].any() else mix.sum(axis=1))
+        points = (np.arange(len(rows)) + generator.random()) * ends[-1] / len(rows)
+        owner[rows] = np.searchsorted(ends[:-1], points, side="right")
+    for client in np.setdiff1d(np.arange(len(trained)), owner):
+        sizes = np.bincount(owner)[owner]
+        owner[np.lexsort((sizes, mix[client, labels], sizes > 1))[-1]] = client
+    return [np.flatnonzero(owner == client) for client in range(len(trained))]
 
 
 def turns(

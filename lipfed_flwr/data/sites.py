@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from lipfed_flwr.config import catalog
 from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.split import refuse_dealing
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.core.task import Task
@@ -14,9 +16,21 @@ from lipfed_flwr.data.survey import Survey
 # The imports below are late because a node starts a process for every message.
 
 
+def check_data_can_be_deployed(settings: Settings) -> None:
+    dataset = catalog.DATASETS[settings.dataset]
+    if dataset.is_function:
+        raise RefusalError(
+            "A dataset function works only in a simulation: a node reads the data that its operator "
+            "names, and no other. Set dataset to table or images."
+        )
+    if not dataset.is_public:
+        refuse_dealing(settings)
+
+
 def open_site(
     settings: Settings, site: str, partition: int | None, console: Console
 ) -> FederatedData:
+    check_data_can_be_deployed(settings)
     if settings.data and not Path(settings.data).exists():
         raise RefusalError(f"its data, {settings.data}, does not exist. Check its --node-config.")
     if settings.dataset == "table":

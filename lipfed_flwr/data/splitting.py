@@ -1,4 +1,4 @@
-"""Which of a real site's rows train, and which are scored. Tables and images both come here."""
+"""Which of a site's rows train and which are scored, and making sites for data that has none."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,13 +14,20 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from lipfed_flwr.config.settings import Settings
-from lipfed_flwr.config.split import VALIDATION_FRACTION
+from lipfed_flwr.config.split import USUAL_CLIENTS, VALIDATION_FRACTION
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.randomness import derive_seed, stream
 from lipfed_flwr.core.types import Floats, Indices
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import Names, key_of
-from lipfed_flwr.data.partition import hold_out, turns
+from lipfed_flwr.data.partition import (
+    MIN_DIRICHLET_CLIENT_SIZE,
+    dealt,
+    dirichlet_split,
+    hold_out,
+    split_by_mix,
+    turns,
+)
 
 Hashes = NDArray[np.uint64]
 
@@ -92,6 +99,46 @@ def split_site(site: SiteRows, settings: Settings, left_out: LeftOut) -> tuple[I
     return rows[sides == Side.TRAIN], rows[sides == scored]
 
 
+def deal_out(whole: SiteRows, settings: Settings) -> dict[str, Indices]:
+    """Return the rows of each made-up site, which then splits them as a real one does.
+
+    A person, or an image with its copies, goes to one site, by the label of its first row. Where the
+    user has marked the sides, the training rows are dealt, and the others follow their label mixes.
+    """
+    keys: Any = np.arange(len(whole.labels)) if whole.copies is None else whole.copies
+    if whole.ids is not None:
+        keys = _joined(whole.person_hashes, whole.copies)
+    units = pd.factorize(keys)[0]
+    labels = whole.labels[np.unique(units, return_index=True)[1]]
+    marked = np.zeros_like(units) if whole.sides is None else whole.sides
+    sides = pd.Series(marked).groupby(units).min().to_numpy()
+
+    clients, train = settings.num_clients or USUAL_CLIENTS, np.flatnonzero(sides == Side.TRAIN)
+    least = min_site_size(settings)
+    if settings.partition == "dirichlet":
+        least = max(least, MIN_DIRICHLET_CLIENT_SIZE)
+    if len(train) < least * clients:
+        raise InputError(
+            f"The data cannot feed {clients} clients: each needs {least} of the {len(train):,} "
+            f"{'different examples' if whole.ids is None else 'people'} that can be trained on. "
+            "Lower num-clients."
+        )
+    generator = stream(settings.split_by, "partition")
+    if settings.partition == "equal":
+        shares = dealt(labels[train], clients, generator)
+    else:
+        alpha = settings.dirichlet_alpha
+        shares = dirichlet_split(labels[train], clients, alpha, generator, least)
+    mixes, owner = [labels[train[share]] for share in shares], np.zeros_like(labels)
+    for client, share in enumerate(shares):
+        owner[train[share]] = client
+    # Site 0 gets the rows of any other side, and does not use them.
+    if len(scored := np.flatnonzero(sides == Side[settings.evaluate_on.upper()])):
+        for client, share in enumerate(split_by_mix(labels[scored], mixes, generator)):
+            owner[scored[share]] = client
+    return {str(client): np.flatnonzero(owner[units] == client) for client in range(clients)}
+
+
 def _drawn(site: SiteRows, rows: Indices, side: Side, settings: Settings) -> NDArray[np.bool_]:
     """Mark those of the rows that go to the test or the validation side."""
     share = settings.test_fraction if side == Side.TEST else VALIDATION_FRACTION
@@ -158,11 +205,12 @@ def _without_overlap(
         place = site.place(rows[0])
         if settings.is_private:  # no row may move another
             left_out.note("Rows whose person or image is on both sides", place, len(rows))
-        elif keys is people and settings.split_column:
+        elif keys is people and not settings.test_after:
+            split = f"'{settings.split_column}'" if settings.split_column else "the split"
             raise InputError(
-                f"{place}: this person has rows on two sides of '{settings.split_column}', which "
-                f"would flatter the results ({len(rows):,} such rows at site {site.name}). Give "
-                "each person one side, or leave out split-column."
+                f"{place}: this person has rows on two sides of {split}, which would flatter the "
+                f"results ({len(rows):,} such rows at site {site.name}). Give each person one side, "
+                f"or leave out {'split-column' if settings.split_column else 'your test set'}."
             )
         else:
             left_out.add(what, place, len(rows))
@@ -175,7 +223,8 @@ def _empty_side(site: SiteRows, side: Side, settings: Settings) -> InputError:
         what = "rows" if site.ids is None else "people"
         return InputError(f"Site {site.name} has too few {what} to both train and test. Remove it.")
     source = "test-after" if settings.test_after else "split-column"
-    source = source if settings.test_after or settings.split_column else "its folders"
+    if not (settings.test_after or settings.split_column):
+        source = "its folders" if settings.dataset == "images" else "its data sets"
     return InputError(
         f"By {source}, site {site.name} has no {side.name.lower()} rows, and every site must both "
         "train and be scored. Change the split, or remove the site. To score a site that did not "

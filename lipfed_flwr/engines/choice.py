@@ -17,6 +17,7 @@ def uses_ray(plans: Sequence[Plan], console: Console) -> bool:
     """Follow `engine`. `auto` takes Ray unless it cannot work, or starting it is most of the time."""
     first = plans[0].settings
     names = [n for p in plans for n in (p.settings.model, *p.settings.method.split("+"))]
+    names += [plan.settings.dataset for plan in plans]
     obstacle = None
     if in_main := [name for name in names if name.startswith(MAIN)]:
         obstacle = (

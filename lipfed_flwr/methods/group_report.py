@@ -63,10 +63,10 @@ def _max_variance(setup: Setup) -> float:
     settings = setup.settings
     if settings.is_private:
         return MAX_SPREAD
-    if setup.task.table:
-        return MAX_STANDARD_SCORE**2
+    if setup.task.checksum:  # a dataset function's features have any scale
+        return np.inf
     contrast, noise = (
         max(map(float, split_list(levels)), default=0)
         for levels in (settings.contrast, settings.noise_std)
     )
-    return (max(contrast, 1) + 3 * noise) ** 2
+    return ((MAX_STANDARD_SCORE if setup.task.table else max(contrast, 1)) + 3 * noise) ** 2

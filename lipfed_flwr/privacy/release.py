@@ -81,7 +81,7 @@ class PrivateStatistics:
 
     def _spread_sums(self) -> NDArray[np.floating]:
         def exact() -> dict[str, Query]:
-            centre = 0.0 if self.task.table else 0.5
+            centre = 0.0 if len(self.task.input_shape) == 1 else 0.5
             batches = self.examples.in_order(EVALUATION_BATCH_SIZE)
             each = [queries.spreads(batch.features.cpu().numpy(), centre) for batch in batches]
             return {VARIANCES: self._clipped_sums(np.concatenate(each), MAX_SPREAD)}

@@ -73,7 +73,7 @@ class Variant:
             run.summary["evaluated_on"] == "validation",
             run.setting("test_fraction"),
         )
-        if "partition" in takes:  # a public image set, most of which bring their test images
+        if "dirichlet_test" in takes:  # a public image set, most of which bring their test images
             return _VALIDATION_SHARE if is_validation else share if "test_fraction" in takes else 1
         if run.summary.get("privacy"):
             return 1

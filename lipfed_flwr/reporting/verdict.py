@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from lipfed_flwr.config import catalog
+from lipfed_flwr.config.split import can_show_no_gap, shares_test
 from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.text import is_missing, number, percent
 from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Estimate
@@ -45,6 +46,8 @@ def _findings(run: StoredRun) -> list[str]:
         done = f"{run.summary['rounds_completed']} of {run.settings['rounds']} rounds"
         return [f"This run has no result: it was stopped after {done}, or is still going."]
     lines = [*answer_of(run).opening(), f"{_accuracy(run)} {_discrepancy(run)}"]
+    if can_show_no_gap(run.settings, run.task) and not run.summary.get("site_models"):
+        lines.insert(0, "No gap between sites can show in this run: all score the same data.")
     return [*lines, VALIDATION_NOTE] if run.summary["evaluated_on"] == "validation" else lines
 
 
@@ -70,9 +73,8 @@ def _discrepancy(run: StoredRun) -> str:
         f"{number(discrepancy)}. Sampling alone would give about "
         f"{number(run.summary['sampling_floor'])}."
     )
-    is_dealt = "partition" in catalog.DATASETS[run.settings["dataset"]].takes
-    if is_dealt and not run.settings.get("divide-test") and not run.analysis.findings.at_clients:
-        text += " The sites share their test images, which makes that and the findings cautious."
+    if shares_test(run.settings, run.task) and not run.analysis.findings.at_clients:
+        text += " The sites share their test data, which makes that and the findings cautious."
     return text
 
 

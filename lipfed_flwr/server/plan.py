@@ -16,6 +16,7 @@ from lipfed_flwr.config.checksums import code_checksums
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import PATH_SETTINGS, require_data
 from lipfed_flwr.config.settings import DATA, SPLIT, TABLES, Settings, names_in
+from lipfed_flwr.config.split import can_show_no_gap
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.task import Task
@@ -101,6 +102,7 @@ def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = F
     settings = settings.model_copy(update={"num_clients": len(task.clients)})
     if len(task.clients) == 1:
         console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
+    _warn_about_made_up_sites(settings, task, console)
     positive_index(task.labels, settings.positive)
     if settings.threshold is not None and len(task.labels) != 2:
         raise InputError(
@@ -125,6 +127,22 @@ def without_paths(settings: Settings) -> Settings:
 def _code(settings: Settings) -> dict[str, str]:
     versions = {"lipfed-flwr": __version__, "PyTorch": metadata.version("torch")}
     return versions | code_checksums([settings.model, *settings.method.split("+")])
+
+
+def _warn_about_made_up_sites(settings: Settings, task: Task, console: Console) -> None:
+    if task.is_dealt:
+        console.warn(
+            f"The data has no sites, so it was dealt out to {len(task.clients)} clients at random. "
+            "A gap between them says nothing about real sites."
+        )
+    if can_show_no_gap(settings.as_table(), task):
+        own = "or their own test data"
+        if catalog.DATASETS[settings.dataset].is_public:
+            own = "or with divide-test their own test images"
+        console.warn(
+            "All clients score the same data, so no gap between them can show, unless they have "
+            f"models of their own. Give them different levels of noise-std, {own}."
+        )
 
 
 def _warn_of_unused_settings(settings: Settings, console: Console) -> None:
@@ -153,8 +171,9 @@ def _check_can_resume(settings: Settings, task: Task) -> None:
         )
     if stored != task:
         raise InputError(
-            f"The data has changed since the run in {path} began: its sites, labels or columns are "
-            "not the same. Restore the data. If an earlier release misread it, start a new run."
+            f"The data has changed since the run in {path} began: its "
+            f"{'items' if task.checksum else 'sites, labels or columns'} are not the same. "
+            "Restore the data. If an earlier release misread it, start a new run."
         )
     latest = Checkpoints(path).latest(warn=lambda text: None)
     if latest is None and read_versioned(path / SUMMARY)["rounds_completed"]:

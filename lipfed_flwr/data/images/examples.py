@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.split import USUAL_CLIENTS
 from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.images.shifts import Pixels, Shift
-from lipfed_flwr.data.partition import dealt, dirichlet_split, equal_split, hold_out
+from lipfed_flwr.data.partition import dealt, dirichlet_split, equal_split, hold_out, split_by_mix
 from lipfed_flwr.data.survey import Survey
 
 _MAX_BYTES_IN_MEMORY = 256 * 2**20
@@ -83,7 +84,7 @@ class DealtImages(FederatedData):
     """A public image set as the paper uses it.
 
     The training images are dealt out. Every client is scored on the whole test set, with its own
-    shift, unless `divide-test` deals that out too.
+    shift, unless `divide-test` deals that out too. Under a Dirichlet split it follows the label mixes.
     """
 
     def __init__(
@@ -94,7 +95,7 @@ class DealtImages(FederatedData):
         labels: list[str],
         groups: list[str] | None = None,
     ) -> None:
-        clients = settings.num_clients or 10
+        clients = settings.num_clients or USUAL_CLIENTS
         if settings.evaluate_on == "validation":
             generator = stream(settings.split_by, "validation")
             kept, held = hold_out(train.labels, _VALIDATION_FRACTION, generator, train.identity)
@@ -110,8 +111,11 @@ class DealtImages(FederatedData):
         self._groups = groups or labels
         self._shares = [train.take(rows) for rows in shares]
         self._test_shares = [test] * len(shares)
-        if settings.divide_test:
-            generator = stream(settings.split_by, "test partition")
+        generator = stream(settings.split_by, "test partition")
+        if settings.partition == "dirichlet" and settings.dirichlet_test:
+            mixes = [share.labels for share in self._shares]
+            self._test_shares = [test.take(r) for r in split_by_mix(test.labels, mixes, generator)]
+        elif settings.divide_test:
             self._test_shares = [test.take(r) for r in dealt(test.labels, len(shares), generator)]
 
     def task(self) -> Task:

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import interpolate
 
-from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.config.fields import level_of
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.randomness import derive_seed, stream
 from lipfed_flwr.data.examples import Split
@@ -30,15 +30,11 @@ class Shift:
 
     @classmethod
     def of(cls, settings: Settings, client: int, split: Split) -> "Shift":
-        def own(levels: str | None, neutral: float) -> float:
-            cycle = split_list(levels)
-            return float(cycle[client % len(cycle)]) if cycle else neutral
-
         return cls(
-            blur_std=own(settings.blur_std, 0),
-            resolution=own(settings.resolution, 1),
-            contrast=own(settings.contrast, 1),
-            noise_std=own(settings.noise_std, 0),
+            blur_std=level_of(settings.blur_std, client),
+            resolution=level_of(settings.resolution, client, 1),
+            contrast=level_of(settings.contrast, client, 1),
+            noise_std=level_of(settings.noise_std, client),
             clip=settings.noise_clip,
             fresh=settings.noise_fresh and split == "train",
             seed=derive_seed(settings.seed, "noise", client, split),
@@ -46,7 +42,9 @@ class Shift:
 
     def apply(self, pixels: Pixels, *purpose: str | int) -> Floats:
         """Shift one image or a batch. The noise is the paper's Equation 29: x + N(0, std^2)."""
-        images = np.array(pixels, dtype=np.float32) / np.float32(255)
+        images = np.array(pixels, dtype=np.float32)
+        if pixels.dtype == np.uint8:  # a dataset function's floats stay as they are
+            images /= np.float32(255)
         if self.blur_std:
             images = _blurred(images, self.blur_std)
         if self.resolution != 1:

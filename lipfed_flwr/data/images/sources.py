@@ -36,6 +36,13 @@ class SiteImages:
     """Empty ones too."""
 
 
+def lacks_site_folders(root: Path) -> bool:
+    """Tell LABEL/* and train/LABEL/* from SITE/LABEL/*."""
+    folders = _subfolders(root, LeftOut()) if root.is_dir() else []
+    is_flat = not any(path.is_dir() for folder in folders for path in visible_entries(folder))
+    return bool(folders) and (is_flat or {key_of(f.name) for f in folders} <= SIDE_NAMES.keys())
+
+
 def images_in_folders(
     settings: Settings, only_site: str | None, left_out: LeftOut
 ) -> list[SiteImages]:
@@ -51,7 +58,9 @@ def images_in_folders(
         folders[key_of(name)] += [(name, *found) for found in _label_folders(site, left_out)]
     if folders and folders.keys() <= SIDE_NAMES.keys():
         left_out.note(
-            "Folders taken as sites (for a split, use SITE/train/LABEL)", root, len(folders)
+            "Folders taken as sites (for a split, use SITE/train/LABEL or set num-clients)",
+            root,
+            len(folders),
         )
 
     sites = []
@@ -77,7 +86,7 @@ def images_in_folders(
         layout = f"{root}/LABEL" if only_site else f"{root}/SITE/LABEL"
         raise InputError(
             f"Found no images laid out as {layout}/picture.jpg. Give each site a folder, "
-            "and in it each label."
+            "and in it each label. For LABEL/picture.jpg without sites, set num-clients."
         )
     return sites
 

@@ -4,25 +4,32 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from lipfed_flwr.config.settings import Settings
-from lipfed_flwr.config.split import ways_to_split
+from lipfed_flwr.config.split import asks_for_dealing, refuse_dealing, ways_to_split
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError, listing
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
-from lipfed_flwr.data.grouping import group_indices, group_names, parse_group_by
+from lipfed_flwr.data.grouping import group_names, known_groups, parse_group_by
 from lipfed_flwr.data.images.decoding import decode_files
 from lipfed_flwr.data.images.examples import ImageExamples, Images
 from lipfed_flwr.data.images.files import sound_rows
 from lipfed_flwr.data.images.scale import agree_on_range, given_range, joint_range
 from lipfed_flwr.data.images.shifts import Pixels, Shift
-from lipfed_flwr.data.images.sources import SiteImages, images_in_folders, images_in_table
+from lipfed_flwr.data.images.sources import (
+    SiteImages,
+    images_in_folders,
+    images_in_table,
+    lacks_site_folders,
+)
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import (
     Names,
@@ -35,6 +42,7 @@ from lipfed_flwr.data.names import (
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.splitting import (
     SiteRows,
+    deal_out,
     min_site_size,
     note_people_on_both_sides,
     number_people,
@@ -42,15 +50,29 @@ from lipfed_flwr.data.splitting import (
 )
 from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.data.tables.repeats import warn_about_repeats
-from lipfed_flwr.data.tables.user_table import site_readers, table_rules
+from lipfed_flwr.data.tables.user_table import (
+    is_to_be_dealt,
+    site_readers,
+    table_rules,
+    table_without_sites,
+)
 
 
 class UserImages(FederatedData):
     """The images of all sites that are open here, as one row each, a site after the other."""
 
     def __init__(self, settings: Settings, console: Console, only_site: str | None = None) -> None:
-        self._settings, self._console, self._left_out = settings, console, LeftOut()
+        self._console = console
         console.say(f"Data: {settings.data}")
+        self._open(settings, only_site)
+
+    def _open(self, settings: Settings, only_site: str | None) -> None:
+        self._settings, self._left_out, console = settings, LeftOut(), self._console
+        if settings.path_column:
+            self._is_dealt = not only_site and is_to_be_dealt(settings)
+        else:
+            may_be = not only_site and asks_for_dealing(settings)
+            self._is_dealt = may_be and lacks_site_folders(Path(str(settings.data)))
         sites = self._find(only_site)
         check_sites(len(sites))
         self._files = [file for site in sites for file in site.files]
@@ -70,19 +92,28 @@ class UserImages(FederatedData):
         self._scaled = {given_range(settings): self._decoded}
         self._splits = self._split(sites)
 
+    def _follow(self, task: Task) -> None:
+        """A run that took train and test for two sites has num-clients filled in, and keeps them."""
+        if self._is_dealt and not task.is_dealt:
+            self._open(self._settings.model_copy(update={"num_clients": None}), None)
+
     def _find(self, only_site: str | None) -> list[SiteImages]:
         settings, left_out = self._settings, self._left_out
         if not settings.path_column:
-            sites = images_in_folders(settings, only_site, left_out)
+            sites = images_in_folders(settings, "all" if self._is_dealt else only_site, left_out)
+            if not self._is_dealt:
+                refuse_dealing(settings)
             if (ways := ways_to_split(settings)) and any(s.sides is not None for s in sites):
                 raise InputError(
                     f"{ways[0]} and the folders train and test would both choose the test images. "
                     f"Leave out {ways[0]}."
                 )
             return sites
-        tables = [
-            read() for read in site_readers(table_rules(settings), only_site, left_out).values()
-        ]
+        rules = table_rules(settings)
+        if self._is_dealt:
+            tables = [table_without_sites(rules, left_out)]
+        else:
+            tables = [read() for read in site_readers(rules, only_site, left_out).values()]
         if not settings.id_column:
             warn_about_repeats(tables, self._console.warn)
         if not (sites := [s for s in images_in_table(tables, settings, left_out) if s.files]):
@@ -92,11 +123,19 @@ class UserImages(FederatedData):
     def _split(self, sites: list[SiteImages]) -> dict[str, list[Indices]]:
         sound = sound_rows(self._decoded, self._files, self._left_out)
         starts = np.cumsum([0, *(len(site.files) for site in sites)])
+        clients = {
+            site.name: (start, sound[(start <= sound) & (sound < end)])
+            for site, (start, end) in zip(sites, pairwise(starts), strict=True)
+        }
+        if self._is_dealt:
+            shares = deal_out(self._to_split(sites[0], sound, sound), self._settings)
+            clients = {name: (0, sound[own]) for name, own in shares.items()}
+            self._sites = {name: replace(sites[0], name=name) for name in shares}
         splits = {}
         sides: dict[int, int] = {}
-        for at in sorted(range(len(sites)), key=lambda at: natural_order(sites[at].name)):
-            site, rows = sites[at], sound[(starts[at] <= sound) & (sound < starts[at + 1])]
-            known = self._to_split(site, rows, rows - starts[at])
+        for name in sorted(clients, key=natural_order):
+            site, (start, rows) = self._sites[name], clients[name]
+            known = self._to_split(site, rows, rows - start)
             assert known.copies is not None
             if len(set(known.copies)) < (least := min_site_size(self._settings)):
                 reason = f"sites with fewer than {least} different usable images"
@@ -131,12 +170,13 @@ class UserImages(FederatedData):
         )
 
     def task(self) -> Task:
-        task = images_task(self._settings, self.surveys(), self._console.warn)
+        task = images_task(self._settings, self.surveys(), self._console.warn, self._is_dealt)
         self.check(task)
         return task
 
     def resumed_task(self, stored: Task) -> Task:
         """The first release gave each image of over 8 bits its own scale, and its runs keep that."""
+        self._follow(stored)
         if stored.pixel_range or not joint_range(self._decoded.ranges):
             return self.task()
         self.check(stored)
@@ -192,16 +232,11 @@ class UserImages(FederatedData):
         self._left_out.warn(self._console)
 
     def _groups(self, task: Task, rows: Indices) -> Indices:
-        """Return each image's group, or -1 if the task lacks it."""
-        labels = positions(self._label_names[rows], task.labels)
-        attributes = [
-            (positions(self._attributes[column][rows], values), len(values))
-            for column, values in task.attributes.items()
-        ]
-        is_known = np.min([labels, *(places for places, _ in attributes)], axis=0) >= 0
-        return np.where(is_known, group_indices(labels, attributes), -1)
+        columns = {name: names[rows] for name, names in self._attributes.items()}
+        return known_groups(task, self._label_names[rows], columns)
 
     def examples(self, task: Task, client: int, split: Split) -> Examples:
+        self._follow(task)
         rows = self._splits[task.clients[client]][split != "train"]
         rows = rows[self._groups(task, rows) >= 0]
         labels = positions(self._label_names[rows], task.labels)
@@ -223,10 +258,16 @@ class UserImages(FederatedData):
         return self._scaled[scale].pixels
 
 
-def images_task(settings: Settings, surveys: Sequence[Survey], warn: Callable[[str], None]) -> Task:
+def images_task(
+    settings: Settings,
+    surveys: Sequence[Survey],
+    warn: Callable[[str], None],
+    is_dealt: bool = False,
+) -> Task:
     labels, attributes = _names(settings, surveys)
     _check_classes(labels, settings)
-    if any(survey.labels for survey in surveys):  # under privacy, a list's sites name none
+    # Under privacy, a list's sites name no labels.
+    if any(survey.labels for survey in surveys) and not is_dealt:
         warn_about_labels(surveys, warn)
     grey = [survey.site for survey in surveys if survey.is_grey]
     if 0 < len(grey) < len(surveys):
@@ -241,6 +282,7 @@ def images_task(settings: Settings, surveys: Sequence[Survey], warn: Callable[[s
         has_split_folders=any(survey.has_split_folders for survey in surveys),
         input_shape=(1 if len(grey) == len(surveys) else 3, side, side),
         pixel_range=given_range(settings) or measured,
+        is_dealt=is_dealt,
     )
 
 

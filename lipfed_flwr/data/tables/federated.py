@@ -1,11 +1,14 @@
 """Tables as federated data: each site keeps some of its own rows for testing."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
+from lipfed_flwr.config.fields import level_of
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError, listing
+from lipfed_flwr.core.randomness import derive_seed
 from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
@@ -23,6 +26,7 @@ from lipfed_flwr.data.tables.repeats import warn_about_repeats
 from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.site import Site
 from lipfed_flwr.data.tables.split_columns import read_ids
+from lipfed_flwr.data.views import Noisy
 
 
 class FederatedTable(FederatedData):
@@ -124,6 +128,9 @@ class FederatedTable(FederatedData):
             ids = ([read_ids(s.sheet, r, self._settings) for r in self._split(s)] for s in sites)
             note_people_on_both_sides(ids, self._left_out)
         elif self._settings.dataset == "table":
+            if self._rules.is_dealt:  # a person's rows are then spread over the sites
+                rows = np.sort(np.concatenate([site.rows for site in sites]))
+                sites = [replace(sites[0], name="all clients", rows=rows)]
             warn_about_repeats(sites, self._console.warn)
 
     def _note_what_the_schema_lacks(self, site: Site, schema: Schema) -> None:
@@ -139,7 +146,11 @@ class FederatedTable(FederatedData):
         self._schema = task.table
         site = self._site(task.clients[client])
         train, held = self._split(site)
-        return self._examples(site, train if split == "train" else held, task.table)
+        examples = self._examples(site, train if split == "train" else held, task.table)
+        if not (std := level_of(self._settings.noise_std, client)):
+            return examples
+        seed = derive_seed(self._settings.seed, "noise", client, split)
+        return Noisy(examples, std, self._settings.noise_fresh and split == "train", seed)
 
     def _examples(self, site: Site, rows: Indices, schema: Schema) -> TableExamples:
         if not len(rows):

@@ -23,6 +23,7 @@ class TableRules:
     roles: Roles
     public_schema: Schema | None = None
     """A built-in data set's own schema, which a private run takes if it is given no other."""
+    is_dealt: bool = False
 
     @property
     def makes_schema(self) -> bool:
@@ -48,10 +49,10 @@ class TableRules:
                 f"The columns make {schema.width:,} features, and there must be from 1 to "
                 f"{MAX_FEATURES:,}. Check drop-columns and categorical."
             )
-        if not self.settings.is_private:
+        if not (self.settings.is_private or self.is_dealt):
             warn_about_labels(surveys, warn)
             warn_about_columns(surveys, schema, warn)
-        elif schema.looks_measured:
+        if self.settings.is_private and schema.looks_measured:
             warn(
                 "The schema seems to hold means or shares that were measured on the data. No noise "
                 "covers them. Put public ranges in their place, and delete the shares."
@@ -62,6 +63,7 @@ class TableRules:
             groups=group_names(schema.labels, schema.groups),
             input_shape=(schema.width,),
             table=schema,
+            is_dealt=self.is_dealt,
         )
 
     def fixed_schema(self) -> Schema | None:

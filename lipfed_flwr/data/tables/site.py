@@ -1,6 +1,6 @@
 """One site's rows: which are usable, their labels, and which are held out."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.grouping import Attribute
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import MISSING_NAME, Names, key_of, numbered
-from lipfed_flwr.data.splitting import SiteRows, split_site
+from lipfed_flwr.data.splitting import SiteRows, deal_out, split_site
 from lipfed_flwr.data.tables.reading.sheet import Sheet
 from lipfed_flwr.data.tables.reading.values import Kind
 from lipfed_flwr.data.tables.split_columns import read_ids, read_sides
@@ -72,7 +72,16 @@ class Site:
 
     def split(self, settings: Settings, left_out: LeftOut) -> tuple[Indices, Indices]:
         """Return the rows to train on and the rows to score on."""
-        rows = SiteRows(
+        train, held = split_site(self._to_split(settings, left_out), settings, left_out)
+        return self.rows[train], self.rows[held]
+
+    def dealt_out(self, settings: Settings) -> list["Site"]:
+        """Return made-up sites. Each will itself report the rows that it leaves out."""
+        shares = deal_out(self._to_split(settings, LeftOut()), settings)
+        return [replace(self, name=name, rows=self.rows[own]) for name, own in shares.items()]
+
+    def _to_split(self, settings: Settings, left_out: LeftOut) -> SiteRows:
+        return SiteRows(
             self.name,
             numbered(self.label_names(self.rows)),
             place=lambda at: self.sheet.place(self.rows[at]),
@@ -80,8 +89,6 @@ class Site:
             ids=read_ids(self.sheet, self.rows, settings),
             sides=read_sides(self.sheet, self.rows, settings, left_out),
         )
-        train, held = split_site(rows, settings, left_out)
-        return self.rows[train], self.rows[held]
 
     def _row_hashes(self) -> NDArray[np.uint64]:
         """Hash each row's cells, in any order, and how many equal rows came before it."""

@@ -1,4 +1,4 @@
-"""`dataset = table`: one file with a site column, or a folder with one file per site."""
+"""`dataset = table`: one file, with or without a site column, or a folder with one file per site."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,6 +10,7 @@ import pandas as pd
 
 from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.settings import Settings, is_frame
+from lipfed_flwr.config.split import asks_for_dealing, refuse_dealing
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.core.files import TABLE_FILE, visible_entries
@@ -35,12 +36,34 @@ def open_table(settings: Settings, console: Console) -> FederatedTable:
 def open_site_table(settings: Settings, site: str | None, console: Console) -> FederatedTable:
     rules, left_out = table_rules(settings), LeftOut()
     console.say(f"Data: {settings.data}")
+    if site is None and is_to_be_dealt(settings):
+        whole = table_without_sites(rules, left_out)
+        whole.keep(whole.label_names(whole.rows) != "", "rows without a label", left_out)
+        readers: Readers = {own.name: partial(replace, own) for own in whole.dealt_out(settings)}
+        return FederatedTable(replace(rules, is_dealt=True), readers, left_out, console)
+    if settings.noise_std or settings.noise_fresh:
+        raise InputError(
+            "Noise on a table is for made-up sites: one file, with num-clients and without "
+            "client-column. Leave out noise-std and noise-fresh."
+        )
     return FederatedTable(rules, site_readers(rules, site, left_out), left_out, console)
+
+
+def is_to_be_dealt(settings: Settings) -> bool:
+    has_sites = settings.client_column or Path(str(settings.data)).is_dir()
+    return asks_for_dealing(settings) and not has_sites
+
+
+def table_without_sites(rules: TableRules, left_out: LeftOut) -> Site:
+    path = Path(str(rules.settings.data))
+    return _whole_file("all clients", path, rules.settings, rules.roles, left_out)
 
 
 def site_readers(rules: TableRules, site: str | None, left_out: LeftOut) -> Readers:
     """Find all the sites, or a node's one. If its file shows several sites, take the node's rows."""
     path, settings = Path(str(rules.settings.data)), rules.settings
+    if path.is_dir() or settings.client_column:
+        refuse_dealing(settings)
     if site is None:
         find = _sites_from_files if path.is_dir() else _sites_from_column
         return find(path, settings, rules.roles, left_out)
@@ -136,7 +159,7 @@ def _sites_from_column(path: Path, settings: Settings, roles: Roles, left_out: L
     if not settings.client_column:
         raise InputError(
             "The data is one table, so set client-column to the column that names each row's site. "
-            "Or set data to a folder with one file per site."
+            "Or set data to a folder with one file per site. If there are no sites, set num-clients."
         )
     whole = _whole_file("", path, settings, roles, left_out)
     column = whole.sheet.column(settings.client_column, "client-column")

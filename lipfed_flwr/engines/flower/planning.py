@@ -10,7 +10,7 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.config.split import require_fold
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.messages import DESCRIPTION, Kind, Request, Response
-from lipfed_flwr.data.sites import agree_on_task
+from lipfed_flwr.data.sites import agree_on_task, check_data_can_be_deployed
 from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.engines.flower.deployed import (
     DeployedEngine,
@@ -29,6 +29,7 @@ def plan_deployment(
 ) -> tuple[DeployedEngine, Plan]:
     check_can_be_deployed(settings.method)
     require_fold(settings)
+    check_data_can_be_deployed(settings)
     is_public = catalog.DATASETS[settings.dataset].is_public
     if settings.data:
         console.warn("data in the run config has no effect: each node names its own.")

@@ -72,12 +72,8 @@ def after_audit(
 
 
 def after_run(answer: Answer, path: Path, settings: Mapping[str, Any]) -> NextStep:
-    findings = answer.analysis.findings
-    if (
-        findings.at_clients
-        or findings.in_categories
-        or catalog.DATASETS[settings["dataset"]].is_public
-    ):
+    findings, dataset = answer.analysis.findings, catalog.DATASETS[settings["dataset"]]
+    if findings.at_clients or findings.in_categories or dataset.is_public or dataset.is_function:
         return _compare(answer, path, settings)
     text = "Before the model is used on a new site or on later cases, audit it there."
     return NextStep(text, _command("audit", str(path), data="NEW_DATA"))

@@ -1,0 +1,32 @@
+"""Release 0.1.0 did not divide the test set of a Dirichlet split, and its settings keep that."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+# Every release's run folders have all of these, and no one writes them all by hand.
+_MARKS_OF_A_RUNS_FILE = {"rounds", "max_gradient_norm", "threads", "min_subgroup_size"}
+_MARKS_OF_A_RUNS_FILE |= {"dirichlet_alpha", "schema_file", "fraction_fit", "noise_fresh", "sheet"}
+
+
+def were_stored(values: Mapping[str, Any]) -> bool:
+    return values.keys() >= _MARKS_OF_A_RUNS_FILE
+
+
+def with_stored_split(values: dict[str, Any]) -> dict[str, Any]:
+    """Fill in `dirichlet-test` for stored settings that are older than it."""
+    if not were_stored(values):
+        return values
+    return {"dirichlet_test": values.get("partition") != "dirichlet"} | values
+
+
+def split_of_sweep(out: Any) -> dict[str, Any]:
+    """Repeating a sweep's command continues it, so a sweep with the old split keeps that."""
+    with suppress(Exception):  # there is no sweep yet, or a damaged one, which `compare` reports
+        tables = json.loads(Path(out, "sweep.json").expanduser().read_bytes())["settings"].values()
+        found = {t.get("dirichlet-test", False) for t in tables if t["partition"] == "dirichlet"}
+        if found == {False}:
+            return {"dirichlet_test": False}
+    return {}
