@@ -26,12 +26,12 @@ from lipfed_flwr.api.sweeps.layout import (
 )
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.options import option_fields
+from lipfed_flwr.config.first_release import were_stored
 from lipfed_flwr.config.resolve import (
     by_setting_name,
     core_settings,
     fresh_folder,
     given_settings,
-    is_a_runs_file,
     is_unset,
     read_settings_file,
     resolve_settings,
@@ -155,7 +155,7 @@ def _fixed_settings(file: str | os.PathLike[str] | None, values: dict[str, Any])
     """A run's own file spells out every default, which must not keep a method from being searched."""
     given = given_settings(file, values, for_sweep=True)
     given.pop("fold", None)
-    if file is not None and is_a_runs_file(read_settings_file(file)):
+    if file is not None and were_stored(read_settings_file(file)):
         fields = option_fields([given["method"]])
         for name in (fields.keys() & given.keys()) - by_setting_name(values).keys():
             given[name] = None if given[name] == fields[name].default else given[name]
