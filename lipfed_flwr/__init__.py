@@ -14,6 +14,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "api.audit": ["audit"],
         "api.compare": ["compare"],
         "api.dry_run": ["dry_run"],
+        "api.export.folder": ["export"],
         "api.results": ["Audit", "Run", "SavedSiteModel", "Sweep", "load"],
         "api.run": ["run"],
         "config.settings": ["Settings"],

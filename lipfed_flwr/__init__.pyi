@@ -2,6 +2,7 @@ from lipfed_flwr.api.adapt import adapt as adapt
 from lipfed_flwr.api.audit import audit as audit
 from lipfed_flwr.api.compare import compare as compare
 from lipfed_flwr.api.dry_run import dry_run as dry_run
+from lipfed_flwr.api.export.folder import export as export
 from lipfed_flwr.api.results import Audit as Audit
 from lipfed_flwr.api.results import Run as Run
 from lipfed_flwr.api.results import SavedSiteModel as SavedSiteModel

@@ -100,14 +100,18 @@ class Models:
             parts.append((probabilities, decisions))
         return parts
 
+    def of_site(self, name: str) -> Served:
+        """Return the model of one of the sites in `files`."""
+        if (key := key_of(name)) not in self._loaded:
+            own = SiteModelFile.read(file := self._files[key]).model
+            base = self.shared[0] if self.shared else build_model(self.settings, self.task)
+            with reading(file):
+                self._loaded[key] = with_weights(base, own.weights).eval(), own
+        return self._loaded[key]
+
     def _serving(self, name: str, rows: int) -> Served:
-        if file := self._files.get(key := key_of(name)):
-            if key not in self._loaded:
-                own = SiteModelFile.read(file).model
-                base = self.shared[0] if self.shared else build_model(self.settings, self.task)
-                with reading(file):
-                    self._loaded[key] = with_weights(base, own.weights).eval(), own
-            return self._loaded[key]
+        if key_of(name) in self._files:
+            return self.of_site(name)
         if self.shared is None:
             raise InputError(f"{self._lacking([name])} There is no global model to use instead.")
         self._without[name] += rows

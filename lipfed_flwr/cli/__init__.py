@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from lipfed_flwr.cli import adapt, audit, compare, predict, report, run
+from lipfed_flwr.cli import adapt, audit, compare, export, predict, report, run
 from lipfed_flwr.cli.arguments import Parser
 from lipfed_flwr.core.console import print_line
 from lipfed_flwr.core.errors import InputError, RunError, file_trouble, suggestion
@@ -19,6 +19,7 @@ COMMANDS = {
     "compare": compare,
     "report": report,
     "predict": predict,
+    "export": export,
     "adapt": adapt,
 }
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130

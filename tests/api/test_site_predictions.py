@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from made_up import image_folders, patients
+from made_up import image_folders, image_list, patients
 from support import examples, model_bytes, round_loop
 
 import lipfed_flwr
@@ -123,6 +123,37 @@ def test_an_images_site_is_its_folder(table, tmp_path, capsys):
     one = result.predict(each[1]["file"][0])["p(up)"][0]
     assert one == pytest.approx(each[1]["p(up)"][0], abs=1e-6) and not capsys.readouterr().err
     assert one != pytest.approx(result.predict(each[1]["file"][0], site="clinic")["p(up)"][0])
+
+
+def test_a_listed_images_site_is_in_its_row(table, tmp_path, capsys):
+    listed = pd.read_csv(image_list(tmp_path))
+    settings = {"dataset": "images", "data": "scans.csv", "path_column": "file", "image_size": 8}
+    result = run(table, **settings, method="ditto", model="logistic")
+    # The sites are not those of the folders, and rows drop out for each reason.
+    rows = listed.sample(frac=1, random_state=0, ignore_index=True).assign(id=range(40))
+    rows["site"] = ["lab", "clinic", "lab", "East"] * 10
+    rows.loc[[1, 4], "file"] = "lost.png", "broken.png"
+    rows.loc[7, "outcome"] = None
+    (tmp_path / "broken.png").write_text("no image")
+    rows.to_csv("new.csv", index=False)
+    left = rows.drop([1, 4])
+    alone = [result.predict(row.file, site=row.site) for row in left.itertuples()]
+    alone = pd.concat(alone).set_axis(left.index)
+    assert not np.allclose(alone["p(up)"], result.predict(rows, site="lab")["p(up)"], atol=1e-4)
+
+    for source in ("new.csv", rows):
+        found = result.predict(source, keep="id,site")
+        assert np.allclose(found["p(up)"], alone["p(up)"], rtol=0, atol=1e-6)
+        assert found["id"].astype(int).tolist() == left["id"].tolist()
+        assert found["site"].tolist() == left["site"].tolist()
+        assert "used for 10 rows. There is no model for the site East" in capsys.readouterr().err
+
+        audit = lipfed_flwr.audit(result, data=source, quiet=True)
+        scores = left.assign(p=alone["p(up)"], said=alone["prediction"])
+        columns = {"label": "outcome", "client_column": "site", "score": "p", "prediction": "said"}
+        expected = lipfed_flwr.audit(scores, **columns, quiet=True)
+        assert audit.subgroups["count"].sum() == 37
+        pd.testing.assert_frame_equal(audit.sites, expected.sites, atol=1e-4)
 
 
 @pytest.fixture

@@ -66,11 +66,7 @@ class Sheet:
 
     def _read_column(self, key: str) -> Column:
         (name, texts), self.cells[key] = self.cells[key], ("", None)
-        entries = (entry.rpartition("=") for entry in split_list(self.settings.missing_values))
-        missing = {tidy(value).lower() for scope, _, value in entries if key_of(scope) in ("", key)}
-        is_site = key == key_of(self.settings.client_column or "")  # NA may be North America
-        missing |= {""} if is_site else MISSING_WORDS | NO_VALUE_MARKS
-        return Column(name, texts, missing, self.is_private, self._style)
+        return Column(name, texts, missing_words(key, self.settings), self.is_private, self._style)
 
     def _style(self, kind: Kind) -> int | None:
         """Return the style that the file's numbers or dates show, or else the settings."""
@@ -132,6 +128,14 @@ class Sheet:
                 self.left_out.note(
                     f"Cells of '{column.name}' {what}", self.place(rows[0]), len(rows)
                 )
+
+
+def missing_words(key: str, settings: Settings) -> set[str]:
+    """Return what stands for a missing value in a column, in lower case."""
+    entries = (entry.rpartition("=") for entry in split_list(settings.missing_values))
+    missing = {tidy(value).lower() for scope, _, value in entries if key_of(scope) in ("", key)}
+    is_site = key == key_of(settings.client_column or "")  # NA may be North America
+    return missing | ({""} if is_site else MISSING_WORDS | NO_VALUE_MARKS)
 
 
 def read_sheet(path: Path, settings: Settings, wanted: Sequence[str], left_out: LeftOut) -> Sheet:

@@ -1,0 +1,86 @@
+"""`lipfed_flwr.export`: a folder that predicts with neither PyTorch nor this package."""
+
+import json
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+from lipfed_flwr.api.export import predict as script
+from lipfed_flwr.api.export.facts import facts_of
+from lipfed_flwr.api.export.graph import to_onnx
+from lipfed_flwr.api.results import Run, SavedSiteModel, load_model
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.files import write_atomically
+
+_LIBRARIES = ("onnx", "onnxruntime", "onnxscript")
+
+
+def export(
+    run: Run | SavedSiteModel | str | os.PathLike[str],
+    /,
+    *,
+    out: str | os.PathLike[str],
+    quiet: bool = False,
+) -> Path:
+    """Write a run's models as `model.onnx`, with `model.json` and the script `predict.py`.
+
+    `python predict.py INPUT` then prints what `lipfed predict` prints. Each model is first checked
+    against PyTorch, on random inputs.
+
+    Args:
+        run: A completed run or a site's model, or its folder or file.
+        out: A new or empty folder.
+        quiet: Print nothing.
+
+    Returns:
+        That folder.
+
+    Raises:
+        InputError: The run or `out` cannot be used, the model cannot be exported, or the extra
+            `export` is not installed. Nothing was written.
+
+    Example:
+        lipfed_flwr.export("runs/heart", out="heart-model")
+    """
+    folder, console = Path(out).expanduser().absolute(), Console.for_user(quiet)
+    run = run if isinstance(run, Run | SavedSiteModel) else load_model(run)
+    if lacking := [name for name in _LIBRARIES if find_spec(name) is None]:
+        raise InputError(
+            f"Exporting needs {listing(lacking)}. In a checkout, run: pip install '.[export]'"
+        )
+    _check_is_free(folder)
+    models = run._models(None)
+    served = [*filter(None, [models.shared]), *map(models.of_site, models.files)]
+    facts = json.dumps(facts_of(models), indent=1, ensure_ascii=False, allow_nan=False)
+    graph, difference = to_onnx([model for model, _ in served], run.task.input_shape)
+
+    _check_is_free(folder)  # converting takes a while
+    contents = {
+        folder / "model.onnx": graph,
+        folder / "model.json": facts.encode(),
+        folder / "predict.py": Path(script.__file__).read_bytes(),
+    }
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for file, content in contents.items():
+            write_atomically(file, content)
+    except OSError as error:
+        for file in filter(os.path.exists, contents):
+            file.unlink()
+        raise InputError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another out."
+        ) from None
+    if models.at_nodes:
+        console.warn(
+            "This is the global model alone. For a site's own, export the file "
+            "site-model.safetensors at its node."
+        )
+    console.say(f"On random inputs, ONNX and PyTorch differ by {difference:.0e} in a probability.")
+    console.say(f"To predict: python {folder / 'predict.py'} INPUT")
+    return folder
+
+
+def _check_is_free(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is in use. Set out to a new or empty folder.")
