@@ -13,6 +13,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "api.adapt": ["adapt"],
         "api.audit": ["audit"],
         "api.dry_run": ["dry_run"],
+        "api.export.folder": ["export"],
         "api.own_app": ["Audited", "audit_counts"],
         "api.results": ["Audit", "Run", "SavedSiteModel", "Sweep", "load"],
         "api.run": ["run"],
