@@ -34,6 +34,7 @@ class GIFAIR(Method):
         fraction: float = Field(0.5, ge=0, lt=1, description="lambda, as a share of its limit.")
 
     server_rule = GIFAIRRule
+    needs_sgd = True  # Adam would cancel a_k, as it does any factor on the gradients
 
     def correct_gradients(self) -> None:
         # Scaling the loss instead would let the clipping undo it.

@@ -24,6 +24,7 @@ class QFedAvg(FedAvg):
         )
 
     needs_losses = True
+    needs_sgd = True  # L d_k stands for the client's gradient
 
     def aggregate(self, updates: list[Update]) -> Weights:
         q = self.options.q

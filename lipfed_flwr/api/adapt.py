@@ -29,6 +29,7 @@ from lipfed_flwr.storage.site_models import SiteModelFile
 from lipfed_flwr.training import device as devices
 from lipfed_flwr.training.class_weights import balanced_weights
 from lipfed_flwr.training.hooks import Turn
+from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, HeadOnly
 from lipfed_flwr.training.weights import get_weights
 
 # What describes the run's own sites, files or machine, and not the model.
@@ -88,8 +89,13 @@ def adapt(
 
     source, site = _open(data, site, settings, console)
     source.check(task := run.task.model_copy(update={"clients": [site]}))
-    model = model.to(devices.choose_device(settings.device))
-    turn = Turn(settings, task, 0, settings.rounds + 1, model, source.examples(task, 0, "train"))
+    whole, device = get_weights(model), devices.choose_device(settings.device)
+    examples = source.examples(task, 0, "train")
+    if settings.freeze_backbone:
+        backbone = Backbone(whole, settings, task.input_shape, device)
+        model = HeadOnly(backbone, *(whole[name] for name in HEAD))
+        examples = backbone.attached(examples, "train", examples.are_fixed)
+    turn = Turn(settings, task, 0, settings.rounds + 1, model.to(device), examples)
     turn.site.threshold = run.summary.get("threshold")
     if settings.class_weight == "balanced":
         turn.class_weights = balanced_weights(turn.group_sizes[None], len(task.labels))
@@ -99,7 +105,7 @@ def adapt(
     if len(task.labels) == 2 and method.options.thresholds:
         method.shift(_target(run, turn))
     file = SiteModelFile(site, turn.site, str(run.summary.get("run_id", "")), settings.rounds)
-    file.standing_alone(get_weights(model), run.settings, run.task).write(path)
+    file.standing_alone(whole, run.settings, run.task).write(path)
     _describe(turn, source.examples(task, 0, "evaluate"), console.say)
     console.say(f"\nTo use it: lipfed predict {path} INPUT")
     return SavedSiteModel(path)

@@ -10,11 +10,12 @@ from flwr.common import NDArrays, Scalar
 from pydantic import TypeAdapter
 
 from lipfed_flwr.client.node_config import Node
-from lipfed_flwr.client.scoring import score
+from lipfed_flwr.client.scoring import score, validate
 from lipfed_flwr.client.turns import begin_turn, state_after, take_closing_step, take_turn
 from lipfed_flwr.client.workspace import Workspace, workspace_for
 from lipfed_flwr.core import messages as keys
 from lipfed_flwr.core.errors import RefusalError, RunError
+from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.payload import pack, unpack
 from lipfed_flwr.core.types import Indices, Payload
 from lipfed_flwr.data.survey import Survey
@@ -33,6 +34,9 @@ class SubgroupClient(NumPyClient):
     def get_properties(self, config: Config) -> Config:
         """Describe the site's data or, once the task is agreed, how this client will train."""
         with self._serving(config) as run:
+            if run.is_deployed and isinstance(backbone := config.get(keys.BACKBONE), bytes):
+                run.backbone_file.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(run.backbone_file, backbone, durable=True)
             if run.has_task:
                 return pack(self._properties(run, int(config[keys.CLIENT])))
             return {"survey": TypeAdapter(Survey).dump_json(self._survey(run)).decode()}
@@ -48,13 +52,14 @@ class SubgroupClient(NumPyClient):
             turn = begin_turn(run, model, received)
             trained, reply = take_turn(turn)
             if state := state_after(turn):
-                run.state(client).save(turn.round, state, received[keys.LAST_TURN])
+                kept = received[keys.LAST_TURN], received.get(keys.BEST_TURN, 0)
+                run.state(client).save(turn.round, state, *kept)
             sent = [] if sharing_of(run.settings.method) == "nothing" else list(trained.values())
             size = int(_group_sizes(run, client).sum())
             return sent, size, pack(reply | scores | {keys.KEEPS_STATE: bool(state)})
 
     def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
-        """Score the model, or take a closing step: neither sends a model back."""
+        """Score or validate the model, or take a closing step: none of these sends a model back."""
         with self._serving(config) as run:
             received = unpack(config)
             client = received[keys.CLIENT]
@@ -66,6 +71,8 @@ class SubgroupClient(NumPyClient):
                 reply = take_closing_step(run, turn)
                 run.state(client).closing.save(done + 1, state_after(turn), done)
                 return 0.0, 0, pack(reply)
+            if run.settings.patience and keys.VALIDATE in received:
+                return 0.0, 0, pack(validate(run, model, received))
             reply = score(run, model, received)
             if run.budget:
                 reply[keys.SPENT] = run.ledger(client).spent()

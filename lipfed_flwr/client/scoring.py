@@ -8,16 +8,17 @@ import numpy as np
 from scipy.special import softmax
 from torch import nn
 
-from lipfed_flwr.client.turns import stored_state
+from lipfed_flwr.client.turns import class_weights, stored_state
 from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core import messages as keys
 from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.types import Indices, Payload
 from lipfed_flwr.data.layouts import layout_of
-from lipfed_flwr.methods.composition import has_site_models
+from lipfed_flwr.methods.composition import has_site_models, sharing_of
 from lipfed_flwr.metrics.tally import count_rows, edges_to_send
 from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run
-from lipfed_flwr.training.evaluation import logits_of
+from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, logits_of, outcomes
+from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
 from lipfed_flwr.training.weights import get_weights, with_weights
 
 NODE_FILE = "site-model.safetensors"
@@ -30,7 +31,7 @@ def score(run: Workspace, model: nn.Module, received: Payload) -> Payload:
     """
     client, layout = received[keys.CLIENT], layout_of(run.task, run.settings.positive)
     is_last, (_, site) = bool(received.get(keys.IN_FULL)), stored_state(run, received)
-    examples = run.data.examples(client, "evaluate")
+    examples = run.examples(client, "evaluate")
     logits = logits_of(with_weights(model, site.weights) if site.weights else model, examples)
     decisions = site.decide(logits, layout.positive)
     edges = edges_to_send(layout, run.score_bins) if is_last else None
@@ -56,6 +57,18 @@ def score(run: Workspace, model: nn.Module, received: Payload) -> Payload:
     return {keys.SCORES + name: value for name, value in (tally.arrays() | scores).items()}
 
 
+def validate(run: Workspace, model: nn.Module, received: Payload) -> Payload:
+    """Return the mean cross-entropy of the site's model on its validation rows, unless they are few."""
+    examples = run.examples(received[keys.CLIENT], "validation")
+    if len(examples) < MIN_SHARED_SIZE:
+        return {}
+    own, weights = stored_state(run, received)[1].weights, class_weights(run, received)
+    model = with_weights(model, own) if own else model
+    losses = outcomes(model, examples.in_order(EVALUATION_BATCH_SIZE)).losses.double().numpy()
+    factors = 1 if weights is None else weights[examples.labels]
+    return {keys.VALIDATION_LOSS: float((factors * losses).mean())}
+
+
 def _changes(labels: Indices, before: Indices, after: Indices, num_labels: int) -> Payload:
     was_right, is_right = before == labels, after == labels
     changed = {"gained": is_right & ~was_right, "missed": was_right & ~is_right}
@@ -63,6 +76,9 @@ def _changes(labels: Indices, before: Indices, after: Indices, num_labels: int) 
 
 
 def _store(run: Workspace, client: int, model: nn.Module, site: SiteModel) -> None:
+    if run.backbone and (run.is_deployed or sharing_of(run.settings.method) == "nothing"):
+        # No global model lies beside this file to supply the rest.
+        site = replace(site, weights=run.backbone.weights | site.weights)
     file = SiteModelFile(run.task.clients[client], site, run.run_id, run.settings.rounds)
     if not run.is_deployed:
         file.write(file_in_run(run.settings.folder, client))

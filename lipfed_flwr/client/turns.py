@@ -10,14 +10,15 @@ from lipfed_flwr.core import messages as keys
 from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.core.payload import asked_in
 from lipfed_flwr.core.site_model import SiteModel
-from lipfed_flwr.core.types import Payload, Weights
-from lipfed_flwr.data.views import Joined, Subset
+from lipfed_flwr.core.types import Floats, Payload, Weights
+from lipfed_flwr.data.views import Subset
 from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE
 from lipfed_flwr.storage.site_models import joined_state, split_state
 from lipfed_flwr.training.class_weights import balanced_weights
 from lipfed_flwr.training.hooks import Turn
 from lipfed_flwr.training.loop import seed_torch, train_to_finite
+from lipfed_flwr.training.optimizers import scheduled
 from lipfed_flwr.training.statistics import CORRECT, CROSS_ENTROPY
 from lipfed_flwr.training.threshold import binned, threshold_for
 from lipfed_flwr.training.weights import get_weights, update_weights
@@ -41,14 +42,22 @@ def begin_turn(run: Workspace, model: nn.Module, received: Payload) -> Turn:
     released = private.of_round(due, model, asked_in(received)) if private else None
     examples, held_out = run.training_examples(client)
     if sharing == "rows":
-        examples = Joined([run.data.examples(k, "train") for k in range(len(run.task.clients))])
+        examples = run.pooled_examples()
     state, site = stored_state(run, received)
+    if keys.STEP not in received:  # a closing step starts from the full learning rate
+        settings = scheduled(settings, round)
     turn = Turn(settings, run.task, client, round, model, examples, received, state, released)
     turn.site, turn.held_out = site, held_out
-    turn.class_weights = received.get(keys.CLASS_WEIGHTS)
-    if sharing == "nothing" and settings.class_weight == "balanced":
-        turn.class_weights = balanced_weights(turn.group_sizes[None], len(run.task.labels))
+    turn.class_weights = class_weights(run, received)
     return turn
+
+
+def class_weights(run: Workspace, received: Payload) -> Floats | None:
+    """Return the federation's or, if the site trains alone, its own."""
+    if sharing_of(run.settings.method) == "nothing" and run.settings.class_weight == "balanced":
+        sizes = run.training_examples(received[keys.CLIENT])[0].group_sizes(len(run.task.groups))
+        return balanced_weights(sizes[None], len(run.task.labels))
+    return received.get(keys.CLASS_WEIGHTS)
 
 
 def state_after(turn: Turn) -> Weights:
@@ -91,7 +100,7 @@ def take_closing_step(run: Workspace, turn: Turn) -> Payload:
 def _fit_threshold(run: Workspace, turn: Turn) -> Payload:
     """Count the positive training rows by score, under the site's model and the global one."""
     assert turn.settings.sensitivity is not None
-    examples = run.data.examples(turn.client, "train")
+    examples = run.examples(turn.client, "train")
     positives = Subset(examples, np.flatnonzero(examples.labels == turn.positive))
     shared = turn.logits(turn.model, positives)
     own = turn.logits(turn.site_model(), positives) if turn.site.weights else shared

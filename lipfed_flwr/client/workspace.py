@@ -4,9 +4,9 @@ import logging
 import math
 import zlib
 from collections.abc import Iterable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -25,18 +25,22 @@ from lipfed_flwr.data.examples import Examples, FederatedData
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.prepared import PreparedData
 from lipfed_flwr.data.sites import open_site
-from lipfed_flwr.data.views import Subset
+from lipfed_flwr.data.views import Joined, Subset
 from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private, load_parts
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.laplace import SecureNoise, SeededNoise
 from lipfed_flwr.privacy.ledger import Ledger
 from lipfed_flwr.privacy.release import PrivateStatistics
+from lipfed_flwr.storage.checkpoints import Checkpoints
+from lipfed_flwr.storage.checksummed_file import DamagedError, read_checksummed
 from lipfed_flwr.storage.client_state import ClientState
 from lipfed_flwr.storage.run_folder import CLIENT_STATE, SUMMARY
 from lipfed_flwr.training import device as devices
 from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE
 from lipfed_flwr.training.kernels.fused import use_kernels
 from lipfed_flwr.training.models import build_model
+from lipfed_flwr.training.pretrained.frozen import Backbone, HeadOnly
+from lipfed_flwr.training.pretrained.network import require_timm
 from lipfed_flwr.training.weights import set_weights
 
 LEDGER = "ledger.json"
@@ -73,6 +77,10 @@ class Workspace:
             )
         if self.budget:
             check_can_be_private(settings.method)
+        if self.budget and settings.patience:
+            raise RefusalError("with privacy on it sends no validation loss. Leave out patience.")
+        if settings.model.startswith(catalog.TIMM):
+            require_timm()
         self._secure_noise = SecureNoise() if self.budget and node.config else None
         if self.budget and node.config:
             self.ledger(0).check_whole_run_fits()
@@ -84,6 +92,11 @@ class Workspace:
         if task := self._run.task:
             shared = Path(self._run.shared) if self._run.shared and not node.config else None
             self.data = PreparedData(self.open_source, task, self.device, shared)
+            self._with_validation = self.data
+            if settings.patience and settings.evaluate_on == "test":
+                other = self.settings.model_copy(update={"evaluate_on": "validation"})
+                source = partial(_open_source, node.config, other, Console(lambda _: None))
+                self._with_validation = PreparedData(source, task, self.device, None)
 
     @property
     def has_task(self) -> bool:
@@ -96,13 +109,45 @@ class Workspace:
 
     def model(self, arrays: Iterable[NDArray[Any]]) -> nn.Module:
         # Built anew, so that nothing one client leaves in a model can reach another.
+        if self.backbone:
+            return HeadOnly(self.backbone, *arrays).to(self.device)
         model = build_model(self.settings, self.task)
         set_weights(model, arrays)
         return model.to(self.device)
 
+    @cached_property
+    def backbone(self) -> Backbone | None:
+        if not self.settings.freeze_backbone:
+            return None
+        try:
+            weights, _ = read_checksummed(self.backbone_file)
+        except DamagedError as error:
+            raise RefusalError(f"{error} Resume the run, which sends it again.") from None
+        return Backbone(weights, self.settings, self.task.input_shape, self.device)
+
+    @property
+    def backbone_file(self) -> Path:
+        if self._config:
+            return self.state(0).folder / "backbone.safetensors"
+        return Checkpoints(self.settings.folder).first_model_file
+
+    def examples(self, client: int, split: Literal["train", "validation", "evaluate"]) -> Examples:
+        """With `patience`, the training and validation rows are those of `evaluate-on = validation`."""
+        data = self.data if split == "evaluate" else self._with_validation
+        examples = data.examples(client, "train" if split == "train" else "evaluate")
+        if self.backbone:
+            return self.backbone.attached(examples, (client, split), examples.are_fixed)
+        return examples
+
+    def pooled_examples(self) -> Examples:
+        parts = [self._with_validation.examples(k, "train") for k in range(len(self.task.clients))]
+        if self.backbone:
+            return self.backbone.attached(Joined(parts), "all", all(p.are_fixed for p in parts))
+        return Joined(parts)
+
     def training_examples(self, client: int) -> tuple[Examples, Examples | None]:
         """Return the examples to train on, and those that the method's parts hold out."""
-        examples = self.data.examples(client, "train")
+        examples = self.examples(client, "train")
         is_held = np.zeros(len(examples), dtype=bool)
         for part in load_parts(self.settings.method):
             random = stream(self.settings.seed, "held out", client)
@@ -130,7 +175,7 @@ class Workspace:
         if self.budget is None:
             return None
         noise = self._secure_noise or SeededNoise(self.settings.seed, client)
-        examples = self.data.examples(client, "train")
+        examples = self.examples(client, "train")
         return PrivateStatistics(
             self.settings, self.task, examples, self.budget, self.ledger(client), noise
         )

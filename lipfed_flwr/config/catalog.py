@@ -21,6 +21,23 @@ class Dataset:
     def is_public(self) -> bool:
         return "data" not in self.needs
 
+    def defaults_with(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Return the defaults, of which some follow the given model and optimiser."""
+        defaults = dict(self.defaults)
+        model = str(given.get("model", defaults["model"]))
+        if model.startswith(TIMM) and "image_size" in defaults and not self.is_public:
+            defaults["image_size"] = 224
+        if given.get("optimizer") in ("adam", "adamw"):
+            is_linear = model == "logistic" or _is_on(given.get("freeze_backbone"))
+            rate = 0.01 if is_linear else 1e-4 if model.startswith(TIMM) else 1e-3
+            defaults |= {"learning_rate": rate, "momentum": 0.9}
+        return defaults | ({"weight_decay": 0.01} if given.get("optimizer") == "adamw" else {})
+
+
+def _is_on(switch: Any) -> bool:
+    """Read a switch that has not been checked yet, as pydantic will."""
+    return str(switch).lower() in ("true", "1", "t", "yes", "y", "on")
+
 
 def _training(model: str, rounds: int, batch_size: int, **others: Any) -> dict[str, Any]:
     """For the paper's data sets, the values are those of its Tables 2 and 3."""
@@ -93,6 +110,8 @@ DATASETS = {
     ),
 }
 
+TIMM = "timm:"
+"""How the name of a pretrained model starts."""
 MODELS = {
     name: f"lipfed_flwr.training.models:{name}"
     for name in ("lenet", "vgg", "resnet18", "logistic", "mlp")

@@ -30,7 +30,7 @@ from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import read_small_text
 
 Checked = TypeVar("Checked", bound=Settings)
-PATH_SETTINGS = ("out", "data_dir", "data", "schema_file")
+PATH_SETTINGS = ("out", "data_dir", "data", "schema_file", "start_from", "weights_file")
 # Every release's run folders have all of these, and no one writes them all by hand.
 _MARKS_OF_A_RUNS_FILE = {"rounds", "max_gradient_norm", "threads", "min_subgroup_size"}
 _MARKS_OF_A_RUNS_FILE |= {"dirichlet_alpha", "schema_file", "fraction_fit", "noise_fresh", "sheet"}
@@ -52,6 +52,7 @@ def resolve_settings(given: Mapping[str, Any], methods: Sequence[str] = ()) -> S
     _check_fits_dataset(settings)
     check_split(settings)
     _check_privacy(settings)
+    _check_pretrained(settings)
     if taken := option_fields(methods).keys() & Settings.model_fields.keys():
         raise name_is_taken(min(taken))
     return settings.model_copy(update=checked_options(methods, values | dict(settings)))
@@ -70,7 +71,7 @@ def checked(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
     refuse_misplaced_bools(values, kind.model_fields)
     # A misspelt data set is reported by the validation below.
     dataset = catalog.DATASETS.get(str(values.get("dataset")), catalog.DATASETS["sample"])
-    values = dataset.defaults | {"data_dir": default_data_dir()} | dict(values)
+    values = dataset.defaults_with(dict(values)) | {"data_dir": default_data_dir()} | dict(values)
     for name in PATH_SETTINGS:
         if name in values:
             values[name] = _absolute(name, values[name], Path.cwd())
@@ -138,7 +139,21 @@ def _require(settings: Settings, names: list[str]) -> None:
         raise InputError(f"The dataset {settings.dataset} needs the setting {name}. {meaning}")
 
 
+def _check_pretrained(settings: Settings) -> None:
+    for name in ("freeze_backbone", "weights_file"):
+        if getattr(settings, name) and not settings.model.startswith(catalog.TIMM):
+            raise InputError(
+                f"{spelled(name)} goes with a pretrained model. Leave it out, or set model to one "
+                "such as timm:resnet18.a1_in1k."
+            )
+
+
 def _check_privacy(settings: Settings) -> None:
+    if settings.is_private and settings.patience:
+        raise InputError(
+            "With privacy on, patience cannot be used: it needs exact losses on rows that the noise "
+            "protects. Leave it out, and set rounds."
+        )
     if settings.dp_epsilon and settings.dp_total_epsilon:
         raise InputError(
             "dp-epsilon and dp-total-epsilon conflict: each follows from the other and the number "
@@ -208,7 +223,7 @@ def without_options(
 def without_derived(saved: dict[str, Any]) -> dict[str, Any]:
     """A run's own file spells out every default. They must follow a new preset, data set or length."""
     dataset = catalog.DATASETS.get(str(saved.get("dataset")))
-    derived = dict(dataset.defaults) if dataset else {}
+    derived = dataset.defaults_with(saved) if dataset else {}
     for declaration in declarations():
         derived |= declaration.derived(saved)
     return {name: value for name, value in saved.items() if value != derived.get(name)}

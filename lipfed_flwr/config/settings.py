@@ -111,8 +111,20 @@ def _known_dataset(name: str) -> str:
 
 
 def _known_model(name: str) -> str:
-    import_string(name, catalog.MODELS, "model")
+    if not name.startswith(catalog.TIMM):
+        import_string(name, catalog.MODELS, "model")
+    elif not re.fullmatch(r"[\w.-]+", name.removeprefix(catalog.TIMM)):
+        raise ValueError("it should have one of timm's own names, as in timm:resnet18.a1_in1k")
     return name
+
+
+def _augmentations(value: Any) -> str | None:
+    known, names = ("flip", "shift", "colour"), set(split_list(value)) - {"none"}
+    if names - set(known):
+        raise ValueError(
+            "it should be none, or some of flip, shift and colour, separated by commas"
+        )
+    return ",".join(name for name in known if name in names) or None
 
 
 def _known_method(name: str) -> str:
@@ -160,7 +172,10 @@ class Settings(BaseModel):
         f"Parts joined by +: {', '.join(catalog.METHODS)}, or package.module:Name.",
     )
     model: Annotated[str, AfterValidator(_known_model)] = _setting(
-        RUN, ..., f"The model: {', '.join(catalog.MODELS)}, or package.module:function."
+        RUN,
+        ...,
+        f"The model: {', '.join(catalog.MODELS)}, the pretrained timm:NAME, or "
+        "package.module:function.",
     )
     seed: int = _setting(
         RUN, 0, "Decides the split, the noise, the first model and the batches.", ge=0, lt=2**63
@@ -221,7 +236,11 @@ class Settings(BaseModel):
         "cuts a number into bands. Unset: the label alone.",
     )
     image_size: int | None = _setting(
-        DATA, None, "Side in pixels to which images are resized. Unset: 48.", ge=4, le=1024
+        DATA,
+        None,
+        "Side in pixels to which images are resized. Unset: 48, or 224 for your own with a timm model.",
+        ge=4,
+        le=1024,
     )
     pixel_range: Annotated[str | None, BeforeValidator(_low_and_high)] = _setting(
         DATA,
@@ -336,9 +355,36 @@ class Settings(BaseModel):
     rounds: int = _setting(TRAINING, ..., "Rounds of federated training.", ge=1, le=10_000)
     local_epochs: int = _setting(TRAINING, ..., "Passes over a client's data per round.", ge=1)
     batch_size: int = _setting(TRAINING, ..., "Examples per training step.", ge=1)
-    learning_rate: float = _setting(TRAINING, ..., "Step size of the clients' SGD.", gt=0)
-    momentum: float = _setting(TRAINING, ..., "SGD momentum, reset each round.", ge=0, lt=1)
-    weight_decay: float = _setting(TRAINING, ..., "SGD weight decay.", ge=0)
+    learning_rate: float = _setting(TRAINING, ..., "Step size of the optimizer.", gt=0)
+    momentum: float = _setting(
+        TRAINING, ..., "SGD's momentum or Adam's beta1, reset each round.", ge=0, lt=1
+    )
+    weight_decay: float = _setting(TRAINING, ..., "The optimizer's weight decay.", ge=0)
+    optimizer: Literal["sgd", "adam", "adamw"] = _setting(
+        TRAINING, "sgd", "The clients' optimizer. Adam and AdamW have other default learning rates."
+    )
+    schedule: Literal["constant", "cosine"] = _setting(
+        TRAINING, "constant", "cosine lowers the learning rate towards 0 over the rounds."
+    )
+    augment: Annotated[str | None, BeforeValidator(_augmentations)] = _setting(
+        TRAINING, None, "Random changes to training images, from flip,shift,colour. Unset: none."
+    )
+    patience: int | None = _setting(
+        TRAINING,
+        None,
+        "Stop after this many rounds without a lower loss on validation rows, and keep the best "
+        "round's model. Unset: train all rounds, and keep the last.",
+        ge=1,
+    )
+    start_from: str | None = _setting(
+        TRAINING, None, "The folder of a completed run, whose global model this run starts from."
+    )
+    weights_file: str | None = _setting(
+        TRAINING, None, "A timm model's pretrained weights, as safetensors. Unset: from the hub."
+    )
+    freeze_backbone: bool = _setting(
+        TRAINING, False, "Train and send only the last layer of a timm model."
+    )
     max_gradient_norm: float = _setting(
         TRAINING, 2.0, "Clip each step's gradient to this norm, for every method. 0 is off.", ge=0
     )

@@ -23,6 +23,10 @@ SCORE = "run.score"
 """Asks a training client to score the received model first, which saves an exchange."""
 IN_FULL = "run.in-full"
 """Marks a run's last scoring: a client sends all that the report needs, and stores its own model."""
+VALIDATE, BEST_TURN = "run.validate", "run.best-turn"
+"""For `patience`: asks for the validation loss alone, and names a turn whose state must be kept."""
+BACKBONE = "run.backbone"
+"""With `freeze-backbone`: what does not train, which a deployed node gets once, before the rounds."""
 CLASS_WEIGHTS, THRESHOLD = "run.class-weights", "run.threshold"
 PART, STEP, STEPS_DONE = "run.part", "run.step", "run.steps-done"
 """A closing step: the method's part that takes it, its name, and how many came before it."""
@@ -31,6 +35,7 @@ NO_PART = -1
 
 # Keys in a reply. The server takes them out before a Strategy sees it.
 SCORES, KEEPS_STATE, SPENT = "run.scores.", "run.keeps-state", "run.spent"
+VALIDATION_LOSS = "run.validation-loss"
 
 
 class Kind(Enum):

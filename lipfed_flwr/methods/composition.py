@@ -46,6 +46,15 @@ def check_can_be_deployed(method: str) -> None:
         )
 
 
+def check_optimizer(method: str, optimizer: str) -> None:
+    for part in load_parts(method) if optimizer != "sgd" else ():
+        if part.needs_sgd or getattr(part.server_rule, "needs_sgd", False):
+            raise InputError(
+                f"The mathematics of {part.__name__} holds for SGD alone, and optimizer is "
+                f"{optimizer}. Set optimizer to sgd, or choose another method."
+            )
+
+
 def with_client_weights(setup: Setup) -> Setup:
     """Give the clients the sizes that the parts want them to count as. The total stays."""
     parts = load_parts(setup.settings.method)

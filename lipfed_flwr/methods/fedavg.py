@@ -27,6 +27,7 @@ from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.core.payload import asking_for, pack, unpack, view_of
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Floats, Payload, Weights
+from lipfed_flwr.training.optimizers import scheduled
 from lipfed_flwr.training.statistics import CORRECT, CROSS_ENTROPY
 
 # What a server rule can ask for, and the key of its sums in the reply.
@@ -126,6 +127,7 @@ class FedAvg(Strategy):
     Options: ClassVar[type[BaseModel]] = NoOptions
     needs_losses: ClassVar[bool] = False
     needs_accuracies: ClassVar[bool] = False
+    needs_sgd: ClassVar[bool] = False
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -195,6 +197,8 @@ class FedAvg(Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         self.round, self.model, self.logged = server_round, self._named(parameters), {}
+        if self.setup.settings.schedule != "constant":
+            self.settings = scheduled(self.setup.settings, server_round)
         needs = {CROSS_ENTROPY: self.needs_losses, CORRECT: self.needs_accuracies}
         common = asking_for(*(name for name, is_needed in needs.items() if is_needed))
         return [

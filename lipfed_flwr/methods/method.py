@@ -48,6 +48,9 @@ class Method(TrainingHooks):
     """Declares that `reply` and `closing_step` return no exact statistic, and none that is measured
     on a site's own model. Without it a private run refuses a method that has either."""
 
+    needs_sgd: ClassVar[bool] = False
+    """Declares that its mathematics holds for SGD alone, so that a run with Adam refuses it."""
+
     has_site_models: ClassVar[bool] = False
     """Declares that sites keep something in `turn.site`, and are scored and predict with that."""
 

@@ -13,7 +13,7 @@ def absences(summary: Summary, clients: int) -> list[str]:
     missing = summary.get("missing_clients", {})
     lines = []
     if (scored := summary.get("clients_scored", clients)) < clients:
-        last = summary["rounds_completed"]
+        last = summary.get("round_kept", summary["rounds_completed"])
         names = clients_named(n for n, rounds in missing.items() if last in rounds["scoring"])
         lines.append(
             f"These figures cover only {scored} of {clients} clients. Not scored, and perhaps served "
@@ -23,6 +23,15 @@ def absences(summary: Summary, clients: int) -> list[str]:
         each = (f"{name} ({_stages(rounds)})" for name, rounds in missing.items())
         lines.append(f"The run went on without {clients_named(each)}.")
     return lines
+
+
+def round_kept(summary: Summary) -> list[str]:
+    if summary["status"] != "completed" or "round_kept" not in summary:
+        return []
+    return [
+        f"This is the model of round {summary['round_kept']}, which had the lowest validation loss "
+        f"of the {summary['rounds_completed']} that were trained."
+    ]
 
 
 def privacy_statement(summary: Summary) -> list[str]:

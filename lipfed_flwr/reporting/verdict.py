@@ -17,7 +17,7 @@ from lipfed_flwr.reporting.comparison import (
     caveats,
 )
 from lipfed_flwr.reporting.decisions import decision_lines
-from lipfed_flwr.reporting.disclosures import absences, privacy_statement
+from lipfed_flwr.reporting.disclosures import absences, privacy_statement, round_kept
 from lipfed_flwr.reporting.joining import ALONE, joining_verdict, site_gains
 from lipfed_flwr.reporting.sites.answer import Answer
 from lipfed_flwr.reporting.sites.terms import Terms
@@ -35,7 +35,7 @@ def answer_of(run: StoredRun) -> Answer:
 def run_verdict(run: StoredRun) -> list[str]:
     summary = run.summary
     lines = [*absences(summary, len(run.task.clients)), *_findings(run), *decision_lines(run)]
-    return lines + privacy_statement(summary)
+    return lines + round_kept(summary) + privacy_statement(summary)
 
 
 def _findings(run: StoredRun) -> list[str]:

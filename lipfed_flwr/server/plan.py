@@ -19,6 +19,7 @@ from lipfed_flwr.config.settings import DATA, SPLIT, TABLES, Settings, names_in
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.types import Weights
 from lipfed_flwr.core.version import __version__
 from lipfed_flwr.data.layouts import positive_index
 from lipfed_flwr.data.loading import open_data
@@ -27,11 +28,13 @@ from lipfed_flwr.data.splitting import SIDE_NAMES
 from lipfed_flwr.methods.composition import (
     build_strategy,
     check_can_be_private,
+    check_optimizer,
     load_parts,
     with_client_weights,
 )
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.method import Method
+from lipfed_flwr.server.first_model import first_model
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.resuming import check_can_go_on
 from lipfed_flwr.storage.run_folder import CHECKPOINTS, SUMMARY, read_versioned, stored_task
@@ -39,6 +42,7 @@ from lipfed_flwr.training.device import choose_device, fresh_torch_state
 from lipfed_flwr.training.memory import training_bytes
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.own_models import are_probabilities
+from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, HeadOnly
 from lipfed_flwr.training.weights import get_weights, trainable_names
 
 _DECIDE_THE_DATA = names_in(DATA, TABLES, SPLIT) | {"dataset", "seed", "evaluate_on"}
@@ -59,10 +63,19 @@ class Plan:
     rows: int | None = None
     """How many rows the data has, if it is a table and was opened here."""
 
-    def setup(self, group_sizes: NDArray[np.int64]) -> Setup:
-        model = build_model(self.settings, self.task)
-        weights, trainable = get_weights(model), trainable_names(model)
+    def setup(self, group_sizes: NDArray[np.int64], first: Weights | None = None) -> Setup:
+        first = first or first_model(self.settings, self.task)
+        model = _as_trained(self.settings, self.task, first)
+        weights, trainable = {n: first[n] for n in model.state_dict()}, trainable_names(model)
         return with_client_weights(Setup(self.settings, self.task, weights, trainable, group_sizes))
+
+
+def _as_trained(settings: Settings, task: Task, first: Weights) -> nn.Module:
+    """Return the model in the form that methods get it."""
+    if not settings.freeze_backbone:
+        return build_model(settings, task)
+    backbone = Backbone(first, settings, task.input_shape, torch.device("cpu"))
+    return HeadOnly(backbone, *(first[name] for name in HEAD))
 
 
 def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False) -> list[Plan]:
@@ -107,6 +120,8 @@ def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = F
             f"threshold goes with two labels, and the data has {len(task.labels)}. Leave it out, or "
             "try class-weight = balanced."
         )
+    if settings.augment and len(task.input_shape) != 3:
+        raise InputError("augment changes images, and this data has none. Leave it out.")
     _warn_of_unused_settings(settings, console)
     needed = _check_model(settings, task, console)
     plan = Plan(settings, task, console.warnings, resumes, needed, _code(settings))
@@ -167,11 +182,14 @@ def _check_method(plan: Plan, console: Console) -> None:
     settings, task = plan.settings, plan.task
     if settings.is_private:
         check_can_be_private(settings.method)
+    check_optimizer(settings.method, settings.optimizer)
+    first = first_model(settings, task)
     try:
         for part in load_parts(settings.method):
             part.check(settings, task, console.warn)
-            _warn_if_idle(part, plan, console)
-        build_strategy(plan.setup(np.ones((len(task.clients), len(task.groups)), dtype=np.int64)))
+            _warn_if_idle(part, plan, first, console)
+        sizes = np.ones((len(task.clients), len(task.groups)), dtype=np.int64)
+        build_strategy(plan.setup(sizes, first))
     except InputError:
         raise
     except Exception as error:  # a user's method can raise anything
@@ -182,16 +200,16 @@ def _check_method(plan: Plan, console: Console) -> None:
         ) from error
 
 
-def _warn_if_idle(part: type[Method], plan: Plan, console: Console) -> None:
+def _warn_if_idle(part: type[Method], plan: Plan, first: Weights, console: Console) -> None:
     settings = plan.settings
     if part.shares == "rows" and settings.fraction_fit < 1:
         console.warn(
             f"{settings.method} ignores fraction-fit, so it makes more passes than others."
         )
     has_own = inspect.getattr_static(part, "own_parameters") is not vars(Method)["own_parameters"]
-    if has_own and not part.own_parameters(build_model(settings, plan.task)):
+    if has_own and not part.own_parameters(_as_trained(settings, plan.task, first)):
         console.warn(
-            f"The model '{settings.model}' has none of the layers that {part.__name__} keeps at each "
+            f"The model '{settings.model}' trains none of the layers that {part.__name__} keeps at each "
             f"site, so {part.__name__} changes nothing here."
         )
 

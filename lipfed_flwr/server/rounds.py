@@ -21,12 +21,15 @@ from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.server.attendance import Attendance
 from lipfed_flwr.server.closing import ClosingExchanges
+from lipfed_flwr.server.first_model import first_model, is_loaded, warn_if_rows_were_seen
+from lipfed_flwr.server.patience import is_lower, mean_loss, read_loss
 from lipfed_flwr.server.plan import Plan
 from lipfed_flwr.server.replies import Reply, read_fit, read_properties, read_scores
 from lipfed_flwr.server.spool import Spool
 from lipfed_flwr.server.strategy import StrategyRunner
-from lipfed_flwr.storage.checkpoints import Progress
+from lipfed_flwr.storage.checkpoints import Best, Checkpoints, Progress
 from lipfed_flwr.training.class_weights import balanced_weights
+from lipfed_flwr.training.pretrained.frozen import backbone_of
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,21 @@ class RoundLoop:
         self._shares_nothing = sharing_of(plan.settings.method) == "nothing"
         self._clients = range(len(plan.task.clients))
         self._last_turns = np.zeros(len(self._clients), dtype=np.int64)
+        self._best: Best | None = None
         self._attendance = Attendance(engine, plan.settings, plan.task.clients, console)
+        first, checkpoints = (
+            first_model(plan.settings, plan.task),
+            Checkpoints(plan.settings.folder),
+        )
+        if is_loaded(plan.settings) and not checkpoints.first_model_file.exists():
+            checkpoints.save_first_model(first)
+        self._backbone = backbone_of(first) if plan.settings.freeze_backbone else {}
+        once: dict[str, Scalar] = {}
+        if self._backbone and not engine.is_simulated:  # simulated clients read the run's folder
+            once[keys.BACKBONE] = checkpoints.first_model_file.read_bytes()
         self.properties = self._attendance.ask(
             {
-                client: Request(Kind.GET_PROPERTIES, self._header(client))
+                client: Request(Kind.GET_PROPERTIES, self._header(client) | once)
                 for client in self._clients
             },
             lambda _, response: read_properties(response, plan.task),
@@ -83,21 +97,42 @@ class RoundLoop:
             needs_all=start is None or engine.is_simulated,
         )
         sizes = [properties["group-sizes"] for properties in self.properties.values()]
-        self.setup = plan.setup(start.group_sizes if start else np.stack(sizes))
+        self.setup = plan.setup(start.group_sizes if start else np.stack(sizes), first)
+        if plan.settings.start_from and not start:
+            warn_if_rows_were_seen(plan.settings, plan.task, console)
         self.runner = StrategyRunner(self.setup)
         self.round, self.model = 0, self.runner.initial_model()
         if start and self.runner.is_restorable:
             self.round, self.model, self._last_turns = start.round, start.model, start.last_turns
             self.runner.restore(start.strategy_states)
+            self._best = start.best
 
     @property
     def progress(self) -> Progress:
         states, turns = self.runner.states(), self._last_turns.copy()
-        return Progress(self.round, self.model, states, self.setup.group_sizes, turns)
+        return Progress(self.round, self.model, states, self.setup.group_sizes, turns, self._best)
+
+    @property
+    def whole_model(self) -> Weights:
+        """With a frozen backbone, `model` is only the part that trains."""
+        return self._backbone | self.model
 
     def __iter__(self) -> Iterator[RoundResult]:
         while self.round < self._settings.rounds:
+            if self._best and self.round - self._best.round == self._settings.patience:
+                return
             yield self._next_round()
+
+    def go_back_to_best(self) -> Scores | None:
+        """Put the server and the sites where they were after the best round, for `close`.
+
+        If that is not the last round, first score the last, and return its scores.
+        """
+        if not (best := self._best) or best.round == self.round:
+            return None
+        scores = self.score()
+        self.round, self.model, self._last_turns = best.round, best.model, best.last_turns
+        return scores
 
     def score(self) -> Scores:
         """Score the current model in an exchange of its own."""
@@ -151,7 +186,18 @@ class RoundLoop:
         self.round = round
         for client in trained:
             self._last_turns[client] = round if replies[client].keeps_state else 0
+        if self._settings.patience:
+            logged = logged | {"validation_loss": self._validate()}
         return RoundResult(round, time.monotonic() - start, self.model, logged, missing, scores)
+
+    def _validate(self) -> float:
+        """Return the current model's validation loss, and keep the model if it is the best so far."""
+        asked = dict.fromkeys(self._clients, {keys.VALIDATE: True} | self._class_weights())
+        told = self._attendance.ask(self._addressed(self._with_model(asked)), read_loss, self.round)
+        losses = np.array([told.get(client, np.nan) for client in self._clients])
+        if not self._best or is_lower(losses, self._best.losses, self.setup.sizes):
+            self._best = Best(self.round, self.model, self._last_turns.copy(), losses)
+        return mean_loss(losses, self.setup.sizes)
 
     def _ask(self, requests: Mapping[int, Request], round: int) -> dict[int, Reply]:
         spool = Spool()
@@ -191,5 +237,7 @@ class RoundLoop:
         return {keys.CLASS_WEIGHTS: balanced_weights(counted, labels, least)}
 
     def _header(self, client: int) -> dict[str, Scalar]:
-        last_turn = int(self._last_turns[client])
-        return {keys.DESCRIPTION: self._description, keys.CLIENT: client, keys.LAST_TURN: last_turn}
+        turns = {keys.LAST_TURN: int(self._last_turns[client])}
+        if self._best:
+            turns[keys.BEST_TURN] = int(self._best.last_turns[client])
+        return {keys.DESCRIPTION: self._description, keys.CLIENT: client, **turns}

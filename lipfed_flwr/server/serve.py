@@ -57,9 +57,10 @@ def _train(
     checkpoints, rounds = Checkpoints(recorder.path), plan.settings.rounds
     start, results = checkpoints.latest(console.warn) or (None, None)
     loop = RoundLoop(engine, plan, run, console, start)
+    if results:  # among them may be one about the first model, which is given only at the start
+        console.warnings = list(dict.fromkeys([*results["warnings"], *console.warnings]))
     if results and loop.round:
         console.say(f"Resuming after round {loop.round}")
-        console.warnings = list(dict.fromkeys([*results["warnings"], *console.warnings]))
         notices.warn_about_new_code(results["code"], plan.code, loop.round, console)
     elif start and start.round:
         console.say("This Strategy's state cannot be saved, so the run starts again from round 1.")
@@ -91,6 +92,12 @@ def _train(
         recorder.write(console.warnings)
         if result.round % plan.settings.evaluate_every and result.round < rounds:
             console.say(progress.line(result.round))
+    last = loop.progress
+    if last_scores := loop.go_back_to_best():
+        record(last_scores)
+    if plan.settings.patience:
+        console.say(f"Keeping the model of round {loop.round}, with the lowest validation loss")
+        recorder.record_round_kept(loop.round)
     scores, threshold = loop.close()
     record(scores)
     notices.warn_if_collapsed(scores, plan.task.labels, console)
@@ -99,14 +106,14 @@ def _train(
             console.warn(warning)
     if has_site_models(plan.settings.method) or plan.settings.threshold is not None:
         recorder.record_decisions(threshold, scores.sites)
-    model = None if sharing_of(plan.settings.method) == "nothing" else loop.model
+    model = None if sharing_of(plan.settings.method) == "nothing" else loop.whole_model
     recorder.complete(model, scores.evidence, scores.spent, console.warnings)
 
     # What is left lets the run be given more rounds.
-    checkpoints.keep_only(rounds)
-    for client, turn in enumerate(loop.progress.last_turns.tolist()):
+    checkpoints.keep_only(last.round)
+    for client, turns in enumerate(zip(last.last_turns, loop.progress.last_turns, strict=True)):
         state = ClientState(recorder.path / CLIENT_STATE / str(client))
-        state.keep_only(turn)
+        state.keep_only(*map(int, turns))
         shutil.rmtree(state.closing.folder, ignore_errors=True)
 
 

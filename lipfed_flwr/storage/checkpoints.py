@@ -19,6 +19,17 @@ from lipfed_flwr.storage.run_folder import CHECKPOINTS
 
 
 @dataclass(frozen=True)
+class Best:
+    """With `patience`, the round of the lowest validation loss so far."""
+
+    round: int
+    model: Weights
+    last_turns: NDArray[np.int64]
+    losses: NDArray[np.float64]
+    """Each client's, or NaN."""
+
+
+@dataclass(frozen=True)
 class Progress:
     """The round loop's state after a round. Random streams follow from the round, and need none."""
 
@@ -29,6 +40,7 @@ class Progress:
     group_sizes: NDArray[np.int64]
     last_turns: NDArray[np.int64]
     """For each client, the round of the state that it starts from."""
+    best: Best | None = None
 
 
 class Checkpoints:
@@ -36,12 +48,31 @@ class Checkpoints:
 
     def __init__(self, run_folder: Path) -> None:
         self._folder = run_folder / CHECKPOINTS
+        self.first_model_file = self._folder / "first-model.safetensors"
+        """A copy of a pretrained or earlier model, so that the run does not depend on its source."""
+
+    def first_model(self) -> Weights | None:
+        """Return that copy, or None if the run has not come that far."""
+        if not (self.first_model_file.exists() or self._rounds()):
+            return None
+        try:
+            return read_checksummed(self.first_model_file)[0]
+        except DamagedError as error:
+            raise InputError(f"{error} Restore it, or start a new run.") from None
+
+    def save_first_model(self, model: Weights) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        write_checksummed(self.first_model_file, model, {})
 
     def save(self, progress: Progress, results: dict[str, Any]) -> None:
         arrays = {"group-sizes": progress.group_sizes, "last-turns": progress.last_turns}
         for prefix, part in (("model", progress.model), *enumerate(progress.strategy_states)):
             arrays |= {f"{prefix}/{name}": array for name, array in part.items()}
         facts = {"strategies": len(progress.strategy_states), "results": results}
+        if best := progress.best:
+            arrays |= {f"best/{name}": array for name, array in best.model.items()}
+            arrays |= {"best-turns": best.last_turns, "best-losses": best.losses}
+            facts["best"] = best.round
         self._folder.mkdir(exist_ok=True)
         write_checksummed(self._file(progress.round), arrays, facts)
         self.keep_only(progress.round, progress.round - 1)
@@ -77,7 +108,10 @@ class Checkpoints:
 
         states = [part(index) for index in range(facts["strategies"])]
         sizes, turns = arrays["group-sizes"], arrays["last-turns"]
-        return Progress(round, part("model"), states, sizes, turns), facts["results"]
+        best = None
+        if "best" in facts:
+            best = Best(facts["best"], part("best"), arrays["best-turns"], arrays["best-losses"])
+        return Progress(round, part("model"), states, sizes, turns, best), facts["results"]
 
     def _file(self, round: int) -> Path:
         return self._folder / f"round-{round}.safetensors"

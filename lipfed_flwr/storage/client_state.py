@@ -34,12 +34,12 @@ class ClientState:
         except DamagedError as error:
             raise RefusalError(f"{error} Restore it, or start a new run.") from None
 
-    def save(self, round: int, state: Weights, last_turn: int) -> None:
+    def save(self, round: int, state: Weights, last_turn: int, best_turn: int = 0) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         write_checksummed(self._file(round), {name: np.asarray(a) for name, a in state.items()}, {})
         # The turn before the last serves the server's older checkpoint.
         accepted = [number for number in self._rounds() if number <= last_turn]
-        self.keep_only(round, *accepted[-2:], *(n for n in self._rounds() if n > round))
+        self.keep_only(round, best_turn, *accepted[-2:], *(n for n in self._rounds() if n > round))
 
     def keep_only(self, *rounds: int) -> None:
         for number in set(self._rounds()) - set(rounds):

@@ -125,6 +125,9 @@ class Recorder:
         self.rounds[number - 1] |= metrics
         self._note_missing("scoring", number, missing)
 
+    def record_round_kept(self, number: int) -> None:
+        self._summary["round_kept"] = number
+
     def record_decisions(self, threshold: float | None, sites: Mapping[int, SiteReport]) -> None:
         told = {self._task.clients[k]: s.model_dump(exclude_none=True) for k, s in sites.items()}
         for site in told.values():
@@ -190,7 +193,7 @@ class Recorder:
             self.rounds[number - 1][folder.MISSING_COLUMNS[stage]] = "; ".join(names)
         for name in names:
             stages = self._missing.setdefault(name, {each: [] for each in folder.MISSING_COLUMNS})
-            stages[stage].append(number)
+            stages[stage] = sorted({*stages[stage], number})  # `patience` scores a round again
 
     def _update(self, spent: dict[int, float] | None = None, **values: Any) -> None:
         before = self._earlier.get("dp_epsilon_spent") or 0

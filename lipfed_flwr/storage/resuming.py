@@ -130,6 +130,11 @@ def refused_changes(before: Settings, now: Settings, may_grow: bool) -> list[str
             changes.append(change)
         elif before.dp_total_epsilon:
             changes.append(f"{change}, but dp-total-epsilon is divided among the first number")
+        elif before.schedule != "constant":
+            changes.append(
+                f"{change}, but the {before.schedule} schedule spans the first number (start-from "
+                "trains on in a new run)"
+            )
         elif not may_grow:
             changes.append(f"{change}, which needs --resume")
     return changes
@@ -149,6 +154,8 @@ def is_complete(settings: Settings) -> bool:
     path = settings.folder
     if folder.status_of(path) != "completed":
         return False
+    if settings.patience:  # it may have stopped early
+        return bool(read_settings_file(path / folder.SETTINGS)["rounds"] >= settings.rounds)
     return bool(folder.read_versioned(path / folder.SUMMARY)["rounds_completed"] >= settings.rounds)
 
 

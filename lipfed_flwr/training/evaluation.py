@@ -1,7 +1,7 @@
 """Measuring a model, in eval mode, on one client's examples."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -79,13 +79,18 @@ def measured_rows(groups: Indices, generator: np.random.Generator) -> Indices:
 
 
 def group_losses(
-    model: nn.Module, examples: Examples, rows: Indices, num_groups: int, training: bool = False
+    model: nn.Module,
+    examples: Examples,
+    rows: Indices,
+    num_groups: int,
+    training: bool = False,
+    change: Callable[[Batch], Batch] = lambda batch: batch,
 ) -> GroupLosses:
     # Batches of equal size, since BatchNorm cannot take a last one of a single example.
     parts = np.array_split(rows, math.ceil(len(rows) / EVALUATION_BATCH_SIZE)) if training else None
     batches = (
         map(examples.batch, parts) if parts else examples.in_order(EVALUATION_BATCH_SIZE, rows)
     )
-    result = outcomes(model, batches, training)
+    result = outcomes(model, map(change, batches), training)
     size = examples.group_sizes(num_groups)
     return GroupLosses.of(result.losses, result.correct, result.groups, size)

@@ -16,6 +16,7 @@ from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Floats, Payload
 from lipfed_flwr.data.examples import Batch, Examples
 from lipfed_flwr.data.layouts import positive_index
+from lipfed_flwr.training.augmentation import augmented
 from lipfed_flwr.training.evaluation import (
     group_losses,
     logits_of,
@@ -31,6 +32,7 @@ class Turn:
     """One client's part in one round, which counts from 1. A method finds it in `self.turn`."""
 
     settings: Settings
+    """The run's, but with this round's `learning_rate` if there is a `schedule`."""
     task: Task
     client: int
     round: int
@@ -94,11 +96,17 @@ class Turn:
         return self._losses
 
     def training_mode_losses(self) -> GroupLosses | None:
-        """Measure the same in training mode, if BatchNorm makes that differ."""
-        if (copy := training_mode_copy(self.model)) is None:
+        """Measure the same as training sees it, if BatchNorm or `augment` makes that differ."""
+        copy, augment = training_mode_copy(self.model), self.settings.augment
+        if copy is None and not augment:
             return None
-        rows = self.random("training mode").permutation(self._measured_rows)
-        return group_losses(copy, self.examples, rows, len(self.task.groups), training=True)
+        rows = (random := self.random("training mode")).permutation(self._measured_rows)
+        model, groups = self.model if copy is None else copy, len(self.task.groups)
+
+        def change(batch: Batch) -> Batch:
+            return augmented(batch.to(self.device), augment, random)
+
+        return group_losses(model, self.examples, rows, groups, copy is not None, change)
 
     @cached_property
     def _measured_rows(self) -> NDArray[np.int64]:
@@ -145,3 +153,7 @@ class TrainingHooks:
     def reply(self) -> Payload:
         """Return what the server should get beside the trained model. Called after training."""
         return {}
+
+    def _rate_factor(self) -> float:
+        """Return a factor on this step's learning rate."""
+        return 1.0

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import clip_grad_norm_
-from torch.optim.sgd import sgd
 
 from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.core.randomness import derive_seed
 from lipfed_flwr.data.examples import Batch
+from lipfed_flwr.training.augmentation import augmented
 from lipfed_flwr.training.class_weights import ClassWeights
 from lipfed_flwr.training.hooks import Step, TrainingHooks, Turn
+from lipfed_flwr.training.optimizers import new_optimizer
 from lipfed_flwr.training.weights import all_finite, get_weights
 
 
@@ -36,7 +37,7 @@ def train_to_finite(turn: Turn, hooks: Sequence[TrainingHooks], steps: int | Non
 
 
 def train(turn: Turn, hooks: Sequence[TrainingHooks], steps: int | None = None) -> Tensor:
-    """Run SGD on the weighted cross-entropy plus the hooks' terms, and return the summed loss.
+    """Minimise the weighted cross-entropy plus the hooks' terms, and return the summed loss.
 
     The sum stays on the device. It is finite only if every step's loss was.
     `steps` takes the place of `local-epochs`.
@@ -47,11 +48,13 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks], steps: int | None = None) 
     parameters = list(turn.parameters.values())
     for parameter in parameters:  # so that hooks find a gradient even on an unused parameter
         parameter.grad = torch.zeros_like(parameter)
-    momenta: list[Tensor | None] = [None] * len(parameters)
+    take_step = new_optimizer([*parameters], settings)
     total = torch.zeros((), device=turn.device)
     model.train()
 
     for batch in islice(_batches(turn, is_endless=steps is not None), steps):
+        if settings.augment:
+            batch = augmented(batch, settings.augment, turn.random("augment"))
         for hook in hooks:
             batch = hook.transform_batch(batch)
         with _precision(turn):
@@ -69,7 +72,7 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks], steps: int | None = None) 
             clip_grad_norm_(parameters, settings.max_gradient_norm)
         for hook in hooks:
             hook.correct_gradients()
-        _sgd_step(turn, momenta)
+        take_step(math.prod(hook._rate_factor() for hook in hooks))
         total += loss.detach()
         turn.steps += 1
     return total
@@ -102,21 +105,3 @@ def _batches(turn: Turn, is_endless: bool = False) -> Iterator[Batch]:
         epoch = (turn.round - 1) * settings.local_epochs + local_epoch
         for rows in np.split(generator.permutation(size), starts):
             yield turn.examples.batch(rows, epoch).to(turn.device)
-
-
-@torch.no_grad()
-def _sgd_step(turn: Turn, momenta: list[Tensor | None]) -> None:
-    # The class torch.optim.SGD does the same, but first imports the compiler, for seconds.
-    parameters: list[Tensor] = list(turn.parameters.values())
-    sgd(
-        parameters,
-        [parameter.grad for parameter in parameters],  # type: ignore[misc]
-        momenta,
-        foreach=True,
-        lr=turn.settings.learning_rate,
-        momentum=turn.settings.momentum,
-        weight_decay=turn.settings.weight_decay,
-        dampening=0,
-        nesterov=False,
-        maximize=False,
-    )

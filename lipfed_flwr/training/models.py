@@ -13,12 +13,16 @@ from lipfed_flwr.core.randomness import derive_seed
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.training.kernels.fused import FusedSequential
 from lipfed_flwr.training.own_models import make_usable
+from lipfed_flwr.training.pretrained.network import TimmNetwork
 
 Shape = tuple[int, ...]
 
 
 def build_model(settings: Settings, task: Task) -> nn.Module:
-    """Return the initial model. It depends on the seed, and on no other random state."""
+    """Return the untrained model. It depends on the seed, and on no other random state."""
+    if settings.model.startswith(catalog.TIMM):
+        with torch.random.fork_rng(devices=[]):
+            return TimmNetwork(settings.model, task.input_shape, len(task.labels))
     factory = import_object(import_string(settings.model, catalog.MODELS, "model"))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(settings.seed, "model"))

@@ -180,10 +180,14 @@ class _Decay(TrainingHooks):
 
     def __init__(self, turn: Turn, steps: int) -> None:
         super().__init__(turn)
-        self._steps = steps
+        self._steps, self._is_sgd = steps, turn.settings.optimizer == "sgd"
+
+    def _rate_factor(self) -> float:
+        """Adam divides by the gradients' size, so there the rate has to shrink."""
+        return 1 if self._is_sgd else 1 - self.turn.steps / self._steps
 
     def correct_gradients(self) -> None:
-        for parameter in self.turn.parameters.values():
+        for parameter in self.turn.parameters.values() if self._is_sgd else ():
             assert parameter.grad is not None
             parameter.grad.mul_(1 - self.turn.steps / self._steps)
 

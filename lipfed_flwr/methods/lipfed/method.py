@@ -42,6 +42,11 @@ class LipFed(Method):
                 f"LipFed's barrier starts in round {first_round}, so it has no effect in this run. "
                 "Raise rounds, or lower lipfed-warmup-rounds."
             )
+        elif settings.lipfed_weight and settings.patience and first_round > 2:
+            warn(
+                f"LipFed's barrier starts in round {first_round}. If patience keeps an earlier round, "
+                "that model is FedAvg's. Lower lipfed-warmup-rounds, or leave out patience."
+            )
 
     @classmethod
     def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:

@@ -1,0 +1,32 @@
+"""`patience`: which round's model is the best so far, by the sites' validation rows."""
+
+import numpy as np
+
+from lipfed_flwr.core.errors import RunError
+from lipfed_flwr.core.messages import VALIDATION_LOSS, Response
+from lipfed_flwr.core.payload import unpack
+from lipfed_flwr.core.types import Floats, Indices
+from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
+
+
+def read_loss(client: int, reply: Response) -> float:
+    """Return a site's validation loss, or NaN if it has too few rows to share one."""
+    loss = unpack(reply.metrics).get(VALIDATION_LOSS)
+    if loss is not None and not 0 <= float(loss) < np.inf:
+        raise ValueError(f"its validation loss is {loss}")
+    return np.nan if loss is None else float(loss)
+
+
+def mean_loss(losses: Floats, sizes: Indices) -> float:
+    """Return sum_k p_k L_k over the sites that have a loss, with p_k as in the models' average."""
+    if not (is_known := ~np.isnan(losses)).any():
+        raise RunError(
+            f"no site that answered has the {MIN_SHARED_SIZE} validation rows that patience needs. "
+            "Leave out patience."
+        )
+    return float(np.average(losses[is_known], weights=sizes[is_known]))
+
+
+def is_lower(losses: Floats, best: Floats, sizes: Indices) -> bool:
+    """Only sites that answered in both rounds count, or a hard site's absence would be a gain."""
+    return bool(np.nansum(sizes * (losses - best)) < 0)

@@ -1,0 +1,1 @@
+"""`model = timm:NAME`: the network, and training only its last layer."""
