@@ -38,6 +38,7 @@ class GIFAIR(Method):
         )
 
     server_rule = GIFAIRRule
+    needs_sgd = True  # Adam would cancel a_k, as it does any factor on the gradients
 
     def correct_gradients(self) -> None:
         # Scaling the loss instead would let the clipping undo it.

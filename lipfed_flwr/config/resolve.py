@@ -31,7 +31,7 @@ from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import read_small_text
 
 Checked = TypeVar("Checked", bound=Settings)
-PATH_SETTINGS = ("out", "data_dir", "data", "schema_file")
+PATH_SETTINGS = ("out", "data_dir", "data", "schema_file", "start_from", "weights_file")
 _HABITS = {"lr": "learning_rate", "clients": "num_clients", "num_server_rounds": "rounds"}
 
 
@@ -52,6 +52,7 @@ def resolve_settings(given: Mapping[str, Any], methods: Sequence[str] = ()) -> S
         settings = settings.model_copy(update={"dirichlet_test": True})
     check_split(settings)
     _check_privacy(settings)
+    _check_pretrained(settings)
     if taken := option_fields(methods).keys() & Settings.model_fields.keys():
         raise name_is_taken(min(taken))
     return settings.model_copy(update=checked_options(methods, values | dict(settings)))
@@ -69,7 +70,7 @@ def checked(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
         values = {**values, "positive": str(values["positive"])}
     refuse_misplaced_bools(values, kind.model_fields)
     dataset = catalog.DATASETS[str(values.get("dataset"))]
-    values = dataset.defaults | {"data_dir": default_data_dir()} | dict(values)
+    values = dataset.defaults_with(dict(values)) | {"data_dir": default_data_dir()} | dict(values)
     for name in PATH_SETTINGS:
         if name in values:
             values[name] = _absolute(name, values[name], Path.cwd())
@@ -137,7 +138,21 @@ def _require(settings: Settings, names: list[str]) -> None:
         raise InputError(f"The dataset {settings.dataset} needs the setting {name}. {meaning}")
 
 
+def _check_pretrained(settings: Settings) -> None:
+    for name in ("freeze_backbone", "weights_file"):
+        if getattr(settings, name) and not settings.model.startswith(catalog.TIMM):
+            raise InputError(
+                f"{spelled(name)} goes with a pretrained model. Leave it out, or set model to one "
+                "such as timm:resnet18.a1_in1k."
+            )
+
+
 def _check_privacy(settings: Settings) -> None:
+    if settings.is_private and settings.patience:
+        raise InputError(
+            "With privacy on, patience cannot be used: it needs exact losses on rows that the noise "
+            "protects. Leave it out, and set rounds."
+        )
     if settings.dp_epsilon and settings.dp_total_epsilon:
         raise InputError(
             "dp-epsilon and dp-total-epsilon conflict: each follows from the other and the number "
@@ -206,7 +221,7 @@ def without_options(
 
 def without_derived(saved: dict[str, Any]) -> dict[str, Any]:
     """A run's own file spells out every default. They must follow a new preset, data set or length."""
-    derived = dict(catalog.DATASETS[str(saved.get("dataset"))].defaults)
+    derived = catalog.DATASETS[str(saved.get("dataset"))].defaults_with(saved)
     for declaration in declarations():
         derived |= declaration.derived(saved)
     return {name: value for name, value in saved.items() if value != derived.get(name)}
