@@ -22,12 +22,6 @@ class Dataset:
     def is_public(self) -> bool:
         return "data" not in self.needs and not self.is_function
 
-
-class _Datasets(dict[str, Dataset]):
-    def __missing__(self, name: str) -> Dataset:
-        """Any `package.module:function` has the same entry."""
-        return FUNCTION if ":" in name else self["sample"]  # validation reports a misspelt name
-
     def defaults_with(self, given: dict[str, Any]) -> dict[str, Any]:
         """Return the defaults, of which some follow the given model and optimiser."""
         defaults = dict(self.defaults)
@@ -39,6 +33,12 @@ class _Datasets(dict[str, Dataset]):
             rate = 0.01 if is_linear else 1e-4 if model.startswith(TIMM) else 1e-3
             defaults |= {"learning_rate": rate, "momentum": 0.9}
         return defaults | ({"weight_decay": 0.01} if given.get("optimizer") == "adamw" else {})
+
+
+class _Datasets(dict[str, Dataset]):
+    def __missing__(self, name: str) -> Dataset:
+        """Any `package.module:function` has the same entry."""
+        return FUNCTION if ":" in name else self["sample"]  # validation reports a misspelt name
 
 
 def _is_on(switch: Any) -> bool:
