@@ -5,7 +5,8 @@ from itertools import zip_longest
 from pathlib import Path
 from types import SimpleNamespace
 
-# Flower reads these as it is imported.
+# Flower and ONNX Runtime read these as they are imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 

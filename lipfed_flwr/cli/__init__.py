@@ -7,7 +7,19 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from lipfed_flwr.cli import adapt, audit, check, compare, export, predict, report, run, setup, start, tune
+from lipfed_flwr.cli import (
+    adapt,
+    audit,
+    check,
+    compare,
+    export,
+    predict,
+    report,
+    run,
+    setup,
+    start,
+    tune,
+)
 from lipfed_flwr.cli.arguments import Parser
 from lipfed_flwr.core.console import print_line
 from lipfed_flwr.core.errors import InputError, RunError, file_trouble, suggestion

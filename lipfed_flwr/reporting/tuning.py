@@ -21,7 +21,8 @@ def trials_frame(tuning: Tuning | None) -> pd.DataFrame:
         | trial.values
         for method, number, trial in _numbered(tuning)
     ]
-    return pd.DataFrame(rows).assign(error=[trial.error for _, _, trial in _numbered(tuning)])
+    errors = pd.Series([trial.error for _, _, trial in _numbered(tuning)])
+    return pd.DataFrame(rows).assign(error=errors)
 
 
 def trials_table(tuning: Tuning | None, only_chosen: bool = False) -> Table:

@@ -65,7 +65,7 @@ class Checkpoints:
         write_checksummed(self.first_model_file, model, {})
 
     def save(self, progress: Progress, results: dict[str, Any]) -> None:
-        arrays = {"group-sizes": progress.group_sizes, "last-turns": progress.last_turns}
+        arrays: Weights = {"group-sizes": progress.group_sizes, "last-turns": progress.last_turns}
         for prefix, part in (("model", progress.model), *enumerate(progress.strategy_states)):
             arrays |= {f"{prefix}/{name}": array for name, array in part.items()}
         facts = {"strategies": len(progress.strategy_states), "results": results}

@@ -107,7 +107,7 @@ class Recorder:
         if self._task.table:
             write_atomically(self.path / folder.SCHEMA, self._task.table.to_toml())
         write_atomically(self.path / folder.TASK, self._task.model_dump_json(indent=1) + "\n")
-        self._remove(*folder.RESULTS, folder.REPORT)
+        self._remove(*folder.RESULT_FILES, folder.REPORT)
         shutil.rmtree(self.path / folder.SITE_MODELS, ignore_errors=True)
         for file in folder.unfinished_files(self.path) if self._earlier else ():
             file.unlink(missing_ok=True)
@@ -175,7 +175,7 @@ class Recorder:
         """A resume that fails before it has begun leaves the folder as it was."""
         if self._has_begun:
             with suppress(OSError):  # on a full disk the status stays `interrupted`
-                self._remove(*folder.RESULTS)
+                self._remove(*folder.RESULT_FILES)
                 self._summary |= dict.fromkeys(METRIC_TITLES)
                 self._update(status="failed", error=message, warnings=warnings)
 

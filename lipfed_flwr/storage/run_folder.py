@@ -21,9 +21,9 @@ SCHEMA, CHECKPOINTS, SITE_MODELS = "schema.toml", "checkpoints", "site-models"
 SITES, CATEGORIES, COUNTS, EARLIER = "sites.csv", "categories.csv", "counts.npz", "earlier"
 TUNING, TRIALS, CALLBACK, TENSORBOARD = "tuning.json", "trials", "callback.json", "tensorboard"
 MISSING_COLUMNS = {stage: f"missing_from_{stage}" for stage in ("training", "scoring")}
-RESULTS = (SUBGROUPS, SITES, CATEGORIES, COUNTS, MODEL)
+RESULT_FILES = (SUBGROUPS, SITES, CATEGORIES, COUNTS, MODEL)
 """The files that only a completed run has."""
-RUN_FILES = (SUMMARY, SETTINGS, TASK, SCHEMA, ROUNDS, *RESULTS, REPORT, LOG, CALLBACK)
+RUN_FILES = (SUMMARY, SETTINGS, TASK, SCHEMA, ROUNDS, *RESULT_FILES, REPORT, LOG, CALLBACK)
 RUN_FOLDERS = (CHECKPOINTS, CLIENT_STATE, EARLIER, SITE_MODELS)
 _SECONDS_FOR_A_KILLED_RUN_TO_GO = 2
 

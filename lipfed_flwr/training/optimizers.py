@@ -44,7 +44,7 @@ def new_optimizer(parameters: list[Tensor], settings: Settings) -> Callable[[flo
 
     @torch.no_grad()
     def step(factor: float) -> None:
-        gradients = [parameter.grad for parameter in parameters]
+        gradients: list[Any] = [parameter.grad for parameter in parameters]
         update(parameters, gradients, *state, lr=settings.learning_rate * factor, **own)
 
     return step

@@ -126,7 +126,8 @@ class Table:
             for delimiter, cells in splits.items():
                 if len(cells) == len(names) > 0:
                     return delimiter, names, False
-        found = set(map(key_of, max(splits.values(), key=len)))
+        widest = max(splits.values(), key=len)
+        found = set(map(key_of, widest))
         lacking = ", ".join([name for name in needed if key_of(name) not in found][:8])
         raise InputError(
             f"The first line of {self.path} does not name these columns: {lacking}. Start with a "
@@ -244,12 +245,12 @@ def read_names(table: Table, name: str, known: list[str]) -> list[str]:
         )  # 1.0 is 1
         plain = found[found.lastindex or 0] if found else unicodedata.normalize("NFC", text)
         is_number = re.fullmatch(NUMBER, text) and not re.fullmatch(TWO_READINGS, text)
+        is_new = re.search(r"\d", text) and key_of(plain) not in keys | spellings.keys()
         if lower(text) in words or (is_number and float(text) in codes):
             plain = ""
-        elif re.search(r"\d", text) and key_of(plain) not in keys | spellings.keys():
-            if facts["is_first_release"] or (codes and not is_number):
-                choices = ", ".join(filter(None, known[:20]))
-                table.refuse(name, text, f"may be another spelling. Use one of: {choices}.")
+        elif is_new and (facts["is_first_release"] or (codes and not is_number)):
+            choices = ", ".join(filter(None, known[:20]))
+            table.refuse(name, text, f"may be another spelling. Use one of: {choices}.")
         names[text] = spellings.get(key_of(plain), plain)
     if facts["is_first_release"]:
         _refuse_what_was_rewritten(table, name, names)
@@ -370,7 +371,7 @@ def read_image(path: Path, facts: Facts) -> Array:
     pixels = np.asarray(image).transpose(2, 0, 1)
     if channels == 1:
         pixels = np.tensordot([0.299, 0.587, 0.114], pixels, axes=1).round()[None]
-    return pixels / 255
+    return np.asarray(pixels / 255)
 
 
 def image_cases(

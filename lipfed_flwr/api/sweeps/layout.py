@@ -89,10 +89,10 @@ def own_settings(methods: list[str], *sources: MethodSettings) -> dict[str, Tabl
 
 
 def _by_method(source: MethodSettings) -> list[tuple[Any, Any]]:
+    pairs: list[tuple[Any, Any]] = []
     if isinstance(source, Mapping):
-        pairs = list(source.items())
+        pairs += source.items()
     else:
-        pairs = []
         for text in _texts(source or []):
             key, _, value = str(text).partition("=")
             method, _, name = key.rpartition(".")

@@ -25,8 +25,8 @@ from lipfed_flwr.api.sweeps.layout import (
     seed_numbers,
 )
 from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.options import option_fields
 from lipfed_flwr.config.first_release import were_stored
+from lipfed_flwr.config.options import option_fields
 from lipfed_flwr.config.resolve import (
     by_setting_name,
     core_settings,

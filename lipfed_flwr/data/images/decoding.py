@@ -128,7 +128,7 @@ def decode(
     """Return the decoded images, from the cache unless a source file has changed."""
     size = int(settings.image_size or 0)
     place = _digest([_CACHE_VERSION, os.path.commonpath(sources), size, pixel_range])
-    folder = _cache_root(settings) / place / _digest(map(_fingerprint, sources))
+    folder = cache_root(settings) / place / _digest(map(_fingerprint, sources))
     if not (folder / "identity.npy").exists():
         with writing_to(folder.parent):
             if not (folder / "identity.npy").exists():
@@ -165,7 +165,7 @@ def _fill(
     (folder / "unfinished.npy").replace(folder / "identity.npy")
 
 
-def _cache_root(settings: Settings) -> Path:
+def cache_root(settings: Settings) -> Path:
     root = Path(str(settings.data_dir), "decoded")
     existing = next(folder for folder in (root, *root.parents) if folder.exists())
     if os.access(existing, os.W_OK):

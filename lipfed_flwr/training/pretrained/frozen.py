@@ -21,7 +21,7 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.types import Floats, Indices, Weights
 from lipfed_flwr.data.examples import Examples, sent_to
-from lipfed_flwr.data.images.decoding import _cache_root
+from lipfed_flwr.data.images.decoding import cache_root
 from lipfed_flwr.training.device import describe_device
 from lipfed_flwr.training.pretrained.network import TimmNetwork
 from lipfed_flwr.training.weights import update_weights
@@ -76,7 +76,7 @@ class Backbone:
 
         The batches are always the same, so the bits do not depend on who computes them, or when.
         """
-        folder = _cache_root(self._settings) / "features"
+        folder = cache_root(self._settings) / "features"
         file = folder / f"{self._digest(examples)}.safetensors"
         with suppress(OSError, SafetensorError):
             return load(file.read_bytes())["features"]
