@@ -200,7 +200,7 @@ def test_with_a_huge_budget_the_references_are_those_without_noise(tmp_path):
         means = private.of_round(1, identity(), EVERYTHING).means
         noisy.append([means[CROSS_ENTROPY], means[VARIANCES]])
         losses = np.log(np.exp(features).sum(axis=1)) - features[np.arange(300), labels]
-        spreads = np.minimum(((features - 0.5) ** 2).mean(axis=1), 4)
+        spreads = np.minimum((features**2).mean(axis=1), 4)  # vectors are centred on 0
         exact.append([[v[labels == g].mean() for g in range(3)] for v in (losses, spreads)])
     ours, theirs = (
         reference_risks(*np.stack(each, axis=1), "inverse-variance") for each in (noisy, exact)
