@@ -17,7 +17,6 @@ from lipfed_flwr.data.survey import Survey
 Names = NDArray[np.object_]
 _MAX_SITES_COMPARED = 200
 INVISIBLE = "[\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u200e\u200f\u2060\ufeff]"
-SPACES = "[\\s\u00a0\u2007\u2009\u202f\u3000]+"
 MISSING_NAME = "missing"
 MISSING_WORDS = {"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", r"\n"}
 NO_VALUE_MARKS = {".", "#value!", "#div/0!", "#ref!", "#num!", "#null!"}
@@ -29,8 +28,10 @@ _YES_OR_NO = ({"yes", "y", "true", "t", "1"}, {"no", "n", "false", "f", "0"})
 
 def tidy(text: str) -> str:
     """Return a name without stray spaces, invisible characters or variant encodings of accents."""
+    if text.isascii() and text.isprintable():  # as nearly all are
+        return " ".join(text.split())
     text = text.encode(errors="replace").decode()  # a file name need not be valid UTF-8
-    return unicodedata.normalize("NFC", re.sub(SPACES, " ", re.sub(INVISIBLE, "", text)).strip())
+    return unicodedata.normalize("NFC", " ".join(re.sub(INVISIBLE, "", text).split()))
 
 
 @lru_cache(maxsize=2**16)

@@ -47,6 +47,15 @@ def sheet_of(content, folder, **settings):
     return read_sheet(path, resolve_settings(BASE | {"data": path} | settings), ["site"], LeftOut())
 
 
+def test_digits_of_another_script_are_numbers(tmp_path):
+    sheet = sheet_of("site,dose\na,\u0663\u0665\nb,\uff14\nc,2.5\n", tmp_path)
+    assert sheet.numbers(sheet.column("dose", ""), np.arange(3), Kind.NUMBER).tolist() == [
+        35,
+        4,
+        2.5,
+    ]
+
+
 def test_names_stay_as_typed(opened):
     table = TABLE.assign(
         site=cycled("NA", "1E2", "100", "5%"),

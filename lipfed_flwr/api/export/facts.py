@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from lipfed_flwr.api.models import Models
 from lipfed_flwr.config import catalog
@@ -20,7 +19,7 @@ from lipfed_flwr.data.names import GAP_WORDS, NO_VALUE_MARKS, key_of
 from lipfed_flwr.data.tables.encoding import MIN_INDICATOR_STD
 from lipfed_flwr.data.tables.reading import numbers
 from lipfed_flwr.data.tables.reading.sheet import missing_words
-from lipfed_flwr.data.tables.reading.values import TEXT
+from lipfed_flwr.data.tables.reading.texts import as_texts
 
 
 def facts_of(models: Models) -> dict[str, Any]:
@@ -90,6 +89,6 @@ def _feature(rule: ColumnSchema) -> dict[str, Any]:
 
 def _missing(key: str, settings: Settings) -> dict[str, Any]:
     words = missing_words(key, settings)
-    typed = pd.Series(sorted(word for word in words if re.search(r"^\W?\d", word)), dtype=TEXT)
+    typed = as_texts(sorted(word for word in words if re.search(r"^\W?\d", word)))
     codes = numbers.readings(typed)[0]
     return {"words": sorted(words), "numbers": codes[~np.isnan(codes)].tolist()}

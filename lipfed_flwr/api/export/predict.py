@@ -39,7 +39,6 @@ Case = tuple[list[Any], str, Array]
 
 BATCH_SIZE = 128
 INVISIBLE = "[\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u200e\u200f\u2060\ufeff]"
-SPACES = "[\\s\u00a0\u2007\u2009\u202f\u3000]+"
 NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 TWO_READINGS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 DATE = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?)?"
@@ -55,7 +54,7 @@ def warn(text: str) -> None:
 
 def tidy(text: str) -> str:
     text = re.sub(INVISIBLE, "", text.encode(errors="replace").decode())
-    return unicodedata.normalize("NFC", re.sub(SPACES, " ", text).strip())
+    return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 @cache
@@ -161,7 +160,7 @@ class Table:
 
         @cache
         def cleaned(cell: str) -> str:
-            text = re.sub(SPACES, " ", re.sub(INVISIBLE, "", cell), flags=re.ASCII).strip()
+            text = " ".join(re.sub(INVISIBLE, "", cell).split())
             return re.sub(r"""^(?:="(.*)"|'([-+=@0-9].*))$""", r"\1\2", text)
 
         place = self.place(name)

@@ -5,10 +5,11 @@ import warnings
 from datetime import UTC, datetime
 
 import numpy as np
-import pandas as pd
 from dateutil import parser
+from pyarrow import compute
 
-from lipfed_flwr.core.types import Floats
+from lipfed_flwr.core.types import Floats, Marks
+from lipfed_flwr.data.tables.reading.texts import Texts, fitting
 
 STYLES = ("day-first", "month-first")
 
@@ -36,15 +37,17 @@ class _FixedCentury(parser.parserinfo):
 _PARSER = parser.parser(_FixedCentury())
 
 
-def readings(texts: "pd.Series[str]") -> Floats:
-    """Return each text's value in each style, or NaN."""
+def readings(texts: Texts, is_odd: Marks) -> Floats:
+    """Return each text's value in each style, or NaN. The texts that are not odd are numbers."""
     values = np.full((2, len(texts)), np.nan)
-    pattern = f"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_WITH_MONTH_NAME}|{_COMPACT})"
-    is_candidate = (texts.str.len() >= len("1/1/24")).to_numpy(bool, copy=True)
-    if is_candidate.any():  # pandas parses the pattern anew on each call, which is slow
-        is_candidate &= texts.str.fullmatch(pattern, case=False).to_numpy(bool)
+    lengths = compute.utf8_length(texts).to_numpy()
+    is_candidate = np.where(is_odd, lengths >= len("1/1/24"), lengths == len("20240101"))
+    if not is_candidate.any():  # the pattern is slow to compile
+        return values
+    is_candidate &= fitting(texts, f"(?i){_YEAR_FIRST}|{_YEAR_LAST}|{_WITH_MONTH_NAME}|{_COMPACT}")
+    found = texts.filter(is_candidate).to_pylist()
     with warnings.catch_warnings(action="ignore", category=parser.UnknownTimezoneWarning):
-        for index, text in zip(np.flatnonzero(is_candidate), texts[is_candidate], strict=True):
+        for index, text in zip(np.flatnonzero(is_candidate), found, strict=True):
             # SAS joins the time to the date with a colon.
             values[:, index] = _both_readings(re.sub(r"(?i)([a-z]{3}\d+):", r"\1 ", text))
     return values

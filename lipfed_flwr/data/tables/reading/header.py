@@ -78,16 +78,18 @@ def _header(rows: Rows, wanted: set[str], is_private: bool) -> Header:
 
     Under privacy it is the first row, so that no choice of names can turn a record into the header.
     """
-    candidates = [i for i, row in enumerate(rows) if _filled(row)][: 1 if is_private else None]
+    filled = [_filled(row) for row in rows]
+    candidates = [i for i in range(len(rows)) if filled[i]][: 1 if is_private else None]
     if not candidates:
         return Header([], 0, (0, 0, 0))
-    names = {i: [tidy(cell) for cell in rows[i]] for i in candidates}
-    for row in names.values():  # NumPy writes a header as a comment
-        if key_of(row[0]) not in wanted and key_of(row[0].lstrip("#")) in wanted:
-            row[0] = row[0].lstrip("# ")
-    found = {i: len(wanted & set(map(key_of, names[i]))) for i in candidates}
-    index = max(candidates, key=lambda i: (found[i], _filled(rows[i]), -i))
-    header, body = names[index], [row for row in rows[index + 1 :] if _filled(row)]
+    names = {i: rows[i].copy() for i in candidates}
+    for row in (row for row in names.values() if "#" in row[0]):  # NumPy's header is a comment
+        if key_of(row[0]) not in wanted and key_of(tidy(row[0]).lstrip("#")) in wanted:
+            row[0] = tidy(row[0]).lstrip("# ")
+    found = {i: len(wanted.intersection(map(key_of, names[i]))) for i in candidates}
+    index = max(candidates, key=lambda i: (found[i], filled[i], -i))
+    header = [tidy(cell) for cell in names[index]]
+    body = [rows[i] for i in range(index + 1, len(rows)) if filled[i]]
     # R's write.table numbers the rows, and gives that column no cell in the header.
     longer = [row for row in body if len(row) == len(header) + 1 and row[-1]]
     if len({row[0] for row in longer if row[0].isdigit()}) == len(body) > 1:
@@ -108,12 +110,12 @@ def _given_header(rows: Rows, names: list[str]) -> Header:
 
 
 def _filled(cells: Sequence[str]) -> int:
-    return sum(1 for cell in cells if cell.strip())
+    return sum(map(bool, map(str.strip, cells)))
 
 
 def used_width(cells: Sequence[str]) -> int:
     """Return the number of cells, less the empty ones at the end."""
-    return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
+    return next((width for width in range(len(cells), 0, -1) if cells[width - 1].strip()), 0)
 
 
 def is_numeral(text: str) -> bool:

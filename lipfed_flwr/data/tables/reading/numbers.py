@@ -1,18 +1,22 @@
 """Numbers with a decimal point (style 0) or a decimal comma (style 1)."""
 
+import re
+
 import numpy as np
-import pandas as pd
+from pyarrow import compute
 
 from lipfed_flwr.core.types import Floats, Marks
 from lipfed_flwr.data.names import Names
+from lipfed_flwr.data.tables.reading.texts import Texts, as_texts, fitting, holding, replaced
 
 STYLES = ("point", "comma")
-SIMPLE = r"-?(?:\d+|0\.\d+|\d+\.(?:\d\d?|\d{4,}))(?:e[+-]?\d\d?)?"
+SIMPLE = r"-?(?:\d+|0\.\d+|\d+\.(?:\d\d?|\d{4,}))(?:e[+-]?\d\d?)?".replace(r"\d", "[0-9]")
 """Most numbers. They have one reading and need no cleaning, so they take a quicker path."""
 BOUND = "^(?:[<>]=?|[\u2264\u2265]) ?"
 _L = "A-Za-z\u00b5\u03bc"
 _UNIT = rf"(?: ?°| ?/[{_L}]| [{_L}]| ?[{_L}][{_L}/²³])(?:[{_L}/²³][{_L}\d/²³^.]*)?$"
 """A single letter straight after a number, as in 3A, is a code."""
+_NUMBER_AND_UNIT = re.compile(f"^(.*?)({_UNIT})")
 _CURRENCY = r" ?(?:[$€£¥₹]|USD|EUR|GBP|CHF) ?"
 
 
@@ -23,32 +27,34 @@ def _pattern(decimal: str, thousands: str) -> str:
     return rf"[+-]?(?:{plain}|(?:{grouped}|{lakhs})(?:[{decimal}]\d*)?)"
 
 
-def readings(texts: "pd.Series[str]") -> Floats:
+def readings(texts: Texts) -> Floats:
     """Return each text's value in each style. It may have a currency, a % or a minus as in (5)."""
     values = np.full((2, len(texts)), np.nan)
-    texts = texts.str.replace("\u2212", "-").str.replace(_CURRENCY, "", regex=True)
-    texts = texts.str.replace(r"^(?:\((.+)\)|([\d.,]+)-)$", r"-\1\2", regex=True)
-    is_percentage = texts.str.endswith("%").to_numpy(bool)
-    texts = texts.str.removesuffix("%").str.strip()
+    texts = replaced(replaced(texts, "\u2212", "-"), _CURRENCY)
+    texts = replaced(texts, r"^(?:\((.+)\)|([\d.,]+)-)$", r"-\1\2")
+    is_percentage = holding(texts, "%$")
+    texts = compute.utf8_trim_whitespace(replaced(texts, "%$"))
     for style, (decimal, thousands) in enumerate([(".", ","), (",", ".")]):
-        fits = texts.str.fullmatch(_pattern(decimal, thousands)).to_numpy(bool)
-        digits = texts[fits].str.replace(f"[{thousands} '\u2019]", "", regex=True)
-        values[style, fits] = digits.str.replace(",", ".").to_numpy(object).astype(float)
+        fits = fitting(texts, _pattern(decimal, thousands))
+        digits = replaced(texts.filter(fits), f"[{thousands} '\u2019]")
+        values[style, fits] = [*map(float, replaced(digits, ",", ".").to_pylist())]
     values[~(np.abs(values) < 1e100)] = np.nan
     values[:, is_percentage] /= 100
     return values
 
 
-def with_units(texts: "pd.Series[str]", is_odd: Marks) -> tuple[Floats, Names]:
+def with_units(texts: Texts, is_odd: Marks) -> tuple[Floats, Names]:
     """Return the `readings` without any bound or unit, and the units. Odd is not `SIMPLE`."""
     values, units = np.full((2, len(texts)), np.nan), np.full(len(texts), "", dtype=object)
-    values[:, ~is_odd] = texts[~is_odd].astype("float64[pyarrow]").to_numpy(float)
-    values[1, texts.str.contains(".", regex=False)] = np.nan
-    if not (is_odd & texts.str.contains(r"\d")).any():  # spares most columns all the work
-        return values, units
-    odd = texts[is_odd].str.replace(BOUND, "", regex=True)
-    values[:, is_odd] = readings(odd)
-    rest = odd[np.isnan(values[:, is_odd]).all(axis=0) & odd.str.match(rf"\W?\d[\d., ]*{_UNIT}")]
-    parts = rest.str.extract(f"^(.*?)({_UNIT})")
-    values[:, rest.index], units[rest.index] = readings(parts[0]), parts[1].str.strip()
+    values[:, ~is_odd] = texts.filter(~is_odd).cast("float64").to_numpy()
+    values[1, holding(texts, r"\.")] = np.nan
+    if not (is_odd.any() and holding(odd := texts.filter(is_odd), r"\d").any()):
+        return values, units  # which spares most columns all the work
+    values[:, is_odd] = read = readings(odd := replaced(odd, BOUND))
+    if (is_rest := np.isnan(read).all(axis=0)).any():
+        is_rest &= holding(odd, rf"^\W?\d[\d., ]*{_UNIT}")
+        parts = [_NUMBER_AND_UNIT.findall(text)[0] for text in odd.filter(is_rest).to_pylist()]
+        rest = np.flatnonzero(is_odd)[is_rest]
+        values[:, rest] = readings(as_texts([number for number, _ in parts]))
+        units[rest] = [unit.strip() for _, unit in parts]
     return values, units

@@ -28,6 +28,7 @@ Record = tuple[int, list[str]]
 MAX_FILE_BYTES = 2 * 10**9
 MAX_WORKBOOK_BYTES = 200 * 10**6
 _SIGNATURES = {b"PAR1": "parquet", b"PK\x03\x04": "workbook", b"\xd0\xcf\x11\xe0": "workbook"}
+_DELIMITERS = ",;\t| "
 _ADVICE = "Set encoding, as in cp1251, or save it as CSV in UTF-8, or as Excel or Parquet."
 
 
@@ -71,7 +72,10 @@ class TextFile:
             self._content = as_utf8(content)
         named = re.match(rb'"?sep=([ -~\t])', self._content, re.IGNORECASE)
         self._skipped = int(bool(named))
-        self.delimiters = [named[1].decode()] if named else [",", ";", "\t", "|", " "]
+        # Marks that the file lacks all give the same rows, so one of them is enough to try.
+        lacking = [mark for mark in _DELIMITERS if mark.encode() not in self._content]
+        possible = [mark for mark in _DELIMITERS if mark not in lacking[1:]]
+        self.delimiters = [named[1].decode()] if named else possible
 
     def records(self, delimiter: str) -> Iterator[Record]:
         text = io.TextIOWrapper(io.BytesIO(self._content), "utf-8", newline="")

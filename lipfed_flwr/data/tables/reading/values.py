@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pyarrow import compute
 
 from lipfed_flwr.core.schema import as_name
 from lipfed_flwr.core.types import Floats, Indices, Marks
-from lipfed_flwr.data.names import GAP_WORDS, INVISIBLE, MISSING_WORDS, SPACES, Names, key_of
+from lipfed_flwr.data.names import GAP_WORDS, INVISIBLE, MISSING_WORDS, Names, key_of
 from lipfed_flwr.data.survey import Kind
 from lipfed_flwr.data.tables.reading import dates, numbers
+from lipfed_flwr.data.tables.reading.texts import among, as_texts, fitting, holding, replaced
 
 TEXT = pd.StringDtype("pyarrow")
+_SPACES = "[\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]+"
 _FORCED_TEXT = r"""^(?:="(.*)"|'([-+=@\d].*))$"""  # how exports make a spreadsheet keep text
 
 
@@ -34,40 +37,46 @@ class Column:
     style: Callable[[Kind], int | None]
 
     def __post_init__(self) -> None:
-        cells = pd.Series(self.cells, dtype=TEXT)
-        is_varied = len(cells) > 10**5 and cells[:5000].is_unique  # merging would save nothing
-        codes, distinct = (np.arange(len(cells)), cells) if is_varied else cells.factorize()
-        self.codes, self.texts, self.cells = codes.astype(np.int32), pd.Series(distinct), None
-        self._is_odd = ~self.texts.str.fullmatch(numbers.SIMPLE).to_numpy(bool)
+        texts, self.cells = as_texts(self.cells), None
+        if len(texts) > 10**5 and len(texts[:5000].unique()) == 5000:  # merging would save nothing
+            self.codes = np.arange(len(texts), dtype=np.int32)
+        else:
+            merged = texts.dictionary_encode()
+            self.codes, texts = merged.indices.to_numpy(), merged.dictionary
+        self._is_odd = ~fitting(texts, numbers.SIMPLE)
         if self._is_odd.any():
-            odd = self.texts[self._is_odd].str.replace(INVISIBLE, "", regex=True)
-            odd = odd.str.replace(SPACES, " ", regex=True).str.strip()
-            self.texts[self._is_odd] = odd.str.replace(_FORCED_TEXT, r"\1\2", regex=True)
-        lowered = self.texts.str.lower()
-        self._is_listed = lowered.isin(self.missing).to_numpy(bool)
-        self._is_gap = self._is_listed | lowered.isin(GAP_WORDS).to_numpy(bool)
+            odd = replaced(replaced(texts.filter(self._is_odd), INVISIBLE), _SPACES, " ")
+            odd = replaced(compute.utf8_trim_whitespace(odd), _FORCED_TEXT, r"\1\2")
+            texts = compute.replace_with_mask(texts, self._is_odd, odd)
+        self._texts, lowered = texts, compute.utf8_lower(texts)
+        self._is_listed = among(lowered, self.missing)
+        self._is_gap = self._is_listed | among(lowered, GAP_WORDS)
         self.values = cache(self._values)
+
+    @cached_property
+    def texts(self) -> "pd.Series[str]":
+        return pd.Series(self._texts, dtype=TEXT)
 
     def matches(self, pattern: str) -> Marks:
         """Mark the texts that hold a pattern, leaving out simple numbers."""
         marks = self._is_odd.copy()
         if marks.any():
-            marks[marks] = self.texts[marks].str.contains(pattern).to_numpy(bool)
+            marks[marks] = holding(self._texts.filter(marks), pattern)
         return marks
 
     @cached_property
     def _numbers(self) -> tuple[Floats, Names]:
-        return numbers.with_units(self.texts, self._is_odd)
+        return numbers.with_units(self._texts, self._is_odd)
 
     @cached_property
     def _dates(self) -> Floats:
-        return dates.readings(self.texts)
+        return dates.readings(self._texts, self._is_odd)
 
     @cached_property
     def _is_missing(self) -> Marks:
         if not (typed := [word for word in self.missing if re.search(r"^\W?\d", word)]):
             return self._is_listed
-        codes = numbers.readings(pd.Series(typed, dtype=TEXT))[0]  # -999 is -999.0 too
+        codes = numbers.readings(as_texts(typed))[0]  # -999 is -999.0 too
         return self._is_listed | np.isin(self._settled(Kind.NUMBER), codes)
 
     @cached_property
@@ -84,7 +93,9 @@ class Column:
     @cached_property
     def may_be_lists(self) -> bool:
         """Whether cells such as 1,2 could be several answers from a few. 2,2 and 2,05 could not."""
-        texts = self.texts[(self.text_kinds > Kind.GAP) & self.matches(",").any()]
+        if not self.matches(",").any():
+            return False
+        texts = self._texts.filter(self.text_kinds > Kind.GAP).to_pylist()
         cells = [text.replace(" ", "").split(",") for text in texts]
         codes = {code for cell in cells for code in cell}
         are_few = 0 < len(codes) <= 20 and all(re.fullmatch(r"[1-9]?\d", code) for code in codes)
@@ -110,7 +121,7 @@ class Column:
     def styles_seen(self, kind: Kind) -> set[int]:
         """Return the styles that texts fit alone. One or two among many open ones may be slips."""
         values, is_open = self.readings(kind)
-        fits = ~np.isnan(values) & ~self.texts.str.contains(r"\d[eE][\d+-]").to_numpy(bool)
+        fits = ~np.isnan(values) & ~holding(self._texts, r"\d[eE][\d+-]")
         enough = np.inf if self.each_alone else np.clip(is_open.sum() / 4, 1, 3)
         return {style for style in (0, 1) if (fits[style] & ~fits[1 - style]).sum() >= enough}
 
@@ -133,7 +144,8 @@ class Column:
 
     @cached_property
     def text_names(self) -> Names:
-        return np.array([*map(as_name, self.texts.mask(self._is_missing, ""))], dtype=object)
+        names = np.array([*map(as_name, self._texts.to_pylist())], dtype=object)
+        return np.where(self._is_missing, "", names)
 
     def names(self, rows: Indices) -> Names:
         """Return the cells as typed, but 1.0 as 1 and a missing value as ""."""
@@ -144,6 +156,7 @@ class Column:
 
         Private splits follow from it, so a change would score stored runs on their training rows.
         """
-        cells = zip(map(key_of, self.texts), np.fmax(*numbers.readings(self.texts)), strict=True)
+        values = np.fmax(*numbers.readings(self._texts))
+        cells = zip(map(key_of, self._texts.to_pylist()), values, strict=True)
         plain = ["" if t in MISSING_WORDS else t if np.isnan(n) else f"{n:z.15g}" for t, n in cells]
         return np.array(plain, dtype=object)[self.codes[rows]]
