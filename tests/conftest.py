@@ -1,3 +1,4 @@
+import gc
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -25,6 +26,11 @@ def pytest_collection_modifyitems(items):
     # xdist hands a worker two tests at a time, and two long ones should not wait for each other.
     pairs = zip_longest(long, short)
     items[:] = [item for pair in pairs for item in pair if item]
+
+
+def pytest_collection_finish():
+    """Or every full collection of garbage would go through all that PyTorch has imported."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -1,8 +1,11 @@
 """TensorBoard's events and `on_round` have each round once, whatever stops the run."""
 
 import os
+import tempfile
 
+import pandas as pd
 import pytest
+from support import contents, model_bytes
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import lipfed_flwr
@@ -35,10 +38,9 @@ class Listener:
         self.heard.setdefault(run.path, []).append((round, metrics["accuracy"]))
 
 
-@pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.engine)])
-def test_a_sweep_passes_on_each_round_once_though_the_callback_fails(engine, table):
+def test_a_sweep_passes_on_each_round_once_though_the_callback_fails(table):
     listener = Listener(2)
-    sweep = table | {"rounds": 4, "seeds": [0], "out": "s", "engine": engine, "quiet": True}
+    sweep = table | {"rounds": 4, "seeds": [0], "out": "s", "quiet": True}
     with pytest.raises(ConnectionError):
         lipfed_flwr.compare(tracker="tensorboard", on_round=listener, **sweep)
     assert [[round for round, _ in each] for each in listener.heard.values()] == [[1]]
@@ -46,6 +48,32 @@ def test_a_sweep_passes_on_each_round_once_though_the_callback_fails(engine, tab
     assert len(runs) == 2
     for run in runs:
         assert listener.heard[run.path] == expected(run) == events(run)
+
+
+@pytest.mark.engine
+def test_so_does_a_sweep_on_ray_whose_frame_leaves_no_copy(table, tmp_path, monkeypatch):
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    listener, frame = Listener(), pd.read_csv("p.csv").assign(note="secret")
+    table |= {"rounds": 4, "quiet": True}
+
+    def fail_in_the_second_run(run, round, metrics):
+        listener.failing = {2} if run.settings["method"] == "lipfed" else set()
+        listener(run, round, metrics)
+
+    sweep = {"data": frame, "drop_columns": "note", "tracker": "tensorboard", "out": "s"}
+    sweep |= {"seeds": [0], "engine": "ray", "parallel_clients": 1}
+    with pytest.raises(ConnectionError):
+        lipfed_flwr.compare(on_round=fail_in_the_second_run, **table | sweep)
+    assert [len(each) for each in listener.heard.values()] == [4, 1]
+    assert not contents(temporary)
+    assert not any(b"secret" in content for content in contents(tmp_path / "s").values())
+
+    again = {"data": frame, "engine": "local", "quiet": True}
+    for run in lipfed_flwr.compare(resume="s", on_round=listener, **again).runs.values():
+        assert listener.heard[run.path] == expected(run) == events(run)
+        from_file = lipfed_flwr.run(**table, method=run.settings["method"])
+        assert model_bytes(run.path) == model_bytes(from_file.path)
 
 
 def test_no_round_is_lost_right_after_a_checkpoint_or_after_the_last(table, monkeypatch):

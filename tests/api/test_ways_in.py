@@ -26,12 +26,11 @@ def frame(tmp_path, monkeypatch):
     return table.astype({"ward": "category", "age": "Int16"}).set_axis(np.arange(240)[::-1] // 2)
 
 
-@pytest.mark.parametrize("engine", ["local", "ray"])
-def test_a_frame_gives_its_files_model_and_leaves_no_copy(engine, frame, tmp_path, monkeypatch):
+def test_a_frame_gives_its_files_model_and_leaves_no_copy(frame, tmp_path, monkeypatch):
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     before = frame.copy()
-    run = lipfed_flwr.run(data=frame, engine=engine, **TABLE)
+    run = lipfed_flwr.run(data=frame, **TABLE)
     assert model_bytes(run.path) == model_bytes(lipfed_flwr.run(data="p.csv", **TABLE).path)
     assert not any(b"secret" in content for content in contents(run.path).values())
     assert frame.equals(before) and not contents(temporary)

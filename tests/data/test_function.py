@@ -271,14 +271,6 @@ def test_a_function_that_fails_is_named():
         lipfed_flwr.dry_run(dataset=lambda path: TensorDataset())
 
 
-@pytest.mark.engine
-def test_ray_gives_the_local_engines_bits():
-    settings = CLINICS | {"rounds": 2, "device": "cpu"}
-    local = lipfed_flwr.run(out="local", **settings)
-    on_ray = lipfed_flwr.run(out="ray", **settings | {"engine": "ray", "parallel_clients": 1})
-    assert model_bytes(on_ray.path) == model_bytes(local.path)
-
-
 @pytest.mark.skipif(not find_spec("flwr_datasets"), reason="needs flwr-datasets")
 def test_the_example_with_flower_datasets(tmp_path):
     for label in ("down", "up"):

@@ -141,7 +141,8 @@ def test_a_sweep_outlives_faults_and_equals_lone_runs_on_any_number_of_workers(
     (tmp_path / "baselines.py").write_text(
         "raise SystemExit('a file of the user must not hide ours')"
     )
-    settings = SMALL | {"model": "my_model:residual_mlp"}
+    settings = {"dataset": "my_data:two_clinics", "model": "my_model:residual_mlp", "device": "cpu"}
+    settings |= {"rounds": 3, "local_epochs": 1, "evaluate_every": 3, "lipfed_warmup_rounds": 1}
     methods = [
         "my_method:RobustAndCalm",
         "faults:Raises",
@@ -166,7 +167,7 @@ def test_a_sweep_outlives_faults_and_equals_lone_runs_on_any_number_of_workers(
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert done.stdout.count("Starting Flower's Ray engine") == 2  # again only after the death
     [raised] = lipfed_flwr.load(tmp_path / "sweep").failures.values()
-    assert raised.startswith("Client 0 failed in round 1: KeyError: 'no such thing'. Also")
+    assert raised.startswith("Client north failed in round 1: KeyError: 'no such thing'. Also")
     assert "a Ray worker failed" in done.stdout and "Resuming after round 1" in done.stdout
     assert (
         "in correct_gradients" in (tmp_path / "sweep/faults~Raises/seed-0/engine.log").read_text()
