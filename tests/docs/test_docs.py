@@ -14,7 +14,9 @@ from manual import check_page
 from support import CHECKOUT
 
 from experiments import tables
+from lipfed_flwr import InputError
 from lipfed_flwr.config import catalog
+from lipfed_flwr.training.pretrained.network import _from_hub
 
 PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted((CHECKOUT / "docs").glob("*.md"))]
 NEEDS = {"tutorial.md": ["ist", "gusto", "heart"], "data-sets.md": ["acs"]}
@@ -46,6 +48,11 @@ def users_folder(tmp_path, monkeypatch, no_engine, no_charts, small_sample):
 def test_the_examples_of_a_page_work(page, users_folder, real_data, monkeypatch):
     for needed in NEEDS.get(page.name, ()):
         (users_folder / needed).symlink_to(real_data(needed))
+    if page.name == "training.md":
+        try:
+            _from_hub("timm:resnet18.a1_in1k")
+        except InputError:
+            pytest.skip("needs the download of resnet18.a1_in1k")
     monkeypatch.setenv("LIPFED_DATA_DIR", str(users_folder))
     check_page(page.read_text("utf-8"))
 
