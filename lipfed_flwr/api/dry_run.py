@@ -14,6 +14,7 @@ from lipfed_flwr.core.schema import CategoryColumn, NumberColumn, Schema
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.privacy.budget import Budget
+from lipfed_flwr.reporting.sites.terms import counted
 from lipfed_flwr.reporting.tables import Table
 from lipfed_flwr.reporting.terminal import grid_text, table_text
 from lipfed_flwr.server.notices import warn_if_noise_is_too_large
@@ -108,7 +109,9 @@ def _preview(settings: Settings, save_schema: Path | None, console: Console) -> 
 
 def _columns(schema: Schema) -> Table:
     rows = [[name, rule.type, _details(rule)] for name, rule in schema.columns.items()]
-    caption = f"{len(rows)} columns make {schema.width} features."
+    caption = (
+        f"The model gets {counted(schema.width, 'feature')} from {counted(len(rows), 'column')}."
+    )
     return Table(caption, ["Column", "Type", "Values"], rows, name_columns=3)
 
 
