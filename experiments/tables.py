@@ -124,6 +124,7 @@ def tables() -> dict[str, str]:
         "resnet": resnet(),
         "adapt-aims": choosing.aims(REDUCED),
         "real-sites": choosing.every_method(REDUCED),
+        "pretrained": listed(choosing.PRETRAINED, hidden=choosing.RESNET),
         "levelup-gain": beside_fedavg(DIGITS, differences_only=True),
         "best-tries": best_tries(),
         "levelup-ablation": listed([p for p in ablation.LEVELUP if p.changes or "+" in p.method]),

@@ -23,6 +23,14 @@ GRIDS = {
     "levelup": ("levelup_power", (8.0, 2.0, 4.0)),
 }
 METHODS = ("fedavg", "local", "adapt", "fedbn", *GRIDS)
+# The runs of docs/training.md. Their settings were chosen on the validation data of seed 100.
+RESNET = {"model": "timm:resnet18.a1_in1k", "optimizer": "adam"}
+_FROZEN = {"freeze_backbone": True, "image_size": 128}
+_WHOLE = {"image_size": 64, "learning_rate": 0.001, "rounds": 5, "local_epochs": 1}
+PRETRAINED = [
+    Experiment("blood-cells", "adapt", RESNET | _FROZEN, SEEDS),
+    Experiment("blood-cells", "adapt", RESNET | _WHOLE | {"adapt_steps": 50}, SEEDS),
+]
 
 
 def tries(data: str, method: str) -> list[Experiment]:
@@ -104,6 +112,7 @@ def main(words: Sequence[str] | None = None) -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--profile", choices=("reduced", "tiny"), default="reduced")
     parser.add_argument("--engine", choices=("auto", "ray", "local"), default="auto")
+    parser.add_argument("--pretrained", action="store_true", help="only the pretrained networks")
     options = parser.parse_args(words)
     results = Results((options.results or options.out / "results") / options.profile)
     failures: list[str] = []
@@ -113,7 +122,8 @@ def main(words: Sequence[str] | None = None) -> None:
             failed = results.make(experiment, options.out, options.engine)
             failures.extend(f"Failed: {experiment.data}, {k}: {v}" for k, v in failed.items())
 
-    for data in options.data:
+    make(PRETRAINED if options.pretrained else [])
+    for data in () if options.pretrained else options.data:
         for method in options.methods:
             make(tries(data, method))
             make([tuned(results, data, method)])
