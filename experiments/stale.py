@@ -23,7 +23,7 @@ def main(words: Sequence[str] | None = None) -> None:
         for experiment in results.stored():
             if experiment.data not in (options.data or [experiment.data]):
                 continue
-            stored = results.runs(experiment)["signature"]
+            stored = results.runs(experiment)["signature"].astype(object).fillna("")
             current = experiment.signature(results.profile)
             stale = [seed for seed, each in stored.items() if not are_alike(each, current)]
             counts["stale"] += len(stale)

@@ -15,7 +15,7 @@ from experiments.common.cells import COLUMNS, changes, figures, floor, markdown,
 from experiments.common.charts import by_data
 from experiments.common.paths import CHECKOUT, RESULTS
 from experiments.common.profiles import DIGITS
-from experiments.common.results import Experiment, Results, as_in_paper, grid
+from experiments.common.results import Experiment, Results, grid
 from experiments.paper import (
     ablation,
     appendix_g1,
@@ -85,14 +85,15 @@ def no_harm() -> str:
     return markdown(["Sites", "", *COLUMNS.values()], rows)
 
 
-def privacy() -> str:
+def privacy(experiments: Sequence[Experiment], results: Results = REDUCED) -> str:
+    """Compare with each data set's first experiment, which has no noise."""
     rows = []
-    for data in DIGITS:
-        exact = REDUCED.runs(as_in_paper(data, "lipfed"))
+    for data, (first, *private) in by_data(results, experiments).items():
+        exact = results.runs(first)
         rows.append([f"`{data}`", "no noise", "", *figures(exact), "", ""])
-        for budget in table_1.BUDGETS:
-            [(setting, value)] = budget.items()
-            runs = REDUCED.runs(as_in_paper(data, "lipfed", **budget))
+        for experiment in private:
+            [(setting, value)] = experiment.changes.items() - first.changes.items()
+            runs = results.runs(experiment)
             name = f"{value:g} {'in total' if 'total' in setting else 'a round'}"
             spent = f"{runs['dp_epsilon_spent'].max():g}"
             rows.append(["", name, spent, *figures(runs), *changes(runs, exact)[:2]])
@@ -112,20 +113,21 @@ def tables() -> dict[str, str]:
     compared += beyond_the_paper.AGAINST_BASELINES + beyond_the_paper.TUNED
     usual = grid(DIGITS, ["lipfed"])
     levelled = grid(DIGITS, ["levelup"])
-    levelled += grid(["authors-fashion-mnist"], ["levelup"])
+    levelled += [each for each in beyond_the_paper.CLIPPED_NOISE if each.method == "levelup"]
     levelled += grid(beyond_the_paper.SMALL_DATA, ["levelup"], seeds=5)
     return {
         "headline": choosing.headline(REDUCED),
         "against-fedavg": claims.against_fedavg(REDUCED),
         "against-others": claims.against_others(REDUCED),
         "rounds-ahead": claims.rounds_ahead(REDUCED),
-        "authors": authors_setup.against_fedavg(REDUCED),
+        "authors": authors_setup.comparison(REDUCED),
         "authors-chosen": authors_setup.chosen(),
         "other-methods": listed(other_methods.EXPERIMENTS, hidden=["evaluate_every"]),
         "methods": listed(compared, hidden=["lipfed_preset"]),
         "full-length": listed(full_length.EXPERIMENTS, ["lipfed_preset"], PAPER),
         "lipfed-ablation": listed([p for p in ablation.LIPFED if p not in usual]),
-        "privacy": privacy(),
+        "privacy": privacy(table_1.TUNED),
+        "lift-privacy": privacy(table_1.LIFT),
         "small-data": against_fedavg(grid(beyond_the_paper.SMALL_DATA, ["lipfed"], seeds=5)),
         "resnet": resnet(),
         "adapt-aims": choosing.aims(REDUCED, "adapt"),

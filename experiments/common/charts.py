@@ -1,6 +1,6 @@
 """The experiments' figures. A discrepancy always stands beside accuracy and the worst subgroup."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
 import pandas as pd
@@ -58,7 +58,12 @@ def panels(figure: Figure, rows: int, columns: int, **options: object) -> list[l
     return figure.subplots(rows, columns, squeeze=False, **options).tolist() if rows else []
 
 
-def dot_chart(title: str, results: Results, experiments: Sequence[Experiment]) -> Figure:
+def dot_chart(
+    title: str,
+    results: Results,
+    experiments: Sequence[Experiment],
+    named: Callable[[Experiment], str] = label,
+) -> Figure:
     """One row of panels per data set, with each experiment's mean and its 95% interval over seeds."""
     groups = by_data(results, experiments)
     heights = [1.05 + 0.25 * len(group) for group in groups.values()]
@@ -74,7 +79,7 @@ def dot_chart(title: str, results: Results, experiments: Sequence[Experiment]) -
             axes.locator_params("x", nbins=4)
             axes.grid(alpha=0.3)
         names = [
-            counted(label(experiment), each) for experiment, each in zip(group, runs, strict=True)
+            counted(named(experiment), each) for experiment, each in zip(group, runs, strict=True)
         ]
         row[0].set_yticks([-place for place in range(len(group))], names)
         row[0].set_ylim(0.5 - len(group), 0.5)

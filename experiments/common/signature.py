@@ -55,9 +55,11 @@ def signature_of(settings: Mapping[str, Any]) -> str:
 
 
 def are_alike(stored: str, current: str) -> bool:
-    (old_checksum, *old), (checksum, *new) = stored.split(), current.split()
+    (old_checksum, *old), (checksum, *new) = stored.split(" "), current.split(" ")
+    if old_checksum != checksum:
+        return False
     differences = np.array(old, dtype=float) - np.array(new, dtype=float)
-    return old_checksum == checksum and bool(abs(differences).max() <= _TOLERANCE * float(new[0]))
+    return bool(abs(differences).max() <= _TOLERANCE * float(new[0]))
 
 
 def _checksum(settings: Settings) -> str:

@@ -43,24 +43,30 @@ def chosen() -> str:
     return markdown(["Method", "Trials", "Chosen"], rows)
 
 
-def against_fedavg(results: Results) -> str:
+def name_of(experiment: Experiment) -> str:
+    name = f"`{experiment.method}`"
+    if experiment.method == "lipfed":
+        name = f"LipFed's `{experiment.changes.get('lipfed_preset', 'lift')}`"
+    is_searched = experiment.changes and experiment == winner(experiment.data, experiment.method)
+    return f"{name}, searched" if is_searched else name
+
+
+def comparison(results: Results) -> str:
     rows = []
     for data, (fedavg, *others) in by_data(results, EXPERIMENTS).items():
         base = results.runs(fedavg)
         cells = figures(base, metrics=WITH_GROUPS)
         rows.append([f"`{data}`, floor {floor(base)}", "`fedavg`", str(len(base)), *cells])
         for experiment in others:
-            runs, name = results.runs(experiment), f"`{experiment.method}`"
-            if experiment.method == "lipfed":
-                name = f"LipFed's `{experiment.changes.get('lipfed_preset', 'lift')}`"
-            if experiment == winner(data, experiment.method):
-                name += ", searched"
+            runs, name = results.runs(experiment), name_of(experiment)
             rows.append(["", name, str(len(runs)), *changes(runs, base, WITH_GROUPS)])
     return markdown(["Data", "Method", "Seeds", *WITH_GROUPS.values()], rows)
 
 
 def draw(results: Results) -> Figure:
-    return dot_chart("The authors' set-up", results, EXPERIMENTS)
+    return dot_chart(
+        "The authors' set-up", results, EXPERIMENTS, lambda each: name_of(each).replace("`", "")
+    )
 
 
 if __name__ == "__main__":

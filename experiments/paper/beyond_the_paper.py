@@ -62,7 +62,9 @@ NO_HARM = {
 SMALL_DATA = ("sample", "heart")
 SMALL = grid(SMALL_DATA, [*PAIR, "lipfed"], seeds=5)
 
-EXPERIMENTS = AGAINST_BASELINES + TUNING + TUNED + LONG + POOLED + SMALL
+CLIPPED_NOISE = grid(["authors-fashion-mnist"], PAIR)
+
+EXPERIMENTS = AGAINST_BASELINES + TUNING + TUNED + LONG + POOLED + SMALL + CLIPPED_NOISE
 EXPERIMENTS += [experiment for pair in NO_HARM.values() for experiment in pair]
 
 

@@ -39,6 +39,12 @@ def test_stale_finds_the_rows_that_a_change_alters_and_no_others(tmp_path, monke
         "Rows: 1 current, 1 stale",
     ]
 
+    table = results.folder / "sample.csv"
+    pd.read_csv(table).assign(signature="").to_csv(table, index=False)
+    with pytest.raises(SystemExit):
+        check()
+    assert "Rows: 0 current, 2 stale" in capsys.readouterr().out
+
 
 def test_every_published_row_has_a_signature():
     for results in map(Results, [RESULTS / "reduced", RESULTS / "paper"]):
