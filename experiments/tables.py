@@ -44,13 +44,11 @@ def against_fedavg(experiments: Sequence[Experiment]) -> str:
     return markdown(["Data", "Seeds", *COLUMNS.values()], rows)
 
 
-def listed(
-    experiments: Sequence[Experiment], hidden: Container[str] = (), results: Results = REDUCED
-) -> str:
+def listed(experiments: Sequence[Experiment], hidden: Container[str] = ()) -> str:
     rows = []
-    for data, made in by_data(results, experiments).items():
+    for data, made in by_data(REDUCED, experiments).items():
         for place, experiment in enumerate(made):
-            runs = results.runs(experiment)
+            runs = REDUCED.runs(experiment)
             shown = {k: v for k, v in experiment.changes.items() if k not in hidden}
             name = f"`{experiment.method}`"
             if shown:
@@ -85,15 +83,15 @@ def no_harm() -> str:
     return markdown(["Sites", "", *COLUMNS.values()], rows)
 
 
-def privacy(experiments: Sequence[Experiment], results: Results = REDUCED) -> str:
+def privacy(experiments: Sequence[Experiment]) -> str:
     """Compare with each data set's first experiment, which has no noise."""
     rows = []
-    for data, (first, *private) in by_data(results, experiments).items():
-        exact = results.runs(first)
+    for data, (first, *private) in by_data(REDUCED, experiments).items():
+        exact = REDUCED.runs(first)
         rows.append([f"`{data}`", "no noise", "", *figures(exact), "", ""])
         for experiment in private:
             [(setting, value)] = experiment.changes.items() - first.changes.items()
-            runs = results.runs(experiment)
+            runs = REDUCED.runs(experiment)
             name = f"{value:g} {'in total' if 'total' in setting else 'a round'}"
             spent = f"{runs['dp_epsilon_spent'].max():g}"
             rows.append(["", name, spent, *figures(runs), *changes(runs, exact)[:2]])
@@ -124,7 +122,7 @@ def tables() -> dict[str, str]:
         "authors-chosen": authors_setup.chosen(),
         "other-methods": listed(other_methods.EXPERIMENTS, hidden=["evaluate_every"]),
         "methods": listed(compared, hidden=["lipfed_preset"]),
-        "full-length": listed(full_length.EXPERIMENTS, ["lipfed_preset"], PAPER),
+        "full-length": full_length.table(PAPER),
         "lipfed-ablation": listed([p for p in ablation.LIPFED if p not in usual]),
         "privacy": privacy(table_1.TUNED),
         "lift-privacy": privacy(table_1.LIFT),

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import pandas as pd
 
 from experiments.common.paths import RESULTS
+from experiments.common.results import Experiment
 from lipfed_flwr.metrics.intervals import Estimate
 from lipfed_flwr.reporting.tables import estimate_text
 
@@ -23,6 +24,12 @@ def read(name: str) -> pd.DataFrame:
 
 def markdown(header: list[str], rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def method_name(experiment: Experiment) -> str:
+    if experiment.method == "lipfed":
+        return f"LipFed's `{experiment.changes.get('lipfed_preset', 'lift')}`"
+    return f"`{experiment.method}`"
 
 
 def figures(runs: pd.DataFrame, sign: str = "", metrics: Iterable[str] = COLUMNS) -> list[str]:

@@ -79,7 +79,8 @@ def dot_chart(
             axes.locator_params("x", nbins=4)
             axes.grid(alpha=0.3)
         names = [
-            counted(named(experiment), each) for experiment, each in zip(group, runs, strict=True)
+            counted(named(experiment).replace("`", ""), each)
+            for experiment, each in zip(group, runs, strict=True)
         ]
         row[0].set_yticks([-place for place in range(len(group))], names)
         row[0].set_ylim(0.5 - len(group), 0.5)

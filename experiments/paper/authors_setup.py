@@ -5,7 +5,7 @@ The search was made by `lipfed tune`. Its `tuning.json`, with the settings, is k
 
 from matplotlib.figure import Figure
 
-from experiments.common.cells import WITH_GROUPS, changes, figures, floor, markdown
+from experiments.common.cells import WITH_GROUPS, changes, figures, floor, markdown, method_name
 from experiments.common.charts import by_data, dot_chart
 from experiments.common.command import main
 from experiments.common.paths import RESULTS
@@ -44,9 +44,7 @@ def chosen() -> str:
 
 
 def name_of(experiment: Experiment) -> str:
-    name = f"`{experiment.method}`"
-    if experiment.method == "lipfed":
-        name = f"LipFed's `{experiment.changes.get('lipfed_preset', 'lift')}`"
+    name = method_name(experiment)
     is_searched = experiment.changes and experiment == winner(experiment.data, experiment.method)
     return f"{name}, searched" if is_searched else name
 
@@ -64,9 +62,7 @@ def comparison(results: Results) -> str:
 
 
 def draw(results: Results) -> Figure:
-    return dot_chart(
-        "The authors' set-up", results, EXPERIMENTS, lambda each: name_of(each).replace("`", "")
-    )
+    return dot_chart("The authors' set-up", results, EXPERIMENTS, name_of)
 
 
 if __name__ == "__main__":

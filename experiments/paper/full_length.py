@@ -2,22 +2,39 @@
 
 from matplotlib.figure import Figure
 
-from experiments.common.charts import dot_chart
+from experiments.common.cells import COLUMNS, figures, floor, markdown, method_name
+from experiments.common.charts import by_data, dot_chart
 from experiments.common.command import main
 from experiments.common.profiles import AUTHORS
-from experiments.common.results import Results, grid
+from experiments.common.results import Experiment, Results, grid
 from experiments.paper.table_1 import PAPER_BUDGETS
 
 PROFILE = "paper"
 EXPERIMENTS = [
     *grid(AUTHORS, ["fedavg", "lipfed"], seeds=1),
     *(each for budget in PAPER_BUDGETS for each in grid(AUTHORS, ["lipfed"], seeds=1, **budget)),
+    *(Experiment(data, "lipfed", seeds=(0,)) for data in AUTHORS),
     *grid(["mnist"], ["fedavg", "lipfed", "levelup"], seeds=1),
 ]
 
 
+def name_of(experiment: Experiment) -> str:
+    name, epsilon = method_name(experiment), experiment.changes.get("dp_epsilon")
+    return f"{name}, ε = {epsilon:g}" if epsilon else name
+
+
+def table(results: Results) -> str:
+    rows = []
+    for data, made in by_data(results, EXPERIMENTS).items():
+        for place, experiment in enumerate(made):
+            runs = results.runs(experiment)
+            first = "" if place else f"`{data}`, floor {floor(runs)}"
+            rows.append([first, name_of(experiment), *figures(runs)])
+    return markdown(["Data", "Method", *COLUMNS.values()], rows)
+
+
 def draw(results: Results) -> Figure:
-    return dot_chart("Table 1 at full length", results, EXPERIMENTS)
+    return dot_chart("Table 1 at full length", results, EXPERIMENTS, name_of)
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def test_the_estimate_and_a_figure_without_runs_train_nothing(tmp_path, capsys):
 
 def test_full_length_is_in_the_paper_profile(tmp_path, capsys):
     main(full_length, words=["--draw-only", "--out", str(tmp_path)])
-    assert capsys.readouterr().out.startswith("13 runs are left")
+    assert capsys.readouterr().out.startswith("15 runs are left")
     assert (tmp_path / "results/paper/full_length.png").exists()
 
 
