@@ -55,8 +55,8 @@ PROFILES = ("paper", "reduced", "tiny")
 # Seconds for one epoch of all clients, on two CPU cores.
 _EPOCH_SECONDS = {
     "lenet": {"mnist": 1.9, "fashion-mnist": 1.9, "sample": 0.4},
-    "authors-mnist": {"mnist": 10},
-    "authors-fashion-mnist": {"fashion-mnist": 4.5},
+    "authors-mnist": {"mnist": 5},
+    "authors-fashion-mnist": {"fashion-mnist": 2.7},
     "vgg": {"fashion-mnist": 12, "fer2013": 8, "utkface": 3},
     "resnet18": {"fer2013": 350, "utkface": 230},
     "logistic": {"acs-income": 0.3, "acs-employment": 0.5, "table": 0.2, "sample": 0.2},
