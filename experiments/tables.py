@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from experiments.benchmarks import tables as speed_tables
-from experiments.common.cells import COLUMNS, changes, figures, floor, markdown, read
+from experiments.common.cells import COLUMNS, changes, figures, floor, headed, markdown, read
 from experiments.common.charts import by_data
 from experiments.common.paths import CHECKOUT, RESULTS
 from experiments.common.profiles import DIGITS
@@ -46,15 +46,12 @@ def against_fedavg(experiments: Sequence[Experiment]) -> str:
 
 def listed(experiments: Sequence[Experiment], hidden: Container[str] = ()) -> str:
     rows = []
-    for data, made in by_data(REDUCED, experiments).items():
-        for place, experiment in enumerate(made):
-            runs = REDUCED.runs(experiment)
-            shown = {k: v for k, v in experiment.changes.items() if k not in hidden}
-            name = f"`{experiment.method}`"
-            if shown:
-                name += f", `{Experiment(data, '', shown).variant}`"
-            first = "" if place else f"`{data}`, floor {floor(runs)}"
-            rows.append([first, name, str(len(runs)), *figures(runs)])
+    for first, experiment, runs in headed(REDUCED, experiments):
+        shown = {k: v for k, v in experiment.changes.items() if k not in hidden}
+        name = f"`{experiment.method}`"
+        if shown:
+            name += f", `{Experiment(experiment.data, '', shown).variant}`"
+        rows.append([first, name, str(len(runs)), *figures(runs)])
     return markdown(["Data", "Method", "Seeds", *COLUMNS.values()], rows)
 
 

@@ -1,11 +1,13 @@
 """Wording the cells of the manual's tables."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 
+from experiments.common.charts import by_data
 from experiments.common.paths import RESULTS
-from experiments.common.results import Experiment
+from experiments.common.results import Experiment, Results
+from lipfed_flwr.methods.lipfed.options import DEFAULT_PRESET
 from lipfed_flwr.metrics.intervals import Estimate
 from lipfed_flwr.reporting.tables import estimate_text
 
@@ -28,7 +30,7 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
 
 def method_name(experiment: Experiment) -> str:
     if experiment.method == "lipfed":
-        return f"LipFed's `{experiment.changes.get('lipfed_preset', 'lift')}`"
+        return f"LipFed's `{experiment.changes.get('lipfed_preset', DEFAULT_PRESET)}`"
     return f"`{experiment.method}`"
 
 
@@ -38,6 +40,16 @@ def figures(runs: pd.DataFrame, sign: str = "", metrics: Iterable[str] = COLUMNS
 
 def floor(runs: pd.DataFrame) -> str:
     return f"{runs['sampling_floor'].mean():.3f}"
+
+
+def headed(
+    results: Results, experiments: Sequence[Experiment]
+) -> Iterator[tuple[str, Experiment, pd.DataFrame]]:
+    """Yield each row's first cell, experiment and runs. Only a data set's first row names it."""
+    for data, made in by_data(results, experiments).items():
+        for place, experiment in enumerate(made):
+            runs = results.runs(experiment)
+            yield "" if place else f"`{data}`, floor {floor(runs)}", experiment, runs
 
 
 def change(runs: pd.DataFrame, base: pd.DataFrame, metric: str) -> str:

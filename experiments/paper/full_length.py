@@ -2,8 +2,8 @@
 
 from matplotlib.figure import Figure
 
-from experiments.common.cells import COLUMNS, figures, floor, markdown, method_name
-from experiments.common.charts import by_data, dot_chart
+from experiments.common.cells import COLUMNS, figures, headed, markdown, method_name
+from experiments.common.charts import dot_chart
 from experiments.common.command import main
 from experiments.common.profiles import AUTHORS
 from experiments.common.results import Experiment, Results, grid
@@ -24,12 +24,10 @@ def name_of(experiment: Experiment) -> str:
 
 
 def table(results: Results) -> str:
-    rows = []
-    for data, made in by_data(results, EXPERIMENTS).items():
-        for place, experiment in enumerate(made):
-            runs = results.runs(experiment)
-            first = "" if place else f"`{data}`, floor {floor(runs)}"
-            rows.append([first, name_of(experiment), *figures(runs)])
+    rows = [
+        [first, name_of(experiment), *figures(runs)]
+        for first, experiment, runs in headed(results, EXPERIMENTS)
+    ]
     return markdown(["Data", "Method", *COLUMNS.values()], rows)
 
 
