@@ -9,7 +9,8 @@ import pandas as pd
 from lipfed_flwr.api.results import Audit, Run, load_run
 from lipfed_flwr.config.audit import LOCAL, audit_settings, check_columns
 from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.settings import USUAL_THRESHOLD, AuditSettings
+from lipfed_flwr.config.sections import USUAL_THRESHOLD
+from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.console import Console, warnings_by_site
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.version import __version__

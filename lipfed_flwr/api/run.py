@@ -5,7 +5,7 @@ import shlex
 from typing import TYPE_CHECKING, Any
 
 from lipfed_flwr.config.resolve import given_settings
-from lipfed_flwr.config.settings import is_frame
+from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RunError
 from lipfed_flwr.data.tables.frames import takes_frames

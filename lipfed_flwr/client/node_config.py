@@ -15,8 +15,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import Checked, default_data_dir
-from lipfed_flwr.config.settings import MAX_CLIENTS, ColumnAndLimit, Encoding, Settings
+from lipfed_flwr.config.sections import MAX_CLIENTS
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.config.split import check_split
+from lipfed_flwr.config.values import ColumnAndLimit, Encoding
 from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
 from lipfed_flwr.core.files import TABLE_FILE
 from lipfed_flwr.core.messages import Hello

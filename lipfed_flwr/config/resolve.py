@@ -22,16 +22,10 @@ from lipfed_flwr.config.first_release import (
 )
 from lipfed_flwr.config.importing import forget_user_modules, name_of
 from lipfed_flwr.config.options import checked_options, declarations, name_is_taken, option_fields
-from lipfed_flwr.config.settings import (
-    DATA,
-    SPLIT,
-    TABLES,
-    AuditSettings,
-    Settings,
-    is_frame,
-    names_in,
-)
+from lipfed_flwr.config.sections import DATA, SPLIT, TABLES
+from lipfed_flwr.config.settings import AuditSettings, Settings, names_in
 from lipfed_flwr.config.split import check_split
+from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import read_small_text
 

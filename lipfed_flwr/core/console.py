@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from time import monotonic
 from typing import TextIO, TypeVar
 
+from lipfed_flwr.core.problems import Problem, notice
+
 Item = TypeVar("Item")
 Write = Callable[[str], None]
 _LONGEST_SILENCE = 60
@@ -24,8 +26,7 @@ class Console:
     def __init__(self, write: Write = print_line, progress: Write | None = None) -> None:
         self.say = write
         self._say_progress = progress or write
-        self.warnings: list[str] = []
-        self._sendable: dict[str, str] = {}
+        self.problems: list[Problem] = []
         self.round_saved: Callable[[], None] = lambda: None
         """Called when the run's folder has one more round."""
 
@@ -37,10 +38,11 @@ class Console:
         """Return a console for work whose result repeats its warnings."""
         return Console(lambda line: None, self._say_progress)
 
-    def for_one_run(self, warnings: Iterable[str] = ()) -> "Console":
+    def for_one_run(self, problems: Iterable[Problem | str] = ()) -> "Console":
         """Return a console that writes to the same place, with its own list of warnings."""
         console = Console(self.say, self._say_progress)
-        console.warnings, console.round_saved = list(warnings), self.round_saved
+        console.problems = [notice(p) if isinstance(p, str) else p for p in problems]
+        console.round_saved = self.round_saved
         return console
 
     def without_repeats(self) -> "Console":
@@ -70,21 +72,21 @@ class Console:
                 pause = min(1.5 * pause, _LONGEST_SILENCE)
                 due = monotonic() + pause
 
-    def warn(self, text: str, sendable: str | None = None) -> None:
-        """`sendable` is the warning without any cell of the data, which may leave a site."""
-        if sendable:
-            self._sendable[text] = sendable
-        if text not in self.warnings:
-            self.warnings.append(text)
-            self.say(f"Warning: {text}")
+    def warn(self, problem: Problem | str) -> None:
+        problem = notice(problem) if isinstance(problem, str) else problem
+        if problem not in self.problems:
+            self.problems.append(problem)
+            self.say(f"Warning: {problem}")
+
+    @property
+    def warnings(self) -> list[str]:
+        return [str(problem) for problem in self.problems]
 
     def warn_openly(self, text: str) -> None:
-        self.warn(text, sendable=text)
+        self.warn(Problem("counted", facts={"text": text}))
 
     def sendable_warnings(self) -> str:
-        """Return what a deployed node tells the server, with a line for each warning."""
-        withheld = "A warning that may quote a cell is only in its node's log."
-        return "\n".join(self._sendable.get(text, withheld) for text in self.warnings)
+        return "\n".join(str(problem.without_cells()) for problem in self.problems)
 
 
 def warnings_by_site(warnings: Sequence[str], sites: Sequence[str]) -> dict[str, list[str]]:

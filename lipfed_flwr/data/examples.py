@@ -63,7 +63,7 @@ class Examples(ABC):
         return True
 
     def batch(self, rows: Indices, epoch: int | None = None) -> Batch:
-        return self._labelled(self.features(rows, epoch), rows)
+        return self._labelled(torch.as_tensor(self.features(rows, epoch)), rows)
 
     def _labelled(self, features: Tensor, rows: Indices) -> Batch:
         labels, groups = torch.from_numpy(self.labels[rows]), torch.from_numpy(self.groups[rows])

@@ -1,6 +1,7 @@
 """Keeping count of the rows and files that were not used, and why."""
 
 from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.problems import Problem
 
 
 class LeftOut:
@@ -17,6 +18,4 @@ class LeftOut:
 
     def warn(self, console: Console) -> None:
         for text, (count, place) in self._tally.items():
-            first = "first: " if count > 1 else ""
-            # A place can be a cell, or the name of a patient's file.
-            console.warn(f"{text}: {count:,} ({first}{place}).", sendable=f"{text}: {count:,}.")
+            console.warn(Problem("counted", facts={"text": text}, count=count, place=place))

@@ -5,8 +5,9 @@ from pathlib import Path
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.importing import import_object
 from lipfed_flwr.config.resolve import require_data
-from lipfed_flwr.config.settings import Settings, is_frame
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.config.split import require_fold
+from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.data.examples import FederatedData

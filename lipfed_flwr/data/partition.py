@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lipfed_flwr.config.settings import MAX_CLIENTS
+from lipfed_flwr.config.sections import MAX_CLIENTS
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.types import Indices
 

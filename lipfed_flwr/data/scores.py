@@ -12,7 +12,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lipfed_flwr.config.fields import split_list
-from lipfed_flwr.config.settings import USUAL_THRESHOLD, AuditSettings
+from lipfed_flwr.config.sections import USUAL_THRESHOLD
+from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import TABLE_FILE, visible_entries
 from lipfed_flwr.data.grouping import group_indices, parse_group_by

@@ -17,7 +17,8 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.checksums import code_checksums
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import PATH_SETTINGS, require_data
-from lipfed_flwr.config.settings import DATA, SPLIT, TABLES, Settings, names_in
+from lipfed_flwr.config.sections import DATA, SPLIT, TABLES
+from lipfed_flwr.config.settings import Settings, names_in
 from lipfed_flwr.config.split import can_show_no_gap
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing

@@ -9,6 +9,7 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RunError, file_trouble
 from lipfed_flwr.core.files import temporary_folder
 from lipfed_flwr.core.messages import Engine
+from lipfed_flwr.core.problems import notice
 from lipfed_flwr.methods.composition import has_site_models, load_parts, sharing_of
 from lipfed_flwr.privacy.budget import privacy_summary
 from lipfed_flwr.server import notices
@@ -65,7 +66,7 @@ def _train(
     start, results = checkpoints.latest(console.warn) or (None, None)
     loop = RoundLoop(engine, plan, run, console, start)
     if results:  # among them may be one about the first model, which is given only at the start
-        console.warnings = list(dict.fromkeys([*results["warnings"], *console.warnings]))
+        console.problems = [*map(notice, dict.fromkeys([*results["warnings"], *console.warnings]))]
     if results and loop.round:
         console.say(f"Resuming after round {loop.round}")
         notices.warn_about_new_code(results["code"], plan.code, loop.round, console)

@@ -14,7 +14,8 @@ from lipfed_flwr.config.resolve import (
     resolve_settings,
     with_run_folder,
 )
-from lipfed_flwr.config.settings import FAULTS, Settings, names_in
+from lipfed_flwr.config.sections import FAULTS
+from lipfed_flwr.config.settings import Settings, names_in
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.storage import run_folder as folder
 

@@ -22,7 +22,8 @@ from lipfed_flwr.api.sweeps.layout import (
 )
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import by_setting_name, core_settings, fresh_folder, given_settings
-from lipfed_flwr.config.settings import Settings, is_frame
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import write_atomically

@@ -15,7 +15,8 @@ from lipfed_flwr.config.resolve import (
     without_derived,
     without_options,
 )
-from lipfed_flwr.config.settings import RUN, TRAINING, Settings, names_in
+from lipfed_flwr.config.sections import RUN, TRAINING
+from lipfed_flwr.config.settings import Settings, names_in
 from lipfed_flwr.core.errors import InputError, listing, suggestion
 from lipfed_flwr.storage.resuming import continued, refused_changes
 from lipfed_flwr.storage.sweep_layout import SweepLayout, Table, conditions_of, key_of

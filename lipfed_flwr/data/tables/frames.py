@@ -8,7 +8,7 @@ from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from lipfed_flwr.config.settings import FRAME, is_frame
+from lipfed_flwr.config.values import FRAME, is_frame
 from lipfed_flwr.core.errors import InputError, file_trouble
 
 if TYPE_CHECKING:  # a refusal must not wait for pandas

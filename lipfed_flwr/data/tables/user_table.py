@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from lipfed_flwr.config.fields import split_list
-from lipfed_flwr.config.settings import Settings, is_frame
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.config.split import asks_for_dealing, refuse_dealing
+from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.core.files import TABLE_FILE, visible_entries

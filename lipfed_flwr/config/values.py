@@ -1,0 +1,126 @@
+"""Checks on single values of settings."""
+
+import math
+import re
+from contextlib import suppress
+from datetime import date
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+from lipfed_flwr.config import catalog
+from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.config.importing import import_string
+from lipfed_flwr.core.errors import InputError
+
+FRAME = "dataframe:"
+"""How `data` starts if it was a DataFrame. Its checksum follows."""
+
+
+def is_frame(data: Any) -> bool:
+    return isinstance(data, str) and bool(re.fullmatch(FRAME + "[0-9a-f]{16}", data))
+
+
+def _joined(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return value
+    return ",".join('"' + i.replace('"', '""') + '"' if "," in i else i for i in split_list(value))
+
+
+NameList = Annotated[str | None, BeforeValidator(_joined)]
+
+
+def levels(lowest: float, highest: float) -> BeforeValidator:
+    """Check a list of numbers that is cycled over the clients."""
+
+    def checked(value: Any) -> str | None:
+        if value is None:
+            return None
+        try:
+            levels = [float(item) for item in split_list(value)]
+        except ValueError:
+            levels = []
+        if not levels or not all(lowest <= level <= highest for level in levels):
+            raise ValueError(
+                f"it should be numbers from {lowest} to {highest}, separated by commas"
+            )
+        return ",".join(str(level) for level in levels)
+
+    return BeforeValidator(checked)
+
+
+def _column_and_limit(text: str | None) -> str | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"\s*(.+?)\s*=\s*(\d{4}-\d\d-\d\d|-?\d+(?:\.\d+)?)\s*", text)):
+        raise ValueError("it should be a column and a date or number, as in admitted=2023-12-31")
+    if "-" in match[2][1:]:
+        date.fromisoformat(match[2])
+    return f"{match[1]}={match[2]}"
+
+
+ColumnAndLimit = Annotated[str | None, AfterValidator(_column_and_limit)]
+
+
+def low_and_high(value: Any) -> str | None:
+    if value is None:
+        return None
+    with suppress(ValueError):
+        low, high = map(float, split_list(value))
+        if -math.inf < low < high < math.inf:
+            return f"{low:.15g},{high:.15g}"
+    raise ValueError("it should be two numbers, the lower first, as in 0,4095")
+
+
+def _known_encoding(name: str | None) -> str | None:
+    try:
+        "a".encode(name or "utf-8")
+    except LookupError:
+        raise ValueError("it should be an encoding, such as cp1251 or shift_jis") from None
+    return name
+
+
+Encoding = Annotated[str | None, AfterValidator(_known_encoding)]
+
+
+def threshold(value: Any) -> float | str | None:
+    if value is None:
+        return None
+    aim, _, number = str(value).rpartition("=")
+    with suppress(ValueError):
+        if not aim and 0 <= float(number) <= 1:
+            return float(number)
+        if aim.strip().lower() == "sensitivity" and 0 < float(number) <= 1:
+            return f"sensitivity={float(number)}"
+    raise ValueError("it should be a probability such as 0.2, or an aim such as sensitivity=0.8")
+
+
+def known_dataset(name: str) -> str:
+    import_string(name, dict.fromkeys(catalog.DATASETS, ""), "dataset")
+    return name
+
+
+def known_model(name: str) -> str:
+    if not name.startswith(catalog.TIMM):
+        import_string(name, catalog.MODELS, "model")
+    elif not re.fullmatch(r"[\w.-]+", name.removeprefix(catalog.TIMM)):
+        raise ValueError("it should have one of timm's own names, as in timm:resnet18.a1_in1k")
+    return name
+
+
+def augmentations(value: Any) -> str | None:
+    known, names = ("flip", "shift", "colour"), set(split_list(value)) - {"none"}
+    if names - set(known):
+        raise ValueError(
+            "it should be none, or some of flip, shift and colour, separated by commas"
+        )
+    return ",".join(name for name in known if name in names) or None
+
+
+def known_method(name: str) -> str:
+    parts = [part.strip() for part in name.split("+")]
+    for part in parts:
+        import_string(part, catalog.METHODS, "method")
+        if parts.count(part) > 1:
+            raise InputError(f"The method '{name}' names '{part}' twice. Name each part once.")
+    return "+".join(parts)
