@@ -1,20 +1,25 @@
-"""The one form in which training sees any data."""
+"""The one form in which training sees any data: NumPy arrays, and tensors only on request."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.survey import Survey
 
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
 Split = Literal["train", "evaluate"]
+Features = NDArray[np.float32]
 
 
 class Batch(NamedTuple):
@@ -24,7 +29,7 @@ class Batch(NamedTuple):
     labels: Tensor
     groups: Tensor
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Batch:
         return Batch(*(sent_to(device, tensor) for tensor in self))
 
 
@@ -33,6 +38,13 @@ def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def aligned_tensor(features: Features) -> Tensor:
+    """Copy features to PyTorch's memory. NumPy's alignment varies, and can decide a last bit."""
+    import torch
+
+    return torch.as_tensor(features, device="cpu").clone(memory_format=torch.contiguous_format)
 
 
 @dataclass
@@ -49,8 +61,8 @@ class Examples(ABC):
         return len(self.labels)
 
     @abstractmethod
-    def features(self, rows: Indices, epoch: int | None) -> Tensor:
-        """Return float32 features. `epoch` names a draw of fresh noise, and None the fixed one."""
+    def features(self, rows: Indices, epoch: int | None) -> Features:
+        """Return the rows' features. `epoch` names a draw of fresh noise, and None the fixed one."""
 
     @property
     @abstractmethod
@@ -62,12 +74,15 @@ class Examples(ABC):
         """Whether an example's features are the same in every epoch."""
         return True
 
-    def batch(self, rows: Indices, epoch: int | None = None) -> Batch:
-        return self._labelled(torch.as_tensor(self.features(rows, epoch)), rows)
+    def tensor(self, rows: Indices, epoch: int | None) -> Tensor:
+        """Return the features as a tensor, on the device where they are kept."""
+        return aligned_tensor(self.features(rows, epoch))
 
-    def _labelled(self, features: Tensor, rows: Indices) -> Batch:
+    def batch(self, rows: Indices, epoch: int | None = None) -> Batch:
+        import torch
+
         labels, groups = torch.from_numpy(self.labels[rows]), torch.from_numpy(self.groups[rows])
-        return Batch(features, labels, groups)
+        return Batch(self.tensor(rows, epoch), labels, groups)
 
     def batches(self, parts: Iterable[Indices], epoch: int | None) -> Iterator[Batch]:
         return (self.batch(rows, epoch) for rows in parts)
@@ -126,6 +141,8 @@ def feature_variances(
 
     `batches` yields (features, groups). An empty group gets 0.
     """
+    import torch
+
     count = torch.zeros(num_groups, dtype=torch.float64)
     square_sum = torch.zeros(num_groups, dtype=torch.float64)
     total = torch.zeros(num_groups, 1, dtype=torch.float64)

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.examples import Examples
+from lipfed_flwr.data.examples import Examples, Features
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Subset(Examples):
@@ -23,8 +24,11 @@ class Subset(Examples):
     def nbytes(self) -> int:
         return 0
 
-    def features(self, rows: Indices, epoch: int | None) -> Tensor:
+    def features(self, rows: Indices, epoch: int | None) -> Features:
         return self._whole.features(self._rows[rows], epoch)
+
+    def tensor(self, rows: Indices, epoch: int | None) -> "Tensor":
+        return self._whole.tensor(self._rows[rows], epoch)
 
 
 class Noisy(Examples):
@@ -44,19 +48,19 @@ class Noisy(Examples):
         return not self._is_fresh
 
     @cached_property
-    def _fixed(self) -> NDArray[np.float32]:
+    def _fixed(self) -> Features:
         return self._draws(len(self))
 
-    def _draws(self, rows: int, *purpose: int) -> NDArray[np.float32]:
+    def _draws(self, rows: int, *purpose: int) -> Features:
         return stream(self._seed, *purpose).standard_normal((rows, self._width), dtype=np.float32)
 
-    def features(self, rows: Indices, epoch: int | None) -> Tensor:
+    def features(self, rows: Indices, epoch: int | None) -> Features:
         if self._is_fresh and epoch is not None:
             # Batches of one epoch share no example, so the first one names the batch.
             draws = self._draws(len(rows), epoch, int(rows[0]))
         else:
             draws = self._fixed[rows]
-        return self._whole.features(rows, epoch) + self._std * torch.from_numpy(draws)
+        return np.asarray(self._whole.features(rows, epoch)) + np.float32(self._std) * draws
 
 
 class Joined(Examples):
@@ -69,11 +73,19 @@ class Joined(Examples):
     def nbytes(self) -> int:
         return 0
 
-    def features(self, rows: Indices, epoch: int | None) -> Tensor:
+    def features(self, rows: Indices, epoch: int | None) -> Features:
+        pieces, order = self._pieces(rows)
+        return np.concatenate([part.features(own, epoch) for part, own in pieces])[order]
+
+    def tensor(self, rows: Indices, epoch: int | None) -> "Tensor":
+        import torch
+
+        pieces, order = self._pieces(rows)
+        tensors = [part.tensor(own, epoch) for part, own in pieces]
+        return torch.cat([tensor.to(tensors[0].device) for tensor in tensors])[order]
+
+    def _pieces(self, rows: Indices) -> tuple[list[tuple[Examples, Indices]], Indices]:
+        """Return each part with its own rows, and the order that puts those back as given."""
         owners = np.searchsorted(self._starts, rows, side="right") - 1
-        pieces = [
-            self._parts[k].features(rows[owners == k] - self._starts[k], epoch)
-            for k in np.unique(owners)
-        ]
-        by_owner = torch.cat([piece.to(pieces[0].device) for piece in pieces])
-        return by_owner[np.argsort(np.argsort(owners, kind="stable"))]
+        pieces = [(self._parts[k], rows[owners == k] - self._starts[k]) for k in np.unique(owners)]
+        return pieces, np.argsort(np.argsort(owners, kind="stable"))

@@ -29,7 +29,7 @@ def test_it_sets_defaults_that_a_user_can_override():
 def test_only_the_profile_draws_test_noise_afresh_and_keeps_8_bits(settings, is_fresh):
     data = open_data(resolve_settings(settings), QUIET)
     examples, rows = data.examples(data.task(), 4, "evaluate"), np.arange(100)
-    first, again, second = (examples.features(rows, epoch) for epoch in (1, 1, 2))
+    first, again, second = (examples.tensor(rows, epoch) for epoch in (1, 1, 2))
     assert torch.equal(first, again) and torch.equal(first, second) != is_fresh
     assert (len(first.unique()) == 256) == is_fresh
     # Nearly all the corners are black, and noise of 1.5 takes half of them below 0 and a quarter above 1.
@@ -39,7 +39,7 @@ def test_only_the_profile_draws_test_noise_afresh_and_keeps_8_bits(settings, is_
     )
     drawn_ahead = torch.cat([b.features for b in examples.in_order(10, rows, epoch=1)])
     assert torch.equal(
-        drawn_ahead, torch.cat([examples.features(r, 1) for r in rows.reshape(10, 10)])
+        drawn_ahead, torch.cat([examples.tensor(r, 1) for r in rows.reshape(10, 10)])
     )
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import examples, pixels
+from support import examples
 from torchvision.datasets import MNIST
 
 from lipfed_flwr.config.resolve import resolve_settings
@@ -20,6 +20,10 @@ from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.partition import dirichlet_split, equal_split, hold_out
 
 LABELS = np.repeat(np.arange(4), [200, 90, 55, 31])
+
+
+def pixels(examples, epoch=None):
+    return examples.tensor(np.arange(len(examples)), epoch)
 
 
 @given(st.integers(1, 31), st.integers(0, 99))
@@ -104,7 +108,7 @@ def test_an_image_is_shifted_alike_alone_and_in_a_batch(monkeypatch):
     camera = {"noise_std": 0, "blur_std": 1.5, "contrast": 0.4, "resolution": 0.3}
     together = pixels(examples(0, "evaluate", **camera))[:20]
     monkeypatch.setattr(images, "_MAX_BYTES_IN_MEMORY", 0)
-    alone = examples(0, "evaluate", **camera).features(np.arange(20), None)
+    alone = examples(0, "evaluate", **camera).tensor(np.arange(20), None)
     assert torch.allclose(alone, together, atol=1e-6)
 
 
@@ -114,7 +118,7 @@ def test_noise_is_drawn_once_unless_fresh(in_memory, monkeypatch):
         monkeypatch.setattr(images, "_MAX_BYTES_IN_MEMORY", 0)
     fixed, fresh = examples(0, "train"), examples(0, "train", noise_fresh=True)
     assert torch.equal(pixels(fixed, 0), pixels(fixed, 1))
-    assert torch.equal(fixed.features(np.array([7, 3]), 0), pixels(fixed)[[7, 3]])
+    assert torch.equal(fixed.tensor(np.array([7, 3]), 0), pixels(fixed)[[7, 3]])
     assert not torch.equal(pixels(fresh, 0), pixels(fresh, 1))
     assert torch.equal(pixels(fresh, 1), pixels(fresh, 1))
 

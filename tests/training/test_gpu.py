@@ -15,7 +15,6 @@ from lipfed_flwr import Batch, Task, Turn
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.payload import to_bytes, unpack
-from lipfed_flwr.data.prepared import DenseExamples
 from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.methods.lipfed import barrier
 from lipfed_flwr.methods.method import Method
@@ -24,6 +23,7 @@ from lipfed_flwr.server.strategy import StrategyRunner
 from lipfed_flwr.training.loop import train
 from lipfed_flwr.training.memory import training_bytes
 from lipfed_flwr.training.models import build_model
+from lipfed_flwr.training.prepared import DenseExamples
 from lipfed_flwr.training.statistics import GroupLosses
 
 needs_gpu = [

@@ -7,16 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.config.split import USUAL_CLIENTS
 from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.examples import Batch, Examples, FederatedData, Split
+from lipfed_flwr.data.examples import Batch, Examples, Features, FederatedData, Split
 from lipfed_flwr.data.images.shifts import Pixels, Shift
 from lipfed_flwr.data.partition import dealt, dirichlet_split, equal_split, hold_out, split_by_mix
 from lipfed_flwr.data.survey import Survey
@@ -70,17 +68,18 @@ class ImageExamples(Examples):
         return not self.shift.fresh
 
     @cached_property
-    def _in_memory(self) -> NDArray[np.float32] | None:
+    def _in_memory(self) -> Features | None:
         return self.shift.apply(self.images.pixels[self.images.rows]) if self.nbytes else None
 
-    def features(self, rows: Indices, epoch: int | None) -> Tensor:
+    def features(self, rows: Indices, epoch: int | None) -> Features:
         pixels, stored = self.images.pixels, self.images.rows[rows]
         if self.shift.fresh and epoch is not None:
-            return self._with_fresh_noise(pixels[stored], rows, epoch).features
+            # Batches of one epoch share no example, so the first one names the batch.
+            return self.shift.apply(pixels[stored], "epoch", epoch, int(rows[0]))
         if self._in_memory is not None:
-            return torch.from_numpy(self._in_memory[rows])
+            return self._in_memory[rows]
         shifted = [self.shift.apply(pixels[at], row) for at, row in zip(stored, rows, strict=True)]
-        return torch.from_numpy(np.stack(shifted))
+        return np.stack(shifted)
 
     def batches(self, parts: Iterable[Indices], epoch: int | None) -> Iterator[Batch]:
         """Threads draw fresh noise a few batches ahead, so that a GPU need not wait for it."""
@@ -90,16 +89,10 @@ class ImageExamples(Examples):
         ahead: deque[Future[Batch]] = deque()
         with ThreadPoolExecutor(_BATCHES_AHEAD) as threads:
             for rows in parts:
-                pixels = self.images.pixels[self.images.rows[rows]]
-                ahead.append(threads.submit(self._with_fresh_noise, pixels, rows, epoch))
+                ahead.append(threads.submit(self.batch, rows, epoch))
                 if len(ahead) > _BATCHES_AHEAD:
                     yield ahead.popleft().result()
             yield from (future.result() for future in ahead)
-
-    def _with_fresh_noise(self, pixels: Pixels, rows: Indices, epoch: int) -> Batch:
-        # Batches of one epoch share no example, so the first one names the batch.
-        noisy = self.shift.apply(pixels, "epoch", epoch, int(rows[0]))
-        return self._labelled(torch.from_numpy(noisy), rows)
 
 
 class DealtImages(FederatedData):
@@ -111,7 +104,7 @@ class DealtImages(FederatedData):
 
     def __init__(
         self,
-        settings: Settings,
+        settings: DataSettings,
         train: Images,
         test: Images,
         labels: list[str],

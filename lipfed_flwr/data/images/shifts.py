@@ -3,17 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch.nn.functional import interpolate
 
 from lipfed_flwr.config.fields import level_of
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.randomness import derive_seed, stream
-from lipfed_flwr.data.examples import Split
+from lipfed_flwr.data.examples import Features, Split
 
 Pixels = NDArray[np.uint8]
-Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class Shift:
     in_8_bits: bool = False
 
     @classmethod
-    def of(cls, settings: Settings, client: int, split: Split) -> "Shift":
+    def of(cls, settings: DataSettings, client: int, split: Split) -> "Shift":
         is_authors = settings.profile == "authors"
         return cls(
             blur_std=level_of(settings.blur_std, client),
@@ -43,7 +40,7 @@ class Shift:
             in_8_bits=settings.noise_clip and is_authors,
         )
 
-    def apply(self, pixels: Pixels, *purpose: str | int) -> Floats:
+    def apply(self, pixels: Pixels, *purpose: str | int) -> Features:
         """Shift one image or a batch. The noise is the paper's Equation 29: x + N(0, std^2)."""
         images = np.array(pixels, dtype=np.float32)
         if pixels.dtype == np.uint8:  # a dataset function's floats stay as they are
@@ -67,14 +64,17 @@ class Shift:
         return images
 
 
-def _blurred(images: Floats, std: float) -> Floats:
+def _blurred(images: Features, std: float) -> Features:
     from scipy.ndimage import gaussian_filter  # slow to import
 
     return np.asarray(gaussian_filter(images, std, mode="reflect", axes=(-2, -1)))
 
 
-def _coarsened(images: Floats, share: float) -> Floats:
+def _coarsened(images: Features, share: float) -> Features:
     """Average down to a share of each side, and scale up again, so that the shape stays."""
+    import torch
+    from torch.nn.functional import interpolate
+
     sides = images.shape[-2:]
     planes = torch.from_numpy(images).reshape(-1, 1, *sides)
     small = interpolate(planes, [max(1, round(share * side)) for side in sides], mode="area")

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.types import Floats, Indices, Weights
-from lipfed_flwr.data.examples import Examples, sent_to
+from lipfed_flwr.data.examples import Examples, Features, sent_to
 from lipfed_flwr.data.images.decoding import cache_root
 from lipfed_flwr.training.device import describe_device
 from lipfed_flwr.training.pretrained.network import TimmNetwork
@@ -132,8 +132,11 @@ class _WithFeatures(Examples):
     def group_variances(self, num_groups: int) -> Floats:
         return self._plain.group_variances(num_groups)  # which remembers them
 
-    def features(self, rows: Indices, epoch: int | None) -> Tensor:
-        pixels = sent_to(self._device, self._plain.features(rows, epoch))
+    def features(self, rows: Indices, epoch: int | None) -> Features:
+        return self._plain.features(rows, epoch)
+
+    def tensor(self, rows: Indices, epoch: int | None) -> Tensor:
+        pixels = sent_to(self._device, self._plain.tensor(rows, epoch))
         if epoch is None or self._are_fixed:
             # A change in place raises the tensor's version.
             stored = pixels._version, lambda: sent_to(self._device, self._features()[rows])

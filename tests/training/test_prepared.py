@@ -7,9 +7,9 @@ import pytest
 import torch
 from support import QUIET, TINY, plan_for
 
-from lipfed_flwr.data import prepared
 from lipfed_flwr.data.loading import open_data
-from lipfed_flwr.data.prepared import DenseExamples, PreparedData
+from lipfed_flwr.training import prepared
+from lipfed_flwr.training.prepared import DenseExamples, PreparedData
 
 GB = 2**30
 

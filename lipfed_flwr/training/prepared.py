@@ -1,0 +1,155 @@
+"""Clients' examples, made once a run: shared between processes, and kept on the GPU if they fit."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from lipfed_flwr.core.files import replacing
+from lipfed_flwr.core.gpu_memory import Gpu
+from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.examples import Batch, Examples, Features, FederatedData, Split, sent_to
+
+_MAX_DENSE_BYTES = 256 * 2**20
+_MAX_KEPT_BYTES = 2 * 2**30
+_MAX_FEATURES_PER_COLUMN = 20
+_GATHERED_BYTES = 2**18
+
+
+@dataclass
+class DenseExamples(Examples):
+    """Examples that are one tensor each, on any device. A batch is gathered where they lie."""
+
+    whole: Batch
+
+    @classmethod
+    def of(cls, whole: Batch, people: Indices | None = None) -> Self:
+        return cls(whole.labels.numpy(), whole.groups.numpy(), whole, people=people)
+
+    def on(self, device: torch.device) -> Self:
+        return replace(self, whole=Batch(*(tensor.to(device) for tensor in self.whole)))
+
+    @property
+    def nbytes(self) -> int:
+        return self.whole.features.nbytes
+
+    def features(self, rows: Indices, epoch: int | None) -> Features:
+        return self.tensor(rows, epoch).cpu().numpy()
+
+    def tensor(self, rows: Indices, epoch: int | None) -> Tensor:
+        return self.batch(rows).features
+
+    def batch(self, rows: Indices, epoch: int | None = None) -> Batch:
+        indices = sent_to(self.whole.features.device, torch.from_numpy(rows))
+        return Batch(*(tensor.index_select(0, indices) for tensor in self.whole))
+
+    def batches(self, parts: Iterable[Indices], epoch: int | None) -> Iterator[Batch]:
+        """Gather small batches many at a time: for a table, the call costs more than the copy."""
+        parts, row_bytes = iter(parts), self.whole.features[:1].nbytes
+        for first in parts:
+            several = [first, *islice(parts, _GATHERED_BYTES // (1 + row_bytes * len(first)))]
+            gathered, sizes = self.batch(np.concatenate(several)), [*map(len, several)]
+            yield from map(Batch, *(tensor.split(sizes) for tensor in gathered))
+
+
+class PreparedData:
+    """One run's data in a process that may serve any of its clients, as a Ray worker does.
+
+    Whichever process first needs a client's examples writes them to the `shared` folder. All then
+    map that file, so the machine holds one copy however many workers there are. They cannot share a
+    GPU's memory in that way, so each keeps there only the client that it is serving.
+    """
+
+    def __init__(
+        self,
+        open_source: Callable[[], FederatedData],
+        task: Task,
+        device: torch.device,
+        shared: Path | None,
+    ) -> None:
+        self._open_source, self._task, self._device = open_source, task, device
+        self._shared = shared if shared and shared.is_dir() else None
+        self._is_worker = shared is not None
+        self._uploaded: dict[tuple[int, Split], tuple[DenseExamples, Batch]] = {}
+        """A worker's examples on the GPU, and their tensors on the host."""
+        self._kept: dict[tuple[int, Split], Examples] = {}
+        self._kept_bytes = 0
+
+    @cached_property
+    def source(self) -> FederatedData:
+        return self._open_source()
+
+    def examples(self, client: int, split: Split) -> Examples:
+        if (client, split) in self._uploaded:
+            return self._uploaded[client, split][0]
+        examples = self._kept_or_made(client, split)
+        if self._is_worker:
+            self._upload(client, split, examples)
+        return examples
+
+    def _upload(self, client: int, split: Split, examples: Examples) -> None:
+        """Only the tensors are swapped, so that examples remember what was measured on them."""
+        for key in [key for key in self._uploaded if key[0] != client]:
+            earlier, on_host = self._uploaded.pop(key)
+            earlier.whole = on_host
+        if isinstance(examples, DenseExamples) and self._fits_on_gpu(examples.nbytes):
+            self._uploaded[client, split] = examples, examples.whole
+            examples.whole = examples.on(self._device).whole
+
+    def _kept_or_made(self, client: int, split: Split) -> Examples:
+        if (client, split) in self._kept:
+            return self._kept[client, split]
+        examples = self._make(client, split)
+        if isinstance(examples, DenseExamples) and self._stays_on_gpu(examples.nbytes):
+            self._kept[client, split] = examples = examples.on(self._device)
+        # Clients come round in a cycle, where evicting the oldest would miss every time.
+        elif self._kept_bytes + examples.nbytes <= _MAX_KEPT_BYTES:
+            self._kept[client, split] = examples
+            self._kept_bytes += examples.nbytes
+        return examples
+
+    def _make(self, client: int, split: Split) -> Examples:
+        file = self._shared and self._shared / f"{client}-{split}.safetensors"
+        if not (file and file.exists()):
+            examples = self.source.examples(self._task, client, split)
+            size = 4 * len(examples) * int(np.prod(self._task.input_shape))
+            has_room = size <= min(_MAX_DENSE_BYTES, _MAX_KEPT_BYTES - self._kept_bytes)
+            table = self._task.table
+            if table and table.width > _MAX_FEATURES_PER_COLUMN * len(table.columns):
+                has_room = False  # so many indicators are made as fast as they are copied
+            passes_through = size <= _MAX_KEPT_BYTES and self._stays_on_gpu(size)
+            if not (examples.are_fixed and (has_room or passes_through)):
+                return examples
+            rows = np.arange(len(examples))
+            arrays = examples.features(rows, None), examples.labels[rows], examples.groups[rows]
+            whole = Batch(*map(torch.as_tensor, arrays))  # gathering a batch aligns it
+            if not (file and has_room and _saved(whole, examples.people, file)):
+                return DenseExamples.of(whole, examples.people)
+        tensors = load_file(file)
+        people = tensors.pop("people", None)
+        return DenseExamples.of(Batch(**tensors), None if people is None else people.numpy())
+
+    def _stays_on_gpu(self, size: int) -> bool:
+        return not self._is_worker and self._fits_on_gpu(size)
+
+    def _fits_on_gpu(self, size: int) -> bool:
+        if self._device.type != "cuda":
+            return False
+        return Gpu(*torch.cuda.mem_get_info(self._device)).has_room_for_data(size)
+
+
+def _saved(whole: Batch, people: Indices | None, file: Path) -> bool:
+    tensors = whole._asdict() | ({} if people is None else {"people": torch.from_numpy(people)})
+    with suppress(OSError, SafetensorError), replacing(file) as temporary:  # a full disk only slows
+        save_file({name: t.contiguous() for name, t in tensors.items()}, temporary)
+    return file.exists()
