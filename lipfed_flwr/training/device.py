@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import EngineSettings
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.training.cuda.usable import gpu_is_present, lacks_code_for_every_card, why_no_cuda
 from lipfed_flwr.training.kernels.fused import kernels_work, use_kernels
@@ -27,7 +27,7 @@ def describe_device(device: torch.device) -> str:
     return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
 
 
-def why_slower(device: torch.device, settings: Settings) -> str:
+def why_slower(device: torch.device, settings: EngineSettings, model: str = "") -> str:
     """Return a line for each reason why this client trains more slowly than its machine could."""
     lines = []
     if device.type == "cpu" and gpu_is_present():
@@ -35,7 +35,7 @@ def why_slower(device: torch.device, settings: Settings) -> str:
         lines.append(f"A GPU is present but unused, because {cause}.")
     elif device.type == "cpu" and settings.device != "cpu" and torch.backends.mps.is_available():
         lines.append("Apple's GPU (MPS) is not supported, so this run trains on the CPU.")
-    wants_kernels = settings.cpu_kernels and settings.model in ("lenet", "vgg")
+    wants_kernels = settings.cpu_kernels and model in ("lenet", "vgg")
     if device.type == "cpu" and wants_kernels and not kernels_work():
         lines.append(
             "No C compiler works here, so convolutions are slower and differ in their last bits. "

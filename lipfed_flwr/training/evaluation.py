@@ -1,7 +1,8 @@
 """Measuring a model, in eval mode, on one client's examples."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Batch, Examples
-from lipfed_flwr.training.kernels.small_maps import products_for_small_maps
 from lipfed_flwr.training.statistics import GroupLosses
 
 EVALUATION_BATCH_SIZE = 256
@@ -37,22 +37,27 @@ class Outcomes:
         return self.logits.argmax(dim=1) == self.labels
 
 
+@contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Afterwards every layer has its own mode again."""
+    modes = {module: module.training for module in model.modules()}
+    model.train(training)
+    yield
+    for module, mode in modes.items():
+        module.training = mode
+
+
 @torch.no_grad()
 def outcomes(
     model: nn.Module, batches: Iterable[Batch], training: bool = False, checked: bool = True
 ) -> Outcomes:
     device = next(model.parameters()).device
-    modes = {module: module.training for module in model.modules()}
-    model.train(training)
-    parts, faster = [], products_for_small_maps(model)
-    for batch in batches:
-        features, labels, groups = batch.to(device)
-        with faster:
+    parts = []
+    with in_mode(model, training):
+        for batch in batches:
+            features, labels, groups = batch.to(device)
             logits = model(features)
-        losses = cross_entropy(logits, labels, reduction="none")
-        parts.append((losses, logits, labels, groups))
-    for module, mode in modes.items():
-        module.training = mode
+            parts.append((cross_entropy(logits, labels, reduction="none"), logits, labels, groups))
     result = Outcomes(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
     if checked and not result.losses.isfinite().all():
         raise RunError("the global model's loss is not finite. Lower learning-rate.")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from itertools import count, islice
 
 import numpy as np
@@ -16,7 +16,6 @@ from lipfed_flwr.data.examples import Batch
 from lipfed_flwr.training.augmentation import augmented
 from lipfed_flwr.training.class_weights import ClassWeights
 from lipfed_flwr.training.hooks import Step, TrainingHooks, Turn
-from lipfed_flwr.training.kernels.small_maps import products_for_small_maps
 from lipfed_flwr.training.optimizers import clip_gradients, new_optimizer
 from lipfed_flwr.training.weights import all_finite, get_weights
 
@@ -50,7 +49,7 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks], steps: int | None = None) 
         parameter.grad = torch.zeros_like(parameter)
     take_step = new_optimizer([*parameters], settings)
     total = torch.zeros((), device=turn.device)
-    faster = products_for_small_maps(model)
+    is_mixed = settings.precision == "bfloat16"  # it has float32's range, so needs no loss scaling
     model.train()
 
     for batch in islice(_batches(turn, is_endless=steps is not None), steps):
@@ -58,7 +57,7 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks], steps: int | None = None) 
             batch = augmented(batch, settings.augment, turn.random("augment"))
         for hook in hooks:
             batch = hook.transform_batch(batch)
-        with _precision(turn), faster:
+        with torch.autocast(turn.device.type, torch.bfloat16) if is_mixed else nullcontext():
             given = [own for hook in hooks if (own := hook.training_logits(batch)) is not None]
             logits = given[0] if given else model(batch.features)
         logits = logits.to(parameters[0].dtype)  # so that every loss term is in full precision
@@ -91,15 +90,8 @@ def weighted_loss(step: Step, hooks: Sequence[TrainingHooks]) -> Tensor:
         return step.losses.mean()
     if any(getattr(factor, "shape", None) != step.losses.shape for factor in factors):
         raise RunError("example_weights must return a tensor with one number per example.")
-    # In this form the sum is rounded as in stored runs, which therefore repeat bit for bit.
-    excess = (math.prod(factors[1:], start=factors[0].double()) - 1).to(step.losses.dtype)
-    return step.losses.mean() + (excess * step.losses).mean()
-
-
-def _precision(turn: Turn) -> AbstractContextManager[object]:
-    """bfloat16 has float32's range, so it needs no loss scaling."""
-    is_mixed = turn.settings.precision == "bfloat16"
-    return torch.autocast(turn.device.type, torch.bfloat16) if is_mixed else nullcontext()
+    weights = math.prod(factors[1:], start=factors[0])
+    return (weights.to(step.losses.dtype) * step.losses).mean()
 
 
 def _batches(turn: Turn, is_endless: bool = False) -> Iterator[Batch]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.importing import import_object, import_string
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import TrainingSettings
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.randomness import derive_seed
 from lipfed_flwr.core.task import Task
@@ -21,7 +21,7 @@ from lipfed_flwr.training.pretrained.network import TimmNetwork
 Shape = tuple[int, ...]
 
 
-def build_model(settings: Settings, task: Task) -> nn.Module:
+def build_model(settings: TrainingSettings, task: Task) -> nn.Module:
     """Return the untrained model. It depends on the seed, and on no other random state."""
     if settings.model.startswith(catalog.TIMM):
         with torch.random.fork_rng(devices=[]):
@@ -35,7 +35,9 @@ def build_model(settings: Settings, task: Task) -> nn.Module:
     return model
 
 
-def model_maker(settings: Settings, task: Task, device: torch.device) -> Callable[[], nn.Module]:
+def model_maker(
+    settings: TrainingSettings, task: Task, device: torch.device
+) -> Callable[[], nn.Module]:
     """Return a function that gives a new untrained model on the device, if it can by copying one."""
     model = build_model(settings, task)
     try:

@@ -3,16 +3,19 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import TrainingSettings
+
+AnySettings = TypeVar("AnySettings", bound=TrainingSettings)
 
 
-def scheduled(settings: Settings, round: int) -> Settings:
+def scheduled(settings: AnySettings, round: int) -> AnySettings:
     """Return the settings with this round's learning rate. Under `cosine`, in round r of R:
 
     rate = learning-rate (1 + cos(pi (r - 1) / R)) / 2
@@ -20,20 +23,19 @@ def scheduled(settings: Settings, round: int) -> Settings:
     if settings.schedule == "constant":
         return settings
     factor = (1 + math.cos(math.pi * (round - 1) / settings.rounds)) / 2
-    return settings.model_copy(update={"learning_rate": settings.learning_rate * factor})
+    return settings.changed(learning_rate=settings.learning_rate * factor)
 
 
 def clip_gradients(gradients: list[Tensor], max_norm: float) -> None:
     """Do as `clip_grad_norm_`, whose checks take longer than a small model's whole step."""
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-    if (
-        norm.is_cpu and norm.item() + 1e-6 < 0.99 * max_norm
-    ):  # asking a GPU would make the host wait
+    # Asking a GPU would make the host wait.
+    if norm.is_cpu and norm.item() + 1e-6 < 0.99 * max_norm:
         return
     torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
 
 
-def new_optimizer(parameters: list[Tensor], settings: Settings) -> Callable[[float], None]:
+def new_optimizer(parameters: list[Tensor], settings: TrainingSettings) -> Callable[[float], None]:
     """Return a function that takes one step, at a factor of the learning rate.
 
     The classes in torch.optim do the same, but first import the compiler, for seconds.

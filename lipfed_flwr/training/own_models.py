@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from lipfed_flwr.training.evaluation import in_mode
+
 _RESHAPING = ("Cat", "View", "Reshape", "Squeeze", "Unsqueeze")
 
 
@@ -17,10 +19,8 @@ def make_usable(model: nn.Module, input_shape: tuple[int, ...], num_classes: int
     """Give lazy layers their weights, keep constant masks at home, and shape the output."""
     features = torch.zeros(2, *input_shape)
     if any(map(is_lazy, chain(model.parameters(), model.buffers()))):
-        modes = {module: module.training for module in model.modules()}
-        model.eval()(features)
-        for module, mode in modes.items():
-            module.training = mode
+        with in_mode(model, training=False):
+            model(features)
 
     # Averaging would turn an attention mask's -inf into NaN, so such a buffer is not sent.
     if infinite := [name for name, buffer in model.named_buffers() if buffer.isinf().any()]:

@@ -5,8 +5,9 @@ from typing import Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+
+from lipfed_flwr.core.types import Floats, Indices, Marks
 
 # Below this size a subgroup's mean comes close to one example's value, and its variance can be
 # zero, which would give it all the weight in every reference.
@@ -26,9 +27,9 @@ def example_risks(losses: Tensor, risk: Risk) -> Tensor:
 class Released:
     """A private client's estimates, by statistic. They are made from noisy totals alone."""
 
-    counts: NDArray[np.int64]
+    counts: Indices
     """Examples per group, or 0 where that seems too few to go by."""
-    means: dict[str, NDArray[np.float64]]
+    means: dict[str, Floats]
     client_means: dict[str, float]
 
 
@@ -36,21 +37,19 @@ class Released:
 class GroupLosses:
     """Sums over the measured examples of each group, for the model that the client received."""
 
-    size: NDArray[np.int64]
+    size: Indices
     """Training examples per group, measured or not."""
-    measured: NDArray[np.int64]
-    loss_sum: NDArray[np.float64]
-    bounded_sum: NDArray[np.float64]
-    correct: NDArray[np.float64]
+    measured: Indices
+    loss_sum: Floats
+    bounded_sum: Floats
+    correct: Floats
 
     @classmethod
-    def of(
-        cls, losses: Tensor, correct: Tensor, groups: Tensor, size: NDArray[np.int64]
-    ) -> "GroupLosses":
+    def of(cls, losses: Tensor, correct: Tensor, groups: Tensor, size: Indices) -> "GroupLosses":
         """Sum up each measured example's cross-entropy and whether it was predicted correctly."""
         members = groups.cpu().numpy()
 
-        def sums(values: Tensor) -> NDArray[np.float64]:
+        def sums(values: Tensor) -> Floats:
             weights = values.detach().cpu().double().numpy()
             return np.bincount(members, weights, minlength=len(size)).astype(np.float64)
 
@@ -60,17 +59,17 @@ class GroupLosses:
         )
 
     @property
-    def shared(self) -> NDArray[np.bool_]:
+    def shared(self) -> Marks:
         return self.measured >= MIN_SHARED_SIZE
 
-    def risk_sum(self, risk: Risk) -> NDArray[np.float64]:
+    def risk_sum(self, risk: Risk) -> Floats:
         return self.loss_sum if risk == "cross-entropy" else self.bounded_sum
 
-    def mean_risks(self, risk: Risk) -> NDArray[np.float64]:
+    def mean_risks(self, risk: Risk) -> Floats:
         """Return R for each group, or 0 for an empty one."""
         return self.risk_sum(risk) / np.maximum(self.measured, 1)
 
-    def client_mean(self, sums: NDArray[np.float64]) -> float:
+    def client_mean(self, sums: Floats) -> float:
         """Estimate the mean over the client's training data from one of the per-group sums."""
         included = self.measured > 0
         # With one withheld example, this mean and the shared groups would give its value away.

@@ -22,28 +22,28 @@ def open_acs(**settings):
 def census(server, monkeypatch):
     generator = np.random.default_rng(0)
     table = pd.DataFrame(
-        {name: generator.integers(1, 3, 9000) for name in folktables.ACSIncome.features}
+        {name: generator.integers(1, 3, 900) for name in folktables.ACSIncome.features}
     )
     table = table.assign(
-        AGEP=generator.integers(17, 90, 9000), PINCP=generator.integers(200, 99_999, 9000)
+        AGEP=generator.integers(17, 90, 900), PINCP=generator.integers(200, 99_999, 900)
     )
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr("psam_p56.csv", table.assign(PWGTP=1).to_csv(index=False))
     server.files["csv_pwy.zip"] = buffer.getvalue()
-    monkeypatch.setattr(acs, "BASE_URL", server.url.rstrip("/"))
+    monkeypatch.setattr(acs, "BASE_URL", server.url)
     return server
 
 
 def test_a_cut_off_or_wrong_download_does_not_poison_the_cache(census, tmp_path):
     sound = census.files["csv_pwy.zip"]
-    for body, cut_after in ((sound, 40_000), (b"<html>Try later</html>", None)):
-        census.files["csv_pwy.zip"], census.cut_after, census.resumes = body, cut_after, False
-        with pytest.raises(InputError, match=r"(?s)Could not download.*1-Year.*csv_pwy\.zip"):
+    for body, cut_after in ((sound, 4000), (b"<html>Try later</html>", None)):
+        census.files["csv_pwy.zip"], census.cut_after = body, cut_after
+        with pytest.raises(InputError, match=r"(?s)1-Year.*csv_pwy\.zip"):
             open_acs(states="wy", data_dir=tmp_path)
-        assert not list(tmp_path.rglob("*.csv"))
+        assert not list(tmp_path.rglob("*csv*"))
 
-    census.files["csv_pwy.zip"], census.cut_after, census.resumes = sound, 100_000, True
+    census.files["csv_pwy.zip"], census.cut_after = sound, None
     _, task = open_acs(states="wy", data_dir=tmp_path, group_by="sex,race")
     assert task.clients == ["WY"] and task.groups[-1] == "over 50K, sex=male, race=White"
 

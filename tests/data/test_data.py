@@ -1,17 +1,15 @@
 import gzip
 import hashlib
-import io
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import examples
+from support import QUIET, examples
 from torchvision.datasets import MNIST
 
 from lipfed_flwr.config.resolve import resolve_settings
-from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.data.datasets.sample import SAMPLE_FILE
 from lipfed_flwr.data.images import examples as images
@@ -150,29 +148,24 @@ def mirror(server, monkeypatch):
 
 
 def open_mnist(folder):
-    said = io.StringIO()
-    data = open_data(
-        resolve_settings({"dataset": "mnist", "data_dir": folder}), Console(said.write)
-    )
-    return data, said.getvalue()
+    return open_data(resolve_settings({"dataset": "mnist", "data_dir": folder}), QUIET)
 
 
-def test_a_download_shows_progress_and_continues_after_a_cut(mirror, tmp_path):
-    mirror.cut_after = 50_000
-    data, said = open_mnist(tmp_path)
+def test_a_download_goes_on_to_the_next_mirror(mirror, tmp_path, monkeypatch):
+    monkeypatch.setattr(MNIST, "mirrors", [f"{mirror.url}absent-", mirror.url])
+    data = open_mnist(tmp_path)
     assert len(data.examples(data.task(), 0, "train")) == 20
-    assert "(100%)" in said
-    assert max(mirror.starts) > 100_000
 
 
 def test_a_download_that_fails_leaves_no_bad_file_and_works_next_time(mirror, tmp_path):
-    mirror.cut_after, mirror.resumes = 50_000, False
+    mirror.cut_after = 50_000
     with pytest.raises(
         InputError, match=r"(?s)put them in .*MNIST.raw.*train-images-idx3-ubyte.gz"
     ):
         open_mnist(tmp_path)
+    assert not list(tmp_path.rglob("*ubyte*"))
     mirror.cut_after = None
-    assert open_mnist(tmp_path)[0].task().input_shape == (1, 28, 28)
+    assert open_mnist(tmp_path).task().input_shape == (1, 28, 28)
 
 
 def test_a_wrong_file_from_the_server_is_not_kept(mirror, tmp_path):
@@ -187,6 +180,10 @@ def test_archives_put_there_by_hand_need_no_network_and_damage_is_named(mirror, 
     raw.mkdir(parents=True)
     for name, body in mirror.files.items():
         (raw / name).write_bytes(body)
+    (raw / name).write_bytes(body[:-1])
+    with pytest.raises(InputError, match=name):
+        open_mnist(tmp_path)
+    (raw / name).write_bytes(body)
     open_mnist(tmp_path)
     assert mirror.starts == []
     unpacked = raw / "train-images-idx3-ubyte"

@@ -12,7 +12,7 @@ import pytest
 import torch
 from lab import Lab
 from made_up import picture
-from support import CHECKOUT, QUIET, command, final_model, model_bytes, pixels, plan_for
+from support import CHECKOUT, QUIET, command, final_model, model_bytes, plan_for
 from torch.utils.data import Dataset, TensorDataset
 from torchvision.transforms.functional import to_tensor
 
@@ -61,6 +61,10 @@ def opened(given, **settings):
     clients = range(len((task := data.task()).clients))
     parts = ([data.examples(task, k, split) for k in clients] for split in ("train", "evaluate"))
     return task, *parts, " ".join(console.warnings)
+
+
+def pixels(examples):
+    return examples.tensor(np.arange(len(examples)), None)
 
 
 def values(*parts):

@@ -1,9 +1,8 @@
-"""Finding and judging GPUs, with a made-up driver library in place of NVIDIA's."""
+"""Finding and judging GPUs."""
 
-import shutil
-import subprocess
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 import torch
 from support import TINY, plan_for
@@ -20,37 +19,32 @@ GB = 2**30
 AUTO, CPU = resolve_settings({"cpu_kernels": False}), torch.device("cpu")
 OLD = Card("GTX 1080", "GPU-old", (6, 1), 13, 7 * GB)
 NEW = Card("RTX 4090", "GPU-new", (8, 9), 13, 20 * GB)
-# Three cards: the second is lost, and the third does not tell its memory.
-DRIVER = r"""
-#include <stdio.h>
-typedef struct { unsigned long long total, free, used; } Memory;
-static int numbers[] = {0, 1, 2};
-int nvmlInit_v2(void) { return 0; }
-int nvmlShutdown(void) { return 0; }
-int nvmlSystemGetCudaDriverVersion(int *version) { *version = 12040; return 0; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = 3; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned i, int **card) { *card = numbers + i; return i == 1; }
-int nvmlDeviceGetName(int *card, char *to, unsigned n) { return snprintf(to, n, "T%d", *card) < 0; }
-int nvmlDeviceGetUUID(int *card, char *to, unsigned n) { return snprintf(to, n, "GPU-%d", *card) < 0; }
-int nvmlDeviceGetCudaComputeCapability(int *card, int *a, int *b) { *a = 7 + *card; *b = 5; return 0; }
-int nvmlDeviceGetMemoryInfo(int *card, Memory *to) {
-    *to = (Memory){8ULL << 30, 5ULL << 30, 3ULL << 30};
-    return *card == 2;
-}
-"""
 
 
-def test_cards_are_read_from_the_drivers_library(tmp_path, monkeypatch):
-    monkeypatch.setattr(nvml, "_LIBRARY", str(tmp_path / "nvml.so"))
-    assert nvml.cards.__wrapped__() == ()
-    if not shutil.which("cc"):
-        pytest.skip("needs cc")
-    words = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", nvml._LIBRARY]
-    subprocess.run(words, input=DRIVER, text=True, check=True)
-    assert nvml.cards.__wrapped__() == (
-        Card("T0", "GPU-0", (7, 5), 12, 5 * GB),
-        Card("T2", "GPU-2", (9, 5), 12, None),
-    )
+def test_a_lost_card_is_skipped_and_one_may_not_tell_its_memory(monkeypatch):
+    def failing_for(bad, result):
+        def function(card):
+            if card == bad:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            return result(card)
+
+        return function
+
+    driver = {
+        "Init": lambda: None,
+        "Shutdown": lambda: None,
+        "SystemGetCudaDriverVersion": lambda: 12040,
+        "DeviceGetCount": lambda: 3,
+        "DeviceGetHandleByIndex": failing_for(1, int),
+        "DeviceGetName": str,
+        "DeviceGetUUID": str,
+        "DeviceGetCudaComputeCapability": lambda card: (7, 5),
+        "DeviceGetMemoryInfo": failing_for(2, lambda card: SimpleNamespace(free=GB)),
+    }
+    for name, function in driver.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", function)
+    found = [(card.name, card.driver_cuda, card.free) for card in nvml.cards.__wrapped__()]
+    assert found == [("0", 12, GB), ("2", 12, None)]
 
 
 @pytest.fixture
@@ -135,7 +129,7 @@ def test_asking_about_the_gpu_does_not_start_cuda(machine, monkeypatch):
     machine(NEW)
     for name in ("is_available", "get_device_properties", "_lazy_init"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: pytest.fail("CUDA was started"))
-    on_cpu = AUTO.model_copy(update={"device": "cpu"})
+    on_cpu = AUTO.changed(device="cpu")
     assert "because device is cpu" in device.why_slower(CPU, on_cpu)
 
 

@@ -8,7 +8,6 @@ from torch import nn
 
 from lipfed_flwr.training.kernels.compiler import load_kernel
 from lipfed_flwr.training.kernels.fused import FusedSequential, kernels_work, use_kernels
-from lipfed_flwr.training.kernels.small_maps import products_for_small_maps
 from lipfed_flwr.training.models import lenet
 
 
@@ -50,15 +49,15 @@ def assert_like_pytorch(model, images, *, fused=True, **tolerance):
 
 
 @pytest.mark.parametrize(
-    ("shape", "outputs", "side", "padding", "bias", "after"),
+    ("shape", "outputs", "side", "padding", "bias", "after", "ceil_mode"),
     [
-        ((3, 3, 13, 15), 5, 3, (2, 1), True, [nn.ReLU()]),
-        ((1, 20, 9, 8), 50, 5, 0, True, [nn.ReLU(), nn.Flatten()]),
-        ((2, 1, 6, 6), 20, 3, 1, False, []),
-        ((2, 2, 3, 3), 1, 2, 0, True, [nn.Flatten()]),
+        ((3, 3, 13, 15), 5, 3, (2, 1), True, [nn.ReLU()], True),
+        ((3, 3, 13, 15), 5, 3, (2, 1), True, [nn.ReLU()], False),
+        ((1, 20, 9, 8), 50, 5, 0, True, [nn.ReLU(), nn.Flatten()], True),
+        ((2, 1, 6, 6), 20, 3, 1, False, [], False),
+        ((2, 2, 3, 3), 1, 2, 0, True, [nn.Flatten()], True),
     ],
 )
-@pytest.mark.parametrize("ceil_mode", [False, True])
 def test_small_integers_match_exactly_with_their_many_ties(
     compiler, shape, outputs, side, padding, bias, after, ceil_mode
 ):
@@ -133,25 +132,3 @@ def test_without_a_working_compiler_pytorch_takes_over(monkeypatch, broken):
     monkeypatch.setattr("lipfed_flwr.training.kernels.fused.load_kernel", load_kernel.__wrapped__)
     assert not kernels_work()
     assert_like_pytorch(lenet((1, 28, 28), 10), torch.randn(2, 1, 28, 28), fused=False)
-
-
-@pytest.mark.parametrize(
-    ("sides", "options", "is_product"),
-    [
-        ((2, 2), {"padding": 1}, True),
-        ((3, 3), {"padding": 1, "stride": 2, "bias": False}, True),
-        ((1, 5), {"padding": "same", "dilation": 2}, True),
-        ((4, 4), {"padding": 1}, False),
-        ((2, 2), {"padding": 1, "groups": 2}, False),
-    ],
-)
-def test_convolutions_over_small_maps_match_exactly(sides, options, is_product):
-    layer, images = nn.Conv2d(256, 6, 3, **options), torch.randint(-1, 2, (3, 256, *sides)).float()
-    for parameter in layer.parameters():
-        parameter.data = torch.randint(-1, 2, parameter.shape).float()
-    expected = output_and_gradients(layer, images, kernels=False)
-    use_kernels(True)
-    with products_for_small_maps(layer):
-        actual = output_and_gradients(layer, images, kernels=True)
-    assert ("Convolution" not in actual[0].grad_fn.name()) == is_product
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -4,26 +4,22 @@ folktables defines the features, filters and labels. Its downloader is not used:
 hides errors, and trusts a half-written file.
 """
 
-import shutil
-import zipfile
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import folktables
 import numpy as np
 import pandas as pd
 from folktables.load_acs import _STATE_CODES as STATE_CODES
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, suggestion
-from lipfed_flwr.core.files import replacing, writing_to
 from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.data.datasets.acs_schema import NUMBERS, public_column, public_values
-from lipfed_flwr.data.datasets.download import DownloadError, download
+from lipfed_flwr.data.datasets.download import Archive, fetch
 from lipfed_flwr.data.grouping import Attribute, parse_group_by
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, vocabulary
@@ -32,7 +28,7 @@ from lipfed_flwr.data.tables.reading.sheet import sheet_from_frame
 from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.site import Roles, Site
 
-BASE_URL = "https://www2.census.gov/programs-surveys/acs/data/pums/2018/1-Year"
+BASE_URL = "https://www2.census.gov/programs-surveys/acs/data/pums/2018/1-Year/"
 AGE_CUTS = (30.0, 45.0, 60.0)
 
 _SEXES = {"1": "male", "2": "female"}
@@ -40,37 +36,31 @@ _RACES = {1: "White", 2: "Black", 6: "Asian", 7: "Pacific Islander", 8: "other",
 _RACES |= dict.fromkeys((3, 4, 5), "American Indian or Alaska Native")
 
 
-@dataclass(frozen=True)
-class _Problem:
-    definition: Any
-    labels: tuple[str, str]
-
-
 _PROBLEMS = {
-    "acs-income": _Problem(folktables.ACSIncome, ("50K or less", "over 50K")),
-    "acs-employment": _Problem(folktables.ACSEmploymentFiltered, ("not working", "working")),
+    "acs-income": (folktables.ACSIncome, ("50K or less", "over 50K")),
+    "acs-employment": (folktables.ACSEmploymentFiltered, ("not working", "working")),
 }
 
 
-def open_acs(settings: Settings, console: Console) -> FederatedTable:
+def open_acs(settings: DataSettings, console: Console) -> FederatedTable:
     states = settings.state_codes
     if unknown := [state for state in states or [""] if state not in STATE_CODES]:
         raise InputError(
             f"Unknown state '{unknown[0]}'. states takes the two-letter codes of the 50 states, and PR."
         )
-    problem, rules = _PROBLEMS[settings.dataset], acs_rules(settings)
+    rules = acs_rules(settings)
     folder = Path(str(settings.data_dir), "acs", "2018", "1-Year")
     console.say(f"Data folder: {folder}")
-    ensure_files(states, folder, console)
-    readers = {
-        s: partial(_read, s, _csv(s, folder), problem, rules.roles, settings) for s in states
-    }
+    files = {state: f"psam_p{STATE_CODES[state]}.csv" for state in states}
+    archives = [Archive(f"csv_p{s.lower()}.zip", file, [BASE_URL]) for s, file in files.items()]
+    fetch("the ACS data", archives, folder, console)
+    readers = {s: partial(_read, s, folder / files[s], rules.roles, settings) for s in states}
     return FederatedTable(rules, dict(readers), LeftOut(), console)
 
 
-def acs_rules(settings: Settings) -> TableRules:
-    problem = _PROBLEMS[settings.dataset]
-    features = problem.definition.features
+def acs_rules(settings: DataSettings) -> TableRules:
+    definition, labels = _PROBLEMS[settings.dataset]
+    features = definition.features
     roles = Roles(
         "label",
         attributes=[_attribute(entry, features) for entry in parse_group_by(settings.group_by)],
@@ -79,7 +69,7 @@ def acs_rules(settings: Settings) -> TableRules:
         value_names={"sex": _SEXES},
     )
     schema = Schema(
-        labels=list(problem.labels),
+        labels=list(labels),
         groups={attribute.name: _values_of(attribute) for attribute in roles.attributes},
         columns={name: public_column(name) for name in sorted(features)},
     )
@@ -103,12 +93,8 @@ def _attribute(attribute: Attribute, features: list[str]) -> Attribute:
     return replace(attribute, cuts=AGE_CUTS) if is_plain_age else attribute
 
 
-def _csv(state: str, folder: Path) -> Path:
-    return folder / f"psam_p{STATE_CODES[state]}.csv"
-
-
-def _read(state: str, path: Path, problem: _Problem, roles: Roles, settings: Settings) -> Site:
-    definition = problem.definition
+def _read(state: str, path: Path, roles: Roles, settings: DataSettings) -> Site:
+    definition, labels = _PROBLEMS[settings.dataset]
     try:
         _check_last_row(path)
         raw = pd.read_csv(path, usecols=[*definition.features, definition.target, "PWGTP"])
@@ -116,7 +102,7 @@ def _read(state: str, path: Path, problem: _Problem, roles: Roles, settings: Set
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}). Delete it to download it again.") from None
     table = features.assign(
-        label=np.array(problem.labels)[target.to_numpy(int).ravel()],
+        label=np.array(labels)[target.to_numpy(int).ravel()],
         race=features["RAC1P"].map(_RACES),
         age=features["AGEP"],
     )
@@ -133,42 +119,3 @@ def _check_last_row(path: Path) -> None:
         end = file.read()
     if not end.endswith(b"\n") or end.splitlines()[-1].count(b",") != commas:
         raise ValueError("it ends in the middle of a row")
-
-
-def ensure_files(states: list[str], folder: Path, console: Console) -> None:
-    """Unpack the archives that the user put in `folder`, and download those that are missing."""
-
-    def missing() -> dict[str, Path]:
-        wanted = {f"csv_p{state.lower()}.zip": _csv(state, folder) for state in states}
-        return {name: path for name, path in wanted.items() if not path.exists()}
-
-    if not missing():
-        return
-    try:
-        with writing_to(folder):
-            for name, path in missing().items():
-                archive, is_intact = folder / name, partial(_holds, member=path.name)
-                if is_ours := not archive.exists():
-                    download([f"{BASE_URL}/{name}"], archive, is_intact, console)
-                elif not is_intact(archive):
-                    raise InputError(f"{archive} is damaged. Delete it to download it again.")
-                with (
-                    replacing(path) as temporary,
-                    zipfile.ZipFile(archive) as zipped,
-                    temporary.open("wb") as unpacked,
-                ):
-                    shutil.copyfileobj(zipped.open(path.name), unpacked)
-                if is_ours:
-                    archive.unlink()
-    except DownloadError as error:
-        raise error.explained(
-            "the ACS data", folder, [f"{BASE_URL}/{n}" for n in missing()]
-        ) from None
-
-
-def _holds(archive: Path, member: str) -> bool:
-    try:
-        with zipfile.ZipFile(archive) as zipped:
-            return member in zipped.namelist() and zipped.testzip() is None
-    except Exception:  # damage shows as errors of zipfile, zlib, struct and more
-        return False

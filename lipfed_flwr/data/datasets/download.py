@@ -1,76 +1,87 @@
-"""Downloads that show progress, continue after a cut, and never leave a bad file in place."""
+"""Getting a public data set's files, from archives that are downloaded or were put there by hand."""
 
-from collections.abc import Callable, Sequence
+import gzip
+import shutil
+import textwrap
+import zipfile
+import zlib
+from collections.abc import Sequence
 from pathlib import Path
-
-import requests
+from typing import NamedTuple
 
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.files import replacing, writing_to
 
-_ATTEMPTS_WITHOUT_PROGRESS = 3
-_MAX_ATTEMPTS = 50
 _TIMEOUT_SECONDS = (10, 30)
 
 
-class DownloadError(Exception):
-    """No address gave a whole, sound file."""
+class Archive(NamedTuple):
+    """A .gz or .zip file `name`, which holds the file `member`, and lies at each of the `mirrors`."""
 
-    def explained(self, what: str, folder: Path, urls: Sequence[str]) -> InputError:
-        return InputError(
-            f"Could not download {what} ({self}). Run again to continue, or fetch these files on "
-            f"another machine and put them in {folder}:" + "".join(f"\n  {url}" for url in urls)
-        )
-
-
-def download(
-    urls: Sequence[str], target: Path, is_intact: Callable[[Path], bool], console: Console
-) -> None:
-    """Fetch `target` from the first address that works. It appears only once it `is_intact`."""
-    partial = target.with_name(target.name + ".part")
-    cause = ""
-    for url in urls:
-        console.say(f"Downloading {url}")
-        stalled = 0
-        for _ in range(_MAX_ATTEMPTS):
-            size_before = _size(partial)
-            try:
-                _continue(url, partial, console)
-                if is_intact(partial):
-                    partial.replace(target)
-                    return
-                cause = "the file arrived damaged"
-                partial.unlink()
-            except requests.HTTPError as error:
-                cause = f"the server answered {error.response.status_code}"
-            except requests.RequestException as error:
-                cause = f"no connection, or it broke: {type(error).__name__}"
-            stalled += _size(partial) <= size_before
-            if stalled == _ATTEMPTS_WITHOUT_PROGRESS:
-                break
-    raise DownloadError(cause)
+    name: str
+    member: str
+    mirrors: Sequence[str]
+    md5: str | None = None
 
 
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
+def fetch(what: str, archives: Sequence[Archive], folder: Path, console: Console) -> None:
+    """Put each archive's member in `folder`, whole or not at all."""
+
+    def missing() -> list[Archive]:
+        return [archive for archive in archives if not (folder / archive.member).exists()]
+
+    if not missing():  # the folder may be read-only
+        return
+    with writing_to(folder):
+        for archive in missing():
+            if (file := folder / archive.name).exists():
+                try:
+                    _unpack(file, archive)
+                except ValueError:
+                    raise InputError(
+                        f"{file} is damaged. Delete it to download it again."
+                    ) from None
+            elif cause := _download(archive, folder, console):
+                urls = "".join(f"\n  {each.mirrors[0]}{each.name}" for each in missing())
+                raise InputError(
+                    f"Could not download {what} ({cause}). Run again, or fetch these files on "
+                    f"another machine and put them in {folder}:{urls}"
+                )
 
 
-def _continue(url: str, partial: Path, console: Console) -> None:
-    done = _size(partial)
-    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={done}-"} if done else {})
-    with requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS) as response:
-        if done and response.status_code == requests.codes.range_not_satisfiable:
-            return  # nothing is missing
-        response.raise_for_status()
-        if response.status_code != requests.codes.partial_content:
-            done = 0
-        length = int(response.headers.get("Content-Length", 0))
-        total = done + length if length else 0
-        step = max(total // 10, 2**16) if total else 2**22
-        with partial.open("ab" if done else "wb") as file:
-            for chunk in response.iter_content(2**14):
-                file.write(chunk)
-                before, done = done, done + len(chunk)
-                if done // step > before // step or done == total:
-                    share = f" of {total / 1e6:.1f} MB ({done / total:.0%})" if total else " MB"
-                    console.say(f"  {done / 1e6:.1f}{share}")
+def _download(archive: Archive, folder: Path, console: Console) -> str | None:
+    """Unpack from the first mirror that works. If none does, return why the last one did not."""
+    import pooch  # slow to import
+
+    get = pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS, chunk_size=2**16)
+    for mirror in archive.mirrors:
+        console.say(f"Downloading {mirror}{archive.name}")
+        partial = folder / f".part-{archive.name}"
+        try:
+            get(mirror + archive.name, str(partial), None)
+            _unpack(partial, archive)
+            return None
+        except (OSError, ValueError) as error:  # a network's errors are OSErrors
+            cause = textwrap.shorten(str(error), 150)
+        finally:
+            partial.unlink(missing_ok=True)
+    return cause
+
+
+def _unpack(file: Path, archive: Archive) -> None:
+    """Raise `ValueError` if the file has another checksum, or fails its format's own."""
+    import pooch
+
+    if archive.md5 and pooch.file_hash(str(file), "md5") != archive.md5:
+        raise ValueError("the file arrived damaged")
+    is_zip = file.suffix == ".zip"
+    try:
+        with (
+            zipfile.ZipFile(file).open(archive.member) if is_zip else gzip.open(file) as packed,
+            replacing(file.with_name(archive.member)) as temporary,
+            temporary.open("wb") as unpacked,
+        ):
+            shutil.copyfileobj(packed, unpacked)
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError) as error:
+        raise ValueError("the file arrived damaged") from error

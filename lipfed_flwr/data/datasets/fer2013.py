@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, suggestion
 from lipfed_flwr.core.files import visible_entries
@@ -24,7 +24,7 @@ Entry = tuple[object, int, bool]
 """Where an image is, its label, and whether it is for training."""
 
 
-def open_fer2013(settings: Settings, console: Console) -> DealtImages:
+def open_fer2013(settings: DataSettings, console: Console) -> DealtImages:
     folder, left_out = Path(settings.data or Path(str(settings.data_dir), "fer2013")), LeftOut()
     table = next(filter(Path.is_file, [folder, *(folder / name for name in _TABLES)]), None)
     console.say(f"Data: {folder}")
@@ -55,7 +55,7 @@ def open_fer2013(settings: Settings, console: Console) -> DealtImages:
 
 
 def _from_folders(
-    root: Path, settings: Settings, console: Console, left_out: LeftOut
+    root: Path, settings: DataSettings, console: Console, left_out: LeftOut
 ) -> tuple[list[Entry], Decoded]:
     entries = []
     for part in ("train", "test"):
@@ -69,7 +69,7 @@ def _from_folders(
     return list(entries), decode_files([file for file, *_ in entries], settings, console)
 
 
-def _from_csv(path: Path, settings: Settings, console: Console) -> tuple[list[Entry], Decoded]:
+def _from_csv(path: Path, settings: DataSettings, console: Console) -> tuple[list[Entry], Decoded]:
     def rows() -> Iterator[dict[str, str]]:
         with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
             names = [name.strip(' "\r\n').lower() for name in file.readline().split(",")]

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from lipfed_flwr.config.importing import import_object
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.config.split import refuse_dealing, ways_to_split
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
@@ -48,7 +48,7 @@ _FOR_IMAGES = {"noise-clip": False, "blur-std": "auto", "contrast": "auto", "res
 class FunctionData(FederatedData):
     """Every process calls the function for itself. The task's checksum shows that they agree."""
 
-    def __init__(self, settings: Settings, console: Console) -> None:
+    def __init__(self, settings: DataSettings, console: Console) -> None:
         self._settings, self._console, self._left_out = settings, console, LeftOut()
         console.say(f"Data: {settings.dataset}")
         with same_draws():
@@ -259,7 +259,7 @@ def _checked(parts: Parts) -> Parts:
     return parts
 
 
-def _refuse_image_settings(settings: Settings) -> None:
+def _refuse_image_settings(settings: DataSettings) -> None:
     table = settings.as_table()
     if used := [name for name, unset in _FOR_IMAGES.items() if table[name] != unset]:
         raise InputError(f"{used[0]} goes with images, and the items are vectors. Leave it out.")

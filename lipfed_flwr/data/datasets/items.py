@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.data.grouping import Attribute, parse_group_by
@@ -56,7 +56,7 @@ def same_draws() -> Iterator[None]:
 
 
 def read_items(
-    datasets: list[Any], settings: Settings, place: Callable[[int], str], console: Console
+    datasets: list[Any], settings: DataSettings, place: Callable[[int], str], console: Console
 ) -> Items:
     """Read the data sets one after the other. `place` tells where a row of the result came from."""
     if (count := sum(map(len, datasets))) > MAX_ITEMS:

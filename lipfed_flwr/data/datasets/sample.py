@@ -12,14 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.data.images.examples import DealtImages, Images
 
 SAMPLE_FILE = Path(__file__).with_name("sample.json")
 
 
-def open_sample(settings: Settings, console: Console) -> DealtImages:
+def open_sample(settings: DataSettings, console: Console) -> DealtImages:
     train, test = _decoded("train"), _decoded("test")
     return DealtImages(settings, train, test, [str(digit) for digit in range(10)])
 

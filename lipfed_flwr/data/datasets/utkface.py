@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.randomness import stream
@@ -23,7 +23,7 @@ AGE_CUTS = (20.0, 40.0, 60.0)
 _NAME = re.compile(r"(\d{1,3})_([01])_([0-4])_\d")
 
 
-def open_utkface(settings: Settings, console: Console) -> DealtImages:
+def open_utkface(settings: DataSettings, console: Console) -> DealtImages:
     attributes = parse_group_by(settings.group_by)
     for attribute in attributes:
         if attribute.name.lower() != "age" and (attribute.name.lower() != "race" or attribute.cuts):

@@ -35,7 +35,7 @@ def why_no_cuda() -> str:
         return f"this PyTorch was built without CUDA. Install a build with it from {_BUILDS}"
     if lacks_code_for_every_card():
         return _no_code(cards[0].name, cards[0].capability)
-    if cards and 0 < cards[0].driver_cuda < int(built_for.split(".")[0]):
+    if cards and cards[0].driver_cuda < int(built_for.split(".")[0]):
         return (
             f"this PyTorch needs a driver for CUDA {built_for}, and yours is for CUDA "
             f"{cards[0].driver_cuda}. Update the NVIDIA driver, or install a build for that CUDA "

@@ -26,10 +26,6 @@ def use_kernels(enabled: bool) -> None:
     _enabled = enabled
 
 
-def kernels_are_on() -> bool:
-    return _enabled
-
-
 def kernels_work() -> bool:
     """Say whether this machine can compile and load a kernel. Only the first call takes time."""
     smallest = load_kernel(
@@ -56,7 +52,7 @@ def _fuse_convolution(layers: list[Any], images: Tensor) -> tuple[Tensor, int] |
     if not _starts_with(layers, nn.Conv2d, nn.MaxPool2d):
         return None
     convolution, pooling = layers[:2]
-    if not are_plain(images, convolution.weight, convolution.bias):
+    if not _are_plain(images, convolution.weight, convolution.bias):
         return None
     pooled_sides = _pooled_sides(convolution, pooling, images.shape)
     if pooled_sides is None:
@@ -91,7 +87,7 @@ def _starts_with(layers: list[Any], *types: type[nn.Module]) -> bool:
     )
 
 
-def are_plain(*tensors: Tensor | None) -> bool:
+def _are_plain(*tensors: Tensor | None) -> bool:
     """Say whether these are float32 values in main memory, with nothing tracing or casting them."""
     if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
         return False

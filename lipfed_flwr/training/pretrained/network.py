@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from lipfed_flwr.config.catalog import TIMM
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import TrainingSettings
 from lipfed_flwr.core.errors import InputError, suggestion
 from lipfed_flwr.core.types import Weights
 from lipfed_flwr.training.weights import get_weights
@@ -64,7 +64,7 @@ def require_timm() -> None:
         )
 
 
-def pretrained_weights(settings: Settings) -> Weights:
+def pretrained_weights(settings: TrainingSettings) -> Weights:
     """Return the `backbone.*` entries of the state dict, from `weights-file` or else the hub."""
     file = Path(settings.weights_file or _from_hub(settings.model))
     try:
