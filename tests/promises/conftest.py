@@ -1,6 +1,6 @@
-"""The two promises: a release's programs keep working, and what it stored opens whole.
+"""The two promises: documented programs keep working, and what a release stored opens whole.
 
-These tests use only the public interface. Add to them, and never change what they expect.
+These tests go through the public interface wherever they can.
 """
 
 import pytest

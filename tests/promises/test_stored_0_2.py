@@ -65,7 +65,7 @@ def test_a_run_with_site_models_opens_predicts_and_takes_another_round():
     assert_predicts(lipfed_flwr.load("run/earlier/round-2"), "run")
 
 
-def test_a_stopped_private_run_resumes_and_pays_for_no_round_twice():
+def test_a_stopped_private_run_resumes_and_pays_for_no_round_twice(no_reports):
     assert lipfed_flwr.load("private").status == "interrupted"
     before = releases("private/client-state/0")
     run = lipfed_flwr.run(resume="private", quiet=True)
@@ -76,7 +76,7 @@ def test_a_stopped_private_run_resumes_and_pays_for_no_round_twice():
     assert run.summary["privacy"]["spent_by_client"] == {"North": 25.5, "Süd": 25.5}
 
 
-def test_a_sweep_with_a_linked_run_opens_and_takes_another_round():
+def test_a_sweep_with_a_linked_run_opens_and_takes_another_round(no_reports):
     sweep = lipfed_flwr.load("sweep")
     stored = pd.read_csv("sweep/comparison.csv")["accuracy"].tolist()
     assert sweep.comparison["accuracy"].tolist() == pytest.approx(stored)
@@ -89,7 +89,7 @@ def test_a_sweep_with_a_linked_run_opens_and_takes_another_round():
         assert_predicts(run, f"sweep/{name}, round 3")
 
 
-def test_a_tuning_opens_and_a_stopped_one_goes_on():
+def test_a_tuning_opens_and_a_stopped_one_goes_on(no_reports):
     finished = lipfed_flwr.load("tuning")
     resumed = lipfed_flwr.tune(resume="stopped-tuning", quiet=True)
     for sweep in (finished, resumed):
@@ -113,7 +113,7 @@ def test_the_model_files_of_a_new_site_and_of_a_node_predict():
     assert_predicts(north, "north's model", NO_SITE)
 
 
-def test_a_deployed_run_goes_on_from_its_nodes_state_and_adds_to_their_logs():
+def test_a_deployed_run_goes_on_from_its_nodes_state_and_adds_to_their_logs(no_reports):
     assert_predicts(lipfed_flwr.load("deployed"), "deployed", NO_SITE)
     before = (log := Path("state/site-north/log/requests.jsonl")).read_bytes()
     assert_predicts(nodes().flwr_run(resume="deployed", rounds=3), "deployed, round 3", NO_SITE)
@@ -121,7 +121,7 @@ def test_a_deployed_run_goes_on_from_its_nodes_state_and_adds_to_their_logs():
     assert log.read_bytes().startswith(before) and log.stat().st_size > len(before)
 
 
-def test_a_nodes_ledger_is_still_charged():
+def test_a_nodes_ledger_is_still_charged(no_reports):
     assert_predicts(lipfed_flwr.load("deployed-private"), "deployed-private", NO_SITE)
     before = releases("state/site-north")  # 10.5 in all
     settings = {"dataset": "table", "label": "outcome", "schema_file": "schema.toml", "rounds": 1}
