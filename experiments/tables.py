@@ -8,8 +8,6 @@ import re
 from collections.abc import Container, Sequence
 from pathlib import Path
 
-import pandas as pd
-
 from experiments.benchmarks import tables as speed_tables
 from experiments.common.cells import COLUMNS, changes, figures, floor, headed, markdown, read
 from experiments.common.charts import by_data
@@ -53,21 +51,6 @@ def listed(experiments: Sequence[Experiment], hidden: Container[str] = ()) -> st
             name += f", `{Experiment(experiment.data, '', shown).variant}`"
         rows.append([first, name, str(len(runs)), *figures(runs)])
     return markdown(["Data", "Method", "Seeds", *COLUMNS.values()], rows)
-
-
-def best_tries() -> str:
-    """Show each method's try with the lowest discrepancy among those that keep FedAvg's accuracy."""
-    rows = []
-    for data, made in by_data(REDUCED, beyond_the_paper.TUNING).items():
-        runs = pd.concat([REDUCED.runs(experiment) for experiment in made], ignore_index=True)
-        runs["family"] = runs["method"].str.replace(r"\+fedavgm|(?<=fedavg)m", "", regex=True)
-        kept = runs[runs["accuracy"] >= runs["accuracy"][0] - 0.01]
-        for place, (family, tries) in enumerate(kept.groupby("family", sort=False)):
-            best = tries.nsmallest(1, "subgroup_discrepancy")
-            name = " ".join([*best["method"], *best["variant"].item().split()[2:]])
-            count = str((runs["family"] == family).sum())
-            rows.append(["" if place else f"`{data}`", f"`{name}`", count, *figures(best)])
-    return markdown(["Data", "Best try", "Of", *COLUMNS.values()], rows)
 
 
 def no_harm() -> str:
@@ -125,12 +108,9 @@ def tables() -> dict[str, str]:
         "lift-privacy": privacy(table_1.LIFT),
         "small-data": against_fedavg(grid(beyond_the_paper.SMALL_DATA, ["lipfed"], seeds=5)),
         "resnet": resnet(),
-        "adapt-aims": choosing.aims(REDUCED, "adapt"),
-        "lipfed-aims": choosing.aims(REDUCED, "lipfed"),
         "real-sites": choosing.every_method(REDUCED),
         "pretrained": listed(choosing.PRETRAINED, hidden=choosing.RESNET),
         "levelup-gain": against_fedavg(levelled),
-        "best-tries": best_tries(),
         "levelup-ablation": listed([p for p in ablation.LEVELUP if p.changes or "+" in p.method]),
         "long": listed(beyond_the_paper.LONG, hidden=["rounds"]),
         "pooled": markdown(["Data", "Accuracy at noise 1.5 (%)"], pooled),

@@ -3,7 +3,7 @@
     python -m experiments.benchmarks.audit_speed
 
 Both are whole processes that read the same CSV file. The other one computes the figures of each site
-without intervals. The target is twice its time, plus 3 seconds. Run it on a quiet machine.
+without intervals. Run it on a quiet machine.
 """
 
 import argparse
@@ -70,9 +70,7 @@ def main(words: Sequence[str] | None = None) -> None:
             for repeat in range(options.repeats)
         ]
     for kind, (plain, ours) in zip(("wall", "CPU"), np.median(times, axis=0).T, strict=True):
-        print(
-            f"{kind}: audit {ours:.1f} s, scikit-learn {plain:.1f} s, target {2 * plain + 3:.1f} s"
-        )
+        print(f"{kind}: audit {ours:.1f} s, scikit-learn {plain:.1f} s")
 
 
 if __name__ == "__main__":

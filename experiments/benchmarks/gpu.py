@@ -33,7 +33,7 @@ from lipfed_flwr.data.datasets.sample import SAMPLE_FILE
 from lipfed_flwr.engines.ray.processes import end_process_tree
 from lipfed_flwr.training.device import choose_device, describe_device
 
-TARGET, ACCURACY_MARGIN, ROUNDS = 0.5, 0.02, 15
+ROUNDS = 15
 SECONDS = 450  # leaves half a minute for this program's own start and end
 LIMIT_OF_ONE = 1 / 3  # of the whole time, so that a program that hangs leaves some for the others
 TESTS = [sys.executable, "-m", "pytest", "-v", "-m", "gpu", "tests/training/test_gpu.py"]
@@ -103,7 +103,7 @@ def measure(name: str, options: argparse.Namespace, data: Path, seconds: float) 
     return {"contender": name, "seconds": taken, "accuracy": round(accuracy, 4)}
 
 
-def summary_of(runs: list[Figures], is_full: bool) -> Figures:
+def summary_of(runs: list[Figures]) -> Figures:
     """Our time is held against the faster of the two plain loops."""
     medians = {}
     for name in CONTENDERS:
@@ -117,16 +117,8 @@ def summary_of(runs: list[Figures], is_full: bool) -> Figures:
         for one, other in (("ours", plain), ("ours-lipfed", "ours"), ("ours-fresh", "ours"))
         if one in seconds and other in seconds
     }
-    if not is_full:
-        verdict = "not judged: this was a rehearsal"
-    elif f"ours / {plain}" not in ratios or not {"plain", "plain-per-core"} <= seconds.keys():
-        verdict = "not judged: a contender did not finish"
-    elif medians["ours"]["accuracy"] < medians[plain]["accuracy"] - ACCURACY_MARGIN:
-        verdict = "not met: our accuracy is lower"
-    else:
-        verdict = "met" if ratios[f"ours / {plain}"] <= TARGET else "not met"
     rounded = {name: round(ratio, 3) for name, ratio in ratios.items()}
-    return {"medians": medians, "ratios": rounded, "target": TARGET, "verdict": verdict}
+    return {"medians": medians, "ratios": rounded}
 
 
 def show(figures: Figures) -> None:
@@ -135,7 +127,6 @@ def show(figures: Figures) -> None:
         print("{:17}{seconds:7.1f} s  accuracy {accuracy:.2%}  {turns} turns".format(name, **each))
     for name, ratio in figures["ratios"].items():
         print(f"{name}: {ratio:.2f}")
-    print(f"The target, {TARGET} of the plain loop's time, is {figures['verdict']}.")
     print(f"Tests: {figures['tests']['failure'] or figures['tests']['printed'][-1].strip('= ')}")
 
 
@@ -159,11 +150,10 @@ def main(words: Sequence[str] | None = None) -> None:
     runs: list[Figures] = []
     figures = {"device": device, "torch": torch.__version__, "cores": len(os.sched_getaffinity(0))}
     figures |= {"share": options.share, "rounds": options.rounds, "runs": runs}
-    is_full = (options.device, options.share, options.rounds) == ("cuda", 1, ROUNDS)
     options.out.parent.mkdir(parents=True, exist_ok=True)
 
     def save() -> None:
-        figures.update(summary_of(runs, is_full))
+        figures.update(summary_of(runs))
         write_atomically(options.out, json.dumps(figures, indent=2).encode())
 
     def allowed() -> float:

@@ -1,9 +1,9 @@
-"""Large tables and many clients, in turns with an earlier release. Run it on a quiet machine.
+"""Large tables and many clients. Run it on a quiet machine.
 
-    python -m experiments.benchmarks.scale FOLDER --release CHECKOUT [--work rows-tenth,codes]
+    python -m experiments.benchmarks.scale FOLDER [--work rows-tenth,codes]
 
-FOLDER has ACSIncome as one CSV file per state, with the label PINCP. CHECKOUT has the release's
-code. MNIST must lie in `$LIPFED_DATA_DIR`.
+FOLDER has ACSIncome as one CSV file per state, with the label PINCP. MNIST must lie in
+`$LIPFED_DATA_DIR`.
 """
 
 import argparse
@@ -50,10 +50,10 @@ def prepare(work: str, states: Path, folder: Path) -> list[str]:
     return table
 
 
-def measure(program: list[str], settings: list[str]) -> dict[str, float]:
+def measure(settings: list[str]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w") as printed:
         before = _cpu_seconds()
-        samples = watch([*program, "run", *settings, f"--out={out}"], printed, every=1)
+        samples = watch([*LIPFED, "run", *settings, f"--out={out}"], printed, every=1)
         row = {"seconds": samples[-1][0], "peak_gb": peak_gb(samples)}
         if "--dry-run" in settings:  # Ray's processes would not be counted, but this starts none
             return row | {"cpu_seconds": _cpu_seconds() - before}
@@ -70,20 +70,15 @@ def _cpu_seconds() -> float:
 def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="one CSV file per state")
-    parser.add_argument("--release", type=Path, help="a checkout of the release to compare with")
     parser.add_argument("--work", default=",".join(WORK))
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--csv", type=Path, default=RESULTS / "scale.csv", help="to add rows to")
     options = parser.parse_args(words)
-    programs = {"ours": LIPFED}
-    if options.release:  # whose package is found first from there
-        programs["release"] = ["env", "-C", str(options.release), *LIPFED]
     for work in options.work.split(","):
         with tempfile.TemporaryDirectory() as folder:
             settings = prepare(work, options.folder.absolute(), Path(folder))
-            for name in [*programs] * options.turns:
-                row = measure(programs[name], settings)
-                add_row(options.csv, {"work": work, "contender": name, **row})
+            for _ in range(options.turns):
+                add_row(options.csv, {"work": work, **measure(settings)})
 
 
 if __name__ == "__main__":

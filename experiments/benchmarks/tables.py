@@ -16,7 +16,7 @@ CONTENDERS = {
     "flower-cached": "Peer: stock Flower on Ray, tensors cached",
     "flower-tutorial": "Peer: stock Flower on Ray, with a DataLoader",
 }
-# What each work is, and the figure that it is judged by.
+# What each work is, and the figure that is shown for it.
 SCALE = {
     "rows-tenth": ("ACSIncome, 112,000 rows in 46 files", "seconds", "s"),
     "rows-whole": ("The same, 1.1 million rows", "seconds", "s"),
@@ -26,13 +26,13 @@ SCALE = {
 }
 
 
-def medians(name: str) -> pd.DataFrame:
-    turns = read(name).groupby(["work", "contender"], sort=False)
+def medians(name: str, *keys: str) -> pd.DataFrame:
+    turns = read(name).groupby(list(keys), sort=False)
     return turns.median().assign(turns=turns.size())
 
 
 def speed() -> str:
-    rows, found = [], medians("speed")
+    rows, found = [], medians("speed", "work", "contender")
     for work in found.index.unique("work"):
         plain = found.loc[work].loc["plain"]
         for name in (name for name in CONTENDERS if (work, name) in found.index):
@@ -48,16 +48,14 @@ def speed() -> str:
 
 
 def scale() -> str:
-    rows, found = [], medians("scale")
+    rows, found = [], medians("scale", "work")
     fewer = found.loc["100-clients", "round_seconds"]
-    found["added_ms"] = 1000 * found["round_seconds"].sub(fewer, level="contender") / 900
+    found["added_ms"] = 1000 * (found["round_seconds"] - fewer) / 900
     for work, (name, figure, unit) in SCALE.items():
-        ours, release = pair = [found.loc[work].loc[each] for each in ("ours", "release")]
-        cells = [f"{each[figure]:.3g} {unit}" for each in pair]
-        cells += [f"{ours[figure] / release[figure]:.2f}", f"{ours.turns:.0f}, {release.turns:.0f}"]
-        accuracies = [f"{each.accuracy:.1%}" for each in pair if pd.notna(each.accuracy)]
-        rows.append([name, *cells, ", ".join(accuracies)])
-    return markdown(["Work", "Now", "Release 0.1.0", "Ratio", "Turns", "Accuracies"], rows)
+        r = found.loc[work]
+        accuracy = f"{r.accuracy:.1%}" if pd.notna(r.accuracy) else ""
+        rows.append([name, f"{r[figure]:.3g} {unit}", f"{r.turns:.0f}", accuracy])
+    return markdown(["Work", "Takes", "Turns", "Accuracy"], rows)
 
 
 def server_memory() -> str:

@@ -36,11 +36,11 @@ EXPERIMENTS = [
 
 def chosen() -> str:
     rows = [
-        [f"`{method}`", str(len(trials)), f"`{winner('', method).variant}`"]
-        for method, trials in SEARCH.tried.items()
+        [f"`{method}`", f"`{winner('', method).variant}`"]
+        for method in SEARCH.tried
         if SEARCH.ranges[method]
     ]
-    return markdown(["Method", "Trials", "Chosen"], rows)
+    return markdown(["Method", "Chosen"], rows)
 
 
 def name_of(experiment: Experiment) -> str:

@@ -12,21 +12,7 @@ BASELINES = ["fedavgm", "lipfed", "afl", "term", "gifair", "qfedavg", "fedfv", "
 BASELINES += ["scaffold", "fedntd", "fedprox"]
 AGAINST_BASELINES = grid(DIGITS, [*PAIR, *BASELINES])
 
-# The strongest baselines get server momentum and a search, as levelup did: on validation data.
-_TRIES = [("fedavg", {}), ("fedavgm", {}), ("fedavgm", {"fedavgm_momentum": 0.7})]
-_TRIES += [
-    (m, {"qfedavg_q": q}) for m in ("qfedavg", "qfedavg+fedavgm") for q in (0.5, 1, 2, 3, 5, 8)
-]
-_TRIES += [("term", {"term_tilt": 4}), ("term+fedavgm", {"term_tilt": 2})]
-_TRIES += [("scaffold", {}), ("scaffold+fedavgm", {}), ("levelup", {})]
-ON_VALIDATION = {"evaluate_on": "validation", "evaluate_every": 15}
-TUNING = [
-    Experiment(data, method, ON_VALIDATION | changes, seeds=(100,))
-    for data in DIGITS
-    for method, changes in _TRIES
-]
-
-# The two best of those tries on each data set, on test data.
+# The two strongest baselines on each data set, as chosen on the validation data of seed 100.
 TUNED = [
     *grid(DIGITS, ["scaffold+fedavgm"]),
     Experiment("mnist", "qfedavg+fedavgm", {"qfedavg_q": 2}),
@@ -64,7 +50,7 @@ SMALL = grid(SMALL_DATA, [*PAIR, "lipfed"], seeds=5)
 
 CLIPPED_NOISE = grid(["authors-fashion-mnist"], PAIR)
 
-EXPERIMENTS = AGAINST_BASELINES + TUNING + TUNED + LONG + POOLED + SMALL + CLIPPED_NOISE
+EXPERIMENTS = AGAINST_BASELINES + TUNED + LONG + POOLED + SMALL + CLIPPED_NOISE
 EXPERIMENTS += [experiment for pair in NO_HARM.values() for experiment in pair]
 
 

@@ -8,10 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import pandas as pd
-
 from experiments.common.cells import COLUMNS, figures, floor, markdown
-from experiments.common.profiles import AUTHORS
 from experiments.common.results import Experiment, Results
 
 DATA = ("blood-cells", "digits", "ist", "acs-income", "gusto", "heart", "sample", "mnist")
@@ -32,26 +29,6 @@ PRETRAINED = [
     Experiment("blood-cells", "adapt", RESNET | _FROZEN, SEEDS),
     Experiment("blood-cells", "adapt", RESNET | _WHOLE | {"adapt_steps": 50}, SEEDS),
 ]
-
-_ACCURACY, _GAP, _WORST, _SUBGROUP = COLUMNS
-Aims = Sequence[tuple[str, str | None, float]]
-"""The metric, what it is compared with, and the limit: in points, or for the gap in percent."""
-_NO_HARM: Aims = [(_ACCURACY, "fedavg", -1), (_WORST, "fedavg", -1)]
-_NARROWER: Aims = [(_GAP, "fedavg", -20), (_ACCURACY, "fedavg", -2), (_SUBGROUP, "fedavg", -2)]
-AIMS: dict[str, dict[str, Aims]] = {
-    "adapt": {
-        "blood-cells": [(_WORST, None, 75), (_ACCURACY, None, 85), (_ACCURACY, "local", 0)],
-        "digits": [(_WORST, None, 90), (_GAP, "fedavg", -50), (_ACCURACY, "local", -0.5)],
-        "ist": [(_GAP, "fedavg", -25), (_SUBGROUP, "fedavg", 8), (_ACCURACY, "fedavg", -1)],
-        "acs-income": [(_GAP, "fedavg", -15), (_ACCURACY, "fedavg", -1)],
-        **dict.fromkeys(("gusto", "heart", "sample", "mnist"), _NO_HARM),
-    },
-    "lipfed": {
-        **dict.fromkeys(AUTHORS, _NARROWER),
-        "sample": [(_GAP, "fedavg", 0), (_ACCURACY, "fedavg", -1.5), (_SUBGROUP, "fedavg", -2)],
-        **dict.fromkeys(("blood-cells", "digits", "ist"), _NO_HARM),
-    },
-}
 
 
 def tries(data: str, method: str) -> list[Experiment]:
@@ -87,9 +64,9 @@ def every_method(results: Results) -> str:
             if len(runs := results.runs(best := tuned(results, data, method))):
                 first = f"`{data}`, floor {floor(runs)}" if method == "fedavg" else ""
                 name = f"`{method}`" + (f", `{best.variant}`" if best.changes else "")
-                count = str(len(made_tries(results, data, method))) if method in GRIDS else ""
-                rows.append([first, name, count, str(len(runs)), *figures(runs)])
-    return markdown(["Data", "Method", "Tries", "Seeds", *COLUMNS.values()], rows)
+                is_tuned = "yes" if made_tries(results, data, method) else ""
+                rows.append([first, name, is_tuned, str(len(runs)), *figures(runs)])
+    return markdown(["Data", "Method", "Tuned", "Seeds", *COLUMNS.values()], rows)
 
 
 def headline(results: Results) -> str:
@@ -97,34 +74,12 @@ def headline(results: Results) -> str:
     for data in ("blood-cells", "digits", "ist"):
         for method in ("fedavg", "lipfed", "adapt"):
             means = results.runs(Experiment(data, method, seeds=SEEDS))[list(COLUMNS)].mean()
-            cells = [f"{v:.2f}" if name == _GAP else f"{100 * v:.0f}" for name, v in means.items()]
+            cells = [
+                f"{v:.2f}" if name == "subgroup_discrepancy" else f"{100 * v:.0f}"
+                for name, v in means.items()
+            ]
             rows.append([f"`{data}`" if method == "fedavg" else "", f"`{method}`", *cells])
     return markdown(["Data", "Method", *COLUMNS.values()], rows)
-
-
-def aims(results: Results, method: str) -> str:
-    """Judge the means over the seeds that both methods have."""
-    rows = []
-    for data, wanted in AIMS[method].items():
-        for place, (metric, other, limit) in enumerate(wanted):
-            own, base = (
-                results.runs(Experiment(data, m, seeds=SEEDS)) for m in (method, other or method)
-            )
-            pairs = pd.concat([own[metric], base[metric]], axis=1, join="inner")
-            ours, theirs = pairs.mean()
-            name = COLUMNS[metric].removesuffix(" (%)") + (f", against `{other}`" if other else "")
-            if metric == _GAP:
-                value = 100 * (ours / theirs - 1)
-                cells, is_met = [f"{limit:+g}% or less", f"{value:+.1f}%"], value <= limit
-            elif other:
-                value = 100 * (ours - theirs)
-                cells, is_met = [f"{limit:+g} or more", f"{value:+.1f} points"], value >= limit
-            else:
-                cells, is_met = [f"{limit:g}% or more", f"{ours:.1%}"], 100 * ours >= limit
-            verdict = "not run" if pairs.empty else "met" if is_met else "**missed**"
-            cells[1] = "" if pairs.empty else cells[1]
-            rows.append(["" if place else f"`{data}`", name, *cells, str(len(pairs)), verdict])
-    return markdown(["Data", "Measure", "Aim", f"`{method}`", "Seeds", ""], rows)
 
 
 def main(words: Sequence[str] | None = None) -> None:

@@ -220,4 +220,4 @@ def test_audit_targets_measures_every_scenario(capsys):
 
 def test_audit_speed_times_both_programs(capsys):
     audit_speed.main(["--rows=5000", "--repeats=1"])
-    assert capsys.readouterr().out.count(" s, target ") == 2
+    assert capsys.readouterr().out.count("scikit-learn") == 2
