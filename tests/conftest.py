@@ -130,12 +130,11 @@ class Mirror(BaseHTTPRequestHandler):
         body = self.server.files.get(self.path.rsplit("/", 1)[-1])
         if body is None:
             return self.send_error(404)
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) * self.server.resumes
-        self.server.starts.append(start)
-        self.send_response(206 if start else 200)
-        self.send_header("Content-Length", str(len(body) - start))
+        self.server.starts.append(0)
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(body[start:][: self.server.cut_after])
+        self.wfile.write(body[: self.server.cut_after])
 
     def log_message(self, *args):
         pass

@@ -6,22 +6,28 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from lipfed_flwr.api.results import Run, SavedSiteModel, load_run
 from lipfed_flwr.config.resolve import core_settings
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.text import percent
 from lipfed_flwr.data.examples import Examples, FederatedData
 from lipfed_flwr.data.images.user_images import UserImages
-from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.names import key_of, tidy
+from lipfed_flwr.data.names import tidy
 from lipfed_flwr.data.tables.federated import FederatedTable
-from lipfed_flwr.data.tables.reading.sheet import read_sheet, sheet_from_frame
-from lipfed_flwr.data.tables.site import Site
+from lipfed_flwr.data.tables.finding import (
+    Given,
+    Source,
+    as_found,
+    as_source,
+    find_sites,
+    is_folder,
+    one_site,
+)
 from lipfed_flwr.data.tables.user_table import table_rules
 from lipfed_flwr.methods.adapt.method import Adapt
 from lipfed_flwr.methods.adapt.offsets import Target
@@ -42,7 +48,7 @@ _NOT_INHERITED |= {"split-column", "test-after", "test-fraction", "folds", "fold
 def adapt(
     run: Run | str | os.PathLike[str],
     /,
-    data: pd.DataFrame | str | os.PathLike[str],
+    data: Given,
     *,
     out: str | os.PathLike[str],
     site: str | None = None,
@@ -50,6 +56,7 @@ def adapt(
     decimal: str | None = None,
     date_order: str | None = None,
     sheet: str | None = None,
+    encoding: str | None = None,
     quiet: bool = False,
 ) -> SavedSiteModel:
     """Adapt a run's global model to one site, as the method `adapt` does after its last round.
@@ -61,7 +68,7 @@ def adapt(
         data: The site's labelled table, or its images in the run's form: LABEL/* or a list.
         out: A new file for the site's model. Its name ends in .safetensors.
         site: The site's name. Unset: that in client-column, or else that of the file or folder.
-        columns, decimal, date_order, sheet: For a file that is saved differently from the run's.
+        columns, decimal, date_order, sheet, encoding: For a file that is saved differently from the run's.
         quiet: Print nothing.
 
     Returns:
@@ -84,12 +91,13 @@ def adapt(
         )
     console, model = Console.for_user(quiet), Run(run.path).model
     reading = {"columns": columns, "decimal": decimal, "date-order": date_order, "sheet": sheet}
+    reading["encoding"] = encoding
     changes = dict.fromkeys(_NOT_INHERITED) | {k: v for k, v in reading.items() if v}
     settings = core_settings(run.settings | changes | {"method": "adapt"})
     options = {k.replace("-", "_"): v for k, v in run.settings.items() if k.startswith("adapt-")}
     settings = settings.model_copy(update=options)
 
-    source, site = _open(data, site, settings, console)
+    source, site = _open(as_source(data), site, settings, console)
     source.check(task := run.task.model_copy(update={"clients": [site]}))
     whole, device = get_weights(model), devices.choose_device(settings.device)
     examples = source.examples(task, 0, "train")
@@ -114,40 +122,24 @@ def adapt(
 
 
 def _open(
-    data: pd.DataFrame | str | os.PathLike[str],
-    site: str | None,
-    settings: Settings,
-    console: Console,
+    data: Source, name: str | None, settings: DataSettings, console: Console
 ) -> tuple[FederatedData, str]:
     """Return the data and the site's name."""
-    left_out = LeftOut()
-    if isinstance(data, pd.DataFrame):
-        if settings.dataset == "images":
+    if settings.dataset == "images":
+        if not isinstance(data, Path):
             raise InputError("This model takes images. Set data to a folder of LABEL/* images.")
-        sheet, name = sheet_from_frame(data, "The DataFrame", settings), "new site"
-    elif not (path := Path(data).expanduser().absolute()).exists():
-        raise InputError(f"{path} does not exist. Check the path.")
-    elif settings.dataset == "images":
-        name = tidy(site or path.resolve().name)
-        return UserImages(settings.model_copy(update={"data": str(path)}), console, name), name
-    elif path.is_dir():
-        raise InputError(f"{path} is a folder. Set data to one site's table.")
-    else:
-        sheet, name = read_sheet(path, settings, [str(settings.label)], left_out), path.stem
-
-    rows = np.arange(len(sheet.lines))
-    if settings.client_column and key_of(settings.client_column) in sheet.columns:
-        names = sheet.column(settings.client_column, "client-column").names(rows)
-        found = {key_of(each): each for each in names if each}
-        if len(found) > 1 and key_of(site or "") not in found:
-            choice = listing(sorted(found.values()), most=20)
-            raise InputError(f"The data holds several sites. Set site to one of: {choice}.")
-        if len(found) > 1:
-            rows = rows[[key_of(each) == key_of(site or "") for each in names]]
-        name = next(iter(found.values()), name)
-    rules, name = table_rules(settings), tidy(site or name)
-    own = Site(name, sheet, rules.roles, rows)
-    return FederatedTable(rules, {name: lambda: own}, left_out, console), name
+        name = tidy(name or data.resolve().name)
+        return UserImages(settings.changed(data=str(data.absolute())), console, name), name
+    if is_folder(data):
+        raise InputError(f"{data} is a folder. Set data to one site's table.")
+    found = find_sites(data, settings, problems := Problems(), may_lack_column=True)
+    site = one_site(found, tidy(name or found[0].name)) if name or len(found) == 1 else None
+    if site is None:
+        choice = listing((each.name for each in found), most=20)
+        raise InputError(f"The data holds several sites. Set site to one of: {choice}.")
+    return FederatedTable(
+        table_rules(settings), dict([as_found(site)]), problems, console
+    ), site.name
 
 
 def _target(run: Run, turn: Turn) -> Target | None:

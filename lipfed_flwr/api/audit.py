@@ -1,6 +1,6 @@
 """`lipfed_flwr.audit`: is a model equally good at every site? Only a run's model needs PyTorch."""
 
-import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,13 @@ from lipfed_flwr.config.audit import LOCAL, audit_settings, check_columns
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.sections import USUAL_THRESHOLD
 from lipfed_flwr.config.settings import AuditSettings
-from lipfed_flwr.core.console import Console, warnings_by_site
+from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.problems import Problem, sentences_by_site
 from lipfed_flwr.core.version import __version__
 from lipfed_flwr.data.layouts import agree_on_layout
-from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.partition import check_sites
-from lipfed_flwr.data.scores import ScoredRows, Table, distinct, open_sheet, read_rows, tables_in
+from lipfed_flwr.data.scores import ScoredRows, distinct, read_scores
+from lipfed_flwr.data.tables.finding import Given, as_source, is_folder
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.layout import Layout
@@ -26,14 +26,12 @@ from lipfed_flwr.reporting.model_page import audit_page
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.stored_audit import tables_of
 
-Source = str | os.PathLike[str] | pd.DataFrame
-
 
 def audit(
-    table: Source | Run,
+    table: Given | Run,
     /,
     *,
-    data: Source | None = None,
+    data: Given | None = None,
     site: str | None = None,
     quiet: bool = False,
     **settings: Any,
@@ -56,8 +54,8 @@ def audit(
         result = lipfed_flwr.audit(frame, label="died", client_column="hospital", score="risk")
         result.summary["findings"]
     """
-    source = table.path if isinstance(table, Run) else _table(table)
-    console, left_out, run = Console.for_user(quiet).with_progress_only(), LeftOut(), None
+    source = table.path if isinstance(table, Run) else as_source(table)
+    console, run = Console.for_user(quiet).with_progress_only(), None
     if isinstance(source, Path) and any(
         (source / f).is_file() for f in (folder.SUMMARY, folder.SWEEP)
     ):
@@ -69,9 +67,9 @@ def audit(
                 "Set data to the labelled cases to audit this run on. For its own test data, see "
                 f"{run.path / folder.REPORT}."
             )
-        source = _table(data)
+        source = as_source(data)
         resolved = _with_free_folder(audit_run.settings_for(run, settings))
-        rows = audit_run.scored_rows(run, source, site, resolved, left_out, console)
+        rows = audit_run.read_outputs(run, source, site, resolved, console)
     elif data is not None or site is not None:
         name = "site" if data is None else "data"
         raise InputError(
@@ -79,20 +77,14 @@ def audit(
         )
     else:
         check_columns(resolved := _with_free_folder(audit_settings(settings)))
-        if not resolved.client_column and not (isinstance(source, Path) and source.is_dir()):
+        if not resolved.client_column and not is_folder(source):
             raise InputError(
                 "Set client-column to the column that names each row's site. Or give a folder with "
                 "one file per site."
             )
-        rows = ScoredRows.joined(
-            [
-                read_rows(open_sheet(each, resolved, left_out), site, resolved, left_out)[0]
-                for site, each in console.progress([*tables_in(source, left_out)], "Reading files")
-            ]
-        )
-    left_out.warn(console)
+        rows = read_scores(source, resolved, console)
 
-    check_sites(len(sites := distinct(rows.sites)))
+    sites = distinct(rows.sites)
     found, labels = [rows.names()], run.task.labels if run else None
     if run and (own := audit_run.names_of(run, resolved)):
         found.append(own)
@@ -102,7 +94,7 @@ def audit(
     _warn_about_people(rows, console)
     reference = audit_run.reference_for(run, layout, resolved) if run else None
     facts = {"data": str(source) if isinstance(source, Path) else None}
-    result = finish(layout, tally, resolved, console.warnings, facts, run, reference)
+    result = finish(layout, tally, resolved, console.problems, facts, run, reference)
     Console.for_user(quiet).say(str(result))
     return result
 
@@ -111,7 +103,7 @@ def finish(
     layout: Layout,
     tally: Tally,
     settings: AuditSettings,
-    warnings: list[str],
+    problems: Sequence[Problem],
     facts: dict[str, Any],
     run: Run | None = None,
     reference: Evidence | None = None,
@@ -121,40 +113,31 @@ def finish(
     analysis = Analysis(evidence, settings.min_gap)
     if layout.is_binary and not run and (auc := analysis.pooled["auc"]).high < 0.5:
         yes, no = layout.labels[layout.positive], layout.labels[1 - layout.positive]
-        problem = f"The scores are higher for '{no}' than for '{yes}' (AUC {auc.value:.2f})."
         if settings.positive is None:
             raise InputError(
-                f"{problem} Set positive to the label that they are the probability of."
+                f"The scores are higher for '{no}' than for '{yes}' (AUC {auc.value:.2f}). Set "
+                "positive to the label that they are the probability of."
             )
-        warnings = [*warnings, f"{problem} Check that they are the probability of '{yes}'."]
+        told = {"yes": yes, "no": no, "auc": f"{auc.value:.2f}"}
+        problems = [*problems, Problem("reversed-scores", facts={**told})]
     if (
         layout.is_binary
         and settings.threshold is None
         and settings.score
         and not settings.prediction
     ):
-        settings = settings.model_copy(update={"threshold": USUAL_THRESHOLD})
+        settings = settings.changed(threshold=USUAL_THRESHOLD)
     used = {spelled(name): getattr(settings, name) for name in LOCAL if name != "out"}
     summary = {"format_version": folder.FORMAT_VERSION, "kind": "audit", "status": "completed"}
     summary |= {"deployed": False, "run": str(run.path) if run else None} | facts
     summary |= {"settings": {name: value for name, value in used.items() if value is not None}}
-    summary |= analysis.summary() | {"warnings": warnings}
-    summary |= {"site_warnings": warnings_by_site(warnings, layout.clients)}
+    summary |= analysis.summary() | {"warnings": [str(problem) for problem in problems]}
+    summary |= {"site_warnings": sentences_by_site([*problems])}
     summary |= {"versions": {"lipfed-flwr": __version__}}
     tables = tables_of(analysis)
     words, page = audit_page(analysis, summary, tables["subgroups"], run)
     result = Audit(summary | words, **tables, _page=page, path=None)
     return result._saved(settings.folder) if settings.out else result
-
-
-def _table(source: Source) -> Table:
-    if isinstance(source, pd.DataFrame):
-        return source
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(f"Cannot audit a {type(source).__name__}. Give a DataFrame or a path.")
-    if not (path := Path(source).expanduser()).exists():
-        raise InputError(f"{path.absolute()} does not exist. Check the path.")
-    return path
 
 
 def _with_free_folder(settings: AuditSettings) -> AuditSettings:
@@ -167,8 +150,5 @@ def _warn_about_people(rows: ScoredRows, console: Console) -> None:
     if rows.people is None:
         return
     pairs = pd.DataFrame({"id": rows.people, "site": rows.sites}).drop_duplicates()
-    if pairs["id"].duplicated().any():
-        console.warn(
-            "Some ids occur at several sites, and count as another person at each. If they are the "
-            "same people, the intervals of the figures over all sites are too narrow."
-        )
+    if pairs["id"][pairs["id"] != ""].duplicated().any():
+        console.warn(Problem("shared-ids"))

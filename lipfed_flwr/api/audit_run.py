@@ -2,25 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lipfed_flwr.api.predict import predict
+from lipfed_flwr.api.predict import outputs_for
 from lipfed_flwr.api.results import Run
-from lipfed_flwr.config.audit import LOCAL, READING, audit_settings
-from lipfed_flwr.config.resolve import by_setting_name, core_settings, is_unset
+from lipfed_flwr.api.serving import Serving
+from lipfed_flwr.config.audit import LOCAL, audit_settings
+from lipfed_flwr.config.resolve import by_setting_name, is_unset
+from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.problems import Problem, Problems
 from lipfed_flwr.data.layouts import NamesFound
-from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.loading import refuse_new_inputs
 from lipfed_flwr.data.names import Names, key_of, tidy
-from lipfed_flwr.data.scores import ScoredRows, Table, distinct, open_sheet, read_rows, tables_in
+from lipfed_flwr.data.scores import (
+    ScoredRows,
+    scored_rows,
+)
 from lipfed_flwr.data.splitting import SIDE_NAMES
+from lipfed_flwr.data.tables.finding import Source, find_sites, is_folder
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.layout import Layout
 
@@ -44,57 +51,55 @@ def settings_for(run: Run, given: Mapping[str, Any]) -> AuditSettings:
     return settings
 
 
-def scored_rows(
-    run: Run,
-    data: Table,
-    own_site: str | None,
-    settings: AuditSettings,
-    left_out: LeftOut,
-    console: Console,
+def read_outputs(
+    run: Run, data: Source, own_site: str | None, settings: AuditSettings, console: Console
 ) -> ScoredRows:
-    trained_on = Path(run.settings["data"])
+    trained_on, problems = Path(run.settings["data"]), Problems()
     if isinstance(data, Path) and data.resolve().is_relative_to(trained_on.resolve()):
-        console.warn("The run was trained on most of this data, so these figures flatter it.")
-    reading = core_settings(run.settings).model_copy(
-        update={name: getattr(settings, name) for name in (*READING, "client_column")}
-    )
+        console.warn(Problem("trained-on"))
+    models = run._models(own_site)
+    if run.task.table or (models.settings.path_column and not is_folder(data)):
+        rows = _of_tables(models, data, settings, problems, console)
+    elif isinstance(data, Path) and data.is_dir():
+        outputs = outputs_for(models, None, data, problems, console)
+        rows = _with_outputs(ScoredRows(*_folders(outputs["file"], data, run), {}), outputs)
+    else:
+        raise InputError("This model takes images. Set data to a folder of SITE/LABEL/* images.")
+    problems.tell(console.warn)
+    models.warn(console)
+    return rows if settings.threshold is None else replace(rows, predictions=None)
 
-    def with_outputs(rows: ScoredRows, outputs: pd.DataFrame) -> ScoredRows:
-        names = [f"p({label})" for label in run.task.labels]
-        predictions = outputs["prediction"].to_numpy(object) if settings.threshold is None else None
-        scores = outputs[names].to_numpy()
-        return replace(rows, predictions=predictions, scores=scores, score_names=names)
 
-    is_listed = run.setting("path_column") and not (isinstance(data, Path) and data.is_dir())
-    if not (run.task.table or is_listed):
-        if not (isinstance(data, Path) and data.is_dir()):
-            raise InputError(
-                "This model takes images. Set data to a folder of SITE/LABEL/* images."
-            )
-        outputs = predict(run._models(own_site), run.task, reading, data, console)
-        return with_outputs(ScoredRows(*_folders(outputs["file"], data, run), {}), outputs)
+def _of_tables(
+    models: Serving, data: Source, settings: AuditSettings, problems: Problems, console: Console
+) -> ScoredRows:
+    """One new site's own file may lack the run's columns for the site and the person."""
+    own = models.settings
+    given = {name: getattr(settings, name) for name in TableSettings.model_fields if name in LOCAL}
+    reading = own.changed(**given, split_column=None, test_after=None)
+    features = list(models.task.table.columns) if models.task.table else []
+    is_inherited = settings.client_column == own.client_column
+    found = find_sites(data, reading, problems, features, may_lack_column=is_inherited)
+    sites = [site.read() for site in console.progress(found, "Reading sites")]
+    if settings.id_column == own.id_column and not all(s.sheet.has(own.id_column) for s in sites):
+        settings = settings.changed(id_column=None)
     parts = []
-    for site, table in console.progress([*tables_in(data, left_out)], "Reading files"):
-        sheet, here = open_sheet(table, settings, left_out), settings
-        is_inherited = settings.client_column == run.settings["client-column"]
-        if is_inherited and key_of(str(settings.client_column)) not in sheet.columns:
-            here = settings.model_copy(update={"client_column": None})  # one new site's own file
-        if (
-            here.id_column == run.setting("id_column")
-            and key_of(str(here.id_column)) not in sheet.columns
-        ):
-            here = here.model_copy(update={"id_column": None})
-        rows, places = read_rows(sheet, site, here, left_out)
-        numbered = table.reset_index(drop=True) if isinstance(table, pd.DataFrame) else table
-        models = run._models(own_site)
-        models.usual_site = site if isinstance(data, Path) and data.is_dir() else ""
-        outputs = predict(models, run.task, reading, numbered, own := console.for_one_run())
-        first, *others = distinct(rows.sites)
-        for text in own.warnings:
-            console.warn(text if others else f"Site {first}: {text}")
-        is_scored = np.isin(places, outputs.index)  # a listed image may be missing
-        parts.append(with_outputs(rows.where(is_scored), outputs.loc[places[is_scored]]))
+    for sheet, in_sheet in groupby(sites, lambda site: site.sheet):
+        first, *others = in_sheet
+        models.usual_site = first.name if is_folder(data) else ""
+        here = console.for_one_run()
+        outputs = outputs_for(models, sheet, Path(sheet.source), problems, here)
+        for problem in here.problems:
+            console.warn(problem if others else replace(problem, site=first.name))
+        for site in (first, *others):
+            site.rows = site.rows[outputs.index.get_indexer(pd.Index(site.rows)) >= 0]
+            parts.append(_with_outputs(scored_rows(site, settings), outputs.loc[site.rows]))
     return ScoredRows.joined(parts)
+
+
+def _with_outputs(rows: ScoredRows, outputs: pd.DataFrame) -> ScoredRows:
+    scores, predictions = outputs.iloc[:, 2:], outputs["prediction"].to_numpy(object)
+    return replace(rows, predictions=predictions, scores=scores.to_numpy(), score_names=[*scores])
 
 
 def _folders(files: "pd.Series[str]", folder: Path, run: Run) -> tuple[Names, Names]:

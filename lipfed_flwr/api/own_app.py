@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import torch
 from pydantic import BaseModel
-from scipy.special import softmax
 
 from lipfed_flwr.api.audit import finish
 from lipfed_flwr.api.results import Audit
@@ -19,13 +18,15 @@ from lipfed_flwr.config.resolve import fresh_folder, resolve_settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RunError, listing
 from lipfed_flwr.core.payload import pack_reply
+from lipfed_flwr.core.problems import Problem, Problems
+from lipfed_flwr.core.site_model import softmax
 from lipfed_flwr.core.types import Floats, Payload
 from lipfed_flwr.data.grouping import group_indices
 from lipfed_flwr.data.layouts import NamesFound, agree_on_layout, positive_index
-from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, natural_order, positions, tidy
 from lipfed_flwr.data.partition import check_sites
-from lipfed_flwr.data.scores import open_sheet, read_rows
+from lipfed_flwr.data.scores import scored_rows
+from lipfed_flwr.data.tables.finding import find_sites
 from lipfed_flwr.methods.app_wrapper import EvaluationWrapper, MessageStrategy, Strategy
 from lipfed_flwr.metrics.checking import one_clients_tally
 from lipfed_flwr.metrics.layout import Layout
@@ -46,7 +47,7 @@ class _Site(BaseModel):
 
     name: str
     names: NamesFound
-    warnings: list[str]
+    problems: list[Problem]
 
 
 class Audited(EvaluationWrapper):
@@ -154,17 +155,14 @@ class Audited(EvaluationWrapper):
 
     def _write(self, asked: list[str], replies: dict[str, Payload], errors: list[str]) -> None:
         sites, layout = self._agree(replies, errors)
-        warnings = list(self._console.warnings)
+        problems = list(self._console.problems)
         missing = {name for name in self._sites.values() if name not in layout.clients}
         missing |= {f"client {client}" for client in asked if client not in self._sites}
         if missing:
-            warnings.append(
-                f"These sites did not answer, and are in no figure: {listing(sorted(missing), 20)}. "
-                "One of them may be the one that is served worst."
-            )
+            problems.append(Problem("missing-sites", facts={"sites": listing(sorted(missing), 20)}))
         tallies = {}
         for place, (client, site) in enumerate(sites.items()):
-            warnings += [f"Site {site.name}: {text}" for text in site.warnings]
+            problems += [replace(problem, site=site.name) for problem in site.problems]
             own = agree_on_layout([site.name], [site.names], self._settings, layout.labels)
             arrays = {name.removeprefix(PREFIX): value for name, value in replies[client].items()}
             try:
@@ -172,17 +170,15 @@ class Audited(EvaluationWrapper):
             except (KeyError, ValueError) as error:
                 raise RunError(f"Site {site.name} sent impossible counts: {error}.") from None
         if unbinned := [layout.clients[k] for k, each in tallies.items() if each.bins is None]:
-            warnings.append(
-                f"There is no AUC or calibration: {listing(unbinned)} sent no score bins."
-            )
+            problems.append(Problem("no-score-bins", facts={"sites": listing(unbinned)}))
 
         # A model's outputs are in the order of its labels, so the positive one is never in doubt.
         named = {"label": "label", "client_column": "site", "score": "score", "out": None}
         named["positive"] = layout.labels[layout.positive] if layout.is_binary else None
-        settings = self._settings.model_copy(update=named)
+        settings = self._settings.changed(**named)
         tally = Tally.of_clients(tallies, len(sites))
         self.audit = finish(
-            layout, tally, settings, warnings, {"data": None, "round": self._rounds}
+            layout, tally, settings, problems, {"data": None, "round": self._rounds}
         )
         self.audit = self.audit._saved(self._folder)
         self._console.say(str(self.audit))
@@ -243,22 +239,20 @@ def audit_counts(
         return {}
     if not (name := tidy(str(site))):
         raise InputError("site is empty. Give this site a name.")
-    question, left_out = json.loads(config[QUESTION]), LeftOut()
+    question, problems = json.loads(config[QUESTION]), Problems()
     settings = audit_settings(question["settings"] | {"label": "label"})
     table, scores = _scored(model, batches)
-    sheet = open_sheet(table, settings, left_out)
-    sheet.source = "The test data"
-    rows, kept = read_rows(sheet, name, settings, left_out)
+    own = replace(find_sites(table, settings, problems)[0].read(), name=name)
+    rows = scored_rows(own, settings)
     labels = [str(label) for label in range(scores.shape[1])]
-    rows = replace(rows, scores=scores[kept], score_names=labels)
+    rows = replace(rows, scores=scores[own.rows], score_names=labels)
     names = NamesFound(labels=labels, attributes=rows.names().attributes)
     layout = agree_on_layout([name], [names], settings, labels)
     if settings.threshold is not None and not layout.is_binary:
         raise InputError("threshold goes with two labels. Leave it out.")
-    left_out.warn(console := Console.for_user(quiet=True))
-    reply: Payload = {
-        SITE: _Site(name=name, names=names, warnings=console.warnings).model_dump_json()
-    }
+    problems.tell((console := Console.for_user(quiet=True)).warn)
+    sent = [problem.without_cells() for problem in console.problems]
+    reply: Payload = {SITE: _Site(name=name, names=names, problems=sent).model_dump_json()}
     if question["counts"]:
         tally = rows.count(layout, settings.threshold, edges_to_send(layout, score_bins))
         reply |= {PREFIX + key: array for key, array in tally.arrays().items()}
@@ -327,7 +321,7 @@ def _probabilities(outputs: Floats, are_logits: bool) -> Floats:
             "A function must give probabilities that add up to 1 for each case. For logits, pass the "
             "torch.nn.Module itself."
         )
-    return np.asarray(softmax(outputs, axis=1)) if are_logits else outputs
+    return softmax(outputs) if are_logits else outputs
 
 
 def _array(values: Any) -> Any:

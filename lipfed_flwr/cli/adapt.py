@@ -4,8 +4,7 @@ from typing import Any
 
 import lipfed_flwr
 from lipfed_flwr.cli.arguments import Parser
-from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.flags import HOW_IT_IS_SAVED, add_table_flags
 
 USAGE = "RUN --data FILE_OR_FOLDER --out FILE.safetensors"
 
@@ -16,8 +15,7 @@ def add_arguments(parser: Parser, words: list[str]) -> None:
     parser.add_argument("--data", metavar="PATH", required=True, help=text)
     parser.add_argument("--out", metavar="FILE", required=True, help="A new file for its model.")
     parser.add_argument("--site", metavar="NAME", help="Its name. Unset: taken from the data.")
-    for name in ("columns", "decimal", "date_order", "sheet"):
-        parser.add_argument(f"--{spelled(name)}", help=Settings.model_fields[name].description)
+    add_table_flags(parser, *HOW_IT_IS_SAVED)
     parser.add_argument("--quiet", action="store_true", help="Print nothing but errors.")
 
 

@@ -82,9 +82,6 @@ class Console:
     def warnings(self) -> list[str]:
         return [str(problem) for problem in self.problems]
 
-    def warn_openly(self, text: str) -> None:
-        self.warn(Problem("counted", facts={"text": text}))
-
     def sendable_warnings(self) -> str:
         return "\n".join(str(problem.without_cells()) for problem in self.problems)
 

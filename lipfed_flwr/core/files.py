@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from lipfed_flwr.core.errors import InputError
 
 TABLE_FILE = re.compile(
@@ -17,11 +15,7 @@ TABLE_FILE = re.compile(
     re.IGNORECASE,
 )
 """The name of a table's file. Its first group is the name of the site."""
-WINDOWS_1252 = "Windows-1252"
 _USUAL = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# No Western word has four accented letters in a row, or the bytes of a letter in UTF-8.
-_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|\xc3[\x80-\xbf]")
-_PLAIN_ASCII = b"\t\n\r" + bytes(range(32, 127))
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
 
 
@@ -51,23 +45,17 @@ def decode_text(
     content: bytes, path: Path, advice: str, encoding: str | None = None
 ) -> tuple[str, str]:
     """Return a file's text, and its encoding: the given one, else Unicode or Windows-1252."""
-    name = encoding or _detected_encoding(content)
+    import chardet  # slow to import
+
+    name = (
+        encoding or chardet.detect(content, include_encodings=_USUAL, max_bytes=2**40)["encoding"]
+    )
     if name is None:
         raise InputError(f"{path} is not text. {advice}")
-    if not encoding and name == WINDOWS_1252 and _NOT_WESTERN.search(content):
-        raise InputError(f"{path} is not all in UTF-8, UTF-16 or Windows-1252. {advice}")
     try:
         return content.decode(name).removeprefix("\ufeff"), name
     except UnicodeError as error:
         raise InputError(f"{path} is not valid {name} ({error}). {advice}") from None
-
-
-def _detected_encoding(content: bytes) -> str | None:
-    if not content.translate(None, delete=_PLAIN_ASCII):
-        return "ascii"
-    import chardet  # slow to import and to run
-
-    return chardet.detect(content, include_encodings=_USUAL, max_bytes=2**40)["encoding"]
 
 
 @contextmanager
@@ -106,6 +94,8 @@ def write_atomically(path: Path, content: str | bytes, durable: bool = False) ->
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
     """Have a folder of the data cache to oneself, while other runs wait."""
+    from filelock import FileLock  # an exported model does without it
+
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
@@ -122,6 +112,8 @@ def temporary_folder(parent: str | None = None) -> Iterator[str]:
 
     A folder's lock ends with its process. It is marked only once it is locked.
     """
+    from filelock import FileLock, Timeout
+
     for mark in Path(parent or tempfile.gettempdir()).glob("lf*/.lipfed"):
         with suppress(OSError, Timeout), FileLock(mark.with_name(".lock"), timeout=0):
             shutil.rmtree(mark.parent)

@@ -1,5 +1,6 @@
 """What a check has found, as values. It becomes a sentence only when someone reads it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from lipfed_flwr.core.wording import KINDS
@@ -43,6 +44,32 @@ class Problem:
 
     def __str__(self) -> str:
         return self.sentence if self.site is None else f"Site {self.site}: {self.sentence}"
+
+
+Warn = Callable[[Problem], None]
+
+
+class Problems:
+    """Adds up what is found row by row, or file by file, so that each kind is told once."""
+
+    def __init__(self) -> None:
+        self._found: dict[tuple[object, ...], Problem] = {}
+
+    def add(
+        self,
+        code: str,
+        place: object,
+        count: int = 1,
+        column: str | None = None,
+        **facts: str | int,
+    ) -> None:
+        key = code, column, *facts.values()
+        first = self._found.get(key) or Problem(code, None, column, facts, 0, str(place))
+        self._found[key] = replace(first, count=(first.count or 0) + int(count))
+
+    def tell(self, warn: Warn) -> None:
+        for problem in self._found.values():
+            warn(problem)
 
 
 def notice(text: str) -> Problem:

@@ -7,7 +7,6 @@ import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import tomli_w
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from lipfed_flwr.core.errors import InputError
@@ -123,6 +122,8 @@ class Schema(_Strict):
         return self
 
     def to_toml(self) -> str:
+        import tomli_w  # an exported model does without it
+
         content = self.model_dump(exclude=None if self.spellings else {"spellings"})
         for column in content["columns"].values():
             if column.get("unit") == "":

@@ -6,11 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
-from scipy.special import expit
 
 from lipfed_flwr.core.types import Floats, Indices, Weights
 
 Notes = dict[str, bool | int | float | str]
+
+
+def softmax(logits: NDArray[Any]) -> Floats:
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True), dtype=np.float64)
+    return np.asarray(odds / odds.sum(axis=1, keepdims=True))
 
 
 @dataclass
@@ -39,8 +43,7 @@ class SiteModel:
 
     def scores(self, logits: NDArray[Any], positive: int) -> Floats:
         """Return what the threshold is compared with."""
-        shifted = self._shifted(logits)
-        return np.asarray(expit(shifted[:, positive] - shifted[:, 1 - positive]))
+        return softmax(self._shifted(logits))[:, positive]
 
     def _shifted(self, logits: NDArray[Any]) -> Floats:
         return logits.astype(np.float64) + (0 if self.offsets is None else self.offsets)

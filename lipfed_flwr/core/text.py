@@ -67,3 +67,9 @@ def csv_text(rows: Iterable[Mapping[str, Any]], columns: Sequence[str]) -> str:
     writer.writerow(map(cell, columns))
     writer.writerows([cell(row.get(column)) for column in columns] for row in rows)
     return buffer.getvalue()
+
+
+def frame_text(table: Any) -> str:
+    """Return a DataFrame as `csv_text` does."""
+    rows = (dict(zip(table, row, strict=True)) for row in table.itertuples(index=False))
+    return csv_text(rows, list(table.columns))

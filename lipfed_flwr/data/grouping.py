@@ -1,9 +1,11 @@
 """Intersectional groups: a label combined with the values of some attributes (Example 1)."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +14,7 @@ from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.names import Names, positions
+from lipfed_flwr.data.names import Names, positions, vocabulary
 
 MAX_GROUPS = 2000
 
@@ -32,6 +34,18 @@ class Attribute:
 
     def band_of(self, values: NDArray[np.float64]) -> Indices:
         return np.searchsorted(self.cuts, values, side="right")
+
+
+def values_of(
+    attributes: Sequence[Attribute], tallies: Sequence[Mapping[str, Any]]
+) -> dict[str, list[str]]:
+    """Return each attribute's values, given those that each site has. Every band is among them."""
+    found = {}
+    for attribute in attributes:
+        values = vocabulary(Counter(tally[attribute.name]) for tally in tallies)
+        bands = attribute.bands if attribute.cuts else []
+        found[attribute.name] = bands + [value for value in values if value not in bands]
+    return found
 
 
 def parse_group_by(text: str | None) -> list[Attribute]:

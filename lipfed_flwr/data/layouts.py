@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from pydantic import BaseModel
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.data.grouping import group_names, parse_group_by
+from lipfed_flwr.data.grouping import group_names, parse_group_by, values_of
 from lipfed_flwr.data.names import key_of, vocabulary
 from lipfed_flwr.metrics.layout import Layout
 
@@ -36,7 +36,7 @@ def layout_of(task: Task, positive: str | None) -> Layout:
 def agree_on_layout(
     sites: list[str],
     found: Sequence[NamesFound],
-    settings: Settings,
+    settings: AuditSettings,
     labels: list[str] | None = None,
 ) -> Layout:
     """`labels` are a run's own. Without them, they are those that were found."""
@@ -51,11 +51,7 @@ def agree_on_layout(
             f"'{settings.label}' has {len(labels):,} values, and the limit is {MAX_CLASSES:,}. Check "
             "label, or set label-threshold to cut a number in two."
         )
-    attributes = {}
-    for attribute in parse_group_by(settings.group_by):
-        values = vocabulary(Counter(names.attributes[attribute.name]) for names in found)
-        bands = attribute.bands if attribute.cuts else []
-        attributes[attribute.name] = bands + [value for value in values if value not in bands]
+    attributes = values_of(parse_group_by(settings.group_by), [names.attributes for names in found])
     group_names(labels, attributes)  # refuses too many
     return Layout(sites, labels, attributes, positive_index(labels, settings.positive))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.importing import import_object
 from lipfed_flwr.config.resolve import require_data
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.config.split import require_fold
 from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
@@ -13,7 +13,7 @@ from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.data.examples import FederatedData
 
 
-def open_data(settings: Settings, console: Console) -> FederatedData:
+def open_data(settings: DataSettings, console: Console) -> FederatedData:
     require_data(settings)
     require_fold(settings)
     if settings.data and not (is_frame(settings.data) or Path(settings.data).exists()):

@@ -3,18 +3,13 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from itertools import combinations, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lipfed_flwr.core.errors import listing
-from lipfed_flwr.data.survey import Survey
-
 Names = NDArray[np.object_]
-_MAX_SITES_COMPARED = 200
 INVISIBLE = "[\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u200e\u200f\u2060\ufeff]"
 MISSING_NAME = "missing"
 MISSING_WORDS = {"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", r"\n"}
@@ -22,7 +17,6 @@ NO_VALUE_MARKS = {".", "#value!", "#div/0!", "#ref!", "#num!", "#null!"}
 """What SAS, Stata and spreadsheets write where they have no value."""
 GAP_WORDS = {"none", "nil", "missing", "unknown", "n.a.", "-", "--", "\u2013", "\u2014"}
 """These can be names, so they count as missing only among numbers and dates."""
-_YES_OR_NO = ({"yes", "y", "true", "t", "1"}, {"no", "n", "false", "f", "0"})
 
 
 def tidy(text: str) -> str:
@@ -71,30 +65,6 @@ def respelled(names: Iterable[str], spellings: Mapping[str, str]) -> list[str]:
     return [meant.get(key_of(name), name) for name in names]
 
 
-def warn_about_spellings(what: str, names: Sequence[str], warn: Callable[[str], None]) -> None:
-    """Point out names that may mean the same, or nothing. They stay as they are."""
-    keys = {key_of(name): name for name in names}
-    words = sorted(key for key in keys if key.isalpha() and key.strip("ivx"))  # I and II differ
-    alike = [[keys[a], keys[b]] for a, b in pairwise(words) if b.startswith(a) and len(a) <= 3]
-    if set(keys) <= _YES_OR_NO[0] | _YES_OR_NO[1]:
-        alike = [[keys[key] for key in keys if key in side] for side in _YES_OR_NO]
-    if alike := [same for same in alike if len(same) > 1]:
-        warn(
-            f"These {what} may mean the same, but count as different: "
-            f"{listing(' and '.join(same) for same in alike)}. If so, map them under [spellings] in a "
-            "schema-file."
-        )
-    warn_about_missing_words(what, names, warn)
-
-
-def warn_about_missing_words(what: str, names: Sequence[str], warn: Callable[[str], None]) -> None:
-    if gaps := [n for n in names if key_of(n) in MISSING_WORDS | NO_VALUE_MARKS | GAP_WORDS]:
-        warn(
-            f"These {what} are taken as typed: {listing(gaps)}. If one means missing, list it in "
-            "missing-values."
-        )
-
-
 def tally(names: Names) -> Counter[str]:
     return Counter(names.tolist())
 
@@ -102,35 +72,3 @@ def tally(names: Names) -> Counter[str]:
 def numbered(names: Names) -> NDArray[np.int64]:
     """Number the names in their natural order."""
     return positions(names, vocabulary([tally(names)]))
-
-
-def warn_about_labels(surveys: Sequence[Survey], warn: Callable[[str], None]) -> None:
-    """Point out sites with one class, and labels that may be another site's in other words."""
-    keys = _label_keys(surveys)
-    if single := [site for site, labels in keys.items() if len(labels) == 1]:
-        warn(f"These sites train on only one label: {listing(single)}.")
-    sites_with = Counter(label for labels in keys.values() for label in labels)
-    if len(keys) > 1 and (lone := sorted(label for label, n in sites_with.items() if n == 1)):
-        warn(
-            f"These labels occur at only one site, so they cannot be compared across sites: "
-            f"{listing(lone)}. Check that all sites spell their labels alike."
-        )
-    if clash := label_clash(surveys):
-        warn(clash)
-
-
-def label_clash(surveys: Sequence[Survey]) -> str | None:
-    """Name two sites that have several labels each and none in common, if there are any."""
-    kinds = {labels: site for site, labels in _label_keys(surveys).items() if len(labels) > 1}
-    for first, second in combinations(list(kinds)[:_MAX_SITES_COMPARED], 2):
-        if not first & second:
-            return (
-                f"The sites {kinds[first]} ({listing(sorted(first))}) and {kinds[second]} "
-                f"({listing(sorted(second))}) have no label in common. If they mean the same, spell "
-                "them alike."
-            )
-    return None
-
-
-def _label_keys(surveys: Sequence[Survey]) -> dict[str, frozenset[str]]:
-    return {survey.site: frozenset(map(key_of, survey.labels)) for survey in surveys}

@@ -2,31 +2,30 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.sections import USUAL_THRESHOLD
 from lipfed_flwr.config.settings import AuditSettings
+from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
-from lipfed_flwr.core.files import TABLE_FILE, visible_entries
+from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.data.grouping import group_indices, parse_group_by
 from lipfed_flwr.data.layouts import NamesFound
-from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.names import Names, key_of, positions, tidy, vocabulary
-from lipfed_flwr.data.tables.reading.sheet import Sheet, read_sheet, sheet_from_frame
+from lipfed_flwr.data.names import Names, key_of, positions, vocabulary
+from lipfed_flwr.data.splitting import number_people
+from lipfed_flwr.data.tables.finding import Source, find_sites, site_at_node
 from lipfed_flwr.data.tables.reading.values import Kind
-from lipfed_flwr.data.tables.site import Roles, Site
+from lipfed_flwr.data.tables.site import Site
+from lipfed_flwr.data.tables.split_columns import read_ids
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Floats, Integers, Tally, count_rows
-
-Table = Path | pd.DataFrame
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,10 @@ class ScoredRows:
 
     @staticmethod
     def joined(parts: Sequence["ScoredRows"]) -> "ScoredRows":
+        if not any(len(part.sites) for part in parts):
+            raise InputError(
+                "No row has both a label and a model's output. Check the columns' names."
+            )
         return _combined(parts, np.concatenate)
 
     def where(self, chosen: NDArray[Any]) -> "ScoredRows":
@@ -74,7 +77,7 @@ class ScoredRows:
             group_indices(labels, values),
             predictions,
             None if edges is None else scores,
-            None if self.people is None else pd.factorize(self.people, sort=True)[0],
+            number_people(self.people),
             edges=edges,
         )
 
@@ -128,92 +131,60 @@ def _known_predictions(predictions: Names, layout: Layout) -> Integers:
     return places
 
 
-def tables_in(source: Table, left_out: LeftOut) -> Iterator[tuple[str, Table]]:
-    """Yield the table, or each one in a folder, with the site that its name stands for."""
-    if isinstance(source, pd.DataFrame):
-        yield "new data", source
-        return
-    if not source.is_dir():
-        yield (
-            tidy(match[1] if (match := TABLE_FILE.fullmatch(source.name)) else source.stem),
-            source,
-        )
-        return
-    seen: dict[str, Path] = {}
-    for path in visible_entries(source):
-        if not (match := TABLE_FILE.fullmatch(path.name)) or path.is_dir():
-            left_out.add("files and folders that are not tables", path)
-        elif (other := seen.setdefault(key_of(match[1]), path)) != path:
-            raise InputError(f"{other} and {path} may hold the same rows. Move or rename one.")
-        else:
-            yield tidy(match[1]), path
-    if not seen:
-        raise InputError(
-            f"{source} holds no CSV, TSV, Excel or Parquet file. Put one there per site."
-        )
+def read_scores(
+    source: Source, settings: AuditSettings, console: Console, node: str | None = None
+) -> ScoredRows:
+    """Read a model's outputs at all sites, or at one node."""
+    outputs, problems = [settings.prediction, *split_list(settings.score)], Problems()
+    source = _used_columns(source, settings, outputs)
+    if node:
+        assert isinstance(source, Path)
+        sites = [site_at_node(source, node, settings, problems, outputs)]
+    else:
+        found = find_sites(source, settings, problems, outputs)
+        sites = [site.read() for site in console.progress(found, "Reading sites")]
+    rows = ScoredRows.joined([scored_rows(site, settings) for site in sites])
+    problems.tell(console.warn)
+    return rows
 
 
-def open_sheet(table: Table, settings: AuditSettings, left_out: LeftOut) -> Sheet:
-    wanted = [settings.label, settings.client_column, settings.prediction, settings.id_column]
-    wanted += [*split_list(settings.score), *(a.name for a in parse_group_by(settings.group_by))]
-    names = [name for name in wanted if name]
-    if twice := [name for name, times in Counter(map(key_of, names)).items() if times > 1]:
+def _used_columns(source: Source, settings: AuditSettings, outputs: list[str | None]) -> Source:
+    """Refuse a column with two roles, and spare a DataFrame's other columns from being read."""
+    names = [settings.label, settings.client_column, settings.id_column, *outputs]
+    names += [attribute.name for attribute in parse_group_by(settings.group_by)]
+    keys = Counter(key_of(name) for name in names if name)
+    if twice := [name for name, times in keys.items() if times > 1]:
         raise InputError(f"The column '{twice[0]}' is named in two settings. Give it one role.")
-    if isinstance(table, Path):
-        return read_sheet(table, settings, names, left_out)
-    keys = set(map(key_of, names))
-    used = table.loc[:, [key_of(str(name)) in keys for name in table.columns]]
-    is_whole = len(used.columns) >= len(keys)  # else the message should list all the columns
-    return sheet_from_frame(used if is_whole else table, "The DataFrame", settings, left_out)
+    if isinstance(source, Path):
+        return source
+    used = source.loc[:, [key_of(str(name)) in keys for name in source.columns]]
+    return used if len(used.columns) >= len(keys) else source  # the message then lists them all
 
 
-def read_rows(
-    sheet: Sheet, site_name: str, settings: AuditSettings, left_out: LeftOut
-) -> tuple[ScoredRows, Integers]:
-    """Return the rows that can be used, and their places in the sheet."""
-    attributes = parse_group_by(settings.group_by)
-    roles = Roles(str(settings.label), settings.label_threshold, attributes)
-    site = Site(site_name, sheet, roles, np.arange(len(sheet.lines)))
-    everyone, score_names = site.rows, split_list(settings.score)
-
-    sites = np.full(len(everyone), site_name, dtype=object)
-    if settings.client_column:
-        sites = sheet.column(settings.client_column, "client-column").names(everyone)
-    labels = site.label_names(everyone)
-    predictions = _predictions(site, settings.prediction) if settings.prediction else None
-    scores = np.column_stack([_scores(site, name) for name in score_names]) if score_names else None
-    for what, is_there in (
-        ("site", sites != ""),
-        ("label", labels != ""),
-        ("prediction", None if predictions is None else predictions != ""),
-        ("score", None if scores is None else np.isfinite(scores.sum(axis=1))),
-    ):
-        if is_there is not None:
-            site.keep(is_there[site.rows], f"rows without a {what}", left_out)
-            if not len(site.rows):
-                raise InputError(
-                    f"{sheet.source} has no row with a {what}. Check the columns' names."
-                )
-
-    rows, people = site.rows, None
-    if settings.id_column:
-        people = sheet.column(settings.id_column, "id-column").names(rows)
-        if len(nameless := rows[people == ""]):
-            left_out.note(
-                "Rows without an id, each taken for one person",
-                sheet.place(nameless[0]),
-                len(nameless),
-            )
-            people[people == ""] = [sheet.place(row) for row in nameless]
+def scored_rows(site: Site, settings: AuditSettings) -> ScoredRows:
+    """Return the rows that can be used. The site is left with those alone."""
+    score_names, predictions, scores = split_list(settings.score), None, None
+    site.keep_labelled()
+    if settings.prediction:
+        site.keep_those_with("prediction", _predictions(site, settings.prediction) != "")
+    for name in score_names:
+        site.keep_those_with("score", np.isfinite(_scores(site, name)))
+    if settings.prediction:
+        predictions = _predictions(site, settings.prediction)
+    if score_names:
+        scores = np.column_stack([_scores(site, name) for name in score_names])
+    rows, people = site.rows, read_ids(site.sheet, site.rows, settings)
+    if people is not None and len(nameless := rows[people == ""]):
+        site.sheet.problems.add("no-id", site.sheet.place(nameless[0]), len(nameless))
     return ScoredRows(
-        sites[rows],
-        labels[rows],
-        {attribute.name: site.attribute_names(attribute, rows) for attribute in attributes},
+        np.full(len(rows), site.name, dtype=object),
+        site.label_names(rows),
+        {a.name: site.attribute_names(a, rows) for a in site.roles.attributes},
         people,
-        None if predictions is None else predictions[rows],
-        None if scores is None else scores[rows],
+        predictions,
+        scores,
         score_names,
-    ), rows
+    )
 
 
 def _predictions(site: Site, name: str) -> Names:
@@ -233,7 +204,16 @@ def _scores(site: Site, name: str) -> Floats:
     values = site.sheet.numbers(column, site.rows, Kind.NUMBER)
     if len(outside := np.flatnonzero((values < 0) | (values > 1))):
         raise InputError(
-            f"{site.sheet.place(outside[0])}, column '{name}': the score {values[outside[0]]:g} is not "
-            "between 0 and 1. Give probabilities, not percentages or logits, or set prediction instead."
+            f"{site.sheet.place(site.rows[outside[0]])}, column '{name}': the score "
+            f"{values[outside[0]]:g} is not between 0 and 1. Give probabilities, not percentages or "
+            "logits, or set prediction instead."
         )
     return values
+
+
+def open_sheet(table: Source, settings: AuditSettings, problems: Problems) -> Any:
+    return table
+
+
+def read_rows(table: Any, name: str, settings: AuditSettings, problems: Problems) -> Any:
+    return read_scores(table, settings, Console(), name), None

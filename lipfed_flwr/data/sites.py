@@ -1,13 +1,14 @@
 """Data in a deployment: each node opens its own site alone, and the server joins their surveys."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from lipfed_flwr.config import catalog
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.config.split import refuse_dealing
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError
+from lipfed_flwr.core.problems import Warn
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.examples import FederatedData
 from lipfed_flwr.data.loading import open_data
@@ -16,7 +17,7 @@ from lipfed_flwr.data.survey import Survey
 # The imports below are late because a node starts a process for every message.
 
 
-def check_data_can_be_deployed(settings: Settings) -> None:
+def check_data_can_be_deployed(settings: DataSettings) -> None:
     dataset = catalog.DATASETS[settings.dataset]
     if dataset.is_function:
         raise RefusalError(
@@ -28,15 +29,15 @@ def check_data_can_be_deployed(settings: Settings) -> None:
 
 
 def open_site(
-    settings: Settings, site: str, partition: int | None, console: Console
+    settings: DataSettings, site: str, partition: int | None, console: Console
 ) -> FederatedData:
     check_data_can_be_deployed(settings)
     if settings.data and not Path(settings.data).exists():
         raise RefusalError(f"its data, {settings.data}, does not exist. Check its --node-config.")
     if settings.dataset == "table":
-        from lipfed_flwr.data.tables.user_table import open_site_table
+        from lipfed_flwr.data.tables.user_table import open_table
 
-        return open_site_table(settings, site, console)
+        return open_table(settings, console, site)
     if settings.dataset == "images":
         from lipfed_flwr.data.images.user_images import UserImages
 
@@ -48,22 +49,20 @@ def open_site(
                 f"num-partitions is {settings.num_clients}, but states names {len(states)}. "
                 "Each node holds one state."
             )
-        settings = settings.model_copy(update={"states": states[partition or 0]})
+        settings = settings.changed(states=states[partition or 0])
     return open_data(settings, console)
 
 
-def agree_on_task(
-    settings: Settings, surveys: Sequence[Survey], warn: Callable[[str], None]
-) -> Task:
+def agree_on_task(settings: DataSettings, surveys: Sequence[Survey], warn: Warn) -> Task:
     """Check the sites against each other, and return the task that they all can work on."""
     if surveys[0].task:
         return _common_task(surveys)
     if settings.dataset == "images":
+        from lipfed_flwr.data.checks.names import label_clash
         from lipfed_flwr.data.images.user_images import images_task
-        from lipfed_flwr.data.names import label_clash
 
         if clash := label_clash(surveys):
-            raise InputError(clash)
+            raise InputError(str(clash))
         return images_task(settings, surveys, warn)
     if settings.dataset == "table":
         from lipfed_flwr.data.tables.user_table import table_rules

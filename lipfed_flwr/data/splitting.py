@@ -11,12 +11,12 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.util import hash_array
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import SplitSettings
 from lipfed_flwr.config.split import USUAL_CLIENTS, VALIDATION_FRACTION
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.randomness import derive_seed, stream
 from lipfed_flwr.core.types import Floats, Indices
-from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import Names, key_of
 from lipfed_flwr.data.partition import (
     MIN_DIRICHLET_CLIENT_SIZE,
@@ -67,7 +67,9 @@ class SiteRows:
         return hashes
 
 
-def split_site(site: SiteRows, settings: Settings, left_out: LeftOut) -> tuple[Indices, Indices]:
+def split_site(
+    site: SiteRows, settings: SplitSettings, problems: Problems
+) -> tuple[Indices, Indices]:
     """Return the rows to train on and the rows to score on.
 
     For validation the test rows are set aside unused. Unless the user has marked validation rows, a
@@ -75,12 +77,11 @@ def split_site(site: SiteRows, settings: Settings, left_out: LeftOut) -> tuple[I
     """
     rows = np.arange(len(site.labels))
     if site.ids is not None and len(unnamed := rows[site.ids == ""]):
-        what = "Rows without an ID, each taken for a person of its own"
-        left_out.note(what, site.place(unnamed[0]), len(unnamed))
+        problems.add("no-id", site.place(unnamed[0]), len(unnamed))
     if site.sides is None:
         sides = np.where(_drawn(site, rows, Side.TEST, settings), Side.TEST, Side.TRAIN)
     else:
-        sides = _without_overlap(site, site.sides, settings, left_out)
+        sides = _without_overlap(site, site.sides, settings, problems)
     scored = Side[settings.evaluate_on.upper()]
     is_marked = sides == Side.VALIDATION
     # Under privacy, whether another row is marked must not decide where this one goes.
@@ -89,15 +90,14 @@ def split_site(site: SiteRows, settings: Settings, left_out: LeftOut) -> tuple[I
         rest = rows[sides == Side.TRAIN]
         sides[rest[_drawn(site, rest, Side.VALIDATION, settings)]] = Side.VALIDATION
     elif scored == Side.TEST and is_marked.any():
-        reason = "validation rows, which only evaluate-on = validation uses"
-        left_out.add(reason, site.place(rows[is_marked][0]), int(is_marked.sum()))
+        problems.add("validation-unused", site.place(rows[is_marked][0]), is_marked.sum())
     for side in (Side.TRAIN, scored):
         if side not in sides:
             raise _empty_side(site, side, settings)
     return rows[sides == Side.TRAIN], rows[sides == scored]
 
 
-def deal_out(whole: SiteRows, settings: Settings) -> dict[str, Indices]:
+def deal_out(whole: SiteRows, settings: SplitSettings) -> dict[str, Indices]:
     """Return the rows of each made-up site, which then splits them as a real one does.
 
     A person, or an image with its copies, goes to one site, by the label of its first row. Where the
@@ -137,7 +137,7 @@ def deal_out(whole: SiteRows, settings: Settings) -> dict[str, Indices]:
     return {str(client): np.flatnonzero(owner[units] == client) for client in range(clients)}
 
 
-def _drawn(site: SiteRows, rows: Indices, side: Side, settings: Settings) -> NDArray[np.bool_]:
+def _drawn(site: SiteRows, rows: Indices, side: Side, settings: SplitSettings) -> NDArray[np.bool_]:
     """Mark those of the rows that go to the test or the validation side."""
     share = settings.test_fraction if side == Side.TEST else VALIDATION_FRACTION
     if settings.is_private:
@@ -152,10 +152,11 @@ def _drawn(site: SiteRows, rows: Indices, side: Side, settings: Settings) -> NDA
         # By the ID alone, so that all sites put a person on the same side without telling each other.
         units = _joined(site.person_hashes[rows], units)
         spread = _spread(hash_array(units ^ np.uint64(derive_seed(settings.split_by, purpose))))
-        parts = (spread * folds).astype(int) + 1 if folds else spread < share
-        if len(np.unique(parts)) == (folds or 2):  # else the site is too small to leave to chance
-            return np.asarray(parts == (settings.fold or True))
-
+        # A site that is too small to leave to chance draws among its own people, below.
+        if folds and len(np.unique(fold := (spread * folds).astype(int) + 1)) == folds:
+            return np.asarray(fold == settings.fold)
+        if not folds and spread.min(initial=1) < share <= spread.max(initial=0):
+            return spread < share
     generator = stream(settings.split_by, purpose, key_of(site.name))
     if folds:
         turn = turns(site.labels[rows], generator, units)
@@ -189,15 +190,12 @@ def _joined(people: Hashes, copies: Indices | None) -> Hashes:
 
 
 def _without_overlap(
-    site: SiteRows, given: Indices, settings: Settings, left_out: LeftOut
+    site: SiteRows, given: Indices, settings: SplitSettings, problems: Problems
 ) -> Indices:
     """Return the user's own split, in which no person and no image is on two sides."""
     sides = given.copy()
     people = None if site.ids is None else site.person_hashes
-    for keys, what in (
-        (people, "test rows of people who also have earlier rows"),
-        (site.copies, "copies of an image that is on another side of the split"),
-    ):
+    for keys, code in ((people, "earlier-rows"), (site.copies, "copy-across-split")):
         if keys is None:
             continue
         first_side = pd.Series(sides).groupby(keys).transform("min").to_numpy()
@@ -205,7 +203,7 @@ def _without_overlap(
             continue
         place = site.place(rows[0])
         if settings.is_private:  # no row may move another
-            left_out.note("Rows whose person or image is on both sides", place, len(rows))
+            problems.add("on-both-sides", place, len(rows))
         elif keys is people and not settings.test_after:
             split = f"'{settings.split_column}'" if settings.split_column else "the split"
             raise InputError(
@@ -214,18 +212,18 @@ def _without_overlap(
                 f"or leave out {'split-column' if settings.split_column else 'your test set'}."
             )
         else:
-            left_out.add(what, place, len(rows))
+            problems.add(code, place, len(rows))
             sides[rows] = Side.UNUSED
     return sides
 
 
-def _empty_side(site: SiteRows, side: Side, settings: Settings) -> InputError:
+def _empty_side(site: SiteRows, side: Side, settings: SplitSettings) -> InputError:
     if site.sides is None:
         what = "rows" if site.ids is None else "people"
         return InputError(f"Site {site.name} has too few {what} to both train and test. Remove it.")
     source = "test-after" if settings.test_after else "split-column"
     if not (settings.test_after or settings.split_column):
-        source = "its folders" if settings.dataset == "images" else "its data sets"
+        source = "its folders or data sets"
     return InputError(
         f"By {source}, site {site.name} has no {side.name.lower()} rows, and every site must both "
         "train and be scored. Change the split, or remove the site. To score a site that did not "
@@ -241,18 +239,13 @@ def number_people(ids: Names | None) -> Indices | None:
     return np.where(ids == "", len(ids) + np.arange(len(ids)), people)
 
 
-def note_people_on_both_sides(parts: Iterable[Sequence[Any]], left_out: LeftOut) -> None:
+def note_people_on_both_sides(parts: Iterable[Sequence[Any]], problems: Problems) -> None:
     """`parts` has each site's training and scored IDs. Only the user knows if sites share them."""
     pairs = [(set(train), set(held)) for train, held in parts]
     trained = set().union(*(train for train, _ in pairs))
     if shared := set().union(*((held - train) & trained for train, held in pairs)) - {""}:
-        left_out.note(
-            "IDs that train at one site and are scored at another, which flatters the results if "
-            "they are the same people",
-            "see id-column",
-            len(shared),
-        )
+        problems.add("id-at-two-sites", "see id-column", len(shared))
 
 
-def min_site_size(settings: Settings) -> int:
+def min_site_size(settings: SplitSettings) -> int:
     return max(3 if settings.evaluate_on == "test" else 4, settings.folds or 0)

@@ -1,4 +1,4 @@
-"""The exported script prints what `lipfed predict` prints, or refuses."""
+"""The exported script prints what `lipfed predict` prints."""
 
 import csv
 import io
@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from made_up import image_list, patients, picture
@@ -20,8 +19,7 @@ from torch import nn
 import lipfed_flwr
 from lipfed_flwr import InputError
 from lipfed_flwr.api.export import graph
-from lipfed_flwr.api.export.facts import facts_of
-from lipfed_flwr.api.export.predict import logits_of, open_model
+from lipfed_flwr.api.export.script import logits_of, open_model
 from lipfed_flwr.api.results import load_model
 from lipfed_flwr.cli import main
 from lipfed_flwr.training import models
@@ -68,7 +66,9 @@ def exported(tmp_path_factory):
 
 
 def script(folder, *words):
-    return runpy.run_path(str(Path(folder, "predict.py")))["main"]([*map(str, words)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(folder).absolute())
+        return runpy.run_path(str(Path(folder, "predict.py")))["main"]([*map(str, words)])
 
 
 def assert_same(found, expected):
@@ -102,9 +102,19 @@ def write(text, name="new.csv"):
 
 def test_it_needs_neither_pytorch_nor_the_package(exported, capsys):
     patients(300, seed=1).assign(dose=1.25).to_csv("new.csv", index=False)
-    blocked = ["torch", "lipfed_flwr", "pandas", "pyarrow", "scipy", "onnx", "PIL"]
+    blocked = [
+        "torch",
+        "lipfed_flwr",
+        "flwr",
+        "scipy",
+        "onnx",
+        "filelock",
+        "tomli_w",
+        "platformdirs",
+    ]
+    blocked += ["safetensors", "rich", "lazy_loader"]
     code = f"import sys, runpy; sys.modules |= dict.fromkeys({blocked}); del sys.argv[0]; "
-    code += "runpy.run_path(sys.argv[0], run_name='__main__')"
+    code += "sys.path[0] = 'moved'; runpy.run_path(sys.argv[0], run_name='__main__')"
     moved = shutil.copytree(exported[1], "moved")
     done = command(sys.executable, "-c", code, f"{moved}/predict.py", "new.csv", cwd=".")
     assert main(["predict", str(exported[0]), "new.csv"]) == 0 == done.returncode, done.stderr
@@ -124,58 +134,36 @@ def test_sites_come_from_the_flag_the_column_or_the_files_name(exported, agree):
         assert warning in (warnings := agree(*exported, name)) and bool(warnings) == bool(warning)
 
 
-READ = {
-    "windows": "\ufeff\r\n" + (HEADER + ",,,,,\n\n" + ROWS).replace("\n", "\r\n"),
-    "tabs and an index": "\t" + (HEADER + "0,North,50,1.5,2024-03-01,F,a").replace(",", "\t"),
-    "header's case": '"Site", AGE ,Dose,seen,sex,ward\n' + ROWS,
-    "decimal commas": (HEADER + ROWS).replace(",", ";").replace(".", ","),
-    "three decimals": HEADER + "North,50,1.234,2024-03-01,F,a",
-    "shown by the column": (HEADER + ROWS + "North,5,1.234,,F,a").replace(",", ";"),
-    "percent and unit": HEADER + "North,50 %,1.5 mg,,F,a\nNorth,7%,2,,F,a",
-    "missing": HEADER + "North,-999.0,n/a,unknown,?,-999.00\n,none,.,NaT,#N/A,none",
-    "missing with a dotted I": HEADER + "North,1,1,,F,BİLİNMİYOR",
-    "times": HEADER + "North,1e9,+.5,2024-03-01T23:30,F,a\nNorth,-3,5.,2024-03-01 06:00:01.5,F,a",
-    "names": HEADER
-    + 'SU\u0308D,5,1,,female,su\u0308d\nNorth,5,1,,\uff2d\u200b,1.0\nNorth,5,1,,x,="1"',
-}
-REFUSED = {
-    "not name these columns: age": ["Export of May\n" + HEADER + ROWS, ""],
-    "as text": [(HEADER + ROWS).encode("cp1252"), (HEADER + ROWS).encode("utf-16")],
-    "control characters": [HEADER + ROWS + "\x1a"],
-    "two columns named": ["Age," + HEADER + "1,North,50,1.5,2024-03-01,F,a"],
-    "line 4 repeats the header": [HEADER + ROWS + HEADER],
-    "line 4 holds only a note": [HEADER + ROWS + "Checked,,,,,"],
-    "line 2 has 3 cells": [HEADER + "North,50,1"],
-    "line 2 has a stray quote": [HEADER + 'North,50,1,,F,"a\n' + ROWS],
-    "no rows": [HEADER],
-    "line 4, column 'dose'.* not a plain number": [
-        HEADER + ROWS + f"North,5,{cell},,F,a"
-        for cell in ("<8", "5%", "5 g", "1 234", "$5", "(5)", "inf", "1_0", "\u0665", "1e200")
-    ],
-    "two ways": [
-        HEADER + 'North,"50,5",1.234,,F,a',  # so this is a thousand
-        HEADER + 'North,50,"1,234",,F,a',
-        (HEADER + "North,50,1.234,,F,a").replace(",", ";"),
-    ],
-    "not a date": [
-        HEADER + f"North,5,1,{cell},F,a"
-        for cell in ("01/02/2024", "2024-02-30", "2024-03-01T10:00+02:00", "45000")
-    ],
-    "another spelling": [HEADER + "North,5,1,,F,(999)"],  # which is -999
+UNTIDY = {
+    "title and a repeated header": "Export of May\n" + HEADER + ROWS + HEADER + ROWS,
+    "decimal commas in Windows-1252": (HEADER + ROWS)
+    .replace(",", ";")
+    .replace(".", ",")
+    .encode("cp1252"),
+    "UTF-16": (HEADER + ROWS).encode("utf-16"),
+    "units, bounds and dates": HEADER + "North,50,<1.5 mg,31/01/2024,female,a\nNord,7,2 mg,,F,1.0",
+    "missing": HEADER + "North,-999.0,n/a,unknown,?,BİLİNMİYOR\n,none,.,NaT,#N/A,none",
 }
 
 
-@pytest.mark.parametrize("name", READ)
-def test_what_it_reads(exported, agree, name):
-    agree(*exported, write(READ[name]), "--keep", "ward")
+@pytest.mark.parametrize("name", UNTIDY)
+def test_it_reads_untidy_files(exported, agree, name):
+    agree(*exported, write(UNTIDY[name]), "--keep", "ward")
 
 
-@pytest.mark.parametrize("complaint", REFUSED)
-def test_what_it_refuses(exported, capsys, complaint):
-    for text in REFUSED[complaint]:
-        assert script(exported[1], write(text)) == 2, text
-        printed = capsys.readouterr()
-        assert not printed.out and pd.Series([printed.err]).str.contains(complaint)[0], printed.err
+def test_it_reads_workbooks_and_parquet(exported, agree):
+    rows = patients(30).assign(dose=1.234)
+    rows.to_excel("new.xlsx", index=False)
+    rows.to_parquet("new.parquet")
+    for name in ("new.xlsx", "new.parquet"):
+        agree(*exported, name, "--keep", "dose")
+
+
+@pytest.mark.parametrize("text", ["", HEADER, "age\n5", HEADER + "North,5,5 g,,F,a"])
+def test_it_refuses_what_the_command_refuses(exported, capsys, text):
+    assert main(["predict", str(exported[0]), write(text)]) == 2
+    expected = capsys.readouterr()
+    assert script(exported[1], "new.csv") == 2 and capsys.readouterr() == expected
 
 
 def test_flags_describe_a_file_that_is_saved_differently(exported, agree):
@@ -203,18 +191,9 @@ def export_without_converting(run, monkeypatch):
     return folder
 
 
-def test_a_table_run_of_the_first_release(agree, capsys, monkeypatch):
-    folder = export_without_converting(run := FORMATS / "1-untidy/table", monkeypatch)
-    agree(run, folder, write("spo2,plan,dose\n94%,2.50,10 MG\n91%,1000.0,20 mg\n90%,,other"))
-    for value in ("1e3", "5%", "-", "."):  # it rewrote these
-        assert script(folder, write(f"spo2,plan,dose\n94%,1000,10 mg\n94%,{value},10 mg")) == 2
-        assert f"line 3, column 'plan': '{value}'" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("run", ["1-images/run", "1-untidy/images"])
-def test_all_kinds_of_image_in_runs_of_the_first_release(run, agree, monkeypatch):
-    folder = export_without_converting(FORMATS / run, monkeypatch)
-    assert "broken" in agree(FORMATS / run, folder, odd_images())
+def test_all_kinds_of_image(agree, monkeypatch):
+    folder = export_without_converting(run := FORMATS / "1-images/run", monkeypatch)
+    assert "broken" in agree(run, folder, odd_images())
 
 
 def odd_images():
@@ -244,8 +223,6 @@ def test_images_of_sites_that_trained_alone(tmp_path, agree, capsys):
     flags = ["--path-column", "file", "--keep", "file,patient"]
     agree("run", "model", shutil.copy(listed, "clinic.csv"), *flags)
     assert script("model", "odd") == 2 and "no global model" in capsys.readouterr().err
-    Path("scans/lab/up/0.png").unlink()
-    assert script("model", "clinic.csv", *flags) == 2 and "not a file" in capsys.readouterr().err
 
 
 def test_a_nodes_own_file(agree, capsys):
@@ -259,8 +236,8 @@ def test_a_deployed_run_points_to_the_nodes(tmp_path, agree, monkeypatch, capsys
     run = shutil.copytree(FORMATS / "1-site-models/run", tmp_path / "run")
     summary = json.loads((run / "summary.json").read_bytes()) | {"deployed": True}
     (run / "summary.json").write_text(json.dumps(summary))
-    assert facts_of(load_model(run)._models(None))["sites"] == {}
     folder = export_without_converting(run, monkeypatch)
+    assert json.loads((folder / "model.json").read_bytes())["sites"] == {}
     assert "global model alone" in capsys.readouterr().out
     assert "North is at its node" in agree(run, folder, write("age,site\n30,North"))
 
@@ -304,3 +281,12 @@ def test_nothing_is_overwritten_and_a_missing_library_is_named(exported, monkeyp
     with pytest.raises(InputError, match=r"needs onnxscript.*pip install '.\[export\]'"):
         lipfed_flwr.export(exported[0], out="model")
     assert not Path("model").exists()
+
+
+def test_an_export_that_was_cut_short_can_run_again(exported, monkeypatch):
+    monkeypatch.setattr("lipfed_flwr.api.export.folder.to_onnx", lambda *_: (b"", 0))
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr("lipfed_flwr.api.export.folder.carried_files", lambda *_: {"a": None})
+        lipfed_flwr.export(exported[0], out="model")
+    folder = lipfed_flwr.export(exported[0], out="model")
+    assert {p.name for p in folder.iterdir()} == {p.name for p in exported[1].iterdir()}

@@ -182,7 +182,7 @@ def test_with_privacy_on_statistics_come_from_the_global_model(private):
     w = models[0]
     for client, response in fits[3:]:
         part = examples(client, "train", **private)
-        x = part.features(np.arange(len(part)), None).numpy()
+        x = part.features(np.arange(len(part)), None)
         x = (x - w["0.running_mean"]) / np.sqrt(w["0.running_var"] + 1e-5)
         odds = np.exp((x * w["0.weight"] + w["0.bias"]) @ w["1.weight"].T + w["1.bias"])
         loss = -np.log(odds[np.arange(len(x)), part.labels] / odds.sum(axis=1)).mean()

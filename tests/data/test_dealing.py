@@ -163,7 +163,7 @@ def test_noise_on_a_table():
     assert [float((pixels(a) - pixels(b)).std()) for a, b in zip(fixed, clean, strict=True)] == (
         pytest.approx([0, 2, 0], rel=0.1)
     )
-    assert torch.equal(fixed[1].features(np.array([7, 3]), 5), pixels(fixed[1])[[7, 3]])
+    assert torch.equal(fixed[1].tensor(np.array([7, 3]), 5), pixels(fixed[1])[[7, 3]])
     train, held = shares(**TABLE, noise_std=1, noise_fresh=True)
     assert not torch.equal(pixels(train[0], 0), pixels(train[0], 1))
     assert torch.equal(pixels(held[0], 0), pixels(held[0], 1))

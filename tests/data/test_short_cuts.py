@@ -1,12 +1,8 @@
 """Each quicker path gives what the general one gives."""
 
-import io
-
 import numpy as np
 import pytest
 
-from lipfed_flwr.core.console import warnings_by_site
-from lipfed_flwr.core.payload import to_bytes
 from lipfed_flwr.data.tables.reading.texts import FEW
 from lipfed_flwr.data.tables.reading.values import Column, Kind
 
@@ -20,17 +16,3 @@ def test_a_short_column_is_read_like_the_start_of_a_long_one(cells):
     assert short.is_plain == (cells == PLAIN) and not long.is_plain
     for read in (lambda c: c.text_kinds, lambda c: c.text_names, lambda c: c.values(Kind.NUMBER)):
         np.testing.assert_array_equal(read(short), np.asarray(read(long))[..., : len(cells)])
-
-
-GRID = np.arange(6.0).reshape(2, 3)
-
-
-@pytest.mark.parametrize("array", [GRID, GRID.T, GRID[:, ::2], GRID[:0], GRID > 2, np.array(3)])
-def test_arrays_are_packed_as_numpy_saves_them(array):
-    np.save(saved := io.BytesIO(), array)
-    assert to_bytes(array) == saved.getvalue()
-
-
-def test_a_warning_goes_to_the_longest_name_that_fits():
-    warnings = ["Site a: b: one", "Site a: c: two", "Site c: three", "Four"]
-    assert warnings_by_site(warnings, ["a", "a: b"]) == {"a: b": ["one"], "a": ["c: two"]}

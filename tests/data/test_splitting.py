@@ -14,7 +14,7 @@ from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.partition import hold_out
-from lipfed_flwr.data.prepared import PreparedData
+from lipfed_flwr.training.prepared import PreparedData
 
 TABLE = {"dataset": "table", "label": "outcome", "client_column": "site"}
 # With this schema, the one feature is a row's number in thousandths.

@@ -1,1 +1,1 @@
-"""Taking a model out. `predict.py` is copied into every export, and imports nothing from here."""
+"""Taking a model out. `script.py` goes along, with all the modules that it imports."""

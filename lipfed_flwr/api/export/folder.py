@@ -1,12 +1,11 @@
 """`lipfed_flwr.export`: a folder that predicts with neither PyTorch nor this package."""
 
-import json
 import os
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from lipfed_flwr.api.export import predict as script
-from lipfed_flwr.api.export.facts import facts_of
+from lipfed_flwr.api.export.carried import carried_files
 from lipfed_flwr.api.export.graph import to_onnx
 from lipfed_flwr.api.results import Run, SavedSiteModel, load_model
 from lipfed_flwr.core.console import Console
@@ -14,6 +13,7 @@ from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import write_atomically
 
 _LIBRARIES = ("onnx", "onnxruntime", "onnxscript")
+_UNFINISHED = ".unfinished-export"
 
 
 def export(
@@ -38,7 +38,7 @@ def export(
 
     Raises:
         InputError: The run or `out` cannot be used, the model cannot be exported, or the extra
-            `export` is not installed. Nothing was written.
+            `export` is not installed.
 
     Example:
         lipfed_flwr.export("runs/heart", out="heart-model")
@@ -51,23 +51,13 @@ def export(
         )
     _check_is_free(folder)
     models = run._models(None)
-    served = [*filter(None, [models.shared]), *map(models.of_site, models.files)]
-    facts = json.dumps(facts_of(models), indent=1, ensure_ascii=False, allow_nan=False)
+    served = [*filter(None, [models.shared]), *map(models.load, models.own.values())]
     graph, difference = to_onnx([model for model, _ in served], run.task.input_shape)
 
     _check_is_free(folder)  # converting takes a while
-    contents = {
-        folder / "model.onnx": graph,
-        folder / "model.json": facts.encode(),
-        folder / "predict.py": Path(script.__file__).read_bytes(),
-    }
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for file, content in contents.items():
-            write_atomically(file, content)
+        _write(folder, {"model.onnx": graph, **carried_files(models, served)})
     except OSError as error:
-        for file in filter(os.path.exists, contents):
-            file.unlink()
         raise InputError(
             f"Cannot write to {folder}: {error.strerror}. Choose another out."
         ) from None
@@ -81,6 +71,18 @@ def export(
     return folder
 
 
+def _write(folder: Path, files: Mapping[str, bytes | str]) -> None:
+    """While the mark is there the folder counts as free, so that a killed export can run again."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _UNFINISHED).touch()
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / name, content)
+    (folder / _UNFINISHED).unlink()
+
+
 def _check_is_free(folder: Path) -> None:
+    if (folder / _UNFINISHED).exists():
+        return
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is in use. Set out to a new or empty folder.")

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lipfed_flwr.api.export.predict import logits_of, open_model, softmax
+from lipfed_flwr.api.export.script import logits_of, open_model
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.site_model import softmax
 
 TOLERANCE = 1e-4
 MAX_BYTES = 2 * 10**9  # what one ONNX file can hold

@@ -1,95 +1,27 @@
-"""Image files to pixels: upright, of one size, and kept on disk so that any number of them fit."""
+"""Decoded images, kept on disk so that any number of them fit."""
 
 import hashlib
 import os
 import tempfile
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from shutil import disk_usage, rmtree
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import writing_to
-from lipfed_flwr.core.types import Floats
-from lipfed_flwr.data.images.scale import Range, image_range
-from lipfed_flwr.data.images.shifts import Pixels
+from lipfed_flwr.core.problems import Problems
+from lipfed_flwr.core.types import Floats, Indices
+from lipfed_flwr.data.images.pictures import Picture, Pixels, check_size, read_image
+from lipfed_flwr.data.images.pictures import to_picture as to_picture
+from lipfed_flwr.data.images.scale import Range
 
-MAX_MEGAPIXELS = 120
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
-IMAGE_SUFFIXES |= {".pgm", ".ppm", ".avif"}
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
-_BROKEN = (OSError, SyntaxError, EOFError)
 _CACHE_VERSION = 2
-
-
-class Picture(NamedTuple):
-    pixels: Pixels
-    """(3, size, size) bytes."""
-    content: bytes
-    """What tells it from other images, whatever the scale."""
-    values: Range = (np.nan, np.nan)
-    """What its values span, if it has over 8 bits."""
-
-
-def read_image(path: Path, size: int, pixel_range: Range | None = None) -> Picture | None:
-    """Return an image, or None if the file is broken."""
-    with suppress(*_BROKEN), _opened(path) as image:
-        image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster when scaled
-        return to_picture(ImageOps.exif_transpose(image), size, pixel_range)
-    return None
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    """Open an image, which reads only its header."""
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_MEGAPIXELS * 10**6:
-                raise Image.DecompressionBombError
-            yield image
-    except Image.DecompressionBombError:
-        raise InputError(
-            f"{path} has more than the limit of {MAX_MEGAPIXELS} megapixels. Shrink it, or move it away."
-        ) from None
-    except ValueError as error:  # kept apart from InputError, which is one too
-        raise OSError(error) from error
-
-
-def to_picture(image: Image.Image, size: int, pixel_range: Range | None = None) -> Picture:
-    if not image.mode.startswith(("I", "F")):
-        pixels = _resized(image, size)
-        return Picture(pixels, pixels.tobytes())
-    raw = np.asarray(image, dtype=np.float64)  # converting it directly would clip it at 255
-    values = np.nan_to_num(raw)
-    # Without a range, as in the first release's runs: the least usual depth that holds the image.
-    tops = (1, 255, 4095) if image.mode == "F" else (255, 4095)
-    low, high = pixel_range or (0, next((top for top in tops if values.max() <= top), 65_535))
-    grey = ((values.clip(low, high) - low) / (high - low) * 255).round().astype(np.uint8)
-    return Picture(_resized(Image.fromarray(grey), size), values.tobytes(), image_range(raw))
-
-
-def _resized(image: Image.Image, size: int) -> Pixels:
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    resized = image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR)
-    return np.asarray(resized).transpose(2, 0, 1)
-
-
-def with_channels(pixels: Pixels, channels: int) -> Pixels:
-    """Return RGB pixels as they are, or as their brightness."""
-    if channels == 3:
-        return pixels
-    brightness = np.tensordot([0.299, 0.587, 0.114], pixels, axes=1)
-    return np.asarray(brightness.round(), dtype=np.uint8)[None]
 
 
 @dataclass(frozen=True)
@@ -103,15 +35,23 @@ class Decoded:
     """Each image's `Picture.values`."""
 
 
+def sound_rows(decoded: Decoded, places: Sequence[object], problems: Problems) -> Indices:
+    for row in np.flatnonzero(decoded.identity == 0):
+        problems.add("broken-image", places[int(row)])
+    return np.flatnonzero(decoded.identity)
+
+
 def decode_files(
-    files: Sequence[Path], settings: Settings, console: Console, pixel_range: Range | None = None
+    files: Sequence[Path],
+    settings: DataSettings,
+    console: Console,
+    pixel_range: Range | None = None,
 ) -> Decoded:
     size = int(settings.image_size or 0)
 
     def images() -> Iterator[Picture | None]:
         for file in console.progress(files, "Checking images"):  # refuses a huge one early
-            with suppress(*_BROKEN), _opened(file):
-                pass
+            check_size(file)
         yield from (read_image(file, size, pixel_range) for file in files)
 
     return decode(files, len(files), images, settings, console, pixel_range)
@@ -121,7 +61,7 @@ def decode(
     sources: Sequence[Path],
     count: int,
     images: Callable[[], Iterable[Picture | None]],
-    settings: Settings,
+    settings: DataSettings,
     console: Console,
     pixel_range: Range | None = None,
 ) -> Decoded:
@@ -163,7 +103,7 @@ def _fill(
     (folder / "unfinished.npy").replace(folder / "identity.npy")
 
 
-def cache_root(settings: Settings) -> Path:
+def cache_root(settings: DataSettings) -> Path:
     root = Path(str(settings.data_dir), "decoded")
     existing = next(folder for folder in (root, *root.parents) if folder.exists())
     if os.access(existing, os.W_OK):

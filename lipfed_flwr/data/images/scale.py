@@ -5,12 +5,14 @@ a difference between sites.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from lipfed_flwr.config.fields import split_list
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
+from lipfed_flwr.core.problems import Problem, Warn
 from lipfed_flwr.core.types import Floats
 from lipfed_flwr.data.survey import Survey
 
@@ -18,7 +20,7 @@ Range = tuple[float, float]
 _USUAL_TOPS = (1, 255, 4095, 65_535)
 
 
-def given_range(settings: Settings) -> Range | None:
+def given_range(settings: DataSettings) -> Range | None:
     if settings.pixel_range is None:
         return None
     low, high = map(float, split_list(settings.pixel_range))
@@ -42,7 +44,7 @@ def joint_range(ranges: Floats | Sequence[Range]) -> Range | None:
     return float(np.nanmin(ranges)), float(np.nanmax(ranges))
 
 
-def agree_on_range(surveys: Sequence[Survey], warn: Callable[[str], None]) -> Range | None:
+def agree_on_range(surveys: Sequence[Survey], warn: Warn) -> Range | None:
     """Return the range of all sites' training images, and warn of sites on another scale."""
     ranges = {survey.site: survey.pixel_range for survey in surveys if survey.pixel_range}
     if (joint := joint_range(list(ranges.values()))) is None:
@@ -50,15 +52,10 @@ def agree_on_range(surveys: Sequence[Survey], warn: Callable[[str], None]) -> Ra
     for site, own in ranges.items():
         others = [other for other in ranges if _overlap(own, ranges[other]) < 0.25]
         if len(others) > (len(ranges) - 1) / 2:
-            warn(
-                f"Site {site}: Its images have another scale ({_text(own)}) than those of site "
-                f"{others[0]} ({_text(ranges[others[0]])}). Export them alike."
-            )
+            where = f"those of site {others[0]}"
+            warn(replace(_other_range(own, ranges[others[0]], where), site=site))
         elif len(ranges) < len(surveys):
-            warn(
-                f"Site {site}: It has images of over 8 bits ({_text(own)}), and some sites have none."
-            )
-
+            warn(Problem("mixed-bit-depths", site, facts={"own": _text(own)}))
     low, high = joint
     top = next((top for top in _USUAL_TOPS if high <= top), 0)
     if low >= 0 and top and (high - low >= top / 4 or any(s.has_8_bit_images for s in surveys)):
@@ -68,15 +65,18 @@ def agree_on_range(surveys: Sequence[Survey], warn: Callable[[str], None]) -> Ra
     return math.floor(low / step) * step, (math.floor(high / step) + 1) * step
 
 
-def warn_about_new_images(
-    ranges: Sequence[Range], trained_on: Range | None, warn: Callable[[str], None]
-) -> None:
+def warn_about_new_images(ranges: Sequence[Range], trained_on: Range | None, warn: Warn) -> None:
     if (own := joint_range(ranges)) is None:
         return
     if trained_on is None:
-        warn("The run keeps no scale for images of over 8 bits, so each is scaled on its own.")
+        warn(Problem("no-pixel-range"))
     elif _overlap(own, trained_on) < (0.1 if len(ranges) >= 10 else 0.01):
-        warn(f"The images have another scale ({_text(own)}) than the run ({_text(trained_on)}).")
+        warn(_other_range(own, trained_on, "the run"))
+
+
+def _other_range(own: Range, other: Range, where: str) -> Problem:
+    facts = {"own": _text(own), "where": where, "other": _text(other)}
+    return Problem("other-pixel-range", facts={**facts})
 
 
 def _overlap(first: Range, second: Range) -> float:

@@ -8,15 +8,14 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings, TableSettings
 from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import visible_entries
+from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.images.decoding import IMAGE_SUFFIXES
-from lipfed_flwr.data.images.files import find_images
-from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.data.images.pictures import IMAGE_SUFFIXES, find_images
 from lipfed_flwr.data.names import Names, key_of, tidy, vocabulary
 from lipfed_flwr.data.splitting import SIDE_NAMES, Side
 from lipfed_flwr.data.tables.reading.sheet import Sheet
@@ -40,13 +39,13 @@ class SiteImages:
 
 def lacks_site_folders(root: Path) -> bool:
     """Tell LABEL/* and train/LABEL/* from SITE/LABEL/*."""
-    folders = _subfolders(root, LeftOut()) if root.is_dir() else []
+    folders = _subfolders(root, Problems()) if root.is_dir() else []
     is_flat = not any(path.is_dir() for folder in folders for path in visible_entries(folder))
     return bool(folders) and (is_flat or {key_of(f.name) for f in folders} <= SIDE_NAMES.keys())
 
 
 def images_in_folders(
-    settings: Settings, only_site: str | None, left_out: LeftOut, console: Console
+    settings: DataSettings, only_site: str | None, problems: Problems, console: Console
 ) -> list[SiteImages]:
     root = Path(str(settings.data))
     if not root.is_dir():
@@ -55,22 +54,17 @@ def images_in_folders(
             "this is a table that lists them."
         )
     folders: dict[str, list[tuple[str, Side | None, Path]]] = defaultdict(list)
-    for site in [root] if only_site else _subfolders(root, left_out):
+    for site in [root] if only_site else _subfolders(root, problems):
         name = only_site or tidy(site.name)
-        folders[key_of(name)] += [(name, *found) for found in _label_folders(site, left_out)]
+        folders[key_of(name)] += [(name, *found) for found in _label_folders(site, problems)]
     if folders and folders.keys() <= SIDE_NAMES.keys():
-        left_out.note(
-            "Folders taken as sites (for a split, use SITE/train/LABEL or set num-clients)",
-            root,
-            len(folders),
-        )
-
+        problems.add("split-as-sites", root, len(folders))
     sites = []
     for key in console.progress(sorted(folders), "Listing the sites' images"):
         found = [
             (name, side, tidy(folder.name), file)
             for name, side, folder in folders[key]
-            for file in find_images(folder, left_out)
+            for file in find_images(folder, problems)
         ]
         if not found:
             continue
@@ -93,39 +87,41 @@ def images_in_folders(
     return sites
 
 
-def _subfolders(folder: Path, left_out: LeftOut) -> list[Path]:
+def _subfolders(folder: Path, problems: Problems) -> list[Path]:
     entries = visible_entries(folder)
     for path in entries:
         if not path.is_dir():
-            left_out.add("files outside a SITE/LABEL folder", path)
+            problems.add("loose-file", path)
     return [path for path in entries if path.is_dir()]
 
 
-def _label_folders(site: Path, left_out: LeftOut) -> list[tuple[Side | None, Path]]:
+def _label_folders(site: Path, problems: Problems) -> list[tuple[Side | None, Path]]:
     """Return each label's folder, with its side if it lies in one such as `train`."""
-    folders = _subfolders(site, left_out)
+    folders = _subfolders(site, problems)
     parts = {f: SIDE_NAMES[key_of(f.name)] for f in folders if key_of(f.name) in SIDE_NAMES}
     has_labels = any(path.is_dir() for part in parts for path in visible_entries(part))
     # One such name among others is a label, as in car, train and truck.
     if not has_labels or (len(parts) == 1 and len(folders) > 1):
         return [(None, folder) for folder in folders]
     if others := [folder.name for folder in folders if folder not in parts]:
-        left_out.add("folders beside train and test", f"{listing(others)} in {site}", len(others))
-    return [(side, label) for part, side in parts.items() for label in _subfolders(part, left_out)]
+        problems.add("loose-folder", f"{listing(others)} in {site}", len(others))
+    return [(side, label) for part, side in parts.items() for label in _subfolders(part, problems)]
 
 
-def images_in_table(sites: list[Site], settings: Settings, left_out: LeftOut) -> list[SiteImages]:
+def images_in_table(
+    sites: list[Site], settings: DataSettings, problems: Problems
+) -> list[SiteImages]:
     found = []
     for site in sites:
-        site.keep(site.label_names(site.rows) != "", "rows without a label", left_out)
+        site.keep_labelled()
         source = Path() if is_frame(settings.data) else Path(site.sheet.source).parent
-        files, site.rows = listed_files(site.sheet, site.rows, source, settings, left_out)
+        files, site.rows = listed_files(site.sheet, site.rows, source, settings, problems)
         found.append(
             SiteImages(
                 site.name,
                 files,
                 site.label_names(site.rows),
-                read_sides(site.sheet, site.rows, settings, left_out),
+                read_sides(site.sheet, site.rows, settings, problems),
                 read_ids(site.sheet, site.rows, settings),
                 {a.name: site.attribute_names(a, site.rows) for a in site.roles.attributes},
             )
@@ -134,7 +130,7 @@ def images_in_table(sites: list[Site], settings: Settings, left_out: LeftOut) ->
 
 
 def listed_files(
-    sheet: Sheet, rows: Indices, folder: Path, settings: Settings, left_out: LeftOut
+    sheet: Sheet, rows: Indices, folder: Path, settings: TableSettings, problems: Problems
 ) -> tuple[list[Path], Indices]:
     """Return the files that `path-column` names, from `folder`, and the rows that name one.
 
@@ -170,5 +166,5 @@ def listed_files(
             f"'{column.name}' names for this site. Paths start at {folder}, unless they are absolute."
         )
     if len(lost := rows[~is_found]):
-        left_out.add("rows whose image was not found", sheet.place(lost[0]), len(lost))
+        problems.add("lost-image", sheet.place(lost[0]), len(lost))
     return [file for file in files if file], rows[is_found]

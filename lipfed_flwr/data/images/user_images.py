@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -10,18 +10,20 @@ from pathlib import Path
 
 import numpy as np
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.config.split import asks_for_dealing, refuse_dealing, ways_to_split
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError, listing
+from lipfed_flwr.core.problems import Problem, Problems, Warn
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.checks.names import check_labels
+from lipfed_flwr.data.checks.repeats import check_repeats
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
-from lipfed_flwr.data.grouping import group_names, known_groups, parse_group_by
-from lipfed_flwr.data.images.decoding import decode_files
+from lipfed_flwr.data.grouping import group_names, known_groups, values_of
+from lipfed_flwr.data.images.decoding import decode_files, sound_rows
 from lipfed_flwr.data.images.examples import ImageExamples, Images
-from lipfed_flwr.data.images.files import sound_rows
 from lipfed_flwr.data.images.scale import agree_on_range, given_range, joint_range
 from lipfed_flwr.data.images.shifts import Pixels, Shift
 from lipfed_flwr.data.images.sources import (
@@ -30,14 +32,12 @@ from lipfed_flwr.data.images.sources import (
     images_in_table,
     lacks_site_folders,
 )
-from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import (
     Names,
     natural_order,
     numbered,
     positions,
     vocabulary,
-    warn_about_labels,
 )
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.splitting import (
@@ -49,25 +49,25 @@ from lipfed_flwr.data.splitting import (
     split_site,
 )
 from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.data.tables.repeats import warn_about_repeats
 from lipfed_flwr.data.tables.user_table import (
     is_to_be_dealt,
-    site_readers,
     table_rules,
-    table_without_sites,
+    training_sites,
 )
 
 
 class UserImages(FederatedData):
     """The images of all sites that are open here, as one row each, a site after the other."""
 
-    def __init__(self, settings: Settings, console: Console, only_site: str | None = None) -> None:
+    def __init__(
+        self, settings: DataSettings, console: Console, only_site: str | None = None
+    ) -> None:
         self._console = console
         console.say(f"Data: {settings.data}")
         self._open(settings, only_site)
 
-    def _open(self, settings: Settings, only_site: str | None) -> None:
-        self._settings, self._left_out, console = settings, LeftOut(), self._console
+    def _open(self, settings: DataSettings, only_site: str | None) -> None:
+        self._settings, self._problems, console = settings, Problems(), self._console
         if settings.path_column:
             self._is_dealt = not only_site and is_to_be_dealt(settings)
         else:
@@ -98,10 +98,10 @@ class UserImages(FederatedData):
             self._open(self._settings.model_copy(update={"num_clients": None}), None)
 
     def _find(self, only_site: str | None) -> list[SiteImages]:
-        settings, left_out = self._settings, self._left_out
+        settings, problems = self._settings, self._problems
         if not settings.path_column:
             site = "all" if self._is_dealt else only_site
-            sites = images_in_folders(settings, site, left_out, self._console)
+            sites = images_in_folders(settings, site, problems, self._console)
             if not self._is_dealt:
                 refuse_dealing(settings)
             if (ways := ways_to_split(settings)) and any(s.sides is not None for s in sites):
@@ -110,20 +110,17 @@ class UserImages(FederatedData):
                     f"Leave out {ways[0]}."
                 )
             return sites
-        rules = table_rules(settings)
-        if self._is_dealt:
-            tables = [table_without_sites(rules, left_out)]
-        else:
-            readers = site_readers(rules, only_site, left_out).values()
-            tables = [read() for read in self._console.progress(readers, "Reading sites")]
-        if not settings.id_column:
-            warn_about_repeats(tables, self._console.warn_openly)
-        if not (sites := [s for s in images_in_table(tables, settings, left_out) if s.files]):
+        table_rules(settings)  # refuses a column with two roles
+        found = training_sites(settings, only_site, problems)
+        tables = [site.read() for site in self._console.progress(found, "Reading sites")]
+        for problem in () if settings.id_column else check_repeats(tables):
+            self._console.warn(problem)
+        if not (sites := [s for s in images_in_table(tables, settings, problems) if s.files]):
             raise InputError("No row has both a site and a label. Check label and client-column.")
         return sites
 
     def _split(self, sites: list[SiteImages]) -> dict[str, list[Indices]]:
-        sound = sound_rows(self._decoded, self._files, self._left_out)
+        sound = sound_rows(self._decoded, self._files, self._problems)
         starts = np.cumsum([0, *(len(site.files) for site in sites)])
         clients = {
             site.name: (start, sound[(start <= sound) & (sound < end)])
@@ -140,10 +137,9 @@ class UserImages(FederatedData):
             known = self._to_split(site, rows, rows - start)
             assert known.copies is not None
             if len(set(known.copies)) < (least := min_site_size(self._settings)):
-                reason = f"sites with fewer than {least} different usable images"
-                self._left_out.add(reason, site.name)
+                self._problems.add("small-site", site.name, least=least, what="different images")
                 continue
-            parts = split_site(known, self._settings, self._left_out)
+            parts = split_site(known, self._settings, self._problems)
             if site.ids is None and site.sides is None:
                 parts = _following_other_sites(parts, known.copies, sides)
             splits[site.name] = [rows[part] for part in parts]
@@ -177,10 +173,8 @@ class UserImages(FederatedData):
         return task
 
     def resumed_task(self, stored: Task) -> Task:
-        """The first release gave each image of over 8 bits its own scale, and its runs keep that."""
+        """The run keeps its names and scale. The clients' checksums show any change in the data."""
         self._follow(stored)
-        if stored.pixel_range or not joint_range(self._decoded.ranges):
-            return self.task()
         self.check(stored)
         return stored.model_copy(update={"clients": list(self._splits)})
 
@@ -197,9 +191,7 @@ class UserImages(FederatedData):
     def _survey(self, name: str, train: Indices, held: Indices) -> Survey:
         def tally(names: Names) -> Counter[str]:
             counts = Counter(names[train])
-            if (
-                self._settings.folds
-            ):  # so that all folds have the same groups, and score every image
+            if self._settings.folds:  # so that all folds have the same groups
                 counts.update(dict.fromkeys(names[held], 0))
             return counts
 
@@ -217,12 +209,13 @@ class UserImages(FederatedData):
     def check(self, task: Task) -> None:
         self._pixels(task)
         where = "the schema lacks" if self._settings.schema_file else "no training image has"
-        what = "label or group" if task.attributes else "label"
         for name, parts in self._splits.items():
             for rows in parts:
                 is_known = self._groups(task, rows) >= 0
                 for row in rows[~is_known]:
-                    self._left_out.add(f"images with a {what} that {where}", self._files[row])
+                    self._problems.add(
+                        "unknown-group", self._files[row], what="images", where=where
+                    )
                 if not is_known.any():
                     raise InputError(
                         f"Site {name} has too few images of its own to both train and test. Add "
@@ -230,8 +223,8 @@ class UserImages(FederatedData):
                     )
         if (ids := self._ids) is not None:
             sides = ([ids[rows] for rows in parts] for parts in self._splits.values())
-            note_people_on_both_sides(sides, self._left_out)
-        self._left_out.warn(self._console)
+            note_people_on_both_sides(sides, self._problems)
+        self._problems.tell(self._console.warn)
 
     def _groups(self, task: Task, rows: Indices) -> Indices:
         columns = {name: names[rows] for name, names in self._attributes.items()}
@@ -261,19 +254,20 @@ class UserImages(FederatedData):
 
 
 def images_task(
-    settings: Settings,
+    settings: DataSettings,
     surveys: Sequence[Survey],
-    warn: Callable[[str], None],
+    warn: Warn,
     is_dealt: bool = False,
 ) -> Task:
     labels, attributes = _names(settings, surveys)
     _check_classes(labels, settings)
     # Under privacy, a list's sites name no labels.
     if any(survey.labels for survey in surveys) and not is_dealt:
-        warn_about_labels(surveys, warn)
+        for problem in check_labels(surveys):
+            warn(problem)
     grey = [survey.site for survey in surveys if survey.is_grey]
     if 0 < len(grey) < len(surveys):
-        warn(f"These sites have grey images, while the others have colour: {listing(grey)}.")
+        warn(Problem("grey-images", facts={"sites": listing(grey)}))
     measured = agree_on_range(surveys, warn)
     side = int(settings.image_size or 0)
     return Task(
@@ -288,7 +282,9 @@ def images_task(
     )
 
 
-def _names(settings: Settings, surveys: Sequence[Survey]) -> tuple[list[str], dict[str, list[str]]]:
+def _names(
+    settings: DataSettings, surveys: Sequence[Survey]
+) -> tuple[list[str], dict[str, list[str]]]:
     """Return the labels, and the values of each `group-by` column."""
     labels = vocabulary(survey.labels for survey in surveys)
     if not settings.path_column:
@@ -298,12 +294,7 @@ def _names(settings: Settings, surveys: Sequence[Survey]) -> tuple[list[str], di
         return schema.labels, schema.groups
     if rules.roles.threshold is not None and len(labels) > 1:
         labels = rules.roles.threshold_labels
-    attributes = {}
-    for attribute in parse_group_by(settings.group_by):
-        values = vocabulary(survey.attributes[attribute.name] for survey in surveys)
-        bands = attribute.bands if attribute.cuts else []
-        attributes[attribute.name] = bands + [value for value in values if value not in bands]
-    return labels, attributes
+    return labels, values_of(rules.roles.attributes, [survey.attributes for survey in surveys])
 
 
 def _checksum(file: Path) -> int:
@@ -323,7 +314,7 @@ def _following_other_sites(
     return np.flatnonzero(agreed == 0), np.flatnonzero(agreed == 1)
 
 
-def _check_classes(labels: list[str], settings: Settings, least: int = 2) -> None:
+def _check_classes(labels: list[str], settings: DataSettings, least: int = 2) -> None:
     if not least <= len(labels) <= MAX_CLASSES:
         advice = "Check label" if settings.path_column else "Lay it out as SITE/LABEL/*"
         raise InputError(

@@ -3,9 +3,10 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.problems import Problem, Warn
 from lipfed_flwr.core.schema import (
     MAX_CATEGORIES,
     MAX_CLASSES,
@@ -13,12 +14,11 @@ from lipfed_flwr.core.schema import (
     NumberColumn,
     Schema,
 )
-from lipfed_flwr.data.names import MISSING_NAME, key_of, vocabulary
-from lipfed_flwr.data.survey import ColumnProfile, Profile
-from lipfed_flwr.data.tables.reading.values import Kind
+from lipfed_flwr.data.grouping import values_of
+from lipfed_flwr.data.names import key_of, vocabulary
+from lipfed_flwr.data.survey import ColumnProfile, Kind, Profile
 from lipfed_flwr.data.tables.site import Roles
 
-Warn = Callable[[str], None]
 _ID_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|guid|mrn|ssn|index|serialno)$|^id[\W_]|(patient|subject|record|row).?(id|n))"
     r"|[a-z]I[dD]$"
@@ -44,11 +44,7 @@ def agree_on_schema(profiles: Sequence[Profile], roles: Roles, warn: Warn) -> Sc
         columns[name] = column = _column(sites, is_code)
         _warn_about(name, column, sites, profiles, warn)
 
-    groups = {}
-    for attribute in roles.attributes:
-        values = vocabulary(profile.attributes[attribute.name] for profile in profiles)
-        bands = attribute.cuts and [*attribute.bands, *[MISSING_NAME] * (MISSING_NAME in values)]
-        groups[attribute.name] = bands or values
+    groups = values_of(roles.attributes, [profile.attributes for profile in profiles])
     return Schema(labels=labels, groups=groups, columns=columns)
 
 
@@ -79,10 +75,7 @@ def _holds_lists(sites: Sequence[ColumnProfile], warn: Warn) -> bool:
     are_codes = (s.may_be_lists or (s.is_whole and s.categories) or not s.numbers for s in sites)
     if not (any(site.may_be_lists for site in sites) and all(are_codes)):
         return False
-    warn(
-        f"The column '{sites[0].name}' has cells such as 1,2, which are taken as several answers. "
-        "List it in categorical to confirm that, or set decimal to comma if they are numbers."
-    )
+    warn(Problem("several-answers", column=sites[0].name))
     return True
 
 
@@ -134,17 +127,11 @@ def _warn_about(
     guessing_errors = sum(p.labels.total() - max(p.labels.values()) for p in profiles)
 
     if filled >= _MIN_ROWS_TO_JUDGE and (is_all_different or is_named_id):
-        warn(
-            f"The column '{name}' looks like an ID or free text, from which a model can learn "
-            "nothing that holds for new rows. List it in drop-columns."
-        )
+        warn(Problem("identifier", column=name))
     elif not column.width:
-        warn(f"The column '{name}' is empty, or has no value twice, so it is not used.")
+        warn(Problem("unused-column", column=name))
     elif column.width == MAX_CATEGORIES:
-        warn(f"Only the {MAX_CATEGORIES:,} commonest values of the column '{name}' are used.")
+        warn(Problem("many-categories", column=name, facts={"most": f"{MAX_CATEGORIES:,}"}))
     errors = sum(site.label_errors for site in sites)
     if guessing_errors >= _MIN_ROWS_TO_JUDGE / 2 and errors <= 0.02 * guessing_errors:
-        warn(
-            f"The column '{name}' gives the label away, as a copy of it would, and the results will "
-            "flatter the model. List it in drop-columns."
-        )
+        warn(Problem("label-copy", column=name))

@@ -1,33 +1,45 @@
 """Tables as federated data: each site keeps some of its own rows for testing."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lipfed_flwr.config.fields import level_of
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError, listing
+from lipfed_flwr.core.problems import Problem, Problems
 from lipfed_flwr.core.randomness import derive_seed
 from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.checks.repeats import check_repeats
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.grouping import group_indices
-from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.names import MISSING_WORDS, NO_VALUE_MARKS, key_of, positions, tally
+from lipfed_flwr.data.names import key_of, positions, tally
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.splitting import min_site_size, note_people_on_both_sides, number_people
 from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.data.tables.encoding import TableExamples, compare_with_training, encode, follow
-from lipfed_flwr.data.tables.first_release import is_old_total
+from lipfed_flwr.data.tables.encoding import Encoded, compare_with_training, encode
 from lipfed_flwr.data.tables.profile import name_every_group, profile_site
-from lipfed_flwr.data.tables.repeats import warn_about_repeats
 from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.site import Site
 from lipfed_flwr.data.tables.split_columns import read_ids
 from lipfed_flwr.data.views import Noisy
+
+
+@dataclass
+class TableExamples(Examples):
+    encoded: Encoded
+
+    def features(self, rows: Indices, epoch: int | None) -> NDArray[np.float32]:
+        return self.encoded.features(rows)
+
+    @property
+    def nbytes(self) -> int:
+        return self.encoded.numbers.nbytes + self.encoded.ones.nbytes
 
 
 class FederatedTable(FederatedData):
@@ -37,12 +49,12 @@ class FederatedTable(FederatedData):
         self,
         rules: TableRules,
         readers: dict[str, Callable[[], Site]],
-        left_out: LeftOut,
+        problems: Problems,
         console: Console,
     ) -> None:
         check_sites(len(readers))
         self._rules, self._settings, self._readers = rules, rules.settings, readers
-        self._left_out, self._console = left_out, console
+        self._problems, self._console = problems, console
         self._sites: dict[str, Site] = {}
         self._splits: dict[str, tuple[Indices, Indices]] = {}
         self._schema: Schema | None = None
@@ -54,15 +66,13 @@ class FederatedTable(FederatedData):
         if name not in self._sites:
             self._sites[name] = site = self._readers[name]()
             if self._schema:
-                follow(site.sheet, self._schema)
-                if self._schema.format_version == 1:
-                    site.keep(~is_old_total(site, self._schema), "totals", self._left_out)
-            site.keep(site.label_names(site.rows) != "", "rows without a label", self._left_out)
+                site.sheet.respell(self._schema.spellings)
+            site.keep_labelled()
         return self._sites[name]
 
     def _split(self, site: Site) -> tuple[Indices, Indices]:
         if site.name not in self._splits:
-            self._splits[site.name] = site.split(self._settings, self._left_out)
+            self._splits[site.name] = site.split(self._settings)
         return self._splits[site.name]
 
     @property
@@ -76,13 +86,11 @@ class FederatedTable(FederatedData):
         return task
 
     def resumed_task(self, stored: Task) -> Task:
-        """A schema of the first release is kept, and the clients' checksums show any change."""
-        if not (stored.table and stored.table.format_version == 1):
+        """The run keeps its schema. The clients' checksums show any change in the data."""
+        if self._settings.schema_file and self._rules.fixed_schema() != stored.table:
             return self.task()
         self.check(stored)
-        was_left_out = (MISSING_WORDS | NO_VALUE_MARKS) - set(map(key_of, stored.clients))
-        named = (name for name in self._readers if key_of(name) not in was_left_out)
-        clients = [name for name in named if self._is_large_enough(self._site(name))]
+        clients = [name for name in self._readers if self._is_large_enough(self._site(name))]
         return stored.model_copy(update={"clients": clients})
 
     def surveys(self) -> list[Survey]:
@@ -108,7 +116,7 @@ class FederatedTable(FederatedData):
     def _is_large_enough(self, site: Site) -> bool:
         least = min_site_size(self._settings)
         if len(site.rows) < least:
-            self._left_out.add(f"sites with fewer than {least} usable rows", site.name)
+            self._problems.add("small-site", site.name, least=least, what="usable rows")
         return len(site.rows) >= least
 
     def check(self, task: Task) -> None:
@@ -121,7 +129,7 @@ class FederatedTable(FederatedData):
             if not self._rules.makes_schema:
                 self._note_what_the_schema_lacks(site, task.table)
         self._check_people([*map(self._site, names)], task.table)
-        self._left_out.warn(self._console)
+        self._problems.tell(self._console.warn)
 
     def _check_people(self, sites: list[Site], schema: Schema) -> None:
         for setting, name in self._settings.split_columns.items():
@@ -129,22 +137,21 @@ class FederatedTable(FederatedData):
                 raise RefusalError(f"'{name}' is its {setting}. Remove it from the schema.")
         if self._settings.id_column:
             ids = ([read_ids(s.sheet, r, self._settings) for r in self._split(s)] for s in sites)
-            note_people_on_both_sides(ids, self._left_out)
+            note_people_on_both_sides(ids, self._problems)
         elif self._settings.dataset == "table":
             if self._rules.is_dealt:  # a person's rows are then spread over the sites
                 rows = np.sort(np.concatenate([site.rows for site in sites]))
                 sites = [replace(sites[0], name="all clients", rows=rows)]
-            warn_about_repeats(sites, self._console.warn_openly)
+            for problem in check_repeats(sites):
+                self._console.warn(problem)
 
     def _note_what_the_schema_lacks(self, site: Site, schema: Schema) -> None:
-        differences = compare_with_training(site.sheet, site.rows, schema)
-        for text in differences if self._settings.is_private else ():  # else sites are compared
-            self._console.warn(f"Site {site.name}: {text}")
+        for problem in compare_with_training(site.sheet, site.rows, schema):
+            if self._settings.is_private:  # otherwise the sites are compared with each other
+                self._console.warn(replace(problem, site=site.name))
         known = self._rules.roles.not_features | set(map(key_of, schema.columns))
         if unlisted := [name for name in site.sheet.names if key_of(name) not in known]:
-            self._console.warn_openly(
-                f"Columns that the schema lacks are not used: {listing(unlisted)}."
-            )
+            self._console.warn(Problem("not-in-schema", facts={"columns": listing(unlisted)}))
 
     def examples(self, task: Task, client: int, split: Split) -> Examples:
         assert task.table is not None
@@ -160,10 +167,6 @@ class FederatedTable(FederatedData):
         return Noisy(examples, std, self._settings.noise_fresh and split == "train", seed)
 
     def _examples(self, site: Site, rows: Indices, schema: Schema) -> TableExamples:
-        if not len(rows):
-            raise InputError(
-                f"Site {site.name} has too few rows to both train and test. Remove it."
-            )
         labels = positions(site.label_names(rows), schema.labels)
         attributes = [
             (
@@ -180,8 +183,8 @@ class FederatedTable(FederatedData):
                 f"or group that {where} ({site.sheet.place(rows[0])}). Check its labels, or remove it."
             )
         if not known.all():
-            reason = f"rows with a label or group that {where}"
-            self._left_out.add(reason, site.sheet.place(rows[~known][0]), int((~known).sum()))
+            first, count = site.sheet.place(rows[~known][0]), (~known).sum()
+            self._problems.add("unknown-group", first, count, what="rows", where=where)
         groups = group_indices(labels, attributes)
         people = number_people(read_ids(site.sheet, rows[known], self._settings))
         encoded = encode(site.sheet, rows[known], schema)

@@ -5,21 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lipfed_flwr.config.fields import split_list
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.errors import InputError, suggestion
+from lipfed_flwr.core.problems import Problem, Warn
 from lipfed_flwr.core.schema import MAX_FEATURES, Schema, read_schema
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.data.comparison import respelled_survey, warn_about_columns
+from lipfed_flwr.data.checks.columns import check_columns, respelled_survey
+from lipfed_flwr.data.checks.names import check_labels, label_clash
 from lipfed_flwr.data.grouping import group_names
-from lipfed_flwr.data.names import key_of, label_clash, warn_about_labels
+from lipfed_flwr.data.names import key_of
 from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.data.tables.agreement import Warn, agree_on_schema
+from lipfed_flwr.data.tables.agreement import agree_on_schema
 from lipfed_flwr.data.tables.site import Roles
 
 
 @dataclass(frozen=True)
 class TableRules:
-    settings: Settings
+    settings: DataSettings
     roles: Roles
     public_schema: Schema | None = None
     """A built-in data set's own schema, which a private run takes if it is given no other."""
@@ -43,20 +45,17 @@ class TableRules:
         if is_deployed:
             surveys = [respelled_survey(survey, self.roles.label, schema) for survey in surveys]
         if is_deployed and (clash := label_clash(surveys)):
-            raise InputError(clash)
+            raise InputError(str(clash))
         if not 0 < schema.width <= MAX_FEATURES:
             raise InputError(
                 f"The columns make {schema.width:,} features, and there must be from 1 to "
                 f"{MAX_FEATURES:,}. Check drop-columns and categorical."
             )
         if not (self.settings.is_private or self.is_dealt):
-            warn_about_labels(surveys, warn)
-            warn_about_columns(surveys, schema, warn)
+            for problem in (*check_labels(surveys), *check_columns(surveys, schema)):
+                warn(problem)
         if self.settings.is_private and schema.looks_measured:
-            warn(
-                "The schema seems to hold means or shares that were measured on the data. No noise "
-                "covers them. Put public ranges in their place, and delete the shares."
-            )
+            warn(Problem("measured-schema"))
         return Task(
             clients=[survey.site for survey in surveys],
             labels=schema.labels,

@@ -7,10 +7,11 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.util import hash_array, hash_pandas_object
 
-from lipfed_flwr.config.settings import Settings
-from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.grouping import Attribute
-from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.config.sections import SplitSettings, TableSettings
+from lipfed_flwr.core.problems import Problems
+from lipfed_flwr.core.types import Indices, Marks
+from lipfed_flwr.data.grouping import Attribute, parse_group_by
 from lipfed_flwr.data.names import MISSING_NAME, Names, key_of, numbered
 from lipfed_flwr.data.splitting import SiteRows, deal_out, split_site
 from lipfed_flwr.data.tables.reading.sheet import Sheet
@@ -30,6 +31,17 @@ class Roles:
     """Both sets hold `key_of` the names."""
     value_names: dict[str, dict[str, str]] = field(default_factory=dict)
     """Words for the codes of an attribute."""
+
+    @classmethod
+    def of(cls, settings: TableSettings) -> "Roles":
+        unused = [settings.label, settings.client_column, *split_list(settings.drop_columns)]
+        return cls(
+            str(settings.label),
+            settings.label_threshold,
+            parse_group_by(settings.group_by),
+            {key_of(name) for name in split_list(settings.categorical)},
+            {key_of(name or "") for name in (*unused, *settings.split_columns.values())},
+        )
 
     @property
     def threshold_labels(self) -> list[str]:
@@ -65,29 +77,36 @@ class Site:
         bands = np.array([*attribute.bands, MISSING_NAME], dtype=object)
         return bands[np.where(np.isnan(values), -1, attribute.band_of(values))]
 
-    def keep(self, usable: NDArray[np.bool_], reason: str, left_out: LeftOut) -> None:
-        if not usable.all():
-            left_out.add(reason, self.sheet.place(self.rows[~usable][0]), int((~usable).sum()))
-            self.rows = self.rows[usable]
+    def keep_those_with(self, what: str, has_one: Marks) -> None:
+        """Leave out the rows that lack a label, or a score, for instance."""
+        if len(lacking := self.rows[~has_one]):
+            self.sheet.problems.add(
+                "no-value", self.sheet.place(lacking[0]), len(lacking), what=what
+            )
+            self.rows = self.rows[has_one]
 
-    def split(self, settings: Settings, left_out: LeftOut) -> tuple[Indices, Indices]:
+    def keep_labelled(self) -> None:
+        self.keep_those_with("label", self.label_names(self.rows) != "")
+
+    def split(self, settings: SplitSettings) -> tuple[Indices, Indices]:
         """Return the rows to train on and the rows to score on."""
-        train, held = split_site(self._to_split(settings, left_out), settings, left_out)
+        problems = self.sheet.problems
+        train, held = split_site(self._to_split(settings, problems), settings, problems)
         return self.rows[train], self.rows[held]
 
-    def dealt_out(self, settings: Settings) -> list["Site"]:
+    def dealt_out(self, settings: SplitSettings) -> list["Site"]:
         """Return made-up sites. Each will itself report the rows that it leaves out."""
-        shares = deal_out(self._to_split(settings, LeftOut()), settings)
+        shares = deal_out(self._to_split(settings, Problems()), settings)
         return [replace(self, name=name, rows=self.rows[own]) for name, own in shares.items()]
 
-    def _to_split(self, settings: Settings, left_out: LeftOut) -> SiteRows:
+    def _to_split(self, settings: SplitSettings, problems: Problems) -> SiteRows:
         return SiteRows(
             self.name,
             numbered(self.label_names(self.rows)),
             place=lambda at: self.sheet.place(self.rows[at]),
             contents=lambda at: self._row_hashes()[at],
             ids=read_ids(self.sheet, self.rows, settings),
-            sides=read_sides(self.sheet, self.rows, settings, left_out),
+            sides=read_sides(self.sheet, self.rows, settings, problems),
         )
 
     def _row_hashes(self) -> NDArray[np.uint64]:

@@ -5,10 +5,10 @@ from datetime import date
 import numpy as np
 import pandas as pd
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import MISSING_WORDS, Names
 from lipfed_flwr.data.splitting import SIDE_NAMES, Side
 from lipfed_flwr.data.tables.reading.sheet import Sheet
@@ -17,7 +17,7 @@ from lipfed_flwr.data.tables.reading.values import Column, Kind
 _THOUSANDS = r"[1-9]\d{0,2}(?:[,. ]\d{3})+"
 
 
-def read_ids(sheet: Sheet, rows: Indices, settings: Settings) -> Names | None:
+def read_ids(sheet: Sheet, rows: Indices, settings: TableSettings) -> Names | None:
     """Return each row's ID, whatever its case and with 1,000 or 1000.0 as 1000, or "" where it has none."""
     if not settings.id_column:
         return None
@@ -31,7 +31,7 @@ def read_ids(sheet: Sheet, rows: Indices, settings: Settings) -> Names | None:
 
 
 def read_sides(
-    sheet: Sheet, rows: Indices, settings: Settings, left_out: LeftOut
+    sheet: Sheet, rows: Indices, settings: TableSettings, problems: Problems
 ) -> Indices | None:
     """Return each row's `Side`, if the user has chosen them."""
     if settings.split_column:
@@ -56,9 +56,7 @@ def read_sides(
     else:
         return None
     if len(unused := rows[sides == Side.UNUSED]):
-        left_out.add(
-            f"rows without a value of '{column.name}'", sheet.place(unused[0]), len(unused)
-        )
+        problems.add("no-side", sheet.place(unused[0]), len(unused), column.name)
     return np.asarray(sides, np.int64)
 
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 from pyarrow import compute
 
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, tidy
 from lipfed_flwr.data.tables.reading.header import is_numeral, used_width
 from lipfed_flwr.data.tables.reading.records import Record
@@ -20,7 +20,7 @@ Table = tuple[Indices, list[Any]]
 """Each row's line, and the columns."""
 
 
-def as_table(records: Iterator[Record], width: int, where: str, left_out: LeftOut) -> Table:
+def as_table(records: Iterator[Record], width: int, where: str, problems: Problems) -> Table:
     """Make rows of any length into columns. `where` is like "a.csv, line"."""
     lines: list[int] = []
     columns: list[list[Any]] = [[] for _ in range(width)]
@@ -35,14 +35,14 @@ def as_table(records: Iterator[Record], width: int, where: str, left_out: LeftOu
                     "Put quotes around a value that contains the separator, or correct the row."
                 )
             if used > 1 and len(cells) < width:
-                left_out.note("Rows that end early, filled with missing values", f"{where} {line}")
+                problems.add("short-row", f"{where} {line}")
             cells[:] = (cells + [""] * width)[:width]
         for parts, texts in zip(columns, zip(*(row for _, row in chunk), strict=True), strict=True):
             parts.append(pa.array(texts, pa.large_string()))
     return np.array(lines, np.int64), [pa.chunked_array(c, pa.large_string()) for c in columns]
 
 
-def data_rows(table: Table, names: list[str], where: str, left_out: LeftOut) -> Table:
+def data_rows(table: Table, names: list[str], where: str, problems: Problems) -> Table:
     """Leave out empty rows, notes in the first cell, and repeats of the header."""
     (lines, columns), keys = table, [key_of(name) for name in names]
     rows, doubtful = np.arange(len(lines)), {"", *keys, *map(str.lower, names)}
@@ -56,14 +56,14 @@ def data_rows(table: Table, names: list[str], where: str, left_out: LeftOut) -> 
         is_data[row] = False
         place, found = f"{where} {lines[row]}", [cell and key_of(cell) for cell in cells]
         if found == keys:
-            left_out.add("rows that repeat the header", place)
+            problems.add("repeated-header", place)
         elif sorted(found) == sorted(keys):
             raise InputError(
                 f"{place} repeats the header with the columns in another order. Put the rows below "
                 "it in the same order, or in a file of their own."
             )
         elif used_width(found) == 1 < len(keys) and not is_numeral(tidy(cells[0])):
-            left_out.add("rows that hold only a note", place)
+            problems.add("note-row", place)
         else:
             is_data[row] = any(found)
     return table if is_data.all() else (lines[is_data], [c.filter(is_data) for c in columns])

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from lipfed_flwr.config.fields import split_list
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.data.names import key_of, tidy
 from lipfed_flwr.data.tables.reading.records import Record
@@ -29,7 +29,7 @@ class Header:
 def find_table(
     readers: Mapping[str, Callable[[], Iterator[Record]]],
     path: Path,
-    settings: Settings,
+    settings: TableSettings,
     wanted: Sequence[str],
     are_sheets: bool,
 ) -> tuple[str, Header]:

@@ -16,10 +16,10 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 from python_calamine import CalamineError, CalamineWorkbook
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.core.errors import InputError, listing
-from lipfed_flwr.core.files import WINDOWS_1252, decode_text
-from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.core.files import decode_text
+from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.data.names import key_of
 
 Record = tuple[int, list[str]]
@@ -52,7 +52,7 @@ def _check_size(path: Path, size: int, limit: int) -> None:
 class TextFile:
     """A delimited text file, perhaps gzipped, held as UTF-8."""
 
-    def __init__(self, path: Path, settings: Settings, left_out: LeftOut) -> None:
+    def __init__(self, path: Path, settings: TableSettings, problems: Problems) -> None:
         self._path, content = path, path.read_bytes()
         if content.startswith(b"\x1f\x8b"):
             content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_FILE_BYTES + 1)
@@ -61,8 +61,8 @@ class TextFile:
         @cache
         def as_utf8(part: bytes) -> bytes:
             text, encoding = decode_text(part, path, _ADVICE, settings.encoding)
-            if encoding == WINDOWS_1252 and not settings.encoding:
-                left_out.note("Text read as Windows-1252 (if names look wrong, set encoding)", path)
+            if encoding == "Windows-1252" and not settings.encoding:
+                problems.add("windows-1252", path)
             return part if encoding == "ascii" else text.encode()
 
         if settings.is_private and not (settings.encoding or b"\0" in content[:20]):

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import count, islice
@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyarrow import parquet
 
 from lipfed_flwr.config.fields import split_list
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
+from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.types import Floats, Indices, Marks
-from lipfed_flwr.data.left_out import LeftOut
-from lipfed_flwr.data.names import MISSING_WORDS, NO_VALUE_MARKS, key_of, tidy
+from lipfed_flwr.data.names import MISSING_WORDS, NO_VALUE_MARKS, key_of, respelled, tidy
 from lipfed_flwr.data.tables.reading import body, dates, numbers, records
 from lipfed_flwr.data.tables.reading.header import find_table
 from lipfed_flwr.data.tables.reading.values import TEXT, Column, Kind
@@ -36,17 +35,17 @@ class Sheet:
     source: str
     lines: Indices
     cells: dict[str, Named]
-    settings: Settings
-    left_out: LeftOut
+    settings: TableSettings
+    problems: Problems
     unit: str = "row"
     delimiter: str = ","
-    schema_version: int | None = None
 
     def __post_init__(self) -> None:
         if not len(self.lines):
             raise InputError(f"{self.source} has no rows of data. Remove it, or save it again.")
         self.is_private, self.names = self.settings.is_private, [c[0] for c in self.cells.values()]
         self._column = cache(self._read_column)
+        self._is_respelled = False
         self._checked: set[tuple[str, Kind]] = set()
 
     @property
@@ -63,6 +62,16 @@ class Sheet:
         if self.is_private:  # a node sends this, so it names none of the file's own columns
             raise RefusalError(f"{start} With privacy on, the header must be the first row.")
         raise InputError(f"{start} {suggestion(name, self.names)}").sent_as(start)
+
+    def has(self, name: str | None) -> bool:
+        return key_of(name or "") in self.cells
+
+    def respell(self, spellings: Mapping[str, Mapping[str, str]]) -> None:
+        """Have the names spelled as in a schema."""
+        for name in () if self._is_respelled else filter(self.has, spellings):
+            column = self.column(name, "spellings")
+            column.text_names[:] = respelled(column.text_names, spellings[name])
+        self._is_respelled = True
 
     def _read_column(self, key: str) -> Column:
         (name, texts), self.cells[key] = self.cells[key], ("", None)
@@ -113,28 +122,25 @@ class Sheet:
     def _note_doubts(self, column: Column, kind: Kind, values: Floats, is_bad: Marks) -> None:
         is_read, has_sign = ~np.isnan(values), column.matches(r"\d ?%$")
         lacks_sign = is_read & ~has_sign & has_sign.any()
-        may_refuse = not (self.is_private or self.schema_version == 1)  # old runs always predict
-        if may_refuse and (abs(values[lacks_sign]) > 1).any():
+        if not self.is_private and (abs(values[lacks_sign]) > 1).any():
             raise InputError(
                 f"{self.source}, column '{column.name}': some numbers have a % and others do not. "
                 "94% is read as 0.94 and 94 as 94. Write them all in one way."
             )
         is_short = is_read & column.matches(dates.SHORT_YEAR) & (kind == Kind.DATE)
         is_short &= len(set(values[is_short] >= dates.YEAR_2000)) == 2
-        for marks, what in (
-            (is_bad, "taken as missing (fix them, or set decimal or date-order)"),
-            (is_read & column.matches(numbers.BOUND), "with a bound, where <8 is taken as 8"),
-            (lacks_sign, "without the % that others have, where 94% is taken as 0.94"),
-            (is_short, "with two-digit years, read as 1930 to 2029"),
+        for code, marks in (
+            ("unreadable-cell", is_bad),
+            ("bound", is_read & column.matches(numbers.BOUND)),
+            ("no-percent-sign", lacks_sign),
+            ("short-year", is_short),
         ):
             if marks.any():
                 rows = np.flatnonzero(marks[column.codes])
-                self.left_out.note(
-                    f"Cells of '{column.name}' {what}", self.place(rows[0]), len(rows)
-                )
+                self.problems.add(code, self.place(rows[0]), len(rows), column.name)
 
 
-def missing_words(key: str, settings: Settings) -> set[str]:
+def missing_words(key: str, settings: TableSettings) -> set[str]:
     """Return what stands for a missing value in a column, in lower case."""
     entries = (entry.rpartition("=") for entry in split_list(settings.missing_values))
     missing = {tidy(value).lower() for scope, _, value in entries if key_of(scope) in ("", key)}
@@ -142,18 +148,20 @@ def missing_words(key: str, settings: Settings) -> set[str]:
     return missing | ({""} if is_site else MISSING_WORDS | NO_VALUE_MARKS)
 
 
-def read_sheet(path: Path, settings: Settings, wanted: Sequence[str], left_out: LeftOut) -> Sheet:
+def read_sheet(
+    path: Path, settings: TableSettings, wanted: Sequence[str], problems: Problems
+) -> Sheet:
     """Read a table. `wanted` are column names that it should have, which mark its header."""
     readers: dict[str, Callable[[], Iterator[records.Record]]]
     try:
         kind, text = records.file_format(path), None
         if kind == "parquet":
-            return sheet_from_frame(_read_parquet(path), str(path), settings, left_out)
+            return sheet_from_frame(_read_parquet(path), str(path), settings, problems)
         if kind == "workbook":
             sheets = records.workbook_sheets(path, settings.sheet)
             readers = {name: rows.__iter__ for name, rows in sheets.items()}
         else:
-            text = records.TextFile(path, settings, left_out)
+            text = records.TextFile(path, settings, problems)
             readers = {mark: partial(text.records, mark) for mark in text.delimiters}
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or error
@@ -163,19 +171,19 @@ def read_sheet(path: Path, settings: Settings, wanted: Sequence[str], left_out: 
     where = f"{path}, {'line' if text else 'row'}"
     rows = islice(readers[choice](), header.first_row, None)
     table = text.regular_table(choice, header.first_row, width) if text else None
-    table = table or body.as_table(rows, width, where, left_out)
-    lines, cells = body.data_rows(table, header.names, where, left_out)
-    named = _named([*zip(header.names, cells, strict=True)], str(path), settings, wanted, left_out)
+    table = table or body.as_table(rows, width, where, problems)
+    lines, cells = body.data_rows(table, header.names, where, problems)
+    named = _named([*zip(header.names, cells, strict=True)], str(path), settings, wanted, problems)
     unit, delimiter = ("line", choice) if text else ("row", ",")
-    return Sheet(str(path), lines, named, settings, left_out, unit, delimiter)
+    return Sheet(str(path), lines, named, settings, problems, unit, delimiter)
 
 
 def sheet_from_frame(
-    frame: pd.DataFrame, source: str, settings: Settings, left_out: LeftOut | None = None
+    frame: pd.DataFrame, source: str, settings: TableSettings, problems: Problems | None = None
 ) -> Sheet:
-    left_out = left_out or LeftOut()
-    named = _named(frame_cells(frame, source), source, settings, [settings.label or ""], left_out)
-    return Sheet(source, np.arange(1, len(frame) + 1), named, settings, left_out)
+    problems = problems or Problems()
+    named = _named(frame_cells(frame, source), source, settings, [settings.label or ""], problems)
+    return Sheet(source, np.arange(1, len(frame) + 1), named, settings, problems)
 
 
 def frame_cells(frame: pd.DataFrame, source: str) -> list[Named]:
@@ -195,7 +203,11 @@ def frame_cells(frame: pd.DataFrame, source: str) -> list[Named]:
 
 
 def _named(
-    cells: list[Named], source: str, settings: Settings, wanted: Sequence[str], left_out: LeftOut
+    cells: list[Named],
+    source: str,
+    settings: TableSettings,
+    wanted: Sequence[str],
+    problems: Problems,
 ) -> dict[str, Named]:
     """Give each column a name of its own. Of b and B, one that a setting spells out keeps its."""
     dropped, is_private = split_list(settings.drop_columns), settings.is_private
@@ -216,16 +228,18 @@ def _named(
         free = (n for n in count(1) if key_of(f"{first[0]}.{n}") not in namesakes)
         for (name, texts), number in zip(others, free, strict=False):
             if name in dropped or (not is_private and texts.equals(first[1])):
-                left_out.add(f"repeats of the column '{name}'", source)
+                problems.add("repeated-column", source, column=name)
             elif name == first[0] and name in wanted and f"{name}.{number}" not in wanted:
                 raise InputError(f"{source} has two different columns named '{name}'. Rename one.")
             else:
-                left_out.note(f"Files whose second '{name}' is read as '{name}.{number}'", source)
+                problems.add("renamed-column", source, column=name, number=number)
                 named.append((f"{name}.{number}", texts))
     return {key_of(cell[0]): cell for cell in named}
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
+    from pyarrow import parquet  # slow to import
+
     with parquet.ParquetFile(path) as file:
         _check_width(str(path), file.metadata.num_columns)
         if file.metadata.num_rows * file.metadata.num_columns > MAX_PARQUET_CELLS:

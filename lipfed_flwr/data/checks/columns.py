@@ -6,23 +6,23 @@ aggregates are compared with the other sites', and new or private data with the 
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from lipfed_flwr.core.errors import listing
+from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.schema import MAX_STANDARD_SCORE, CategoryColumn, NumberColumn, Schema
+from lipfed_flwr.data.checks.names import check_missing_words, check_spellings
 from lipfed_flwr.data.names import (
     MISSING_NAME,
     key_of,
     natural_order,
     respelled,
     tally,
-    warn_about_missing_words,
-    warn_about_spellings,
 )
 from lipfed_flwr.data.survey import Kind, Profile, Survey
 
@@ -54,20 +54,20 @@ class _Summary:
         return f"mean {self.mean:.4g}, std {self.std:.3g}"
 
 
-def _difference(own: _Summary, other: _Summary, where: str) -> str | None:
-    """Return the rest of a sentence that starts with the column, if the two differ."""
+def _difference(column: str, own: _Summary, other: _Summary, where: str) -> Problem | None:
+    code, shown = None, None
     if own.rows >= _MIN_ROWS and own.filled <= 0.02 * own.rows:
         is_filled_there = other.filled >= other.rows / 2
-        return f"is empty or nearly so, but not {where}." if is_filled_there else None
+        return Problem("empty-column", None, column, {"where": where}) if is_filled_there else None
     if math.isnan(other.mean):
         if lone := _codes_only_here(own, other):
-            return (
-                f"has other codes ({listing(lone, 5)}) than {where} ({other}). If they mean the "
-                "same, map them under [spellings] in a schema-file."
-            )
+            code, shown = "other-codes", listing(lone, 5)
     elif _has_another_scale(own, other) or _codes_only_here(own, other):
-        return f"has another scale or other codes ({own}) than {where} ({other}). Check its units."
-    return None
+        code = "other-scale"
+    if code is None:
+        return None
+    facts = {"own": shown or str(own), "where": where, "other": str(other)}
+    return Problem(code, None, column, {**facts})
 
 
 def _codes_only_here(own: _Summary, other: _Summary) -> list[str]:
@@ -113,34 +113,29 @@ def respelled_survey(survey: Survey, label: str, schema: Schema) -> Survey:
     return survey
 
 
-def warn_about_columns(
-    surveys: Sequence[Survey], schema: Schema, warn: Callable[[str], None]
-) -> None:
-    warn_about_missing_words("sites", [survey.site for survey in surveys], warn)
-    warn_about_spellings("labels", schema.labels, warn)
+def check_columns(surveys: Sequence[Survey], schema: Schema) -> Iterator[Problem]:
+    yield from check_missing_words("sites", [survey.site for survey in surveys])
+    yield from check_spellings("labels", schema.labels)
     for name, values in schema.groups.items():
-        warn_about_spellings(f"values of '{name}'", [v for v in values if v != MISSING_NAME], warn)
-    for text in _compare_sites({s.site: s.profile for s in surveys if s.profile}, schema):
-        warn(text)
+        yield from check_spellings(f"values of '{name}'", [v for v in values if v != MISSING_NAME])
+    yield from _compare_sites({s.site: s.profile for s in surveys if s.profile}, schema)
 
 
-def _compare_sites(profiles: Mapping[str, Profile], schema: Schema) -> list[str]:
-    """Return a warning for each column in which a site differs from most of the others."""
+def _compare_sites(profiles: Mapping[str, Profile], schema: Schema) -> Iterator[Problem]:
+    """Find each column in which a site differs from most of the others."""
     summaries = {site: _summaries(profile, schema) for site, profile in profiles.items()}
     largest = sorted(profiles, key=lambda site: -profiles[site].labels.total())[:_MAX_PEERS]
-    warnings = []
     for site, columns in summaries.items():
         for name, own in columns.items():
             peers = [p for p in largest if p != site and summaries[p][name].filled >= _MIN_ROWS]
             found = []
             for asked, peer in enumerate(peers, start=1):
-                if text := _difference(own, summaries[peer][name], f"at site {peer}"):
-                    found.append(text)
+                if problem := _difference(name, own, summaries[peer][name], f"at site {peer}"):
+                    found.append(problem)
                 elif asked - len(found) >= len(peers) / 2:  # no majority is left
                     break
             if len(found) > len(peers) / 2:
-                warnings.append(f"Site {site}: The column '{name}' {found[0]}")
-    return warnings
+                yield replace(found[0], site=site)
 
 
 def _summaries(profile: Profile, schema: Schema) -> dict[str, _Summary]:
@@ -163,8 +158,10 @@ def _summaries(profile: Profile, schema: Schema) -> dict[str, _Summary]:
     return found
 
 
-def compare_with_schema(name: str, rule: NumberColumn | CategoryColumn, cells: Any) -> str | None:
-    """Return a warning if a column's names, or its numbers, are unlike what a schema describes."""
+def compare_with_schema(
+    name: str, rule: NumberColumn | CategoryColumn, cells: Any
+) -> Problem | None:
+    """Tell whether a column's names, or its numbers, are unlike what a schema describes."""
     if isinstance(rule, CategoryColumn):
         names = tally(cells)
         own = _Summary(len(cells), len(cells) - names[""], names)
@@ -180,5 +177,4 @@ def compare_with_schema(name: str, rule: NumberColumn | CategoryColumn, cells: A
             own.has_two_codes = np.ptp(values) == 1 and not (values % 1).any()
         share = rule.mean % 1  # two codes in a row have the variance share * (1 - share)
         known.has_two_codes = math.isclose(rule.std**2, share * (1 - share), rel_tol=1e-6)
-    text = _difference(own, known, "in the model's schema")
-    return text and f"The column '{name}' {text}"
+    return _difference(name, own, known, "in the model's schema")

@@ -1,7 +1,7 @@
 """Signs that a table has several rows for one person, where `id-column` is not set."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pandas.util import hash_array
 
 from lipfed_flwr.core.errors import listing
+from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.data.names import key_of
 from lipfed_flwr.data.tables.site import Site
 
@@ -22,17 +23,12 @@ _MIN_REPEATS, _MIN_SHARE, _TIMES_CHANCE = 5, 0.05, 10
 _MAX_COLUMNS = 40
 
 
-def warn_about_repeats(sites: Iterable[Site], warn: Callable[[str], None]) -> None:
-    sites = list(sites)
-    risk = "If one person has several rows, some train and others are scored, which flatters the "
-    risk += "results."
+def check_repeats(sites: Sequence[Site]) -> Iterator[Problem]:
     if names := {name: None for site in sites for name in _repeating_ids(site)}:
-        warn(f"Values repeat in {listing(names)}, which looks like an ID. {risk} Set id-column.")
+        yield Problem("repeated-ids", facts={"columns": listing(names)})
     elif repeats := {site.name: n for site in sites if (n := _repeated_rows(site))}:
-        warn(
-            f"{sum(repeats.values()):,} rows repeat an earlier row, or nearly so, at "
-            f"{listing(repeats)}. {risk} Set id-column, or remove the repeats."
-        )
+        rows = f"{sum(repeats.values()):,}"
+        yield Problem("repeated-rows", facts={"rows": rows, "sites": listing(repeats)})
 
 
 def _repeating_ids(site: Site) -> list[str]:

@@ -1,0 +1,154 @@
+"""The one way in for tables: from a file, a folder or a DataFrame to each site's rows."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from lipfed_flwr.config.sections import TableSettings
+from lipfed_flwr.core.errors import InputError, RefusalError
+from lipfed_flwr.core.files import TABLE_FILE, visible_entries
+from lipfed_flwr.core.problems import Problems
+from lipfed_flwr.core.schema import MAX_CLASSES
+from lipfed_flwr.data.names import key_of, natural_order, positions, tally, tidy, vocabulary
+from lipfed_flwr.data.partition import check_sites
+from lipfed_flwr.data.tables.agreement import not_classes
+from lipfed_flwr.data.tables.reading.sheet import Sheet, read_sheet, sheet_from_frame
+from lipfed_flwr.data.tables.site import Roles, Site
+
+Source = Path | pd.DataFrame
+Given = str | os.PathLike[str] | pd.DataFrame
+
+
+class Found(NamedTuple):
+    """A site. One that has a file to itself is read only when it is needed."""
+
+    name: str
+    read: Callable[[], Site]
+
+
+def as_source(given: Given) -> Source:
+    if isinstance(given, pd.DataFrame):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"Cannot read a {type(given).__name__}. Give a DataFrame or a path.")
+    if not (path := Path(given).expanduser()).exists():
+        raise InputError(f"{path.absolute()} does not exist. Check the path.")
+    return path
+
+
+def is_folder(source: Source) -> bool:
+    return isinstance(source, Path) and source.is_dir()
+
+
+def site_name(source: Source) -> str:
+    """Return the site that a table stands for, if no column names one."""
+    if isinstance(source, pd.DataFrame):
+        return "new data"
+    return tidy(match[1] if (match := TABLE_FILE.fullmatch(source.name)) else source.stem)
+
+
+def read_table(
+    table: Source, settings: TableSettings, wanted: Sequence[str | None], problems: Problems
+) -> Sheet:
+    """`wanted` are the columns that it should have, which mark its header."""
+    if isinstance(table, pd.DataFrame):
+        return sheet_from_frame(table, "The DataFrame", settings, problems)
+    return read_sheet(table, settings, [name for name in wanted if name], problems)
+
+
+def find_sites(
+    source: Source,
+    settings: TableSettings,
+    problems: Problems,
+    also_wanted: Sequence[str | None] = (),
+    may_lack_column: bool = False,
+) -> list[Found]:
+    """Return the sites that `client-column` names, or else a site for each table.
+
+    With `may_lack_column`, a table without that column is one new site's own.
+    """
+    roles = Roles.of(settings)
+    wanted = [roles.label, None if may_lack_column else settings.client_column]
+    wanted += [*(a.name for a in roles.attributes), *settings.split_columns.values()]
+    wanted += [settings.path_column, *also_wanted]
+
+    def whole(name: str, table: Source) -> Site:
+        sheet = read_table(table, settings, wanted, problems)
+        spellings = int(sheet.column(roles.label, "label").codes.max()) + 1
+        if roles.threshold is None and spellings > 5 * MAX_CLASSES:  # before any work on each
+            raise not_classes(roles.label, spellings, len(sheet.lines))
+        return Site(name, sheet, roles, np.arange(len(sheet.lines)))
+
+    found = []
+    for name, table in _tables_in(source, problems):
+        if not (column := settings.client_column):
+            found.append(Found(name, partial(whole, name, table)))
+        elif (everyone := whole(name, table)).sheet.has(column) or not may_lack_column:
+            found += map(as_found, _by_column(everyone, column))
+        else:
+            found.append(as_found(everyone))
+    check_sites(len({key_of(site.name) for site in found}))
+    return found
+
+
+def as_found(site: Site) -> Found:
+    return Found(site.name, partial(replace, site))
+
+
+def one_site(found: Sequence[Found], name: str) -> Site | None:
+    """Return the only site under this name, or the site of this name among several."""
+    own = [site for site in found if len(found) == 1 or key_of(site.name) == key_of(name)]
+    return replace(own[0].read(), name=name) if own else None
+
+
+def site_at_node(
+    path: Path,
+    name: str,
+    settings: TableSettings,
+    problems: Problems,
+    also_wanted: Sequence[str | None] = (),
+) -> Site:
+    if path.is_dir():
+        raise RefusalError(f"its data, {path}, is a folder. For a table, give the node one file.")
+    if site := one_site(find_sites(path, settings, problems, also_wanted), name):
+        return site
+    raise RefusalError(
+        f"its file holds several sites, and none is '{name}'. Set site in its --node-config to a "
+        f"value of '{settings.client_column}'."
+    )
+
+
+def _tables_in(source: Source, problems: Problems) -> list[tuple[str, Source]]:
+    if not (isinstance(source, Path) and source.is_dir()):
+        return [(site_name(source), source)]
+    files: dict[str, Path] = {}
+    for path in visible_entries(source):
+        if not TABLE_FILE.fullmatch(path.name) or path.is_dir():
+            problems.add("not-a-table", path)
+        elif (other := files.setdefault(key_of(site_name(path)), path)) != path:
+            raise InputError(
+                f"{other} and {path} would both be the site '{site_name(path)}'. Move or rename one."
+            )
+    if not files:
+        raise InputError(
+            f"{source} holds no CSV, TSV, Excel or Parquet file. Put one there per site."
+        )
+    return [(site_name(files[key]), files[key]) for key in sorted(files, key=natural_order)]
+
+
+def _by_column(whole: Site, column: str) -> list[Site]:
+    names = whole.sheet.column(column, "client-column").names(whole.rows)
+    whole.keep_those_with("site", names != "")
+    if not len(names := names[names != ""]):
+        raise InputError(f"{whole.sheet.source} has no row with a site. Check client-column.")
+    counts = tally(names)
+    check_sites(len(set(map(key_of, counts))))  # before they are put in order
+    sites = vocabulary([counts])
+    members = pd.Series(whole.rows).groupby(positions(names, sites)).indices
+    return [replace(whole, name=name, rows=whole.rows[members[k]]) for k, name in enumerate(sites)]
