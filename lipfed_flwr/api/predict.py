@@ -58,6 +58,7 @@ def outputs_for(
     """Apply the models to a sheet's rows, or else to the images at `source`. The index is the row."""
     task, path = models.task, source if isinstance(source, Path) else Path()
     if sheet:
+        sheet.respell(task.table.spellings if task.table else {})
         rows, sites = np.arange(len(sheet.lines)), models.sites_in_table(sheet, source)
     if sheet and task.table:
         places = {"row": sheet.lines}

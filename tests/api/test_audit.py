@@ -212,7 +212,7 @@ def test_hidden_subgroups_leave_no_trace_in_the_figures():
     [
         ({"risk": lambda t: t["risk"] * 100}, {}, r"row \d+, column 'risk'.*not between 0 and 1"),
         ({"risk": "high"}, {}, "'high' is not a number"),
-        ({"risk": np.nan}, {}, "no row with a score"),
+        ({"risk": np.nan}, {}, "No row has"),
         ({"died": "no"}, {}, "at least two"),
         ({"died": lambda t: t.index % 3}, {}, "a column for each"),
         ({"said": 1}, {"prediction": "said"}, "predictions include 1, but the labels are no, yes"),

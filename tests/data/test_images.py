@@ -13,8 +13,8 @@ from lipfed_flwr import InputError
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.data.datasets.fer2013 import EMOTIONS
-from lipfed_flwr.data.images import decoding
 from lipfed_flwr.data.images import examples as images
+from lipfed_flwr.data.images import pictures
 from lipfed_flwr.data.loading import open_data
 
 
@@ -115,7 +115,7 @@ def test_deep_images_share_one_scale_that_keeps_their_contrast(change, tmp_path,
 
 def test_a_site_with_another_scale_gets_a_warning(tmp_path, load):
     root = scans(tmp_path / "data", lambda v, site: (v * (16 if site == "lab" else 1)).astype("u2"))
-    assert "Site lab: Its images have another scale" in load("images", root)[2]
+    assert "Site lab: The images have another scale" in load("images", root)[2]
 
 
 def test_under_privacy_the_scale_is_a_setting(tmp_path, load):
@@ -160,7 +160,7 @@ def test_a_wrong_layout_and_a_huge_image_are_refused(tmp_path, load, monkeypatch
     root = image_folders(tmp_path / "data")
     with pytest.raises(InputError, match="SITE/LABEL"):
         load("images", root / "lab")
-    monkeypatch.setattr(decoding, "MAX_MEGAPIXELS", 0.0004)
+    monkeypatch.setattr(pictures, "MAX_MEGAPIXELS", 0.0004)
     with pytest.raises(InputError, match=r"\.png has more than the limit"):
         load("images", root)
 

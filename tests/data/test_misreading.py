@@ -16,7 +16,6 @@ import lipfed_flwr
 from lipfed_flwr import InputError
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.files import read_small_text
 from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.sites import agree_on_task, open_site
 from lipfed_flwr.data.tables.reading.records import TextFile
@@ -165,17 +164,10 @@ def test_sas_dates_and_an_id_by_its_prefix(opened):
 
 
 @pytest.mark.parametrize(("name", "encoding"), [("Казань", "cp1251"), ("Πάτρα", "cp1253")])
-def test_another_encoding_is_refused_until_it_is_named(name, encoding, opened, tmp_path):
+def test_another_encoding_gets_a_warning_until_it_is_named(name, encoding, opened):
     content = CLEAN.replace("Süd", name).encode(encoding)
-    with pytest.raises(InputError, match="Set encoding"):
-        opened(content)
+    assert "set encoding" in opened(content).warnings
     assert name in opened(content, encoding=encoding).task.clients
-    with pytest.raises(InputError, match="not all in UTF-8"):
-        read_small_text(tmp_path / "t.csv", "schema", megabytes=1)
-
-
-def test_an_encoding_that_passes_for_windows_1252_gets_a_note(opened):
-    assert "set encoding" in opened(CLEAN.replace("Süd", "Łódź").encode("cp1250")).warnings
     with pytest.raises(InputError, match="encoding"):
         opened(CLEAN, encoding="cyrilic")
 
@@ -294,7 +286,7 @@ def test_a_deployments_server_compares_the_surveys_after_the_spellings(opened, t
     quiet, warnings = Console(lambda line: None), []
     surveys = [open_site(settings, s, None, quiet).surveys()[0] for s in table["site"].unique()]
     agree_on_task(settings, surveys, warnings.append)
-    assert [text[:47] for text in warnings] == ["Site North: The column 'dose' has another scale"]
+    assert [(p.code, p.site, p.column) for p in warnings] == [("other-scale", "North", "dose")]
 
 
 def test_a_run_keeps_warnings_by_site_unless_it_is_private(opened, tmp_path, capsys, no_charts):

@@ -277,7 +277,7 @@ def test_folders_named_train_and_test_are_the_split(tmp_path, images):
     with pytest.raises(InputError, match="would both choose the test images"):
         images(root, test_fraction=0.5)
     shutil.rmtree(root / "b/test")
-    with pytest.raises(InputError, match="By its folders, site b has no test rows"):
+    with pytest.raises(InputError, match="site b has no test rows"):
         images(root)
 
 

@@ -226,7 +226,6 @@ OPEN_DATES = saved(
         (CLEAN, {"client_column": None}, "set client-column"),
         (CLEAN, {"label": "dose"}, "label-threshold"),
         (CLEAN, {"label": "age", "label_threshold": 500}, "Every training row has the label"),
-        (CLEAN[:3000].encode() + CLEAN[3000:].encode("cp1252"), {}, "not all in UTF-8"),
         (HEADER + "\n", {}, "no rows of data"),
         ("", {}, "is empty"),
         (b"\x89PNG\r\n\x1a\n" + bytes(range(256)) + bytes(99), {}, "is not text"),
