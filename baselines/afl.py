@@ -1,27 +1,20 @@
 """Agnostic federated learning (Mohri, Sivek and Suresh 2019)."""
 
-from typing import Annotated
-
 import numpy as np
-from pydantic import BaseModel, Field
 
-from lipfed_flwr import FedAvg, Search, Update, Weights
+from lipfed_flwr import FedAvg, Update, Weights
 
+from . import declarations
 from .simplex import project
 
 
-class AFL(FedAvg):
+class AFL(declarations.AFL, FedAvg):
     """Minimises the worst mixture of the clients' losses.
 
         w <- sum_k lambda_k w_k,   then   lambda <- Proj(lambda + gamma F)
 
     lambda starts at the clients' shares of the data. Absent clients keep their entries.
     """
-
-    class Options(BaseModel):
-        step: Annotated[float, Search(0.001, 1, log=True)] = Field(
-            0.01, ge=0, description="Step size of the client weights."
-        )
 
     needs_losses = True
 

@@ -2,16 +2,15 @@
 
 from copy import deepcopy
 from dataclasses import replace
-from typing import Annotated
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from lipfed_flwr import Batch, FedAvg, Method, Payload, Search, Setup, Turn, Update, Weights
+from lipfed_flwr import Batch, FedAvg, Method, Payload, Setup, Turn, Update, Weights
 
+from . import declarations
 from .simplex import project
 
 SNAPSHOT, MOMENT, LOSS = "drfa.snapshot.", "drfa.moment", "drfa.loss"
@@ -53,13 +52,8 @@ class DRFARule(FedAvg):
         return self.average(updates, mixture[present])
 
 
-class DRFA(Method):
+class DRFA(declarations.DRFA, Method):
     """A client sends its snapshot s_k, and its loss under the last round's averaged snapshot."""
-
-    class Options(BaseModel):
-        step: Annotated[float, Search(0.001, 1, log=True)] = Field(
-            0.01, ge=0, description="Step size of the client weights, for a whole round."
-        )
 
     server_rule = DRFARule
 

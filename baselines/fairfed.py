@@ -1,45 +1,20 @@
 """FairFed (Ezzeldin, Yan, He, Ferrara and Avestimehr 2023)."""
 
-from collections.abc import Callable
-from typing import Annotated
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field
 from torch import Tensor
 
 from lipfed_flwr import (
     Batch,
     FedAvg,
-    InputError,
     Method,
-    Search,
-    Settings,
-    Task,
     Turn,
     Update,
     Weights,
 )
 
-
-def check_binary(method: str, task: Task) -> None:
-    if len(task.labels) != 2 or len(task.groups) != 4:
-        message = (
-            f"{method} needs two labels, and group-by with one attribute of two values, such as sex "
-            f"or age:50. Here there are {len(task.labels)} labels and {len(task.groups)} groups."
-        )
-        if any(group.endswith("=missing") for group in task.groups):
-            message += " Some rows lack the attribute: fill it in, or remove them."
-        raise InputError(message)
-
-
-def _positive_label(settings: Settings, task: Task) -> int:
-    labels = [label.casefold() for label in task.labels]
-    positive = (settings.fairfed_positive or labels[-1]).casefold()
-    if positive not in labels:
-        raise InputError(f"fairfed-positive must be one of the labels: {' or '.join(task.labels)}.")
-    return labels.index(positive)
+from . import declarations
 
 
 class FairFedRule(FedAvg):
@@ -56,7 +31,7 @@ class FairFedRule(FedAvg):
     def aggregate(self, updates: list[Update]) -> Weights:
         sizes = np.array([update.group_sizes for update in updates])
         correct = np.nan_to_num(sizes * np.array([update.group_accuracies for update in updates]))
-        positive = _positive_label(self.settings, self.setup.task)
+        positive = declarations.positive_label(self.settings, self.setup.task)
         pooled = _scores(correct.sum(axis=0), sizes.sum(axis=0), positive)
         gaps = np.abs(_scores(correct, sizes, positive) - pooled)
         gaps = np.where(np.isnan(gaps[:, 0]), gaps[:, 1], gaps[:, 0])
@@ -80,30 +55,10 @@ def _scores(
         return np.stack([tpr[..., 0] - tpr[..., 1], correct.sum(-1) / sizes.sum(-1)], axis=-1)
 
 
-class FairFed(Method):
+class FairFed(declarations.FairFed, Method):
     """Clients also reweigh their examples by P(A=a) P(Y=y) / P(A=a, Y=y), unless that is turned off."""
 
-    class Options(BaseModel):
-        beta: Annotated[float, Search(0.1, 10, log=True)] = Field(
-            1.0, ge=0, description="Step size of the client weights."
-        )
-        positive: str | None = Field(
-            None,
-            coerce_numbers_to_str=True,
-            description="The label whose TPR is equalised. Unset: the last.",
-        )
-        reweigh: Annotated[bool, Search()] = Field(
-            True, description="Also reweigh each client's examples."
-        )
-
     server_rule = FairFedRule
-
-    @classmethod
-    def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
-        check_binary("fairfed", task)
-        positive = task.labels[_positive_label(settings, task)]
-        if not settings.fairfed_positive:
-            warn(f"FairFed takes '{positive}' as the positive label. fairfed-positive sets it.")
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)

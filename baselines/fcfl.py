@@ -1,12 +1,10 @@
 """Fair and consistent federated learning (Cui, Pan, Liang, Zhang and Wang 2021)."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field
 from scipy.optimize import linprog
 from scipy.special import softmax
 from torch import Tensor, nn
@@ -17,7 +15,6 @@ from lipfed_flwr import (
     InputError,
     Method,
     Payload,
-    Search,
     Settings,
     Setup,
     Task,
@@ -25,7 +22,7 @@ from lipfed_flwr import (
     Weights,
 )
 
-from .fairfed import check_binary
+from . import declarations
 
 Array = NDArray[np.float64]
 LOSS, DISPARITY, GRADIENT = "fcfl.loss", "fcfl.disparity", "-gradient"
@@ -78,40 +75,13 @@ def best_mixture(vectors: Array, goal: Array, spared: Array) -> Array:
     return np.einsum("k,kp->p", found.x, vectors) if found.success else np.zeros_like(goal)
 
 
-class FCFL(Method):
+class FCFL(declarations.FCFL, Method):
     """A client takes no step. It sends F_k and B_k over all its training rows, and their gradients.
 
     B_k is the gap between the attribute's two values in the mean of sigmoid(10 logit).
     """
 
-    class Options(BaseModel):
-        step: Annotated[float, Search(0.005, 0.3, log=True)] = Field(
-            0.03, gt=0, description="The server's step size, in place of learning-rate."
-        )
-        budget: Annotated[float, Search(0.01, 0.2, log=True)] = Field(
-            0.05, ge=0, description="The disparity that each client may have."
-        )
-        metric: Literal["opportunity", "parity"] = Field(
-            "opportunity", description="The disparity: among the positive rows, or among all."
-        )
-        first_stage_rounds: int = Field(800, ge=0, description="Rounds that lower the worst loss.")
-        temperature: float = Field(0.5, gt=0, description="First softness of the two maxima.")
-        cooling: float = Field(
-            0.01, gt=0, le=1, description="Factor on a temperature when its gradient is small."
-        )
-
     server_rule = FCFLRule
-    trains_locally = False
-    needs_sgd = True  # the step is the direction that the linear program found, and no other
-
-    @classmethod
-    def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
-        check_binary("fcfl", task)
-        if settings.rounds <= (first := settings.fcfl_first_stage_rounds):
-            warn(
-                "FCFL takes one gradient step a round, so it needs hundreds of rounds, and its second "
-                f"stage starts after round {first}. Raise rounds, or lower fcfl-first-stage-rounds."
-            )
 
     @classmethod
     def check_model(

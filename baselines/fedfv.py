@@ -1,29 +1,23 @@
 """Federated fair averaging (Wang, Fan, Qi, Wen, Wang and Yu 2021)."""
 
 import math
-from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field
 
-from lipfed_flwr import FedAvg, Search, Update, Weights
+from lipfed_flwr import FedAvg, Update, Weights
+
+from . import declarations
 
 Vector = NDArray[np.float64]
 
 
-class FedFV(FedAvg):
+class FedFV(declarations.FedFV, FedAvg):
     """Removes from each update what conflicts with the others, and then averages without weights.
 
     The share alpha with the highest losses keep their updates. The mean is then freed of conflicts
     with clients last seen in the past tau rounds, and scaled to the length of the plain mean.
     """
-
-    class Options(BaseModel):
-        alpha: Annotated[float, Search(0, 0.7)] = Field(
-            0.1, ge=0, le=1, description="Share of updates that are kept whole."
-        )
-        tau: int = Field(1, ge=0, description="Rounds for which an absent client is still spared.")
 
     needs_losses = True
 

@@ -1,18 +1,17 @@
 """FedMGDA+ (Hu, Shaloudegi, Zhang and Yu 2022)."""
 
-from typing import Annotated
-
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field
 from scipy.optimize import Bounds, LinearConstraint, minimize
 
-from lipfed_flwr import FedAvg, Search, Update, Weights
+from lipfed_flwr import FedAvg, Update, Weights
+
+from . import declarations
 
 Array = NDArray[np.float64]
 
 
-class FedMGDA(FedAvg):
+class FedMGDA(declarations.FedMGDA, FedAvg):
     """Steps along the shortest mixture of the updates' directions u_k = d_k / |d_k|.
 
         lambda = argmin |sum_k lambda_k u_k|^2 in the simplex, with |lambda_k - p_k| <= radius
@@ -20,18 +19,6 @@ class FedMGDA(FedAvg):
 
     At radius 1 that step goes against no client. A client that has not moved is left out.
     """
-
-    class Options(BaseModel):
-        radius: Annotated[float, Search(0.01, 1, log=True)] = Field(
-            0.1,
-            ge=0,
-            le=1,
-            description="How far a client's weight may be from its share of the data.",
-        )
-        step: Annotated[float, Search(0.5, 3, log=True)] = Field(
-            1.0, gt=0, description="Factor on the server's step."
-        )
-        normalise: bool = Field(True, description="Give every update the median length.")
 
     def aggregate(self, updates: list[Update]) -> Weights:
         deltas = np.array([self.delta(update) for update in updates])

@@ -1,14 +1,12 @@
 """FedMinMax (Papadaki, Martinez, Bertran, Sapiro and Rodrigues 2022)."""
 
-from typing import Annotated
-
 import numpy as np
 import torch
-from pydantic import BaseModel, Field
 from torch import Tensor
 
-from lipfed_flwr import Batch, FedAvg, Method, Payload, Search, Setup, Turn, Update, Weights
+from lipfed_flwr import Batch, FedAvg, Method, Payload, Setup, Turn, Update, Weights
 
+from . import declarations
 from .simplex import project
 
 FLOOR = 1e-3
@@ -46,13 +44,8 @@ class FedMinMaxRule(FedAvg):
         return super().aggregate(updates)
 
 
-class FedMinMax(Method):
+class FedMinMax(declarations.FedMinMax, Method):
     """Each client minimises the mean over its batch of v_g times an example's loss."""
-
-    class Options(BaseModel):
-        step: Annotated[float, Search(0.005, 1, log=True)] = Field(
-            0.05, ge=0, description="Step size of the group weights."
-        )
 
     server_rule = FedMinMaxRule
 

@@ -1,33 +1,21 @@
 """Federated not-true distillation (Lee, Jeong, Shin, Bae and Yun 2022)."""
 
-from collections.abc import Callable
 from copy import deepcopy
-from typing import Annotated
 
 import torch
-from pydantic import BaseModel, Field
 from torch import Tensor
 from torch.nn.functional import kl_div, log_softmax
 
-from lipfed_flwr import Method, Search, Settings, Step, Task, Turn
+from lipfed_flwr import Method, Step, Turn
+
+from . import declarations
 
 
-class FedNTD(Method):
+class FedNTD(declarations.FedNTD, Method):
     """Keeps the global model's view of the wrong labels: adds beta tau^2 KL(q_global || q_local).
 
     q is the softmax of the logits over tau, with the true label's logit removed.
     """
-
-    class Options(BaseModel):
-        beta: Annotated[float, Search(0.1, 3, log=True)] = Field(
-            1.0, ge=0, description="Weight of the distillation."
-        )
-        tau: Annotated[float, Search(1, 4)] = Field(1.0, gt=0, description="Temperature.")
-
-    @classmethod
-    def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
-        if len(task.labels) == 2:
-            warn("With two labels FedNTD has nothing to distil, so it is exactly FedAvg.")
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)

@@ -1,19 +1,12 @@
 """FedProx (Li, Sahu, Zaheer, Sanjabi, Talwalkar and Smith 2020)."""
 
-from typing import Annotated
+from lipfed_flwr import Method, Turn
 
-from pydantic import BaseModel, Field
-
-from lipfed_flwr import Method, Search, Turn
+from . import declarations
 
 
-class FedProx(Method):
+class FedProx(declarations.FedProx, Method):
     """Adds (mu / 2) |w_k - w|^2 to the loss, so each gradient gains mu (w_k - w)."""
-
-    class Options(BaseModel):
-        mu: Annotated[float, Search(0.001, 1, log=True)] = Field(
-            0.01, ge=0, description="Pull towards the global model."
-        )
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)

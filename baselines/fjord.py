@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Callable
-from typing import Annotated
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import cross_entropy
@@ -19,7 +17,6 @@ from lipfed_flwr import (
     InputError,
     Method,
     Payload,
-    Search,
     Settings,
     Setup,
     Step,
@@ -28,6 +25,8 @@ from lipfed_flwr import (
     Update,
     Weights,
 )
+
+from . import declarations
 
 Shapes = dict[str, list[int]]
 CAP, KEPT = "fjord.cap", "fjord.kept."
@@ -106,7 +105,7 @@ class FjORDRule(FedAvg):
         return model
 
 
-class FjORD(Method):
+class FjORD(declarations.FjORD, Method):
     """Each step trains the submodel of a random width p up to the client's cap P. With `distil`:
 
         loss = CE(width P, y) + CE(width p, softmax of width P, held fixed)
@@ -114,25 +113,8 @@ class FjORD(Method):
     The model that is scored and kept is the whole one.
     """
 
-    class Options(BaseModel):
-        narrowest: float = Field(
-            0.2, gt=0, le=1, description="The lowest of five evenly spaced widths, which end at 1."
-        )
-        distil: Annotated[bool, Search()] = Field(
-            True,
-            description="A narrower model learns from the client's widest, not from the labels.",
-        )
-
     server_rule = FjORDRule
     replies_under_privacy = True  # shapes, which follow from the cap
-
-    @classmethod
-    def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
-        if "fedbn" in settings.method.split("+"):
-            raise InputError(
-                "fedbn scores a site with its own normalisation layers, and under fjord most sites "
-                "train only a part of them. Choose one."
-            )
 
     @classmethod
     def check_model(

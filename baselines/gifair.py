@@ -1,11 +1,10 @@
 """GIFAIR-FL, the global form with one client per group (Yue, Nouiehed and Al Kontar 2023)."""
 
-from typing import Annotated
-
 import numpy as np
-from pydantic import BaseModel, Field
 
-from lipfed_flwr import FedAvg, Method, Payload, Search, Update, Weights
+from lipfed_flwr import FedAvg, Method, Payload, Update, Weights
+
+from . import declarations
 
 
 class GIFAIRRule(FedAvg):
@@ -31,14 +30,8 @@ class GIFAIRRule(FedAvg):
         return super().aggregate(updates)
 
 
-class GIFAIR(Method):
-    class Options(BaseModel):
-        fraction: Annotated[float, Search(0.05, 0.95)] = Field(
-            0.5, ge=0, lt=1, description="lambda, as a share of its limit."
-        )
-
+class GIFAIR(declarations.GIFAIR, Method):
     server_rule = GIFAIRRule
-    needs_sgd = True  # Adam would cancel a_k, as it does any factor on the gradients
 
     def correct_gradients(self) -> None:
         # Scaling the loss instead would let the clipping undo it.

@@ -4,13 +4,9 @@ A reconstruction from the paper's abstract and from its authors' code, which hol
 method. It has not been checked against the paper's equations.
 """
 
-from collections.abc import Callable
-from typing import Annotated
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field
 from scipy.special import log_softmax, softmax
 from torch import Tensor
 
@@ -19,15 +15,14 @@ from lipfed_flwr import (
     FedAvg,
     Method,
     Payload,
-    Search,
-    Settings,
     Setup,
     Step,
-    Task,
     Turn,
     Update,
     Weights,
 )
+
+from . import declarations
 
 MEASURE, PROBABILITIES, IMPORTANCE = "mwr.measure", "mwr.probabilities", "mwr.importance"
 RAISED = "mwr.raised"
@@ -49,7 +44,7 @@ class MWRRule(FedAvg):
         return super().aggregate(updates)
 
 
-class MWR(Method):
+class MWR(declarations.MWR, Method):
     """A client minimises sum_y lambda_y L_y + penalty |w|_1, where L_y is its mean loss on label y.
 
         lambda_y <- lambda_y exp(step L_y), normalised over the labels that it has
@@ -57,34 +52,7 @@ class MWR(Method):
     lambda starts at I, and changes once a turn unless the best label's TPR is under `min_tpr`.
     """
 
-    class Options(BaseModel):
-        step: Annotated[float, Search(0.01, 1, log=True)] = Field(
-            0.1, ge=0, description="Step size of the label weights."
-        )
-        penalty: Annotated[float, Search(1e-6, 1e-3, log=True)] = Field(
-            1e-5, ge=0, description="Weight of the L1 penalty on the parameters."
-        )
-        min_tpr: Annotated[float, Search(0, 0.95)] = Field(
-            0.8,
-            ge=0,
-            le=1,
-            description="The TPR of a client's best label below which its weights rest.",
-        )
-        warmup_rounds: int = Field(
-            2, ge=0, description="Rounds of FedAvg before the one that measures the importances."
-        )
-
     server_rule = MWRRule
-
-    @classmethod
-    def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
-        if settings.rounds < (first := settings.mwr_warmup_rounds + 2):
-            warn(
-                f"MWR's weights start in round {first}, so this run is FedAvg. Raise rounds, or "
-                "lower mwr-warmup-rounds."
-            )
-        if settings.class_weight != "none":
-            warn("MWR balances the labels itself, so with class-weight a rare one is raised twice.")
 
     @classmethod
     def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:

@@ -1,14 +1,13 @@
 """q-FedAvg (Li, Sanjabi, Beirami and Smith 2020)."""
 
-from typing import Annotated
-
 import numpy as np
-from pydantic import BaseModel, Field
 
-from lipfed_flwr import FedAvg, Search, Update, Weights
+from lipfed_flwr import FedAvg, Update, Weights
+
+from . import declarations
 
 
-class QFedAvg(FedAvg):
+class QFedAvg(declarations.QFedAvg, FedAvg):
     """Minimises sum_k p_k F_k^(q + 1) / (q + 1). With d_k = w - w_k:
 
         w <- w - sum_k p_k F_k^q d_k / sum_k p_k F_k^q (1 + q L |d_k|^2 / F_k)
@@ -16,19 +15,7 @@ class QFedAvg(FedAvg):
     The log's `step_size` is the step's length against a plain weighted average of the d_k.
     """
 
-    class Options(BaseModel):
-        q: Annotated[float, Search(0.01, 10, log=True)] = Field(
-            1.0, ge=0, description="The power on the losses."
-        )
-        lipschitz: Annotated[float, Search(0.01, 10, log=True)] = Field(
-            0.1,
-            ge=0,
-            description="L, where larger means shorter steps. 0 takes the published 1 / learning-rate, "
-            "which hardly moves when clients train with momentum.",
-        )
-
     needs_losses = True
-    needs_sgd = True  # L d_k stands for the client's gradient
 
     def aggregate(self, updates: list[Update]) -> Weights:
         q = self.options.q

@@ -4,11 +4,12 @@ from torch import nn
 
 from lipfed_flwr import Method
 
+from . import declarations
 
-class Local(Method):
+
+class Local(declarations.Local, Method):
     """Each site trains a model of its own, from the same first model and in the same batches."""
 
-    shares = "nothing"
     has_site_models = True
 
     @classmethod
@@ -16,7 +17,5 @@ class Local(Method):
         return list(model.state_dict())
 
 
-class Pooled(Method):
+class Pooled(declarations.Pooled, Method):
     """One model makes `local-epochs` passes a round over all the sites' training rows, shuffled."""
-
-    shares = "rows"

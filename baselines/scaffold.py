@@ -5,6 +5,8 @@ import torch
 
 from lipfed_flwr import FedAvg, Method, Payload, Setup, Turn, Update, Weights
 
+from . import declarations
+
 CONTROL = "scaffold.control."
 
 
@@ -23,11 +25,10 @@ class ScaffoldRule(FedAvg):
         return super().aggregate(updates)
 
 
-class Scaffold(Method):
+class Scaffold(declarations.Scaffold, Method):
     """Each gradient gains c - c_k. After training, c_k <- c_k - c + (w - w_k) / (lr A)."""
 
     server_rule = ScaffoldRule
-    needs_sgd = True  # c_k reads the mean gradient from the distance that the model has moved
     replies_under_privacy = True  # the variates are the model update, rescaled, and as unprotected
 
     @classmethod

@@ -1,23 +1,17 @@
 """Tilted empirical risk minimisation over clients (Li, Beirami, Sanjabi and Smith 2021)."""
 
-from typing import Annotated
-
 import numpy as np
-from pydantic import BaseModel, Field
 
-from lipfed_flwr import FedAvg, Search, Update, Weights
+from lipfed_flwr import FedAvg, Update, Weights
+
+from . import declarations
 
 
-class TERM(FedAvg):
+class TERM(declarations.TERM, FedAvg):
     """Minimises (1 / t) ln sum_k p_k exp(t F_k).
 
     w <- sum_k a_k w_k,   with a_k in proportion to p_k exp(t F_k)
     """
-
-    class Options(BaseModel):
-        tilt: Annotated[float, Search(0.1, 30, log=True)] = Field(
-            1.0, description="Above 0 favours clients with a high loss."
-        )
 
     needs_losses = True
 

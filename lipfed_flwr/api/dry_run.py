@@ -6,21 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from lipfed_flwr.config.resolve import given_settings, resolve_settings
+from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.schema import CategoryColumn, NumberColumn, Schema
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.tables.frames import takes_frames
+from lipfed_flwr.methods.traits import declared_risks, remedy_for_noisy_variances
+from lipfed_flwr.privacy.advice import noise_warning
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.reporting.sites.terms import counted
 from lipfed_flwr.reporting.tables import Table
 from lipfed_flwr.reporting.terminal import grid_text, table_text
-from lipfed_flwr.server.notices import warn_if_noise_is_too_large
-from lipfed_flwr.server.plan import plan_run
+from lipfed_flwr.server.checks import check_as_declared, needs_a_trial
 from lipfed_flwr.storage.run_folder import check_free
-from lipfed_flwr.training.device import choose_device
+from lipfed_flwr.storage.settings_file import given_settings
 
 
 @takes_frames
@@ -31,7 +32,7 @@ def dry_run(
     save_schema: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> None:
-    """Make every check that `run` makes, and print what was understood of the data. Train nothing.
+    """Check the settings and the data as `run` does, and print what was understood. Train nothing.
 
     Args:
         file, **settings: As for `run`.
@@ -52,10 +53,16 @@ def dry_run(
 def _preview(settings: Settings, save_schema: Path | None, console: Console) -> None:
     if save_schema and save_schema.exists():
         raise InputError(f"{save_schema} exists already. Choose another name for the schema.")
-    choose_device(settings.device)
-    data = open_data(settings, console)
-    plan = plan_run(settings, data.task(), console)
-    task = plan.task
+    data, plan = open_data(settings, console), None
+    if needs_a_trial(settings, task := data.task()):
+        from lipfed_flwr.server.plan import plan_run  # these import PyTorch
+        from lipfed_flwr.server.strategy import statistics_asked_for
+        from lipfed_flwr.training.device import choose_device
+
+        choose_device(settings.device)
+        plan = plan_run(settings, task, console)
+    else:
+        check_as_declared(settings, task, console)
     if save_schema and not task.table:
         raise InputError("Only a table has a schema. Leave out save-schema.")
 
@@ -96,7 +103,13 @@ def _preview(settings: Settings, save_schema: Path | None, console: Console) -> 
 
     if budget := Budget.of(settings):
         console.say(f"Privacy: {budget}.")
-        warn_if_noise_is_too_large(plan.setup(train), budget, console)
+        if plan:
+            asked = statistics_asked_for(plan.setup(train))
+        else:
+            asked = declared_risks(settings, len(task.labels))
+        remedy = remedy_for_noisy_variances(settings)
+        if warning := noise_warning(settings, budget, train, asked, remedy):
+            console.warn(warning)
     if save_schema and task.table:
         try:
             with save_schema.open("x", encoding="utf-8") as file:

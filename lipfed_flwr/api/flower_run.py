@@ -117,7 +117,7 @@ def _check_gpu_share(hello: Hello, nodes: int, plan: "Plan", console: Console) -
         most = min(hello.workers_by_cpus, nodes, len(plan.task.clients))
         own = console.for_one_run()
         advise_on_share(hello.gpu_share, most, gpus, plan.training_bytes, own)
-        plan.warnings.extend(own.warnings)
+        plan.problems.extend(own.problems)
 
 
 def _gpus_for(plan: "Plan") -> list[Gpu]:

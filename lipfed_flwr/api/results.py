@@ -126,7 +126,7 @@ class Run(StoredRun, _Predictor):
                 f"The run in {self.path} has no global model: each site trained alone. Use predict."
             )
         model = build_model(core_settings(self.settings), self.task)
-        self._warn_if_code_changed(self.summary.get("code", {}))
+        self._warn_if_code_changed(self.summary["code"])
         with folder.reading(self._result(folder.MODEL)) as file:
             model.load_state_dict(load_file(file))
         return model.eval()
@@ -139,9 +139,9 @@ class Run(StoredRun, _Predictor):
         if self.summary.get("has_global_model", True):
             shared = self.model, SiteModel(threshold=self.summary.get("threshold"))
         else:
-            self._warn_if_code_changed(self.summary.get("code", {}))
+            self._warn_if_code_changed(self.summary["code"])
         models = partial(Models, core_settings(self.settings), self.task, shared, site=site)
-        if self.summary.get("deployed"):
+        if self.summary["deployed"]:
             return models(at_nodes=own)
         clients = enumerate(self.task.clients)
         return models({name: file_in_run(self.path, k) for k, name in clients if name in own})

@@ -4,13 +4,13 @@ import os
 import shlex
 from typing import TYPE_CHECKING, Any
 
-from lipfed_flwr.config.resolve import given_settings
 from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RunError
 from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.storage.resuming import Resume, is_complete, settings_for_run
 from lipfed_flwr.storage.run_folder import REPORT, TASK
+from lipfed_flwr.storage.settings_file import given_settings
 
 if TYPE_CHECKING:
     from lipfed_flwr.api.callback import OnRound

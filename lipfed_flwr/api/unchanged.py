@@ -4,22 +4,14 @@ from collections.abc import Sequence
 
 from lipfed_flwr.client.workspace import fingerprint
 from lipfed_flwr.config.checksums import changed_code, code_checksums
-from lipfed_flwr.config.resolve import read_settings_file
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.data.loading import open_data
-from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.client_state import ClientState
 from lipfed_flwr.storage.resuming import DATA_PATHS
-from lipfed_flwr.storage.run_folder import (
-    CLIENT_STATE,
-    MODEL,
-    SETTINGS,
-    SUMMARY,
-    read_versioned,
-    stored_task,
-)
+from lipfed_flwr.storage.run_folder import CLIENT_STATE, MODEL, SETTINGS, read_summary, stored_task
+from lipfed_flwr.storage.settings_file import read_settings_file
 
 
 def has_moved(run: Settings) -> bool:
@@ -27,7 +19,7 @@ def has_moved(run: Settings) -> bool:
     if not stored_task(run.folder):
         return False
     stored = read_settings_file(run.folder / SETTINGS)
-    return any(stored.get(name, "auto") != (getattr(run, name) or "auto") for name in DATA_PATHS)
+    return any(stored[name] != (getattr(run, name) or "auto") for name in DATA_PATHS)
 
 
 def check_same_data(runs: Sequence[Settings], console: Console) -> None:
@@ -48,8 +40,7 @@ def check_same_data(runs: Sequence[Settings], console: Console) -> None:
     ):
         raise InputError(
             f"The data has changed since the run in {run.folder} began: {run.data or run.dataset} "
-            "now gives other examples. Restore the data. If an earlier release misread it, start "
-            "again with a new out."
+            "now gives other examples. Restore the data, or start again with a new out."
         )
     if not any(stored) and (run.folder / MODEL).exists():
         console.warn(
@@ -62,10 +53,7 @@ def check_same_code(runs: Sequence[Settings]) -> None:
     for run in runs:
         if ":" not in run.method + run.model or not stored_task(run.folder):
             continue
-        before = read_versioned(run.folder / SUMMARY).get("code")
-        if before is None:  # the first release has it in the checkpoints alone
-            latest = Checkpoints(run.folder).latest(warn=lambda text: None)
-            before = latest[1]["code"] if latest else {}
+        before = read_summary(run.folder)["code"]
         if changed := changed_code(before, code_checksums([run.model, *run.method.split("+")])):
             raise InputError(
                 f"The code of {listing(changed)} has changed since the run in {run.folder}, so new "

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from pydantic.fields import FieldInfo
 
 from lipfed_flwr.config.fields import choices_of, is_switch, spelled, split_list
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.settings import FIELDS
 from lipfed_flwr.core.errors import InputError
 
 
@@ -22,7 +22,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_settings(parser: Parser, words: Sequence[str], hidden: Sequence[str] = ()) -> None:
-    """Add these last. The methods are imported only for the help, since that takes seconds."""
+    """Add these last. A user's method is imported only for the help, since that takes seconds."""
     parser.add_argument(
         "file", nargs="?", metavar="FILE.toml", help="Settings. Flags override them."
     )
@@ -36,7 +36,7 @@ def add_settings(parser: Parser, words: Sequence[str], hidden: Sequence[str] = (
         "continue in --out, or start there if it is empty.",
     )
     if {"-h", "--help"} & set(words):
-        from lipfed_flwr.cli.reference import default_text, sections
+        from lipfed_flwr.cli.reference import default_text, sections  # late: it is a script too
 
         methods = re.findall(r"--methods?[= ]([^-\s]\S*)", " ".join(words))
         for title, fields in sections(split_list(",".join(methods))).items():
@@ -51,7 +51,7 @@ def add_settings(parser: Parser, words: Sequence[str], hidden: Sequence[str] = (
                     argparse.SUPPRESS if name in hidden else text.replace("%", "%%"),
                 )
         return
-    for name, field in Settings.model_fields.items():
+    for name, field in FIELDS.items():
         add_flag(parser, name, field)
     # Any other flag may be a method's. Resolving the settings checks that.
     for flag in {word.partition("=")[0] for word in words if re.match(r"--\w", word)}:

@@ -16,7 +16,7 @@ DEPLOYED = (*LOCAL, "dataset", "num_clients", "node_wait", "retries")
 
 
 def audit_settings(given: Mapping[str, Any], known: tuple[str, ...] = LOCAL) -> AuditSettings:
-    """Check an audit's settings. That imports no method, and so no PyTorch."""
+    """Check an audit's settings."""
     values = {name: v for name, v in by_setting_name(given).items() if not is_unset(v)}
     if unknown := next((spelled(name) for name in values if name not in known), None):
         advice = suggestion(unknown, map(spelled, known))

@@ -3,6 +3,7 @@
 Code is named by import strings, so that this module can be read without importing PyTorch.
 """
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -149,6 +150,9 @@ MODELS = {
     for name in ("mnist", "fashion-mnist", "fer2013", "utkface", "acs")
 }
 
+TABLE_MODELS = ("logistic", "mlp", "authors-acs")
+"""These fit any table, so a dry run need not try them."""
+
 METHODS = {
     "fedavg": "lipfed_flwr.methods.fedavg:FedAvg",
     "lipfed": "lipfed_flwr.methods.lipfed.method:LipFed",
@@ -175,3 +179,8 @@ METHODS = {
     "local": "baselines.references:Local",
     "pooled": "baselines.references:Pooled",
 }
+DECLARATIONS = {
+    name: re.sub(r"^(baselines|lipfed_flwr\.methods)\..*:", r"\1.declarations:", code)
+    for name, code in METHODS.items()
+} | {"lipfed": "lipfed_flwr.methods.lipfed.options:LipFed"}
+"""Each method's options and checks: a class of the same name, which needs no PyTorch."""

@@ -16,6 +16,7 @@ from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
 MAIN = "__main__:"
 _IMPORT_STRING = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 _OUR_BASELINES = "lipfed_flwr_baselines"
+_OUR_METHODS = {*catalog.METHODS.values(), *catalog.DECLARATIONS.values()}
 
 _given: dict[str, Any] = {}  # objects that were passed to us and that no module holds
 _user_modules: set[str] = set()
@@ -61,7 +62,7 @@ def allow_only(references: Iterable[str]) -> None:
     """From now on, import nothing but these and what is built in."""
     global _allowed
     openers = (dataset.opener for dataset in catalog.DATASETS.values())
-    _allowed = {*references, *catalog.METHODS.values(), *catalog.MODELS.values(), *openers}
+    _allowed = {*references, *_OUR_METHODS, *catalog.MODELS.values(), *openers}
 
 
 def import_object(reference: str) -> Any:
@@ -74,7 +75,7 @@ def import_object(reference: str) -> Any:
     if reference in _given:
         return _given[reference]
     module_name, _, attribute = reference.partition(":")
-    if reference in catalog.METHODS.values():
+    if reference in _OUR_METHODS:
         return getattr(_import_built_in(module_name), attribute)
     try:
         module = _import_from_working_folder(module_name)

@@ -1,7 +1,7 @@
 """The settings that a method declares itself, in a nested pydantic class `Options`.
 
 The field `strength` of the class `Mine` is the setting `mine-strength`, unless the field's `alias`
-gives the whole name. Finding the options imports the methods, and so PyTorch and Flower.
+gives the whole name. Only a user's own method has to be imported to find its options.
 """
 
 import math
@@ -53,7 +53,8 @@ class Declaration:
 
     def build(self, values: Mapping[str, Any]) -> Any:
         """Return the `Options`, given settings by name."""
-        values = self.derived(values) | {k: v for k, v in values.items() if v is not None}
+        values = {name: value for name, value in values.items() if value is not None}
+        values = self.derived(values) | values
         refuse_misplaced_bools(values, self.fields)
         for name in self.fields.keys() & values.keys():  # a flag gives Literal[2] as text
             literals = {str(v): v for v in literals_of(self.fields[name])}
@@ -84,12 +85,20 @@ class NoOptions(BaseModel):
     """For a method without settings."""
 
 
-def method_classes(method: str) -> dict[str, Any]:
+def method_classes(method: str, built_in: dict[str, str] = catalog.METHODS) -> dict[str, Any]:
     """Import the parts of a method such as `afl+lipfed`, by their names."""
     return {
-        name: import_object(import_string(name, catalog.METHODS, "method"))
-        for name in method.split("+")
+        name: import_object(import_string(name, built_in, "method")) for name in method.split("+")
     }
+
+
+def declared_classes(method: str) -> dict[str, Any]:
+    """The same, with a built-in part's declaration in its place."""
+    return method_classes(method, catalog.DECLARATIONS)
+
+
+def is_built_in(method: str) -> bool:
+    return set(method.split("+")) <= catalog.METHODS.keys()
 
 
 def declarations(methods: Iterable[str] = ()) -> list[Declaration]:
@@ -103,7 +112,7 @@ def _built_in() -> list[Declaration]:
 
 
 def _declared_by(methods: Iterable[str]) -> list[Declaration]:
-    parts = (part for method in methods for part in method_classes(method).values())
+    parts = (part for method in methods for part in declared_classes(method).values())
     each = (Declaration.of(c) for part in parts for c in (part, getattr(part, "server_rule", None)))
     return [declaration for declaration in each if declaration.keys]
 
@@ -119,12 +128,8 @@ def own_fields(method: str) -> dict[str, FieldInfo]:
 
 
 def readable_options(method: str) -> set[str]:
-    """Return the options that can change a method's result.
-
-    A user's method may read those of any built-in one, as the first release invited it to.
-    """
-    is_built_in = set(method.split("+")) <= catalog.METHODS.keys()
-    return set(own_fields(method) if is_built_in else option_fields([method]))
+    """Return the options that can change a method's result. A user's may read any built-in one's."""
+    return set(own_fields(method) if is_built_in(method) else option_fields([method]))
 
 
 def checked_options(methods: Sequence[str], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from difflib import get_close_matches
@@ -14,20 +13,12 @@ from pydantic import ValidationError
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import explain, refuse_misplaced_bools, spelled
-from lipfed_flwr.config.first_release import (
-    defaults_of_sweep,
-    were_stored,
-    with_implied_preset,
-    with_stored_split,
-)
-from lipfed_flwr.config.importing import forget_user_modules, name_of
 from lipfed_flwr.config.options import checked_options, declarations, name_is_taken, option_fields
-from lipfed_flwr.config.sections import DATA, SPLIT, TABLES
-from lipfed_flwr.config.settings import AuditSettings, Settings, names_in
+from lipfed_flwr.config.sections import DATA, SPLIT, TABLES, DataSettings
+from lipfed_flwr.config.settings import AUDIT_FIELDS, FIELDS, Settings, names_in
 from lipfed_flwr.config.split import check_split
 from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.core.files import read_small_text
 
 Checked = TypeVar("Checked", bound=Settings)
 PATH_SETTINGS = ("out", "data_dir", "data", "schema_file", "start_from", "weights_file")
@@ -40,27 +31,31 @@ def resolve_settings(given: Mapping[str, Any], methods: Sequence[str] = ()) -> S
     The result has the options of all built-in methods, of its own method, and of `methods`.
     """
     settings = core_settings(given := by_setting_name(given))
-    values = with_implied_preset({k: v for k, v in given.items() if not is_unset(v)})
+    values = {name: value for name, value in given.items() if not is_unset(value)}
     methods = [settings.method, *methods]
-    audits_only = AuditSettings.model_fields.keys() - Settings.model_fields.keys()
+    audits_only = AUDIT_FIELDS.keys() - FIELDS.keys()
     if misplaced := audits_only & values.keys():
         raise InputError(f"{spelled(min(misplaced))} goes with `lipfed audit`. Leave it out here.")
-    _refuse_unknown([name for name in given if name not in audits_only], methods)
+    fields = option_fields(methods)
+    _refuse_unknown([name for name in given if name not in audits_only], [*FIELDS, *fields])
     _check_fits_dataset(settings)
-    if settings.partition != "dirichlet":  # so that runs that it cannot affect do not differ in it
-        settings = settings.model_copy(update={"dirichlet_test": True})
     check_split(settings)
     _check_privacy(settings)
     _check_pretrained(settings)
-    if taken := option_fields(methods).keys() & Settings.model_fields.keys():
+    if taken := fields.keys() & Settings.model_fields.keys():
         raise name_is_taken(min(taken))
-    return settings.model_copy(update=checked_options(methods, values | dict(settings)))
+    return settings.changed(
+        # Runs that it cannot affect must not differ in it.
+        dirichlet_test=settings.dirichlet_test or settings.partition != "dirichlet",
+        options=checked_options(methods, values | dict(settings)),
+        given=sorted(values),
+    )
 
 
 def core_settings(given: Mapping[str, Any]) -> Settings:
-    """Resolve only the settings that belong to no method. That imports neither it nor PyTorch."""
+    """Resolve only the settings that belong to no method. That imports no code of the user's."""
     given = by_setting_name(given)
-    values = {k: v for k, v in given.items() if k in Settings.model_fields and not is_unset(v)}
+    values = {k: v for k, v in given.items() if k in FIELDS and not is_unset(v)}
     return checked(Settings, values)
 
 
@@ -72,7 +67,7 @@ def checked(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
     values = dataset.defaults_with(dict(values)) | {"data_dir": default_data_dir()} | dict(values)
     for name in PATH_SETTINGS:
         if name in values:
-            values[name] = _absolute(name, values[name], Path.cwd())
+            values[name] = absolute_path(name, values[name], Path.cwd())
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -83,10 +78,8 @@ def is_unset(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value == "auto")
 
 
-def _refuse_unknown(names: Iterable[str], methods: Sequence[str]) -> None:
-    others = [name for name in names if name not in Settings.model_fields]
-    known = [*Settings.model_fields, *(option_fields(methods) if others else ())]
-    if name := next((name for name in others if name not in known), None):
+def _refuse_unknown(names: Iterable[str], known: Sequence[str]) -> None:
+    if name := next((name for name in names if name not in known), None):
         nearest = get_close_matches(_HABITS.get(name, name), known, n=1)
         advice = f"Did you mean '{spelled(nearest[0])}'? " if nearest else ""
         raise InputError(
@@ -100,7 +93,7 @@ def _check_fits_dataset(settings: Settings) -> None:
     dataset = catalog.DATASETS[settings.dataset]
     unused = names_in(DATA, TABLES, SPLIT) - dataset.takes - {"data_dir", "num_clients"}
     in_folders = settings.dataset == "images" and not settings.path_column
-    for name, field in Settings.model_fields.items():
+    for name, field in FIELDS.items():
         if getattr(settings, name) == field.default:
             continue
         if in_folders and name in catalog.IMAGE_LIST:
@@ -126,14 +119,14 @@ def _check_fits_dataset(settings: Settings) -> None:
         )
 
 
-def require_data(settings: Settings) -> None:
+def require_data(settings: DataSettings) -> None:
     """Ask for the user's files. A deployment's server has none, so resolving does not."""
     _require(settings, [n for n in catalog.DATASETS[settings.dataset].needs if n == "data"])
 
 
-def _require(settings: Settings, names: list[str]) -> None:
+def _require(settings: DataSettings, names: list[str]) -> None:
     if name := next((name for name in names if getattr(settings, name) is None), None):
-        meaning = Settings.model_fields[name].description
+        meaning = FIELDS[name].description
         raise InputError(f"The dataset {settings.dataset} needs the setting {name}. {meaning}")
 
 
@@ -183,34 +176,14 @@ def by_setting_name(given: Mapping[str, Any]) -> dict[str, Any]:
         )
     if "resume" in values:
         raise InputError("resume is not a setting that can be stored. Give it as --resume DIR.")
-    return with_stored_split(values)
-
-
-def given_settings(
-    file: str | os.PathLike[str] | None, values: Mapping[str, Any], for_sweep: bool = False
-) -> dict[str, Any]:
-    """Return the settings of a TOML file, if there is one, overridden by `values`.
-
-    The options of the file's method go if it is replaced. A sweep sees to that itself.
-    """
-    values = {name: name_of(value) for name, value in by_setting_name(values).items()}
-    forget_user_modules()
-    stored = {} if file is None else read_settings_file(file)
-    if for_sweep:
-        stored = defaults_of_sweep((stored | values).get("out")) | stored
-    elif stored:
-        own, used = (
-            core_settings({"method": v.get("method")}).method for v in (stored, stored | values)
-        )
-        stored = without_options(stored, of=[own], unless_in=[used])
-    return (without_derived(stored) if were_stored(stored) else stored) | values
+    return values
 
 
 def without_options(
     values: Mapping[str, Any], of: Sequence[str], unless_in: Sequence[str]
 ) -> dict[str, Any]:
     """Leave out the settings of users' methods that a run does not have."""
-    unused = values.keys() - Settings.model_fields.keys()
+    unused = values.keys() - FIELDS.keys()
     if unused:  # each step may save importing a method
         unused -= option_fields(unless_in).keys()
     if unused:
@@ -218,38 +191,34 @@ def without_options(
     return {name: value for name, value in values.items() if name not in unused}
 
 
-def without_derived(saved: dict[str, Any]) -> dict[str, Any]:
-    """A run's own file spells out every default. They must follow a new preset, data set or length."""
-    derived = catalog.DATASETS[str(saved.get("dataset"))].defaults_with(saved)
+def defaults_for(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what each built-in setting would be if it were left out beside these."""
+    values = {name: value for name, value in values.items() if not is_unset(value)}
+    fields = FIELDS | option_fields()
+    found = {name: field.default for name, field in fields.items() if not field.is_required()}
+    found |= catalog.DATASETS[str(values.get("dataset"))].defaults_with(values)
     for declaration in declarations():
-        derived |= declaration.derived(saved)
-    return {name: value for name, value in saved.items() if value != derived.get(name)}
+        found |= declaration.derived({"rounds": found["rounds"]} | values)
+    return found
 
 
-def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Read a TOML file of settings. Relative paths in it start at the file's own folder."""
-    path = Path(path).expanduser()
-    text = read_small_text(path, "settings", megabytes=1)
-    try:
-        values = by_setting_name(tomllib.loads(text))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f"{path} is not valid TOML: {error}. "
-            'Write one setting a line, with text in quotes: dataset = "mnist".'
-        ) from None
-    except InputError as error:
-        raise InputError(f"In {path}: {error}") from None
-    for name in PATH_SETTINGS:
-        if values.get(name, "auto") != "auto":
-            values[name] = _absolute(name, values[name], path.absolute().parent)
-    return values
+def given_part(resolved: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Return the least that resolves to these settings again, and has the `names` that were given.
+
+    What is left out is a default, which then follows another preset, data set or length.
+    """
+    values = {k: v for k, v in by_setting_name(resolved).items() if not is_unset(v)}
+    usual, kept = defaults_for(values), set(map(spelled, names))
+    given = {k: v for k, v in values.items() if spelled(k) in kept or v != usual.get(k)}
+    usual = defaults_for(given)
+    return given | {k: v for k, v in values.items() if v != usual.get(k)}
 
 
 def run_config_defaults() -> dict[str, Any]:
     """Flower needs a value for every key, so a default that depends on another setting is "auto"."""
     return {"resume": False} | {
         spelled(name): "auto" if field.is_required() or field.default is None else field.default
-        for name, field in (AuditSettings.model_fields | option_fields()).items()
+        for name, field in (AUDIT_FIELDS | option_fields()).items()
     }
 
 
@@ -259,7 +228,7 @@ def default_data_dir() -> str | Path:
 
 def with_run_folder(settings: Checked) -> Checked:
     """Give a run whose `out` is unset a fresh folder."""
-    return settings.model_copy(update={"out": settings.out or str(fresh_folder(settings.dataset))})
+    return settings.changed(out=settings.out or str(fresh_folder(settings.dataset)))
 
 
 def fresh_folder(name: str) -> Path:
@@ -268,7 +237,7 @@ def fresh_folder(name: str) -> Path:
     return Path.cwd() / "runs" / f"{datetime.now():%Y%m%d-%H%M%S}-{name}-{secrets.token_hex(2)}"
 
 
-def _absolute(name: str, value: Any, base: Path) -> str:
+def absolute_path(name: str, value: Any, base: Path) -> str:
     if name == "data" and is_frame(value):
         return str(value)
     if not isinstance(value, str | os.PathLike) or not str(value).strip():

@@ -185,7 +185,7 @@ class SplitSettings(TableSettings, SeedSettings):
         DATA,
         True,
         "Under a Dirichlet split, divide a public set's test images by the clients' label mixes. "
-        "If false, divide-test decides, as in release 0.1.0.",
+        "If false, divide-test decides.",
     )
     divide_test: bool = setting(
         DATA,

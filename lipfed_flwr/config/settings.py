@@ -1,11 +1,13 @@
 """A run's settings as a whole, and an audit's."""
 
-from typing import Annotated, Any
+from collections.abc import Iterator
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, ConfigDict
+from pydantic import AfterValidator, Field
+from pydantic.fields import FieldInfo
 
 from lipfed_flwr.config import catalog, values
-from lipfed_flwr.config.options import option_fields
+from lipfed_flwr.config.options import checked_options
 from lipfed_flwr.config.sections import (
     AUDIT,
     RUN,
@@ -27,21 +29,34 @@ class Settings(EngineSettings, ReportSettings, TrainingSettings, DataSettings):
     attributes too, as in `settings.learning_rate` and `settings.afl_step`.
     """
 
-    model_config = ConfigDict(extra="allow")
-
     method: Annotated[str, AfterValidator(values.known_method)] = setting(
         RUN,
         "lipfed",
         f"Parts joined by +: {', '.join(catalog.METHODS)}, or package.module:Name.",
     )
+    options: dict[str, Any] = Field(default_factory=dict)
+    """The methods' settings by name, as their `Options` have checked them."""
+    given: tuple[str, ...] = ()
+    """The names of the settings that the user gave. The others are defaults."""
 
     def __getattr__(self, name: str) -> Any:
-        if name in (self.model_extra or {}):
-            return (self.model_extra or {})[name]
-        is_probe = name.startswith("_") or name == "keys"  # as by copy() and dict()
-        if not is_probe and (field := option_fields().get(name)):
-            return field.default  # in a `Settings` that was built by hand
+        if name in (options := vars(self).get("options", {})):
+            return options[name]
         raise AttributeError(f"There is no setting '{name}'.")
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
+        """Yield every setting's name and value, the methods' too."""
+        yield from (pair for pair in vars(self).items() if pair[0] not in ("options", "given"))
+        yield from self.options.items()
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def changed(self, **others: Any) -> Self:
+        if others.keys() - vars(self).keys():
+            options = checked_options([self.method], dict(self) | others)
+            others = {k: v for k, v in others.items() if k not in options} | {"options": options}
+        return self.model_validate(vars(self) | others)
 
 
 class AuditSettings(Settings):
@@ -61,5 +76,13 @@ class AuditSettings(Settings):
     )
 
 
+def _declared(kind: type[Settings]) -> dict[str, FieldInfo]:
+    return {name: field for name, field in kind.model_fields.items() if field.description}
+
+
+FIELDS, AUDIT_FIELDS = _declared(Settings), _declared(AuditSettings)
+"""The settings that belong to no method: a run's, and those with an audit's own."""
+
+
 def names_in(*sections: str) -> set[str]:
-    return {name for name, field in Settings.model_fields.items() if section_of(field) in sections}
+    return {name for name, field in FIELDS.items() if section_of(field) in sections}

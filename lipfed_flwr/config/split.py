@@ -5,27 +5,28 @@ from typing import Any
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import level_of
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import SplitSettings
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
 
 VALIDATION_FRACTION = 0.2
 USUAL_CLIENTS = 10
+_USUAL_TEST_FRACTION = SplitSettings.model_fields["test_fraction"].default
 _SHIFTS = ("noise-std", "blur-std", "contrast", "resolution")
 
 
-def ways_to_split(settings: Settings) -> list[str]:
+def ways_to_split(settings: SplitSettings) -> list[str]:
     """Return the settings in use that each say which rows are the test rows."""
     ways = {
         "split-column": settings.split_column,
         "test-after": settings.test_after,
         "folds": settings.folds,
-        "test-fraction": settings.test_fraction != Settings.model_fields["test_fraction"].default,
+        "test-fraction": settings.test_fraction != _USUAL_TEST_FRACTION,
     }
     return [name for name, is_set in ways.items() if is_set]
 
 
-def check_split(settings: Settings) -> None:
+def check_split(settings: SplitSettings) -> None:
     if len(ways := ways_to_split(settings)) > 1:
         raise InputError(f"{ways[0]} and {ways[1]} would both choose the test rows. Leave out one.")
     if (settings.fold or 0) > (settings.folds or 0):
@@ -47,12 +48,12 @@ def check_split(settings: Settings) -> None:
         )
 
 
-def asks_for_dealing(settings: Settings) -> bool:
+def asks_for_dealing(settings: SplitSettings) -> bool:
     """Files without sites are dealt out only on request, since the sites may have been forgotten."""
     return bool(settings.num_clients) or settings.partition != "equal"
 
 
-def refuse_dealing(settings: Settings) -> None:
+def refuse_dealing(settings: SplitSettings) -> None:
     """Call this for data that has sites."""
     if settings.partition != "equal" or settings.divide_test:
         name = "divide-test" if settings.divide_test else "partition"
@@ -65,18 +66,18 @@ def shares_test(table: Mapping[str, Any], task: Task) -> bool:
     """Tell whether all clients score the same examples. `table` is as in `settings.toml`."""
     if "dirichlet_test" not in catalog.DATASETS[table["dataset"]].takes:
         return task.shares_test
-    follows_mix = table["partition"] == "dirichlet" and table.get("dirichlet-test")
-    return not (follows_mix or table.get("divide-test"))
+    follows_mix = table["partition"] == "dirichlet" and table["dirichlet-test"]
+    return not (follows_mix or table["divide-test"])
 
 
 def can_show_no_gap(table: Mapping[str, Any], task: Task) -> bool:
     """Tell whether they also have the same shifts, so that only the draws of their noise differ."""
-    lists = [table[name] for name in _SHIFTS if table.get(name, "auto") != "auto"]
+    lists = [table[name] for name in _SHIFTS if table[name] != "auto"]
     shifts = {tuple(level_of(each, k) for each in lists) for k in range(len(task.clients))}
     return len(task.clients) > 1 and len(shifts) == 1 and shares_test(table, task)
 
 
-def require_fold(settings: Settings) -> None:
+def require_fold(settings: SplitSettings) -> None:
     """A sweep's settings have no fold, so resolving does not ask for one."""
     if settings.folds and not settings.fold:
         raise InputError(

@@ -8,37 +8,25 @@ import numpy as np
 from lipfed_flwr.config.options import method_classes
 from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.methods.fedavg import FedAvg, Setup
-from lipfed_flwr.methods.method import Method, Sharing, Strategy
+from lipfed_flwr.methods.method import Method, Strategy
+from lipfed_flwr.methods.traits import Sharing, Traits, check_can_be_joined, check_suits_run
 
 
 def load_parts(method: str) -> list[type[Method]]:
     """Return the parts of a method in a fixed order, so that `a+b` and `b+a` are the same."""
-    parts = {name: _as_method(name, c) for name, c in sorted(method_classes(method).items())}
-    rules = [name for name in method.split("+") if parts[name].server_rule is not None]
-    if len(rules) > 1:
-        raise InputError(
-            f"'{rules[0]}' and '{rules[1]}' cannot be combined: each is a server rule, which decides "
-            "how much every client counts in the next model, and a round can follow only one. "
-            f"Join one of them with a part that works on the clients, as in {rules[0]}+lipfed."
-        )
-    references = [name for name, part in parts.items() if part.shares != "models"]
-    if references and len(parts) > 1:
-        raise InputError(
-            f"'{references[0]}' is a reference that does not federate, so it cannot be joined with "
-            f"another method. Put the two side by side with `lipfed compare --methods`."
-        )
-    untrained = [name for name, part in parts.items() if not part.trains_locally]
-    if untrained and len(parts) > 1:
-        raise InputError(
-            f"'{untrained[0]}' has no local training, so it cannot be joined with another method. "
-            "Put the two side by side with `lipfed compare --methods`."
-        )
-    passes = [n for n, part in parts.items() if part.training_logits is not Method.training_logits]
-    if len(passes) > 1:
-        raise InputError(
-            f"'{passes[0]}' and '{passes[1]}' would both give the logits to train on. Choose one."
-        )
-    return list(parts.values())
+    parts = {name: _as_method(name, found) for name, found in method_classes(method).items()}
+    check_can_be_joined({name: traits_of(part) for name, part in parts.items()})
+    return [parts[name] for name in sorted(parts)]
+
+
+def traits_of(part: type[Method]) -> Traits:
+    replies = part.reply is not Method.reply or part.closing_step is not Method.closing_step
+    return Traits.of(part)._replace(
+        needs_sgd=part.needs_sgd or getattr(part.server_rule, "needs_sgd", False),
+        has_server_rule=part.server_rule is not None,
+        has_exact_reply=replies and not part.replies_under_privacy,
+        gives_logits=part.training_logits is not Method.training_logits,
+    )
 
 
 def sharing_of(method: str) -> Sharing:
@@ -55,15 +43,6 @@ def check_can_be_deployed(method: str) -> None:
             f"{method} trains on all sites' rows in one place, so it works only in a simulation. "
             "Use `lipfed run`, or choose another method."
         )
-
-
-def check_optimizer(method: str, optimizer: str) -> None:
-    for part in load_parts(method) if optimizer != "sgd" else ():
-        if part.needs_sgd or getattr(part.server_rule, "needs_sgd", False):
-            raise InputError(
-                f"The mathematics of {part.__name__} holds for SGD alone, and optimizer is "
-                f"{optimizer}. Set optimizer to sgd, or choose another method."
-            )
 
 
 def with_client_weights(setup: Setup) -> Setup:
@@ -83,17 +62,7 @@ def with_client_weights(setup: Setup) -> Setup:
 
 
 def check_can_be_private(method: str) -> None:
-    for part in load_parts(method):
-        if part.shares == "rows":
-            raise RefusalError(
-                f"{method} puts all sites' rows in one place. Leave out the privacy budget."
-            )
-        replies = part.reply is not Method.reply or part.closing_step is not Method.closing_step
-        if replies and not part.replies_under_privacy:
-            raise RefusalError(
-                f"{part.__name__} sends a reply of its own, which no noise covers. Leave out the "
-                "privacy budget or, if it holds no exact statistic, set replies_under_privacy = True."
-            )
+    check_suits_run(map(traits_of, load_parts(method)), is_private=True)
 
 
 def build_strategy(setup: Setup) -> Strategy:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 from flwr.server.strategy import Strategy
@@ -18,10 +18,9 @@ from lipfed_flwr.core.types import Payload
 from lipfed_flwr.data.examples import Examples
 from lipfed_flwr.methods.closing import Closing
 from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.methods.traits import Sharing
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
 from lipfed_flwr.training.loop import seed_torch, train_to_finite
-
-Sharing = Literal["models", "nothing", "rows"]
 
 
 class Method(TrainingHooks):
@@ -142,13 +141,13 @@ class Method(TrainingHooks):
             self.train(own := self.turn.site_model(), steps=200, learning_rate=0.001)
             self.turn.keep(own)
         """
-        if unknown := settings.keys() - Settings.model_fields.keys():
+        if unknown := settings.keys() - dict(self.turn.settings).keys():
             raise TypeError(f"There is no setting '{min(unknown)}'.")
         turn = replace(
             self.turn,
             model=model,
             examples=self.turn.examples if examples is None else examples,
-            settings=self.turn.settings.model_copy(update=settings),
+            settings=self.turn.settings.changed(**settings),
             steps=0,
         )
         if len(turn.examples):
@@ -158,9 +157,4 @@ class Method(TrainingHooks):
     @classmethod
     def _warning_after(cls, rounds: Sequence[Mapping[str, Any]]) -> str | None:
         """Return what the user should know of a finished run, given the rows of `rounds.csv`."""
-        return None
-
-    @classmethod
-    def _advice_on_noisy_variances(cls, settings: Settings) -> str | None:
-        """Return what helps, apart from a larger budget. None if the method uses no variances."""
         return None

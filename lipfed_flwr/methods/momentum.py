@@ -1,7 +1,5 @@
 """Server momentum (Hsu, Qi and Brown 2019), around any server rule, and FedAvgM."""
 
-from typing import Annotated
-
 import numpy as np
 from flwr.common import (
     FitIns,
@@ -13,10 +11,9 @@ from flwr.common import (
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
-from pydantic import BaseModel, Field
 
-from lipfed_flwr.config.search import Search
 from lipfed_flwr.core.types import Payload
+from lipfed_flwr.methods import declarations
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.method import Method
 from lipfed_flwr.methods.wrapper import StrategyWrapper
@@ -54,12 +51,7 @@ class ServerMomentum(StrategyWrapper):
         return {}
 
 
-class FedAvgM(Method):
-    class Options(BaseModel):
-        momentum: Annotated[float, Search(0.1, 0.95)] = Field(
-            0.5, ge=0, lt=1, description="Server momentum."
-        )
-
+class FedAvgM(declarations.FedAvgM, Method):
     @classmethod
     def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:
         return ServerMomentum(strategy, setup, setup.settings.fedavgm_momentum)

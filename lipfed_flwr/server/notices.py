@@ -7,8 +7,8 @@ from lipfed_flwr.config.checksums import changed_code
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import duration, number, percent
-from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.methods.traits import remedy_for_noisy_variances
 from lipfed_flwr.metrics.performance import area_under_roc
 from lipfed_flwr.privacy.advice import noise_warning
 from lipfed_flwr.privacy.budget import Budget
@@ -57,8 +57,7 @@ def say_what_is_shared(loop: RoundLoop, is_simulated: bool, console: Console) ->
 
 def warn_if_noise_is_too_large(setup: Setup, budget: Budget, console: Console) -> None:
     settings, asked = setup.settings, statistics_asked_for(setup)
-    remedies = (part._advice_on_noisy_variances(settings) for part in load_parts(settings.method))
-    remedy = next(filter(None, remedies), None)
+    remedy = remedy_for_noisy_variances(settings)
     if warning := noise_warning(settings, budget, setup.group_sizes, asked, remedy):
         console.warn(warning)
 

@@ -1,4 +1,4 @@
-"""All the checks that come before training, and what they settle."""
+"""What the checks before training settle. Beyond `checks.py`, it tries the model and the method."""
 
 import inspect
 from collections.abc import Sequence
@@ -15,35 +15,31 @@ from torch import nn
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.checksums import code_checksums
-from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import PATH_SETTINGS, require_data
 from lipfed_flwr.config.sections import DATA, SPLIT, TABLES
 from lipfed_flwr.config.settings import Settings, names_in
-from lipfed_flwr.config.split import can_show_no_gap
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Weights
 from lipfed_flwr.core.version import __version__
 from lipfed_flwr.data.examples import FederatedData
-from lipfed_flwr.data.layouts import positive_index
 from lipfed_flwr.data.loading import open_data
-from lipfed_flwr.data.names import key_of
-from lipfed_flwr.data.splitting import SIDE_NAMES
 from lipfed_flwr.methods.composition import (
     build_strategy,
-    check_can_be_private,
-    check_optimizer,
     load_parts,
+    traits_of,
     with_client_weights,
 )
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.method import Method
+from lipfed_flwr.methods.traits import check_suits_run
+from lipfed_flwr.server.checks import check_fits_data, check_part
 from lipfed_flwr.server.first_model import first_model
-from lipfed_flwr.server.tracker import check_tracker
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.resuming import check_can_go_on
-from lipfed_flwr.storage.run_folder import CHECKPOINTS, SUMMARY, read_versioned, stored_task
+from lipfed_flwr.storage.run_folder import CHECKPOINTS, read_summary, stored_task
 from lipfed_flwr.training.device import choose_device, fresh_torch_state
 from lipfed_flwr.training.memory import training_bytes
 from lipfed_flwr.training.models import build_model
@@ -60,7 +56,7 @@ class Plan:
 
     settings: Settings
     task: Task
-    warnings: list[str]
+    problems: list[Problem]
     resumes: bool
     """Whether to go on with a run that the folder may hold."""
     training_bytes: int
@@ -95,7 +91,7 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
         load_parts(settings.method)
         if not settings.ray_address:
             choose_device(settings.device)
-    opened: dict[str, tuple[Task, list[str], int | None]] = {}
+    opened: dict[str, tuple[Task, list[Problem], int | None]] = {}
     plans = []
     for settings in runs:
         stored = stored_task(settings.folder) if resumes else None
@@ -105,9 +101,9 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
             data_console = console.for_one_run()
             data = open_data(settings, data_console)
             task = data.resumed_task(stored) if stored else data.task()
-            opened[data_key] = task, data_console.warnings, data.num_rows
-        task, warnings, rows = opened[data_key]
-        kept = [] if settings.is_private else warnings  # they hold exact counts
+            opened[data_key] = task, data_console.problems, data.num_rows
+        task, problems, rows = opened[data_key]
+        kept = [] if settings.is_private else problems  # they hold exact counts
         plan = plan_run(settings, task, console.for_one_run(kept), resumes)
         # The clients call a user's function again, which shows whether it repeats itself.
         is_reused = len(runs) == 1 and not catalog.DATASETS[settings.dataset].is_function
@@ -117,37 +113,19 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
 
 def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = False) -> Plan:
     """Check what remains once the data is open."""
-    if settings.num_clients not in (None, len(task.clients)):
-        raise InputError(
-            f"num-clients is {settings.num_clients}, but the data has {len(task.clients)} sites, and "
-            "each is one client. Leave num-clients out."
-        )
-    settings = settings.model_copy(update={"num_clients": len(task.clients)})
-    if len(task.clients) == 1:
-        console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
-    _warn_about_made_up_sites(settings, task, console)
-    positive_index(task.labels, settings.positive)
-    if settings.threshold is not None and len(task.labels) != 2:
-        raise InputError(
-            f"threshold goes with two labels, and the data has {len(task.labels)}. Leave it out, or "
-            "try class-weight = balanced."
-        )
-    check_tracker(settings)
-    if settings.augment and len(task.input_shape) != 3:
-        raise InputError("augment changes images, and this data has none. Leave it out.")
-    _warn_of_unused_settings(settings, console)
+    settings = check_fits_data(settings, task, console)
     needed = _check_model(settings, task, console)
-    plan = Plan(settings, task, console.warnings, resumes, needed, _code(settings))
+    plan = Plan(settings, task, [], resumes, needed, _code(settings))
     _check_method(plan, console)
     if resumes:
         _check_can_resume(settings, task)
-    return plan
+    return replace(plan, problems=console.problems)
 
 
 def without_paths(settings: Settings) -> Settings:
     """Return the settings as deployed nodes get them. They learn only that there is a schema."""
     schema = settings.schema_file and Path(settings.schema_file).name
-    return settings.model_copy(update=dict.fromkeys(PATH_SETTINGS) | {"schema_file": schema})
+    return settings.changed(**dict.fromkeys(PATH_SETTINGS) | {"schema_file": schema})
 
 
 def _code(settings: Settings) -> dict[str, str]:
@@ -155,54 +133,19 @@ def _code(settings: Settings) -> dict[str, str]:
     return versions | code_checksums([settings.model, *settings.method.split("+")])
 
 
-def _warn_about_made_up_sites(settings: Settings, task: Task, console: Console) -> None:
-    if task.is_dealt:
-        console.warn(
-            f"The data has no sites, so it was dealt out to {len(task.clients)} clients at random. "
-            "A gap between them says nothing about real sites."
-        )
-    if can_show_no_gap(settings.as_table(), task):
-        own = "or their own test data"
-        if catalog.DATASETS[settings.dataset].is_public:
-            own = "or with divide-test their own test images"
-        console.warn(
-            "All clients score the same data, so no gap between them can show, unless they have "
-            f"models of their own. Give them different levels of noise-std, {own}."
-        )
-
-
-def _warn_of_unused_settings(settings: Settings, console: Console) -> None:
-    """These are not errors, since a sweep may vary the setting that turns them on."""
-    for name, is_on, switch in (
-        ("dirichlet_alpha", settings.partition == "dirichlet", "partition = dirichlet"),
-        ("dp_every", settings.is_private, "dp-epsilon or dp-total-epsilon"),
-        ("dp_loss_clip", settings.is_private, "dp-epsilon or dp-total-epsilon"),
-    ):
-        if not is_on and getattr(settings, name) != Settings.model_fields[name].default:
-            console.warn(f"{spelled(name)} has no effect without {switch}.")
-    has_real_sites = "folds" in catalog.DATASETS[settings.dataset].takes
-    if settings.is_private and has_real_sites and settings.split_seed is not None:
-        console.warn("split-seed has no effect with privacy on, where no seed moves the split.")
-
-
 def _check_can_resume(settings: Settings, task: Task) -> None:
     path = settings.folder
     if (stored := stored_task(path)) is None:
         return
     check_can_go_on(settings)
-    if stored != task and {key_of(label) for label in stored.labels} <= SIDE_NAMES.keys():
-        raise InputError(
-            f"The run in {path} took {listing(stored.labels)} for labels, and such folders are now "
-            "read as the split. Start a new run."
-        )
     if stored != task:
         raise InputError(
             f"The data has changed since the run in {path} began: its "
             f"{'items' if task.checksum else 'sites, labels or columns'} are not the same. "
-            "Restore the data. If an earlier release misread it, start a new run."
+            "Restore the data, or start a new run."
         )
     latest = Checkpoints(path).latest(warn=lambda text: None)
-    if latest is None and read_versioned(path / SUMMARY)["rounds_completed"]:
+    if latest is None and read_summary(path)["rounds_completed"]:
         raise InputError(f"{path / CHECKPOINTS} is empty or gone. Restore it, or start a new run.")
     if latest and latest[0].round > settings.rounds:
         raise InputError(f"The run in {path} has trained {latest[0].round} rounds. Raise rounds.")
@@ -210,13 +153,12 @@ def _check_can_resume(settings: Settings, task: Task) -> None:
 
 def _check_method(plan: Plan, console: Console) -> None:
     settings, task = plan.settings, plan.task
-    if settings.is_private:
-        check_can_be_private(settings.method)
-    check_optimizer(settings.method, settings.optimizer)
+    parts = load_parts(settings.method)
+    check_suits_run(map(traits_of, parts), settings.is_private, settings.optimizer)
     first = first_model(settings, task)
     try:
-        for part in load_parts(settings.method):
-            part.check(settings, task, console.warn)
+        for part in parts:
+            check_part(part, settings, task, console)
             if _overrides(part, "check_model"):  # a model can take long to build
                 part.check_model(_as_trained(settings, task, first), settings, task, console.warn)
             _warn_if_idle(part, plan, first, console)
@@ -238,10 +180,6 @@ def _overrides(part: type[Method], name: str) -> bool:
 
 def _warn_if_idle(part: type[Method], plan: Plan, first: Weights, console: Console) -> None:
     settings = plan.settings
-    if part.shares == "rows" and settings.fraction_fit < 1:
-        console.warn(
-            f"{settings.method} ignores fraction-fit, so it makes more passes than others."
-        )
     has_own = _overrides(part, "own_parameters")
     if has_own and not part.own_parameters(_as_trained(settings, plan.task, first)):
         console.warn(

@@ -21,11 +21,12 @@ from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.server.attendance import Attendance
 from lipfed_flwr.server.closing import ClosingExchanges
-from lipfed_flwr.server.first_model import first_model, is_loaded, warn_if_rows_were_seen
+from lipfed_flwr.server.first_model import first_model, is_loaded
 from lipfed_flwr.server.patience import is_lower, mean_loss, read_loss
 from lipfed_flwr.server.plan import Plan
 from lipfed_flwr.server.replies import Reply, read_fit, read_properties, read_scores
 from lipfed_flwr.server.spool import Spool
+from lipfed_flwr.server.start_from import warn_if_rows_were_seen
 from lipfed_flwr.server.strategy import StrategyRunner
 from lipfed_flwr.storage.checkpoints import Best, Checkpoints, Progress
 from lipfed_flwr.training.class_weights import balanced_weights

@@ -9,7 +9,6 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RunError, file_trouble
 from lipfed_flwr.core.files import temporary_folder
 from lipfed_flwr.core.messages import Engine
-from lipfed_flwr.core.problems import notice
 from lipfed_flwr.methods.composition import has_site_models, load_parts, sharing_of
 from lipfed_flwr.privacy.budget import privacy_summary
 from lipfed_flwr.server import notices
@@ -27,7 +26,7 @@ from lipfed_flwr.storage.run_folder import CLIENT_STATE
 def serve(engine: Engine, plan: Plan, console: Console) -> None:
     """Train as planned. If that fails, the folder says why, and `RunError` is raised."""
     settings, task = plan.settings, plan.task
-    console = console.for_one_run(plan.warnings)
+    console = console.for_one_run(plan.problems)
     is_deployed = not engine.is_simulated
     privacy = partial(privacy_summary, settings, task.clients, is_deployed)
     with (
@@ -50,7 +49,7 @@ def serve(engine: Engine, plan: Plan, console: Console) -> None:
             _train(engine, plan, run, recorder, console, track)
         except Exception as error:  # a user's server rule can raise anything
             message = _explain(error, len(recorder.rounds) + 1)
-            recorder.fail(message, console.warnings)
+            recorder.fail(message, console.problems)
             raise RunError(message) from error
 
 
@@ -66,7 +65,10 @@ def _train(
     start, results = checkpoints.latest(console.warn) or (None, None)
     loop = RoundLoop(engine, plan, run, console, start)
     if results:  # among them may be one about the first model, which is given only at the start
-        console.problems = [*map(notice, dict.fromkeys([*results["warnings"], *console.warnings]))]
+        console.problems = [
+            *results["problems"],
+            *(p for p in console.problems if p not in results["problems"]),
+        ]
     if results and loop.round:
         console.say(f"Resuming after round {loop.round}")
         notices.warn_about_new_code(results["code"], plan.code, loop.round, console)
@@ -80,7 +82,7 @@ def _train(
     notices.say_what_is_shared(loop, engine.is_simulated, console)
 
     def save() -> None:
-        checkpoints.save(loop.progress, recorder.results(console.warnings) | {"code": plan.code})
+        checkpoints.save(loop.progress, recorder.results(console.problems) | {"code": plan.code})
 
     if not loop.round:
         save()
@@ -97,7 +99,7 @@ def _train(
             record(result.earlier_scores)
         recorder.add_round(result.round, result.seconds, result.logged, result.missing)
         save()
-        recorder.write(console.warnings)
+        recorder.write(console.problems)
         track(recorder.rounds[:-1])  # the last is scored in the next round
         console.round_saved()
         if result.round % plan.settings.evaluate_every and result.round < rounds:
@@ -118,7 +120,7 @@ def _train(
         recorder.record_decisions(threshold, scores.sites)
     model = None if sharing_of(plan.settings.method) == "nothing" else loop.whole_model
     track(recorder.rounds)
-    recorder.complete(model, scores.evidence, scores.spent, console.warnings)
+    recorder.complete(model, scores.evidence, scores.spent, console.problems)
 
     # What is left lets the run be given more rounds.
     checkpoints.keep_only(last.round)

@@ -1,7 +1,7 @@
 """All that the server needs to go on after a round, and its files."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.types import Weights
+from lipfed_flwr.storage import migrations
 from lipfed_flwr.storage.checksummed_file import (
     DamagedError,
     read_checksummed,
@@ -68,6 +70,7 @@ class Checkpoints:
         arrays: Weights = {"group-sizes": progress.group_sizes, "last-turns": progress.last_turns}
         for prefix, part in (("model", progress.model), *enumerate(progress.strategy_states)):
             arrays |= {f"{prefix}/{name}": array for name, array in part.items()}
+        results = results | {"problems": list(map(asdict, results["problems"]))}
         facts = {"strategies": len(progress.strategy_states), "results": results}
         if best := progress.best:
             arrays |= {f"best/{name}": array for name, array in best.model.items()}
@@ -111,7 +114,9 @@ class Checkpoints:
         best = None
         if "best" in facts:
             best = Best(facts["best"], part("best"), arrays["best-turns"], arrays["best-losses"])
-        return Progress(round, part("model"), states, sizes, turns, best), facts["results"]
+        results = migrations.checkpoint_results(facts["results"], self._folder.parent)
+        results["problems"] = [Problem(**problem) for problem in results["problems"]]
+        return Progress(round, part("model"), states, sizes, turns, best), results
 
     def _file(self, round: int) -> Path:
         return self._folder / f"round-{round}.safetensors"

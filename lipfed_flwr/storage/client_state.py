@@ -57,8 +57,7 @@ class ClientState:
             write_atomically(self.folder / _FINGERPRINT, fingerprint)
         elif self.fingerprint != fingerprint:
             raise RefusalError(
-                "its data has changed since the run began. Restore the data. If an earlier release "
-                "misread it, start a new run."
+                "its data has changed since the run began. Restore the data, or start a new run."
             )
 
     def _file(self, round: int) -> Path:

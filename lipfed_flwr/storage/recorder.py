@@ -6,17 +6,17 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
-from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
 import tomli_w
 from safetensors.numpy import save
 
+from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.settings import Settings
-from lipfed_flwr.core.console import warnings_by_site
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import replacing, write_atomically
+from lipfed_flwr.core.problems import NOTICE, Problem, sentences_by_site
 from lipfed_flwr.core.site_model import SiteReport
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.text import METRIC_TITLES, csv_text
@@ -24,6 +24,7 @@ from lipfed_flwr.core.types import Weights
 from lipfed_flwr.core.version import __version__
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.storage import migrations
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.stored_audit import tables_of, write_table
 
@@ -46,8 +47,7 @@ class Recorder:
         with folder.locked(path):
             if not (resumes and folder.status_of(path)):  # another run may have come first
                 folder.check_free(path)
-            if (path / folder.SETTINGS).exists() and not _knows_findings(path):
-                folder.check_free(path, (folder.SITES, folder.CATEGORIES, folder.COUNTS))
+            folder.check_free(path, migrations.files_of_the_user(path))
             recorder = cls(settings, task, is_deployed, privacy)
             try:
                 if folder.stored_task(path) is None:
@@ -60,7 +60,7 @@ class Recorder:
         self.path, self._settings, self._task = settings.folder, settings, task
         self._privacy, self._is_deployed = privacy, is_deployed
         has_started = folder.status_of(self.path)
-        self._earlier = folder.read_versioned(self.path / folder.SUMMARY) if has_started else {}
+        self._earlier = folder.read_summary(self.path) if has_started else {}
         self.run_id: str = self._earlier.get("run_id") or secrets.token_hex(16)
         self.rounds: list[dict[str, Any]] = []
         self._missing: dict[str, dict[str, list[int]]] = {}
@@ -71,9 +71,9 @@ class Recorder:
     def earlier_devices(self) -> dict[str, str]:
         return dict(self._earlier.get("client_devices", {}))
 
-    def results(self, warnings: list[str]) -> dict[str, Any]:
+    def results(self, problems: list[Problem]) -> dict[str, Any]:
         """Return the results so far, for a checkpoint."""
-        return {"rounds": self.rounds, "missing": self._missing, "warnings": warnings}
+        return {"rounds": self.rounds, "missing": self._missing, "problems": problems}
 
     def begin(
         self,
@@ -97,12 +97,13 @@ class Recorder:
             "device": ", ".join(sorted(set(devices.values()))) or None,
             "client_devices": devices,
             "code": code or {},
+            "given": self._earlier.get("given", [spelled(name) for name in self._settings.given]),
             "versions": {"lipfed-flwr": __version__, "python": platform.python_version()}
             | {name: metadata.version(name) for name in ("flwr", "torch", "numpy")},
         }
         self._has_begun = True
         # The summary comes first and the task last, so that a kill in between can be told.
-        self.write(results["warnings"] if results else [])
+        self.write(results["problems"] if results else [])
         write_atomically(self.path / folder.SETTINGS, tomli_w.dumps(self._settings.as_table()))
         if self._task.table:
             write_atomically(self.path / folder.SCHEMA, self._task.table.to_toml())
@@ -136,8 +137,8 @@ class Recorder:
                 site[name] = dict(zip(self._task.labels, counts, strict=True))
         self._summary |= {"threshold": threshold} | ({"site_models": told} if told else {})
 
-    def write(self, warnings: list[str]) -> None:
-        self._update(warnings=warnings)
+    def write(self, problems: list[Problem]) -> None:
+        self._update(**summary_of(problems))
         extra = (key for row in self.rounds for key in row)
         columns = list(dict.fromkeys(["round", "seconds", *METRIC_TITLES, *extra]))
         write_atomically(self.path / folder.ROUNDS, csv_text(self.rounds, columns))
@@ -147,9 +148,9 @@ class Recorder:
         model: Weights | None,
         evidence: Evidence,
         spent: dict[int, float],
-        warnings: list[str],
+        problems: list[Problem],
     ) -> None:
-        self.write(warnings)
+        self.write(problems)
         if model is None:
             self._summary["has_global_model"] = False
         else:
@@ -171,13 +172,13 @@ class Recorder:
             spent, status="completed", clients_scored=int(is_scored.sum()), **analysis.summary()
         )
 
-    def fail(self, message: str, warnings: list[str]) -> None:
+    def fail(self, message: str, problems: list[Problem]) -> None:
         """A resume that fails before it has begun leaves the folder as it was."""
         if self._has_begun:
             with suppress(OSError):  # on a full disk the status stays `interrupted`
                 self._remove(*folder.RESULT_FILES)
                 self._summary |= dict.fromkeys(METRIC_TITLES)
-                self._update(status="failed", error=message, warnings=warnings)
+                self._update(status="failed", error=message, **summary_of(problems))
 
     def _keep_finished_result(self) -> None:
         copy = self.path / folder.EARLIER / f"round-{self._earlier['rounds_completed']}"
@@ -199,8 +200,6 @@ class Recorder:
         before = self._earlier.get("dp_epsilon_spent") or 0
         self._summary |= values | self._privacy(len(self.rounds), spent or {}, before)
         self._summary |= {"rounds_completed": len(self.rounds), "missing_clients": self._missing}
-        warnings = self._summary["warnings"]
-        self._summary["site_warnings"] = warnings_by_site(warnings, self._task.clients)
         folder.write_summary(self.path, self._summary)
 
     def _remove(self, *names: str) -> None:
@@ -208,6 +207,14 @@ class Recorder:
             (self.path / name).unlink(missing_ok=True)
 
 
-def _knows_findings(path: Path) -> bool:
-    """Release 0.1.0 wrote no sites.csv, so one in such a run's folder is the user's own."""
-    return b"min-gap" in (path / folder.SETTINGS).read_bytes()
+def summary_of(problems: list[Problem]) -> dict[str, Any]:
+    """Return a summary's entries on warnings: in words, and as values for programs."""
+    problems = list({str(problem): problem for problem in problems}.values())
+    kinds = dict.fromkeys((p.code, p.site, p.column) for p in problems if p.code != NOTICE)
+    return {
+        "warnings": list(map(str, problems)),
+        "site_warnings": sentences_by_site(problems),
+        "problems": [
+            {"code": code, "site": site, "column": column} for code, site, column in kinds
+        ],
+    }

@@ -10,20 +10,20 @@ from lipfed_flwr.config.resolve import (
     PATH_SETTINGS,
     by_setting_name,
     is_unset,
-    read_settings_file,
     resolve_settings,
     with_run_folder,
 )
 from lipfed_flwr.config.sections import FAULTS
-from lipfed_flwr.config.settings import Settings, names_in
+from lipfed_flwr.config.settings import FIELDS, Settings, names_in
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.settings_file import read_settings_file
 
 Resume = bool | str | os.PathLike[str]
 
 _WITHOUT_EFFECT = {"out", "parallel_clients", "data_dir", "ray_address", "device", "engine"}
-_WITHOUT_EFFECT |= {"tracker"}
-_WITHOUT_EFFECT |= names_in(FAULTS) | {"encoding"}  # the data's checksum tells if it has any
+_WITHOUT_EFFECT |= {"tracker", *names_in(FAULTS)}
+_WITHOUT_EFFECT |= {"encoding"}  # the data's checksum tells if it has any
 # These may move. What the files hold is checked, and not where they are.
 DATA_PATHS = ("data", "schema_file")
 
@@ -68,7 +68,7 @@ def relocated(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 def continued(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the stored settings, overridden by the given ones. What the run filled in stays."""
-    resettable = Settings.model_fields.keys() - {"num_clients"}
+    resettable = FIELDS.keys() - {"num_clients"}
     return by_setting_name(stored) | {
         name: value for name, value in given.items() if name in resettable or not is_unset(value)
     }
@@ -101,8 +101,8 @@ def check_can_go_on(settings: Settings) -> None:
     path = settings.folder
     before = resolve_settings(read_settings_file(path / folder.SETTINGS))
     if (path / folder.EARLIER).is_dir():  # rounds that were added and not yet trained can go again
-        done = folder.read_versioned(path / folder.SUMMARY)["rounds_completed"]
-        before = before.model_copy(update={"rounds": done})
+        done = folder.read_summary(path)["rounds_completed"]
+        before = before.changed(rounds=done)
     if changes := refused_changes(before, settings, may_grow=True):
         raise InputError(
             f"The run in {path} cannot go on with other settings: {'; '.join(changes)}. Leave them "
@@ -111,7 +111,7 @@ def check_can_go_on(settings: Settings) -> None:
 
 
 def check_launcher(path: Path, is_deployed: bool | None) -> None:
-    was_deployed = folder.read_versioned(path / folder.SUMMARY).get("deployed", False)
+    was_deployed = folder.read_summary(path)["deployed"]
     if is_deployed not in (None, was_deployed):
         how = "`flwr run` on its SuperLink" if was_deployed else "`lipfed run --resume`"
         kind = "deployed" if was_deployed else "simulated"
@@ -159,7 +159,7 @@ def is_complete(settings: Settings) -> bool:
         return False
     if settings.patience:  # it may have stopped early
         return bool(read_settings_file(path / folder.SETTINGS)["rounds"] >= settings.rounds)
-    return bool(folder.read_versioned(path / folder.SUMMARY)["rounds_completed"] >= settings.rounds)
+    return bool(folder.read_summary(path)["rounds_completed"] >= settings.rounds)
 
 
 def _shown(value: Any) -> Any:

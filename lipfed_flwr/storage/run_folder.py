@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.task import Task
+from lipfed_flwr.storage import migrations
 
 FORMAT_VERSION = 1
 SETTINGS, TASK, SUMMARY = "settings.toml", "task.json", "summary.json"
@@ -69,6 +70,11 @@ def read_versioned(path: Path, latest: int = FORMAT_VERSION) -> dict[str, Any]:
     return content
 
 
+def read_summary(path: Path) -> dict[str, Any]:
+    with reading(path / SUMMARY) as file:
+        return migrations.summary(read_versioned(file), path)
+
+
 def holds_audit(path: Path) -> bool:
     with suppress(OSError, ValueError):
         return bool(json.loads((path / SUMMARY).read_bytes()).get("kind") == "audit")
@@ -106,7 +112,7 @@ def stored_task(path: Path) -> Task | None:
     if not ((path / SUMMARY).exists() and (path / TASK).exists()):
         return None
     with reading(path / TASK) as file:
-        return Task.model_validate_json(file.read_bytes())
+        return migrations.task(file.read_bytes())
 
 
 def unfinished_files(path: Path) -> Iterator[Path]:

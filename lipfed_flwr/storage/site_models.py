@@ -12,6 +12,7 @@ from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Weights
+from lipfed_flwr.storage import migrations
 from lipfed_flwr.storage.checksummed_file import DamagedError, read_checksummed, write_checksummed
 from lipfed_flwr.storage.run_folder import SITE_MODELS
 
@@ -77,10 +78,11 @@ class SiteModelFile:
             raise InputError(f"{error} Name a site's model file, or restore this one.") from None
         if "site" not in facts:
             raise InputError(f"{path} is not a site's model. Name a run's folder instead.")
-        task = Task.model_validate_json(facts["task"]) if "task" in facts else None
-        model = _site_model(weights, facts)
-        file = cls(facts["site"], model, facts["run_id"], facts["rounds"])
-        return replace(file, settings=facts.get("settings"), task=task, code=facts.get("code", {}))
+        file = cls(facts["site"], _site_model(weights, facts), facts["run_id"], facts["rounds"])
+        if "task" not in facts:
+            return file
+        settings, task = migrations.settings(facts["settings"]), migrations.task(facts["task"])
+        return replace(file, settings=settings, task=task, code=facts.get("code", {}))
 
 
 def _rule(site: SiteModel) -> dict[str, Any]:

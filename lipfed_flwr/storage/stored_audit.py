@@ -59,7 +59,6 @@ class StoredAudit:
                 tables[name] = pd.read_csv(
                     path / file, converters=names, keep_default_na=False, na_values=[""]
                 )
-        with folder.reading(path / folder.SUMMARY) as summary:
-            values = folder.read_versioned(summary)
+        values = folder.read_summary(path)
         with folder.reading(path / folder.REPORT) as page:
             return cls(values, **tables, _page=page.read_text("utf-8"), path=path.absolute())

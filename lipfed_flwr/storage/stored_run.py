@@ -10,15 +10,14 @@ import numpy as np
 import pandas as pd
 
 from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.text import METRIC_TITLES, undefused
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.counts import SubgroupCounts
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.tally import Tally
+from lipfed_flwr.storage import migrations
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.stored_audit import tables_of
 
@@ -26,13 +25,12 @@ from lipfed_flwr.storage.stored_audit import tables_of
 class StoredRun:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
-        with folder.reading(self.path / folder.SUMMARY) as file:
-            self.summary = folder.read_versioned(file)
-            self.status: str = self.summary["status"]
+        self.summary = folder.read_summary(self.path)
+        self.status: str = self.summary["status"]
         with folder.reading(self.path / folder.SETTINGS) as file:
-            self.settings: dict[str, Any] = tomllib.loads(file.read_text(encoding="utf-8"))
+            self.settings = migrations.settings(tomllib.loads(file.read_text("utf-8")))
         with folder.reading(self.path / folder.TASK) as file:
-            self.task = Task.model_validate_json(file.read_bytes())
+            self.task = migrations.task(file.read_bytes())
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -49,23 +47,19 @@ class StoredRun:
             return table.astype({"round": int})
 
     def setting(self, name: str) -> Any:
-        """Return a setting, as None if unset, and its default if the run is older than it."""
-        value = self.settings.get(spelled(name), Settings.model_fields[name].default)
+        """Return a setting, as None if unset."""
+        value = self.settings[spelled(name)]
         return None if value == "auto" else value
 
     @cached_property
     def evidence(self) -> Evidence:
-        """A run of release 0.1.0 has only the counts in `subgroups.csv`."""
-        arrays, shape = {}, (len(self.task.clients), len(self.task.groups))
-        if self._result(folder.COUNTS).exists():
-            with folder.reading(self.path / folder.COUNTS) as file, np.load(file) as stored:
-                arrays = dict(stored)
-        if not self.setting("hide_below"):
-            with folder.reading(self.path / folder.SUBGROUPS) as file:
-                table = pd.read_csv(file, usecols=["count", "correct"], dtype="int64")
-                arrays |= {str(name): table[name].to_numpy().reshape(shape) for name in table}
-        with folder.reading(self.path / folder.COUNTS):
-            tally = Tally(**arrays)
+        shape = len(self.task.clients), len(self.task.groups)
+        with folder.reading(self._result(folder.COUNTS)) as file:
+            if file.exists() or self.setting("hide_below"):
+                with np.load(file) as stored:
+                    tally = Tally(**stored)
+            else:
+                tally = Tally(**migrations.counts(self.path, shape))
         layout = layout_of(self.task, self.setting("positive"))
         return Evidence(layout, tally, *map(self.setting, ("min_subgroup_size", "hide_below")))
 

@@ -104,6 +104,6 @@ def _marks(run: StoredRun) -> dict[str, Any]:
     """Return the columns that only a private run, or one that lost clients, has."""
     marks = {
         "dp_epsilon_spent": run.summary.get("dp_epsilon_spent"),
-        "missing_clients": "; ".join(run.summary.get("missing_clients", ())),
+        "missing_clients": "; ".join(run.summary["missing_clients"]),
     }
     return {name: value for name, value in marks.items() if value}

@@ -7,14 +7,8 @@ from pydantic import BaseModel
 
 from lipfed_flwr.config.search import Range
 from lipfed_flwr.core.files import write_atomically
-from lipfed_flwr.storage.run_folder import (
-    FORMAT_VERSION,
-    SETTINGS,
-    TRIALS,
-    TUNING,
-    read_versioned,
-    reading,
-)
+from lipfed_flwr.storage import migrations
+from lipfed_flwr.storage.run_folder import FORMAT_VERSION, TUNING, read_versioned, reading
 from lipfed_flwr.storage.sweep_layout import Table
 
 
@@ -52,12 +46,7 @@ class Tuning(BaseModel):
         if not (folder / TUNING).is_file():
             return None
         with reading(folder / TUNING) as file:
-            tuning = cls(**read_versioned(file))
-            # A search that is older than the preset `lift` goes on with the default of its time.
-            trial = next(folder.glob(f"{TRIALS}/*/*/*/{SETTINGS}"), None)
-            if trial and b"lipfed-barrier" not in trial.read_bytes():
-                tuning.settings.setdefault("lipfed-preset", "tuned")
-            return tuning
+            return cls(**migrations.tuning(read_versioned(file), folder))
 
     def write(self, folder: Path) -> None:
         write_atomically(folder / TUNING, self.model_dump_json(indent=1) + "\n", durable=True)

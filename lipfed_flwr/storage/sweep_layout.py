@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, computed_field
 
+from lipfed_flwr.storage import migrations
 from lipfed_flwr.storage.run_folder import SWEEP, read_versioned, reading
 
 COMPARISON, TABLES, FIGURES = "comparison.csv", "tables", "figures"
-_LATEST_VERSION = 2
+_FORMAT_VERSION = 2
 # Common file systems forbid these. The colon of a user's own method stays readable, as a tilde.
 _ESCAPES = str.maketrans({sign: f"%{ord(sign):02X}" for sign in '%~/\\*?"<>|'} | {":": "~"})
 Table = dict[str, Any]
@@ -51,11 +52,14 @@ class Slot(NamedTuple):
 class SweepLayout(BaseModel):
     """The content of `sweep.json`."""
 
+    format_version: int = _FORMAT_VERSION
     methods: list[str]
     seeds: list[int]
     vary: dict[str, list[str]] = {}
     settings: dict[str, Table]
     """The settings that all methods and seeds share, by the key of a condition."""
+    given: list[str] = []
+    """The names of those that the user gave. The others are defaults."""
     method_settings: dict[str, Table] = {}
     """By method, the settings that it was given for itself."""
     overrides: dict[str, dict[str, Table]] = {}
@@ -64,22 +68,13 @@ class SweepLayout(BaseModel):
     """By method, each varied setting that it ignores, with the one value at which it trains."""
 
     @computed_field
-    def format_version(self) -> int:
-        """Format 1, unless a reader of that would misread the sweep."""
-        return _LATEST_VERSION if len(self.vary) > 1 or self.overrides or self.ignored else 1
-
-    @computed_field
     def varied_setting(self) -> str | None:
-        """What format 1 has in place of `vary`."""
         return next(iter(self.vary)) if len(self.vary) == 1 else None
 
     @classmethod
     def read(cls, folder: Path) -> "SweepLayout":
         with reading(folder / SWEEP) as file:
-            stored = read_versioned(file, _LATEST_VERSION)
-            if name := stored["varied_setting"]:
-                stored.setdefault("vary", {name: list(stored["settings"])})
-            return cls(**stored)
+            return cls(**migrations.sweep(read_versioned(file, _FORMAT_VERSION)))
 
     @property
     def conditions(self) -> list[dict[str, str]]:
@@ -96,7 +91,7 @@ class SweepLayout(BaseModel):
     def slots(self) -> Iterator[Slot]:
         """Yield the slots seed by seed, so that a sweep that stops early still has pairs."""
         for seed, varied, method in product(self.seeds, self.conditions, self.methods):
-            folds = self.settings[key_of(varied)].get("folds", "auto")
+            folds = self.settings[key_of(varied)]["folds"]
             for fold in [None] if folds == "auto" else range(1, folds + 1):
                 yield Slot(method, varied, seed, fold)
 

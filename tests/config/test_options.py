@@ -4,16 +4,23 @@ import sys
 import tomllib
 from typing import Literal
 
+import numpy as np
 import pytest
 import tomli_w
 from pydantic import BaseModel, Field, model_validator
 from support import CHECKOUT, flags, model_bytes
 
 import lipfed_flwr
-from lipfed_flwr import FedAvg, InputError, Method, Settings
+from lipfed_flwr import FedAvg, InputError, Method, Task
 from lipfed_flwr.cli import main
 from lipfed_flwr.cli.reference import generated_files
+from lipfed_flwr.config import catalog
+from lipfed_flwr.config.options import declared_classes
 from lipfed_flwr.config.resolve import resolve_settings
+from lipfed_flwr.methods.composition import load_parts, traits_of
+from lipfed_flwr.methods.traits import Traits, declared_risks
+from lipfed_flwr.server.plan import Plan
+from lipfed_flwr.server.strategy import statistics_asked_for
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 MINE = f"{__name__}:Mine"
@@ -161,11 +168,15 @@ def test_the_help_the_run_config_and_the_reference_follow(capsys):
     assert "| `mine-strength` | 1.0 | How hard it pulls. |" in reference
 
 
-def test_settings_built_by_hand_have_the_methods_defaults():
-    training = dict.fromkeys(["rounds", "local_epochs", "batch_size", "learning_rate"], 1)
-    settings = Settings(model="mlp", momentum=0, weight_decay=0, tolerance=0.2, **training)
-    assert (settings.afl_step, settings.tolerance) == (0.01, 0.2)
-    assert not hasattr(settings, "mine_strength")
+@pytest.mark.parametrize("name", catalog.METHODS)
+def test_a_built_in_method_is_what_its_declaration_says(name):
+    [part], [declared] = load_parts(name), declared_classes(name).values()
+    assert traits_of(part) == Traits.of(declared)
+    settings = resolve_settings({"method": name, "model": "mlp", "dp_epsilon": 1})
+    task = Task(clients=["a", "b"], labels=["x", "y"], groups=list("abcd"), input_shape=(3,))
+    if not traits_of(part).has_exact_reply:
+        setup = Plan(settings, task, [], False, 0).setup(np.full((2, 4), 50))
+        assert declared_risks(settings, 2) == statistics_asked_for(setup) - {"variances"}
 
 
 def test_another_module_called_baselines_neither_breaks_afl_nor_is_replaced(table, monkeypatch):

@@ -6,11 +6,13 @@ import tomli_w
 from support import CHECKOUT
 
 import lipfed_flwr
-from lipfed_flwr import InputError, Settings
+from lipfed_flwr import InputError, Settings, Task
 from lipfed_flwr.cli.reference import generated_files
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.resolve import given_settings, read_settings_file, resolve_settings
+from lipfed_flwr.config.resolve import resolve_settings
+from lipfed_flwr.storage.recorder import Recorder
+from lipfed_flwr.storage.settings_file import given_settings, read_settings_file
 
 PYPROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
 NAMES = {spelled(name) for name, _ in resolve_settings({})}
@@ -22,7 +24,7 @@ def test_the_run_config_and_the_reference_are_in_step():
     run_config = dict(PYPROJECT["tool"]["flwr"]["app"]["config"])
     assert run_config.pop("resume") is False
     assert run_config.keys() == NAMES | {"score", "prediction", "threshold", "id-column"}
-    assert resolve_settings(run_config) == resolve_settings({})
+    assert dict(resolve_settings(run_config)) == dict(resolve_settings({}))
 
 
 def test_the_version_and_the_public_names_are_in_step():
@@ -72,7 +74,7 @@ def test_a_given_setting_beats_the_preset():
 def test_resolved_settings_resolve_to_themselves(dataset):
     needed = dict.fromkeys(catalog.DATASETS[dataset].needs, "x")
     settings = resolve_settings({"dataset": dataset} | needed)
-    assert resolve_settings(settings.as_table()) == settings
+    assert dict(resolve_settings(settings.as_table())) == dict(settings)
     assert Settings.model_validate_json(settings.model_dump_json()) == settings
 
 
@@ -85,13 +87,40 @@ def test_a_settings_file_as_people_save_it(encoding, tmp_path):
     assert settings.out == str(tmp_path / "here")
 
 
-def test_the_defaults_in_a_saved_file_follow_an_override(tmp_path):
-    saved = resolve_settings({"lipfed_max_slope": 3})
-    (tmp_path / "s.toml").write_text(tomli_w.dumps(saved.as_table()))
-    assert resolve_settings(given_settings(tmp_path / "s.toml", {})) == saved
-    for change in ({"lipfed_preset": "paper"}, {"rounds": 90}, {"dataset": "fer2013"}):
-        changed = resolve_settings(given_settings(tmp_path / "s.toml", change))
-        assert changed == resolve_settings(change | {"lipfed_max_slope": 3})
+def from_file(file, **flags):
+    return dict(resolve_settings(given_settings(file, flags)))
+
+
+@pytest.mark.parametrize(
+    "given", [{"lipfed_max_slope": 3}, {"lipfed_max_slope": 3, "lipfed_preset": "lift"}, {}]
+)
+def test_the_defaults_in_a_saved_file_follow_an_override(given, tmp_path):
+    (file := tmp_path / "s.toml").write_text(tomli_w.dumps(resolve_settings(given).as_table()))
+    for change in ({}, {"lipfed_preset": "paper"}, {"rounds": 90}, {"dataset": "fer2013"}):
+        assert from_file(file, **change) == dict(resolve_settings(given | change))
+
+
+def test_a_value_that_was_given_or_edited_holds_though_it_is_a_default(tmp_path):
+    settings = resolve_settings({"learning_rate": 0.05, "out": tmp_path})
+    task = Task(clients=["a"], labels=["x", "y"], groups=["x", "y"], input_shape=(1,))
+    Recorder(settings, task, False, lambda *_: {}).begin(None, {})
+    file = tmp_path / "settings.toml"
+    found = from_file(file, dataset="mnist")
+    assert (found["learning_rate"], found["rounds"]) == (0.05, 65)
+    file.write_text(file.read_text().replace('"lift"', '"paper"'))
+    assert (from_file(file)["lipfed_preset"], from_file(file)["tolerance"]) == ("paper", 0.18)
+
+
+def test_a_changed_copy_is_checked():
+    settings = resolve_settings({"afl_step": 0.5})
+    assert (settings.changed(rounds=3).afl_step, settings.changed(afl_step="2").afl_step) == (
+        0.5,
+        2,
+    )
+    for bad in ({"rounds": 0}, {"afl_step": -1}, {"no_such": 1}):
+        with pytest.raises(ValueError, match=spelled(*bad).replace("-", ".")):
+            settings.changed(**bad)
+    assert not hasattr(settings, "no_such")
 
 
 def test_python_raises_the_same_errors():

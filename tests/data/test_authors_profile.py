@@ -7,8 +7,9 @@ from support import QUIET, TINY, plan_for
 
 import lipfed_flwr
 from lipfed_flwr import InputError
-from lipfed_flwr.config.resolve import given_settings, resolve_settings
+from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.data.loading import open_data
+from lipfed_flwr.storage.settings_file import given_settings
 from lipfed_flwr.training import authors_models as models
 
 pytestmark = pytest.mark.usefixtures("small_sample", "no_reports")

@@ -18,7 +18,6 @@ from lipfed_flwr import Batch, InputError, Step, Task, Turn
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.messages import Kind
 from lipfed_flwr.core.payload import unpack
-from lipfed_flwr.data.prepared import DenseExamples
 from lipfed_flwr.methods.group_report import Report
 from lipfed_flwr.methods.levelup.imitation import Federation, Imitation, excess_risks, thinned
 from lipfed_flwr.methods.levelup.method import LevelUp
@@ -28,6 +27,7 @@ from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.laplace import SeededNoise
 from lipfed_flwr.privacy.queries import LEVELS, MAX_SPREAD, Query
 from lipfed_flwr.training.loop import weighted_loss
+from lipfed_flwr.training.prepared import DenseExamples
 
 NOISY = TINY | {"method": "levelup", "partition": "equal", "noise_std": "0,0.5,1", "rounds": 4}
 MLP = {"model": "mlp", "batch_size": 64, "evaluate_every": 99}

@@ -18,8 +18,8 @@ from lipfed_flwr import Batch, FedAvg, InputError, Method, Step, Task
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.importing import import_object
 from lipfed_flwr.core.payload import unpack
-from lipfed_flwr.data.prepared import DenseExamples
 from lipfed_flwr.training.loop import train, weighted_loss
+from lipfed_flwr.training.prepared import DenseExamples
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "small_sample")
 DRFA, FCFL, FjORD, MWR = drfa.DRFA, fcfl.FCFL, fjord.FjORD, mwr.MWR

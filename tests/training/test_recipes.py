@@ -11,8 +11,9 @@ from torch.nn.functional import cross_entropy
 
 import lipfed_flwr
 from lipfed_flwr import FedAvg, InputError, Method
-from lipfed_flwr.config.resolve import given_settings, resolve_settings
+from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.methods.adapt.method import _Decay
+from lipfed_flwr.storage.settings_file import given_settings
 from lipfed_flwr.training import augmentation
 from lipfed_flwr.training.loop import train
 from lipfed_flwr.training.weights import get_weights

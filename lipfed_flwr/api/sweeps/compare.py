@@ -21,7 +21,7 @@ from lipfed_flwr.api.sweeps.layout import (
     varied_values,
 )
 from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.resolve import by_setting_name, core_settings, fresh_folder, given_settings
+from lipfed_flwr.config.resolve import by_setting_name, core_settings, fresh_folder
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
@@ -30,6 +30,7 @@ from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.resuming import Resume, folder_to_resume, is_complete, relocated
+from lipfed_flwr.storage.settings_file import given_settings
 from lipfed_flwr.storage.sweep_layout import COMPARISON, FIGURES, TABLES, Slot, SweepLayout
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from lipfed_flwr.api.results import Sweep
 
 DEFAULT_METHODS, DEFAULT_SEEDS = "fedavg,lipfed", "0,1,2"
+_PER_RUN = ("method", "seed", "fold")
 SWEEP_FILES = (*folder.RUN_FILES, COMPARISON, TABLES, FIGURES)
 
 
@@ -154,12 +156,7 @@ def compare(
 
 
 def refuse_per_run(settings: Mapping[str, Any], varied: Iterable[str] = ()) -> None:
-    if clashes := set(map(spelled, by_setting_name(settings))) & {
-        "method",
-        "seed",
-        "fold",
-        *varied,
-    }:
+    if clashes := set(map(spelled, by_setting_name(settings))) & {*_PER_RUN, *varied}:
         name = min(clashes)
         instead = "vary" if name in varied else f"{name}s"
         raise InputError(f"In a comparison, give {name} through {instead} alone.")
@@ -180,7 +177,8 @@ def saying_how_to_continue(command: str, marker: Path, data: Any) -> Iterator[No
 
 def _settings_of(slot: Slot, layout: SweepLayout, path: Path) -> Settings:
     own = {"method": slot.method, "seed": slot.seed, "fold": slot.fold, "out": path / slot.folder}
-    return run_settings(layout.table(slot.method, slot.key), layout.methods, **own)
+    given = [*layout.given, *slot.varied, *layout.method_settings.get(slot.method, ())]
+    return run_settings(layout.table(slot.method, slot.key), layout.methods, given, **own)
 
 
 def _stored_layout(path: Path) -> SweepLayout | None:

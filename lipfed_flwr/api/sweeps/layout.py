@@ -11,12 +11,13 @@ from lipfed_flwr.config.options import option_fields, readable_options
 from lipfed_flwr.config.resolve import (
     by_setting_name,
     core_settings,
+    given_part,
+    is_unset,
     resolve_settings,
-    without_derived,
     without_options,
 )
 from lipfed_flwr.config.sections import RUN, TRAINING
-from lipfed_flwr.config.settings import Settings, names_in
+from lipfed_flwr.config.settings import FIELDS, Settings, names_in
 from lipfed_flwr.core.errors import InputError, listing, suggestion
 from lipfed_flwr.storage.resuming import continued, refused_changes
 from lipfed_flwr.storage.sweep_layout import SweepLayout, Table, conditions_of, key_of
@@ -82,7 +83,7 @@ def own_settings(methods: list[str], *sources: MethodSettings) -> dict[str, Tabl
         for key, value in values.items():
             if (setting := spelled(key)) not in allowed:
                 advice = suggestion(setting, allowed)
-                if setting.replace("-", "_") in Settings.model_fields:
+                if setting.replace("-", "_") in FIELDS:
                     advice = "Methods are compared on the same rows, so give it to all of them."
                 raise InputError(f"{name} cannot have a {setting} of its own. {advice}")
             found.setdefault(name, {})[setting] = name_of(value)
@@ -139,7 +140,9 @@ def make_layout(
     folds = sum(1 if table["folds"] == "auto" else table["folds"] for table in tables)
     check_size(len(methods) * len(seeds) * folds)
     shared = dict(zip(map(key_of, conditions), tables, strict=True))
-    layout = SweepLayout(methods=methods, seeds=seeds, vary=vary, settings=shared)
+    names = {spelled(name) for name, value in given.items() if not is_unset(value)}
+    recorded = sorted(names.union(old.given if old else ()) & tables[0].keys())
+    layout = SweepLayout(methods=methods, seeds=seeds, vary=vary, settings=shared, given=recorded)
     for method, values in own.items():
         for varied in conditions:
             key, table = key_of(varied), resolved(varied, method)
@@ -161,11 +164,11 @@ def _given_at(
 ) -> dict[str, Any]:
     """Return the settings in one condition. What is new gets the defaults that follow from it."""
     if old and varied in old.conditions:
-        table = by_setting_name(old.table(str(method), key_of(varied)))
+        table = old.table(str(method), key_of(varied))
         is_new = method is not None and method not in old.methods
-        return continued(without_derived(table) if is_new else table, given)
+        return continued(given_part(table, old.given) if is_new else table, given)
     if old:
-        tables = [without_derived(by_setting_name(table)) for table in old.settings.values()]
+        tables = [given_part(table, old.given) for table in old.settings.values()]
         given = continued({k: v for table in tables for k, v in table.items()}, given)
     return given | by_setting_name(varied)
 
@@ -177,16 +180,16 @@ def find_ignored(layout: SweepLayout, stored: SweepLayout | None) -> dict[str, d
         if stored and method in stored.methods:
             found[method] = stored.ignored.get(method, {})
         else:
-            used = set(map(spelled, [*Settings.model_fields, *readable_options(method)]))
+            used = set(map(spelled, [*FIELDS, *readable_options(method)]))
             found[method] = {k: values[0] for k, values in layout.vary.items() if k not in used}
     return {method: ignored for method, ignored in found.items() if ignored}
 
 
-def run_settings(table: Mapping[str, Any], methods: list[str], **own: Any) -> Settings:
+def run_settings(table: Table, methods: list[str], given: Iterable[str], **own: Any) -> Settings:
     """Return one run's settings. It keeps no options of the user's other methods."""
-    shared = dict(resolve_settings(by_setting_name(table) | own, methods))
-    kept = Settings.model_fields | option_fields([own["method"]])
-    return Settings.model_construct(**{name: shared[name] for name in shared if name in kept})
+    settings = resolve_settings(by_setting_name(table) | own, methods)
+    options = {name: settings.options[name] for name in option_fields([settings.method])}
+    return settings.changed(options=options, given=sorted(name.replace("-", "_") for name in given))
 
 
 def check_continues(path: Path, old: SweepLayout, new: SweepLayout, may_grow: bool) -> None:
@@ -203,7 +206,6 @@ def check_continues(path: Path, old: SweepLayout, new: SweepLayout, may_grow: bo
     with_own = [m for m in old.methods if m in new.methods and m in old.overrides | new.overrides]
     for key in (key_of(varied) for varied in old.conditions if varied in new.conditions):
         for method in ["", *with_own]:
-            # Resolving again fills in the settings that a later release has added.
             before, now = (resolve_settings(x.table(method, key), x.methods) for x in (old, new))
             found = refused_changes(before, now, may_grow)
             changes += [f"{c} for {method}" if method else c for c in found if c not in changes]

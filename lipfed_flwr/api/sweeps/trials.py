@@ -50,7 +50,7 @@ class Trials:
         ]
         check_same_code(started)
         check_same_data(started, self._console)
-        make_plans([*first, *(r.model_copy(update={"evaluate_on": "test"}) for r in first)], _QUIET)
+        make_plans([*first, *(run.changed(evaluate_on="test") for run in first)], _QUIET)
 
     def run(self, callback: RoundCallback) -> None:
         """Give every method its first trial, then its second, and so on."""
@@ -136,7 +136,7 @@ class Trials:
         table = tuning.settings | tuning.method_settings.get(method, {}) | values
         out = self._path / TRIALS / folder_name(method) / f"trial-{number}" / f"seed-{seed}"
         own = {"method": method, "seed": seed, "out": out, "evaluate_on": "validation"}
-        return run_settings(table, tuning.methods, **own)
+        return run_settings(table, tuning.methods, table, **own)
 
 
 def _mean(values: list[float]) -> float | None:

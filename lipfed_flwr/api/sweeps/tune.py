@@ -25,15 +25,10 @@ from lipfed_flwr.api.sweeps.layout import (
     seed_numbers,
 )
 from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.first_release import were_stored
-from lipfed_flwr.config.options import option_fields
 from lipfed_flwr.config.resolve import (
-    by_setting_name,
     core_settings,
     fresh_folder,
-    given_settings,
     is_unset,
-    read_settings_file,
     resolve_settings,
 )
 from lipfed_flwr.config.search import OBJECTIVES, ranges_of
@@ -42,6 +37,7 @@ from lipfed_flwr.core.errors import InputError, suggestion
 from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.resuming import Resume, folder_to_resume, refused_changes, relocated
+from lipfed_flwr.storage.settings_file import given_settings
 from lipfed_flwr.storage.stored_tuning import Tuning
 
 if TYPE_CHECKING:
@@ -95,7 +91,8 @@ def tune(
     """
     console = Console.for_user(quiet)
     refuse_per_run(settings)
-    given = _fixed_settings(file, settings)
+    given = given_settings(file, settings, for_sweep=True)
+    given = {k: v for k, v in given.items() if k != "fold" and not is_unset(v)}
     resumed = folder_to_resume(resume, given, folder.TUNING)
     core = core_settings({"out": resumed or given.get("out"), "dataset": given.get("dataset")})
     path = Path(core.out or fresh_folder(f"tune-{core.dataset}"))
@@ -149,17 +146,6 @@ def tune(
         out=path,
         **tuning.settings,
     )
-
-
-def _fixed_settings(file: str | os.PathLike[str] | None, values: dict[str, Any]) -> dict[str, Any]:
-    """A run's own file spells out every default, which must not keep a method from being searched."""
-    given = given_settings(file, values, for_sweep=True)
-    given.pop("fold", None)
-    if file is not None and were_stored(read_settings_file(file)):
-        fields = option_fields([given["method"]])
-        for name in (fields.keys() & given.keys()) - by_setting_name(values).keys():
-            given[name] = None if given[name] == fields[name].default else given[name]
-    return {name: value for name, value in given.items() if not is_unset(value)}
 
 
 def _checked(plan: dict[str, Any], own: list[MethodSettings], given: dict[str, Any]) -> Tuning:

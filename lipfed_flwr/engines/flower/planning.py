@@ -5,7 +5,6 @@ import secrets
 from pydantic import TypeAdapter
 
 from lipfed_flwr.config import catalog
-from lipfed_flwr.config.resolve import read_settings_file
 from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.config.split import require_fold
@@ -27,6 +26,7 @@ from lipfed_flwr.server.attendance import Attendance
 from lipfed_flwr.server.plan import Plan, plan_run, without_paths
 from lipfed_flwr.storage.resuming import relocated
 from lipfed_flwr.storage.run_folder import SETTINGS, stored_task
+from lipfed_flwr.storage.settings_file import read_settings_file
 
 
 def plan_deployment(

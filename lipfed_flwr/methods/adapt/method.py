@@ -1,16 +1,15 @@
 """adapt as a method: the clients' weights, and the three exchanges after the last round."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, Field
 from scipy.special import logit
 
-from lipfed_flwr.config.search import Search
 from lipfed_flwr.core.payload import asking_for, check_counts, check_sums
 from lipfed_flwr.core.types import Floats, Indices, Payload
 from lipfed_flwr.data.partition import hold_out
 from lipfed_flwr.data.views import Subset
+from lipfed_flwr.methods import declarations
 from lipfed_flwr.methods.adapt import finishing
 from lipfed_flwr.methods.adapt.offsets import (
     MIN_ROWS_OF_A_LABEL,
@@ -34,16 +33,8 @@ TOO_FEW = "too few rows"
 _LOGITS, _COUNTS, _CORRECT = "adapt.logits", "adapt.counts", "adapt.correct"
 
 
-class Adapt(Method):
+class Adapt(declarations.Adapt, Method):
     """Sites count alike. After the last round each may finish the model and move its threshold."""
-
-    class Options(BaseModel):
-        steps: Annotated[int, Search(20, 1000, log=True)] = Field(
-            200, ge=0, description="Training steps in which a site finishes the model. 0 is off."
-        )
-        thresholds: bool = Field(
-            True, description="With two labels, move each site's threshold to match the TPRs."
-        )
 
     has_site_models = True
     replies_under_privacy = True  # it then sends only what `turn.released` held

@@ -1,25 +1,20 @@
 """levelup, which is ours: clients with clean data train on the noise of those served worst."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field
 from torch import Tensor
 
-from lipfed_flwr.config.search import Search
-from lipfed_flwr.config.settings import Settings
-from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Payload
 from lipfed_flwr.data.examples import Batch, sent_to
+from lipfed_flwr.methods import declarations
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.group_report import Report, check_report
 from lipfed_flwr.methods.levelup.imitation import thinned
 from lipfed_flwr.methods.levelup.strategy import (
-    FIRST_ROUND,
     GROUP_WEIGHTS,
     IMITATED_SHARE,
     NOISE_STDS,
@@ -34,31 +29,11 @@ _MIN_WINDOWS = 2**16
 _TRIAL_SIZE = 256
 
 
-class LevelUp(Method):
+class LevelUp(declarations.LevelUp, Method):
     """Each client minimises the mean of weight[g] * cross-entropy(x + std z), with z ~ N(0, I).
 
     Each example draws its std from the levels that the server sent.
     """
-
-    class Options(BaseModel):
-        power: Annotated[float, Search(1, 16, log=True)] = Field(
-            8.0,
-            ge=0,
-            le=100,
-            description="How strongly the noisiest peers are preferred. 0 is off.",
-        )
-        keep: Annotated[float, Search(0, 0.5)] = Field(
-            0.05,
-            ge=0,
-            lt=1,
-            description="Share of examples left as they are, to spare clean sites.",
-        )
-        group_power: Annotated[float, Search(0, 2)] = Field(
-            0.75, ge=0, le=10, description="A group's weight is its risk to this power. 0 is off."
-        )
-        momentum: float = Field(
-            0.5, ge=0, lt=1, description="Server momentum, in rounds in which a client imitates."
-        )
 
     replies_under_privacy = True
 
@@ -67,31 +42,17 @@ class LevelUp(Method):
         return LevelUpStrategy(strategy, setup)
 
     @classmethod
-    def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
-        if settings.levelup_momentum and "fedavgm" in settings.method.split("+"):
-            raise InputError(
-                "levelup has server momentum of its own, and that of fedavgm would add to it. "
-                "Leave fedavgm out, or set levelup-momentum to 0."
-            )
-        if settings.rounds < FIRST_ROUND:
-            warn(f"levelup starts in round {FIRST_ROUND}, so it has no effect here. Raise rounds.")
-
-    @classmethod
     def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:
         check_report(reply, PREFIX, client, setup, "bounded")
 
     @classmethod
     def _warning_after(cls, rounds: Sequence[Mapping[str, Any]]) -> str | None:
-        if len(rounds) < FIRST_ROUND or any(row.get(IMITATED_SHARE) for row in rounds):
+        if len(rounds) < cls.FIRST_ROUND or any(row.get(IMITATED_SHARE) for row in rounds):
             return None
         return (
             "levelup changed nothing in this run: no client has both noisier features and a higher "
             "training risk than another. If the sites differ in other ways, compare other methods."
         )
-
-    @classmethod
-    def _advice_on_noisy_variances(cls, settings: Settings) -> str:
-        return "use fewer groups"
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)

@@ -4,6 +4,7 @@ import numpy as np
 
 from lipfed_flwr.core.payload import asking_for
 from lipfed_flwr.core.types import Floats, Payload, Scalar
+from lipfed_flwr.methods.declarations import LevelUp
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.group_report import Report
 from lipfed_flwr.methods.levelup.imitation import Federation, Imitation, excess_risks
@@ -16,8 +17,6 @@ from lipfed_flwr.training.statistics import BOUNDED, VARIANCES
 PREFIX = "levelup."
 NOISE_STDS, GROUP_WEIGHTS = PREFIX + "noise-stds", PREFIX + "group-weights"
 IMITATED_SHARE = "imitated_share"
-# Round 2 brings the first risks of a trained model. An untrained one serves everyone equally badly.
-FIRST_ROUND = 3
 _CLEAR_GAP = 0.03
 
 
@@ -56,7 +55,7 @@ class LevelUpStrategy(StrategyWrapper):
         return {k: common | {NOISE_STDS: own} if own.any() else common for k, own in levels.items()}
 
     def collect(self, round: int, replies: dict[str, Payload]) -> dict[str, Scalar]:
-        if round + 1 >= FIRST_ROUND:
+        if round + 1 >= LevelUp.FIRST_ROUND:
             self._remember({int(k): Report.read(reply, PREFIX) for k, reply in replies.items()})
         return {IMITATED_SHARE: self._imitated_share}
 

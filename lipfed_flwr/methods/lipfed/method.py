@@ -2,21 +2,18 @@
 
 import json
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from lipfed_flwr.config.options import Declaration, options_of
-from lipfed_flwr.config.settings import Settings
-from lipfed_flwr.core.task import Task
+from lipfed_flwr.config.options import Declaration
 from lipfed_flwr.core.types import Floats, Payload
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.group_report import Report, check_report
+from lipfed_flwr.methods.lipfed import options
 from lipfed_flwr.methods.lipfed import strategy as server
 from lipfed_flwr.methods.lipfed.barrier import Barrier, BarrierShape, RoundBarrier
-from lipfed_flwr.methods.lipfed.options import LipFedOptions
 from lipfed_flwr.methods.lipfed.strategy import (
     GROUP_FACTORS,
     PREFIX,
@@ -30,43 +27,21 @@ from lipfed_flwr.training.hooks import Step, Turn
 from lipfed_flwr.training.statistics import CROSS_ENTROPY, GroupLosses
 
 
-class LipFed(Method):
+class LipFed(options.LipFed, Method):
     """Each client minimises cross-entropy + psi(C - tolerance), the paper's Equation 7."""
 
-    Options = LipFedOptions
     replies_under_privacy = True
 
     @classmethod
     def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:
-        own = setup.settings.model_dump(include=set(Declaration.of(cls).fields))
+        own = {name: setup.settings.options[name] for name in Declaration.of(LipFed).fields}
         return server.LipFed(strategy, rounds=setup.settings.rounds, **own)
-
-    @classmethod
-    def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
-        if warning := options_of(cls, settings).warning():
-            warn(warning)
-        first_round = max(settings.lipfed_warmup_rounds or 0, 1) + 1
-        if settings.lipfed_weight and settings.rounds < first_round:
-            warn(
-                f"LipFed's barrier starts in round {first_round}, so it has no effect in this run. "
-                "Raise rounds, or lower lipfed-warmup-rounds."
-            )
-        elif settings.lipfed_weight and settings.patience and first_round > 2:
-            warn(
-                f"LipFed's barrier starts in round {first_round}. If patience keeps an earlier round, "
-                "that model is FedAvg's. Lower lipfed-warmup-rounds, or leave out patience."
-            )
 
     @classmethod
     def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:
         check_report(reply, PREFIX, client, setup, setup.settings.lipfed_risk)
         if not 0 <= reply.get(STEPS_HELD, 0) <= reply.get(STEPS, 0):
             raise ValueError("its counts of steps do not add up")
-
-    @classmethod
-    def _advice_on_noisy_variances(cls, settings: Settings) -> str | None:
-        is_unused = settings.lipfed_weighting == "uniform"
-        return None if is_unused else 'set lipfed-weighting to "uniform"'
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)

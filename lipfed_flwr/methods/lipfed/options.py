@@ -1,13 +1,15 @@
 """LipFed's settings, and their presets. `docs/method.md` says how the values were chosen."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
 from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.first_release import OF_THE_MINIBATCH_BARRIER
+from lipfed_flwr.config.options import options_of
 from lipfed_flwr.config.search import Search
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.task import Task
 
 PRESETS: dict[str, dict[str, Any]] = {
     "lift": {
@@ -37,6 +39,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 DEFAULT_PRESET = "lift"
+_OF_THE_MINIBATCH_BARRIER = ("one_sided", "reduction", "max_slope", "t", "t_growth")
 
 
 class LipFedOptions(BaseModel):
@@ -87,8 +90,11 @@ class LipFedOptions(BaseModel):
 
     @staticmethod
     def derived_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
-        preset, rounds = str(settings.get("lipfed_preset")), settings.get("rounds")
-        values = PRESETS.get(preset, PRESETS[DEFAULT_PRESET])
+        """A setting that only the barrier on each minibatch reads selects it, to have its effect."""
+        is_implied = any(f"lipfed_{name}" in settings for name in _OF_THE_MINIBATCH_BARRIER)
+        usual = "tuned" if is_implied and "lipfed_barrier" not in settings else DEFAULT_PRESET
+        preset, rounds = str(settings.get("lipfed_preset", usual)), settings.get("rounds")
+        values = {"lipfed_preset": usual} | PRESETS.get(preset, PRESETS[DEFAULT_PRESET])
         if not isinstance(rounds, int):
             return values
         warmup = 2 * rounds // 3 if preset == "tuned" else rounds // 5
@@ -97,7 +103,7 @@ class LipFedOptions(BaseModel):
     def warning(self) -> str | None:
         """Name a changed setting that the chosen barrier does not read."""
         is_round = self.barrier == "round"
-        for name in OF_THE_MINIBATCH_BARRIER if is_round else ("slack", "group_slack"):
+        for name in _OF_THE_MINIBATCH_BARRIER if is_round else ("slack", "group_slack"):
             usual = PRESETS[self.preset].get(
                 f"lipfed_{name}", type(self).model_fields[name].default
             )
@@ -108,3 +114,25 @@ class LipFedOptions(BaseModel):
                     f"{'tuned' if is_round else 'lift'}."
                 )
         return None
+
+
+class LipFed:
+    """The method's declaration, as the others have in `methods/declarations.py`."""
+
+    Options: ClassVar[type[BaseModel]] = LipFedOptions
+
+    @classmethod
+    def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
+        if warning := options_of(cls, settings).warning():
+            warn(warning)
+        first_round = max(settings.lipfed_warmup_rounds or 0, 1) + 1
+        if settings.lipfed_weight and settings.rounds < first_round:
+            warn(
+                f"LipFed's barrier starts in round {first_round}, so it has no effect in this run. "
+                "Raise rounds, or lower lipfed-warmup-rounds."
+            )
+        elif settings.lipfed_weight and settings.patience and first_round > 2:
+            warn(
+                f"LipFed's barrier starts in round {first_round}. If patience keeps an earlier round, "
+                "that model is FedAvg's. Lower lipfed-warmup-rounds, or leave out patience."
+            )
