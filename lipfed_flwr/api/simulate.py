@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lipfed_flwr.api.callback import RoundCallback
 from lipfed_flwr.api.results import Run
+from lipfed_flwr.api.unchanged import check_same_data
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RunError
@@ -28,6 +29,8 @@ def simulate(
 ) -> list[InputError | RunError | None]:
     """Check all the runs, call `on_checked`, and train them in turn. Return each one's error."""
     plans = make_plans(runs, console.without_repeats(), resumes)
+    if resumes and len(plans) == 1 and plans[0].data:  # a sweep has checked its own
+        check_same_data(runs, console, plans[0].data)
     engine = launcher if plans and uses_ray(plans, console) else local
     if engine is launcher:  # its workers open the data themselves
         plans = [replace(plan, data=None) for plan in plans]

@@ -7,6 +7,7 @@ from lipfed_flwr.config.checksums import changed_code, code_checksums
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.data.examples import FederatedData
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.storage.client_state import ClientState
 from lipfed_flwr.storage.resuming import DATA_PATHS
@@ -22,13 +23,15 @@ def has_moved(run: Settings) -> bool:
     return any(stored[name] != (getattr(run, name) or "auto") for name in DATA_PATHS)
 
 
-def check_same_data(runs: Sequence[Settings], console: Console) -> None:
+def check_same_data(
+    runs: Sequence[Settings], console: Console, data: FederatedData | None = None
+) -> None:
     """Read the data as one of these stored runs did, and compare it with that run's checksums."""
     started = [run for run in runs if stored_task(run.folder)]
     run = max(started, key=lambda run: (run.folder / CLIENT_STATE).exists(), default=None)
     if run is None or (task := stored_task(run.folder)) is None:
         return
-    data = open_data(run, Console.for_user(quiet=True))
+    data = data or open_data(run, Console.for_user(quiet=True))
     stored = [
         ClientState(run.folder / CLIENT_STATE / str(k)).fingerprint
         for k in range(len(task.clients))

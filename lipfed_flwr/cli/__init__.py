@@ -22,7 +22,7 @@ from lipfed_flwr.cli import (
     start,
     tune,
 )
-from lipfed_flwr.cli.arguments import Parser
+from lipfed_flwr.config.flags import Parser
 from lipfed_flwr.core.console import print_line
 from lipfed_flwr.core.errors import InputError, RunError, file_trouble, suggestion
 from lipfed_flwr.core.version import __version__

@@ -4,21 +4,13 @@ import argparse
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 from pydantic.fields import FieldInfo
 
 from lipfed_flwr.config.fields import choices_of, is_switch, spelled, split_list
+from lipfed_flwr.config.flags import Parser
 from lipfed_flwr.config.settings import FIELDS
-from lipfed_flwr.core.errors import InputError
-
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
 def add_settings(parser: Parser, words: Sequence[str], hidden: Sequence[str] = ()) -> None:

@@ -4,7 +4,8 @@ import shlex
 from typing import TYPE_CHECKING, Any
 
 from lipfed_flwr.api.sweeps.compare import DEFAULT_METHODS, DEFAULT_SEEDS, compare
-from lipfed_flwr.cli.arguments import Parser, add_settings
+from lipfed_flwr.cli.arguments import add_settings
+from lipfed_flwr.config.flags import Parser
 from lipfed_flwr.core.errors import RunError
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import lipfed_flwr
-from lipfed_flwr.cli.arguments import Parser
+from lipfed_flwr.config.flags import Parser
 from lipfed_flwr.core.console import print_line
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.storage.run_folder import REPORT

@@ -3,7 +3,8 @@
 from typing import Any
 
 import lipfed_flwr
-from lipfed_flwr.cli.arguments import Parser, add_settings
+from lipfed_flwr.cli.arguments import add_settings
+from lipfed_flwr.config.flags import Parser
 from lipfed_flwr.core.errors import InputError
 
 USAGE = "[FILE.toml] [--SETTING VALUE]..."

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from lipfed_flwr.cli.arguments import Parser
 from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.config.flags import Parser
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from lipfed_flwr.cli.arguments import Parser
+from lipfed_flwr.config.flags import Parser
 from lipfed_flwr.core.console import Console
 
 USAGE = "DIR"

@@ -3,8 +3,8 @@
 from typing import Any
 
 from lipfed_flwr.api.sweeps.tune import DEFAULT_TRIALS, tune
-from lipfed_flwr.cli.arguments import Parser
 from lipfed_flwr.cli.compare import add_sweep_arguments, raise_failures
+from lipfed_flwr.config.flags import Parser
 from lipfed_flwr.config.search import OBJECTIVES
 
 USAGE = "[FILE.toml] [--SETTING VALUE]..."

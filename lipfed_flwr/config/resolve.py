@@ -210,8 +210,12 @@ def given_part(resolved: Mapping[str, Any], names: Iterable[str]) -> dict[str, A
     values = {k: v for k, v in by_setting_name(resolved).items() if not is_unset(v)}
     usual, kept = defaults_for(values), set(map(spelled, names))
     given = {k: v for k, v in values.items() if spelled(k) in kept or v != usual.get(k)}
-    usual = defaults_for(given)
-    return given | {k: v for k, v in values.items() if v != usual.get(k)}
+    while True:  # one of those may imply another default, as lipfed-t does for lipfed-preset
+        usual = defaults_for(given)
+        name = next((k for k, v in values.items() if k not in given and v != usual.get(k)), None)
+        if name is None:
+            return given
+        given[name] = values[name]
 
 
 def run_config_defaults() -> dict[str, Any]:
