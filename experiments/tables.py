@@ -5,14 +5,23 @@ A table follows a line `<!-- table: NAME -->`.
 
 import argparse
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 from experiments.benchmarks import tables as speed_tables
-from experiments.common.cells import COLUMNS, changes, figures, floor, headed, markdown, read
+from experiments.common.cells import (
+    COLUMNS,
+    WITH_GROUPS,
+    changes,
+    figures,
+    floor,
+    headed,
+    markdown,
+    read,
+)
 from experiments.common.charts import by_data
 from experiments.common.paths import CHECKOUT, RESULTS
-from experiments.common.profiles import DIGITS
+from experiments.common.profiles import DIGITS, PAPER_DATA
 from experiments.common.results import Experiment, Results, grid
 from experiments.paper import (
     ablation,
@@ -32,14 +41,14 @@ REDUCED, PAPER = Results(RESULTS / "reduced"), Results(RESULTS / "paper")
 _TABLE = re.compile(r"^<!-- table: (\S+) -->\n+(?:\|.*\n)*\n*", re.MULTILINE)
 
 
-def against_fedavg(experiments: Sequence[Experiment]) -> str:
+def against_fedavg(experiments: Sequence[Experiment], columns: Mapping[str, str] = COLUMNS) -> str:
     rows = []
     for experiment in experiments:
         runs = REDUCED.runs(experiment)
         base = REDUCED.runs(Experiment(experiment.data, "fedavg", seeds=experiment.seeds))
         if count := len(runs.index.intersection(base.index)):
-            rows.append([f"`{experiment.data}`", str(count), *changes(runs, base)])
-    return markdown(["Data", "Seeds", *COLUMNS.values()], rows)
+            rows.append([f"`{experiment.data}`", str(count), *changes(runs, base, columns)])
+    return markdown(["Data", "Seeds", *columns.values()], rows)
 
 
 def listed(experiments: Sequence[Experiment], hidden: Container[str] = ()) -> str:
@@ -95,7 +104,7 @@ def tables() -> dict[str, str]:
     levelled += grid(beyond_the_paper.SMALL_DATA, ["levelup"], seeds=5)
     return {
         "headline": choosing.headline(REDUCED),
-        "against-fedavg": claims.against_fedavg(REDUCED),
+        "against-fedavg": against_fedavg(grid(PAPER_DATA, ["lipfed"]), WITH_GROUPS),
         "against-others": claims.against_others(REDUCED),
         "rounds-ahead": claims.rounds_ahead(REDUCED),
         "authors": authors_setup.comparison(REDUCED),

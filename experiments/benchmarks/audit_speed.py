@@ -19,6 +19,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+SITES = 50
 PLAIN = """
 import sys
 import pandas as pd
@@ -40,9 +41,9 @@ for site, rows in pd.read_csv(sys.argv[1]).groupby("site"):
 
 def write_scores(path: Path, rows: int) -> None:
     random = np.random.default_rng(0)
-    site, died = random.integers(50, size=rows), random.random(rows) < 0.3
+    site, died = random.integers(SITES, size=rows), random.random(rows) < 0.3
     risk = expit(random.normal(2.0 * died - 1.5 + site / 100, 1.4))
-    names = np.array([f"Hospital {index}" for index in range(50)])
+    names = np.array([f"Hospital {index}" for index in range(SITES)])
     table = pd.DataFrame({"site": names[site], "died": died.astype(int), "risk": risk})
     table.to_csv(path, index=False)
 

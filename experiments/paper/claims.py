@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 from matplotlib.figure import Figure
 
-from experiments.common.cells import WITH_GROUPS, changes, markdown
+from experiments.common.cells import markdown
 from experiments.common.charts import counted, titled
 from experiments.common.command import main
 from experiments.common.profiles import AUTHORS, DIGITS, PAPER_DATA
@@ -36,15 +36,6 @@ def _pairs(results: Results) -> Iterator[tuple[str, str, pd.DataFrame, pd.DataFr
         for preset, runs in {"tuned": tuned, "lift": lift}.items():
             if len(shared := runs.index.intersection(base.index)):
                 yield data, preset, runs.loc[shared], base.loc[shared]
-
-
-def against_fedavg(results: Results) -> str:
-    rows = [
-        [f"`{data}`", str(len(runs)), *changes(runs, base, WITH_GROUPS)]
-        for data, preset, runs, base in _pairs(results)
-        if preset == "tuned" and data in PAPER_DATA
-    ]
-    return markdown(["Data", "Seeds", *WITH_GROUPS.values()], rows)
 
 
 def against_others(results: Results) -> str:

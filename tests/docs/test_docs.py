@@ -1,4 +1,4 @@
-"""Runs the commands and examples of the manual as written, but with short runs and without Ray.
+"""Runs the commands and examples of the manual as written, but with short runs, no reports and no Ray.
 
 `manual.py` says how each kind is checked, and `tests/engines` starts Flower's own programs.
 """
@@ -23,9 +23,9 @@ NEEDS = {"tutorial.md": ["ist", "gusto", "heart"], "data-sets.md": ["acs"]}
 
 
 @pytest.fixture
-def users_folder(tmp_path, monkeypatch, no_engine, no_charts, small_sample):
+def users_folder(tmp_path, monkeypatch, no_engine, no_reports, small_sample):
     shutil.copytree(CHECKOUT / "docs/examples", tmp_path, dirs_exist_ok=True)
-    patients().to_csv(tmp_path / "patients.csv", index=False)
+    patients(120).to_csv(tmp_path / "patients.csv", index=False)
     patients(5, seed=1).drop(columns="outcome").to_csv(tmp_path / "new_patients.csv", index=False)
     parts = ["train"] * 9 + ["test"] * 3
     visits().assign(part=parts * 20).to_csv(tmp_path / "visits.csv", index=False)
@@ -37,7 +37,7 @@ def users_folder(tmp_path, monkeypatch, no_engine, no_charts, small_sample):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setitem(sys.modules, "wandb", MagicMock())
     for dataset in catalog.DATASETS.values():
-        for name, value in {"rounds": 2, "local_epochs": 1, "batch_size": 1024}.items():
+        for name, value in {"rounds": 1, "local_epochs": 1, "batch_size": 1024}.items():
             monkeypatch.setitem(dataset.defaults, name, value)
     for name, value in {"model": "logistic", "num_clients": 2}.items():
         monkeypatch.setitem(catalog.DATASETS["sample"].defaults, name, value)
@@ -116,8 +116,10 @@ def test_every_method_is_in_the_table():
     assert {*catalog.METHODS, *catalog.MODELS} <= set(table)
 
 
-def test_the_published_tables_follow_from_the_result_files():
+def test_the_published_tables_follow_from_the_result_files(monkeypatch):
+    made = tables.tables()
+    monkeypatch.setattr(tables, "tables", lambda: made)
     pages = tables.pages()
     assert [page.name for page, text in pages.items() if text != page.read_text("utf-8")] == []
     shown = re.findall(r"<!-- table: (\S+) -->\n\n\|", "".join(pages.values()))
-    assert set(shown) == tables.tables().keys()
+    assert set(shown) == made.keys()

@@ -1,11 +1,11 @@
 """The one command for a GPU, rehearsed on the CPU."""
 
 import json
-import sys
 
 import psutil
 import pytest
 import torch
+from manual import parse_arguments_of
 
 from experiments.benchmarks import gpu
 from experiments.common.measuring import LIPFED
@@ -16,14 +16,15 @@ SMALL = ["--device=cpu", "--share=0.01", "--rounds=1", "--turns=1"]
 
 def test_gpu_can_be_rehearsed(tmp_path, monkeypatch, capsys, no_reports):
     def ours_in_this_process(seconds, command, data, run_within=gpu.run_within):
-        if command[: len(LIPFED)] != LIPFED:
-            return run_within(seconds, command, data)
-        assert main([*command[len(LIPFED) :], f"--data-dir={data}"]) == 0
+        if command == gpu.TESTS:
+            return None, "== 1 passed =="
+        if command[: len(LIPFED)] != LIPFED:  # `test_scripts.py` runs the plain loop
+            parse_arguments_of(command[2], command[3:])
+            return run_within(seconds, ["sh", "-c", "sleep 0.01; echo accuracy 0.5"], data)
+        assert main([*command[len(LIPFED) :], f"--data-dir={data}", "--model=logistic"]) == 0
         return None, ""
 
     monkeypatch.setattr(gpu, "run_within", ours_in_this_process)
-    monkeypatch.setattr(gpu, "TESTS", [sys.executable, "-c", "print('== 1 passed ==')"])
-    monkeypatch.delitem(gpu.CONTENDERS, "plain-per-core")
     gpu.main([*SMALL, f"--out={tmp_path}/a.json"])
     figures = json.loads((tmp_path / "a.json").read_text())
     assert list(figures["medians"]) == list(gpu.CONTENDERS) and len(figures["ratios"]) == 3

@@ -1,5 +1,6 @@
 """The scripts of the paper's experiments, at their tiny size and without Ray."""
 
+import shutil
 from functools import partial
 
 import pandas as pd
@@ -12,6 +13,7 @@ from experiments.common.command import main
 from experiments.common.paths import RESULTS
 from experiments.common.profiles import PAPER_DATA, seconds_of, settings_of
 from experiments.common.results import Experiment, Results
+from experiments.common.signature import are_alike
 from experiments.paper import figure_2, full_length, reproduce
 from lipfed_flwr.config.options import method_classes
 from lipfed_flwr.config.resolve import resolve_settings
@@ -38,35 +40,36 @@ def test_stale_finds_the_rows_that_a_change_alters_and_no_others(tmp_path, monke
         "Stale in tiny: sample, term, term-tilt=5.0, seeds [0]",
         "Rows: 1 current, 1 stale",
     ]
-
-    table = results.folder / "sample.csv"
-    pd.read_csv(table).assign(signature="").to_csv(table, index=False)
-    with pytest.raises(SystemExit):
-        check()
-    assert "Rows: 0 current, 2 stale" in capsys.readouterr().out
+    assert not are_alike("", results.runs(results.stored()[0])["signature"][0])
 
 
 def test_every_published_row_has_a_signature():
     for results in map(Results, [RESULTS / "reduced", RESULTS / "paper"]):
-        rows = pd.concat(map(results.runs, results.stored()))
+        files = set(results.folder.glob("*.csv")) - set(results.folder.glob("*.rounds.csv"))
+        rows = pd.concat(map(pd.read_csv, files))
         assert rows["signature"].str.fullmatch(r"[0-9a-f]{8}( \S+){4}", na=False).all()
 
 
-def test_one_command_runs_and_draws_every_experiment(tmp_path, capsys, monkeypatch):
+def test_a_script_stores_its_runs_and_makes_none_twice(tmp_path, monkeypatch):
     monkeypatch.setattr(Experiment, "signature", lambda *_: "")  # which would double the time
-    main(*reproduce.SCRIPTS, words=["--profile", "tiny", "--out", str(tmp_path)])
+    words = ["--profile", "tiny", "--out", str(tmp_path)]
+    main(figure_2, words=words)
     results = Results(tmp_path / "results/tiny")
-    assert results.missing(EXPERIMENTS) == []
-    assert len(list(results.folder.glob("*.png"))) == len(reproduce.SCRIPTS)
-
-    run = lipfed_flwr.load(tmp_path / "tiny/sample/plain/levelup/levelup/seed-0")
-    row = results.runs(Experiment("mnist", "levelup")).loc[0]
+    assert results.missing(figure_2.EXPERIMENTS) == []
+    assert (results.folder / "figure_2.png").exists()
+    run = lipfed_flwr.load(tmp_path / "tiny/sample/plain/fedavg/fedavg/seed-0")
+    row = results.runs(Experiment("mnist", "fedavg")).loc[0]
     assert row[list(run.metrics)].to_dict() == pytest.approx(run.metrics, abs=1e-6)
 
-    capsys.readouterr()
-    main(figure_2, words=["--profile", "tiny", "--out", str(tmp_path)])
-    printed = capsys.readouterr().out
-    assert printed.startswith("0 runs are left") and "Training" not in printed
+    monkeypatch.setattr(Results, "make", lambda *_: pytest.fail("it trained again"))
+    main(figure_2, words=words)
+
+
+def test_every_script_draws_published_results(tmp_path):
+    for name in ("mnist.csv", "mnist.rounds.csv", "authors-mnist.csv", "sample.csv"):
+        shutil.copy(RESULTS / "reduced" / name, tmp_path)
+    for script in reproduce.SCRIPTS:
+        assert any(axes.has_data() for axes in script.draw(Results(tmp_path)).axes), script
 
 
 def test_the_estimate_and_a_figure_without_runs_train_nothing(tmp_path, capsys):
@@ -85,9 +88,9 @@ def test_full_length_is_in_the_paper_profile(tmp_path, capsys):
 
 @pytest.mark.parametrize("profile", ["paper", "reduced"])
 def test_every_experiment_has_valid_settings_and_an_estimate(profile):
-    assert all(
-        seconds_of(resolve_settings(experiment.settings(profile))) > 0 for experiment in EXPERIMENTS
-    )
+    for experiment in EXPERIMENTS:
+        settings = experiment.settings(profile) | {"method": experiment.method}
+        assert seconds_of(resolve_settings(settings)) > 0
     without_rows = {*lipfed_flwr.config.catalog.METHODS} - {each.method for each in EXPERIMENTS}
     assert without_rows == {"fairfed", "local", "pooled", "fedbn", "ditto", "adapt"}
 

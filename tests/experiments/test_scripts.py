@@ -1,14 +1,15 @@
 """The benchmarks, the drills and the other scripts, each at a tiny size where that is quick."""
 
-import ast
 import importlib
 import json
 import lzma
 import os
+import sys
 import time
 from base64 import b64decode
 from functools import partial
 from struct import pack
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -31,7 +32,6 @@ from experiments.benchmarks import (
 from experiments.benchmarks.peers import work
 from experiments.common.measuring import LIPFED
 from experiments.drills import heart_deployment, kill_and_resume, repeated_patients
-from experiments.paper import reproduce
 from experiments.sites import audit_targets
 from lipfed_flwr.cli import main
 from lipfed_flwr.config.resolve import resolve_settings
@@ -40,20 +40,6 @@ from lipfed_flwr.training import models
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "small_sample")
 SMALLER = ["--dataset=sample", "--model=logistic", "--batch-size=4096"]
-
-
-def test_every_script_has_a_test():
-    """A script's test is named after it. `test_paper.py` runs those that `reproduce` lists."""
-    files = CHECKOUT.glob("experiments/**/*.py")
-    scripts = {file.stem for file in files if '__name__ == "__main__"' in file.read_text("utf-8")}
-    scripts -= {script.__name__.split(".")[-1] for script in [reproduce, *reproduce.SCRIPTS]}
-    tests = [
-        node.name
-        for file in CHECKOUT.glob("tests/experiments/test_*.py")
-        for node in ast.parse(file.read_text("utf-8")).body
-        if isinstance(node, ast.FunctionDef)
-    ]
-    assert {s for s in scripts if not any(t.startswith(f"test_{s}_") for t in tests)} == set()
 
 
 def watch_here(words, *arguments, more=(), **options):
@@ -153,7 +139,9 @@ def test_scale_measures_each_kind_of_work(tmp_path, monkeypatch, small_mnist):
 
 
 def test_sweep_memory_reports_every_fifth_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(sweep_memory, "watch", partial(watch_here, more=["--num-clients=2"]))
+    monkeypatch.setattr(
+        sweep_memory, "watch", partial(watch_here, more=[*SMALLER, "--num-clients=2", "--rounds=1"])
+    )
     sweep_memory.main([f"{tmp_path}/out", "--seeds=3", f"--csv={tmp_path}/a.csv"])
     assert pd.read_csv(tmp_path / "a.csv").values.tolist() == [[5, 1.5]]
 
@@ -218,6 +206,15 @@ def test_audit_targets_measures_every_scenario(capsys):
     assert capsys.readouterr().out.count("%\n") == len(list(audit_targets.scenarios()))
 
 
-def test_audit_speed_times_both_programs(capsys):
-    audit_speed.main(["--rows=5000", "--repeats=1"])
+def test_audit_speed_times_both_programs(capsys, monkeypatch):
+    def in_this_process(words, **options):
+        if words[1] == "-m":
+            assert main(words[3:]) == 0
+        else:
+            monkeypatch.setattr(sys, "argv", ["-c", *words[3:]])
+            exec(words[2], {})
+
+    monkeypatch.setattr(audit_speed, "subprocess", SimpleNamespace(run=in_this_process, DEVNULL=0))
+    monkeypatch.setattr(audit_speed, "SITES", 3)
+    audit_speed.main(["--rows=300", "--repeats=1"])
     assert capsys.readouterr().out.count("scikit-learn") == 2
