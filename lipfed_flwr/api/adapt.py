@@ -95,7 +95,7 @@ def adapt(
     changes = dict.fromkeys(_NOT_INHERITED) | {k: v for k, v in reading.items() if v}
     settings = core_settings(run.settings | changes | {"method": "adapt"})
     options = {k.replace("-", "_"): v for k, v in run.settings.items() if k.startswith("adapt-")}
-    settings = settings.model_copy(update=options)
+    settings = settings.changed(**options)
 
     source, site = _open(as_source(data), site, settings, console)
     source.check(task := run.task.model_copy(update={"clients": [site]}))

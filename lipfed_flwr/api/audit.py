@@ -13,7 +13,7 @@ from lipfed_flwr.config.sections import USUAL_THRESHOLD
 from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.core.problems import Problem, sentences_by_site
+from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.version import __version__
 from lipfed_flwr.data.layouts import agree_on_layout
 from lipfed_flwr.data.scores import ScoredRows, distinct, read_scores
@@ -24,6 +24,7 @@ from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Tally, bins_for, fitted_edges
 from lipfed_flwr.reporting.model_page import audit_page
 from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.recorder import summary_of
 from lipfed_flwr.storage.stored_audit import tables_of
 
 
@@ -131,8 +132,7 @@ def finish(
     summary = {"format_version": folder.FORMAT_VERSION, "kind": "audit", "status": "completed"}
     summary |= {"deployed": False, "run": str(run.path) if run else None} | facts
     summary |= {"settings": {name: value for name, value in used.items() if value is not None}}
-    summary |= analysis.summary() | {"warnings": [str(problem) for problem in problems]}
-    summary |= {"site_warnings": sentences_by_site([*problems])}
+    summary |= analysis.summary() | summary_of([*problems])
     summary |= {"versions": {"lipfed-flwr": __version__}}
     tables = tables_of(analysis)
     words, page = audit_page(analysis, summary, tables["subgroups"], run)

@@ -79,7 +79,7 @@ def _of_tables(
     reading = own.changed(**given, split_column=None, test_after=None)
     features = list(models.task.table.columns) if models.task.table else []
     is_inherited = settings.client_column == own.client_column
-    found = find_sites(data, reading, problems, features, may_lack_column=is_inherited)
+    found = find_sites(data, reading, problems, features, is_inherited, console)
     sites = [site.read() for site in console.progress(found, "Reading sites")]
     if settings.id_column == own.id_column and not all(s.sheet.has(own.id_column) for s in sites):
         settings = settings.changed(id_column=None)

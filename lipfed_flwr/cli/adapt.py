@@ -3,8 +3,7 @@
 from typing import Any
 
 import lipfed_flwr
-from lipfed_flwr.cli.arguments import Parser
-from lipfed_flwr.config.flags import HOW_IT_IS_SAVED, add_table_flags
+from lipfed_flwr.config.flags import HOW_IT_IS_SAVED, Parser, add_table_flags
 
 USAGE = "RUN --data FILE_OR_FOLDER --out FILE.safetensors"
 

@@ -3,8 +3,9 @@
 from typing import Any
 
 import lipfed_flwr
-from lipfed_flwr.cli.arguments import Parser, add_flag
+from lipfed_flwr.cli.arguments import add_flag
 from lipfed_flwr.config.audit import LOCAL
+from lipfed_flwr.config.flags import Parser
 from lipfed_flwr.config.resolve import fresh_folder
 from lipfed_flwr.config.settings import AuditSettings
 

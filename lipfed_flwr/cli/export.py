@@ -3,7 +3,7 @@
 from typing import Any
 
 import lipfed_flwr
-from lipfed_flwr.cli.arguments import Parser
+from lipfed_flwr.config.flags import Parser
 
 USAGE = "RUN --out DIR"
 

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from lipfed_flwr.cli.arguments import Parser
-from lipfed_flwr.config.flags import add_prediction_flags
+from lipfed_flwr.config.flags import Parser, add_prediction_flags
 from lipfed_flwr.core.console import print_line
 from lipfed_flwr.core.text import frame_text
 

@@ -1,8 +1,7 @@
 """What the user reads while a job runs."""
 
-import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from time import monotonic
 from typing import TextIO, TypeVar
 
@@ -84,14 +83,3 @@ class Console:
 
     def sendable_warnings(self) -> str:
         return "\n".join(str(problem.without_cells()) for problem in self.problems)
-
-
-def warnings_by_site(warnings: Sequence[str], sites: Sequence[str]) -> dict[str, list[str]]:
-    """Return the warnings that start as in "Site a: ", by site and without that start."""
-    found: dict[str, list[str]] = {}
-    known = set(sites)
-    for text in (text for text in warnings if text.startswith("Site ")):
-        starts = (text[len("Site ") : colon.start()] for colon in re.finditer(": ", text))
-        if site := max(known.intersection(starts), key=len, default=None):
-            found.setdefault(site, []).append(text.removeprefix(f"Site {site}: "))
-    return found

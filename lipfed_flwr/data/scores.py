@@ -141,7 +141,7 @@ def read_scores(
         assert isinstance(source, Path)
         sites = [site_at_node(source, node, settings, problems, outputs)]
     else:
-        found = find_sites(source, settings, problems, outputs)
+        found = find_sites(source, settings, problems, outputs, console=console)
         sites = [site.read() for site in console.progress(found, "Reading sites")]
     rows = ScoredRows.joined([scored_rows(site, settings) for site in sites])
     problems.tell(console.warn)

@@ -95,7 +95,7 @@ class UserImages(FederatedData):
     def _follow(self, task: Task) -> None:
         """A run that took train and test for two sites has num-clients filled in, and keeps them."""
         if self._is_dealt and not task.is_dealt:
-            self._open(self._settings.model_copy(update={"num_clients": None}), None)
+            self._open(self._settings.changed(num_clients=None), None)
 
     def _find(self, only_site: str | None) -> list[SiteImages]:
         settings, problems = self._settings, self._problems

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from lipfed_flwr.config.sections import TableSettings
+from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.core.files import TABLE_FILE, visible_entries
 from lipfed_flwr.core.problems import Problems
@@ -68,6 +69,7 @@ def find_sites(
     problems: Problems,
     also_wanted: Sequence[str | None] = (),
     may_lack_column: bool = False,
+    console: Console | None = None,
 ) -> list[Found]:
     """Return the sites that `client-column` names, or else a site for each table.
 
@@ -86,7 +88,8 @@ def find_sites(
         return Site(name, sheet, roles, np.arange(len(sheet.lines)))
 
     found = []
-    for name, table in _tables_in(source, problems):
+    tables = _tables_in(source, problems)
+    for name, table in console.progress(tables, "Reading files") if console else tables:
         if not (column := settings.client_column):
             found.append(Found(name, partial(whole, name, table)))
         elif (everyone := whole(name, table)).sheet.has(column) or not may_lack_column:
