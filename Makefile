@@ -6,9 +6,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test gpu lint
 
-# Pass settings as in: make run ARGS="--method fedavg"
+# LipFed in Flower's simulation on Ray. Pass settings as in: make run ARGS="--method fedavg"
 run: .venv/.installed
-	@$(BIN)/lipfed run $(ARGS)
+	@$(BIN)/lipfed run --engine ray $(ARGS)
 
 # Three workers suit two cores, since the tests of Flower and Ray often wait.
 test: .venv/.installed-dev

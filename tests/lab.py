@@ -6,10 +6,10 @@ from types import SimpleNamespace
 from flwr.app import Context, RecordDict
 
 from lipfed_flwr.api.flower_run import run_on
-from lipfed_flwr.client.workspace import forget_workspace
 from lipfed_flwr.client_app import app
 from lipfed_flwr.config.resolve import run_config_defaults
 from lipfed_flwr.core.console import Console
+from lipfed_flwr.engines.flower.client_app import client_for
 from lipfed_flwr.engines.flower.link import Link
 
 
@@ -47,7 +47,7 @@ class Lab:
         node = message.metadata.dst_node_id
         message.metadata.__dict__["_message_id"] = message_id = str(next(self._ids))
         if self.on_request(node, message):
-            forget_workspace()  # a SuperNode starts a process for every message
+            client_for.cache_clear()  # a SuperNode starts a process for every message
             self._waiting[message_id] = app(
                 message, Context(1, node, self.nodes[node][0], RecordDict(), {})
             )

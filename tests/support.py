@@ -105,4 +105,4 @@ def examples(client, split, **settings):
 
 
 def pixels(examples, epoch=None):
-    return examples.features(np.arange(len(examples)), epoch)
+    return examples.tensor(np.arange(len(examples)), epoch)

@@ -14,12 +14,13 @@ from lipfed_flwr.config.resolve import (
 )
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.engine import Engine
 from lipfed_flwr.core.errors import InputError, RunError
 from lipfed_flwr.core.gpu_memory import Gpu
-from lipfed_flwr.core.messages import Engine, Hello
+from lipfed_flwr.core.messages import Hello
 from lipfed_flwr.engines.flower.auditing import gather_counts
 from lipfed_flwr.engines.flower.deployed import DeployedEngine, NodeRegistry, gather_sites
-from lipfed_flwr.engines.flower.link import Link, WorkerHello
+from lipfed_flwr.engines.flower.link import Link
 from lipfed_flwr.engines.flower.simulated import SimulatedEngine
 from lipfed_flwr.engines.ray.resources import advise_on_share
 from lipfed_flwr.storage import run_folder as folder
@@ -58,9 +59,9 @@ def _audit_on(link: Link, given: dict[str, Any], console: Console) -> Audit:
     folder.check_free(settings.folder)
     registry = NodeRegistry(link)
     _wait_for_a_node(registry, settings)
-    sites = [hello.site for hello in gather_sites(registry, settings, console)]
+    sites = [hello.site for hello in gather_sites(registry, settings, settings.node_wait, console)]
     layout, tally = gather_counts(DeployedEngine(registry, sites, False), sites, settings, console)
-    return finish(layout, tally, settings, console.warnings, {"data": None, "deployed": True})
+    return finish(layout, tally, settings, console.problems, {"data": None, "deployed": True})
 
 
 def _wait_for_a_node(registry: NodeRegistry, settings: Settings) -> list[Hello]:
@@ -113,7 +114,7 @@ def _train_on(link: Link, given: dict[str, Any], resume: Resume, console: Consol
 
 def _check_gpu_share(hello: Hello, nodes: int, plan: "Plan", console: Console) -> None:
     """Without a share, the clients themselves say that the GPU is unused."""
-    if isinstance(hello, WorkerHello) and hello.gpu_share and (gpus := _gpus_for(plan)):
+    if hello.gpu_share and (gpus := _gpus_for(plan)):
         most = min(hello.workers_by_cpus, nodes, len(plan.task.clients))
         own = console.for_one_run()
         advise_on_share(hello.gpu_share, most, gpus, plan.training_bytes, own)
@@ -134,4 +135,4 @@ def _one_client_per_node(
     nodes = len(registry.link.online()) if is_simulated else None
     if nodes and nodes < (usual := settings.num_clients or 0):
         console.say(f"Flower started {nodes} nodes. For {usual} clients, set num-clients={usual}.")
-    return settings.model_copy(update={"num_clients": nodes})
+    return settings.changed(num_clients=nodes)

@@ -3,6 +3,8 @@
 import logging
 import os
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from lipfed_flwr.core.errors import (
     GPU_MEMORY_ADVICE,
@@ -20,6 +22,21 @@ _NO_CODE_FOR_THE_GPU = (
 )
 
 
+@contextmanager
+def without_data() -> Iterator[None]:
+    """No data is read in this block, so the server may be told what is wrong."""
+    try:
+        yield
+    except InputError as error:
+        raise RefusalError(str(error)) from None
+
+
+def is_out_of_gpu_memory(error: Exception) -> bool:
+    return (
+        isinstance(error, RuntimeError) and "CUDA" in str(error) and "out of memory" in str(error)
+    )
+
+
 def fault_for(error: Exception, is_simulated: bool) -> Fault:
     """Return the cause alone. A deployed node sends only text that is known to hold no cell."""
     if not is_simulated:
@@ -35,13 +52,13 @@ def fault_for(error: Exception, is_simulated: bool) -> Fault:
     if isinstance(error, OSError) and error.errno:
         # A file's name can be a cell, or a patient's name.
         told = error if is_simulated else OSError(error.errno, os.strerror(error.errno))
-        return Fault(Cause.RAISED, f"it {file_trouble(told)}", trace)
+        return Fault(Cause.MACHINE, f"it {file_trouble(told)}", trace)
     name = type(error).__name__
     whole = f"{name}: {error}"
-    if "CUDA" in whole and "out of memory" in whole:
-        return Fault(Cause.RAISED, f"the GPU ran out of memory. {GPU_MEMORY_ADVICE}", trace)
+    if is_out_of_gpu_memory(error):
+        return Fault(Cause.MACHINE, f"the GPU ran out of memory. {GPU_MEMORY_ADVICE}", trace)
     if "no kernel image is available" in whole:
-        return Fault(Cause.RAISED, _NO_CODE_FOR_THE_GPU, trace)
+        return Fault(Cause.MACHINE, _NO_CODE_FOR_THE_GPU, trace)
     reason = whole if is_simulated else f"it hit {name}. {_AT_THE_SITE}"
     # Another CUDA error can break the process for all later work, so it counts as lost.
     return Fault(Cause.LOST if "CUDA" in whole else Cause.RAISED, reason, trace)

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -16,16 +15,14 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import Checked, default_data_dir
 from lipfed_flwr.config.sections import MAX_CLIENTS
-from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.config.split import check_split
 from lipfed_flwr.config.values import ColumnAndLimit, Encoding
 from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
 from lipfed_flwr.core.files import TABLE_FILE
-from lipfed_flwr.core.messages import Hello
 from lipfed_flwr.core.version import __version__
 
 _OVERRIDES = {"device", "threads", "columns", "sheet", "decimal", "date_order", "encoding"}
-_SPLIT = ("id_column", "split_column", "test_after", "test_fraction")
+SPLIT_KEYS = ("id_column", "split_column", "test_after", "test_fraction")
 
 
 class NodeConfig(BaseModel):
@@ -102,18 +99,16 @@ class NodeConfig(BaseModel):
 
     def applied_to(self, run: Checked) -> Checked:
         """Return a run's settings with this node's own paths. No path of the run's is ever opened."""
-        self._check_allows(run)
+        self._check_has_data(run.dataset)
         data_dir = self.data_dir.expanduser() if self.data_dir else default_data_dir()
-        own = self.model_dump(include={*_OVERRIDES, *_SPLIT}, exclude_none=True) | {
+        own = self.model_dump(include={*_OVERRIDES, *SPLIT_KEYS}, exclude_none=True) | {
             "data": str(self.data.expanduser().absolute()) if self.data else None,
             "data_dir": str(Path(data_dir).absolute()),
             "out": None,
         }
         if self.dp_limit is not None:  # read another way, records could cross the split
             own |= {"columns": self.columns, "sheet": self.sheet, "encoding": self.encoding}
-        settings = run.model_copy(update=own)
-        if run.is_private and "folds" in catalog.DATASETS[run.dataset].takes:
-            self._check_fixes_split(run, settings)
+        settings = run.changed(**own)
         if settings.split_columns and not (run.dataset == "table" or run.path_column):
             raise RefusalError(
                 f"its --node-config has {min(settings.split_columns)}, but the run reads no table."
@@ -126,70 +121,20 @@ class NodeConfig(BaseModel):
             ) from None
         return settings
 
-    def _check_fixes_split(self, run: Settings, applied: Settings) -> None:
-        """A server that could move a row to the test side would get exact counts on it."""
-        names = [*_SPLIT]
-        if applied.split_columns:  # these decide which cells those columns hold
-            names += ["columns", "sheet", "encoding"] if self.dp_limit is None else []
-            names += ["date_order", "decimal"] if applied.test_after else []
-        for name in names:
-            if getattr(run, name) not in (getattr(self, name), Settings.model_fields[name].default):
-                raise RefusalError(
-                    f"with privacy on the node alone fixes its split, and its --node-config does not "
-                    f"have the run's {spelled(name)}. Set it there, or leave it out of the run."
-                )
-
-    def _check_allows(self, run: Settings) -> None:
-        dataset = catalog.DATASETS[run.dataset]
-        start = f"the run's dataset is {run.dataset}, but"
-        if self.dataset not in (None, run.dataset):
+    def _check_has_data(self, name: str) -> None:
+        dataset, start = catalog.DATASETS[name], f"the run's dataset is {name}, but"
+        if self.dataset not in (None, name):
             raise RefusalError(f"{start} its --node-config allows only {self.dataset}.")
         if self.data and "data" not in dataset.takes:
             raise RefusalError(f"{start} it has data of its own. Set dataset to table or images.")
         if not (self.partition_id is not None if dataset.is_public else self.data):
             keys = "partition-id and num-partitions" if dataset.is_public else "data"
             raise RefusalError(f"{start} its --node-config lacks {keys}.")
-        if run.noise_std and run.is_private and not dataset.is_public:
-            # A record's noise follows from its position, so one more record would change them all.
-            raise RefusalError("noise-std cannot be used with privacy on. Leave it out.")
-        if self.dp_limit is not None and not run.is_private:
-            raise RefusalError(
-                f"it has a dp-limit of {self.dp_limit:g}, so it takes part in private runs alone. "
-                "Set dp-total-epsilon or dp-epsilon."
-            )
-        if self.dp_limit is not None and run.evaluate_on == "validation":
-            raise RefusalError(
-                "it has a dp-limit, and validation scores are exact statistics of records that "
-                "other runs train on. Set evaluate-on to test."
-            )
 
 
-@dataclass(frozen=True)
-class Node:
-    """Where a client runs. `config` is None in a simulation, whose nodes serve any client."""
-
-    config: NodeConfig | None
-
-    @classmethod
-    def here(cls, node_config: Mapping[str, Any]) -> Self:
-        return cls(None if is_simulated() else NodeConfig.parse(node_config))
-
-    @property
-    def score_bins(self) -> int | None:
-        """The most score bins that this node sends, if it has a limit."""
-        if not self.config:
-            return None
-        return 0 if self.config.dp_limit is not None else self.config.score_bins
-
-    def hello(self) -> Hello:
-        config = self.config or NodeConfig(site="simulated")
-        return Hello(
-            site=config.name,
-            partition=config.partition_id,
-            num_partitions=config.num_partitions,
-            is_simulated=self.config is None,
-            version=package_version(),
-        )
+def this_node(node_config: Mapping[str, Any]) -> NodeConfig | None:
+    """Return None in a simulation, whose nodes serve any client."""
+    return None if is_simulated() else NodeConfig.parse(node_config)
 
 
 def is_simulated() -> bool:

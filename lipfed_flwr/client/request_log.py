@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from lipfed_flwr.core.files import write_atomically
-from lipfed_flwr.core.messages import DESCRIPTION
 from lipfed_flwr.core.payload import view_of
 
 _MOST_VALUES_LISTED = 256
+_DESCRIPTION = "run.description"
 
 
 class RequestLog:
@@ -26,8 +26,10 @@ class RequestLog:
         """A run's description is long and seldom changes, so each has a file of its own."""
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         values = dict(values)
-        if text := str(values.get(DESCRIPTION, "")):
-            values[DESCRIPTION] = name = f"{_checksum(text.encode())[:16]}.json"
+        if str(values.get("run.ask")).startswith("audit"):
+            kind = "audit"
+        if text := str(values.get(_DESCRIPTION, "")):
+            values[_DESCRIPTION] = name = f"{_checksum(text.encode())[:16]}.json"
             if not (self._folder / name).exists():
                 write_atomically(self._folder / name, text)
         self._add({"asked": kind, "with": _described(values)})

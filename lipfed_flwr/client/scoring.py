@@ -8,15 +8,17 @@ import numpy as np
 from scipy.special import softmax
 from torch import nn
 
-from lipfed_flwr.client.turns import class_weights, stored_state
 from lipfed_flwr.client.workspace import Workspace
-from lipfed_flwr.core import messages as keys
-from lipfed_flwr.core.site_model import SiteModel
-from lipfed_flwr.core.types import Indices, Payload
+from lipfed_flwr.core.errors import RefusalError, RunError
+from lipfed_flwr.core.requests import ModelRequest, Score, Train, Validate
+from lipfed_flwr.core.site_model import SiteModel, SiteReport
+from lipfed_flwr.core.types import Floats, Indices, Payload, Weights
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import has_site_models, sharing_of
-from lipfed_flwr.metrics.tally import count_rows, edges_to_send
-from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run
+from lipfed_flwr.metrics.tally import count_rows
+from lipfed_flwr.privacy.replies import Scored, Validated
+from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run, split_state
+from lipfed_flwr.training.class_weights import balanced_weights
 from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, logits_of, outcomes
 from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
 from lipfed_flwr.training.weights import get_weights, with_weights
@@ -24,18 +26,35 @@ from lipfed_flwr.training.weights import get_weights, with_weights
 NODE_FILE = "site-model.safetensors"
 
 
-def score(run: Workspace, model: nn.Module, received: Payload) -> Payload:
-    """Return the arrays of the client's `Tally`, and how often it predicted each label.
+def stored_state(run: Workspace, request: ModelRequest) -> tuple[Weights, SiteModel]:
+    """Return the methods' state and the site's model, from the point that the request names."""
+    store, steps = run.state(request.client), request.steps_done
+    state, site = split_state(
+        store.closing.after(steps) if steps else store.after(request.last_turn)
+    )
+    if site.threshold is None:
+        is_sent = request.threshold is not None
+        site.threshold = request.threshold if is_sent else run.settings.fixed_threshold
+    return state, site
 
-    A private run sends no score bins, and only a simulated client sends resamples.
-    """
-    client, layout = received[keys.CLIENT], layout_of(run.task, run.settings.positive)
-    is_last, (_, site) = bool(received.get(keys.IN_FULL)), stored_state(run, received)
-    examples = run.examples(client, "evaluate")
+
+def class_weights(run: Workspace, request: ModelRequest) -> Floats | None:
+    """Return the federation's or, if the site trains alone, its own."""
+    if sharing_of(run.settings.method) == "nothing" and run.settings.class_weight == "balanced":
+        sizes = run.examples.for_training(request.client)[0].group_sizes(len(run.task.groups))
+        return balanced_weights(sizes[None], len(run.task.labels))
+    return request.class_weights
+
+
+def score(run: Workspace, request: Score | Train, model: nn.Module) -> Scored:
+    """Count the decisions of the site's model. A run's last scoring also bins its scores."""
+    client, layout = request.client, layout_of(run.task, run.settings.positive)
+    is_last, (_, site) = isinstance(request, Score) and request.in_full, stored_state(run, request)
+    examples = run.examples.of(client, "evaluate")
     own = with_weights(model, site.weights) if site.weights else model
-    logits = logits_of(own, examples, received.get(keys.MODEL_ROUND))
+    logits = logits_of(own, examples, request.model_round)
     decisions = site.decide(logits, layout.positive)
-    edges = edges_to_send(layout, run.score_bins) if is_last else None
+    edges = run.policy.score_edges(layout) if is_last else None
     tally = count_rows(
         replace(layout, clients=[""]),
         np.zeros_like(examples.groups),
@@ -44,30 +63,37 @@ def score(run: Workspace, model: nn.Module, received: Payload) -> Payload:
         None if edges is None else softmax(logits.astype(np.float64), axis=1),
         examples.people,
         edges=edges,
-        resample=is_last and not (run.budget or run.is_deployed),
+        resample=is_last and run.policy.sends_resamples,
     )
-    scores: Payload = {"predicted": np.bincount(decisions, minlength=len(layout.labels))}
+    reply = Scored(
+        tally=tally, predicted=np.bincount(decisions, minlength=len(layout.labels)).tolist()
+    )
+    if isinstance(request, Score):
+        reply.spent = run.policy.spent(run.run_id, run.state(client).folder)
     if is_last and has_site_models(run.settings.method):
         _store(run, client, model, site)
-        told: Payload = {} if run.budget else {"notes": site.notes}  # they follow from all records
+        report: Payload = {"notes": site.notes, "threshold": site.threshold}
         if site.offsets is not None:
             unshifted = replace(site, offsets=None).decide(logits, layout.positive)
-            told |= _changes(examples.labels, unshifted, decisions, len(layout.labels))
-        report = told | {"threshold": site.threshold}
-        scores["site-model"] = json.dumps(report, default=np.generic.item)
-    return {keys.SCORES + name: value for name, value in (tally.arrays() | scores).items()}
+            report |= _changes(examples.labels, unshifted, decisions, len(layout.labels))
+        reply.site = SiteReport.model_validate_json(json.dumps(report, default=np.generic.item))
+    return reply
 
 
-def validate(run: Workspace, model: nn.Module, received: Payload) -> Payload:
+def validate(run: Workspace, request: Validate, model: nn.Module) -> Validated:
     """Return the mean cross-entropy of the site's model on its validation rows, unless they are few."""
-    examples = run.examples(received[keys.CLIENT], "validation")
+    if not run.settings.patience:
+        raise RefusalError("without patience it has set no validation rows aside.")
+    examples = run.examples.of(request.client, "validation")
     if len(examples) < MIN_SHARED_SIZE:
-        return {}
-    own, weights = stored_state(run, received)[1].weights, class_weights(run, received)
+        return Validated()
+    own, weights = stored_state(run, request)[1].weights, class_weights(run, request)
     model = with_weights(model, own) if own else model
     losses = outcomes(model, examples.in_order(EVALUATION_BATCH_SIZE)).losses.double().numpy()
     factors = 1 if weights is None else weights[examples.labels]
-    return {keys.VALIDATION_LOSS: float((factors * losses).mean())}
+    if not np.isfinite(loss := float((factors * losses).mean())):
+        raise RunError(f"its validation loss is {loss}. Lower learning-rate.")
+    return Validated(loss=loss)
 
 
 def _changes(labels: Indices, before: Indices, after: Indices, num_labels: int) -> Payload:
@@ -77,11 +103,12 @@ def _changes(labels: Indices, before: Indices, after: Indices, num_labels: int) 
 
 
 def _store(run: Workspace, client: int, model: nn.Module, site: SiteModel) -> None:
-    if run.backbone and (run.is_deployed or sharing_of(run.settings.method) == "nothing"):
+    backbone = run.models.backbone
+    if backbone and (run.node or sharing_of(run.settings.method) == "nothing"):
         # No global model lies beside this file to supply the rest.
-        site = replace(site, weights=run.backbone.weights | site.weights)
+        site = replace(site, weights=backbone.weights | site.weights)
     file = SiteModelFile(run.task.clients[client], site, run.run_id, run.settings.rounds)
-    if not run.is_deployed:
+    if not run.node:
         file.write(file_in_run(run.settings.folder, client))
         return
     path = run.state(client).folder / NODE_FILE

@@ -5,17 +5,18 @@ from dataclasses import replace
 import numpy as np
 from torch import nn
 
+from lipfed_flwr.client.scoring import class_weights, score, stored_state
 from lipfed_flwr.client.workspace import Workspace
-from lipfed_flwr.core import messages as keys
 from lipfed_flwr.core.errors import RunError
-from lipfed_flwr.core.payload import asked_in
+from lipfed_flwr.core.payload import asked_in, pack, unpack
+from lipfed_flwr.core.requests import ClosingStep, Train
 from lipfed_flwr.core.site_model import SiteModel
-from lipfed_flwr.core.types import Floats, Payload, Weights
+from lipfed_flwr.core.types import Payload, Weights
 from lipfed_flwr.data.views import Subset
 from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE
-from lipfed_flwr.storage.site_models import joined_state, split_state
-from lipfed_flwr.training.class_weights import balanced_weights
+from lipfed_flwr.privacy.replies import Reply, Scored, Trained
+from lipfed_flwr.storage.site_models import joined_state
 from lipfed_flwr.training.hooks import Turn
 from lipfed_flwr.training.loop import seed_torch, train_to_finite
 from lipfed_flwr.training.optimizers import scheduled
@@ -24,40 +25,49 @@ from lipfed_flwr.training.threshold import binned, threshold_for
 from lipfed_flwr.training.weights import get_weights, update_weights
 
 
-def stored_state(run: Workspace, received: Payload) -> tuple[Weights, SiteModel]:
-    """Return the methods' state and the site's model, from the point that the request names."""
-    store, steps = run.state(received[keys.CLIENT]), received.get(keys.STEPS_DONE, 0)
-    last_turn = received.get(keys.LAST_TURN, 0)
-    state, site = split_state(store.closing.after(steps) if steps else store.after(last_turn))
-    if site.threshold is None:
-        site.threshold = received.get(keys.THRESHOLD, run.settings.fixed_threshold)
-    return state, site
+def train(run: Workspace, request: Train, model: nn.Module) -> Trained:
+    scored = score(run, request, model) if request.score else Scored()
+    turn = begin_turn(run, request, model)
+    trained, payload = take_turn(turn)
+    if state := state_after(turn):
+        run.state(turn.client).save(turn.round, state, request.last_turn, request.best_turn)
+    return Trained(
+        model=[] if sharing_of(run.settings.method) == "nothing" else list(trained.values()),
+        size=int(run.shared_sizes(turn.client).sum()),
+        payload=pack(payload),
+        keeps_state=bool(state),
+        tally=scored.tally,
+        predicted=scored.predicted,
+    )
 
 
-def begin_turn(run: Workspace, model: nn.Module, received: Payload) -> Turn:
+def take_closing_step(run: Workspace, request: ClosingStep, model: nn.Module) -> Reply:
+    seed_torch(turn := begin_turn(run, request, model))
+    if request.part is None:
+        payload = _fit_threshold(run, turn)
+    else:
+        payload = load_parts(turn.settings.method)[request.part](turn).closing_step(request.step)
+    run.state(turn.client).closing.save(
+        request.steps_done + 1, state_after(turn), request.steps_done
+    )
+    return Reply(payload=pack(payload))
+
+
+def begin_turn(run: Workspace, request: Train | ClosingStep, model: nn.Module) -> Turn:
     """`model` is the global one, and all that a private client releases is measured on that."""
-    client, round, settings = received[keys.CLIENT], received[keys.ROUND], run.settings
-    private, sharing = run.private_statistics(client), sharing_of(settings.method)
+    client, round, settings = request.client, request.round, run.settings
+    received, private = unpack(request.payload), run.private_statistics(client)
     due = min(round, settings.rounds)  # a closing step has no budget of its own
     released = private.of_round(due, model, asked_in(received)) if private else None
-    examples, held_out = run.training_examples(client)
-    if sharing == "rows":
-        examples = run.pooled_examples()
-    state, site = stored_state(run, received)
-    if keys.STEP not in received:  # a closing step starts from the full learning rate
+    examples, held_out = run.examples.for_training(client)
+    if sharing_of(settings.method) == "rows":
+        examples = run.examples.pooled()
+    state, site = stored_state(run, request)
+    if isinstance(request, Train):  # a closing step starts from the full learning rate
         settings = scheduled(settings, round)
     turn = Turn(settings, run.task, client, round, model, examples, received, state, released)
-    turn.site, turn.held_out = site, held_out
-    turn.class_weights = class_weights(run, received)
+    turn.site, turn.held_out, turn.class_weights = site, held_out, class_weights(run, request)
     return turn
-
-
-def class_weights(run: Workspace, received: Payload) -> Floats | None:
-    """Return the federation's or, if the site trains alone, its own."""
-    if sharing_of(run.settings.method) == "nothing" and run.settings.class_weight == "balanced":
-        sizes = run.training_examples(received[keys.CLIENT])[0].group_sizes(len(run.task.groups))
-        return balanced_weights(sizes[None], len(run.task.labels))
-    return received.get(keys.CLASS_WEIGHTS)
 
 
 def state_after(turn: Turn) -> Weights:
@@ -91,17 +101,10 @@ def take_turn(turn: Turn) -> tuple[Weights, Payload]:
     return trained, reply
 
 
-def take_closing_step(run: Workspace, turn: Turn) -> Payload:
-    seed_torch(turn)
-    if (part := turn.received[keys.PART]) == keys.NO_PART:
-        return _fit_threshold(run, turn)
-    return load_parts(turn.settings.method)[part](turn).closing_step(turn.received[keys.STEP])
-
-
 def _fit_threshold(run: Workspace, turn: Turn) -> Payload:
     """Count the positive training rows by score, under the site's model and the global one."""
     assert turn.settings.sensitivity is not None
-    examples = run.examples(turn.client, "train")
+    examples = run.examples.of(turn.client, "train")
     positives = Subset(examples, np.flatnonzero(examples.labels == turn.positive))
     shared = turn.logits(turn.model, positives)
     own = turn.logits(turn.site_model(), positives) if turn.site.weights else shared
@@ -110,7 +113,7 @@ def _fit_threshold(run: Workspace, turn: Turn) -> Payload:
         turn.site.threshold = threshold_for(turn.settings.sensitivity, binned(scores["site"]))
         return {}
     scores["global"] = SiteModel().scores(shared, turn.positive)
-    return {name: binned(each, run.score_bins) for name, each in scores.items()}
+    return {name: binned(each, run.policy.score_bins) for name, each in scores.items()}
 
 
 def _statistics_for_rule(turn: Turn) -> Payload:

@@ -1,224 +1,124 @@
-"""What a client's process keeps for the run that it is serving: its data, device and folders."""
+"""A run as one client process sees it: its policy, device, models, examples and folders."""
 
 import logging
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import cached_property, partial
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import nn
 
-from lipfed_flwr.client.node_config import Node, NodeConfig
+from lipfed_flwr.client.examples import SiteExamples
+from lipfed_flwr.client.failures import without_data
+from lipfed_flwr.client.models import Models
+from lipfed_flwr.client.node_config import NodeConfig
+from lipfed_flwr.client.policy import Policy
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import InputError, RefusalError
-from lipfed_flwr.core.randomness import stream
+from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Examples, FederatedData
 from lipfed_flwr.data.loading import open_data
-from lipfed_flwr.data.prepared import PreparedData
 from lipfed_flwr.data.sites import open_site
-from lipfed_flwr.data.views import Joined, Subset
-from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private, load_parts
-from lipfed_flwr.privacy.budget import Budget
-from lipfed_flwr.privacy.laplace import SecureNoise, SeededNoise
-from lipfed_flwr.privacy.ledger import Ledger
+from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private
 from lipfed_flwr.privacy.release import PrivateStatistics
 from lipfed_flwr.storage.checkpoints import Checkpoints
-from lipfed_flwr.storage.checksummed_file import DamagedError, read_checksummed
 from lipfed_flwr.storage.client_state import ClientState
 from lipfed_flwr.storage.run_folder import CLIENT_STATE, SUMMARY
-from lipfed_flwr.training import device as devices
+from lipfed_flwr.training.device import choose_device, make_repeatable
 from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE
 from lipfed_flwr.training.kernels.fused import use_kernels
-from lipfed_flwr.training.models import model_maker
-from lipfed_flwr.training.pretrained.frozen import Backbone, HeadOnly
+from lipfed_flwr.training.prepared import PreparedData
 from lipfed_flwr.training.pretrained.network import require_timm
-from lipfed_flwr.training.weights import set_weights
 
-LEDGER = "ledger.json"
 _VALUES_IN_A_FINGERPRINT = 2**26
 
 
 class Workspace:
-    """Building one makes every check that needs no data."""
+    """Building one makes every check that needs no data. Before the surveys it has no task."""
 
-    def __init__(self, node: Node, description: str) -> None:
-        self._config, self._run = node.config, RunDescription.model_validate_json(description)
-        settings = self._run.settings
-        self.settings = node.config.applied_to(settings) if node.config else settings
-        self.console = Console(logging.getLogger("flwr").info if node.config else lambda _: None)
+    @without_data()
+    def __init__(
+        self, node: NodeConfig | None, description: str, opened: FederatedData | None = None
+    ) -> None:
+        run = RunDescription.model_validate_json(description)
+        self.node, self.run_id = node, run.run
+        self.policy = Policy.for_run(node, run.settings, run.run)
+        self.settings = settings = node.applied_to(run.settings) if node else run.settings
+        self.console = Console(logging.getLogger("flwr").info if node else lambda _: None)
         # No bound method, whose cycle of references would keep an ended run's data alive.
-        self.open_source = partial(_open_source, node.config, self.settings, self.console)
-        self.device = devices.choose_device(self.settings.device)
-        devices.make_repeatable(self.settings.threads)
-        use_kernels(self.settings.cpu_kernels)
-
-        self.run_id, self.is_deployed = self._run.run, node.config is not None
-        if self.is_deployed:
+        self.open_source = partial(_open_source, node, settings, self.console)
+        self.device = choose_device(settings.device)
+        make_repeatable(settings.threads)
+        use_kernels(settings.cpu_kernels)
+        if node:
             check_can_be_deployed(settings.method)
-        self.budget = Budget.of(self.settings)
-        self.score_bins = 0 if self.budget else node.score_bins
-        """The most bins of scores that this client sends, if there is a limit."""
-        if settings.sensitivity and self.score_bins in (0, 1):
-            raise RefusalError(
-                "it sends no bins of scores, so threshold cannot aim at a sensitivity. Give "
-                "threshold a probability, or ask the node's operator to raise score-bins."
-            )
-        if self.budget:
+        if self.policy.budget:
             check_can_be_private(settings.method)
-        if self.budget and settings.patience:
-            raise RefusalError("with privacy on it sends no validation loss. Leave out patience.")
         if settings.model.startswith(catalog.TIMM):
             require_timm()
-        self._secure_noise = SecureNoise() if self.budget and node.config else None
-        if self.budget and node.config:
-            self.ledger(0).check_whole_run_fits()
-        if settings.ray_address and not (node.config or (settings.folder / SUMMARY).exists()):
+        if settings.ray_address and not (node or (settings.folder / SUMMARY).exists()):
             raise RefusalError(
                 f"a machine of the Ray cluster cannot see {settings.out}. Choose an out, and data, "
                 "on a file system that all its machines share."
             )
-        if task := self._run.task:
-            shared = Path(self._run.shared) if self._run.shared and not node.config else None
-            self.data = PreparedData(self.open_source, task, self.device, shared)
-            self._with_validation = self.data
-            if settings.patience and settings.evaluate_on == "test":
-                other = self.settings.model_copy(update={"evaluate_on": "validation"})
-                source = partial(_open_source, node.config, other, Console(lambda _: None))
-                apart = shared and shared / "validation"
-                self._with_validation = PreparedData(source, task, self.device, apart)
+        if run.task:
+            self._set_up(run.task, Path(run.shared) if run.shared and not node else None, opened)
 
-    @property
-    def has_task(self) -> bool:
-        return self._run.task is not None
-
-    @property
-    def task(self) -> Task:
-        assert self._run.task is not None
-        return self._run.task
-
-    def model(self, arrays: Iterable[NDArray[Any]]) -> nn.Module:
-        # A new one each time, so that nothing one client leaves in a model can reach another.
-        if self.backbone:
-            return HeadOnly(self.backbone, *arrays).to(self.device)
-        with _without_data():
-            model = self._new_model()
-        set_weights(model, arrays)
-        return model
-
-    @cached_property
-    def _new_model(self) -> Callable[[], nn.Module]:
-        return model_maker(self.settings, self.task, self.device)
-
-    @cached_property
-    def backbone(self) -> Backbone | None:
-        if not self.settings.freeze_backbone:
-            return None
-        try:
-            weights, _ = read_checksummed(self.backbone_file)
-        except DamagedError as error:
-            raise RefusalError(f"{error} Resume the run, which sends it again.") from None
-        return Backbone(weights, self.settings, self.task.input_shape, self.device)
-
-    @property
-    def backbone_file(self) -> Path:
-        if self._config:
-            return self.state(0).folder / "backbone.safetensors"
-        return Checkpoints(self.settings.folder).first_model_file
-
-    def examples(self, client: int, split: Literal["train", "validation", "evaluate"]) -> Examples:
-        """With `patience`, the training and validation rows are those of `evaluate-on = validation`."""
-        data = self.data if split == "evaluate" else self._with_validation
-        examples = data.examples(client, "train" if split == "train" else "evaluate")
-        if self.backbone:
-            return self.backbone.attached(examples, (client, split), examples.are_fixed)
-        return examples
-
-    def pooled_examples(self) -> Examples:
-        parts = [self._with_validation.examples(k, "train") for k in range(len(self.task.clients))]
-        if self.backbone:
-            return self.backbone.attached(Joined(parts), "all", all(p.are_fixed for p in parts))
-        return Joined(parts)
-
-    def training_examples(self, client: int) -> tuple[Examples, Examples | None]:
-        """Return the examples to train on, and those that the method's parts hold out."""
-        examples = self.examples(client, "train")
-        is_held = np.zeros(len(examples), dtype=bool)
-        for part in load_parts(self.settings.method):
-            random = stream(self.settings.seed, "held out", client)
-            rows = part.held_out_rows(examples, self.settings, random)
-            is_held[np.asarray(rows, dtype=np.int64)] = True
-        if not is_held.any():
-            return examples, None
-        if is_held.all():
-            raise RefusalError("the method holds out all its training examples.")
-        return Subset(examples, np.flatnonzero(~is_held)), Subset(examples, np.flatnonzero(is_held))
+    def _set_up(self, task: Task, shared: Path | None, opened: FederatedData | None) -> None:
+        self.task, settings = task, self.settings
+        source = (lambda: opened) if opened else self.open_source
+        self.data = with_validation = PreparedData(source, task, self.device, shared)
+        if settings.patience and settings.evaluate_on == "test":
+            other, quiet = settings.changed(evaluate_on="validation"), Console(lambda _: None)
+            source, apart = (
+                partial(_open_source, self.node, other, quiet),
+                shared and shared / "validation",
+            )
+            with_validation = PreparedData(source, task, self.device, apart)
+        if self.node:
+            backbone = self.state(0).folder / "backbone.safetensors"
+        else:
+            backbone = Checkpoints(settings.folder).first_model_file
+        self.models = Models(settings, task, self.device, backbone)
+        self.examples = SiteExamples(self.data, with_validation, self.models)
 
     def state(self, client: int) -> ClientState:
-        if self._config:
-            return ClientState(self._config.folder / "runs" / self._run.run)
+        if self.node:
+            return ClientState(self.node.folder / "runs" / self.run_id)
         return ClientState(self.settings.folder / CLIENT_STATE / str(client))
 
-    def ledger(self, client: int) -> Ledger:
-        """A node has one ledger for all its runs. A simulated client's ends with the run."""
-        assert self.budget is not None
-        folder = self._config.folder if self._config else self.state(client).folder
-        limit = self._config.dp_limit if self._config else None
-        return Ledger(folder / LEDGER, self._run.run, self.budget.total, limit)
-
     def private_statistics(self, client: int) -> PrivateStatistics | None:
-        if self.budget is None:
+        """Return None if the policy lets exact statistics leave."""
+        if not (budget := self.policy.budget):
             return None
-        noise = self._secure_noise or SeededNoise(self.settings.seed, client)
-        examples = self.examples(client, "train")
-        return PrivateStatistics(
-            self.settings, self.task, examples, self.budget, self.ledger(client), noise
+        ledger = self.policy.ledger(self.run_id, self.state(client).folder)
+        examples, noise = (
+            self.examples.of(client, "train"),
+            self.policy.noise(self.settings.seed, client),
         )
+        return PrivateStatistics(self.settings, self.task, examples, budget, ledger, noise)
+
+    def shared_sizes(self, client: int) -> Indices:
+        """Return the training examples per group, as the server may know them."""
+        if private := self.private_statistics(client):
+            return private.sizes
+        return self.examples.for_training(client)[0].group_sizes(len(self.task.groups))
 
     def check_data_is_unchanged(self, client: int) -> None:
         parts = (self.data.examples(client, "train"), self.data.examples(client, "evaluate"))
         self.state(client).check_fingerprint(fingerprint(parts, self.task))
 
 
-_current: dict[tuple[Node, str], Workspace] = {}
-
-
-def workspace_for(node: Node, description: str) -> Workspace:
-    if (node, description) not in _current:
-        forget_workspace()
-        with _without_data():
-            _current[node, description] = Workspace(node, description)
-    return _current[node, description]
-
-
-@contextmanager
-def _without_data() -> Iterator[None]:
-    """No data is read in this block, so the server may be told what is wrong."""
-    try:
-        yield
-    except InputError as error:
-        raise RefusalError(str(error)) from None
-
-
-def forget_workspace() -> None:
-    _current.clear()
-    torch.cuda.empty_cache()  # or the last run's data would count as memory in use
-
-
-def _open_source(config: NodeConfig | None, settings: Settings, console: Console) -> FederatedData:
-    if config is None:
+def _open_source(node: NodeConfig | None, settings: Settings, console: Console) -> FederatedData:
+    if node is None:
         return open_data(settings, console)
-    partition = config.partition_id if catalog.DATASETS[settings.dataset].is_public else None
-    return open_site(settings, config.name, partition, console)
+    partition = node.partition_id if catalog.DATASETS[settings.dataset].is_public else None
+    return open_site(settings, node.name, partition, console)
 
 
 def fingerprint(parts: Iterable[Examples], task: Task) -> str:

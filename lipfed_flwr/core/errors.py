@@ -31,6 +31,10 @@ class RunError(RuntimeError):
     """A run began and could not finish. `lipfed` exits with 1."""
 
 
+class MachineError(RunError):
+    """The cause lies in a machine and not in the settings: its disk, its memory or its connection."""
+
+
 def file_trouble(error: OSError) -> str:
     """Return the rest of a sentence that starts with who met the error."""
     advice = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Fix that"

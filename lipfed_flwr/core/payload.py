@@ -14,6 +14,8 @@ NUMBERS_ONLY = "lipfed.numbers-only"
 """In a config: the reply goes into a MetricRecord, which holds only numbers and lists of them."""
 _ARRAY, _SHAPE, _TEXT = ".npy", ".shape", ".utf8"
 _ASK = "ask."
+CROSS_ENTROPY, BOUNDED, CORRECT, VARIANCES = "cross-entropy", "bounded", "correct", "variances"
+"""The statistics that a config can ask for."""
 
 
 def asking_for(*statistics: str) -> dict[str, Scalar]:
@@ -74,22 +76,12 @@ def from_numbers(packed: Mapping[str, Any]) -> Payload:
 
 
 def to_bytes(array: NDArray[Any]) -> bytes:
-    """Return what `np.save` writes, without formatting a known header."""
-    if array.flags.c_contiguous and array.dtype.kind in "biuf":
-        return _header_for(array.shape, array.dtype.str) + array.data
     np.save(buffer := io.BytesIO(), array, allow_pickle=False)
     return buffer.getvalue()
 
 
-@lru_cache(maxsize=1024)
-def _header_for(shape: tuple[int, ...], dtype: str) -> bytes:
-    header = {"descr": dtype, "fortran_order": False, "shape": shape}
-    np.lib.format.write_array_header_1_0(buffer := io.BytesIO(), header)
-    return buffer.getvalue()
-
-
 def view_of(stored: bytes) -> NDArray[Any]:
-    """Return a read-only view of an array as Flower stores it, without parsing a known header."""
+    """Return what `np.load` would, as a read-only view. Parsing each header takes 25 times as long."""
     start = 10 + int.from_bytes(stored[8:10], "little")
     shape, is_fortran, dtype = _npy_header(stored[:start])
     return np.frombuffer(stored, dtype, offset=start).reshape(

@@ -1,5 +1,6 @@
 """Names for the arrays that pass between the layers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ Indices = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Scalar = bool | bytes | float | int | str
 
+Arrays = Sequence[NDArray[Any]]
+"""A model as Flower passes it: the arrays of its state dict, in order."""
 Weights = dict[str, NDArray[Any]]
 """NumPy arrays by name: a model's state dict, or what a method keeps between rounds."""
 Payload = dict[str, Any]

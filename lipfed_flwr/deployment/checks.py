@@ -10,7 +10,8 @@ from typing import Any
 
 import httpx
 
-from lipfed_flwr.client.node_config import Node, NodeConfig, package_version
+from lipfed_flwr.client.node_config import NodeConfig, package_version
+from lipfed_flwr.client.site import Site
 from lipfed_flwr.config.audit import DEPLOYED, audit_settings, check_columns
 from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.importing import allow_only
@@ -18,10 +19,11 @@ from lipfed_flwr.config.resolve import is_unset, resolve_settings
 from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError, listing
-from lipfed_flwr.core.messages import DESCRIPTION
+from lipfed_flwr.core.requests import AuditNames
 from lipfed_flwr.deployment import folders, keys
 from lipfed_flwr.deployment.templates import STATUS_PATH
 from lipfed_flwr.engines.flower.supernode import is_registered, read_run_config
+from lipfed_flwr.privacy.replies import Named
 
 _MOST_SECONDS_OFF = 3  # Flower turns a node away at 5
 
@@ -143,13 +145,10 @@ def _data(config: NodeConfig, given: Mapping[str, Any], console: Console) -> str
 
 
 def _data_for_audit(config: NodeConfig, given: Mapping[str, Any]) -> str:
-    from lipfed_flwr.client.auditing import AuditRequest, answer
-    from lipfed_flwr.data.layouts import NamesFound
-
     check_columns(settings := audit_settings(given, DEPLOYED))
-    reply = answer(Node(config), {DESCRIPTION: AuditRequest(settings=settings).model_dump_json()})
-    names = NamesFound.model_validate_json(str(reply["names"]))
-    return f"Fits the audit. The server would learn of the labels {listing(names.labels)}."
+    reply = Site(config).answer(AuditNames(description=settings.model_dump_json()))
+    assert isinstance(reply, Named)
+    return f"Fits the audit. The server would learn of the labels {listing(reply.names.labels)}."
 
 
 def _data_for_run(config: NodeConfig, given: Mapping[str, Any], console: Console) -> str:
@@ -162,8 +161,8 @@ def _data_for_run(config: NodeConfig, given: Mapping[str, Any], console: Console
     allow_only(split_list(config.allow_code))
     settings = resolve_settings(given)
     if config.num_partitions:
-        settings = settings.model_copy(update={"num_clients": config.num_partitions})
-    run = Workspace(Node(config), RunDescription(run="0" * 8, settings=settings).model_dump_json())
+        settings = settings.changed(num_clients=config.num_partitions)
+    run = Workspace(config, RunDescription(run="0" * 8, settings=settings).model_dump_json())
     source = run.open_source()
     [survey] = source.surveys()
     survey.site, labels = survey.site or config.name, listing(sorted(survey.labels))

@@ -15,11 +15,15 @@ from contextlib import suppress
 import psutil
 import torch
 
+from lipfed_flwr.core.engine import Answers
 from lipfed_flwr.core.errors import OUT_OF_MEMORY_ADVICE
-from lipfed_flwr.core.messages import Answers, Cause, Fault, Request, Response
+from lipfed_flwr.core.messages import Cause, Fault, Response
+from lipfed_flwr.core.requests import Request
 from lipfed_flwr.server.plan import Plan
 
 Answer = Callable[[Request], Response | Fault]
+_inherited: Answer
+"""Set in a worker alone. It holds the examples, so it must come by the fork and not by pickling."""
 _IS_LINUX = sys.platform == "linux"
 _BYTES_OF_A_PROCESS = 200 * 2**20
 _DIED = Fault(Cause.LOST, f"a worker process died. {OUT_OF_MEMORY_ADVICE}")
@@ -58,7 +62,7 @@ class Workers:
         # The largest go first, so that no core is left alone with one at the end.
         order = sorted(requests, key=lambda client: -self._sizes.get(client, 0))
         with suppress(BrokenProcessPool):
-            futures = {pool.submit(_serve, self._answer, requests[k]): k for k in order}
+            futures = {pool.submit(_serve, requests[k]): k for k in order}
             for future in as_completed(futures):
                 client, answer = futures.pop(future), future.result()
                 if isinstance(answer, Response) and answer.num_examples:
@@ -78,14 +82,16 @@ class Workers:
 
     def _start(self) -> ProcessPoolExecutor:
         others, context = multiprocessing.active_children(), multiprocessing.get_context("fork")
-        self._pool = ProcessPoolExecutor(self._count, context, initializer=_become_worker)
+        self._pool = ProcessPoolExecutor(self._count, context, _become_worker, (self._answer,))
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             self._pool.submit(int)  # forks them all. Python warns of the libraries' idle threads.
         self._processes = {*multiprocessing.active_children()} - {*others}
         return self._pool
 
 
-def _become_worker() -> None:
+def _become_worker(answer: Answer) -> None:
+    global _inherited
+    _inherited = answer
     gc.freeze()  # or a collection would write to every inherited object, and so copy its page
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=_end_with_parent, daemon=True).start()
@@ -98,8 +104,8 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _serve(answer: Answer, request: Request) -> Response | Fault:
+def _serve(request: Request) -> Response | Fault:
     try:
-        return answer(request)
+        return _inherited(request)
     finally:
         sys.stdout.flush()  # what a method has printed, since a worker ends by being killed

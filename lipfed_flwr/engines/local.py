@@ -3,18 +3,19 @@
 import io
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 from lipfed_flwr.client.failures import fault_for
-from lipfed_flwr.client.node_config import Node
 from lipfed_flwr.client.numpy_client import SubgroupClient
-from lipfed_flwr.client.workspace import forget_workspace, workspace_for
-from lipfed_flwr.core import messages as keys
+from lipfed_flwr.client.site import Site
 from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.engine import Answers, Outcomes
 from lipfed_flwr.core.errors import InputError, RunError
-from lipfed_flwr.core.messages import Answers, Cause, Fault, Kind, Outcomes, Request, Response
+from lipfed_flwr.core.messages import Cause, Fault, Kind, Response
 from lipfed_flwr.core.payload import to_bytes, view_of
+from lipfed_flwr.core.requests import ModelRequest, Request
 from lipfed_flwr.data.examples import FederatedData
 from lipfed_flwr.engines.forked import Workers, worker_count
 from lipfed_flwr.server.plan import Plan
@@ -24,52 +25,45 @@ from lipfed_flwr.training.device import fresh_torch_state
 
 
 class LocalEngine:
-    """Clients take turns in this process. `data` spares them from opening it again."""
+    """This process prepares all the examples in the first exchange, and any forks inherit them."""
 
     is_simulated, has_workers = True, False
 
-    def __init__(self, data: FederatedData | None = None) -> None:
-        self._data = data
+    def __init__(self, data: FederatedData | None = None, at_once: int = 1) -> None:
+        self._site = Site(None, data)
+        self._answer = partial(_answer, SubgroupClient(self._site))
+        self._workers = Workers(at_once, self._answer) if at_once > 1 else None
 
     def ask(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
-        for client, request in sorted(requests.items()):
-            yield client, self.answer(client, request)
+        if self._workers and all(isinstance(each, ModelRequest) for each in requests.values()):
+            return self._workers.ask(requests)
+        return ((client, self.answer(client, requests[client])) for client in sorted(requests))
 
     def answer(self, client: int, request: Request) -> Response | Fault:
-        return _answer(request, self._data)
+        return self._answer(request)
 
     def wait_for(self, clients: Collection[int], seconds: float) -> None:
         pass
 
-
-class ForkingEngine(LocalEngine):
-    """This process prepares all the examples in the first exchange, and the workers inherit them."""
-
-    def __init__(self, data: FederatedData | None, workers: Workers) -> None:
-        super().__init__(data)
-        self._workers = workers
-
-    def ask(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
-        if any(request.kind is Kind.GET_PROPERTIES for request in requests.values()):
-            return super().ask(requests, seconds)
-        return self._workers.ask(requests)
+    def close(self) -> None:
+        if self._workers:
+            self._workers.end()
+        self._site.forget()
 
 
-def _answer(request: Request, data: FederatedData | None = None) -> Response | Fault:
-    numpy_client, model = SubgroupClient(Node(None)), [view_of(t) for t in request.tensors]
+def _answer(client: SubgroupClient, request: Request) -> Response | Fault:
+    model = [view_of(tensor) for tensor in request.tensors]
     try:
         if request.kind is Kind.GET_PROPERTIES:
-            if data:
-                workspace_for(Node(None), str(request.config[keys.DESCRIPTION])).data.source = data
-            return Response(numpy_client.get_properties(request.config))
+            return Response(client.get_properties(request.config))
         if request.kind is Kind.EVALUATE:
-            return Response(numpy_client.evaluate(model, request.config)[2])
-        trained, size, metrics = numpy_client.fit(model, request.config)
+            return Response(client.evaluate(model, request.config)[2])
+        trained, size, metrics = client.fit(model, request.config)
         return Response(metrics, [to_bytes(array) for array in trained], size)
     except Exception as error:
         fault = fault_for(error, is_simulated=True)
         # This process would only fail in the same way again.
-        return replace(fault, cause=Cause.RAISED) if fault.may_pass else fault
+        return replace(fault, cause=Cause.MACHINE) if fault.may_pass else fault
 
 
 def simulate(plans: Sequence[Plan], console: Console) -> Outcomes:
@@ -79,16 +73,12 @@ def simulate(plans: Sequence[Plan], console: Console) -> Outcomes:
         if (count := worker_count(plan)) != said:
             how = f"{count} clients" if count > 1 else "one client"
             console.say(f"Using the local engine: {how} at a time")
-        said, failure, workers = count, None, Workers(count, _answer)
-        engine = ForkingEngine(plan.data, workers) if count > 1 else LocalEngine(plan.data)
-        with fresh_torch_state(), _logging_to_folder(plan):
+        said, failure, engine = count, None, LocalEngine(plan.data, count)
+        with fresh_torch_state(), _logging_to_folder(plan), closing(engine):
             try:
                 serve(engine, plan, console)
             except (InputError, RunError) as error:
                 failure = error
-            finally:
-                workers.end()
-                forget_workspace()
         yield failure
 
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.common import EvaluateIns, EvaluateRes, Parameters
+from flwr.server import strategy as legacy
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.serverapp import Grid
+from flwr.serverapp import strategy as modern
 from flwr.serverapp.strategy import Result
 from flwr.serverapp.strategy import Strategy as MessageStrategy
 
@@ -19,6 +22,12 @@ from lipfed_flwr.core.types import Payload
 from lipfed_flwr.methods.wrapper import Strategy, StrategyWrapper
 
 _STEPS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
+_FLOWERS_PRIVACY = tuple(
+    getattr(api, f"DifferentialPrivacy{side}Side{bound}Clipping")
+    for api in (legacy, modern)
+    for side in ("Client", "Server")
+    for bound in ("Fixed", "Adaptive")
+)
 
 
 class AppWrapper(StrategyWrapper, MessageStrategy):
@@ -38,10 +47,7 @@ class AppWrapper(StrategyWrapper, MessageStrategy):
         while isinstance(getattr(self._inside[-1], "strategy", None), Strategy | MessageStrategy):
             self._inside.append(self._inside[-1].strategy)
         self._uses_messages = isinstance(self._inside[-1], MessageStrategy)
-        self._steps: dict[str, Any] = {name: getattr(strategy, name, None) for name in _STEPS}
-        self._has_flowers_privacy = any(
-            "DifferentialPrivacy" in str(type(each).__mro__) for each in self._inside
-        )
+        self._has_flowers_privacy = any(isinstance(each, _FLOWERS_PRIVACY) for each in self._inside)
         if self._has_flowers_privacy:
             self._console.warn(
                 f"Flower's privacy noise covers the model alone. What {self._name} asks of the "
@@ -67,18 +73,14 @@ class AppWrapper(StrategyWrapper, MessageStrategy):
                 f"start() got num_rounds={num_rounds}, but {self._name} got rounds={self._rounds}. "
                 "Give both the same number."
             )
-        # Apps often override start(), as Flower's tutorial does. So theirs runs, with our steps.
-        self.state, attributes = {}, vars(self.strategy)
-        replaced = {name: attributes[name] for name in _STEPS if name in attributes}
-        attributes.update({name: getattr(self, name) for name in _STEPS})
-        try:
-            result: Result = self.strategy.start(
-                grid, initial_arrays, self._rounds, *args, **kwargs
-            )
-        finally:
-            for name in _STEPS:
-                del attributes[name]
-            attributes.update(replaced)
+        # Apps often override start(), as Flower's tutorial does. So theirs runs, on a stand-in that
+        # shares their Strategy's attributes and has our steps.
+        steps = {name: property(partial(lambda n, _: getattr(self, n), name)) for name in _STEPS}
+        stand_in: Any = object.__new__(
+            type(type(self.strategy).__name__, (type(self.strategy),), steps)
+        )
+        self.state, stand_in.__dict__ = {}, vars(self.strategy)
+        result: Result = stand_in.start(grid, initial_arrays, self._rounds, *args, **kwargs)
         return result
 
     def summary(self) -> None:
@@ -96,7 +98,7 @@ class AppWrapper(StrategyWrapper, MessageStrategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self.prepare(server_round)
-        messages = list(self._steps["configure_train"](server_round, arrays, config, grid))
+        messages = list(self.strategy.configure_train(server_round, arrays, config, grid))
         added = self.instruct(server_round, [str(m.metadata.dst_node_id) for m in messages])
         return [_adding(added[str(m.metadata.dst_node_id)], m) for m in messages]
 
@@ -106,15 +108,15 @@ class AppWrapper(StrategyWrapper, MessageStrategy):
         replies = list(replies)
         added: Payload = self.collect(server_round, self._taken_from(replies))
         self._recount(server_round, replies)
-        arrays, metrics = self._steps["aggregate_train"](server_round, replies)
+        arrays, metrics = self.strategy.aggregate_train(server_round, replies)
         return arrays, MetricRecord({**(metrics or {}), **added}) if added else metrics
 
     # Both APIs have these two, with different arguments.
     def configure_evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        return self._steps["configure_evaluate"](*args, **kwargs)
+        return self.strategy.configure_evaluate(*args, **kwargs)
 
     def aggregate_evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        return self._steps["aggregate_evaluate"](*args, **kwargs)
+        return self.strategy.aggregate_evaluate(*args, **kwargs)
 
     def _recount(self, round: int, replies: list[Message]) -> None:
         key = getattr(self._inside[-1], "weighted_by_key", "num-examples")

@@ -6,10 +6,9 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lipfed_flwr.config.settings import Settings
-from lipfed_flwr.privacy.budget import Budget
+from lipfed_flwr.config.sections import PrivacySettings
+from lipfed_flwr.privacy.budget import Budget, bounds
 from lipfed_flwr.privacy.queries import MAX_SPREAD, Integers
-from lipfed_flwr.privacy.release import bounds
 
 # Subgroups' risks typically differ by 0.05 to 0.3 of their range.
 _MAX_USEFUL_NOISE = 0.05
@@ -21,7 +20,11 @@ def spread_errors(budget: Budget, counts: ArrayLike) -> NDArray[np.float64]:
 
 
 def noise_warning(
-    settings: Settings, budget: Budget, sizes: Integers, asked: Collection[str], remedy: str | None
+    settings: PrivacySettings,
+    budget: Budget,
+    sizes: Integers,
+    asked: Collection[str],
+    remedy: str | None,
 ) -> str | None:
     """Say if the noise hides the signal. As a share of its range, a mean over n records has
 

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
+from lipfed_flwr.config.sections import PrivacySettings
 from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.payload import BOUNDED, CORRECT, CROSS_ENTROPY
 
 _ONCE = 0.25
 _ONCE_SHARE_OF_TOTAL = 0.1
@@ -49,6 +51,11 @@ class Budget:
             f"epsilon {self.per_round:.4g} a round in {self.releases} rounds, and {self.once:.4g} "
             f"each for counts and variances: at most {self.total:.6g} in total"
         )
+
+
+def bounds(settings: PrivacySettings) -> dict[str, float]:
+    """Return the most that one record can add to each of the sums of a round."""
+    return {BOUNDED: 1.0, CORRECT: 1.0, CROSS_ENTROPY: settings.dp_loss_clip}
 
 
 def privacy_summary(

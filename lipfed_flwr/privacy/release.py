@@ -8,37 +8,26 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import PrivacySettings
+from lipfed_flwr.core.payload import BOUNDED, CORRECT, CROSS_ENTROPY, VARIANCES
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.examples import Examples
 from lipfed_flwr.privacy import queries
-from lipfed_flwr.privacy.budget import Budget
+from lipfed_flwr.privacy.budget import Budget, bounds
 from lipfed_flwr.privacy.laplace import Noise
 from lipfed_flwr.privacy.ledger import Ledger
 from lipfed_flwr.privacy.queries import LEVELS, MAX_SPREAD, Integers, Query
 from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, outcomes
-from lipfed_flwr.training.statistics import (
-    BOUNDED,
-    CORRECT,
-    CROSS_ENTROPY,
-    VARIANCES,
-    Released,
-    example_risks,
-)
+from lipfed_flwr.training.statistics import Released, example_risks
 
 _FLOOR = 0.01  # methods divide by variances and by losses, which noise can take to zero
-
-
-def bounds(settings: Settings) -> dict[str, float]:
-    """Return the most that one record can add to each of the sums of a round."""
-    return {BOUNDED: 1.0, CORRECT: 1.0, CROSS_ENTROPY: settings.dp_loss_clip}
 
 
 @dataclass
 class PrivateStatistics:
     """The only way by which a statistic of the training data leaves a private client."""
 
-    settings: Settings
+    settings: PrivacySettings
     task: Task
     examples: Examples
     budget: Budget

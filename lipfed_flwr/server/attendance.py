@@ -6,10 +6,14 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from lipfed_flwr.config.settings import Settings
+from pydantic import ValidationError
+
+from lipfed_flwr.config.sections import EngineSettings
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import RunError, clients_named
-from lipfed_flwr.core.messages import Answers, Cause, Engine, Fault, Request, Response
+from lipfed_flwr.core.engine import Answers, Engine
+from lipfed_flwr.core.errors import MachineError, RunError, clients_named
+from lipfed_flwr.core.messages import Cause, Fault, Response
+from lipfed_flwr.core.requests import Request
 from lipfed_flwr.core.text import duration
 
 Checked = TypeVar("Checked")
@@ -21,11 +25,15 @@ class ClientError(RunError):
     """Too few clients answered. The message names those that did not."""
 
 
+class ClientMachineError(ClientError, MachineError):
+    """None of those that did not answer was at fault itself."""
+
+
 class Attendance:
     def __init__(
         self,
         engine: Engine,
-        settings: Settings,
+        settings: EngineSettings,
         names: list[str],
         console: Console,
         first_step: str = "before training",
@@ -33,6 +41,11 @@ class Attendance:
         self._engine, self._settings, self._names, self._console = engine, settings, names, console
         self._first_step = first_step
         self._away: set[int] = set()
+
+    def ask_all(self, request: Request, read: Callable[[Response], Checked]) -> list[Checked]:
+        """Put one request before the first round to every client, and need every answer."""
+        requests = dict.fromkeys(range(len(self._names)), request)
+        return list(self.ask(requests, lambda _, reply: read(reply), None, needs_all=True).values())
 
     def ask(
         self,
@@ -82,7 +95,9 @@ class Attendance:
             if not pending or len(replies) + len(pending) < needed:
                 break
         if len(replies) < needed:
-            raise ClientError(self._explain(faults, when, may_go_on=not needs_all))
+            of_machines = all(f.may_pass or f.cause is Cause.MACHINE for f in faults.values())
+            kind = ClientMachineError if of_machines else ClientError
+            raise kind(self._explain(faults, when, may_go_on=not needs_all))
         self._note_changes(set(replies), faults, when)
         return dict(sorted(replies.items()))
 
@@ -137,8 +152,10 @@ def _tried(
 ) -> Checked | Fault:
     try:
         return read(client, reply)
-    except (KeyError, TypeError, ValueError, EOFError) as error:
-        reason = (
-            f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
-        )
-        return Fault(Cause.REJECTED, f"its reply is impossible: {reason.rstrip('.')}.")
+    except KeyError as error:
+        reason = f"it lacks {error}"
+    except ValidationError as error:
+        reason = "{loc}: {msg}".format_map(error.errors()[0])
+    except (TypeError, ValueError, EOFError) as error:
+        reason = str(error).partition("\n")[0]
+    return Fault(Cause.REJECTED, f"its reply is impossible: {reason.rstrip('.')}.")

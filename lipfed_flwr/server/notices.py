@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict, deque
+from dataclasses import replace
 
 from lipfed_flwr.config.checksums import changed_code
 from lipfed_flwr.core.console import Console
@@ -24,20 +25,20 @@ def say_devices(loop: RoundLoop, earlier: dict[str, str], console: Console) -> d
     by_name = {loop.setup.task.clients[k]: own for k, own in loop.properties.items()}
     users = defaultdict(list)
     for name, own in by_name.items():
-        users[own["device"]].append(name)
+        users[own.device].append(name)
     for device, clients in users.items():
         console.say(f"Device {device}: clients {listing(clients, most=12)}")
     for name, own in by_name.items():
-        if earlier.get(name, own["device"]) != own["device"]:
+        if earlier.get(name, own.device) != own.device:
             console.warn(
-                f"The run was resumed on {own['device']} after starting on {earlier[name]}, so "
+                f"The run was resumed on {own.device} after starting on {earlier[name]}, so "
                 "it cannot be repeated bit for bit."
             )
-        for line in own["slower-because"].splitlines():
+        for line in own.slower_because.splitlines():
             console.warn(line)
-        for line in own["data-warnings"].splitlines():
-            console.warn(f"Site {name}: {line}")
-    return {name: own["device"] for name, own in by_name.items()}
+        for problem in own.problems:
+            console.warn(replace(problem, site=name))
+    return {name: own.device for name, own in by_name.items()}
 
 
 def say_what_is_shared(loop: RoundLoop, is_simulated: bool, console: Console) -> None:

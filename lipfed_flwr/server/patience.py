@@ -3,18 +3,8 @@
 import numpy as np
 
 from lipfed_flwr.core.errors import RunError
-from lipfed_flwr.core.messages import VALIDATION_LOSS, Response
-from lipfed_flwr.core.payload import unpack
 from lipfed_flwr.core.types import Floats, Indices
 from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
-
-
-def read_loss(client: int, reply: Response) -> float:
-    """Return a site's validation loss, or NaN if it has too few rows to share one."""
-    loss = unpack(reply.metrics).get(VALIDATION_LOSS)
-    if loss is not None and not 0 <= float(loss) < np.inf:
-        raise ValueError(f"its validation loss is {loss}")
-    return np.nan if loss is None else float(loss)
 
 
 def mean_loss(losses: Floats, sizes: Indices) -> float:

@@ -1,73 +1,59 @@
 """Checking what clients send, before any of it is used. An impossible reply raises `ValueError`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from lipfed_flwr.core.messages import KEEPS_STATE, SCORE, SCORES, SPENT, Request, Response
-from lipfed_flwr.core.payload import asked_in, check_counts, check_sums, unpack, view_of
-from lipfed_flwr.core.site_model import SiteReport
+from lipfed_flwr.core.messages import Response
+from lipfed_flwr.core.payload import (
+    CORRECT,
+    CROSS_ENTROPY,
+    asked_in,
+    check_counts,
+    check_sums,
+    unpack,
+    view_of,
+)
+from lipfed_flwr.core.requests import Train
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices, Payload
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE, Setup
 from lipfed_flwr.metrics.checking import one_clients_tally
-from lipfed_flwr.metrics.tally import Tally
-from lipfed_flwr.training.statistics import CORRECT, CROSS_ENTROPY
+from lipfed_flwr.privacy.replies import Prepared, Scored, Trained, scores_in
 
 
-@dataclass(frozen=True)
-class Reply:
-    """A client's checked answer in a round."""
-
-    fit: Response | None = None
-    """What a Strategy may see, so without the scores."""
-    scores: tuple[Tally, Indices] | None = None
-    """Its counts, and how often it predicted each label."""
-    keeps_state: bool = False
-    spent: float | None = None
-    site: SiteReport | None = None
-
-
-def read_properties(reply: Response, task: Task) -> Payload:
-    properties = unpack(reply.metrics)
-    if not check_counts(properties, "group-sizes", len(task.groups)).any():
+def read_prepared(response: Response, task: Task) -> Prepared:
+    reply = Prepared.read(response)
+    if not check_counts(vars(reply), "group_sizes", len(task.groups)).any():
         raise ValueError("it has no training examples")
-    texts = {name: str(properties[name]) for name in ("device", "slower-because", "data-warnings")}
-    return texts | {"group-sizes": properties["group-sizes"]}
+    return reply
 
 
-def read_scores(reply: Response, setup: Setup) -> Reply:
-    payload = unpack(reply.metrics)
-    spent = float(payload[SPENT]) if setup.settings.is_private else None
-    if spent is not None and not 0 <= spent < np.inf:
-        raise ValueError(f"it has spent an epsilon of {spent}")
-    (tally, predicted), told = _checked_scores(payload, setup), payload.get(SCORES + "site-model")
-    if site := SiteReport.model_validate_json(told) if told else None:
-        site.check(*(a.reshape(len(predicted), -1).sum(1) for a in (tally.count, tally.correct)))
-    return Reply(scores=(tally, predicted), spent=spent, site=site)
+def read_scored(response: Response, setup: Setup) -> Scored:
+    _add_tally(reply := Scored.read(response), response, setup)
+    if setup.settings.is_private and reply.spent is None:
+        raise ValueError("it does not say what it has spent")
+    return reply
 
 
-def read_fit(reply: Response, request: Request, client: int, setup: Setup) -> Reply:
+def read_trained(response: Response, request: Train, setup: Setup) -> Trained:
     if sharing_of(setup.settings.method) != "nothing":
-        _check_model(reply.tensors, setup)
-    sizes = setup.group_sizes[client]
-    if reply.num_examples != sizes.sum():
+        _check_model(response.tensors, setup)
+    reply, sizes = Trained.read(response), setup.group_sizes[request.client]
+    if response.num_examples != sizes.sum():
         raise ValueError(
-            f"it counts {reply.num_examples} examples, after {sizes.sum()} at the start"
+            f"it counts {response.num_examples} examples, after {sizes.sum()} at the start"
         )
-    check_finite(payload := unpack(reply.metrics))
-    _check_report(payload, asked_in(request.config), sizes)
+    check_finite(payload := unpack(reply.payload))
+    _check_report(payload, asked_in(request.payload), sizes)
     for part in load_parts(setup.settings.method):
-        part.check_reply(payload, client, setup)
-    scores = _checked_scores(payload, setup) if request.config.get(SCORE) else None
-    for_strategy = {
-        key: value for key, value in reply.metrics.items() if not key.startswith("run.")
-    }
-    return Reply(replace(reply, metrics=for_strategy), scores, bool(payload[KEEPS_STATE]))
+        part.check_reply(payload, request.client, setup)
+    reply.tally, reply.model = None, response.tensors
+    if request.score:
+        _add_tally(reply, response, setup)
+    return reply
 
 
 def check_finite(payload: Payload) -> None:
@@ -89,7 +75,7 @@ def _check_model(tensors: Sequence[bytes], setup: Setup) -> None:
             raise ValueError(f"{name} holds NaN or infinity")
 
 
-def _check_report(payload: Payload, asked: set[str], sizes: Any) -> None:
+def _check_report(payload: Payload, asked: set[str], sizes: Indices) -> None:
     if not asked & SUMS_FOR_RULE.keys():
         return
     check_counts(payload, "group-sizes", len(sizes), at_most=sizes)
@@ -102,10 +88,11 @@ def _check_report(payload: Payload, asked: set[str], sizes: Any) -> None:
         check_sums(payload, "group-correct", len(sizes), at_most=counts)
 
 
-def _checked_scores(payload: Payload, setup: Setup) -> tuple[Tally, Indices]:
-    scores = {key.removeprefix(SCORES): v for key, v in payload.items() if key.startswith(SCORES)}
-    tally = one_clients_tally(scores, layout_of(setup.task, setup.settings.positive))
-    predicted = check_counts(scores, "predicted", len(setup.task.labels))
-    if tally.count.sum() != predicted.sum():
+def _add_tally(reply: Scored, response: Response, setup: Setup) -> None:
+    layout = layout_of(setup.task, setup.settings.positive)
+    reply.tally = tally = one_clients_tally(scores_in(response), layout)
+    if tally.count.sum() != check_counts(vars(reply), "predicted", len(layout.labels)).sum():
         raise ValueError("it counts other test examples than it made predictions for")
-    return tally, predicted
+    if reply.site:
+        by_label = (a.reshape(len(layout.labels), -1).sum(1) for a in (tally.count, tally.correct))
+        reply.site.check(*by_label)

@@ -1,30 +1,32 @@
 """The one round loop. It drives any Strategy, with one exchange a round."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from lipfed_flwr.config.run_description import RunDescription
-from lipfed_flwr.core import messages as keys
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.messages import Engine, Kind, Request, Response
-from lipfed_flwr.core.payload import pack, to_bytes
+from lipfed_flwr.core.engine import Engine
+from lipfed_flwr.core.messages import Response
+from lipfed_flwr.core.payload import to_bytes
+from lipfed_flwr.core.requests import Prepare, Score, Train, Validate
 from lipfed_flwr.core.site_model import SiteReport
-from lipfed_flwr.core.types import Payload, Scalar, Weights
+from lipfed_flwr.core.types import Floats, Payload, Scalar, Weights
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import sharing_of
 from lipfed_flwr.metrics.counts import SubgroupCounts
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.privacy.budget import Budget
+from lipfed_flwr.privacy.replies import Scored, Trained, Validated
 from lipfed_flwr.server.attendance import Attendance
 from lipfed_flwr.server.closing import ClosingExchanges
 from lipfed_flwr.server.first_model import first_model, is_loaded
-from lipfed_flwr.server.patience import is_lower, mean_loss, read_loss
+from lipfed_flwr.server.patience import is_lower, mean_loss
 from lipfed_flwr.server.plan import Plan
-from lipfed_flwr.server.replies import Reply, read_fit, read_properties, read_scores
+from lipfed_flwr.server.replies import read_prepared, read_scored, read_trained
 from lipfed_flwr.server.spool import Spool
 from lipfed_flwr.server.start_from import warn_if_rows_were_seen
 from lipfed_flwr.server.strategy import StrategyRunner
@@ -79,27 +81,25 @@ class RoundLoop:
         self._best: Best | None = None
         self.round = 0
         self._attendance = Attendance(engine, plan.settings, plan.task.clients, console)
-        first, checkpoints = (
-            first_model(plan.settings, plan.task),
-            Checkpoints(plan.settings.folder),
-        )
+        first = first_model(plan.settings, plan.task)
+        checkpoints = Checkpoints(plan.settings.folder)
         if is_loaded(plan.settings) and not checkpoints.first_model_file.exists():
             checkpoints.save_first_model(first)
         self._backbone = backbone_of(first) if plan.settings.freeze_backbone else {}
-        once: dict[str, Scalar] = {}
+        backbone = None
         if self._backbone and not engine.is_simulated:  # simulated clients read the run's folder
-            once[keys.BACKBONE] = checkpoints.first_model_file.read_bytes()
+            backbone = checkpoints.first_model_file.read_bytes()
         self.properties = self._attendance.ask(
             {
-                client: Request(Kind.GET_PROPERTIES, self._header(client) | once)
-                for client in self._clients
+                k: Prepare(description=self._description, client=k, backbone=backbone)
+                for k in self._clients
             },
-            lambda _, response: read_properties(response, plan.task),
+            lambda _, response: read_prepared(response, plan.task),
             round=None,
             needs_all=start is None or engine.is_simulated,
         )
-        sizes = [properties["group-sizes"] for properties in self.properties.values()]
-        self.setup = plan.setup(start.group_sizes if start else np.stack(sizes), first)
+        sizes = [properties.group_sizes for properties in self.properties.values()]
+        self.setup = plan.setup(start.group_sizes if start else np.array(sizes), first)
         if plan.settings.start_from and not start:
             warn_if_rows_were_seen(plan.settings, plan.task, console)
         self.runner = StrategyRunner(self.setup)
@@ -138,48 +138,37 @@ class RoundLoop:
 
     def score(self) -> Scores:
         """Score the current model in an exchange of its own."""
-        return self._score({client: {} for client in self._clients})
+        requests = {client: Score(**common) for client, common in self._common().items()}
+        return self._scores(self._ask(requests, self.round))
 
     def close(self) -> tuple[Scores, float | None]:
         """Hold the closing exchanges. Return the last scores, and the global model's threshold."""
-
-        def send(
-            payloads: Mapping[int, Payload], read: Callable[[int, Response], Payload]
-        ) -> dict[int, Payload]:
-            common = {keys.ROUND: self.round + 1} | self._class_weights()
-            requests = self._with_model({k: own | common for k, own in payloads.items()})
-            return self._attendance.ask(self._addressed(requests), read, self.round)
-
-        closing = ClosingExchanges(self.setup, send)
+        closing = ClosingExchanges(self.setup, self._attendance, self.round, self._common())
         closing.run()
-        final = {k: closing.position(k) | {keys.IN_FULL: True} for k in self._clients}
-        return self._score(final), closing.threshold
-
-    def _score(self, payloads: Mapping[int, Payload]) -> Scores:
-        return self._scores(self._ask(self._with_model(payloads), self.round))
-
-    def _with_model(self, payloads: Mapping[int, Payload]) -> dict[int, Request]:
-        model = [to_bytes(array) for array in self.model.values()]
-        return {k: Request(Kind.EVALUATE, pack(own), model) for k, own in payloads.items()}
+        return self._scores(self._ask(closing.last_scoring(), self.round)), closing.threshold
 
     def _next_round(self) -> RoundResult:
-        start, round = time.monotonic(), self.round + 1
-        current = [to_bytes(array) for array in self.model.values()]
+        start, round, common = time.monotonic(), self.round + 1, self._common()
+        current = common[0]["tensors"]
         fits = self.runner.requests(round, current)
         is_due = self.round > 0 and self.round % self._settings.evaluate_every == 0
         # Clients can score the model as they receive it, unless the Strategy sends them another.
-        scores_on_receipt = is_due and all(fit.tensors == current for fit in fits.values())
-        scores = self.score() if is_due and not scores_on_receipt else None
+        on_receipt = is_due and all(fit.parameters.tensors == current for fit in fits.values())
+        scores = self.score() if is_due and not on_receipt else None
 
-        turn = {keys.ROUND: round, keys.SCORE: scores_on_receipt} | pack(self._class_weights())
-        requests = {client: fit.with_config(turn) for client, fit in fits.items()}
-        if scores_on_receipt:
-            idle = (client for client in self._clients if client not in fits)
-            requests |= dict.fromkeys(idle, Request(Kind.EVALUATE, {}, current))
+        requests: dict[int, Train | Score] = {}
+        for client, fit in fits.items():
+            own: Payload = {"tensors": fit.parameters.tensors, "payload": fit.config}
+            best_turn = int(self._best.last_turns[client]) if self._best else 0
+            requests[client] = Train(
+                **common[client] | own, round=round, score=on_receipt, best_turn=best_turn
+            )
+        if on_receipt:
+            requests |= {k: Score(**common[k]) for k in self._clients if k not in fits}
         replies = self._ask(requests, round)
-        scores = self._scores(replies) if scores_on_receipt else scores
+        scores = self._scores(replies) if on_receipt else scores
 
-        trained = {client: reply.fit for client, reply in replies.items() if reply.fit}
+        trained = {client: reply for client, reply in replies.items() if isinstance(reply, Trained)}
         missing = [client for client in sorted(fits) if client not in trained]
         logged: dict[str, Scalar] = {}
         # If only absent clients were drawn, the model stays.
@@ -187,60 +176,64 @@ class RoundLoop:
             self.model, logged = self.runner.aggregate(round, trained)
         self.round = round
         for client in trained:
-            self._last_turns[client] = round if replies[client].keeps_state else 0
+            self._last_turns[client] = round if trained[client].keeps_state else 0
         if self._settings.patience:
             logged = logged | {"validation_loss": self._validate()}
         return RoundResult(round, time.monotonic() - start, self.model, logged, missing, scores)
 
     def _validate(self) -> float:
         """Return the current model's validation loss, and keep the model if it is the best so far."""
-        asked = dict.fromkeys(self._clients, {keys.VALIDATE: True} | self._class_weights())
-        told = self._attendance.ask(self._addressed(self._with_model(asked)), read_loss, self.round)
-        losses = np.array([told.get(client, np.nan) for client in self._clients])
+        requests = {client: Validate(**common) for client, common in self._common().items()}
+        told = self._attendance.ask(requests, lambda _, r: Validated.read(r).loss, self.round)
+        losses = np.array(
+            [told.get(client) for client in self._clients], dtype=float
+        )  # None is NaN
         if not self._best or is_lower(losses, self._best.losses, self.setup.sizes):
             self._best = Best(self.round, self.model, self._last_turns.copy(), losses)
         return mean_loss(losses, self.setup.sizes)
 
-    def _ask(self, requests: Mapping[int, Request], round: int) -> dict[int, Reply]:
+    def _ask(self, requests: Mapping[int, Train | Score], round: int) -> dict[int, Scored]:
         spool = Spool()
 
-        def read(client: int, response: Response) -> Reply:
-            if requests[client].kind is Kind.EVALUATE:
-                return read_scores(response, self.setup)
+        def read(client: int, response: Response) -> Scored:
+            if isinstance(request := requests[client], Score):
+                return read_scored(response, self.setup)
             response.tensors = spool.keep(response.tensors)
-            return read_fit(response, requests[client], client, self.setup)
+            return read_trained(response, request, self.setup)
 
-        return self._attendance.ask(self._addressed(requests), read, round)
+        return self._attendance.ask(requests, read, round)
 
-    def _addressed(self, requests: Mapping[int, Request]) -> dict[int, Request]:
-        return {k: request.with_config(self._header(k)) for k, request in requests.items()}
-
-    def _scores(self, replies: dict[int, Reply]) -> Scores:
+    def _scores(self, replies: dict[int, Scored]) -> Scores:
         settings, layout = self._settings, layout_of(self.setup.task, self._settings.positive)
-        scores = {client: reply.scores for client, reply in replies.items() if reply.scores}
-        tally = Tally.of_clients({k: each[0] for k, each in scores.items()}, len(self._clients))
+        tally = Tally.of_clients(
+            {k: r.tally for k, r in replies.items() if r.tally}, len(self._clients)
+        )
         return Scores(
             self.round,
             Evidence(layout, tally, settings.min_subgroup_size, settings.hide_below),
-            np.sum([predicted for _, predicted in scores.values()], axis=0),
+            np.sum([reply.predicted for reply in replies.values()], axis=0),
             missing=[client for client in self._clients if client not in replies],
             spent={k: reply.spent for k, reply in replies.items() if reply.spent is not None},
             sites={k: reply.site for k, reply in replies.items() if reply.site},
         )
 
-    def _class_weights(self) -> Payload:
+    def _class_weights(self) -> Floats | None:
         if self._settings.class_weight == "none" or self._shares_nothing:
-            return {}
+            return None
         budget = Budget.of(self._settings)  # noise can take a rare label's count to almost 0
         least, labels = budget.min_count if budget else 1, len(self.setup.task.labels)
         # Labels are balanced in the mix that is trained on, where a site may count as less or more.
         sizes = self.setup.group_sizes
         counted = sizes * (self.setup.sizes / sizes.sum(axis=1))[:, None]
-        return {keys.CLASS_WEIGHTS: balanced_weights(counted, labels, least)}
+        return balanced_weights(counted, labels, least)
 
-    def _header(self, client: int) -> dict[str, Scalar]:
-        turns = {keys.LAST_TURN: int(self._last_turns[client])}
-        if self._best:
-            turns[keys.BEST_TURN] = int(self._best.last_turns[client])
-        turns[keys.MODEL_ROUND] = self.round
-        return {keys.DESCRIPTION: self._description, keys.CLIENT: client, **turns}
+    def _common(self) -> dict[int, Payload]:
+        """Return, for each client, the fields of a `ModelRequest` with the current model."""
+        shared = {
+            "description": self._description,
+            "tensors": [to_bytes(array) for array in self.model.values()],
+            "model_round": self.round,
+            "class_weights": self._class_weights(),
+        }
+        turns = enumerate(self._last_turns.tolist())
+        return {client: shared | {"client": client, "last_turn": turn} for client, turn in turns}

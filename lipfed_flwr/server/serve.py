@@ -6,9 +6,9 @@ from functools import partial
 
 from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import InputError, RunError, file_trouble
+from lipfed_flwr.core.engine import Engine
+from lipfed_flwr.core.errors import InputError, MachineError, RunError, file_trouble
 from lipfed_flwr.core.files import temporary_folder
-from lipfed_flwr.core.messages import Engine
 from lipfed_flwr.methods.composition import has_site_models, load_parts, sharing_of
 from lipfed_flwr.privacy.budget import privacy_summary
 from lipfed_flwr.server import notices
@@ -50,7 +50,8 @@ def serve(engine: Engine, plan: Plan, console: Console) -> None:
         except Exception as error:  # a user's server rule can raise anything
             message = _explain(error, len(recorder.rounds) + 1)
             recorder.fail(message, console.problems)
-            raise RunError(message) from error
+            is_machine = isinstance(error, MachineError) or getattr(error, "errno", None)
+            raise (MachineError if is_machine else RunError)(message) from error
 
 
 def _train(

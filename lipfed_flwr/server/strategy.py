@@ -1,22 +1,22 @@
-"""Running any Flower Strategy on plain requests and responses, and saving what it remembers."""
+"""Running any Flower Strategy on the clients' replies, and saving what it remembers."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
-from flwr.common import Code, FitRes, Parameters, Status, parameters_to_ndarrays
+from flwr.common import Code, FitIns, FitRes, Parameters, Status, parameters_to_ndarrays
 from flwr.server.client_manager import SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.criterion import Criterion
 
 from lipfed_flwr.core.errors import RunError
-from lipfed_flwr.core.messages import Kind, Request, Response
 from lipfed_flwr.core.payload import asked_in, to_bytes
 from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.core.types import Scalar, Weights
 from lipfed_flwr.methods.composition import build_strategy, sharing_of
 from lipfed_flwr.methods.fedavg import FedAvg, Setup
 from lipfed_flwr.methods.wrapper import StrategyWrapper
+from lipfed_flwr.privacy.replies import Trained
 from lipfed_flwr.training.weights import all_finite
 
 _NUMPY = "numpy.ndarray"
@@ -35,22 +35,20 @@ class StrategyRunner:
         own = self.strategy.initialize_parameters(_Participants(self._setup, 0))
         return self._checked(own) if own else self._setup.initial_model
 
-    def requests(self, round: int, model: Sequence[bytes]) -> dict[int, Request]:
+    def requests(self, round: int, model: Sequence[bytes]) -> dict[int, FitIns]:
         offered = Parameters(list(model), _NUMPY)
         chosen = self.strategy.configure_fit(round, offered, _Participants(self._setup, round))
-        return {
-            int(p.cid): Request(Kind.FIT, fit.config, fit.parameters.tensors) for p, fit in chosen
-        }
+        return {int(proxy.cid): fit for proxy, fit in chosen}
 
     def aggregate(
-        self, round: int, responses: Mapping[int, Response]
+        self, round: int, replies: Mapping[int, Trained]
     ) -> tuple[Weights, dict[str, Scalar]]:
         """Return the next model, and the numbers to log."""
         results: list[tuple[ClientProxy, FitRes]] = []
-        for client, response in responses.items():
-            model = Parameters(cast(list[bytes], response.tensors), _NUMPY)
+        for client, reply in replies.items():
+            model = Parameters(cast(list[bytes], reply.model), _NUMPY)
             size = int(self._setup.sizes[client])
-            fit = FitRes(Status(Code.OK, "Success"), model, size, response.metrics)
+            fit = FitRes(Status(Code.OK, "Success"), model, size, reply.payload)
             results.append((_Handle(client), fit))
         aggregated, logged = self.strategy.aggregate_fit(round, results, [])
         if aggregated is None:

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import ReportSettings
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.text import figures_in
 from lipfed_flwr.storage.run_folder import TENSORBOARD
@@ -15,7 +15,7 @@ Track = Callable[[Sequence[Mapping[str, Any]]], None]
 _SUFFIX = ".lipfed"
 
 
-def check_tracker(settings: Settings) -> None:
+def check_tracker(settings: ReportSettings) -> None:
     if settings.tracker == "tensorboard" and find_spec("tensorboard") is None:
         raise InputError(
             "tracker = tensorboard needs TensorBoard. In a checkout, run: "
@@ -24,7 +24,7 @@ def check_tracker(settings: Settings) -> None:
 
 
 @contextmanager
-def tracking(settings: Settings) -> Iterator[Track]:
+def tracking(settings: ReportSettings) -> Iterator[Track]:
     """Yield a function that takes all the settled rows of `rounds.csv`, and logs the new ones.
 
     A resumed run replaces its event file, so that no kill can leave a round out or in twice.

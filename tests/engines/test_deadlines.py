@@ -7,11 +7,11 @@ import pytest
 from flwr.app import Error, Message, RecordDict
 
 from lipfed_flwr.client.node_config import package_version
-from lipfed_flwr.core import messages as keys
-from lipfed_flwr.core.messages import Cause, Hello, Kind, Request, Response
+from lipfed_flwr.core.messages import Cause, Hello, Response
+from lipfed_flwr.core.requests import ClosingStep, Score, Train
 from lipfed_flwr.engines.flower import deployed, link
 
-TRAIN = Request(Kind.FIT, {keys.ROUND: 1, keys.SCORE: False})
+TRAIN = Train(client=0, round=1)
 LOST, DAY = None, 24 * 3600
 
 
@@ -86,10 +86,10 @@ def test_a_second_try_has_time_to_wait_for_the_late_first_one(node):
 @pytest.mark.parametrize(
     ("quick", "slow"),
     [
-        (TRAIN, TRAIN.with_config({keys.SCORE: True})),
-        (TRAIN, TRAIN.with_config({"references.npy": b""})),
-        (TRAIN, Request(Kind.EVALUATE, TRAIN.config)),
-        (Request(Kind.EVALUATE, {keys.STEP: "one"}), Request(Kind.EVALUATE, {keys.STEP: "two"})),
+        (TRAIN, Train(client=0, round=1, score=True)),
+        (TRAIN, Train(client=0, round=1, payload={"references.npy": b""})),
+        (TRAIN, Score(client=0)),
+        (ClosingStep(client=0, round=1, step="one"), ClosingStep(client=0, round=1, step="two")),
     ],
 )
 def test_other_work_than_before_is_never_cut_off(node, quick, slow):

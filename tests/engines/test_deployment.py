@@ -18,6 +18,7 @@ from lipfed_flwr.cli import main
 from lipfed_flwr.client import node_config
 from lipfed_flwr.client_app import app
 from lipfed_flwr.config.resolve import run_config_defaults
+from lipfed_flwr.engines.flower import client_app
 from lipfed_flwr.privacy import laplace
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_charts", "no_waiting")
@@ -226,7 +227,7 @@ def test_missing_and_misconfigured_nodes_are_named(nodes, cause, tmp_path):
 
 def test_another_release_is_named(tmp_path, monkeypatch):
     ours, calls = node_config.package_version(), count()
-    monkeypatch.setattr(node_config, "package_version", lambda: ours if next(calls) else "0.0.1")
+    monkeypatch.setattr(client_app, "package_version", lambda: ours if next(calls) else "0.0.1")
     with pytest.raises(InputError, match=r"Site 0 has lipfed-flwr 0\.0\.1, but the server has"):
         Lab(tmp_path, *PUBLIC).flwr_run(out=tmp_path / "run")
 
@@ -309,7 +310,7 @@ def test_a_private_node_sends_no_survey_statistic_warning_or_cell(tmp_path, site
     open_lab, lab = Lab(tmp_path, *sites), Lab(tmp_path, *sites)
     open_lab.flwr_run(out=tmp_path / "a", **private | {"dp_total_epsilon": "auto"})
     lab.flwr_run(out=tmp_path / "b", **private)
-    for sign in ('"well":', "that the schema lacks"):
+    for sign in ('"well":', '"code":"not-in-schema"'):
         assert sign in str(open_lab.replies) and sign not in str(lab.replies)
 
     with pytest.raises(RunError, match="has no column 'ill'"):  # no record becomes the header

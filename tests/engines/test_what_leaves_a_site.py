@@ -13,7 +13,7 @@ from made_up import image_list, patients
 from support import CHECKOUT
 
 from lipfed_flwr import InputError, RunError
-from lipfed_flwr.client import numpy_client
+from lipfed_flwr.client import handlers, turns
 from lipfed_flwr.client_app import app
 from lipfed_flwr.config import catalog, importing
 
@@ -71,7 +71,7 @@ def test_an_unforeseen_error_stays_at_the_site(error, tmp_path, caplog, monkeypa
     def fail(turn):
         raise error
 
-    monkeypatch.setattr(numpy_client, "take_turn", fail)
+    monkeypatch.setattr(turns, "take_turn", fail)
     with pytest.raises(RunError, match="in round 1"):
         (lab := one_site(tmp_path)).flwr_run(out=tmp_path / "run", **RUN)
     assert_kept_at_the_site(lab, caplog)
@@ -82,13 +82,13 @@ def test_warnings_reach_the_server_without_names_of_files(tmp_path, caplog, monk
     (tmp_path / f"{MARKER}.png").write_text("broken")
     table.loc[0, "file"] = f"{MARKER}.png"
     table.to_csv(data, index=False)
-    properties = numpy_client.SubgroupClient._properties
+    prepare = handlers.prepare
 
-    def with_new_warning(client, run, number):
+    def with_new_warning(run, request):
         run.console.warn(f"Nobody has said that this may be sent: {MARKER}")
-        return properties(client, run, number)
+        return prepare(run, request)
 
-    monkeypatch.setattr(numpy_client.SubgroupClient, "_properties", with_new_warning)
+    monkeypatch.setattr(handlers, "prepare", with_new_warning)
     lab, images = Lab(tmp_path, {"data": data}), {"dataset": "images", "path_column": "file"}
     run = lab.flwr_run(out=tmp_path / "run", model="logistic", image_size=8, **RUN | images)
     assert "Site scans: Left out broken images: 1." in run.summary["warnings"]

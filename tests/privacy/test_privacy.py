@@ -28,10 +28,8 @@ import lipfed_flwr
 from lipfed_flwr import Batch, InputError, Method, Task
 from lipfed_flwr.cli import main
 from lipfed_flwr.config.resolve import resolve_settings
-from lipfed_flwr.core.messages import Kind
 from lipfed_flwr.core.payload import unpack
 from lipfed_flwr.data.loading import open_data
-from lipfed_flwr.data.prepared import DenseExamples
 from lipfed_flwr.methods.lipfed.references import reference_risks
 from lipfed_flwr.privacy import laplace, queries
 from lipfed_flwr.privacy.budget import Budget
@@ -39,6 +37,7 @@ from lipfed_flwr.privacy.laplace import SecureNoise, SeededNoise
 from lipfed_flwr.privacy.ledger import Ledger
 from lipfed_flwr.privacy.queries import LEVELS, Query
 from lipfed_flwr.privacy.release import PrivateStatistics
+from lipfed_flwr.training.prepared import DenseExamples
 from lipfed_flwr.training.statistics import BOUNDED, CORRECT, CROSS_ENTROPY, VARIANCES
 
 EVERYTHING = {BOUNDED, CORRECT, CROSS_ENTROPY, VARIANCES}
@@ -240,16 +239,24 @@ def test_an_audit_finds_epsilon_within_the_claim_and_catches_halved_noise(
     assert audited_epsilon(tmp_path / "halved", noise) > 1.5
 
 
+def statistics_in(reply):
+    """Return all that a client sent, but for its model, its test counts and what is not about data."""
+    values = unpack(reply.metrics)
+    values |= json.loads(values.pop("run.reply"))
+    values |= {"examples": reply.num_examples} if reply.tensors else {}
+    assert not values.pop("problems", None) and not values.pop("site", None)
+    others = {"run.scores.count", "run.scores.correct", "predicted"}
+    others |= {"device", "slower_because", "keeps_state", "spent"}
+    return {name: value for name, value in values.items() if name not in others}
+
+
 def statistics_sent(folder, **settings):
-    """Return all that clients sent in round one, but for their models and their test counts."""
-    nodes = RecordingEngine()
-    list(round_loop(folder, nodes, **settings | {"rounds": 1}))
-    sent = {}
-    for k, request, reply in nodes.traffic:
-        values = unpack(reply.metrics)
-        values |= {"examples": reply.num_examples} if request.kind is Kind.FIT else {}
-        sent |= {(k, type(request), name): value for name, value in values.items()}
-    return sent
+    list(round_loop(folder, nodes := RecordingEngine(), **settings | {"rounds": 1}))
+    return {
+        (k, request.ask, name): value
+        for k, request, reply in nodes.traffic
+        for name, value in statistics_in(reply).items()
+    }
 
 
 @pytest.mark.parametrize("method", ["fedavg", "afl+levelup", "fedminmax+lipfed", "qfedavg+fedntd"])
@@ -280,20 +287,14 @@ def test_no_message_of_a_private_run_holds_an_exact_training_statistic(tmp_path)
     list(loop := round_loop(tmp_path / "private", nodes, **settings))
     loop.score()
 
-    def sent(reply):
-        values = unpack(reply.metrics)
-        return values | ({"examples": reply.num_examples} if reply.tensors else {})
-
-    unprotected = {"run.scores.count", "run.scores.correct", "run.scores.predicted"}
-    unprotected |= {"device", "slower-because", "data-warnings", "run.keeps-state", "run.spent"}
-    compared = 0
+    brief = json.loads(nodes.traffic[0][1].description)
+    brief["settings"] |= {"dp_total_epsilon": None, "out": str(tmp_path / "exact")}
+    compared, open_nodes = 0, RecordingEngine()
     for k, request, reply in nodes.traffic:
-        brief = json.loads(request.config["run.description"])
-        brief["settings"] |= {"dp_total_epsilon": None, "out": str(tmp_path / "exact")}
-        again = replace(request, config=request.config | {"run.description": json.dumps(brief)})
-        noisy, exact = sent(reply), sent(RecordingEngine().answer(k, again))
+        again = request.model_copy(update={"description": json.dumps(brief)})
+        noisy, exact = statistics_in(reply), statistics_in(open_nodes.answer(k, again))
         assert not {"lipfed.steps", "lipfed.steps-held"} & noisy.keys()
-        for name in noisy.keys() - unprotected:
+        for name in noisy:
             compared += 1
             assert not np.allclose(noisy[name], exact[name], rtol=1e-4), name
     assert compared == 3 * (1 + 3 * 8)

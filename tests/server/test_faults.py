@@ -38,7 +38,7 @@ class Unreliable(RecordingEngine):
         reply = super().answer(client, request)
         if client != 1 or not request.tensors:
             return reply
-        self.rounds_asked.append(round := request.config.get("run.round", "last"))
+        self.rounds_asked.append(round := getattr(request, "round", "last"))
         return self.spoil(round, reply) or reply
 
 
@@ -46,7 +46,7 @@ class Unreliable(RecordingEngine):
 def use(monkeypatch):
     def use(spoil):
         nodes = Unreliable(spoil)
-        monkeypatch.setattr("lipfed_flwr.engines.local.LocalEngine", lambda data: nodes)
+        monkeypatch.setattr("lipfed_flwr.engines.local.LocalEngine", lambda *_: nodes)
         return nodes
 
     return use

@@ -1,8 +1,9 @@
 """The Flower ClientApp, for simulations and SuperNodes alike.
 
-A SuperNode starts a process for every message, so PyTorch is imported only by those that need it.
+A SuperNode starts a process for every message, so each imports only what it needs.
 """
 
+from functools import lru_cache
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
@@ -11,16 +12,23 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 
 from lipfed_flwr.client.failures import fault_for
-from lipfed_flwr.client.node_config import Node, is_simulated
+from lipfed_flwr.client.node_config import NodeConfig, is_simulated, package_version, this_node
 from lipfed_flwr.client.request_log import RequestLog
 from lipfed_flwr.core.messages import Hello
-from lipfed_flwr.engines.flower.link import AUDIT, WorkerHello, error_from
+from lipfed_flwr.engines.flower.link import error_from
+
+
+@lru_cache(maxsize=1)
+def client_for(node: NodeConfig | None) -> Client:
+    """Flower copies the app for every message, so its `Site` is kept here, with the open examples."""
+    from lipfed_flwr.client.numpy_client import SubgroupClient
+    from lipfed_flwr.client.site import Site
+
+    return SubgroupClient(Site(node)).to_client()
 
 
 def client_fn(context: Context) -> Client:
-    from lipfed_flwr.client.numpy_client import SubgroupClient
-
-    return SubgroupClient(Node.here(context.node_config)).to_client()
+    return client_for(this_node(context.node_config))
 
 
 def plain_errors(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
@@ -33,13 +41,11 @@ def plain_errors(message: Message, context: Context, call_next: ClientAppCallabl
 
 def keep_log(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """At a site, a reply leaves only once it is in the log."""
-    if not (config := Node.here(context.node_config).config):
+    if not (node := this_node(context.node_config)):
         return call_next(message, context)
-    log = RequestLog(config.folder, message.metadata.run_id, message.metadata.message_id)
+    log = RequestLog(node.folder, message.metadata.run_id, message.metadata.message_id)
     kind = message.metadata.message_type
-    if kind == MessageType.QUERY:
-        kind = AUDIT if AUDIT in message.content else "hello"
-    log.asked(kind, _values_in(message))
+    log.asked("hello" if kind == MessageType.QUERY else kind, _values_in(message))
     log.sending(_values_in(reply := plain_errors(message, context, call_next)))
     return reply
 
@@ -56,26 +62,25 @@ def _values_in(message: Message) -> dict[str, Any]:
     return values
 
 
-def answer_query(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+def say_hello(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     if message.metadata.message_type != MessageType.QUERY:
         return call_next(message, context)
-    node = Node.here(context.node_config)
-    if AUDIT in message.content:
-        from lipfed_flwr.client.auditing import answer
+    node = this_node(context.node_config)
+    hello = Hello(
+        site=node.name if node else "simulated",
+        partition=node.partition_id if node else None,
+        num_partitions=node.num_partitions if node else None,
+        is_simulated=node is None,
+        version=package_version(),
+    )
+    if node is None:
+        import ray
 
-        counts = ConfigRecord(dict(answer(node, message.content[AUDIT])))
-        return Message(RecordDict({AUDIT: counts}), reply_to=message)
-    hello = _with_resources(node.hello()) if is_simulated() else node.hello()
+        own = ray.get_runtime_context().get_assigned_resources()
+        hello.gpu_share = own.get("GPU", 0)
+        hello.workers_by_cpus = int(ray.cluster_resources()["CPU"] / own.get("CPU", 1))
     record = ConfigRecord({"json": hello.model_dump_json()})
     return Message(RecordDict({"hello": record}), reply_to=message)
 
 
-def _with_resources(hello: Hello) -> WorkerHello:
-    import ray
-
-    own = ray.get_runtime_context().get_assigned_resources()
-    workers = int(ray.cluster_resources()["CPU"] / own.get("CPU", 1))
-    return WorkerHello(**hello.model_dump(), gpu_share=own.get("GPU", 0), workers_by_cpus=workers)
-
-
-app = ClientApp(client_fn=client_fn, mods=[plain_errors, keep_log, answer_query])
+app = ClientApp(client_fn=client_fn, mods=[plain_errors, keep_log, say_hello])

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Hashable
 
-from lipfed_flwr.core import messages as keys
-from lipfed_flwr.core.messages import Cause, Fault, Kind, Request, Response
+from lipfed_flwr.core.messages import Cause, Fault, Response
+from lipfed_flwr.core.requests import ClosingStep, ModelRequest, Request
 from lipfed_flwr.engines.flower.link import Address
 
 _LEAST_SECONDS, _TIMES_THE_LONGEST, _MOST_DOUBLINGS = 600, 10, 2
@@ -30,7 +30,7 @@ class Deadlines:
     def note(self, node: Address, request: Request, answer: Response | Fault, took: float) -> None:
         if isinstance(answer, Fault):
             self._misses[node] += answer.cause is Cause.LATE
-        elif request.kind in (Kind.FIT, Kind.EVALUATE):
+        elif isinstance(request, ModelRequest):
             key = node, _work(request)
             self._longest[key], self._misses[node] = max(took, self._longest.get(key, 0)), 0
 
@@ -39,4 +39,5 @@ def _work(request: Request) -> Hashable:
     """Requests with other entries, other switches or another closing step ask for other work."""
     config = request.config
     switches = frozenset(name for name, value in config.items() if value is True)
-    return request.kind, frozenset(config), switches, config.get(keys.PART), config.get(keys.STEP)
+    step = (request.part, request.step) if isinstance(request, ClosingStep) else None
+    return type(request), frozenset(config), switches, step

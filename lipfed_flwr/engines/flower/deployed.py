@@ -7,10 +7,12 @@ from collections.abc import Collection, Mapping
 
 from lipfed_flwr.client.node_config import package_version
 from lipfed_flwr.config import catalog
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.engine import Answers
 from lipfed_flwr.core.errors import InputError, RunError, clients_named
-from lipfed_flwr.core.messages import Answers, Cause, Fault, Hello, Request
+from lipfed_flwr.core.messages import Cause, Fault, Hello
+from lipfed_flwr.core.requests import Request
 from lipfed_flwr.data.names import key_of, natural_order
 from lipfed_flwr.engines.flower.deadlines import Deadlines
 from lipfed_flwr.engines.flower.link import Address, Link
@@ -55,15 +57,17 @@ class NodeRegistry:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
-def gather_sites(registry: NodeRegistry, settings: Settings, console: Console) -> list[Hello]:
+def gather_sites(
+    registry: NodeRegistry, settings: DataSettings, wait: float, console: Console
+) -> list[Hello]:
     """Wait for all the nodes, check them against each other, and put them in the clients' order."""
     is_public = catalog.DATASETS[settings.dataset].is_public
-    hellos = registry.wait_for(1, settings.node_wait)
+    hellos = registry.wait_for(1, wait)
     announced = max((hello.num_partitions or 0 for hello in hellos), default=0) if is_public else 0
     if expected := settings.num_clients or announced:
         if len(hellos) < expected:
-            console.say(f"Waiting up to {settings.node_wait:g} s for {expected} nodes")
-        hellos = registry.wait_for(expected, settings.node_wait)
+            console.say(f"Waiting up to {wait:g} s for {expected} nodes")
+        hellos = registry.wait_for(expected, wait)
     check_nodes(hellos, is_public)
     names = clients_named(sorted((hello.site for hello in hellos), key=natural_order))
     if not expected:
@@ -73,7 +77,7 @@ def gather_sites(registry: NodeRegistry, settings: Settings, console: Console) -
         )
     elif len(hellos) < expected:
         raise RunError(
-            f"Only {len(hellos)} of {expected} nodes connected within {settings.node_wait:g} s "
+            f"Only {len(hellos)} of {expected} nodes connected within {wait:g} s "
             f"(node-wait): {names}. Start the others, and see their logs if they are running."
         )
     elif len(hellos) > expected:

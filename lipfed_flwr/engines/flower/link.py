@@ -6,18 +6,17 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import cast
 
-from flwr.app import ConfigRecord, Error, Message, MessageType, RecordDict
-from flwr.common import EvaluateIns, FitIns, GetPropertiesIns, MessageTypeLegacy, Parameters
+from flwr.app import Error, Message, RecordDict
+from flwr.common import EvaluateIns, FitIns, GetPropertiesIns, Parameters
 from flwr.common.constant import ErrorCode
 from flwr.compat.common import recorddict_compat as compat
 from flwr.serverapp import Grid
 
-from lipfed_flwr.core.messages import Answers, Cause, Fault, Hello, Kind, Request, Response
-from lipfed_flwr.core.types import Scalar
+from lipfed_flwr.core.engine import Answers
+from lipfed_flwr.core.messages import Cause, Fault, Hello, Kind, Response
+from lipfed_flwr.core.requests import Greet, Request
 
-AUDIT = "audit"
 _SECONDS_BETWEEN_NODE_CHECKS = 2
 _SECONDS_BETWEEN_PROBES = 300
 _LONGEST_LIFE = 30 * 24 * 3600  # by default Flower drops a message after 12 hours
@@ -25,7 +24,7 @@ _FAR_TOO_LONG = (
     "it did not reply within {:.0f} s, far longer than such a request took before. If that is "
     "to be expected, set round-deadline."
 )
-_CODES = {Cause.RAISED: 1000, Cause.REFUSED: 1001}  # beyond Flower's own error codes
+_CODES = {Cause.RAISED: 1000, Cause.REFUSED: 1001, Cause.MACHINE: 1002}  # beyond Flower's own
 _TRACEBACK = "\n--- traceback ---\n"  # it travels in the reply, as Ray passes logs on too late
 
 
@@ -35,14 +34,6 @@ class Address:
 
     node_id: int
     started: str
-
-
-class WorkerHello(Hello):
-    """A hello that in a simulation also tells what Ray gives a worker. Flower hides that from apps."""
-
-    gpu_share: float = 0
-    workers_by_cpus: int = 0
-    """How many workers the CPUs allow."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +46,9 @@ class Link:
         return [Address(node.node_id, node.last_activated_at) for node in nodes]
 
     def hellos(self, nodes: list[Address], seconds: float) -> dict[Address, Hello | Fault]:
-        requests = dict.fromkeys(range(len(nodes)), Request(Kind.HELLO, {}))
+        requests = dict.fromkeys(range(len(nodes)), Greet())
         return {
-            nodes[i]: answer
-            if isinstance(answer, Fault)
-            else WorkerHello.model_validate(answer.metrics)
+            nodes[i]: answer if isinstance(answer, Fault) else Hello.model_validate(answer.metrics)
             for i, answer in self.exchange(requests, lambda i, _: nodes[i], seconds)
         }
 
@@ -123,7 +112,7 @@ class Link:
         A SuperNode takes its messages in order. So if it answers the hello first, the request was
         lost, and a node that is only slow is never taken for one that lost it.
         """
-        hello = Request(Kind.HELLO, {})
+        hello = Greet()
         sent = {self._send(hello, node, _SECONDS_BETWEEN_PROBES): node for node in nodes}
         return {message_id: node for message_id, node in sent.items() if message_id}
 
@@ -136,28 +125,23 @@ class Link:
         return idle
 
     def _send(self, request: Request, address: Address, seconds: float | None) -> str | None:
-        content, kind = _encoded(request)
         # A request expires soon after its deadline, so that no node works on one that nobody awaits.
         life = min(seconds + 5, _LONGEST_LIFE) if seconds else _LONGEST_LIFE
-        message = Message(content, address.node_id, kind, ttl=life)
+        message = Message(_encoded(request), address.node_id, request.kind.value, ttl=life)
         with suppress(StopIteration):
             return next(iter(self.grid.push_messages([message])))
         return None
 
 
-def _encoded(request: Request) -> tuple[RecordDict, str]:
-    model, config = Parameters(list(request.tensors), "numpy.ndarray"), request.config
+def _encoded(request: Request) -> RecordDict:
+    model = Parameters(list(request.tensors), "numpy.ndarray")
     if request.kind is Kind.FIT:
-        return compat.fitins_to_recorddict(FitIns(model, config), True), MessageType.TRAIN
+        return compat.fitins_to_recorddict(FitIns(model, request.config), True)
     if request.kind is Kind.EVALUATE:
-        return compat.evaluateins_to_recorddict(
-            EvaluateIns(model, config), True
-        ), MessageType.EVALUATE
+        return compat.evaluateins_to_recorddict(EvaluateIns(model, request.config), True)
     if request.kind is Kind.GET_PROPERTIES:
-        content = compat.getpropertiesins_to_recorddict(GetPropertiesIns(config))
-        return content, MessageTypeLegacy.GET_PROPERTIES
-    audit = {AUDIT: ConfigRecord(dict(config))} if request.kind is Kind.AUDIT else {}
-    return RecordDict(dict(audit)), MessageType.QUERY
+        return compat.getpropertiesins_to_recorddict(GetPropertiesIns(request.config))
+    return RecordDict()
 
 
 def _decoded(reply: Message, kind: Kind) -> Response | Fault:
@@ -171,9 +155,7 @@ def _decoded(reply: Message, kind: Kind) -> Response | Fault:
             return Response(compat.recorddict_to_evaluateres(reply.content).metrics)
         if kind is Kind.GET_PROPERTIES:
             return Response(compat.recorddict_to_getpropertiesres(reply.content).properties)
-        if kind is Kind.AUDIT:
-            return Response(cast(dict[str, Scalar], dict(reply.content[AUDIT])))
-        hello = WorkerHello.model_validate_json(str(reply.content["hello"]["json"]))
+        hello = Hello.model_validate_json(str(reply.content["hello"]["json"]))
         return Response(hello.model_dump())
     except (KeyError, TypeError, ValueError):
         return Fault(Cause.REJECTED, "its reply cannot be read.")

@@ -2,18 +2,15 @@
 
 import secrets
 
-from pydantic import TypeAdapter
-
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.config.split import require_fold
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.core.messages import DESCRIPTION, Kind, Request, Response
+from lipfed_flwr.core.requests import SurveyData
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.sites import agree_on_task, check_data_can_be_deployed
-from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.data.tables.user_table import table_rules
 from lipfed_flwr.engines.flower.deployed import (
     DeployedEngine,
@@ -22,6 +19,7 @@ from lipfed_flwr.engines.flower.deployed import (
     gather_sites,
 )
 from lipfed_flwr.methods.composition import check_can_be_deployed
+from lipfed_flwr.privacy.replies import Surveyed
 from lipfed_flwr.server.attendance import Attendance
 from lipfed_flwr.server.plan import Plan, plan_run, without_paths
 from lipfed_flwr.storage.resuming import relocated
@@ -38,17 +36,23 @@ def plan_deployment(
     is_public = catalog.DATASETS[settings.dataset].is_public
     if settings.data:
         console.warn("data in the run config has no effect: each node names its own.")
-        settings = settings.model_copy(update={"data": None})
+        settings = settings.changed(data=None)
     if resumes and (task := stored_task(settings.folder)):
         _check_schema_is_the_same(settings, task, console)
         # Whether a site may be absent is for the quorum to decide.
         check_nodes(registry.wait_for(1, settings.node_wait, allows_broken=True), is_public)
         engine = DeployedEngine(registry, task.clients, is_public)
     else:
-        sites = [hello.site for hello in gather_sites(registry, settings, console)]
-        settings = settings.model_copy(update={"num_clients": len(sites)})
+        sites = [
+            hello.site for hello in gather_sites(registry, settings, settings.node_wait, console)
+        ]
+        settings = settings.changed(num_clients=len(sites))
         engine = DeployedEngine(registry, sites, is_public)
-        task = agree_on_task(settings, _surveys(engine, sites, settings, console), console.warn)
+        console.say(f"Checking the data at {len(sites)} sites")
+        run = RunDescription(run=secrets.token_hex(8), settings=without_paths(settings))
+        request = SurveyData(description=run.model_dump_json())
+        replies = Attendance(engine, settings, sites, console).ask_all(request, Surveyed.read)
+        task = agree_on_task(settings, [reply.survey for reply in replies], console.warn)
     return engine, plan_run(settings, task, console, resumes)
 
 
@@ -67,18 +71,3 @@ def _check_schema_is_the_same(settings: Settings, task: Task, console: Console) 
         if path != stored["schema_file"]:
             raise InputError(f"{error} Leave out schema-file, or start a new run.") from None
         console.say(f"{error} The run goes on with its own copy.")
-
-
-def _surveys(
-    engine: DeployedEngine, sites: list[str], settings: Settings, console: Console
-) -> list[Survey]:
-    console.say(f"Checking the data at {len(sites)} sites")
-    run = RunDescription(run=secrets.token_hex(8), settings=without_paths(settings))
-    request = Request(Kind.GET_PROPERTIES, {DESCRIPTION: run.model_dump_json()})
-
-    def read(client: int, reply: Response) -> Survey:
-        return TypeAdapter(Survey).validate_json(str(reply.metrics["survey"]))
-
-    attendance = Attendance(engine, settings, sites, console)
-    requests = dict.fromkeys(range(len(sites)), request)
-    return list(attendance.ask(requests, read, None, needs_all=True).values())

@@ -3,8 +3,10 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from lipfed_flwr.core.engine import Answers
 from lipfed_flwr.core.errors import OUT_OF_MEMORY_ADVICE
-from lipfed_flwr.core.messages import Answers, Fault, Request, WorkerDiedError
+from lipfed_flwr.core.messages import Fault, WorkerDiedError
+from lipfed_flwr.core.requests import Request
 from lipfed_flwr.engines.flower.link import Address, Link
 
 MAX_NODES = 64  # every node's poll scans all stored messages

@@ -35,7 +35,7 @@ from lipfed_flwr.engines.flower.client_app import app
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 # Each request gets a copy of a process that has imported these, which saves seconds.
-_IMPORTED_ONCE = [__name__, "lipfed_flwr.client.numpy_client"]
+_IMPORTED_ONCE = [__name__, "lipfed_flwr.client.numpy_client", "lipfed_flwr.client.handlers"]
 
 
 def answer_requests(address: str, allowed: Sequence[str], goes_on: Callable[[], bool]) -> None:

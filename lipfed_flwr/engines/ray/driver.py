@@ -16,7 +16,7 @@ from flwr.simulation import run_simulation
 from pydantic import TypeAdapter
 
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import InputError, RunError
+from lipfed_flwr.core.errors import InputError, MachineError, RunError
 from lipfed_flwr.core.messages import WorkerDiedError
 from lipfed_flwr.engines.flower.client_app import app as client_app
 from lipfed_flwr.engines.flower.link import Link
@@ -56,7 +56,7 @@ def main() -> None:
                 if isinstance(error.__cause__, WorkerDiedError):
                     emit("died", error)
                     break
-                emit("failed", error)
+                emit("machine" if isinstance(error, MachineError) else "failed", error)
         emit("done")
 
     try:

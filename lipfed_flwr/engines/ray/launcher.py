@@ -18,9 +18,10 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import OUT_OF_MEMORY_ADVICE, InputError, RunError
+from lipfed_flwr.core.engine import Outcomes
+from lipfed_flwr.core.errors import OUT_OF_MEMORY_ADVICE, InputError, MachineError, RunError
 from lipfed_flwr.core.files import temporary_folder
-from lipfed_flwr.core.messages import Outcomes, WorkerDiedError
+from lipfed_flwr.core.messages import WorkerDiedError
 from lipfed_flwr.data.tables.frames import save_for_workers
 from lipfed_flwr.engines.ray.processes import end_process_tree
 from lipfed_flwr.server.plan import Plan
@@ -37,6 +38,7 @@ _QUIET_AND_OFFLINE = {
 _ERRORS: dict[str, type[InputError | RunError]] = {
     "refused": InputError,
     "failed": RunError,
+    "machine": MachineError,
     "died": WorkerDiedError,
 }
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, on Linux too
@@ -91,7 +93,7 @@ def _launch(plans: Sequence[Plan], console: Console) -> Outcomes:
     last_lines = "\n".join(text.splitlines()[-8:])
     message = f"The simulation engine died. {OUT_OF_MEMORY_ADVICE} Its log ends:\n{last_lines}"
     if not has_started:
-        raise RunError(message)
+        raise MachineError(message)
     if current:
         mark_failed(current, message)
         append_log(current, text)

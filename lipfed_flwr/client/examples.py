@@ -1,0 +1,49 @@
+"""The examples that a client trains, validates and scores on."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lipfed_flwr.client.models import Models
+from lipfed_flwr.core.errors import RefusalError
+from lipfed_flwr.core.randomness import stream
+from lipfed_flwr.data.examples import Examples
+from lipfed_flwr.data.views import Joined, Subset
+from lipfed_flwr.methods.composition import load_parts
+from lipfed_flwr.training.prepared import PreparedData
+
+
+@dataclass
+class SiteExamples:
+    data: PreparedData
+    with_validation: PreparedData
+    """With `patience`, the training and validation rows are those of `evaluate-on = validation`."""
+    models: Models
+
+    def of(self, client: int, split: Literal["train", "validation", "evaluate"]) -> Examples:
+        data = self.data if split == "evaluate" else self.with_validation
+        examples = data.examples(client, "train" if split == "train" else "evaluate")
+        if backbone := self.models.backbone:
+            return backbone.attached(examples, (client, split), examples.are_fixed)
+        return examples
+
+    def pooled(self) -> Examples:
+        clients = range(len(self.models.task.clients))
+        parts = [self.with_validation.examples(client, "train") for client in clients]
+        if backbone := self.models.backbone:
+            return backbone.attached(Joined(parts), "all", all(p.are_fixed for p in parts))
+        return Joined(parts)
+
+    def for_training(self, client: int) -> tuple[Examples, Examples | None]:
+        """Return the examples to train on, and those that the method's parts hold out."""
+        examples, settings = self.of(client, "train"), self.models.settings
+        is_held = np.zeros(len(examples), dtype=bool)
+        for part in load_parts(settings.method):
+            rows = part.held_out_rows(examples, settings, stream(settings.seed, "held out", client))
+            is_held[np.asarray(rows, dtype=np.int64)] = True
+        if not is_held.any():
+            return examples, None
+        if is_held.all():
+            raise RefusalError("the method holds out all its training examples.")
+        return Subset(examples, np.flatnonzero(~is_held)), Subset(examples, np.flatnonzero(is_held))

@@ -1,0 +1,58 @@
+"""Which function answers each request of a run, and the two that come before the first round."""
+
+from lipfed_flwr.client.scoring import score, validate
+from lipfed_flwr.client.turns import take_closing_step, train
+from lipfed_flwr.client.workspace import Workspace
+from lipfed_flwr.core.requests import (
+    ClosingStep,
+    Prepare,
+    RunRequest,
+    Score,
+    SurveyData,
+    Train,
+    Validate,
+)
+from lipfed_flwr.core.types import Arrays
+from lipfed_flwr.privacy.replies import Prepared, Reply, Surveyed
+from lipfed_flwr.training.device import describe_device, why_slower
+
+
+def handle(run: Workspace, request: RunRequest, arrays: Arrays) -> Reply:
+    match request:
+        case SurveyData():
+            return survey(run)
+        case Prepare():
+            return prepare(run, request)
+    if run.node:  # it may have been restarted on other data
+        run.check_data_is_unchanged(request.client)
+    model = run.models.with_weights(arrays)
+    match request:
+        case Train():
+            return train(run, request, model)
+        case Score():
+            return score(run, request, model)
+        case Validate():
+            return validate(run, request, model)
+        case ClosingStep():
+            return take_closing_step(run, request, model)
+
+
+def survey(run: Workspace) -> Surveyed:
+    assert run.node is not None
+    [found] = run.open_source().surveys()
+    found.site = found.site or run.node.name
+    return Surveyed(survey=found)
+
+
+def prepare(run: Workspace, request: Prepare) -> Prepared:
+    if run.node:  # in a simulation the server has checked the data, and has stored the backbone
+        if request.backbone:
+            run.models.store_backbone(request.backbone)
+        run.data.source.check(run.task)
+    run.check_data_is_unchanged(request.client)
+    return Prepared(
+        group_sizes=run.shared_sizes(request.client).tolist(),
+        device=describe_device(run.device),
+        slower_because=why_slower(run.device, run.settings, run.settings.model),
+        problems=run.console.problems,
+    )
