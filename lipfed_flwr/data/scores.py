@@ -142,7 +142,7 @@ def read_scores(
         sites = [site_at_node(source, node, settings, problems, outputs)]
     else:
         found = find_sites(source, settings, problems, outputs, console=console)
-        sites = [site.read() for site in console.progress(found, "Reading sites")]
+        sites = [site.read() for site in console.progress(found, "Reading files")]
     rows = ScoredRows.joined([scored_rows(site, settings) for site in sites])
     problems.tell(console.warn)
     return rows

@@ -87,12 +87,13 @@ def find_sites(
             raise not_classes(roles.label, spellings, len(sheet.lines))
         return Site(name, sheet, roles, np.arange(len(sheet.lines)))
 
-    found = []
+    found: list[Found] = []
     tables = _tables_in(source, problems)
+    if not (column := settings.client_column):
+        check_sites(len(tables))
+        return [Found(name, partial(whole, name, table)) for name, table in tables]
     for name, table in console.progress(tables, "Reading files") if console else tables:
-        if not (column := settings.client_column):
-            found.append(Found(name, partial(whole, name, table)))
-        elif (everyone := whole(name, table)).sheet.has(column) or not may_lack_column:
+        if (everyone := whole(name, table)).sheet.has(column) or not may_lack_column:
             found += map(as_found, _by_column(everyone, column))
         else:
             found.append(as_found(everyone))
