@@ -83,16 +83,11 @@ class Analysis:
         for (column, category), strata in self.layout.categories().items():
             rates = label_rates(self.evidence, strata=strata)
             tprs = map(Figure.of_share, rates.value, rates.size)
-            figures: list[tuple[str, str | None, Figure]]
-            figures = [
-                (m, None, figure) for m, figure in self.by_category[column, category].items()
-            ]
-            figures += [("tpr", *each) for each in zip(self.layout.labels, tprs, strict=True)]
-            rows += [
-                {"column": column, "category": category, "metric": metric, "label": label}
-                | figure._asdict()
-                for metric, label, figure in figures
-            ]
+            figures = [(m, None, each) for m, each in self.by_category[column, category].items()]
+            by_label = [("tpr", *each) for each in zip(self.layout.labels, tprs, strict=True)]
+            for metric, label, figure in (*figures, *by_label):
+                names = {"column": column, "category": category, "metric": metric, "label": label}
+                rows.append(names | figure._asdict())
         return rows
 
     def subgroup_columns(self) -> dict[str, Any]:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_MAX_DRAWN_CELLS = 2**20
+from lipfed_flwr.core.types import Floats, Indices, Marks
+
+_DRAWS, _MAX_DRAWN_CELLS = 400, 2**20
 
 
 @dataclass(frozen=True)
@@ -17,14 +19,14 @@ class SubgroupCounts:
     but not towards a discrepancy or the worst subgroup. A metric with nothing to go on is NaN.
     """
 
-    count: NDArray[np.int64]
+    count: Indices
     correct: NDArray[Any]
     min_size: int = 1
-    hidden: NDArray[np.bool_] | None = None
+    hidden: Marks | None = None
     """Cells that are not judged either, since their figures must not be shown."""
 
     @property
-    def judged(self) -> NDArray[np.bool_]:
+    def judged(self) -> Marks:
         is_large = self.count >= max(self.min_size, 1)
         return is_large if self.hidden is None else is_large & ~self.hidden
 
@@ -33,22 +35,22 @@ class SubgroupCounts:
         return int(((self.count > 0) & ~self.judged).sum())
 
     @property
-    def tpr(self) -> NDArray[np.float64]:
+    def tpr(self) -> Floats:
         """TPR[k, g] = correct / count, or NaN where the cell is not judged."""
         return np.where(self.judged, self.correct / np.maximum(self.count, 1), np.nan)
 
     @property
-    def client_accuracy(self) -> NDArray[np.float64]:
+    def client_accuracy(self) -> Floats:
         total = self.count.sum(axis=1)
         return np.where(total > 0, self.correct.sum(axis=1) / np.maximum(total, 1), np.nan)
 
     @property
-    def group_gaps(self) -> NDArray[np.float64]:
+    def group_gaps(self) -> Floats:
         """For each group, the largest minus the smallest TPR over the clients."""
         return _ranges(self.tpr, axis=0)
 
     @property
-    def client_gaps(self) -> NDArray[np.float64]:
+    def client_gaps(self) -> Floats:
         """For each client, the largest minus the smallest TPR over the groups."""
         return _ranges(self.tpr, axis=1)
 
@@ -69,11 +71,7 @@ class SubgroupCounts:
         }
 
     def sampling_floor(self) -> float:
-        """Return the subgroup discrepancy that a perfectly fair model would show on average."""
-        return float(self.fair_discrepancies().mean())
-
-    def fair_discrepancies(self, draws: int = 400) -> NDArray[np.float64]:
-        """Simulate the subgroup discrepancy of a perfectly fair model on test sets of this size.
+        """Return the subgroup discrepancy that a perfectly fair model would show on average.
 
         Every cell is drawn as Binomial(count, its group's pooled TPR), independently.
         """
@@ -82,19 +80,19 @@ class SubgroupCounts:
         generator = np.random.default_rng(0)
         at_once = max(1, _MAX_DRAWN_CELLS // count.size)
         gaps = []
-        for start in range(0, draws, at_once):
-            drawn = generator.binomial(count, pooled, (min(at_once, draws - start), *count.shape))
+        for start in range(0, _DRAWS, at_once):
+            drawn = generator.binomial(count, pooled, (min(at_once, _DRAWS - start), *count.shape))
             gaps.append(_ranges(np.where(count > 0, drawn / np.maximum(count, 1), np.nan), axis=1))
         known = np.concatenate(gaps)[:, ~np.isnan(self.group_gaps)]
-        return np.median(known, axis=1) if known.size else np.full(draws, np.nan)
+        return float(np.median(known, axis=1).mean()) if known.size else np.nan
 
 
-def _ranges(values: NDArray[np.float64], axis: int) -> NDArray[np.float64]:
+def _ranges(values: Floats, axis: int) -> Floats:
     # One cell has a range of zero, which would pass for fairness, so a range needs two.
     comparable = (~np.isnan(values)).sum(axis=axis) >= 2
     return np.where(comparable, np.fmax.reduce(values, axis) - np.fmin.reduce(values, axis), np.nan)
 
 
-def _known(values: NDArray[np.float64]) -> NDArray[np.float64]:
+def _known(values: Floats) -> Floats:
     known = values[~np.isnan(values)]
     return known if known.size else np.array([np.nan])

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy.special import betaincinv, ndtri, stdtr, stdtrit
+
+from lipfed_flwr.core.types import Floats
 
 SIGNIFICANCE = 0.05
 UPPER_QUANTILE = 1 - SIGNIFICANCE / 2
@@ -27,14 +29,18 @@ class Figure(NamedTuple):
         return cls(*(float(np.asarray(part)) for part in (share, *bounds)))
 
 
-def ratio(top: ArrayLike, bottom: ArrayLike) -> NDArray[np.float64]:
+def ratio(top: ArrayLike, bottom: ArrayLike) -> Floats:
     """Divide, with NaN where there is nothing to divide by."""
     return np.asarray(np.divide(top, np.where(np.asarray(bottom) > 0, bottom, np.nan)))
 
 
-def wilson_interval(
-    correct: ArrayLike, count: ArrayLike
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def smoothed_spread(rate: Any, size: Any) -> Floats:
+    """Return p (1 - p) at Agresti and Coull's rate p, so that a perfect rate varies too."""
+    smoothed = (np.nan_to_num(rate) * size + Z**2 / 2) / (size + Z**2)
+    return np.asarray(smoothed * (1 - smoothed))
+
+
+def wilson_interval(correct: ArrayLike, count: ArrayLike) -> tuple[Floats, Floats]:
     """Return Wilson's interval for a proportion, which stays sound near 0 and 1.
 
         (c + z^2 / 2 -+ z sqrt(c (n - c) / n + z^2 / 4)) / (n + z^2)
@@ -47,7 +53,7 @@ def wilson_interval(
     return np.minimum(low, c / n).clip(0, 1), np.maximum(high, c / n).clip(0, 1)
 
 
-def worst_interval(rates: NDArray[np.float64], sizes: NDArray[np.float64]) -> tuple[float, float]:
+def worst_interval(rates: Floats, sizes: Floats) -> tuple[float, float]:
     """Return a 95% interval for the lowest true rate among several cells.
 
     The lower end is the lowest of the cells' own: the worst cell's holds, whichever that is.
@@ -79,9 +85,11 @@ class Estimate:
     """Two-sided, against a true mean of zero. On paired differences this is the paired t-test."""
 
     @classmethod
-    def of(cls, values: ArrayLike, sampling: float = 0.0, test_share: float = 1.0) -> "Estimate":
-        """Estimate from J values with variance s^2, of which each has the variance `sampling`, V,
-        from its finite test set.
+    def of(
+        cls, values: ArrayLike, variances: ArrayLike = 0.0, test_share: float = 1.0
+    ) -> "Estimate":
+        """Estimate from J values with variance s^2, whose finite test sets give them `variances`
+        with the mean V.
 
         If every seed scores the same rows, `test_share` is 1, and more seeds do nothing about V:
 
@@ -93,23 +101,32 @@ class Estimate:
 
         The degrees of freedom are Satterthwaite's, with V taken as known.
         """
-        known = np.asarray(values, dtype=float)
-        known = known[~np.isnan(known)]
+        known = _known(values)
         n, f = len(known), test_share
         if n < 2:
             return cls(n, float(known[0]) if n else math.nan)
         mean, spread = float(known.mean()), float(known.var(ddof=1))
+        sampling = float(_known(variances).mean()) if _known(variances).size else 0.0
         seeds = spread / n if f == 1 else spread * (1 / n + f / (1 - f))
         variance = seeds + sampling if f == 1 else max(seeds, sampling * ((1 - f) / n + f))
         if variance < 1e-24:  # equal differences say nothing about their spread
             return cls(n, mean, mean, mean, math.nan if known.any() else 1.0)
         freedom, error = (n - 1) * (variance / max(seeds, variance / 1e3)) ** 2, math.sqrt(variance)
+        return cls.with_error(n, mean, error, freedom)
+
+    @classmethod
+    def with_error(cls, n: int, mean: float, error: float, freedom: float) -> "Estimate":
         reach = float(stdtrit(freedom, UPPER_QUANTILE)) * error
         p_value = float(2 * stdtr(freedom, -abs(mean) / error))
         return cls(n, mean, mean - reach, mean + reach, p_value)
 
 
-def holm(p_values: ArrayLike) -> NDArray[np.float64]:
+def _known(values: ArrayLike) -> Floats:
+    array = np.asarray(values, dtype=float)
+    return array[~np.isnan(array)]
+
+
+def holm(p_values: ArrayLike) -> Floats:
     """Adjust p-values for having made several comparisons (Holm 1979). NaN stays NaN."""
     values = np.asarray(p_values, dtype=float)
     order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]

@@ -11,11 +11,6 @@ from lipfed_flwr.metrics.intervals import Figure, ratio, wilson_interval
 ALL = slice(None)
 
 
-def metric_names(is_binary: bool) -> list[str]:
-    extra = ["sensitivity", "specificity", "ppv", "observed_over_expected"] if is_binary else []
-    return ["accuracy", "balanced_accuracy", "auc", *extra]
-
-
 def label_rates(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) -> Rate:
     """Return each label's TPR in some clients and strata. Each is a slice or a mask."""
     if strata is ALL:
@@ -37,7 +32,7 @@ def area_under_roc(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) ->
 
 
 def performance(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) -> dict[str, Figure]:
-    """Return the figures of `metric_names` for some clients and strata, pooled."""
+    """Return each figure for some clients and strata, pooled, by its name in `sites.csv`."""
     layout, rates = evidence.layout, label_rates(evidence, clients, strata)
     # Figures that depend on the mix of labels leave out every stratum that has a hidden subgroup.
     is_whole = ~evidence.hidden[clients][:, :, strata].any(axis=1)

@@ -6,7 +6,7 @@ import numpy as np
 
 from lipfed_flwr.metrics.counts import SubgroupCounts
 from lipfed_flwr.metrics.evidence import Evidence
-from lipfed_flwr.metrics.intervals import Estimate, Z, ratio
+from lipfed_flwr.metrics.intervals import Estimate, Z, ratio, smoothed_spread
 from lipfed_flwr.metrics.tally import RESAMPLES, Floats
 
 _DRAWS = 100
@@ -15,15 +15,14 @@ _DRAWS = 100
 def sampling_variances(evidence: Evidence) -> dict[str, float]:
     """Return each metric's variance over test sets like this one.
 
-    Cells are drawn afresh, at Agresti and Coull's rate so that a perfect one varies too. Clients
-    that share their test rows vary together, which only the resamples show, so the larger counts.
+    Cells are drawn afresh. Clients that share their test rows vary together, which only the
+    resamples show, so the larger counts.
     """
     counts = evidence.counts
     size = np.maximum(evidence.cells.size.reshape(counts.count.shape), 1)
     rate = np.nan_to_num(ratio(counts.correct, counts.count))
-    smoothed = (rate * size + Z**2 / 2) / (size + Z**2)
     noise = np.random.default_rng(0).standard_normal((_DRAWS, *size.shape))
-    drawn = _metrics(counts, rate + noise * np.sqrt(smoothed * (1 - smoothed) / size))
+    drawn = _metrics(counts, rate + noise * np.sqrt(smoothed_spread(rate, size) / size))
     variances = {name: float(values.var(ddof=1)) for name, values in drawn.items()}
     if evidence.tally.resamples is None:
         return variances
@@ -46,8 +45,7 @@ def size_over_seeds(rates: Floats, sizes: Floats, test_share: float) -> float:
     if len(rates) < 2:
         return float(sizes.sum())
     size = sizes.mean()
-    smoothed = (rates.mean() * size + Z**2 / 2) / (size + Z**2)
-    spread = smoothed * (1 - smoothed)
+    spread = smoothed_spread(rates.mean(), size)
     estimate = Estimate.of(rates, spread / size, test_share)
     return float(spread * (Z / (estimate.high - estimate.mean)) ** 2)
 

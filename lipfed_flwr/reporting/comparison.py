@@ -1,6 +1,6 @@
 """The statistics of a sweep: means over seeds, and paired differences from FedAvg."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -39,10 +39,6 @@ class Variant:
         return {"method": self.method} | self.varied
 
     @property
-    def condition(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self.varied.items())
-
-    @property
     def name(self) -> str:
         return self.name_without()
 
@@ -70,15 +66,11 @@ class Variant:
         """The share of the data that each seed draws to score on. 1 if all score the same rows."""
         run = self.first
         takes = catalog.DATASETS[run.setting("dataset")].takes
-        is_given = (
-            any(map(run.setting, ("split_column", "test_after"))) or run.task.has_split_folders
-        )
-        if is_given or run.setting("folds") or run.setting("split_seed") is not None:
+        is_given = any(map(run.setting, ("split_column", "test_after", "folds")))
+        if is_given or run.task.has_split_folders or run.setting("split_seed") is not None:
             return 1
-        is_validation, share = (
-            run.summary["evaluated_on"] == "validation",
-            run.setting("test_fraction"),
-        )
+        is_validation = run.summary["evaluated_on"] == "validation"
+        share = run.setting("test_fraction")
         if "dirichlet_test" in takes:  # a public image set, most of which bring their test images
             return _VALIDATION_SHARE if is_validation else share if "test_fraction" in takes else 1
         if run.summary.get("privacy"):
@@ -91,10 +83,9 @@ class Variant:
 
     def estimate(self, metric: str) -> Estimate:
         values = [run.summary.get(metric) for run in self.runs.values()]
-        variance = 0.0
-        if metric in METRIC_TITLES and len(values) > 1:
-            variance = _mean([each[metric] for each in self.sampling.values()])
-        return Estimate.of(np.array(values, dtype=float), variance, self.test_share)
+        has_sampling = metric in METRIC_TITLES and len(values) > 1
+        variances = [each[metric] for each in self.sampling.values()] if has_sampling else []
+        return Estimate.of(np.array(values, dtype=float), variances, self.test_share)
 
     @property
     def subgroups(self) -> pd.DataFrame:
@@ -164,17 +155,34 @@ class ComparedSweep(StoredSweep[Run]):
     @property
     def summary(self) -> pd.DataFrame:
         """Each method's mean over the seeds, with the 95% interval in `*_low` and `*_high`."""
-        return summary_frame(self.variants)
+        return pd.DataFrame(
+            variant.key
+            | {"seeds": len(variant.runs)}
+            | _columns({metric: variant.estimate(metric) for metric in METRIC_TITLES}, lowest=0)
+            | {"sampling_floor": variant.estimate("sampling_floor").mean}
+            | {"subgroups_too_small": variant.too_small}
+            | _marked(variant)
+            for variant in self.variants
+        )
 
     @property
     def differences(self) -> pd.DataFrame:
         """Each method minus FedAvg, paired by seed, with `p_value` and `levels_down`."""
-        return differences_frame(self.paired)
+        return pd.DataFrame(
+            each.variant.key
+            | {"seeds": each.changes["accuracy"].n}
+            | _columns(each.changes)
+            | {"p_value": each.p_value, "worst_subgroup_p_value": each.worst_p_value}
+            | {name: getattr(each, name) for name in ("lower_end", "upper_end", "levels_down")}
+            | _marked(each.variant, each.baseline)
+            for each in self.paired
+        )
 
     @property
     def subgroups(self) -> pd.DataFrame:
         """Each method's TPR for each subgroup, with its 95% interval."""
-        return subgroups_frame(self.variants)
+        tables = [pd.DataFrame(v.key | dict(v.subgroups) | _marked(v)) for v in self.variants]
+        return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
     @cached_property
     def variants(self) -> list[Variant]:
@@ -205,24 +213,30 @@ def distinct(items: Iterable[Named]) -> list[Named]:
     return list(found.values())
 
 
-def differences_from_baseline(variants: Sequence[Variant]) -> list[Difference]:
-    """Pair each variant with FedAvg in the same condition, on the seeds that both completed."""
-    baselines = {variant.condition: variant for variant in variants if variant.method == BASELINE}
-    found = []
+def missing_from(variants: Iterable[Variant]) -> list[str]:
+    return list(dict.fromkeys(name for variant in variants for name in variant.missing))
+
+
+def paired_with(
+    method: str, variants: Sequence[Variant]
+) -> Iterator[tuple[Variant, Variant, list[int]]]:
+    """Yield each variant, that method in the same condition, and the seeds that both completed."""
+    references = {str(variant.varied): variant for variant in variants if variant.method == method}
     for variant in variants:
-        baseline = baselines.get(variant.condition, variant)
-        pairs = [
-            (run, baseline.runs[seed])
-            for seed, run in variant.runs.items()
-            if seed in baseline.runs
-        ]
-        if baseline is variant or not pairs:
-            continue
-        variances = [_variances(variant, baseline, s) for s in variant.runs if s in baseline.runs]
+        reference = references.get(str(variant.varied), variant)
+        if reference is not variant and (seeds := [s for s in variant.runs if s in reference.runs]):
+            yield variant, reference, seeds
+
+
+def differences_from_baseline(variants: Sequence[Variant]) -> list[Difference]:
+    found = []
+    for variant, baseline, seeds in paired_with(BASELINE, variants):
+        pairs = [(variant.runs[seed], baseline.runs[seed]) for seed in seeds]
+        variances = [_variances(variant, baseline, seed) for seed in seeds]
         changes = {
             metric: Estimate.of(
                 [ours.metrics[metric] - base.metrics[metric] for ours, base in pairs],
-                _mean([each[metric] for each in variances]),
+                [each[metric] for each in variances],
                 variant.test_share,
             )
             for metric in METRIC_TITLES
@@ -245,10 +259,6 @@ def _variances(variant: Variant, baseline: Variant, seed: int) -> dict[str, floa
     return paired or {m: v + baseline.sampling[seed][m] for m, v in variant.sampling[seed].items()}
 
 
-def _mean(variances: list[float]) -> float:
-    return float(np.nan_to_num(Estimate.of(variances).mean))
-
-
 def caveats(variants: Sequence[Variant]) -> list[str]:
     """Return what must be said wherever these variants' figures appear."""
     lines = []
@@ -263,7 +273,7 @@ def caveats(variants: Sequence[Variant]) -> list[str]:
             "example is scored once, by a model that did not train on it."
         )
     summaries = [run.summary for variant in variants for run in variant.runs.values()]
-    if missing := dict.fromkeys(name for variant in variants for name in variant.missing):
+    if missing := missing_from(variants):
         lines.append(
             f"Some runs trained or were scored without {clients_named(missing)}. "
             "Their figures may cover fewer sites."
@@ -275,9 +285,7 @@ def caveats(variants: Sequence[Variant]) -> list[str]:
             f"{most['dp_epsilon_spent']:.6g} a run, at {most['privacy']['epsilon_per_round']:.4g} a "
             f"round. {privacy_limits(most)}"
         )
-    is_validation = any(
-        variant.first.summary["evaluated_on"] == "validation" for variant in variants
-    )
+    is_validation = any(summary["evaluated_on"] == "validation" for summary in summaries)
     return [*lines, VALIDATION_NOTE] if is_validation else lines
 
 
@@ -288,50 +296,8 @@ def _ends(counts: SubgroupCounts) -> np.ndarray:
     return np.array([np.nanmin(tpr, axis=0).mean(), np.nanmax(tpr, axis=0).mean()])
 
 
-def summary_frame(variants: Sequence[Variant]) -> pd.DataFrame:
-    return pd.DataFrame(
-        variant.key
-        | {"seeds": len(variant.runs)}
-        | _columns({metric: variant.estimate(metric) for metric in METRIC_TITLES}, lowest=0)
-        | {
-            "sampling_floor": variant.estimate("sampling_floor").mean,
-            "subgroups_too_small": variant.too_small,
-        }
-        | _marked(variant)
-        for variant in variants
-    )
-
-
-def differences_frame(differences: Sequence[Difference]) -> pd.DataFrame:
-    return pd.DataFrame(
-        difference.variant.key
-        | {"seeds": difference.changes["accuracy"].n}
-        | _columns(difference.changes)
-        | {
-            "p_value": difference.p_value,
-            "worst_subgroup_p_value": difference.worst_p_value,
-            "lower_end": difference.lower_end,
-            "upper_end": difference.upper_end,
-            "levels_down": difference.levels_down,
-        }
-        | _marked(difference.variant, difference.baseline)
-        for difference in differences
-    )
-
-
 def _marked(*variants: Variant) -> dict[str, str]:
-    missing = dict.fromkeys(name for variant in variants for name in variant.missing)
-    return {"missing_clients": "; ".join(missing)} if missing else {}
-
-
-def subgroups_frame(variants: Sequence[Variant]) -> pd.DataFrame:
-    tables = [
-        variant.subgroups.assign(**variant.key)[[*variant.key, *variant.subgroups]].assign(
-            **_marked(variant)
-        )
-        for variant in variants
-    ]
-    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+    return {"missing_clients": "; ".join(names)} if (names := missing_from(variants)) else {}
 
 
 def _columns(estimates: dict[str, Estimate], lowest: float = -1) -> dict[str, float]:

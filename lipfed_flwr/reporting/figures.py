@@ -17,7 +17,7 @@ from matplotlib.transforms import ScaledTranslation
 
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import METRIC_TITLES
-from lipfed_flwr.reporting.comparison import BASELINE, Variant
+from lipfed_flwr.reporting.comparison import BASELINE, Variant, missing_from
 from lipfed_flwr.reporting.html import DARK_FROM, HEAT_COLOURS
 from lipfed_flwr.reporting.plot_names import fonts_for, shortened, stand_ins
 
@@ -49,8 +49,8 @@ class Chart:
         fonts: Any = {"font.family": fonts_for(_names(variants))[0]}
         with matplotlib.rc_context(_STYLE | fonts):
             figure = self.draw(variants)
-            if missing := dict.fromkeys(name for variant in variants for name in variant.missing):
-                names = clients_named(_shown(list(missing), variants), 3)
+            if missing := missing_from(variants):
+                names = clients_named(_shown(missing, variants), 3)
                 figure.suptitle(f"Some runs went on without {names}", size="medium")
             for kind in formats:
                 buffer = io.BytesIO()

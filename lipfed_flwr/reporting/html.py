@@ -1,7 +1,6 @@
 """Filling the HTML templates, which escape every name."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -31,23 +30,12 @@ def render(template: str, **context: Any) -> str:
     return _ENVIRONMENT.get_template(template).render(**context)
 
 
-def render_page(
-    top: str,
-    context: dict[str, Any],
-    settings: dict[str, Any],
-    figures: Sequence[dict[str, Any]] = (),
-    heat_maps: dict[str, Any] | None = None,
-) -> str:
-    parts = {"figures": figures, "heat_maps": heat_maps or {}, "settings": settings}
-    return render("page", top=top, **parts, **context)
-
-
 def sweep_context(sweep: AnySweep) -> dict[str, Any]:
     datasets = dict.fromkeys(table["dataset"] for table in sweep.layout.settings.values())
     return {
         "title": f"Comparison on {listing(datasets)}",
         "verdict": sweep_verdict(sweep),
-        "warnings": sweep_warnings(sweep),
+        "warnings": _sweep_warnings(sweep),
         "summary": summary_table(sweep.variants),
         "differences": differences_table(sweep.paired),
         "joining": joining_table(site_gains(sweep.variants)),
@@ -57,7 +45,7 @@ def sweep_context(sweep: AnySweep) -> dict[str, Any]:
     }
 
 
-def sweep_warnings(sweep: AnySweep) -> list[str]:
+def _sweep_warnings(sweep: AnySweep) -> list[str]:
     """Return each warning and failure once, with the runs that it concerns."""
     concerned = defaultdict(list)
     trained = {slot.folder.as_posix() for slot in sweep.layout.trained_slots()}
@@ -79,8 +67,10 @@ def _mismatches(sweep: AnySweep) -> list[str]:
     for variant in sweep.variants:
         for seed, run in variant.runs.items():
             seen["software versions", None].add(str(run.summary["versions"]))
-            seen["devices", variant.condition].add(str(run.summary["device"]))
-            seen["data", (variant.condition, seed)].add(f"{run.task!r}{run.counts.count.tolist()}")
+            seen["devices", str(variant.varied)].add(str(run.summary["device"]))
+            seen["data", (str(variant.varied), seed)].add(
+                f"{run.task!r}{run.counts.count.tolist()}"
+            )
     differing = dict.fromkeys(what for (what, _), values in seen.items() if len(values) > 1)
     return [
         f"The runs differ in their {what}. Repeat the sweep in a new folder." for what in differing
@@ -94,16 +84,13 @@ def heat_map(subgroups: pd.DataFrame, terms: Terms) -> dict[str, Any]:
     sites = {name: terms.site(client) for client, name in enumerate(layout.clients)}
     for cell in subgroups.to_dict("records"):
         tpr, is_judged = cell["tpr"], cell["judged"]
-        has_interval = not is_missing(cell["low"])
+        interval = f"{100 * cell['low']:.0f} to {100 * cell['high']:.0f}"
+        cases = "" if is_missing(cell["count"]) else f" of {cell['count']:.0f} cases"
         rows[sites.get(cell["client"], cell["client"])].append(
             {
                 "text": "-" if is_missing(tpr) else f"{100 * tpr:.0f}",
-                "interval": f"{100 * cell['low']:.0f} to {100 * cell['high']:.0f}"
-                if has_interval
-                else "",
-                "hover": percent(tpr)
-                if is_missing(cell["count"])
-                else f"{percent(tpr)} of {cell['count']:.0f} cases",
+                "interval": "" if is_missing(cell["low"]) else interval,
+                "hover": percent(tpr) + cases,
                 "style": _heat_style(tpr) if is_judged else "",
                 "kind": "small" if not is_judged else "worst" if tpr == lowest else "",
             }

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtr, stdtrit
 
 from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.text import percent
 from lipfed_flwr.core.types import Floats
 from lipfed_flwr.metrics.evidence import Evidence, Rate
-from lipfed_flwr.metrics.intervals import SIGNIFICANCE, UPPER_QUANTILE, Estimate, Z, holm, ratio
+from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Estimate, holm, ratio, smoothed_spread
 from lipfed_flwr.metrics.tally import RESAMPLES
-from lipfed_flwr.reporting.comparison import Variant, caveats, distinct
+from lipfed_flwr.reporting.comparison import Variant, caveats, distinct, paired_with
 from lipfed_flwr.reporting.tables import Table, estimate_text
 
 ALONE = "local"
@@ -45,19 +44,12 @@ class Gain:
 
 
 def site_gains(variants: Sequence[Variant]) -> list[Gain]:
-    """Pair each variant with `local` in the same condition, on the seeds that both completed."""
-    references = {variant.condition: variant for variant in variants if variant.method == ALONE}
-    gains = []
-    for variant in distinct(variants):
-        reference = references.get(variant.condition, variant)
+    gains, shown = [], set(map(id, distinct(variants)))
+    for variant, reference, seeds in paired_with(ALONE, variants):
         layout = variant.first.evidence.layout  # runs on other data get a warning of their own
-        pairs = [
-            (run.evidence, reference.runs[seed].evidence)
-            for seed, run in variant.runs.items()
-            if seed in reference.runs
-        ]
+        pairs = [(variant.runs[seed].evidence, reference.runs[seed].evidence) for seed in seeds]
         pairs = [(ours, theirs) for ours, theirs in pairs if ours.layout == theirs.layout == layout]
-        if reference is variant or not pairs:
+        if id(variant) not in shown or not pairs:
             continue
         found = {m: np.array([paired(*pair, m) for pair in pairs]) for m in METRICS}
         for k, site in enumerate(layout.clients):
@@ -117,22 +109,16 @@ def _halves(evidence: Evidence, metric: str) -> Floats | None:
 
 
 def _variance(rate: Rate) -> Floats:
-    """At Agresti and Coull's rate, so that a perfect class varies too."""
     size = np.maximum(rate.size, 1)
-    smoothed = (np.nan_to_num(rate.value) * size + Z**2 / 2) / (size + Z**2)
-    return np.asarray(smoothed * (1 - smoothed) / size)
+    return np.asarray(smoothed_spread(rate.value, size) / size)
 
 
 def _estimate(changes: Floats, variances: Floats, test_share: float) -> Estimate:
     """One seed's interval allows only for the test rows, so it holds for these two models alone."""
-    variance = float(np.nan_to_num(Estimate.of(variances).mean))
-    estimate = Estimate.of(changes, variance, test_share)
+    estimate = Estimate.of(changes, variances, test_share)
     if estimate.n != 1:
         return estimate
-    mean, error = estimate.mean, variance**0.5
-    reach = float(stdtrit(RESAMPLES, UPPER_QUANTILE)) * error
-    p_value = float(2 * stdtr(RESAMPLES, -abs(mean) / error))
-    return Estimate(1, mean, mean - reach, mean + reach, p_value)
+    return Estimate.with_error(1, estimate.mean, Estimate.of(variances).mean ** 0.5, RESAMPLES)
 
 
 def joining_frame(gains: Sequence[Gain]) -> pd.DataFrame:
@@ -179,14 +165,12 @@ def joining_verdict(gains: Sequence[Gain]) -> list[str]:
         for answer, verb in (("helped", "helped"), ("hurt", "hurt"), ("mixed", "was mixed for")):
             if sites := [_with_figures(gain) for gain in own if gain.answer == answer]:
                 parts.append(f"{verb} {listing(sites, most=5)}")
-        text = f"Against training alone, {name} {'; and '.join(parts)}."
-        if not parts:
-            text = (
-                f"Against training alone, the data cannot tell if {name} helped or hurt any site."
-            )
-        elif unclear := sum(gain.answer == "unclear" for gain in own):
-            text += f" For {unclear} of the {len(own)} sites the data cannot tell."
-        lines.append(text)
+        text = f"the data cannot tell if {name} helped or hurt any site."
+        if parts:
+            text = f"{name} {'; and '.join(parts)}."
+            if unclear := sum(gain.answer == "unclear" for gain in own):
+                text += f" For {unclear} of the {len(own)} sites the data cannot tell."
+        lines.append(f"Against training alone, {text}")
     return lines
 
 

@@ -42,7 +42,7 @@ def audit_page(
         "verdict": answer.opening(),
         "warnings": summary["warnings"],
     } | _details(answer, step, summary, subgroups)
-    page = html.render_page("model", context, settings | summary["versions"])
+    page = html.render("page", top="model", settings=settings | summary["versions"], **context)
     return {"answer": context["verdict"] + answer.limits(), "next_step": step._asdict()}, page
 
 

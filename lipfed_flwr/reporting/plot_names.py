@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import takewhile
+from os.path import commonprefix
 
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 
@@ -38,12 +38,9 @@ def shortened(names: Iterable[str], most: int) -> dict[str, str]:
         alike[short].append(name)
     result = {}
     for short, group in alike.items():
-        start, end = _shared_start(group), _shared_start([name[::-1] for name in group])
+        both_ways = group, [name[::-1] for name in group]
+        start, end = (len(commonprefix(each)) for each in both_ways)  # noqa: RUF071, as these are no paths
         for name in group:
             middle = name[max(start - 4, 0) : len(name) - max(end - 4, 0)]
             result[name] = short if len(group) == 1 else f"{name[:6]}…{middle}…"
     return result
-
-
-def _shared_start(names: list[str]) -> int:
-    return len(list(takewhile(lambda letters: len(set(letters)) == 1, zip(*names, strict=False))))

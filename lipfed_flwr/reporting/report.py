@@ -11,9 +11,9 @@ from lipfed_flwr.core.text import csv_text
 from lipfed_flwr.reporting import html, tables
 from lipfed_flwr.reporting.comparison import AnySweep, Variant, distinct
 from lipfed_flwr.reporting.figures import CHARTS, DPI, VARIED, Chart, font_notices
-from lipfed_flwr.reporting.joining import joining_frame, joining_table, site_gains
+from lipfed_flwr.reporting.joining import joining_frame, site_gains
 from lipfed_flwr.reporting.model_page import run_context
-from lipfed_flwr.reporting.tuning import trials_frame, trials_table
+from lipfed_flwr.reporting.tuning import trials_frame
 from lipfed_flwr.reporting.verdict import terms_of
 from lipfed_flwr.storage.joined_folds import JoinedFolds
 from lipfed_flwr.storage.run_folder import REPORT
@@ -39,14 +39,14 @@ def _write_run_report(run: StoredRun) -> None:
         chart, alone = CHARTS["convergence"], Variant(run.settings["method"], {}, {0: run})
         figures.append(_embedded(chart, chart.render([alone], ["png"])["png"]))
     settings = run.settings | {"trained on": run.summary["device"]} | run.summary["versions"]
-    write_atomically(
-        run.path / REPORT, html.render_page("model", run_context(run), settings, figures)
-    )
+    page = html.render("page", top="model", settings=settings, figures=figures, **run_context(run))
+    write_atomically(run.path / REPORT, page)
 
 
 def _write_sweep_report(sweep: AnySweep, notices: list[str]) -> None:
+    context = html.sweep_context(sweep)
     _write_csv(sweep.path / COMPARISON, sweep.comparison)
-    _write_tables(sweep)
+    _write_tables(sweep, context)
     variants = distinct(sweep.variants)
     for run in (run for variant in variants for run in variant.runs.values()):
         if isinstance(run, JoinedFolds):
@@ -72,20 +72,18 @@ def _write_sweep_report(sweep: AnySweep, notices: list[str]) -> None:
                 settings[name] += f"; for {method} {' | '.join(own)}"
     settings |= sweep.variants[0].first.summary["versions"] if sweep.variants else {}
     heat_maps = {v.name: html.heat_map(v.subgroups, terms_of(v.first)) for v in variants}
-    context = html.sweep_context(sweep)
     context["warnings"] += notices
-    page = html.render_page("sweep_top", context, settings, figures, heat_maps)
-    write_atomically(sweep.path / REPORT, page)
+    context |= {"settings": settings, "figures": figures, "heat_maps": heat_maps}
+    write_atomically(sweep.path / REPORT, html.render("page", top="sweep_top", **context))
 
 
-def _write_tables(sweep: AnySweep) -> None:
-    gains = site_gains(sweep.variants)
+def _write_tables(sweep: AnySweep, context: dict[str, Any]) -> None:
     for name, frame, table in (
-        ("summary", sweep.summary, tables.summary_table(sweep.variants)),
-        ("differences", sweep.differences, tables.differences_table(sweep.paired)),
+        ("summary", sweep.summary, context["summary"]),
+        ("differences", sweep.differences, context["differences"]),
         ("subgroups", sweep.subgroups, tables.subgroups_table(sweep.variants)),
-        ("joining", joining_frame(gains), joining_table(gains)),
-        ("trials", trials_frame(sweep.tuning), trials_table(sweep.tuning)),
+        ("joining", joining_frame(site_gains(sweep.variants)), context["joining"]),
+        ("trials", trials_frame(sweep.tuning), context["trials"]),
     ):
         if table.rows:
             (sweep.path / TABLES).mkdir(exist_ok=True)

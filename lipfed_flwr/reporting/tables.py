@@ -1,26 +1,15 @@
 """A sweep's tables, worded once and written as Markdown and LaTeX."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from lipfed_flwr.core.text import METRIC_TITLES, MISSING, is_missing, number
 from lipfed_flwr.metrics.intervals import Estimate
 from lipfed_flwr.reporting.comparison import Difference, Variant, caveats, distinct
 
-_LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
-    "±": r"$\pm$",
-}
+# What tabulate's escapes leave out.
+_LATEX = str.maketrans({"|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$"})
 
 
 @dataclass(frozen=True)
@@ -33,26 +22,22 @@ class Table:
     name_columns: int = 1
 
     def markdown(self) -> str:
-        def line(cells: Sequence[str]) -> str:
-            escaped = (re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", cell) for cell in cells)
-            return f"| {' | '.join(escaped)} |\n"
+        def escaped(text: str) -> str:
+            return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", text)
 
-        figures = len(self.header) - self.name_columns
-        rule = "|" + "---|" * self.name_columns + "--:|" * figures + "\n"
-        return line(self.header) + rule + "".join(map(line, self.rows)) + f"\n{self.caption}\n"
+        return f"{self._laid_out('pipe', escaped)}\n\n{escaped(self.caption)}\n"
 
     def latex(self) -> str:
-        def line(cells: Sequence[str]) -> str:
-            escaped = ("".join(_LATEX.get(c, c) for c in cell) for cell in cells)
-            signed = (re.sub(r"^-(?=\d)", "$-$", cell) for cell in escaped)
-            return " & ".join(signed) + " \\\\\n"
+        body = self._laid_out("latex_booktabs", str).translate(_LATEX)
+        signed = re.sub(r"( & +)-(?=\d)", r"\1$-$", body)
+        return f"% {self.caption}\n% Needs \\usepackage{{booktabs}}.\n{signed}\n"
 
-        columns = ("l" * self.name_columns).ljust(len(self.header), "r")
-        return (
-            f"% {self.caption}\n% Needs \\usepackage{{booktabs}}.\n"
-            f"\\begin{{tabular}}{{{columns}}}\n\\toprule\n{line(self.header)}\\midrule\n"
-            f"{''.join(map(line, self.rows))}\\bottomrule\n\\end{{tabular}}\n"
-        )
+    def _laid_out(self, style: str, escaped: Callable[[str], str]) -> str:
+        from tabulate import tabulate  # an audit does without
+
+        header, *rows = ([*map(escaped, row)] for row in (self.header, *self.rows))
+        sides = ["left" if at < self.name_columns else "right" for at in range(len(header))]
+        return tabulate(rows, header, style, disable_numparse=True, colalign=sides)
 
 
 def summary_table(variants: Sequence[Variant]) -> Table:
@@ -74,11 +59,7 @@ def differences_table(differences: Sequence[Difference]) -> Table:
         + [difference.levels_down]
         for difference in distinct(differences)
     ]
-    variants = [
-        variant
-        for difference in differences
-        for variant in (difference.variant, difference.baseline)
-    ]
+    variants = [variant for each in differences for variant in (each.variant, each.baseline)]
     caption = _caption("Each method minus FedAvg on the same seed", variants) + (
         " p is for the subgroup discrepancy: a paired test, adjusted by Holm's method. Levels "
         "down tells if the gap narrowed only, or mostly, because better subgroups got worse."
@@ -87,28 +68,22 @@ def differences_table(differences: Sequence[Difference]) -> Table:
 
 
 def subgroups_table(variants: Sequence[Variant]) -> Table:
-    rows = [
-        [
-            variant.name,
-            cell["client"],
-            cell["group"],
-            MISSING if is_missing(cell["count"]) else f"{cell['count']:.0f}",
-        ]
-        + [
-            MISSING if is_missing(cell[c]) else f"{100 * cell[c]:.1f}"
-            for c in ("tpr", "low", "high")
-        ]
-        + ["yes" if cell["judged"] else "missing" if _is_missing(variant, cell) else "too small"]
-        for variant in distinct(variants)
-        for cell in variant.subgroups.to_dict("records")
-    ]
+    rows = []
+    for variant in distinct(variants):
+        for cell in variant.subgroups.to_dict("records"):
+            figures = [
+                (cell["count"], ".0f"),
+                *((100 * cell[c], ".1f") for c in ("tpr", "low", "high")),
+            ]
+            texts = (
+                MISSING if is_missing(value) else format(value, form) for value, form in figures
+            )
+            is_absent = not cell["count"] and cell["client"] in variant.missing
+            judged = "yes" if cell["judged"] else "missing" if is_absent else "too small"
+            rows.append([variant.name, cell["client"], cell["group"], *texts, judged])
     caption = "Each subgroup's TPR. The 95% interval allows for the test examples and any seeds."
     header = ["Method", "Client", "Group", "Examples", "TPR (%)", "Low", "High", "Judged"]
     return Table(" ".join([caption, *caveats(variants)]), header, rows, name_columns=3)
-
-
-def _is_missing(variant: Variant, cell: Mapping[Any, Any]) -> bool:
-    return not cell["count"] and cell["client"] in variant.missing
 
 
 def _titles(unit: str) -> list[str]:

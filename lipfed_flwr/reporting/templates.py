@@ -97,12 +97,6 @@ would show on this many cases. A model that always gives the same answer has no 
 so read it beside the worst subgroup and the <b>accuracy</b>, which here counts every site alike.
 A <b>client</b> is a site.</p>
 {% endmacro %}
-
-{% macro picture(figure) %}
-<section><h2>{{ figure.title }}</h2>
-<img src="data:image/png;base64,{{ figure.png }}" width="{{ figure.width }}" alt="{{ figure.title }}">
-<p class="note">{{ figure.caption }}</p></section>
-{% endmacro %}
 """
 
 _PAGE = """{% import "parts" as parts %}<!doctype html>
@@ -111,12 +105,16 @@ _PAGE = """{% import "parts" as parts %}<!doctype html>
 </head><body>
 {% include top %}
 <div class="lipfed">
-{% for figure in figures %}{{ parts.picture(figure) }}{% endfor %}
-{% if heat_maps %}<h2>Every subgroup, with its interval</h2>{% endif %}
+{% for figure in figures | default([]) %}
+<section><h2>{{ figure.title }}</h2>
+<img src="data:image/png;base64,{{ figure.png }}" width="{{ figure.width }}" alt="{{ figure.title }}">
+<p class="note">{{ figure.caption }}</p></section>
+{% endfor %}
+{% if heat_maps | default({}) %}<h2>Every subgroup, with its interval</h2>
 {% for name, heat in heat_maps.items() %}
 <details><summary>{{ name }}</summary>{{ parts.heat_map(heat) }}</details>
 {% endfor %}
-{% if heat_maps %}<h2>How to read this</h2>{{ parts.definitions() }}{% endif %}
+<h2>How to read this</h2>{{ parts.definitions() }}{% endif %}
 <details><summary>Settings and versions</summary><table class="settings">
 {% for name, value in settings.items() %}<tr><th>{{ name }}</th><td>{{ value }}</td></tr>
 {% endfor %}</table></details>

@@ -14,11 +14,10 @@ from rich.text import Text
 from lipfed_flwr.reporting import html
 from lipfed_flwr.reporting.comparison import AnySweep
 from lipfed_flwr.reporting.decisions import site_models_table
-from lipfed_flwr.reporting.joining import joining_table, site_gains
 from lipfed_flwr.reporting.model_page import run_context
 from lipfed_flwr.reporting.sites.next_step import NextStep, after_run
-from lipfed_flwr.reporting.tables import Table, differences_table, summary_table
-from lipfed_flwr.reporting.verdict import answer_of, run_verdict, sweep_verdict
+from lipfed_flwr.reporting.tables import Table
+from lipfed_flwr.reporting.verdict import answer_of, run_verdict
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.stored_audit import StoredAudit
 from lipfed_flwr.storage.stored_run import StoredRun
@@ -42,10 +41,12 @@ def run_text(run: StoredRun) -> str:
 
 
 def sweep_text(sweep: AnySweep) -> str:
-    tables = [summary_table(sweep.variants), differences_table(sweep.paired)]
-    blocks = [table_text(table) for table in tables if table.rows]
-    blocks += _if_short(joining_table(site_gains(sweep.variants)))
-    return _with_ending(blocks, sweep_verdict(sweep), html.sweep_warnings(sweep), sweep.path)
+    context = html.sweep_context(sweep)
+    blocks = [
+        table_text(context[name]) for name in ("summary", "differences") if context[name].rows
+    ]
+    blocks += _if_short(context["joining"])
+    return _with_ending(blocks, context["verdict"], context["warnings"], sweep.path)
 
 
 def _if_short(table: Table) -> list[str]:

@@ -22,7 +22,7 @@ from lipfed_flwr.reporting.decisions import decision_lines
 from lipfed_flwr.reporting.disclosures import absences, privacy_statement, round_kept
 from lipfed_flwr.reporting.joining import ALONE, joining_verdict, site_gains
 from lipfed_flwr.reporting.sites.answer import Answer
-from lipfed_flwr.reporting.sites.terms import Terms
+from lipfed_flwr.reporting.sites.terms import Terms, worst_sentence
 from lipfed_flwr.reporting.tuning import tuning_verdict
 from lipfed_flwr.storage.stored_run import StoredRun
 
@@ -132,15 +132,13 @@ def _condition_verdict(start: Variant, paired: list[Difference]) -> list[str]:
     helped = [difference for difference in lower if difference.levels_down != "only"]
     if helped:
         best = min(helped, key=lambda difference: difference.discrepancy.mean)
-        lines.append(_what_helped(best, start, others=len(paired) - 1))
+        lines.append(_what_helped(best, others=len(paired) - 1))
     elif paired:
         how = " by raising the subgroups that are served worse" if lower else ""
         lines.append(f"No method lowered the subgroup discrepancy{how}.")
     if paired:
         lines.append(_what_raised_the_worst(paired))
-    if flagged := [
-        difference.variant.name for difference in lower if difference.levels_down == "only"
-    ]:
+    if flagged := [each.variant.name for each in lower if each.levels_down == "only"]:
         lines.append(
             "Lowered the discrepancy only by making the better subgroups worse, which helps nobody: "
             f"{listing(flagged, most=20)}."
@@ -152,19 +150,12 @@ def _worst_subgroup(variant: Variant) -> str:
     cells, terms = variant.subgroups, terms_of(variant.first)
     if not cells["judged"].any():
         return "No subgroup is large enough to judge."
-    worst, layout = (
-        cells.loc[cells["judged"]].sort_values("tpr", kind="stable").iloc[0],
-        terms.layout,
-    )
+    worst, layout = cells.loc[cells.loc[cells["judged"], "tpr"].idxmin()], terms.layout
     place = f"group {worst['group']} at {worst['client']}"
     if worst["group"] in layout.groups and worst["client"] in layout.clients:
         cases = terms.cases(*divmod(layout.groups.index(worst["group"]), layout.shape[2]))
         place = f"{cases} at {terms.site(layout.clients.index(worst['client']))}"
-    low, high = variant.worst_interval
-    text = (
-        f"The worst subgroup is {place}, where the model gets {percent(worst['tpr'])} right. Allowing "
-        f"for luck, the lowest true rate of any subgroup is between {percent(low)} and {percent(high)}."
-    )
+    text = worst_sentence(place, worst["tpr"], *variant.worst_interval)
     if len(variant.runs) > 1:
         text += " These are means over the seeds. The tables take each seed's own worst."
     return text
@@ -212,15 +203,10 @@ def _against_chance(change: Estimate, p_value: float, others: int) -> str:
     return text + (", allowing for the number of comparisons." if others else ".")
 
 
-def _what_helped(best: Difference, baseline: Variant, others: int) -> str:
+def _what_helped(best: Difference, others: int) -> str:
     change = best.discrepancy
-    before = np.nanmean(
-        [
-            run.metrics["subgroup_discrepancy"]
-            for s, run in baseline.runs.items()
-            if s in best.variant.runs
-        ]
-    )
+    shared = [run for seed, run in best.baseline.runs.items() if seed in best.variant.runs]
+    before = np.nanmean([run.metrics["subgroup_discrepancy"] for run in shared])
     text = (
         f"{best.variant.name} lowered the discrepancy{' most' if others else ''}: by "
         f"{number(-change.mean)}, or {-change.mean / before:.0%}"
@@ -228,10 +214,8 @@ def _what_helped(best: Difference, baseline: Variant, others: int) -> str:
     if change.n > 1:
         text += f" (95% interval {number(-change.high)} to {number(-change.low)}, {change.n} seeds)"
     text += f". {_against_chance(change, best.p_value, others)}"
-    text += (
-        f" Accuracy {_moved(best.changes['accuracy'])}, and the worst subgroup "
-        f"{_moved(best.changes['worst_subgroup_tpr'])}."
-    )
+    accuracy, worst = _moved(best.changes["accuracy"]), _moved(best.worst)
+    text += f" Accuracy {accuracy}, and the worst subgroup {worst}."
     if best.levels_down == "mostly":
         text += " Most of the narrowing came from better subgroups getting worse."
     if best.lower_end < best.upper_end:

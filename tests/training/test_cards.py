@@ -133,7 +133,7 @@ def test_asking_about_the_gpu_does_not_start_cuda(machine, monkeypatch):
     assert "because device is cpu" in device.why_slower(CPU, on_cpu)
 
 
-def test_a_gpu_that_flower_hides_is_noticed_without_a_device_file(machine, monkeypatch):
+def test_a_gpu_that_flower_hides_is_noticed(machine, monkeypatch):
     machine(NEW, visible=[])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "--federation-config 'client-resources-num-gpus=1.0'" in device.why_slower(CPU, AUTO)
@@ -145,7 +145,6 @@ def test_a_gpu_that_flower_hides_is_noticed_without_a_device_file(machine, monke
 
 def test_apples_gpu_is_said_to_be_unused(machine, monkeypatch):
     machine()
-    monkeypatch.setattr(usable.Path, "glob", lambda *_: [])
     assert not device.why_slower(CPU, AUTO)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert "(MPS) is not supported" in device.why_slower(device.choose_device("auto"), AUTO)

@@ -10,7 +10,14 @@ import numpy as np
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.causes import MovedThreshold
 from lipfed_flwr.metrics.findings import Comparison, worst_subgroup_interval
-from lipfed_flwr.reporting.sites.terms import Terms, counted, figure_text, joined, points
+from lipfed_flwr.reporting.sites.terms import (
+    Terms,
+    counted,
+    figure_text,
+    joined,
+    points,
+    worst_sentence,
+)
 
 _CATEGORIES_IN_OPENING, _COARSE_BINS = 2, 64
 _CAUSES = {
@@ -125,10 +132,8 @@ class Answer:
         return [start, self._left_open("clients")]
 
     def _elsewhere(self) -> str:
-        has_reference = self.analysis.evidence.reference
-        return (
-            "at the sites that the model was trained on" if has_reference else "at the other sites"
-        )
+        is_new = self.analysis.evidence.reference
+        return "at the sites that the model was trained on" if is_new else "at the other sites"
 
     def _left_open(self, kind: str) -> str:
         widest = self.analysis.findings.largest_open[kind]
@@ -138,16 +143,13 @@ class Answer:
         )
 
     def _rates(self, found: Comparison) -> str:
-        is_mixed = found.stratum is None
-        return (
+        text = (
             f"gets {found.rate:.1%} of the {self.terms.cases(found.label, found.stratum)} right, "
             f"against {found.other_rate:.1%} {self._elsewhere()}"
-            + (
-                f", for the same mix of {joined(list(self.terms.layout.attributes))}"
-                if is_mixed
-                else ""
-            )
         )
+        if found.stratum is None:
+            text += f", for the same mix of {joined(list(self.terms.layout.attributes))}"
+        return text
 
     def _gap(self, found: Comparison) -> str:
         return (
@@ -252,16 +254,12 @@ class Answer:
             return []
         ratios = {k: self.analysis.by_client[k]["observed_over_expected"].value for k in off}
         ends = dict.fromkeys([min(off, key=ratios.__getitem__), max(off, key=ratios.__getitem__)])
+        each = [
+            f"{ratios[k]:.2f} times as common as predicted at {self.terms.site(k)}" for k in ends
+        ]
         return [
             f"Its probabilities are clearly off at {counted(len(off), 'site')}: "
-            f"{self.terms.cases(self.analysis.layout.positive)} are "
-            + joined(
-                [
-                    f"{ratios[k]:.2f} times as common as predicted at {self.terms.site(k)}"
-                    for k in ends
-                ]
-            )
-            + "."
+            f"{self.terms.cases(self.analysis.layout.positive)} are {joined(each)}."
         ]
 
     def _overall(self) -> list[str]:
@@ -298,12 +296,8 @@ class Answer:
             return ["No subgroup is large enough to judge."]
         tpr = np.where(evidence.judged, evidence.cells.value, np.inf)
         client, label, stratum = map(int, np.unravel_index(tpr.argmin(), tpr.shape))
-        low, high = worst_subgroup_interval(evidence)
-        return [
-            f"The worst subgroup is {self.terms.cases(label, stratum)} at {self.terms.site(client)}, "
-            f"where the model gets {tpr.min():.1%} right. Allowing for luck, the lowest true rate of "
-            f"any subgroup is between {low:.1%} and {high:.1%}."
-        ]
+        place = f"{self.terms.cases(label, stratum)} at {self.terms.site(client)}"
+        return [worst_sentence(place, tpr.min(), *worst_subgroup_interval(evidence))]
 
 
 def _gap_text(found: Comparison) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.sections import DataSettings, ReportSettings
 from lipfed_flwr.reporting.sites.answer import Answer
 
 # From the measurements in docs/choosing.md: levelup is for sites that differ by added noise.
@@ -17,7 +17,8 @@ METHODS_FOR_NOISE = "fedavg,adapt,levelup"
 _COMPARE = "To see whether other ways of training do better, compare them."
 _ADAPT = "A site that is served worse can adapt the model to its own data."
 _COLUMNS = ("label", "label-threshold", "client-column", "positive", "group-by")
-_DEFAULTS = {spelled(name): field.default for name, field in Settings.model_fields.items()}
+_FIELDS = DataSettings.model_fields | ReportSettings.model_fields
+_DEFAULTS = {spelled(name): field.default for name, field in _FIELDS.items()}
 
 
 class NextStep(NamedTuple):
@@ -30,7 +31,7 @@ def after_audit(
 ) -> NextStep:
     """`run` holds the settings of the run that was audited, if one was."""
     settings, analysis = summary["settings"], answer.analysis
-    source = summary["data"] or "SCORES.csv"
+    source, at_clients = summary["data"] or "SCORES.csv", analysis.findings.at_clients
 
     def again(data: str = source, **changes: str) -> str:
         if "round" in summary:  # the user's own Flower app
@@ -46,14 +47,10 @@ def after_audit(
     if _misses_one_label(answer) and not settings.get("prediction"):
         text = "Choose the threshold at which the model will be used, and audit it there."
         return NextStep(text, again(threshold=_prevalence(answer)))
-    if (
-        analysis.findings.at_clients
-        and analysis.layout.is_binary
-        and analysis.evidence.bins is None
-    ):
+    if at_clients and analysis.layout.is_binary and analysis.evidence.bins is None:
         return NextStep("Add the model's probabilities, to learn the cause.", again(score="COLUMN"))
-    if analysis.findings.at_clients or analysis.findings.in_categories:
-        if run and analysis.findings.at_clients and _can_adapt(run, summary):
+    if at_clients or analysis.findings.in_categories:
+        if run and at_clients and _can_adapt(run, summary):
             text = f"{_advice(answer, _ADAPT)} SITE_DATA is that site's labelled data."
             return NextStep(
                 text, _command("adapt", summary["run"], data="SITE_DATA", out="SITE.safetensors")

@@ -69,6 +69,13 @@ def points(gap: float) -> str:
     return f"{100 * gap:z.1f}"
 
 
+def worst_sentence(place: str, tpr: float, low: float, high: float) -> str:
+    return (
+        f"The worst subgroup is {place}, where the model gets {tpr:.1%} right. Allowing for luck, "
+        f"the lowest true rate of any subgroup is between {low:.1%} and {high:.1%}."
+    )
+
+
 def figure_text(metric: str, figure: Figure) -> str:
     if math.isnan(figure.value):
         return "no figure"

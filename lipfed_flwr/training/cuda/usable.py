@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 
 import torch
 
@@ -15,8 +14,7 @@ _BUILDS = "https://pytorch.org/get-started/locally"
 
 def gpu_is_present() -> bool:
     """Tell whether the machine has a CUDA GPU, even if this process cannot use it."""
-    has_device_file = any(Path("/dev").glob("nvidia[0-9]*"))
-    return bool(nvml.cards()) or has_device_file or torch.cuda.device_count() > 0
+    return bool(nvml.cards()) or torch.cuda.device_count() > 0
 
 
 def lacks_code_for_every_card() -> bool:
