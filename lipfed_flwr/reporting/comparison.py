@@ -58,7 +58,7 @@ class Variant:
     @property
     def missing(self) -> list[str]:
         """The clients that any of the runs went on without."""
-        each = (run.summary.get("missing_clients", ()) for run in self.runs.values())
+        each = (run.summary["missing_clients"] for run in self.runs.values())
         return list(dict.fromkeys(name for names in each for name in names))
 
     @property

@@ -10,7 +10,7 @@ Summary = Mapping[str, Any]
 
 
 def absences(summary: Summary, clients: int) -> list[str]:
-    missing = summary.get("missing_clients", {})
+    missing = summary["missing_clients"]
     lines = []
     if (scored := summary.get("clients_scored", clients)) < clients:
         last = summary.get("round_kept", summary["rounds_completed"])

@@ -32,7 +32,7 @@ def terms_of(run: StoredRun) -> Terms:
 
 
 def answer_of(run: StoredRun) -> Answer:
-    return Answer(run.analysis, terms_of(run), run.summary.get("site_warnings", {}))
+    return Answer(run.analysis, terms_of(run), run.summary["site_warnings"])
 
 
 def run_verdict(run: StoredRun) -> list[str]:

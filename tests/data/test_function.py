@@ -25,7 +25,7 @@ from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.sites import open_site
 
-pytestmark = pytest.mark.usefixtures("no_charts")
+pytestmark = pytest.mark.usefixtures("no_reports")
 CLINICS = {"dataset": "my_data:two_clinics", "engine": "local", "local_epochs": 1}
 CLINICS |= {"batch_size": 128, "lipfed_warmup_rounds": 0}
 
@@ -55,12 +55,12 @@ def numbers(start, size=40):
 
 
 def opened(given, **settings):
-    """Return the task, the clients' training and scored examples, and the warnings."""
+    """Return the task, the clients' training and scored examples, and the problems."""
     console = QUIET.for_one_run()
     data = open_data(resolve_settings({"dataset": name_of(lambda: given)} | settings), console)
     clients = range(len((task := data.task()).clients))
     parts = ([data.examples(task, k, split) for k in clients] for split in ("train", "evaluate"))
-    return task, *parts, " ".join(console.warnings)
+    return task, *parts, console.problems
 
 
 def pixels(examples):
@@ -73,12 +73,12 @@ def values(*parts):
 
 def test_each_site_has_its_own_items_and_perhaps_its_own_test_set():
     sites = {"b": numbers(0), "a": {"train": numbers(100), "test": numbers(200, 6)}}
-    task, train, held, warnings = opened(sites)
+    task, train, held, problems = opened(sites)
     assert (task.clients, task.labels, task.input_shape) == (["a", "b"], ["0", "1"], (1,))
     assert values(train[0], held[0]) == [*range(100, 140), *range(200, 206)] and len(held[0]) == 6
     assert values(train[1], held[1]) == [*range(40)] and len(held[1]) == 8
     assert all((pixels(part)[:, 0].numpy() % 2 == part.labels).all() for part in train + held)
-    assert not (warnings or task.is_dealt or task.shares_test)
+    assert not (problems or task.is_dealt or task.shares_test)
 
 
 def test_one_data_set_is_dealt_out_and_its_test_set_is_never_trained_or_tuned_on():
@@ -131,16 +131,16 @@ def test_a_random_transform_is_drawn_once_with_a_warning_and_the_callers_generat
 
     shaken = [Made(lambda n: (draws(), n % 2))]
     seed(1)
-    task, _, _, warnings = opened(shaken)
+    task, _, _, problems = opened(shaken)
     after = draws()
-    assert "random transform" in warnings and opened(shaken)[0] == task
+    assert len(problems) == 1 and opened(shaken)[0] == task
     seed(1)
     assert draws() == after
 
 
 def test_test_items_that_were_trained_on_get_a_warning():
-    *_, warnings = opened([{"train": numbers(0), "test": numbers(35, 10)}])
-    assert "same cases: 5 (first: item 0 of the test set of site 0)" in warnings
+    *_, [problem] = opened([{"train": numbers(0), "test": numbers(35, 10)}])
+    assert (problem.code, problem.count) == ("scored-copy", 5) and "item 0" in problem.place
 
 
 def visits():

@@ -69,11 +69,15 @@ def test_the_standard_bins_give_scikit_learns_auc_for_timid_and_bold_scores(conf
     assert auc.value == pytest.approx(roc_auc_score(label, scores), abs=3e-4)
 
 
+def auc_by_pairs(label, scores):
+    return (scores[label == 1, None] > scores[label == 0]).mean()
+
+
 def test_the_aucs_interval_is_about_the_bootstraps():
     layout, (site, label, said, scores) = simulation.layout_of(3, 2), rows(600)
     auc = performance(Evidence(layout, count_rows(layout, site, label, said, scores)))["auc"]
     draws = np.random.default_rng(0).integers(600, size=(300, 600))
-    spread = np.std([roc_auc_score(label[draw], scores[draw]) for draw in draws])
+    spread = np.std([auc_by_pairs(label[draw], scores[draw]) for draw in draws])
     assert auc.high - auc.low == pytest.approx(2 * Z * spread, rel=0.15)
 
 

@@ -31,7 +31,7 @@ def test_intervals_cover_the_true_change(metric, resample):
     assert before.mean() == pytest.approx(0.7, abs=0.01)
 
 
-def test_a_sweep_tells_who_was_helped_and_who_was_hurt(table, no_engine, no_charts):
+def test_a_sweep_tells_who_was_helped_and_who_was_hurt(table, no_engine, no_charts, no_run_reports):
     """At one site the outcome runs the other way. Another has too few rows for its 200 columns."""
     random = np.random.default_rng(0)
     site = np.repeat(["large", "other way", "small", "tiny"], [3000, 500, 400, 20])
@@ -50,5 +50,5 @@ def test_a_sweep_tells_who_was_helped_and_who_was_hurt(table, no_engine, no_char
     alone, joined = (sweep.runs[f"{m}/seed-0"].counts.client_accuracy for m in ("local", "fedavg"))
     assert found["accuracy_change"][:3].tolist() == pytest.approx((joined - alone)[:3])
     assert np.isnan(found["accuracy_change"]["tiny"])
-    assert "fedavg helped small (accuracy" in (sweep.path / "report.html").read_text()
+    assert "<td>helped</td>" in (sweep.path / "report.html").read_text()
     assert len(pd.read_csv(sweep.path / "tables/joining.csv")) == 4

@@ -18,8 +18,10 @@ from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.tally import Tally
+from lipfed_flwr.reporting.figures import CHARTS, Chart
 from lipfed_flwr.reporting.plot_names import shortened
 from lipfed_flwr.reporting.report import write_report
+from lipfed_flwr.reporting.verdict import sweep_verdict
 from lipfed_flwr.storage.recorder import Recorder
 from lipfed_flwr.storage.sweep_layout import SweepLayout
 
@@ -99,7 +101,9 @@ def test_seeds_that_agree_on_26_examples_are_as_unsure_as_one_seed(tmp_path):
     )
 
 
-def test_names_that_differ_in_the_middle_stay_apart_and_a_missing_font_is_named(tmp_path):
+def test_names_that_differ_in_the_middle_stay_apart_and_a_missing_font_is_named(
+    tmp_path, monkeypatch
+):
     names = [
         f"University Hospital of {city}, Department of Cardiology" for city in ("Oslo", "Bern")
     ]
@@ -107,6 +111,7 @@ def test_names_that_differ_in_the_middle_stay_apart_and_a_missing_font_is_named(
     assert "Oslo" in short[0] and "Bern" in short[1] and max(map(len, short)) <= 24
 
     sweep = made_up_sweep(tmp_path, known_tpr, ["fedavg"], [0], clients=("A", "\U00100000"))
+    monkeypatch.setattr("lipfed_flwr.reporting.report.CHARTS", {"heat-map": CHARTS["heat-map"]})
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # Matplotlib warns when it draws an empty box
         [notice] = write_report(sweep)
@@ -115,14 +120,14 @@ def test_names_that_differ_in_the_middle_stay_apart_and_a_missing_font_is_named(
 
 def test_levelling_down_is_flagged_and_never_named_the_winner(sweep):
     assert sweep.differences["levels_down"].tolist() == ["no", "only", "mostly"]
-    text = " ".join(str(sweep).split())
-    assert "The worst subgroup is cases with label = x at B" in text
-    assert "found these to be served worse: B (in 3 of 3)" in text
-    assert "up raised the worst subgroup most: by 10.2 points" in text
-    assert "its cost, accuracy changed by +5.1 points" in text
-    assert "which helps nobody: down." in text
-    assert "up lowered the discrepancy most: by 0.102, or 30%" in text, text
-    assert "That is more than chance" in text and "Accuracy rose by 5.1 points" in text
+    up = sweep.differences.iloc[0]
+    changes = up[["worst_subgroup_tpr", "accuracy", "subgroup_discrepancy"]].tolist()
+    assert changes == pytest.approx([0.102, 0.051, -0.102]) and up["p_value"] < 0.05
+    *_, helped, raised, flagged = sweep_verdict(sweep)[:5]
+    assert helped.startswith("up ") and "0.102" in helped and "30%" in helped
+    assert raised.startswith("up ") and "10.2" in raised and "+5.1" in raised
+    assert flagged.endswith("down.")
+    assert "x at B" in sweep_verdict(sweep)[0] and "B (in 3 of 3)" in sweep_verdict(sweep)[1]
 
 
 def test_runs_that_are_not_alike_and_unjudged_subgroups_are_pointed_out(sweep, tmp_path):
@@ -140,9 +145,10 @@ def test_a_noisy_gain_is_called_chance(tmp_path):
     def tpr(method, seed):
         return [[0.9] * 2, [0.5 + (method == "luck") * [0.1, -0.05, 0.02][seed]] * 2]
 
-    assert "could still be chance" in " ".join(
-        str(made_up_sweep(tmp_path, tpr, ["fedavg", "luck"])).split()
-    )
+    sweep = made_up_sweep(tmp_path, tpr, ["fedavg", "luck"])
+    [luck] = sweep.differences.itertuples()
+    assert luck.subgroup_discrepancy < 0 and luck.p_value > 0.05
+    assert "more than chance" not in " ".join(sweep_verdict(sweep))
 
 
 def test_tables_and_figures_are_written_and_names_stay_text(tmp_path):
@@ -187,7 +193,7 @@ def test_a_seed_with_nothing_to_compare_does_not_hide_levelling_down(tmp_path):
     assert (row.levels_down, row.upper_end) == ("only", pytest.approx(-0.3))
 
 
-def test_a_run_with_other_settings_is_left_out_and_outdated_tables_go(tmp_path):
+def test_a_run_with_other_settings_is_left_out_and_outdated_tables_go(tmp_path, no_charts):
     write_report(made_up_sweep(tmp_path, known_tpr, ["fedavg"], seeds=[0]))
     file = tmp_path / "fedavg/seed-0/settings.toml"
     file.write_text(file.read_text().replace("tolerance = 0.18", "tolerance = 0.5"))
@@ -225,22 +231,26 @@ MEASURE = """<script>addEventListener("load", () => {
 })</script>"""
 
 
-def test_reports_with_50_clients_and_13_methods_in_a_real_browser(tmp_path):
+def test_reports_with_50_clients_and_13_methods_in_a_real_browser(tmp_path, monkeypatch):
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     if not browser:
         pytest.skip("needs chromium on the PATH")
+    render = Chart.render  # the page shows no PDF, and further heat maps only add rows
+    monkeypatch.setattr(Chart, "render", lambda self, variants, _: render(self, variants, ["png"]))
+    monkeypatch.setattr("lipfed_flwr.reporting.figures._MAX_HEAT_PANELS", 3)
+    monkeypatch.setattr("lipfed_flwr.metrics.seeds._DRAWS", 5)
     generator = np.random.default_rng(0)
     methods = ["fedavg", *(f"method{index}+lipfed" for index in range(12))]
     clients = [*HOSTILE, *(f"General Hospital {index}" for index in range(47))]
     sweep = made_up_sweep(
         tmp_path / "sweep",
-        lambda *_: generator.uniform(0.3, 1, (50, 4)),
+        lambda *_: generator.uniform(0.3, 1, (50, 5)),
         methods,
         (0, 1),
         clients,
-        list("abcd"),
+        list("abcde"),
     )
-    for result, images, cells in ((sweep, 5, 13 * 200), (sweep.runs["fedavg/seed-0"], 1, 200)):
+    for result, images, cells in ((sweep, 5, 13 * 250), (sweep.runs["fedavg/seed-0"], 1, 250)):
         write_report(result)
         page = tmp_path / "page.html"  # alone in its folder, so it cannot lean on another file
         page.write_text((result.path / "report.html").read_text() + MEASURE)

@@ -66,7 +66,7 @@ def settings(tmp_path):
     return lambda model: given | {"model": f"test_own_models:{model}"}
 
 
-def test_these_forms_train_as_the_plain_one_does(settings, tmp_path, no_charts):
+def test_these_forms_train_as_the_plain_one_does(settings, tmp_path, no_reports):
     one_row = patients(1)
     first, *others = (
         lipfed_flwr.run(**settings(name), out=tmp_path / name, quiet=True).predict(one_row)
@@ -75,7 +75,7 @@ def test_these_forms_train_as_the_plain_one_does(settings, tmp_path, no_charts):
     assert all(other.equals(first) for other in others)
 
 
-def test_one_logit_is_that_of_the_second_label(settings, tmp_path, no_charts):
+def test_one_logit_is_that_of_the_second_label(settings, tmp_path, no_reports):
     run = lipfed_flwr.run(**settings("one_logit"), out=tmp_path / "run", quiet=True)
     age, row = run.task.table.columns["age"], patients(1).assign(age=25)
     logit = run.model.weight.item() * (25 - age.mean) / age.std + run.model.bias.item()

@@ -17,11 +17,11 @@ from folktables.load_acs import _STATE_CODES as STATE_CODES
 from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, suggestion
+from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.data.datasets.acs_schema import NUMBERS, public_column, public_values
 from lipfed_flwr.data.datasets.download import Archive, fetch
 from lipfed_flwr.data.grouping import Attribute, parse_group_by
-from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, vocabulary
 from lipfed_flwr.data.tables.federated import FederatedTable
 from lipfed_flwr.data.tables.reading.sheet import sheet_from_frame
@@ -36,7 +36,7 @@ _RACES = {1: "White", 2: "Black", 6: "Asian", 7: "Pacific Islander", 8: "other",
 _RACES |= dict.fromkeys((3, 4, 5), "American Indian or Alaska Native")
 
 
-_PROBLEMS = {
+_TASKS = {
     "acs-income": (folktables.ACSIncome, ("50K or less", "over 50K")),
     "acs-employment": (folktables.ACSEmploymentFiltered, ("not working", "working")),
 }
@@ -54,12 +54,15 @@ def open_acs(settings: DataSettings, console: Console) -> FederatedTable:
     files = {state: f"psam_p{STATE_CODES[state]}.csv" for state in states}
     archives = [Archive(f"csv_p{s.lower()}.zip", file, [BASE_URL]) for s, file in files.items()]
     fetch("the ACS data", archives, folder, console)
-    readers = {s: partial(_read, s, folder / files[s], rules.roles, settings) for s in states}
-    return FederatedTable(rules, dict(readers), LeftOut(), console)
+    problems = Problems()
+    readers = {
+        s: partial(_read, s, folder / files[s], rules.roles, settings, problems) for s in states
+    }
+    return FederatedTable(rules, dict(readers), problems, console)
 
 
 def acs_rules(settings: DataSettings) -> TableRules:
-    definition, labels = _PROBLEMS[settings.dataset]
+    definition, labels = _TASKS[settings.dataset]
     features = definition.features
     roles = Roles(
         "label",
@@ -93,8 +96,8 @@ def _attribute(attribute: Attribute, features: list[str]) -> Attribute:
     return replace(attribute, cuts=AGE_CUTS) if is_plain_age else attribute
 
 
-def _read(state: str, path: Path, roles: Roles, settings: DataSettings) -> Site:
-    definition, labels = _PROBLEMS[settings.dataset]
+def _read(state: str, path: Path, roles: Roles, settings: DataSettings, problems: Problems) -> Site:
+    definition, labels = _TASKS[settings.dataset]
     try:
         _check_last_row(path)
         raw = pd.read_csv(path, usecols=[*definition.features, definition.target, "PWGTP"])
@@ -106,7 +109,7 @@ def _read(state: str, path: Path, roles: Roles, settings: DataSettings) -> Site:
         race=features["RAC1P"].map(_RACES),
         age=features["AGEP"],
     )
-    sheet = sheet_from_frame(table, str(path), settings)
+    sheet = sheet_from_frame(table, str(path), settings, problems)
     sheet.unit = "filtered row"
     return Site(state, sheet, roles, np.arange(len(table)))
 

@@ -11,25 +11,26 @@ from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, suggestion
 from lipfed_flwr.core.files import visible_entries
-from lipfed_flwr.data.images.decoding import Decoded, Picture, decode, decode_files, to_picture
+from lipfed_flwr.core.problems import Problems
+from lipfed_flwr.data.images.decoding import Decoded, decode, decode_files, sound_rows
 from lipfed_flwr.data.images.examples import DealtImages, Images
-from lipfed_flwr.data.images.files import find_images, sound_rows
-from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.data.images.pictures import Picture, find_images, to_picture
 
 # The order of the CSV's codes. Folders are matched by name, since they sort differently.
 EMOTIONS = ["angry", "disgust", "fear", "happy", "sad", "surprise", "neutral"]
 _SIDE = 48
 _TABLES = ("fer2013.csv", "icml_face_data.csv")  # the same faces, with the columns in another order
+_IS_TRAIN = {"Training": True, "PublicTest": False, "PrivateTest": False}
 Entry = tuple[object, int, bool]
 """Where an image is, its label, and whether it is for training."""
 
 
 def open_fer2013(settings: DataSettings, console: Console) -> DealtImages:
-    folder, left_out = Path(settings.data or Path(str(settings.data_dir), "fer2013")), LeftOut()
+    folder, problems = Path(settings.data or Path(str(settings.data_dir), "fer2013")), Problems()
     table = next(filter(Path.is_file, [folder, *(folder / name for name in _TABLES)]), None)
     console.say(f"Data: {folder}")
     if (folder / "train").is_dir() and (folder / "test").is_dir():
-        entries, decoded = _from_folders(folder, settings, console, left_out)
+        entries, decoded = _from_folders(folder, settings, console, problems)
     elif table:
         entries, decoded = _from_csv(table, settings, console)
     else:
@@ -41,21 +42,21 @@ def open_fer2013(settings: DataSettings, console: Console) -> DealtImages:
             "or the folders train/EMOTION/ and test/EMOTION/."
         )
     places, labels, is_train = (np.array(column) for column in zip(*entries, strict=True))
-    sound = sound_rows(decoded, list(places), left_out)
+    sound = sound_rows(decoded, list(places), problems)
     train, test = sound[is_train[sound]], sound[~is_train[sound]]
     # The official test set stays whole, and the model never trains on any of it.
     is_copy = np.isin(decoded.identity[train], decoded.identity[test])
     for row in train[is_copy]:
-        left_out.add("training images that are also in the test set", places[row])
+        problems.add("copy-of-test-image", places[row])
     if is_copy.all() or not len(test):
         raise InputError(f"{folder} lacks training or test images. Unpack FER2013 there again.")
-    left_out.warn(console)
+    problems.tell(console.warn)
     images = Images.whole(decoded.pixels[:, :1], labels, decoded.identity)
     return DealtImages(settings, images.take(train[~is_copy]), images.take(test), EMOTIONS)
 
 
 def _from_folders(
-    root: Path, settings: DataSettings, console: Console, left_out: LeftOut
+    root: Path, settings: DataSettings, console: Console, problems: Problems
 ) -> tuple[list[Entry], Decoded]:
     entries = []
     for part in ("train", "test"):
@@ -63,7 +64,7 @@ def _from_folders(
             if (name := folder.name.strip().lower()) not in EMOTIONS:
                 raise InputError(f"{folder} is not an emotion. {suggestion(name, EMOTIONS)}")
             label = EMOTIONS.index(name)
-            entries += [(file, label, part == "train") for file in find_images(folder, left_out)]
+            entries += [(file, label, part == "train") for file in find_images(folder, problems)]
     if not entries:
         raise InputError(f"{root} holds no images in train/EMOTION/. Unpack FER2013 there again.")
     return list(entries), decode_files([file for file, *_ in entries], settings, console)
@@ -86,9 +87,7 @@ def _from_csv(path: Path, settings: DataSettings, console: Console) -> tuple[lis
     entries: list[Entry] = []
     try:
         for line, row in enumerate(rows(), start=2):
-            is_train = {"Training": True, "PublicTest": False, "PrivateTest": False}[
-                row["usage"].strip()
-            ]
+            is_train = _IS_TRAIN[row["usage"].strip()]
             if not row["pixels"] or (label := int(row["emotion"])) not in range(len(EMOTIONS)):
                 raise ValueError
             entries.append((f"{path}, line {line}", label, is_train))

@@ -13,15 +13,15 @@ from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.config.split import refuse_dealing, ways_to_split
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.problems import Problems, notice
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.datasets.items import read_items, same_draws
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
-from lipfed_flwr.data.grouping import group_names, known_groups, parse_group_by
+from lipfed_flwr.data.grouping import group_names, known_groups, parse_group_by, values_of
 from lipfed_flwr.data.images.examples import ImageExamples, Images
 from lipfed_flwr.data.images.shifts import Shift
-from lipfed_flwr.data.left_out import LeftOut
 from lipfed_flwr.data.names import key_of, natural_order, numbered, positions, tidy, vocabulary
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.splitting import (
@@ -42,6 +42,10 @@ _FORMS = (
     'Return a data set with len() and indexing, or {"train": ..., "test": ...}. For several sites, '
     "return a list of either, or a dict by the sites' names."
 )
+_RANDOM = (
+    "The data has a random transform. Each item is read once, so one draw is used in all epochs, and "
+    "in scoring too. Return the items without it."
+)
 _FOR_IMAGES = {"noise-clip": False, "blur-std": "auto", "contrast": "auto", "resolution": "auto"}
 
 
@@ -49,7 +53,7 @@ class FunctionData(FederatedData):
     """Every process calls the function for itself. The task's checksum shows that they agree."""
 
     def __init__(self, settings: DataSettings, console: Console) -> None:
-        self._settings, self._console, self._left_out = settings, console, LeftOut()
+        self._settings, self._console, self._problems = settings, console, Problems()
         console.say(f"Data: {settings.dataset}")
         with same_draws():
             sites = _sites(_call(settings.dataset))
@@ -67,7 +71,7 @@ class FunctionData(FederatedData):
                 shares = deal_out(self._to_split(name, rows, sides, len(parts) > 1), settings)
             for client, own in shares.items():
                 site = self._to_split(client, rows[own], sides[own], len(parts) > 1)
-                split = split_site(site, settings, self._left_out)
+                split = split_site(site, settings, self._problems)
                 self._splits[client] = [rows[own][part] for part in split]
 
         checksum = blake2b(self._items.hashes.tobytes(), digest_size=8)
@@ -133,11 +137,8 @@ class FunctionData(FederatedData):
                 f"The training items have the labels {listing(labels)}, and there must be from 2 "
                 f"to {MAX_CLASSES:,}. Check that each item is (features, label)."
             )
-        attributes = {}
-        for attribute in parse_group_by(self._settings.group_by):
-            values = vocabulary([Counter(items.attributes[attribute.name][named])])
-            bands = attribute.bands if attribute.cuts else []
-            attributes[attribute.name] = bands + [value for value in values if value not in bands]
+        columns = {name: names[named] for name, names in items.attributes.items()}
+        attributes = values_of(parse_group_by(self._settings.group_by), [columns])
         scored = {np.sort(items.hashes[rows]).tobytes() for _, rows in self._splits.values()}
         task = Task(
             clients=list(self._splits),
@@ -166,20 +167,16 @@ class FunctionData(FederatedData):
                     f"'{items.labels[rows[0]]}' ({self._place(rows[0])}). Label them all alike."
                 )
         if len(unknown := held[self._groups(task, held) < 0]):
-            reason = "items with a label or group that no training item has"
-            self._left_out.add(reason, self._place(unknown[0]), len(unknown))
+            place, where = self._place(unknown[0]), "no training item has"
+            self._problems.add("unknown-group", place, len(unknown), what="items", where=where)
         if len(seen := held[np.isin(items.hashes[held], items.hashes[train])]):
-            text = "Scored items that equal a training item, which flatters the results if they "
-            self._left_out.note(f"{text}are the same cases", self._place(seen[0]), len(seen))
+            self._problems.add("scored-copy", self._place(seen[0]), len(seen))
         if (ids := items.ids) is not None:
             sides = ([ids[rows] for rows in parts] for parts in self._splits.values())
-            note_people_on_both_sides(sides, self._left_out)
-        self._left_out.warn(self._console)
+            note_people_on_both_sides(sides, self._problems)
+        self._problems.tell(self._console.warn)
         if items.are_random:
-            self._console.warn(
-                "The data has a random transform. Each item is read once, so one draw is used in "
-                "all epochs, and in scoring too. Return the items without it."
-            )
+            self._console.warn(notice(_RANDOM))
 
     def surveys(self) -> list[Survey]:
         return [Survey("", task=self.task())]

@@ -9,12 +9,12 @@ import numpy as np
 from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.data.grouping import group_indices, group_names, parse_group_by
-from lipfed_flwr.data.images.decoding import decode_files
+from lipfed_flwr.data.images.decoding import decode_files, sound_rows
 from lipfed_flwr.data.images.examples import DealtImages, Images
-from lipfed_flwr.data.images.files import find_images, sound_rows
-from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.data.images.pictures import find_images
 from lipfed_flwr.data.partition import hold_out
 
 GENDERS = ["male", "female"]
@@ -31,14 +31,14 @@ def open_utkface(settings: DataSettings, console: Console) -> DealtImages:
                 f"Cannot group UTKFace by '{attribute.name}'. It offers race and age, as in "
                 "race,age:30:60. Gender is the label, so every group has it already."
             )
-    folder, left_out = Path(settings.data or Path(str(settings.data_dir), "UTKFace")), LeftOut()
+    folder, problems = Path(settings.data or Path(str(settings.data_dir), "UTKFace")), Problems()
     console.say(f"Data: {folder}")
     fields = {}
-    for file in find_images(folder, left_out) if folder.is_dir() else ():
+    for file in find_images(folder, problems) if folder.is_dir() else ():
         if match := _NAME.match(file.name):
             fields[file] = [int(number) for number in match.groups()]
         else:  # with a field missing, nothing tells whether it was the gender
-            left_out.add("images not named AGE_GENDER_RACE_DATE", file)
+            problems.add("misnamed-image", file)
     if len(fields) < 5:
         raise InputError(
             f"UTKFace is not in {folder}. Get the 'Aligned & Cropped Faces' from "
@@ -46,8 +46,8 @@ def open_utkface(settings: DataSettings, console: Console) -> DealtImages:
             f"not be republished. Put the .jpg files in {folder}."
         )
     decoded = decode_files(list(fields), settings, console)
-    sound = sound_rows(decoded, list(fields), left_out)
-    left_out.warn(console)
+    sound = sound_rows(decoded, list(fields), problems)
+    problems.tell(console.warn)
 
     ages, genders, races = np.array(list(fields.values())).T
     values, indices = {}, []
