@@ -16,6 +16,7 @@ from lipfed_flwr.data.images import examples as images
 from lipfed_flwr.data.images.shifts import Shift
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.partition import dirichlet_split, equal_split, hold_out
+from lipfed_flwr.data.views import Joined, Subset
 
 LABELS = np.repeat(np.arange(4), [200, 90, 55, 31])
 
@@ -129,6 +130,16 @@ def test_validation_comes_from_the_training_images_and_is_not_trained_on():
     train, held = (images_of(split, evaluate_on="validation") for split in ("train", "evaluate"))
     assert not train & held
     assert train | held == images_of("train")
+
+
+def test_views_give_the_same_rows_as_arrays_and_as_aligned_tensors():
+    parts = [examples(client, "train") for client in (0, 1)]
+    rows = np.array([700, 3, 601, 599])
+    view = Subset(Joined(parts), rows)
+    expected = torch.cat([pixels(part) for part in parts])[rows]
+    features, batch = view.features(np.arange(4), None), view.batch(np.arange(4))
+    assert features.dtype == np.float32 and np.array_equal(features, expected)
+    assert torch.equal(batch.features, expected) and pixels(parts[0]).data_ptr() % 64 == 0
 
 
 def idx_archive(array):

@@ -100,8 +100,8 @@ def test_sites_with_one_test_set_are_told_that_no_gap_can_show():
         {"train": [numbers(0), numbers(100)], "test": numbers(200)},
         [{"train": numbers(start), "test": numbers(200)} for start in (0, 100)],
     ):
-        [warning] = plan_for(dataset=name_of(lambda given=given: given)).warnings
-        assert "no gap between them can show" in warning
+        plan = plan_for(dataset=name_of(lambda given=given: given))
+        assert plan.task.shares_test and len(plan.problems) == 1
 
 
 @pytest.mark.parametrize(

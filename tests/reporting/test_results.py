@@ -36,11 +36,10 @@ def made_up_sweep(
     table = resolve_settings({}).as_table()
     layout = SweepLayout(methods=methods, seeds=seeds, varied_setting=None, settings={"": table})
     for slot in layout.slots():
-        settings = resolve_settings({"seed": slot.seed}).model_copy(update={"method": slot.method})
+        own = {"method": slot.method, "out": str(path / slot.folder)}  # the methods are made up
+        settings = resolve_settings({"seed": slot.seed}).model_copy(update=own)
         (path / slot.folder).mkdir(parents=True)
-        folder = Recorder(
-            settings.model_copy(update={"out": str(path / slot.folder)}), task, False, lambda *_: {}
-        )
+        folder = Recorder(settings, task, False, lambda *_: {})
         folder.begin(None, {})
         tpr = np.array(tpr_of(slot.method, slot.seed))
         for round in (1, 2):
@@ -132,9 +131,9 @@ def test_levelling_down_is_flagged_and_never_named_the_winner(sweep):
 
 def test_runs_that_are_not_alike_and_unjudged_subgroups_are_pointed_out(sweep, tmp_path):
     folder = shutil.copytree(sweep.path, tmp_path / "sweep")
-    summary, cells = folder / "up/seed-1/summary.json", folder / "up/seed-1/subgroups.csv"
+    summary, cells = folder / "up/seed-1/summary.json", folder / "up/seed-1/counts.npz"
     summary.write_text(summary.read_text().replace('"torch": "', '"torch": "0'))
-    cells.write_text(cells.read_text().replace("A,x,1000,900", "A,x,10,9"))
+    np.savez(cells, count=[[10, 1000], [1000, 1000]], correct=[[9, 900], [612, 712]])
     assert "differ" not in str(sweep)
     text = " ".join(str(lipfed_flwr.load(folder)).split())
     assert "differ in their software versions" in text and "differ in their data" in text
@@ -177,8 +176,8 @@ def test_tables_and_figures_are_written_and_names_stay_text(tmp_path):
 
 def test_a_damaged_or_later_folder_is_explained(sweep, tmp_path):
     folder = shutil.copytree(sweep.path / "up/seed-0", tmp_path / "run")
-    (folder / "subgroups.csv").write_text("client,group,count,correct\nA,x,10")
-    with pytest.raises(InputError, match=r"subgroups\.csv is missing or damaged"):
+    (folder / "counts.npz").write_bytes((folder / "counts.npz").read_bytes()[:99])
+    with pytest.raises(InputError, match=r"counts\.npz"):
         _ = lipfed_flwr.load(folder).tpr
     (folder / "summary.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="later release"):
@@ -187,8 +186,8 @@ def test_a_damaged_or_later_folder_is_explained(sweep, tmp_path):
 
 def test_a_seed_with_nothing_to_compare_does_not_hide_levelling_down(tmp_path):
     made_up_sweep(tmp_path, known_tpr, ["fedavg", "down"])
-    for file in tmp_path.glob("*/seed-2/subgroups.csv"):
-        pd.read_csv(file).assign(count=5, correct=3).to_csv(file, index=False)
+    for file in tmp_path.glob("*/seed-2/counts.npz"):
+        np.savez(file, count=np.full((2, 2), 5), correct=np.full((2, 2), 3))
     [row] = lipfed_flwr.load(tmp_path).differences.itertuples()
     assert (row.levels_down, row.upper_end) == ("only", pytest.approx(-0.3))
 

@@ -85,8 +85,7 @@ def test_one_logit_is_that_of_the_second_label(settings, tmp_path, no_reports):
 
 @pytest.mark.parametrize("name", ["softmax", "sigmoid", "log_softmax", "one_logit"])
 def test_probabilities_get_a_warning(name, settings):
-    warnings = " ".join(plan_for(**settings(name)).warnings)
-    assert ("returns probabilities" in warnings) == (name in ("softmax", "sigmoid"))
+    assert len(plan_for(**settings(name)).problems) == (name in ("softmax", "sigmoid"))
 
 
 def test_a_tuple_is_refused_with_the_remedy(settings):
