@@ -37,10 +37,10 @@ class Console:
         """Return a console for work whose result repeats its warnings."""
         return Console(lambda line: None, self._say_progress)
 
-    def for_one_run(self, problems: Iterable[Problem | str] = ()) -> "Console":
+    def for_one_run(self, problems: Iterable[Problem] = ()) -> "Console":
         """Return a console that writes to the same place, with its own list of warnings."""
         console = Console(self.say, self._say_progress)
-        console.problems = [notice(p) if isinstance(p, str) else p for p in problems]
+        console.problems = list(problems)
         console.round_saved = self.round_saved
         return console
 
@@ -80,6 +80,3 @@ class Console:
     @property
     def warnings(self) -> list[str]:
         return [str(problem) for problem in self.problems]
-
-    def sendable_warnings(self) -> str:
-        return "\n".join(str(problem.without_cells()) for problem in self.problems)

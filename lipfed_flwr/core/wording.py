@@ -70,6 +70,8 @@ _OPEN = {
     "measured-schema": "The schema seems to hold means or shares that were measured on the data. No "
     "noise covers them. Put public ranges in their place, and delete the shares.",
     "one-label": "These sites train on only one label: {sites}.",
+    "random-transform": "The data has a random transform. Each item is read once, so one draw is used "
+    "in all epochs, and in scoring too. Return the items without it.",
     "grey-images": "These sites have grey images, while the others have colour: {sites}.",
     "no-pixel-range": "The run keeps no scale for images of over 8 bits, so each is scaled on its own.",
     "missing-sites": "These sites did not answer, and are in no figure: {sites}. One of them may be "
@@ -105,5 +107,4 @@ KINDS = (
     {code: Kind(f"Left out {text}") for code, text in _LEFT_OUT.items()}
     | {code: Kind(text) for code, text in (_COUNTED | _OPEN).items()}
     | {code: Kind(text, quotes_cells=True) for code, text in _QUOTING.items()}
-    | {"counted": Kind("{text}")}
 )

@@ -209,11 +209,3 @@ def _scores(site: Site, name: str) -> Floats:
             "logits, or set prediction instead."
         )
     return values
-
-
-def open_sheet(table: Source, settings: AuditSettings, problems: Problems) -> Any:
-    return table
-
-
-def read_rows(table: Any, name: str, settings: AuditSettings, problems: Problems) -> Any:
-    return read_scores(table, settings, Console(), name), None

@@ -16,7 +16,7 @@ import lipfed_flwr
 from lipfed_flwr import InputError
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.data.left_out import LeftOut
+from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.data.sites import agree_on_task, open_site
 from lipfed_flwr.data.tables.reading.records import TextFile
 from lipfed_flwr.data.tables.reading.sheet import read_sheet
@@ -43,7 +43,9 @@ def count(table):
 def sheet_of(content, folder, **settings):
     path = folder / "t.csv"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_sheet(path, resolve_settings(BASE | {"data": path} | settings), ["site"], LeftOut())
+    return read_sheet(
+        path, resolve_settings(BASE | {"data": path} | settings), ["site"], Problems()
+    )
 
 
 def test_digits_of_another_script_are_numbers(tmp_path):

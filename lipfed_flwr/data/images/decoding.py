@@ -18,7 +18,6 @@ from lipfed_flwr.core.files import writing_to
 from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.types import Floats, Indices
 from lipfed_flwr.data.images.pictures import Picture, Pixels, check_size, read_image
-from lipfed_flwr.data.images.pictures import to_picture as to_picture
 from lipfed_flwr.data.images.scale import Range
 
 _CACHE_VERSION = 2
