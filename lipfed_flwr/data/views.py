@@ -37,7 +37,7 @@ class Noisy(Examples):
     def __init__(self, whole: Examples, std: float, is_fresh: bool, seed: int) -> None:
         super().__init__(whole.labels, whole.groups, people=whole.people)
         self._whole, self._std, self._is_fresh, self._seed = whole, std, is_fresh, seed
-        self._width = whole.features(np.arange(1), None).shape[1]
+        self._width: int = whole.features(np.arange(1), None).shape[1]
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +60,7 @@ class Noisy(Examples):
             draws = self._draws(len(rows), epoch, int(rows[0]))
         else:
             draws = self._fixed[rows]
-        return np.asarray(self._whole.features(rows, epoch)) + np.float32(self._std) * draws
+        return self._whole.features(rows, epoch) + np.float32(self._std) * draws
 
 
 class Joined(Examples):

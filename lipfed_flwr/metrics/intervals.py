@@ -123,7 +123,7 @@ class Estimate:
 
 def _known(values: ArrayLike) -> Floats:
     array = np.asarray(values, dtype=float)
-    return array[~np.isnan(array)]
+    return np.extract(~np.isnan(array), array)
 
 
 def holm(p_values: ArrayLike) -> Floats:

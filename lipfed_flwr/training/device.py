@@ -27,7 +27,7 @@ def describe_device(device: torch.device) -> str:
     return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
 
 
-def why_slower(device: torch.device, settings: EngineSettings, model: str = "") -> str:
+def why_slower(device: torch.device, settings: EngineSettings, model: str) -> str:
     """Return a line for each reason why this client trains more slowly than its machine could."""
     lines = []
     if device.type == "cpu" and gpu_is_present():

@@ -7,20 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lipfed_flwr.core.payload import BOUNDED as BOUNDED
+from lipfed_flwr.core.payload import CORRECT as CORRECT
+from lipfed_flwr.core.payload import CROSS_ENTROPY as CROSS_ENTROPY
+from lipfed_flwr.core.payload import VARIANCES as VARIANCES
 from lipfed_flwr.core.types import Floats, Indices, Marks
 
 # Below this size a subgroup's mean comes close to one example's value, and its variance can be
 # zero, which would give it all the weight in every reference.
 MIN_SHARED_SIZE = 5
 
-# What a server can ask for: per group, the mean of each.
-CROSS_ENTROPY, BOUNDED, CORRECT, VARIANCES = "cross-entropy", "bounded", "correct", "variances"
 Risk = Literal["cross-entropy", "bounded"]
 
 
 def example_risks(losses: Tensor, risk: Risk) -> Tensor:
     """Turn each example's cross-entropy, -ln p, into the chosen risk: -ln p or 1 - p."""
-    return losses if risk == "cross-entropy" else -torch.expm1(-losses)
+    return losses if risk == CROSS_ENTROPY else -torch.expm1(-losses)
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class GroupLosses:
         return self.measured >= MIN_SHARED_SIZE
 
     def risk_sum(self, risk: Risk) -> Floats:
-        return self.loss_sum if risk == "cross-entropy" else self.bounded_sum
+        return self.loss_sum if risk == CROSS_ENTROPY else self.bounded_sum
 
     def mean_risks(self, risk: Risk) -> Floats:
         """Return R for each group, or 0 for an empty one."""

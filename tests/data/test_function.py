@@ -133,7 +133,7 @@ def test_a_random_transform_is_drawn_once_with_a_warning_and_the_callers_generat
     seed(1)
     task, _, _, problems = opened(shaken)
     after = draws()
-    assert len(problems) == 1 and opened(shaken)[0] == task
+    assert [p.code for p in problems] == ["random-transform"] and opened(shaken)[0] == task
     seed(1)
     assert draws() == after
 

@@ -11,6 +11,7 @@ from lipfed_flwr import InputError
 from lipfed_flwr.client.failures import fault_for
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.gpu_memory import Gpu
+from lipfed_flwr.core.messages import Cause
 from lipfed_flwr.training import device
 from lipfed_flwr.training.cuda import nvml, usable
 from lipfed_flwr.training.cuda.nvml import Card
@@ -89,7 +90,7 @@ def test_a_card_needs_code_for_its_generation(capability, targets, complaint, ma
     machine(Card("card", "GPU-a", capability, 13, GB), targets=targets)
     chosen = device.choose_device("auto")
     assert (chosen.type == "cuda") == (complaint is None)
-    said = device.why_slower(chosen, AUTO)
+    said = device.why_slower(chosen, AUTO, "mlp")
     assert complaint in said if complaint else not said
 
 
@@ -110,7 +111,7 @@ def test_an_old_card_beside_a_new_one_is_named_only_if_workers_would_get_it(mach
 def test_an_old_card_that_the_checks_missed_is_not_taken_for_a_lack_of_memory():
     error = RuntimeError("CUDA error: no kernel image is available for execution on the device")
     fault = fault_for(error, is_simulated=True)
-    assert "too old" in fault.reason and not fault.may_pass
+    assert fault.cause is Cause.MACHINE and not fault.may_pass
 
 
 def test_free_memory_is_found_without_a_context_however_cuda_numbers_the_cards(machine):
@@ -130,23 +131,25 @@ def test_asking_about_the_gpu_does_not_start_cuda(machine, monkeypatch):
     for name in ("is_available", "get_device_properties", "_lazy_init"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: pytest.fail("CUDA was started"))
     on_cpu = AUTO.changed(device="cpu")
-    assert "because device is cpu" in device.why_slower(CPU, on_cpu)
+    assert "because device is cpu" in device.why_slower(CPU, on_cpu, "mlp")
 
 
 def test_a_gpu_that_flower_hides_is_noticed(machine, monkeypatch):
     machine(NEW, visible=[])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert "--federation-config 'client-resources-num-gpus=1.0'" in device.why_slower(CPU, AUTO)
+    assert "--federation-config 'client-resources-num-gpus=1.0'" in device.why_slower(
+        CPU, AUTO, "mlp"
+    )
     # With an old driver, a share would not help.
     machine(Card("RTX 4090", "GPU-new", (8, 9), 12, GB), visible=[])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert "Update the NVIDIA driver" in device.why_slower(CPU, AUTO)
+    assert "Update the NVIDIA driver" in device.why_slower(CPU, AUTO, "mlp")
 
 
 def test_apples_gpu_is_said_to_be_unused(machine, monkeypatch):
     machine()
-    assert not device.why_slower(CPU, AUTO)
+    assert not device.why_slower(CPU, AUTO, "mlp")
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert "(MPS) is not supported" in device.why_slower(device.choose_device("auto"), AUTO)
+    assert "(MPS) is not supported" in device.why_slower(device.choose_device("auto"), AUTO, "mlp")
     with pytest.raises(InputError, match="MPS is not supported"):
         device.choose_device("cuda")

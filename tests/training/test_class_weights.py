@@ -3,8 +3,7 @@ import pytest
 from sklearn.utils.class_weight import compute_class_weight
 from support import examples, final_model, round_loop
 
-from lipfed_flwr.core.messages import CLASS_WEIGHTS, Kind
-from lipfed_flwr.core.payload import unpack
+from lipfed_flwr.core.messages import Kind
 from lipfed_flwr.training.class_weights import balanced_weights
 
 
@@ -39,6 +38,6 @@ def test_with_privacy_on_the_weights_come_from_the_noisy_counts(tmp_path):
     list(loop)
     fit = next(r for _, r, _ in loop._attendance._engine.traffic if r.kind is Kind.FIT)
     exact = np.stack([examples(k, "train", **settings).group_sizes(10) for k in range(2)])
-    sent = unpack(fit.config)[CLASS_WEIGHTS]
+    sent = fit.class_weights
     assert sent == pytest.approx(balanced_weights(loop.setup.group_sizes, 10))
     assert sent != pytest.approx(balanced_weights(exact, 10))

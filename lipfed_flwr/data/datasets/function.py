@@ -13,7 +13,7 @@ from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.config.split import refuse_dealing, ways_to_split
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
-from lipfed_flwr.core.problems import Problems, notice
+from lipfed_flwr.core.problems import Problem, Problems
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
@@ -41,10 +41,6 @@ _NO_SITE = ""
 _FORMS = (
     'Return a data set with len() and indexing, or {"train": ..., "test": ...}. For several sites, '
     "return a list of either, or a dict by the sites' names."
-)
-_RANDOM = (
-    "The data has a random transform. Each item is read once, so one draw is used in all epochs, and "
-    "in scoring too. Return the items without it."
 )
 _FOR_IMAGES = {"noise-clip": False, "blur-std": "auto", "contrast": "auto", "resolution": "auto"}
 
@@ -176,7 +172,7 @@ class FunctionData(FederatedData):
             note_people_on_both_sides(sides, self._problems)
         self._problems.tell(self._console.warn)
         if items.are_random:
-            self._console.warn(notice(_RANDOM))
+            self._console.warn(Problem("random-transform"))
 
     def surveys(self) -> list[Survey]:
         return [Survey("", task=self.task())]
