@@ -59,7 +59,7 @@ def _audit_on(link: Link, given: dict[str, Any], console: Console) -> Audit:
     folder.check_free(settings.folder)
     registry = NodeRegistry(link)
     _wait_for_a_node(registry, settings)
-    sites = [hello.site for hello in gather_sites(registry, settings, settings.node_wait, console)]
+    sites = gather_sites(registry, settings, settings.node_wait, console)
     layout, tally = gather_counts(DeployedEngine(registry, sites, False), sites, settings, console)
     return finish(layout, tally, settings, console.problems, {"data": None, "deployed": True})
 
@@ -115,8 +115,7 @@ def _train_on(link: Link, given: dict[str, Any], resume: Resume, console: Consol
 def _check_gpu_share(hello: Hello, nodes: int, plan: "Plan", console: Console) -> None:
     """Without a share, the clients themselves say that the GPU is unused."""
     if hello.gpu_share and (gpus := _gpus_for(plan)):
-        most = min(hello.workers_by_cpus, nodes, len(plan.task.clients))
-        own = console.for_one_run()
+        most, own = min(hello.workers_by_cpus, nodes, len(plan.task.clients)), console.for_one_run()
         advise_on_share(hello.gpu_share, most, gpus, plan.training_bytes, own)
         plan.problems.extend(own.problems)
 

@@ -71,6 +71,7 @@ class Workspace:
 
     def _set_up(self, task: Task, shared: Path | None, opened: FederatedData | None) -> None:
         self.task, settings = task, self.settings
+        self._sizes: dict[int, Indices] = {}
         source = (lambda: opened) if opened else self.open_source
         self.data = with_validation = PreparedData(source, task, self.device, shared)
         if settings.patience and settings.evaluate_on == "test":
@@ -105,9 +106,13 @@ class Workspace:
 
     def shared_sizes(self, client: int) -> Indices:
         """Return the training examples per group, as the server may know them."""
-        if private := self.private_statistics(client):
-            return private.sizes
-        return self.examples.for_training(client)[0].group_sizes(len(self.task.groups))
+        if client not in self._sizes:
+            if private := self.private_statistics(client):
+                self._sizes[client] = private.sizes
+            else:
+                examples, _ = self.examples.for_training(client)
+                self._sizes[client] = examples.group_sizes(len(self.task.groups))
+        return self._sizes[client]
 
     def check_data_is_unchanged(self, client: int) -> None:
         parts = (self.data.examples(client, "train"), self.data.examples(client, "evaluate"))

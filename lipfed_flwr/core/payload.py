@@ -75,13 +75,24 @@ def from_numbers(packed: Mapping[str, Any]) -> Payload:
     return payload
 
 
+# With many small clients, formatting and parsing each header would take a tenth of a round.
 def to_bytes(array: NDArray[Any]) -> bytes:
+    """Return what `np.save` writes."""
+    if array.flags.c_contiguous and array.dtype.kind in "biuf":
+        return _header_for(array.shape, array.dtype.str) + array.data
     np.save(buffer := io.BytesIO(), array, allow_pickle=False)
     return buffer.getvalue()
 
 
+@lru_cache(maxsize=1024)
+def _header_for(shape: tuple[int, ...], dtype: str) -> bytes:
+    header = {"descr": dtype, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(buffer := io.BytesIO(), header)
+    return buffer.getvalue()
+
+
 def view_of(stored: bytes) -> NDArray[Any]:
-    """Return what `np.load` would, as a read-only view. Parsing each header takes 25 times as long."""
+    """Return what `np.load` would, as a read-only view."""
     start = 10 + int.from_bytes(stored[8:10], "little")
     shape, is_fortran, dtype = _npy_header(stored[:start])
     return np.frombuffer(stored, dtype, offset=start).reshape(

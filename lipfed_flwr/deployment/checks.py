@@ -11,7 +11,6 @@ from typing import Any
 import httpx
 
 from lipfed_flwr.client.node_config import NodeConfig, package_version
-from lipfed_flwr.client.site import Site
 from lipfed_flwr.config.audit import DEPLOYED, audit_settings, check_columns
 from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.importing import allow_only
@@ -23,7 +22,6 @@ from lipfed_flwr.core.requests import AuditNames
 from lipfed_flwr.deployment import folders, keys
 from lipfed_flwr.deployment.templates import STATUS_PATH
 from lipfed_flwr.engines.flower.supernode import is_registered, read_run_config
-from lipfed_flwr.privacy.replies import Named
 
 _MOST_SECONDS_OFF = 3  # Flower turns a node away at 5
 
@@ -145,6 +143,9 @@ def _data(config: NodeConfig, given: Mapping[str, Any], console: Console) -> str
 
 
 def _data_for_audit(config: NodeConfig, given: Mapping[str, Any]) -> str:
+    from lipfed_flwr.client.site import Site
+    from lipfed_flwr.privacy.replies import Named
+
     check_columns(settings := audit_settings(given, DEPLOYED))
     reply = Site(config).answer(AuditNames(description=settings.model_dump_json()))
     assert isinstance(reply, Named)

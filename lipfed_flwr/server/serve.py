@@ -66,10 +66,8 @@ def _train(
     start, results = checkpoints.latest(console.warn) or (None, None)
     loop = RoundLoop(engine, plan, run, console, start)
     if results:  # among them may be one about the first model, which is given only at the start
-        console.problems = [
-            *results["problems"],
-            *(p for p in console.problems if p not in results["problems"]),
-        ]
+        earlier = results["problems"]
+        console.problems = [*earlier, *(p for p in console.problems if p not in earlier)]
     if results and loop.round:
         console.say(f"Resuming after round {loop.round}")
         notices.warn_about_new_code(results["code"], plan.code, loop.round, console)

@@ -1,7 +1,7 @@
 """Keeping a round's replies on disk, once they are too large for memory."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -38,6 +38,3 @@ class _SpooledTensors(Sequence[bytes]):
         start, size = self.places[index]
         self.file.seek(start)
         return self.file.read(size)
-
-    def __iter__(self) -> Iterator[bytes]:
-        return (self[index] for index in range(len(self)))

@@ -272,7 +272,7 @@ def test_a_mistake_stops_the_first_round(api, tmp_path):
         (without(api, "audit", tmp_path).client_app, {}, r"must return audit_counts\("),
         (one_site, {}, "Two clients are the site '0'"),
         (app, {"labels": ["a", "b", "c"]}, "has 2 labels, but 3 were expected"),
-        (app, {"group_by": "sex"}, "No client could evaluate.*The test data has no column 'sex'"),
+        (app, {"group_by": "sex"}, "No client could evaluate.*no column 'sex'"),
     ]:
         with pytest.raises(RunError, match=complaint):
             run(api, Audited(stock(api), rounds=9, **settings), grid := Grid(client), 9)

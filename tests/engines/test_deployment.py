@@ -21,9 +21,10 @@ from lipfed_flwr.config.resolve import run_config_defaults
 from lipfed_flwr.engines.flower import client_app
 from lipfed_flwr.privacy import laplace
 
-pytestmark = pytest.mark.usefixtures("no_engine", "no_charts", "no_waiting")
+pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "no_waiting")
 PUBLIC = [{"partition_id": k, "num_partitions": 3} for k in (1, 2, 0)]
 TABLE = {"dataset": "table", "label": "outcome", "rounds": 3, "lipfed_warmup_rounds": 1}
+ONE_ROUND = TABLE | {"rounds": 1}
 AUDIT = {"label": "died", "client_column": "hospital", "score": "risk"}
 SCHEMA = 'labels = ["ill", "well"]\n[columns]\nage = { type = "number", range = [0, 100] }\n'
 ALL_COLUMNS = pytest.mark.parametrize("sites", [patients().columns.drop("site")], indirect=True)
@@ -42,7 +43,7 @@ def sites(tmp_path, request):
 @pytest.fixture
 def private(tmp_path):
     (tmp_path / "schema.toml").write_text(SCHEMA)
-    return TABLE | {"dp_total_epsilon": 2.0, "schema_file": tmp_path / "schema.toml"}
+    return TABLE | {"rounds": 2, "dp_total_epsilon": 2.0, "schema_file": tmp_path / "schema.toml"}
 
 
 def assert_same(deployed, simulated):
@@ -66,6 +67,7 @@ def assert_same(deployed, simulated):
 )
 def test_every_method_gives_the_simulated_model_on_tables_with_groups(method, tmp_path, sites):
     settings = TABLE | {"method": method, "group_by": "sex"}
+    sites.pop()["data"].unlink()
     deployed = Lab(tmp_path, *sites).flwr_run(out=tmp_path / "a", **settings)
     assert_same(deployed, lipfed_flwr.run(out=tmp_path / "b", data=tmp_path / "sites", **settings))
     assert "num-clients is unset" in deployed.summary["warnings"][0]
@@ -114,7 +116,7 @@ def test_public_data_and_own_images_give_the_simulated_model(tmp_path):
 def test_nodes_split_as_a_simulation_does(split, tmp_path):
     visits().to_csv(data := tmp_path / "visits.csv", index=False)
     lab = Lab(tmp_path, *({"data": data, "site": site} for site in set(visits()["site"])))
-    settings = TABLE | split | {"client_column": "site"}
+    settings = TABLE | split | {"rounds": 1, "client_column": "site"}
     deployed = lab.flwr_run(out=tmp_path / "a", **settings)
     assert_same(deployed, lipfed_flwr.run(out=tmp_path / "b", data=data, **settings))
 
@@ -123,7 +125,7 @@ def test_nodes_split_as_a_simulation_does(split, tmp_path):
 def test_nodes_read_lists_of_images(is_private, tmp_path):
     data, split = image_list(tmp_path), {"id_column": "patient", "split_column": "part"}
     settings = TABLE | {"dataset": "images", "path_column": "file", "client_column": "site"}
-    settings |= {"group_by": "sex", "image_size": 8, "model": "logistic"}
+    settings |= {"rounds": 1, "group_by": "sex", "image_size": 8, "model": "logistic"}
     if is_private:
         (tmp_path / "names.toml").write_text('labels = ["up", "down"]\n[groups]\nsex = ["F", "M"]')
         settings |= {"dp_epsilon": 1e9, "schema_file": tmp_path / "names.toml"}
@@ -157,7 +159,7 @@ def test_with_privacy_on_a_run_cannot_move_a_nodes_split(own, asked, tmp_path, s
 
 def test_a_nodes_own_id_column_is_no_feature(tmp_path, sites, private):
     lab = Lab(tmp_path, *(site | {"id_column": "age"} for site in sites))
-    assert "age" not in lab.flwr_run(out=tmp_path / "a", **TABLE).task.table.columns
+    assert "age" not in lab.flwr_run(out=tmp_path / "a", **ONE_ROUND).task.table.columns
     with pytest.raises(RunError, match="'age' is its id-column"):
         lab.flwr_run(out=tmp_path / "b", **private)
 
@@ -172,8 +174,10 @@ def test_acs_states_are_dealt_to_nodes_by_partition(tmp_path, real_data):
 
 def test_no_run_config_decides_which_files_a_node_reads(tmp_path, sites):
     lab = Lab(tmp_path, *sites)
-    plain = lab.flwr_run(out=tmp_path / "a", **TABLE)
-    steered = lab.flwr_run(out=tmp_path / "b", data=sites[0]["data"], data_dir=tmp_path, **TABLE)
+    plain = lab.flwr_run(out=tmp_path / "a", **ONE_ROUND)
+    steered = lab.flwr_run(
+        out=tmp_path / "b", data=sites[0]["data"], data_dir=tmp_path, **ONE_ROUND
+    )
     assert model_bytes(plain.path) == model_bytes(steered.path)
     assert not (plain.path / "client-state").exists()
     with pytest.raises(RunError, match="dataset is table, but its --node-config lacks data"):
@@ -263,7 +267,7 @@ def test_a_deployed_run_stops_for_a_late_site_and_resumes_with_or_without_it(tmp
     lab.on_request = lambda node, message: (node, round_of(message)) != (slow, 2)
     for out in ("b", "c"):
         with pytest.raises(RunError, match=f"Client {name} failed in round 2: it did not reply"):
-            lab.flwr_run(out=tmp_path / out, round_deadline=1.0, retries=0, **settings)
+            lab.flwr_run(out=tmp_path / out, round_deadline=0.1, retries=0, **settings)
 
     with pytest.raises(InputError, match="was deployed"):
         lipfed_flwr.run(resume=tmp_path / "b")
@@ -364,7 +368,7 @@ def test_a_node_with_a_dp_limit_refuses_an_audit(tmp_path, scored_sites):
 
 def test_a_deployed_run_sends_score_bins_once_and_only_where_it_may(tmp_path, sites, private):
     for index, (settings, limit, times) in enumerate(
-        [(TABLE, {}, 3), (TABLE, {"score_bins": 0}, 0), (private, {}, 0)]
+        [(TABLE | {"rounds": 2}, {}, 3), (ONE_ROUND, {"score_bins": 0}, 0), (private, {}, 0)]
     ):
         lab = Lab(tmp_path, *(site | limit for site in sites))
         lab.flwr_run(out=tmp_path / str(index), **settings)
@@ -397,7 +401,7 @@ def test_a_site_that_misses_a_closing_step_keeps_the_model_it_had(tmp_path, site
     north = next(iter(lab.nodes))
     lab.on_request = lambda node, message: node != north or "'finish'" not in repr(message)
     settings = TABLE | {"method": "site_parts:Finish", "rounds": 1, "retries": 0}
-    run = lab.flwr_run(out=tmp_path / "a", quorum=0.6, round_deadline=0.5, **settings)
+    run = lab.flwr_run(out=tmp_path / "a", quorum=0.6, round_deadline=0.1, **settings)
     totals = [site["notes"].get("total") for site in run.summary["site_models"].values()]
     assert totals == [None, 10, 10]
     assert any("went on without it" in warning for warning in run.summary["warnings"])

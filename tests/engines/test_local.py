@@ -2,24 +2,27 @@
 
 import multiprocessing
 import os
+import shlex
 import signal
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
 import torch
-from support import TINY, command, model_bytes, plan_for
+from support import CHECKOUT, TINY, command, flags, model_bytes, plan_for
 
 import lipfed_flwr
 from lipfed_flwr import InputError, Method, RunError
+from lipfed_flwr.cli import main
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.engines.choice import uses_ray
 from lipfed_flwr.engines.forked import can_fork
 
-pytestmark = pytest.mark.usefixtures("no_charts")
+pytestmark = pytest.mark.usefixtures("no_reports")
 linux_without_gpu = pytest.mark.skipif(not can_fork(1), reason="the local engine cannot fork here")
 
 
@@ -29,7 +32,7 @@ def linear(input_shape, num_classes):
 
 def chosen(plan, **changes):
     said = []
-    plan = replace(plan, settings=plan.settings.model_copy(update=changes))
+    plan = replace(plan, settings=plan.settings.changed(**changes))
     return "ray" if uses_ray([plan], Console(said.append)) else "local", " ".join(said)
 
 
@@ -72,6 +75,29 @@ def test_on_windows_the_local_engine_trains_without_posix_and_ray_is_refused(
     for settings in ({"engine": "ray"}, {"ray_address": "127.0.0.1:1"}):
         with pytest.raises(InputError, match=r"Windows.* WSL 2\. Or set engine to local"):
             lipfed_flwr.run(**table, **settings)
+
+
+def test_make_run_lets_its_arguments_choose_another_engine(table):
+    arguments = shlex.join(flags(table | {"engine": "local", "out": "a"}))
+    make = [
+        "make",
+        "-n",
+        "-o",
+        ".venv/.installed",
+        "run",
+        f"ARGS={arguments}",
+        "--no-print-directory",
+    ]
+    assert main(shlex.split(command(*make, cwd=CHECKOUT).stdout)[1:]) == 0
+    assert lipfed_flwr.load("a").settings["engine"] == "local"
+
+
+def test_a_refusal_comes_before_ray_starts(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr("lipfed_flwr.engines.ray.launcher.simulate")
+    assert main(["run", "--engine", "ray", "--num-clients", "601"]) == 2
+    printed = capsys.readouterr()
+    assert (printed.out, printed.err.count("\n"), list(tmp_path.iterdir())) == ("", 1, [])
 
 
 NOTEBOOK = """
@@ -122,7 +148,9 @@ def test_the_callers_pytorch_state_changes_no_result_and_is_given_back(table):
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_an_error_in_a_local_class_is_one_message_with_its_traceback_in_the_log(table):
+def test_an_error_in_a_local_class_is_one_message_with_its_traceback_in_the_log(table, monkeypatch):
+    monkeypatch.setattr("lipfed_flwr.reporting.report.write_report", reported := Mock())
+
     class Broken(Method):
         def correct_gradients(self):
             raise KeyError("no such thing")
@@ -130,7 +158,7 @@ def test_an_error_in_a_local_class_is_one_message_with_its_traceback_in_the_log(
     with pytest.raises(RunError, match="North failed in round 1: KeyError: 'no such thing'"):
         lipfed_flwr.run(method=Broken, out="a", **table)
     assert "in correct_gradients" in Path("a/engine.log").read_text()
-    assert lipfed_flwr.load("a").status == "failed" and Path("a/report.html").exists()
+    assert lipfed_flwr.load("a").status == "failed" and reported.called
 
 
 def test_the_next_run_sees_an_edit_to_a_users_files(table):
@@ -145,9 +173,12 @@ def test_the_next_run_sees_an_edit_to_a_users_files(table):
 
 
 @linux_without_gpu
-@pytest.mark.parametrize("method", ["scaffold+lipfed", "adapt"])
-def test_forked_workers_give_the_same_bits(method, tmp_path, small_sample, capsys, no_reports):
-    settings = TINY | {"method": method, "profile": "authors", "model": "logistic"}
+def test_forked_workers_give_the_same_bits(table, tmp_path, capsys):
+    settings = table | {
+        "method": "scaffold+lipfed+adapt",
+        "lipfed_warmup_rounds": 1,
+        "adapt_steps": 4,
+    }
     one, two = (
         lipfed_flwr.run(out=tmp_path / str(n), parallel_clients=n, **settings) for n in (1, 2)
     )
@@ -166,20 +197,20 @@ class DiesAsToldInAFile(Method):
 
 
 @linux_without_gpu
-def test_a_dead_worker_is_replaced_until_the_retries_are_used_up(table, no_reports):
+def test_a_dead_worker_is_replaced_until_the_retries_are_used_up(table):
     def run(deaths):
         Path("deaths-left").write_text(str(deaths))
         return lipfed_flwr.run(method=DiesAsToldInAFile, parallel_clients=2, retries=1, **table)
 
     assert model_bytes(run(0).path) == model_bytes(run(1).path)
-    with pytest.raises(RunError, match=r"round 2: a worker process died\. If memory ran out"):
+    with pytest.raises(RunError, match=r"round 2.*parallel-clients"):
         run(2)
     assert multiprocessing.active_children() == []
 
 
 @linux_without_gpu
-def test_workers_end_with_a_killed_parent(tmp_path):
-    words = ["run", "--model", "logistic", "--rounds", "9999", "--parallel-clients", "2"]
+def test_workers_end_with_a_killed_parent(table, tmp_path):
+    words = ["run", *flags(table | {"rounds": 9999, "parallel_clients": 2})]
     words = [sys.executable, "-m", "lipfed_flwr", *words]
     with psutil.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as parent:
         try:

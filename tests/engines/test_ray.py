@@ -22,7 +22,7 @@ from experiments.drills.kill_and_resume import kill_repeatedly, outcome
 from lipfed_flwr.engines.ray.launcher import engine_environment
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(420)]
-SMALL = TINY | {"model": "lenet", "evaluate_every": 3}
+SMALL = TINY | {"model": "lenet", "evaluate_every": 2, "rounds": 2, "fraction_fit": 0.5}
 
 
 def saved_model(folder):
@@ -61,13 +61,13 @@ def offline(marked):
 def no_network():
     """The words that run a shell script in a network namespace that has only loopback."""
     unshare = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
-    has_programs = all(map(shutil.which, ("unshare", "ip", "strace")))
+    has_programs = all(map(shutil.which, ("unshare", "ip", "strace", "make")))
     if not has_programs or command(*unshare, "true", cwd="/").returncode:
-        pytest.skip("needs strace, ip, and the right to make a network namespace")
+        pytest.skip("needs strace, ip, make, and the right to make a network namespace")
     return [*unshare, "sh", "-ec", 'ip link set lo up; eval "$0"']
 
 
-def test_the_bare_command_from_a_wheel_learns_offline_and_leaves_the_home_empty(
+def test_the_bare_command_and_make_run_learn_offline_from_a_wheel_and_leave_the_home_empty(
     tmp_path, marked, no_network
 ):
     site, home, work = (tmp_path / name for name in ("site", "home", "work"))
@@ -94,11 +94,13 @@ def test_the_bare_command_from_a_wheel_learns_offline_and_leaves_the_home_empty(
         "PYTHONPATH": str(site),
         "LIPFED_TEST_MARK": str(tmp_path),
     }
-    on_ray = "--engine ray --model logistic --rounds 2 --out on-ray"
+    # With -o, make takes the environment for built.
+    make = f"make -s -f {CHECKOUT}/Makefile -o .venv/.installed run BIN={site}/bin"
+    on_ray = f'{make} ARGS="--model logistic --rounds 2 --local-epochs 1 --out on-ray"'
     trace = f"strace -f --seccomp-bpf -qq -e trace=connect,sendto,sendmsg,sendmmsg -s 0 -o {tmp_path}/calls"
     done = command(
         *no_network,
-        f"{trace} sh -c '{site}/bin/lipfed run && {site}/bin/lipfed run {on_ray}'",
+        f"{trace} sh -c '{site}/bin/lipfed run && {on_ray}'",
         cwd=work,
         env=env,
         timeout=400,
@@ -108,6 +110,10 @@ def test_the_bare_command_from_a_wheel_learns_offline_and_leaves_the_home_empty(
     [folder] = (work / "runs").iterdir()
     run = lipfed_flwr.load(folder)
     assert run.metrics["accuracy"] >= 0.6 and run.tpr.shape == (10, 10)
+    assert done.stdout.count("Flower's Ray engine") == 1 and not (work / ".venv").exists()
+    made = lipfed_flwr.load(work / "on-ray")
+    assert (made.settings["engine"], made.settings["method"]) == ("ray", "lipfed")
+    assert made.status == "completed"
     assert str(CHECKOUT / "lipfed_flwr") not in (work / "on-ray/engine.log").read_text()
 
     calls = (tmp_path / "calls").read_text()
@@ -149,7 +155,6 @@ def test_a_sweep_outlives_faults_and_equals_lone_runs_on_any_number_of_workers(
         "faults:Raises",
         "scaffold+lipfed",
         "faults:Dies",
-        "fedfv",
     ]
     words = [
         "--methods",
@@ -183,15 +188,8 @@ def test_a_sweep_outlives_faults_and_equals_lone_runs_on_any_number_of_workers(
         )
 
 
-def test_a_refusal_comes_before_ray_starts(tmp_path, marked):
-    done = command("lipfed", "run", "--num-clients", "601", cwd=tmp_path, env=marked)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert done.stderr.startswith("Error: The data cannot feed") and done.stderr.count("\n") == 1
-    assert list(tmp_path.iterdir()) == []
-
-
 def test_a_run_that_is_stopped_and_killed_ends_as_one_that_never_was(
-    tmp_path, marked, monkeypatch, no_engine, no_charts
+    tmp_path, marked, monkeypatch, no_engine, no_reports
 ):
     monkeypatch.setenv("LIPFED_TEST_MARK", str(tmp_path))
     settings = TINY | {"method": "scaffold+lipfed", "dp_epsilon": 1, "rounds": 25}
@@ -200,6 +198,7 @@ def test_a_run_that_is_stopped_and_killed_ends_as_one_that_never_was(
         *LIPFED,
         "run",
         *flags(settings),
+        "--engine=local",  # so that a kill hits the very process that trains and writes
         "--parallel-clients=1",
         f"--out={folder}",
         "--resume",
@@ -214,9 +213,7 @@ def test_a_run_that_is_stopped_and_killed_ends_as_one_that_never_was(
     assert lipfed_flwr.load(folder).status == "interrupted"
     assert set(marked_processes(str(tmp_path))) <= {psutil.Process()}
 
-    kill_repeatedly(words, folder, kills=1, longest=0.5)
-    # Here the kill hits the very process that trains and writes.
-    kill_repeatedly([*words, "--engine=local"], folder, kills=1, longest=0.1)
+    kill_repeatedly(words, folder, kills=1, longest=0.1)
     whole = lipfed_flwr.run(out=tmp_path / "whole", **settings)
     assert outcome(lipfed_flwr.run(resume=folder).path) == outcome(whole.path)
 

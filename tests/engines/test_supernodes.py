@@ -17,7 +17,8 @@ pytestmark = [pytest.mark.engine, pytest.mark.timeout(500)]
 def test_through_the_proxy_sites_control_nothing_and_train_the_simulated_model(tmp_path):
     if not has_nginx():
         pytest.skip("needs nginx")
-    settings = TINY | {"method": "scaffold+lipfed", "rounds": 2, "num_clients": 2}
+    settings = TINY | {"method": "scaffold+lipfed", "rounds": 1, "num_clients": 2}
+    settings |= {"lipfed_warmup_rounds": 0}
     with LocalDeployment(tmp_path, ["0", "1", "stranger"]) as lab:
         site = lab.add_site("0", partition_id=0, num_partitions=2)
         lab.add_site("1", partition_id=1, num_partitions=2)
@@ -54,6 +55,6 @@ def test_through_the_proxy_sites_control_nothing_and_train_the_simulated_model(t
     deployed = load_file(tmp_path / "out/model.safetensors")
     assert same_bits(deployed, final_model(tmp_path / "simulated", **settings))
     for k in "01":
-        assert list(tmp_path.glob(f"{k}/.local/state/lipfed-flwr/site-{k}/runs/*/2.safetensors"))
+        assert list(tmp_path.glob(f"{k}/.local/state/lipfed-flwr/site-{k}/runs/*/1.safetensors"))
     # Only Flower's own node unpacks the code that a run brings.
     assert [bool(list((tmp_path / k).rglob("client_app.py"))) for k in "01"] == [False, True]

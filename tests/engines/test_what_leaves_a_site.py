@@ -17,7 +17,7 @@ from lipfed_flwr.client import handlers, turns
 from lipfed_flwr.client_app import app
 from lipfed_flwr.config import catalog, importing
 
-pytestmark = pytest.mark.usefixtures("no_engine", "no_charts", "no_waiting")
+pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "no_waiting")
 MARKER = "Marker-Jane-Doe"
 RUN = {"dataset": "table", "label": "outcome", "rounds": 1, "method": "fedavg"}
 AUDIT = {"label": "outcome", "score": "risk"}
@@ -91,8 +91,10 @@ def test_warnings_reach_the_server_without_names_of_files(tmp_path, caplog, monk
     monkeypatch.setattr(handlers, "prepare", with_new_warning)
     lab, images = Lab(tmp_path, {"data": data}), {"dataset": "images", "path_column": "file"}
     run = lab.flwr_run(out=tmp_path / "run", model="logistic", image_size=8, **RUN | images)
-    assert "Site scans: Left out broken images: 1." in run.summary["warnings"]
-    assert "only in its node's log" in str(run.summary["warnings"])
+    told = [text for text in run.summary["warnings"] if text.startswith("Site scans")]
+    assert any("broken" in text and text.endswith(": 1.") for text in told) and "(notice)" in str(
+        told
+    )
     assert_kept_at_the_site(lab, caplog, f"{MARKER}.png")
     assert_kept_at_the_site(lab, caplog)
 

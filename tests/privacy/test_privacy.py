@@ -261,7 +261,7 @@ def statistics_sent(folder, **settings):
 
 @pytest.mark.parametrize("method", ["fedavg", "afl+levelup", "fedminmax+lipfed", "qfedavg+fedntd"])
 def test_all_that_a_private_client_sends_follows_from_its_noisy_totals(
-    method, tmp_path, monkeypatch
+    method, tmp_path, monkeypatch, small_sample
 ):
     """With the noisy totals held fixed, other training data gives the very same messages."""
     monkeypatch.setattr(
@@ -280,7 +280,7 @@ def test_all_that_a_private_client_sends_follows_from_its_noisy_totals(
         assert all(np.array_equal(one[key], other[key]) for key in one) == is_alike
 
 
-def test_no_message_of_a_private_run_holds_an_exact_training_statistic(tmp_path):
+def test_no_message_of_a_private_run_holds_an_exact_training_statistic(tmp_path, small_sample):
     """Each recorded request is put again to the same client without privacy, which answers exactly."""
     nodes = RecordingEngine()
     settings = PRIVATE | {"method": "afl+lipfed", "dp_epsilon": None, "dp_total_epsilon": 1}
@@ -303,14 +303,14 @@ def test_no_message_of_a_private_run_holds_an_exact_training_statistic(tmp_path)
 @pytest.mark.parametrize(
     "method", ["qfedavg", "term+lipfed+levelup", "gifair", "fedfv", "fedminmax", "afl"]
 )
-def test_the_server_stays_stable_under_wild_noise(method, tmp_path):
-    wild = {"dp_epsilon": None, "dp_total_epsilon": 1e-4, "method": method, "batch_size": 128}
+def test_the_server_stays_stable_under_wild_noise(method, tmp_path, small_sample):
+    wild = {"dp_epsilon": None, "dp_total_epsilon": 1e-4, "method": method, "batch_size": 32}
     wild |= {"qfedavg_q": 0.5}
     list(loop := round_loop(tmp_path, **PRIVATE | wild))
     assert loop.score().counts.metrics()["accuracy"] > 0.4
 
 
-def test_noise_touches_the_statistics_and_not_the_data_or_the_batches(tmp_path):
+def test_noise_touches_the_statistics_and_not_the_data_or_the_batches(tmp_path, small_sample):
     settings = PRIVATE | {"method": "fedavg", "dp_epsilon": None}
     private = final_model(tmp_path / "a", **settings, dp_total_epsilon=1e11)
     assert same_bits(private, final_model(tmp_path / "b", **settings))

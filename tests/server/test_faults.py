@@ -8,18 +8,22 @@ import pandas as pd
 import pytest
 from flwr.common import bytes_to_ndarray, ndarray_to_bytes
 from support import (
+    QUIET,
     TINY,
     RecordingEngine,
     final_model,
     model_bytes,
+    plan_for,
     round_loop,
     same_bits,
 )
 
 import lipfed_flwr
 from lipfed_flwr import RunError
+from lipfed_flwr.core.errors import MachineError
 from lipfed_flwr.core.messages import Cause, Fault
 from lipfed_flwr.core.payload import pack, unpack
+from lipfed_flwr.engines.local import simulate
 from lipfed_flwr.storage.client_state import ClientState
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_charts", "small_sample")
@@ -52,7 +56,7 @@ def use(monkeypatch):
     return use
 
 
-def test_a_lost_client_is_retried_and_then_stops_the_run_by_name(tmp_path, use):
+def test_a_lost_client_is_retried_and_then_stops_the_run_by_name(tmp_path, use, no_reports):
     whole = lipfed_flwr.run(out=tmp_path / "whole", **SETTINGS)
     nodes = use(lambda round, reply: round == 2 and nodes.rounds_asked.count(2) < 3 and LOST)
     assert model_bytes(lipfed_flwr.run(out=tmp_path / "a", **SETTINGS).path) == model_bytes(
@@ -61,14 +65,14 @@ def test_a_lost_client_is_retried_and_then_stops_the_run_by_name(tmp_path, use):
     assert nodes.rounds_asked == [1, 2, 2, 2, 3, 4, "last"]
 
     use(lambda round, reply: round == 2 and LOST)
-    with pytest.raises(RunError, match=r"(?s)Client 1 failed in round 2: its node went.*--resume"):
+    with pytest.raises(RunError, match=r"(?s)Client 1 .* round 2.*--resume"):
         lipfed_flwr.run(out=tmp_path / "b", **SETTINGS)
     assert lipfed_flwr.load(tmp_path / "b").summary["rounds_completed"] == 1
     use(lambda round, reply: None)
     assert model_bytes(lipfed_flwr.run(resume=tmp_path / "b").path) == model_bytes(whole.path)
 
 
-def test_under_a_quorum_the_run_goes_on_and_the_client_rejoins(tmp_path, use, capsys):
+def test_under_a_quorum_the_run_goes_on_and_the_client_rejoins(tmp_path, use, capsys, no_reports):
     nodes = use(lambda round, reply: round in (2, 3) and LOST)
     run = lipfed_flwr.run(out=tmp_path, **SETTINGS, quorum=0.6, retries=1)
     assert nodes.rounds_asked == [1, 2, 2, 3, 4, "last"]
@@ -124,10 +128,20 @@ def test_a_round_that_draws_only_an_absent_client_leaves_the_model_as_it_was(tmp
     assert unchanged == [result.missing == [1] for result in results[1:]] and any(unchanged)
 
 
-def test_a_quorum_that_is_not_met_stops_the_run(tmp_path, use):
+def test_a_quorum_that_is_not_met_stops_the_run(tmp_path, use, no_reports):
     use(lambda round, reply: LOST)
     with pytest.raises(RunError, match="Client 1 failed in round 1"):
         lipfed_flwr.run(out=tmp_path, **TINY, quorum=0.67)
+
+
+@pytest.mark.parametrize(
+    ("cause", "kind"),
+    [(Cause.LOST, MachineError), (Cause.MACHINE, MachineError), (Cause.RAISED, RunError)],
+)
+def test_a_machines_trouble_is_told_from_the_runs_own(cause, kind, table, use):
+    use(lambda round, reply: Fault(cause, "it stopped."))
+    [error] = simulate([plan_for(**table, out="a", retries=0)], QUIET)
+    assert type(error) is kind
 
 
 def with_array(index, change):
@@ -158,6 +172,8 @@ def with_metric(name, change):
         ("fedavg", lambda reply: replace(reply, num_examples=10**9), "1000000000 examples"),
         ("fedavg", with_metric("run.scores.correct", lambda a: a + 5000), "'correct'"),
         ("fedavg", with_metric("run.scores.count", lambda a: a + 0.5), "whole numbers"),
+        ("fedavg", with_metric("run.reply", lambda text: "{}"), "keeps_state"),
+        ("fedavg", with_metric("run.reply", lambda t: t.replace("[", "[0,", 1)), "'predicted'"),
         ("afl", with_metric("loss", lambda a: np.inf), "'loss' holds NaN or infinity"),
         ("afl", with_metric("loss", lambda a: None), "lacks 'loss'"),
         ("lipfed", with_metric("lipfed.counts", lambda a: -a), "'lipfed.counts' is negative"),

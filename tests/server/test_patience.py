@@ -28,6 +28,7 @@ def noisy(tmp_path, monkeypatch):
     rows[:120].to_csv("sites/a.csv", index=False)
     rows[120:].to_csv("sites/b.csv", index=False)
     settings = {"dataset": "table", "data": "sites", "label": "ill", "split_column": "part"}
+    settings |= {"learning_rate": 0.15, "local_epochs": 1}
     return settings | {"model": "mlp", "batch_size": 16, "method": "fedavg", "rounds": 30}
 
 

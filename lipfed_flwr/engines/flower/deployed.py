@@ -59,8 +59,8 @@ class NodeRegistry:
 
 def gather_sites(
     registry: NodeRegistry, settings: DataSettings, wait: float, console: Console
-) -> list[Hello]:
-    """Wait for all the nodes, check them against each other, and put them in the clients' order."""
+) -> list[str]:
+    """Wait for all the nodes, check them against each other, and name them in the clients' order."""
     is_public = catalog.DATASETS[settings.dataset].is_public
     hellos = registry.wait_for(1, wait)
     announced = max((hello.num_partitions or 0 for hello in hellos), default=0) if is_public else 0
@@ -69,7 +69,7 @@ def gather_sites(
             console.say(f"Waiting up to {wait:g} s for {expected} nodes")
         hellos = registry.wait_for(expected, wait)
     check_nodes(hellos, is_public)
-    names = clients_named(sorted((hello.site for hello in hellos), key=natural_order))
+    names = clients_named(sites := sorted((hello.site for hello in hellos), key=natural_order))
     if not expected:
         console.warn(
             f"num-clients is unset, so the run has the sites that were connected at its start: "
@@ -83,13 +83,13 @@ def gather_sites(
     elif len(hellos) > expected:
         raise InputError(f"The run is for {expected} clients, but {len(hellos)} are here: {names}.")
     if not is_public:
-        return sorted(hellos, key=lambda hello: natural_order(hello.site))
+        return sites
     if hello := next((h for h in hellos if h.num_partitions != len(hellos)), None):
         raise InputError(
             f"The run has {len(hellos)} nodes on the public data set {settings.dataset}, so site "
             f"{hello.site} needs partition-id and num-partitions={len(hellos)} in its --node-config."
         )
-    return sorted(hellos, key=lambda hello: hello.partition or 0)
+    return [hello.site for hello in sorted(hellos, key=lambda hello: hello.partition or 0)]
 
 
 def check_nodes(hellos: list[Hello], is_public: bool) -> None:

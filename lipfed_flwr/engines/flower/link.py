@@ -47,9 +47,10 @@ class Link:
 
     def hellos(self, nodes: list[Address], seconds: float) -> dict[Address, Hello | Fault]:
         requests = dict.fromkeys(range(len(nodes)), Greet())
+        answers = self.exchange(requests, lambda i, _: nodes[i], seconds)
         return {
-            nodes[i]: answer if isinstance(answer, Fault) else Hello.model_validate(answer.metrics)
-            for i, answer in self.exchange(requests, lambda i, _: nodes[i], seconds)
+            nodes[i]: a if isinstance(a, Fault) else Hello.model_validate(a.metrics)
+            for i, a in answers
         }
 
     def exchange(

@@ -43,9 +43,7 @@ def plan_deployment(
         check_nodes(registry.wait_for(1, settings.node_wait, allows_broken=True), is_public)
         engine = DeployedEngine(registry, task.clients, is_public)
     else:
-        sites = [
-            hello.site for hello in gather_sites(registry, settings, settings.node_wait, console)
-        ]
+        sites = gather_sites(registry, settings, settings.node_wait, console)
         settings = settings.changed(num_clients=len(sites))
         engine = DeployedEngine(registry, sites, is_public)
         console.say(f"Checking the data at {len(sites)} sites")

@@ -1,0 +1,64 @@
+"""Requests and replies on their way, and what a site's policy takes out of a reply."""
+
+import io
+
+import numpy as np
+import pytest
+from pydantic import ValidationError
+
+from lipfed_flwr.client.node_config import NodeConfig
+from lipfed_flwr.client.policy import Policy
+from lipfed_flwr.core.messages import Response
+from lipfed_flwr.core.payload import to_bytes, view_of
+from lipfed_flwr.core.problems import Problem, notice
+from lipfed_flwr.core.requests import ClosingStep, Prepare, Score, Train, read_request
+from lipfed_flwr.core.site_model import SiteReport
+from lipfed_flwr.privacy.budget import Budget
+from lipfed_flwr.privacy.replies import Prepared, Scored, Validated
+
+GRID = np.arange(12.0).reshape(3, 4)
+NODE, BUDGET = NodeConfig(site="a"), Budget(once=1, per_round=1, releases=1, total=3, every=1)
+
+
+@pytest.mark.parametrize("array", [GRID, GRID.T, GRID[:, ::2], GRID[:0], GRID > 2, np.array(3)])
+def test_an_array_is_read_as_numpy_loads_it(array):
+    ours, theirs = view_of(to_bytes(array)), np.load(io.BytesIO(to_bytes(array)))
+    np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        Prepare(client=1, backbone=b"\xff\x00"),
+        Train(client=1, round=3, last_turn=2, score=True, payload={"round": 9, "a.npy": b"\xff"}),
+        Score(client=0, threshold=0.0, in_full=True),
+        ClosingStep(client=0, round=2, part=0, step="fit"),
+    ],
+)
+def test_a_request_arrives_as_it_was_sent(sent):
+    assert read_request(sent.config) == sent
+
+
+@pytest.mark.parametrize("wrong", [{"run.ask": "rows"}, {"run.client": "all"}])
+def test_a_site_reads_only_the_requests_that_it_knows(wrong):
+    with pytest.raises(ValidationError):
+        read_request(Score(client=0).config | wrong)
+
+
+@pytest.mark.parametrize(
+    ("policy", "are_sent"),
+    [(Policy(NODE), True), (Policy(NODE, BUDGET), False), (Policy(None), False)],
+)
+def test_problems_leave_a_node_without_cells_and_never_under_privacy(policy, are_sent):
+    found = [notice("Jane Doe"), Problem("notice", column="age", count=2, place="Jane Doe.png")]
+    reply = Prepared(device="cpu", slower_because="", problems=found, group_sizes=[9])
+    arrived = Prepared.read(Response(policy.passed(reply).metrics)).problems
+    assert arrived == [Problem("notice"), Problem("notice", column="age", count=2)] * are_sent
+
+
+@pytest.mark.parametrize("budget", [None, BUDGET])
+def test_under_privacy_no_note_and_no_validation_loss_leaves(budget):
+    policy = Policy(NODE, budget)
+    site = policy.passed(Scored(site=SiteReport(threshold=0.3, notes={"rows": 7}))).site
+    assert (site.threshold, site.notes) == (0.3, {} if budget else {"rows": 7})
+    assert policy.passed(Validated(loss=0.5)).loss == (None if budget else 0.5)
