@@ -101,7 +101,7 @@ def test_a_run_whose_clients_score_the_same_data_says_so(capsys):
     ],
 )
 def test_when_no_gap_can_show(change, warns):
-    assert (NO_GAP in " ".join(plan_for(**SAMPLE | change).warnings)) == warns
+    assert (NO_GAP in " ".join(map(str, plan_for(**SAMPLE | change).problems))) == warns
 
 
 def test_a_released_dirichlet_run_keeps_its_split():
@@ -154,7 +154,7 @@ def test_a_person_stays_at_one_client_and_on_one_side(partition):
 
 def test_repeats_are_found_though_they_are_at_different_clients():
     visits().to_csv("p.csv", index=False)
-    assert "Set id-column" in " ".join(plan_for(**TABLE | {"num_clients": 20}).warnings)
+    assert "Set id-column" in " ".join(map(str, plan_for(**TABLE | {"num_clients": 20}).problems))
 
 
 def test_noise_on_a_table():
