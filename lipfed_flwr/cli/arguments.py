@@ -16,7 +16,7 @@ from lipfed_flwr.config.settings import FIELDS
 def add_settings(parser: Parser, words: Sequence[str], hidden: Sequence[str] = ()) -> None:
     """Add these last. A user's method is imported only for the help, since that takes seconds."""
     parser.add_argument(
-        "file", nargs="?", metavar="FILE.toml", help="Settings. Flags override them."
+        "file", nargs="?", metavar="FILE.toml", help="A file of settings. Flags override them."
     )
     parser.add_argument("--quiet", action="store_true", help="Print nothing but errors.")
     parser.add_argument(

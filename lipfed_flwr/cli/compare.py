@@ -31,7 +31,7 @@ def add_sweep_arguments(parser: Parser, words: list[str]) -> None:
         action="extend",
         nargs="+",
         metavar="METHOD.SETTING=X",
-        help="Settings that hold for one method alone.",
+        help="The settings that hold for one method alone.",
     )
     add_settings(parser, words, hidden=("method", "seed"))
 

@@ -1,1 +1,1 @@
-"""Settings: how they are declared, read and checked."""
+"""How settings are declared, resolved and checked."""

@@ -19,7 +19,6 @@ from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 from numpy.typing import ArrayLike, NDArray
-from pydantic import BaseModel
 
 from lipfed_flwr.config.options import Declaration, NoOptions, method_classes, options_of
 from lipfed_flwr.config.settings import Settings
@@ -124,7 +123,8 @@ class FedAvg(Strategy):
                 return self.average(updates, [1] * len(updates))
     """
 
-    Options: ClassVar[type[BaseModel]] = NoOptions
+    Options: ClassVar[Any] = NoOptions
+    """A pydantic model, whose fields become settings."""
     needs_losses: ClassVar[bool] = False
     needs_accuracies: ClassVar[bool] = False
     needs_sgd: ClassVar[bool] = False

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 from flwr.server.strategy import Strategy
 from numpy.typing import ArrayLike
-from pydantic import BaseModel
 from torch import nn
 
 from lipfed_flwr.config.options import NoOptions, options_of
@@ -38,7 +37,8 @@ class Method(TrainingHooks):
                 return self.options.strength * step.logits.square().mean()
     """
 
-    Options: ClassVar[type[BaseModel]] = NoOptions
+    Options: ClassVar[Any] = NoOptions
+    """A pydantic model, whose fields become settings."""
 
     server_rule: ClassVar[type[Strategy] | None] = None
     """Usually a subclass of `FedAvg`. None leaves the rule to another part, or to FedAvg."""

@@ -22,7 +22,9 @@ class Traits(NamedTuple):
     @classmethod
     def of(cls, part: Any) -> Self:
         """Return those that a class has as attributes."""
-        return cls(part.__name__, *(getattr(part, n, v) for n, v in cls._field_defaults.items()))
+        return cls(
+            part.__name__, **{n: getattr(part, n) for n in cls._fields[1:] if hasattr(part, n)}
+        )
 
 
 def check_can_be_joined(parts: Mapping[str, Traits]) -> None:

@@ -37,11 +37,12 @@ _MAY_FLATTER = "The model of start-from may have trained on rows that this run s
 
 
 def is_a_runs_file(table: Table) -> bool:
-    return table.keys() >= _MARKS_OF_A_RUNS_FILE
+    return set(map(spelled, table)) >= _MARKS_OF_A_RUNS_FILE
 
 
 def settings(table: Table) -> Table:
     """Add the settings that have come since: with their old values, or else their defaults."""
+    table = {spelled(name): value for name, value in table.items()}
     table = {name: old for name, (old, had_it) in _OLD_DEFAULTS.items() if had_it(table)} | table
     defaults = defaults_for(by_setting_name(table))
     return {spelled(k): "auto" if v is None else v for k, v in defaults.items()} | table

@@ -20,6 +20,7 @@ from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import read_small_text
 from lipfed_flwr.storage import migrations
 from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.migrations import is_a_runs_file
 
 
 def given_settings(
@@ -45,35 +46,26 @@ def given_settings(
 
 def read_settings_file(path: Path) -> dict[str, Any]:
     """Return every setting in a file. Relative paths in it start at the file's own folder."""
-    table = _table_in(path)
-    return _by_name(migrations.settings(table) if migrations.is_a_runs_file(table) else table, path)
-
-
-def _given_in(path: Path) -> dict[str, Any]:
-    """A run's own file spells out its defaults too. The summary beside it says what was given."""
-    values = read_settings_file(path)
-    if not migrations.is_a_runs_file(_table_in(path)):
-        return values
-    is_in_its_run = path.name == folder.SETTINGS and folder.status_of(path.parent)
-    return given_part(values, folder.read_summary(path.parent)["given"] if is_in_its_run else ())
-
-
-def _table_in(path: Path) -> dict[str, Any]:
+    text = read_small_text(path, "settings", megabytes=1)
     try:
-        return tomllib.loads(read_small_text(path, "settings", megabytes=1))
+        table = tomllib.loads(text)
+        values = by_setting_name(migrations.settings(table) if is_a_runs_file(table) else table)
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. "
             'Write one setting a line, with text in quotes: dataset = "mnist".'
         ) from None
-
-
-def _by_name(table: dict[str, Any], path: Path) -> dict[str, Any]:
-    try:
-        values = by_setting_name(table)
     except InputError as error:
         raise InputError(f"In {path}: {error}") from None
     for name in PATH_SETTINGS:
         if values.get(name, "auto") != "auto":
             values[name] = absolute_path(name, values[name], path.absolute().parent)
     return values
+
+
+def _given_in(path: Path) -> dict[str, Any]:
+    """A run's own file spells out its defaults too. The summary beside it says what was given."""
+    if not is_a_runs_file(values := read_settings_file(path)):
+        return values
+    is_in_its_run = path.name == folder.SETTINGS and folder.status_of(path.parent)
+    return given_part(values, folder.read_summary(path.parent)["given"] if is_in_its_run else ())

@@ -91,7 +91,7 @@ def compare(
     stored = _stored_layout(path)
     old = _stored_layout(path) if resumed else None
     if old and any(folder.stored_task(path / slot.folder) for slot in old.slots()):
-        old.settings = {key: _relocated(table, path) for key, table in old.settings.items()}
+        old.settings = {key: relocated(table, path) for key, table in old.settings.items()}
     if stored and stored.vary.keys() == varied.keys():  # their order names the folders
         varied = {name: varied[name] for name in stored.vary}
     names = method_names((old.methods if old else DEFAULT_METHODS) if methods is None else methods)
@@ -183,10 +183,6 @@ def _settings_of(slot: Slot, layout: SweepLayout, path: Path) -> Settings:
 
 def _stored_layout(path: Path) -> SweepLayout | None:
     return SweepLayout.read(path) if os.path.isfile(path / folder.SWEEP) else None
-
-
-def _relocated(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    return {spelled(name): value for name, value in relocated(table, path).items()}
 
 
 def _check_new_folders(path: Path, stored: SweepLayout | None, layout: SweepLayout) -> None:

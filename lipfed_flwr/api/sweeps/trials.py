@@ -17,8 +17,7 @@ from lipfed_flwr.api.unchanged import check_same_code, check_same_data
 from lipfed_flwr.config.search import Range, rounded
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import InputError, RunError, clients_named
-from lipfed_flwr.core.messages import WorkerDiedError
+from lipfed_flwr.core.errors import InputError, MachineError, RunError, clients_named
 from lipfed_flwr.core.randomness import derive_seed
 from lipfed_flwr.core.text import METRIC_TITLES
 from lipfed_flwr.metrics.objectives import is_constant, score
@@ -91,8 +90,7 @@ class Trials:
                 raise
             return self._try(trials, number, callback)
         for run, failure in zip(left, errors, strict=True):
-            # The machine's troubles all advise resuming. They must not cost a method a trial.
-            if isinstance(failure, InputError | WorkerDiedError) or "resume" in str(failure):
+            if isinstance(failure, InputError | MachineError):  # these must not cost a trial
                 place = shlex.quote(str(self._path))
                 raise RunError(f"{failure}\nTo continue: lipfed tune --resume {place}")
             if failure:

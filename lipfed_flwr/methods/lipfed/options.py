@@ -1,7 +1,7 @@
 """LipFed's settings, and their presets. `docs/method.md` says how the values were chosen."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -119,7 +119,7 @@ class LipFedOptions(BaseModel):
 class LipFed:
     """The method's declaration, as the others have in `methods/declarations.py`."""
 
-    Options: ClassVar[type[BaseModel]] = LipFedOptions
+    Options = LipFedOptions
 
     @classmethod
     def check(cls, settings: Settings, task: Task, warn: Callable[[str], None]) -> None:
