@@ -23,11 +23,10 @@ from numpy.typing import ArrayLike, NDArray
 from lipfed_flwr.config.options import Declaration, NoOptions, method_classes, options_of
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import RunError
-from lipfed_flwr.core.payload import asking_for, pack, unpack, view_of
+from lipfed_flwr.core.payload import CORRECT, CROSS_ENTROPY, asking_for, pack, unpack, view_of
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Floats, Payload, Weights
 from lipfed_flwr.training.optimizers import scheduled
-from lipfed_flwr.training.statistics import CORRECT, CROSS_ENTROPY
 
 # What a server rule can ask for, and the key of its sums in the reply.
 SUMS_FOR_RULE = {CROSS_ENTROPY: "group-loss-sums", CORRECT: "group-correct"}

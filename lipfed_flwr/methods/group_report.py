@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lipfed_flwr.config.fields import split_list
-from lipfed_flwr.core.payload import check_counts, check_sums
+from lipfed_flwr.core.payload import BOUNDED, VARIANCES, check_counts, check_sums
 from lipfed_flwr.core.schema import MAX_STANDARD_SCORE
 from lipfed_flwr.core.types import Payload
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.privacy.queries import MAX_SPREAD
-from lipfed_flwr.training.statistics import BOUNDED, VARIANCES, GroupLosses, Released, Risk
+from lipfed_flwr.training.statistics import GroupLosses, Released, Risk
 
 MIN_VARIANCE = 1e-6  # the least that a method divides by
 _KEYS = ("counts", "risk-sums", "variances")

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 from lipfed_flwr.config.options import declared_classes
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError, RefusalError
+from lipfed_flwr.core.payload import CORRECT
 
 Sharing = Literal["models", "nothing", "rows"]
 
@@ -78,7 +79,7 @@ def declared_risks(settings: Settings, num_labels: int) -> set[str]:
     if "lipfed" in parts:
         asked.add(settings.lipfed_risk)
     if "adapt" in parts and settings.adapt_thresholds and num_labels == 2:
-        asked.add("correct")
+        asked.add(CORRECT)
     return asked
 
 

@@ -13,7 +13,7 @@ from lipfed_flwr import InputError
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Tally, count_rows
 
-pytestmark = pytest.mark.usefixtures("no_charts")
+pytestmark = pytest.mark.usefixtures("no_charts", "no_run_reports")
 TABLE = {
     "dataset": "table",
     "label": "outcome",

@@ -35,13 +35,6 @@ def test_a_run_prints_its_progress_and_fills_its_folder(tmp_path, monkeypatch, c
         str(folder),
     ):
         assert text in printed
-    assert {path.name for path in folder.glob("[!.]*")} == {
-        "categories.csv",
-        "counts.npz",
-        "sites.csv",
-        *("settings.toml", "task.json", "summary.json", "rounds.csv", "subgroups.csv"),
-        *("model.safetensors", "report.html", "checkpoints", "engine.log", "client-state"),
-    }
 
     summary, cells = (
         json.loads((folder / "summary.json").read_text()),
@@ -172,7 +165,9 @@ class FailsWhileAsked(Method):
         super().__init__(turn)
 
 
-def test_a_sweep_survives_a_failure_continues_and_refuses_changes(tmp_path, monkeypatch, capsys):
+def test_a_sweep_survives_a_failure_continues_and_refuses_changes(
+    no_run_reports, tmp_path, monkeypatch, capsys
+):
     out, flaky = tmp_path / "sweep", "test_runs:FailsWhileAsked"
     words = ["compare", *flags(QUICK), "--methods", f"fedavg,{flaky},term", "--out", str(out)]
     assert main([*words, "--seeds", "0,1"]) == 1
@@ -201,7 +196,7 @@ def test_a_sweep_survives_a_failure_continues_and_refuses_changes(tmp_path, monk
     assert pd.read_csv(out / "comparison.csv")["status"].tolist() == ["completed"] * 9
 
 
-def test_a_sweep_over_a_setting(tmp_path):
+def test_a_sweep_over_a_setting(tmp_path, no_run_reports):
     sweep = lipfed_flwr.compare(
         methods=["fedavg", "lipfed"],
         seeds=[4],

@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.usefixtures("no_charts", "no_run_reports"), pytest.mar
 
 
 def test_a_grid_trains_each_distinct_run_once_and_tests_it_once(table, capsys):
+    table["rounds"] = 1
     vary = ["--vary", "term-tilt=1,30", "--vary", "afl-step=0.01,1"]
     words = ["compare", *flags(table), "--methods", "fedavg,term,afl", "--min-subgroup-size", "1"]
     assert main([*words, *vary, "--seeds", "0,1", "--out", "s"]) == 0

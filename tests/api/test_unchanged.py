@@ -14,7 +14,7 @@ from support import contents, model_bytes
 import lipfed_flwr
 from lipfed_flwr import InputError, Method
 
-pytestmark = pytest.mark.usefixtures("no_charts")
+pytestmark = pytest.mark.usefixtures("no_reports")
 SWEEP = {"methods": ["fedavg"], "seeds": [0], "out": "runs/s", "quiet": True}
 
 

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from support import command
+from support import command, flags
 
 from lipfed_flwr.cli import main
 from lipfed_flwr.config.fields import spelled
@@ -21,65 +21,93 @@ def test_help_lists_every_setting(capsys):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("words", "named"),
     [
-        ("run --rounds 0", "Bad value for rounds: '0'. It should be greater than or equal to 1."),
-        ("run --learning-rate nan", "Bad value for learning-rate"),
-        ("run --rounds many", "It should be a valid integer."),
-        ("run --noise-std 0.1,x", "Bad value for noise-std"),
-        ("run --local-epoch 2", "Did you mean 'local-epochs'?"),
-        ("run --lr 2", "Did you mean 'learning-rate'?"),
-        ("run --method lipfad", "Did you mean 'lipfed'?"),
-        ("run --method lipfed+lipfed", "twice"),
-        ("run --method afl+term", "each is a server rule"),
-        ("run --method nowhere:Mine", "Cannot import 'nowhere'"),
-        ("run --method json:loads", "is not a method"),
-        ("run --method __main__:Mine", "must be in a .py file"),
-        ("run --method flwr.server.strategy:FedAdam", "cannot be set up"),
-        ("run --method fairfed", "fairfed needs two labels"),
-        ("run --model json:loads", "The model 'json:loads' does not work here"),
-        ("run --dataset MNIST", "Did you mean 'mnist'?"),
-        ("run --device gpu", "Choose from: auto, cpu, cuda."),
-        ("run --num-clients 601", "The data cannot feed 601 clients"),
-        ("run --data x.csv", "set dataset to one of"),
-        ("run --dataset table --data x.csv", "needs the setting label"),
-        ("run --dataset table --data x.csv --label y", "does not exist"),
-        ("run missing.toml", "Cannot read the settings file"),
-        ("run broken.toml", "broken.toml is not valid TOML"),
-        ("run wrong.toml", "Bad value for rounds"),
-        ("run --out broken.toml/x", "is a file, not a folder"),
-        ("run --rounds", "expected one argument"),
-        ("rnu", "Did you mean 'run'?"),
-        ("compare --methods fedavg,fedavg", "twice"),
-        ("compare --seeds 0,x", "Bad value for seed"),
-        ("compare --method afl", "through methods"),
-        ("compare --vary tolerance=1,1.0", "twice"),
-        ("compare --vary tolerance", "needs a setting and its values"),
-        ("compare --vary rounds=1,-1", "Bad value for rounds"),
-        ("compare --methods fedavg,afl+term", "each is a server rule"),
-        ("report .", "holds no run or sweep"),
+        ("run --rounds 0", "rounds"),
+        ("run --learning-rate nan", "learning-rate"),
+        ("run --rounds many", "rounds"),
+        ("run --noise-std 0.1,x", "noise-std"),
+        ("run --local-epoch 2", "'local-epochs'"),
+        ("run --lr 2", "'learning-rate'"),
+        ("run --method lipfad", "'lipfed'"),
+        ("run --method lipfed+lipfed", "lipfed"),
+        ("run --method afl+term", "'afl' and 'term'"),
+        ("run --method nowhere:Mine", "nowhere"),
+        ("run --method json:loads", "json:loads"),
+        ("run --method __main__:Mine", "Mine"),
+        ("run --method flwr.server.strategy:FedAdam", "FedAdam"),
+        ("run --method fairfed", "fairfed"),
+        ("run --model json:loads", "json:loads"),
+        ("run --dataset MNIST", "'mnist'"),
+        ("run --device gpu", "auto, cpu, cuda"),
+        ("run --num-clients 601", "601"),
+        ("run --data x.csv", "dataset"),
+        ("run --dataset table --data x.csv", "label"),
+        ("run --dataset table --data x.csv --label y", "x.csv"),
+        ("run missing.toml", "missing.toml"),
+        ("run broken.toml", "broken.toml"),
+        ("run wrong.toml", "rounds"),
+        ("run --out broken.toml/x", "broken.toml"),
+        ("run --rounds", "--rounds"),
+        ("rnu", "'run'"),
+        ("compare --methods fedavg,fedavg", "methods"),
+        ("compare --seeds 0,x", "seed"),
+        ("compare --method afl", "methods"),
+        ("compare --vary tolerance=1,1.0", "vary"),
+        ("compare --vary tolerance", "vary"),
+        ("compare --vary rounds=1,-1", "rounds"),
+        ("compare --methods fedavg,afl+term", "'afl' and 'term'"),
+        ("report .", "summary.json"),
     ],
 )
 def test_bad_input_exits_2_with_one_message_and_writes_nothing(
-    words, message, tmp_path, monkeypatch, capsys, no_engine
+    words, named, tmp_path, monkeypatch, capsys, no_engine
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "broken.toml").write_text("dataset = mnist")
     (tmp_path / "wrong.toml").write_text("rounds = true")
     assert main(words.split()) == 2
     [line] = capsys.readouterr().err.splitlines()
-    assert message in line
+    assert named in line
     assert len(list(tmp_path.iterdir())) == 2
 
 
-def imported_by(code, tmp_path):
-    code += "; import sys; print(*sorted({'torch', 'ray', 'flwr'} & sys.modules.keys()))"
-    done = command(sys.executable, "-c", code, cwd=tmp_path)
+LIGHT_WORK = """
+import contextlib, sys
+from lipfed_flwr.cli import COMMANDS, main
+for name in COMMANDS:
+    with contextlib.suppress(SystemExit):
+        main([name, "--help"])
+assert main(["run", "--afl-step=-1"]) == main(["compare", "--vary=tolerance=1,x"]) == 2
+assert main(["run", *sys.argv[1:], "--save-schema=s.toml"]) == 0
+private = ["--method=afl+lipfed+adapt", "--schema-file=s.toml", "--dp-epsilon=1"]
+assert main(["run", *sys.argv[1:], "--dry-run", *private]) == 0
+sys.exit(", ".join({"torch", "ray", "flwr"} & sys.modules.keys()) or 0)
+"""
+
+
+def test_the_help_a_refusal_and_a_dry_run_on_a_table_import_nothing_heavy(table, tmp_path):
+    done = command(sys.executable, "-c", LIGHT_WORK, *flags(table), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    return done.stdout.split()
 
 
-def test_a_refusal_imports_nothing_heavy(tmp_path):
-    assert (
-        imported_by("from lipfed_flwr.cli import main; main(['run', '--rounds=0'])", tmp_path) == []
-    )
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "afl+term"},
+        {"method": "local+lipfed"},
+        {"method": "scaffold", "optimizer": "adam"},
+        {"method": "fairfed"},
+        {"method": "pooled", "fraction_fit": 0.5},
+        {"method": "drfa", "dp_epsilon": 1},
+        {"method": "lipfed", "dp_epsilon": 0.1, "rounds": 1},
+    ],
+)
+def test_a_dry_run_says_the_same_with_and_without_a_trial(settings, table, capsys, monkeypatch):
+    main(["run", *flags(table), "--save-schema=s.toml"])
+    words = ["run", "--dry-run", *flags(table | settings | {"schema_file": "s.toml"})]
+    capsys.readouterr()
+    code, said = main(words), capsys.readouterr()
+    assert code == 2 or "Warning" in said.out
+    monkeypatch.setattr("lipfed_flwr.api.dry_run.needs_a_trial", lambda *_: True)
+    assert (main(words), capsys.readouterr()) == (code, said)

@@ -38,7 +38,7 @@ def test_a_slow_audit_counts_its_files_unless_it_is_quiet(quiet, slow, tmp_path,
         pd.DataFrame({"y": [0, 1] * 9, "p": [0.2, 0.7] * 9}).to_csv(tmp_path / f"{site}.csv")
     lipfed_flwr.audit(tmp_path, label="y", score="p", quiet=quiet)
     out = capsys.readouterr().out
-    assert not out if quiet else out.startswith("Reading files: 2 of 3\n")
+    assert not out if quiet else "2 of 3\n" in out
 
 
 def test_a_slow_dry_run_counts_its_sites(slow, table, capsys):

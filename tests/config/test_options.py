@@ -22,7 +22,7 @@ from lipfed_flwr.methods.traits import Traits, declared_risks
 from lipfed_flwr.server.plan import Plan
 from lipfed_flwr.server.strategy import statistics_asked_for
 
-pytestmark = pytest.mark.usefixtures("no_charts")
+pytestmark = pytest.mark.usefixtures("no_reports")
 MINE = f"{__name__}:Mine"
 
 

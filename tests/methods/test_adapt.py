@@ -12,11 +12,12 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 from support import examples, round_loop, same_bits
 
 import lipfed_flwr
-from lipfed_flwr.core import messages as keys
 from lipfed_flwr.core.payload import unpack
+from lipfed_flwr.core.requests import ClosingStep
 from lipfed_flwr.engines.local import LocalEngine
 from lipfed_flwr.methods.adapt.finishing import blend, brier_loss, choose_share, ranking_loss
 from lipfed_flwr.methods.adapt.offsets import Target, correct_at, fit_offset
+from lipfed_flwr.privacy.replies import Reply
 from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -25,12 +26,24 @@ PLAIN = SimpleNamespace(sensitivity=None, threshold=None, class_weight="none")
 MARGINS = np.arange(100) / 100 - 0.895, np.arange(100) / 100 - 0.495
 
 
-@pytest.fixture
-def sites(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    hospitals().to_csv("h.csv", index=False)
-    table = {"dataset": "table", "data": "h.csv", "label": "ill", "client_column": "site"}
+@pytest.fixture(scope="module")
+def sites(tmp_path_factory):
+    hospitals().to_csv(file := tmp_path_factory.mktemp("sites") / "h.csv", index=False)
+    table = {"dataset": "table", "data": file, "label": "ill", "client_column": "site"}
     return table | {"method": "adapt", "rounds": 4, "learning_rate": 0.1, "adapt_steps": 30}
+
+
+@pytest.fixture(scope="module")
+def usual(sites, tmp_path_factory):
+    """The run with those settings, which several tests compare with."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lipfed_flwr.api.simulate.report_on", lambda path, console: None)
+        return run(sites, tmp_path_factory.mktemp("usual"), parallel_clients=1)
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def run(sites, out, **settings):
@@ -125,8 +138,8 @@ def test_a_gain_that_could_be_luck_is_not_taken():
     assert choose_share({0: before, 0.5: after, 1: right}, labels) == 1
 
 
-def test_each_site_takes_what_it_needs(sites):
-    adapt, fedavg = run(sites, "a"), run(sites, "f", method="fedavg")
+def test_each_site_takes_what_it_needs(sites, usual):
+    adapt, fedavg = usual, run(sites, "f", method="fedavg")
     took = notes(adapt)
     assert took["Reversed"]["finishing"] == 1
     assert took["High"]["offset"] < -0.2 and took["Low"]["offset"] > 0.2
@@ -136,10 +149,10 @@ def test_each_site_takes_what_it_needs(sites):
     assert adapt.metrics["accuracy"] > fedavg.metrics["accuracy"]
 
 
-def test_offsets_change_decisions_by_site_only_and_no_probability(sites):
-    moved, unmoved = run(sites, "a"), run(sites, "b", adapt_thresholds=False)
+def test_offsets_change_decisions_by_site_only_and_no_probability(sites, usual):
+    moved, unmoved = usual, run(sites, "b", adapt_thresholds=False)
     grouped = run(sites, "c", group_by="sex")
-    first, second, third = (each.predict("h.csv") for each in (moved, unmoved, grouped))
+    first, second, third = (each.predict(sites["data"]) for each in (moved, unmoved, grouped))
     assert first["p(1)"].equals(second["p(1)"]) and first.equals(third)
     assert not first["prediction"].equals(second["prediction"])
 
@@ -153,7 +166,7 @@ def test_large_sites_count_alike_and_so_do_their_labels(sites):
     loop = round_loop("a", **sites, class_weight="balanced")
     assert loop.setup.sizes / loop.setup.sizes[0] == pytest.approx([1, 1, 1, 1, 0.16], abs=0.01)
     next(iter(loop))
-    weights = unpack(loop._attendance._engine.traffic[-1][1].config)[keys.CLASS_WEIGHTS]
+    weights = loop._attendance._engine.traffic[-1][1].class_weights
     labels = [examples(k, "train", **sites).labels for k in range(5)]
     share = np.average([each.mean() for each in labels], weights=[1, 1, 1, 1, 0.16])
     assert weights == pytest.approx([0.5 / (1 - share), 0.5 / share], abs=0.005)
@@ -166,7 +179,7 @@ def test_no_site_goes_below_the_sensitivity(sites, positive):
     for k, site in enumerate(stored(result)):
         rows = examples(k, "train", **sites)
         weights = {n: a.numpy() for n, a in result.model.state_dict().items()} | site.weights
-        x = rows.features(np.flatnonzero(rows.labels == positive), None).numpy()
+        x = rows.features(np.flatnonzero(rows.labels == positive), None)
         logits = x @ weights["1.weight"].T + weights["1.bias"]
         found.append(site.decide(logits, positive) == positive)
     assert min(each.mean() for each in found[:4]) >= 0.9 <= np.concatenate(found).mean()
@@ -179,42 +192,44 @@ def test_a_threshold_that_decides_everything_stays(sites, threshold):
 
 
 @pytest.mark.parametrize("other", ["lipfed", "afl", "ditto"])
-def test_it_joins_other_methods(sites, other):
+def test_it_joins_other_methods(sites, usual, other):
     settings = sites | {"lipfed_warmup_rounds": 1, "afl_step": 0.5}
     joined = run(settings, "a", method=f"{other}+adapt")
     assert notes(joined)["High"]["offset"] < 0
-    assert not joined.predict("h.csv").equals(run(settings, "b").predict("h.csv"))
+    assert not joined.predict(sites["data"]).equals(usual.predict(sites["data"]))
 
 
 @pytest.mark.parametrize("method", ["adapt", "lipfed+adapt"])
-def test_with_privacy_on_only_noisy_counts_of_the_global_model_leave(sites, method):
-    run(sites, "schema", rounds=1, method="fedavg")
-    settings = sites | {"schema_file": "schema/schema.toml", "dp_epsilon": 2, "method": method}
+def test_with_privacy_on_only_noisy_counts_of_the_global_model_leave(sites, usual, method):
+    settings = sites | {
+        "rounds": 2,
+        "schema_file": usual.path / "schema.toml",
+        "dp_epsilon": 2,
+        "method": method,
+    }
 
     def counted(out, **changes):
         loop = round_loop(out, **settings | changes)
         list(loop), loop.close()
-        closing = [t for t in loop._attendance._engine.traffic if keys.STEP in t[1].config]
-        return [response.metrics for _, _, response in closing if response.metrics]
+        closing = [t for t in loop._attendance._engine.traffic if isinstance(t[1], ClosingStep)]
+        payloads = (Reply.read(response).payload for _, _, response in closing)
+        return [each for each in payloads if each]
 
     sent = counted("a")
     assert len(sent) == 5 and sent == counted("b", adapt_steps=0)
-    assert (
-        unpack(sent[0])["adapt.correct"].tolist()
-        != np.rint(unpack(sent[0])["adapt.correct"]).tolist()
-    )
+    assert (unpack(sent[0])["adapt.correct"] % 1).any()
     result = run(settings, "c")
     assert not any(notes(result).values()) and stored(result)[1].offsets[1] > 0
-    assert result.summary["dp_epsilon_spent"] <= 0.5 + 4 * 2
+    assert result.summary["dp_epsilon_spent"] <= 0.5 + 2 * 2
 
 
 @pytest.mark.parametrize("step", ["finish", "count", "shift"])
-def test_a_kill_in_a_closing_step_changes_nothing(sites, monkeypatch, step):
-    whole, answer = run(sites, "a"), LocalEngine.answer
+def test_a_kill_in_a_closing_step_changes_nothing(sites, usual, monkeypatch, step):
+    whole, answer = usual, LocalEngine.answer
 
     def dying(self, client, request):
         response = answer(self, client, request)
-        if client == 3 and request.config.get(keys.STEP) == step:
+        if client == 3 and getattr(request, "step", None) == step:
             raise KeyboardInterrupt
         return response
 
@@ -229,9 +244,9 @@ def test_a_kill_in_a_closing_step_changes_nothing(sites, monkeypatch, step):
 
 
 @pytest.mark.usefixtures("no_waiting")
-def test_deployed_it_gives_the_simulations_models(sites, tmp_path):
-    simulated, frame = run(sites, "a"), pd.read_csv("h.csv")
-    nodes = [{"site": name, "data": tmp_path / "h.csv"} for name in simulated.task.clients]
+def test_deployed_it_gives_the_simulations_models(sites, usual, tmp_path):
+    simulated, frame = usual, pd.read_csv(sites["data"])
+    nodes = [{"site": name, "data": sites["data"]} for name in simulated.task.clients]
     settings = {name: value for name, value in sites.items() if name != "data"}
     Lab(tmp_path / "state", *nodes).flwr_run(**settings, num_clients=5, out=tmp_path / "b")
     assert lipfed_flwr.load("b").summary["site_models"] == simulated.summary["site_models"]

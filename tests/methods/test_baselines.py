@@ -282,9 +282,14 @@ def test_the_projection_is_idempotent_and_ignores_an_offset(vector, offset):
     assert project(vector + offset) == pytest.approx(point, abs=1e-9)
 
 
-@pytest.fixture(scope="module")
-def fedavg(tmp_path_factory):
-    return final_model(tmp_path_factory.mktemp("fedavg"), **TINY, method="fedavg")
+STEPS = TINY | {"batch_size": 128}  # several a round, on the small sample
+
+
+@pytest.fixture
+def fedavg(small_sample, tmp_path, made={}):  # noqa: B006
+    if not made:
+        made |= final_model(tmp_path, **STEPS, method="fedavg")
+    return made
 
 
 @pytest.mark.parametrize(
@@ -300,12 +305,12 @@ def fedavg(tmp_path_factory):
     ],
 )
 def test_a_method_is_fedavg_in_its_limit_and_not_otherwise(method, limit, fedavg, tmp_path):
-    assert distance(fedavg, final_model(tmp_path, **TINY, method=method, **{limit: 0})) < 1e-7
-    assert distance(fedavg, final_model(tmp_path, **TINY, method=method)) > 1e-6
+    assert distance(fedavg, final_model(tmp_path, **STEPS, method=method, **{limit: 0})) < 1e-7
+    assert distance(fedavg, final_model(tmp_path, **STEPS, method=method)) > 1e-6
 
 
 @pytest.mark.parametrize("limit", [{"rounds": 1}, {"num_clients": 1}])
-def test_scaffold_is_fedavg_in_round_one_and_with_one_client(limit, tmp_path):
+def test_scaffold_is_fedavg_in_round_one_and_with_one_client(limit, small_sample, tmp_path):
     models = [final_model(tmp_path, **TINY | limit, method=name) for name in ("fedavg", "scaffold")]
     assert same_bits(*models)
 
@@ -319,13 +324,15 @@ def batch_norm_model(input_shape, num_classes):
 @pytest.mark.parametrize(
     "method", sorted(catalog.METHODS.keys() - {"fairfed", "fcfl", "local", "pooled"})
 )
-def test_each_method_joins_lipfed_with_batch_norm_and_absent_unequal_clients(method, tmp_path):
+def test_each_method_joins_lipfed_with_batch_norm_and_absent_unequal_clients(
+    method, small_sample, tmp_path
+):
     nodes, settings = (
         RecordingEngine(),
         {"model": "test_baselines:batch_norm_model", "num_clients": 5},
     )
     name = method if method == "lipfed" else f"{method}+lipfed"
-    settings |= {"method": name, "fraction_fit": 0.6, "batch_size": 128, "evaluate_every": 9}
+    settings |= {"method": name, "fraction_fit": 0.6, "batch_size": 64, "evaluate_every": 9}
     last = list(loop := round_loop(tmp_path, nodes, **TINY | settings))[-1]
     assert loop.score().counts.metrics()["accuracy"] > 0.25
     assert last.model["2.running_var"].min() > 0

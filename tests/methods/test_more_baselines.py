@@ -237,7 +237,7 @@ def test_a_submodel_is_the_model_with_the_other_units_silenced(name):
     model = import_object(catalog.MODELS[name])((1, 16, 16), 3)
     for layer in model.modules():  # nothing random, but a batch's own statistics
         layer.training = isinstance(layer, nn.BatchNorm2d)
-    shapes, images = fjord.narrowed(model, 0.4), torch.rand(8, 1, 16, 16)
+    shapes, images = fjord.narrowed(model, 0.4), torch.rand(4, 1, 16, 16)
     before, silenced = deepcopy(model.state_dict()), deepcopy(model)
     for key, parameter in silenced.named_parameters():
         mask = torch.zeros_like(parameter)
@@ -372,7 +372,7 @@ def test_what_cannot_work_is_refused_before_training(settings, cause, sites):
     ],
 )
 def test_a_run_that_would_mislead_gets_a_warning(settings, warning, sites):
-    assert warning in str(plan_for(**sites | {"group_by": "sex"} | settings).warnings)
+    assert warning in str(plan_for(**sites | {"group_by": "sex"} | settings).problems)
 
 
 def test_privacy_refuses_the_methods_that_send_exact_statistics(tmp_path):

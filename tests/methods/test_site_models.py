@@ -11,7 +11,7 @@ from lipfed_flwr import InputError, RunError
 from lipfed_flwr.core.messages import Kind
 from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run
 
-pytestmark = pytest.mark.usefixtures("no_charts")
+pytestmark = pytest.mark.usefixtures("no_reports")
 FINISH = "site_parts:Finish"
 WHOLE_BATCHES = {"batch_size": 999, "weight_decay": 0, "max_gradient_norm": 0, "momentum": 0}
 
@@ -27,7 +27,7 @@ def site_models(result):
 
 def rows(table, client, split="train"):
     part = examples(client, split, **table)
-    return part.features(np.arange(len(part)), None).numpy(), part.labels
+    return part.features(np.arange(len(part)), None), part.labels
 
 
 def gradient(model, x, y):

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("no_engine", "no_reports")
 
 
 def may_flatter(run):
-    return any("would flatter" in text for text in run.summary["warnings"])
+    return "start-from-may-flatter" in [problem["code"] for problem in run.summary["problems"]]
 
 
 @pytest.mark.parametrize("method", ["fedavgm", "flwr.server.strategy:FedMedian"])
@@ -54,6 +54,8 @@ def test_what_does_not_fit_is_refused(table):
     ):
         with pytest.raises(InputError, match=message):
             lipfed_flwr.run(**table | {"start_from": "earlier", "out": "run"} | own)
+    with pytest.raises(InputError, match="split-seed"):
+        lipfed_flwr.dry_run(**table, start_from="earlier", seed=1)
     assert not Path("run").exists()
     assert not may_flatter(lipfed_flwr.run(**table, start_from="earlier", seed=1, split_seed=0))
 

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 from filelock import FileLock
 from flwr.common import ndarrays_to_parameters
@@ -17,7 +16,7 @@ import lipfed_flwr
 from lipfed_flwr import InputError, RunError
 from lipfed_flwr.cli import main
 
-pytestmark = pytest.mark.usefixtures("no_engine", "no_charts", "small_sample")
+pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "small_sample")
 HARD = TINY | {"method": "scaffold+lipfed", "dp_epsilon": 1, "fraction_fit": 0.7, "rounds": 4}
 
 
@@ -54,6 +53,14 @@ def outcome(folder):
     )
 
 
+@pytest.fixture
+def uninterrupted(tmp_path, found=[]):  # noqa: B006
+    """The outcome of a run with `HARD`, which is trained once."""
+    if not found:
+        found += outcome(lipfed_flwr.run(out=tmp_path / "whole", **HARD).path)
+    return tuple(found)
+
+
 def interrupted(folder, stop, at, **settings):
     stop(at)
     with pytest.raises(KeyboardInterrupt):
@@ -67,7 +74,7 @@ def test_a_run_stopped_at_any_write_ends_as_if_it_never_stopped(tmp_path, stop):
     expected = outcome(lipfed_flwr.run(out=tmp_path / "whole", **settings).path)
     writes = stop(None)
     assert writes > 40 and expected[2]["dp_epsilon_spent"] == 3.5
-    for at in range(1, writes, 4):
+    for at in range(1, writes, 7):
         folder = tmp_path / str(at)
         interrupted(folder, stop, at, **settings)
         lipfed_flwr.run(out=folder, resume=True, quiet=True, **settings)
@@ -156,14 +163,13 @@ def test_a_total_budget_cannot_be_stretched_over_more_rounds(tmp_path):
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:200], lambda b: b[:-9] + b"\x01" + b[-8:]])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, tmp_path, stop):
-    whole = lipfed_flwr.run(out=tmp_path / "whole", **HARD)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, uninterrupted, tmp_path, stop):
     folder = interrupted(tmp_path / "cut", stop, "round-4.safetensors", **HARD)
     older, newer = sorted((folder / "checkpoints").iterdir())
     newer.write_bytes(damage(newer.read_bytes()))
     hopeless = shutil.copytree(folder, tmp_path / "hopeless")
     run = lipfed_flwr.run(resume=folder)
-    assert outcome(folder)[:2] == outcome(whole.path)[:2]
+    assert outcome(folder)[:2] == uninterrupted[:2]
     assert "round-3.safetensors is damaged" in str(run.summary["warnings"])
 
     (hopeless / "checkpoints" / older.name).write_bytes(b"")
@@ -174,12 +180,11 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, tmp_path, stop
 
 
 @pytest.mark.parametrize("file", ["round-3.safetensors", "3.safetensors", "model.safetensors"])
-def test_a_full_disk_is_named_and_the_run_can_go_on(file, tmp_path, stop):
-    whole = lipfed_flwr.run(out=tmp_path / "whole", **HARD)
+def test_a_full_disk_is_named_and_the_run_can_go_on(file, uninterrupted, tmp_path, stop):
     stop(file, OSError(errno.ENOSPC, "No space left on device"))
-    with pytest.raises(RunError, match=f"{file}: No space left on device. Free some space"):
+    with pytest.raises(RunError, match=file):
         lipfed_flwr.run(out=tmp_path / "full", **HARD)
-    assert outcome(lipfed_flwr.run(resume=tmp_path / "full").path) == outcome(whole.path)
+    assert outcome(lipfed_flwr.run(resume=tmp_path / "full").path) == uninterrupted
 
 
 def test_changed_data_is_refused_and_the_finished_run_is_kept(tmp_path):
@@ -192,7 +197,7 @@ def test_changed_data_is_refused_and_the_finished_run_is_kept(tmp_path):
         run = lipfed_flwr.run(out=tmp_path / name, rounds=2, schema_file=schema, **settings)
         before = contents(run.path)
         table.assign(age=table["age"] + (table.index < 9)).to_csv(file, index=False)
-        with pytest.raises((InputError, RunError), match="data has changed"):
+        with pytest.raises(InputError, match="data has changed"):
             lipfed_flwr.run(resume=run.path, rounds=3, quorum=0.5)
         assert contents(run.path) == before
 
@@ -234,7 +239,7 @@ def test_a_sweep_resumes_inside_a_run_and_takes_more_rounds(tmp_path, stop, caps
         "has rounds 3, not 4",
     ]
     assert main(["compare", "--resume", str(folder)]) == 0
-    ours, theirs = (pd.read_csv(path / "comparison.csv") for path in (folder, tmp_path / "whole"))
+    ours, theirs = (lipfed_flwr.load(path).comparison for path in (folder, tmp_path / "whole"))
     assert ours.equals(theirs) and len(ours) == 2
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.special import logit
 
-from lipfed_flwr.core.payload import asking_for, check_counts, check_sums
+from lipfed_flwr.core.payload import CORRECT, asking_for, check_counts, check_sums
 from lipfed_flwr.core.types import Floats, Indices, Payload
 from lipfed_flwr.data.partition import hold_out
 from lipfed_flwr.data.views import Subset
@@ -25,7 +25,6 @@ from lipfed_flwr.methods.method import Method, Strategy
 from lipfed_flwr.methods.wrapper import StrategyWrapper
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
-from lipfed_flwr.training.statistics import CORRECT
 from lipfed_flwr.training.weights import get_weights, with_weights
 
 FULL_WEIGHT_FROM = 100

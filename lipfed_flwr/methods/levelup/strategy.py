@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lipfed_flwr.core.payload import asking_for
+from lipfed_flwr.core.payload import BOUNDED, VARIANCES, asking_for
 from lipfed_flwr.core.types import Floats, Payload, Scalar
 from lipfed_flwr.methods.declarations import LevelUp
 from lipfed_flwr.methods.fedavg import Setup
@@ -12,7 +12,6 @@ from lipfed_flwr.methods.momentum import ServerMomentum
 from lipfed_flwr.methods.wrapper import Strategy, StrategyWrapper
 from lipfed_flwr.privacy.advice import spread_errors
 from lipfed_flwr.privacy.budget import Budget
-from lipfed_flwr.training.statistics import BOUNDED, VARIANCES
 
 PREFIX = "levelup."
 NOISE_STDS, GROUP_WEIGHTS = PREFIX + "noise-stds", PREFIX + "group-weights"

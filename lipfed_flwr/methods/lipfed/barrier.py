@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lipfed_flwr.training.statistics import BOUNDED, Risk, example_risks
+from lipfed_flwr.core.payload import BOUNDED
+from lipfed_flwr.training.statistics import Risk, example_risks
 
 
 def extended_log_barrier(z: Tensor, t: float, max_slope: float = math.inf) -> Tensor:

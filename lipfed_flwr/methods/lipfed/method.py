@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lipfed_flwr.config.options import Declaration
+from lipfed_flwr.core.payload import CROSS_ENTROPY
 from lipfed_flwr.core.types import Floats, Payload
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.group_report import Report, check_report
@@ -24,7 +25,7 @@ from lipfed_flwr.methods.lipfed.strategy import (
 )
 from lipfed_flwr.methods.method import Method, Strategy
 from lipfed_flwr.training.hooks import Step, Turn
-from lipfed_flwr.training.statistics import CROSS_ENTROPY, GroupLosses
+from lipfed_flwr.training.statistics import GroupLosses
 
 
 class LipFed(options.LipFed, Method):

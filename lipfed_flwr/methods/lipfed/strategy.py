@@ -11,7 +11,7 @@ from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.options import Declaration, options_of
 from lipfed_flwr.config.resolve import by_setting_name, resolve_settings
 from lipfed_flwr.core.errors import InputError, RunError
-from lipfed_flwr.core.payload import asking_for
+from lipfed_flwr.core.payload import VARIANCES, asking_for
 from lipfed_flwr.core.types import Floats, Payload, Scalar
 from lipfed_flwr.methods.app_wrapper import AppWrapper, MessageStrategy, Strategy
 from lipfed_flwr.methods.fedavg import FedAvg
@@ -20,7 +20,6 @@ from lipfed_flwr.methods.lipfed.barrier import BarrierShape
 from lipfed_flwr.methods.lipfed.options import LipFedOptions
 from lipfed_flwr.methods.lipfed.references import capped_references, reference_risks
 from lipfed_flwr.methods.lipfed.slopes import Slopes
-from lipfed_flwr.training.statistics import VARIANCES
 
 PREFIX = "lipfed."
 # From the server.
