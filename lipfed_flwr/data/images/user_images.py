@@ -19,7 +19,6 @@ from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.checks.names import check_labels
-from lipfed_flwr.data.checks.repeats import check_repeats
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.grouping import group_names, known_groups, values_of
 from lipfed_flwr.data.images.decoding import decode_files, sound_rows
@@ -49,6 +48,7 @@ from lipfed_flwr.data.splitting import (
     split_site,
 )
 from lipfed_flwr.data.survey import Survey
+from lipfed_flwr.data.tables.repeats import check_repeats
 from lipfed_flwr.data.tables.user_table import (
     is_to_be_dealt,
     table_rules,

@@ -15,7 +15,6 @@ from lipfed_flwr.core.randomness import derive_seed
 from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.checks.repeats import check_repeats
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.grouping import group_indices
 from lipfed_flwr.data.names import key_of, positions, tally
@@ -24,6 +23,7 @@ from lipfed_flwr.data.splitting import min_site_size, note_people_on_both_sides,
 from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.data.tables.encoding import Encoded, compare_with_training, encode
 from lipfed_flwr.data.tables.profile import name_every_group, profile_site
+from lipfed_flwr.data.tables.repeats import check_repeats
 from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.site import Site
 from lipfed_flwr.data.tables.split_columns import read_ids
