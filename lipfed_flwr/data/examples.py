@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.core.types import Indices
+from lipfed_flwr.core.types import Floats, Indices
 from lipfed_flwr.data.survey import Survey
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Examples(ABC):
     groups: Indices
     people: Indices | None = field(default=None, kw_only=True)
     """With `id-column`, the same number for all the examples of one person."""
-    _variances: NDArray[np.float64] | None = field(init=False, default=None, repr=False)
+    _variances: dict[int, Floats] = field(default_factory=dict, repr=False, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -65,9 +65,9 @@ class Examples(ABC):
         """Return the rows' features. `epoch` names a draw of fresh noise, and None the fixed one."""
 
     @property
-    @abstractmethod
     def nbytes(self) -> int:
-        """The memory that these examples keep to themselves."""
+        """The memory that these examples keep to themselves. A view of others keeps none."""
+        return 0
 
     @property
     def are_fixed(self) -> bool:
@@ -98,12 +98,12 @@ class Examples(ABC):
     def group_sizes(self, num_groups: int) -> Indices:
         return np.bincount(self.groups, minlength=num_groups)
 
-    def group_variances(self, num_groups: int) -> NDArray[np.float64]:
+    def group_variances(self, num_groups: int) -> Floats:
         """Return AV for each group. It never changes, so it is worked out once."""
-        if self._variances is None:
+        if num_groups not in self._variances:
             batches = ((batch.features, batch.groups) for batch in self.in_order(256))
-            self._variances = feature_variances(batches, num_groups)
-        return self._variances
+            self._variances[num_groups] = feature_variances(batches, num_groups)
+        return self._variances[num_groups]
 
 
 class FederatedData(ABC):
@@ -134,9 +134,7 @@ class FederatedData(ABC):
         """Return one client's examples. `evaluate` is the test or the validation part."""
 
 
-def feature_variances(
-    batches: Iterable[tuple[Tensor, Tensor]], num_groups: int
-) -> NDArray[np.float64]:
+def feature_variances(batches: Iterable[tuple[Tensor, Tensor]], num_groups: int) -> Floats:
     """Return AV[g], the mean over features of each feature's variance within group g.
 
     `batches` yields (features, groups). An empty group gets 0.

@@ -20,10 +20,6 @@ class Subset(Examples):
         super().__init__(whole.labels[rows], whole.groups[rows], people=people)
         self._whole, self._rows = whole, rows
 
-    @property
-    def nbytes(self) -> int:
-        return 0
-
     def features(self, rows: Indices, epoch: int | None) -> Features:
         return self._whole.features(self._rows[rows], epoch)
 
@@ -68,10 +64,6 @@ class Joined(Examples):
         labels, groups = zip(*((part.labels, part.groups) for part in parts), strict=True)
         super().__init__(np.concatenate(labels), np.concatenate(groups))
         self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)])
-
-    @property
-    def nbytes(self) -> int:
-        return 0
 
     def features(self, rows: Indices, epoch: int | None) -> Features:
         pieces, order = self._pieces(rows)

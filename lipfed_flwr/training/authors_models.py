@@ -8,21 +8,15 @@ import math
 import torch
 from torch import Tensor, nn
 
+from lipfed_flwr.training import models
 from lipfed_flwr.training.models import Shape, channels_last, image_shape
 
 
 def mnist(input_shape: Shape, num_classes: int) -> nn.Module:
     """5x5 convolutions of 20 and 50 channels, each with ReLU and pooling, then 500 units."""
-    channels, *sides = image_shape(input_shape, "authors-mnist")
-    padding = max(0, math.ceil((16 - min(sides)) / 2))  # only for images far smaller than MNIST's
-    features = 50 * math.prod(((side + 2 * padding - 4) // 2 - 4) // 2 for side in sides)
-    return channels_last(
-        nn.Conv2d(channels, 20, 5, padding=padding), nn.MaxPool2d(2), nn.ReLU(),
-        nn.Conv2d(20, 50, 5), nn.MaxPool2d(2), nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(features, 500), nn.ReLU(),
-        nn.Linear(500, num_classes),
-    )  # fmt: skip
+    return models.two_convolutions(
+        image_shape(input_shape, "authors-mnist"), 20, 50, [500, num_classes]
+    )
 
 
 def fashion_mnist(input_shape: Shape, num_classes: int) -> nn.Module:
@@ -50,19 +44,13 @@ def utkface(input_shape: Shape, num_classes: int) -> nn.Module:
 
 def acs(input_shape: Shape, num_classes: int) -> nn.Module:
     """Their "logistic regression": three hidden layers of 32 units."""
-    return nn.Sequential(
-        nn.Flatten(),
-        nn.Linear(math.prod(input_shape), 32), nn.ReLU(),
-        nn.Linear(32, 32), nn.ReLU(),
-        nn.Linear(32, 32), nn.ReLU(),
-        nn.Linear(32, num_classes),
-    )  # fmt: skip
+    return nn.Sequential(*models.dense_layers(math.prod(input_shape), 32, 32, 32, num_classes))
 
 
 def _resnet18_for_small_images(channels: int, num_classes: int) -> nn.Module:
-    from torchvision import models  # slow to import
+    from torchvision.models import resnet18  # slow to import
 
-    model: nn.Module = models.resnet18(num_classes=num_classes)
+    model: nn.Module = resnet18(num_classes=num_classes)
     model.conv1, model.maxpool = nn.Conv2d(channels, 64, 3, padding=1, bias=False), nn.Identity()
     return model
 

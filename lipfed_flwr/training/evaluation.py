@@ -1,7 +1,6 @@
 """Measuring a model, in eval mode, on one client's examples."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -17,7 +16,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Batch, Examples
-from lipfed_flwr.training.statistics import GroupLosses
 
 EVALUATION_BATCH_SIZE = 256
 MEASURED_PER_GROUP = 150
@@ -83,21 +81,3 @@ def measured_rows(groups: Indices, generator: np.random.Generator) -> Indices:
     present = np.unique(groups)
     limit = max(MEASURED_PER_GROUP, 10 * MEASURED_PER_GROUP // len(present))
     return np.sort(np.concatenate([order[groups[order] == group][:limit] for group in present]))
-
-
-def group_losses(
-    model: nn.Module,
-    examples: Examples,
-    rows: Indices,
-    num_groups: int,
-    training: bool = False,
-    change: Callable[[Batch], Batch] = lambda batch: batch,
-) -> GroupLosses:
-    # Batches of equal size, since BatchNorm cannot take a last one of a single example.
-    parts = np.array_split(rows, math.ceil(len(rows) / EVALUATION_BATCH_SIZE)) if training else None
-    batches = (
-        map(examples.batch, parts) if parts else examples.in_order(EVALUATION_BATCH_SIZE, rows)
-    )
-    result = outcomes(model, map(change, batches), training)
-    size = examples.group_sizes(num_groups)
-    return GroupLosses.of(result.losses, result.correct, result.groups, size)

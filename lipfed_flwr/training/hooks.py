@@ -1,5 +1,7 @@
 """Where a method can step into a client's training."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,9 +20,10 @@ from lipfed_flwr.data.examples import Batch, Examples
 from lipfed_flwr.data.layouts import positive_index
 from lipfed_flwr.training.augmentation import augmented
 from lipfed_flwr.training.evaluation import (
-    group_losses,
+    EVALUATION_BATCH_SIZE,
     logits_of,
     measured_rows,
+    outcomes,
     training_mode_copy,
 )
 from lipfed_flwr.training.statistics import GroupLosses, Released
@@ -91,8 +94,8 @@ class Turn:
         if self._losses is None:
             if self.steps:
                 raise RuntimeError("The received model must be measured before training starts.")
-            rows = self._measured_rows
-            self._losses = group_losses(self.model, self.examples, rows, len(self.task.groups))
+            batches = self.examples.in_order(EVALUATION_BATCH_SIZE, self._measured_rows)
+            self._losses = self._measure(self.model, batches)
         return self._losses
 
     def training_mode_losses(self) -> GroupLosses | None:
@@ -101,18 +104,25 @@ class Turn:
         if copy is None and not augment:
             return None
         rows = (random := self.random("training mode")).permutation(self._measured_rows)
-        model, groups = self.model if copy is None else copy, len(self.task.groups)
+        batches = self.examples.in_order(EVALUATION_BATCH_SIZE, rows)
+        if (
+            copy is not None
+        ):  # batches of equal size: BatchNorm cannot take a last one of one example
+            parts = np.array_split(rows, math.ceil(len(rows) / EVALUATION_BATCH_SIZE))
+            batches = map(self.examples.batch, parts)
+        batches = (augmented(batch.to(self.device), augment, random) for batch in batches)
+        return self._measure(self.model if copy is None else copy, batches, copy is not None)
 
-        def change(batch: Batch) -> Batch:
-            return augmented(batch.to(self.device), augment, random)
-
-        return group_losses(model, self.examples, rows, groups, copy is not None, change)
+    def _measure(
+        self, model: nn.Module, batches: Iterable[Batch], training: bool = False
+    ) -> GroupLosses:
+        result = outcomes(model, batches, training)
+        return GroupLosses.of(result.losses, result.correct, result.groups, self.group_sizes)
 
     @cached_property
     def _measured_rows(self) -> NDArray[np.int64]:
-        return measured_rows(
-            self.examples.groups, stream(self.settings.seed, "measured", self.client)
-        )
+        generator = stream(self.settings.seed, "measured", self.client)
+        return measured_rows(self.examples.groups, generator)
 
     def random(self, purpose: str) -> np.random.Generator:
         """Return this turn's generator for a purpose. It follows from the seed, client and round."""

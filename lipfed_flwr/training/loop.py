@@ -14,7 +14,6 @@ from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.core.randomness import derive_seed
 from lipfed_flwr.data.examples import Batch
 from lipfed_flwr.training.augmentation import augmented
-from lipfed_flwr.training.class_weights import ClassWeights
 from lipfed_flwr.training.hooks import Step, TrainingHooks, Turn
 from lipfed_flwr.training.optimizers import clip_gradients, new_optimizer
 from lipfed_flwr.training.weights import all_finite, get_weights
@@ -42,8 +41,8 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks], steps: int | None = None) 
     `steps` takes the place of `local-epochs`.
     """
     settings, model = turn.settings, turn.model
-    if turn.class_weights is not None:
-        hooks = [ClassWeights(turn), *hooks]
+    by_label = turn.class_weights
+    class_weights = None if by_label is None else torch.tensor(by_label, device=turn.device)
     parameters = list(turn.parameters.values())
     for parameter in parameters:  # so that hooks find a gradient even on an unused parameter
         parameter.grad = torch.zeros_like(parameter)
@@ -62,7 +61,7 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks], steps: int | None = None) 
             logits = given[0] if given else model(batch.features)
         logits = logits.to(parameters[0].dtype)  # so that every loss term is in full precision
         step = Step(batch, logits, cross_entropy(logits, batch.labels, reduction="none"))
-        loss = weighted_loss(step, hooks)
+        loss = weighted_loss(step, hooks, class_weights)
         for hook in hooks:
             if (term := hook.loss_term(step)) is not None:
                 loss = loss + term
@@ -83,9 +82,12 @@ def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
 
-def weighted_loss(step: Step, hooks: Sequence[TrainingHooks]) -> Tensor:
-    """Return mean(w * loss), where an example's w is the product of the hooks' weights."""
-    factors = [w for hook in hooks if (w := hook.example_weights(step.batch)) is not None]
+def weighted_loss(
+    step: Step, hooks: Sequence[TrainingHooks], by_label: Tensor | None = None
+) -> Tensor:
+    """Return mean(w * loss). An example's w is the product of its label's and the hooks' weights."""
+    factors = [] if by_label is None else [by_label[step.batch.labels]]
+    factors += [w for hook in hooks if (w := hook.example_weights(step.batch)) is not None]
     if not factors:
         return step.losses.mean()
     if any(getattr(factor, "shape", None) != step.losses.shape for factor in factors):

@@ -4,6 +4,7 @@ import math
 import pickle
 from collections.abc import Callable
 from copy import deepcopy
+from itertools import pairwise
 
 import torch
 from torch import nn
@@ -23,11 +24,10 @@ Shape = tuple[int, ...]
 
 def build_model(settings: TrainingSettings, task: Task) -> nn.Module:
     """Return the untrained model. It depends on the seed, and on no other random state."""
-    if settings.model.startswith(catalog.TIMM):
-        with torch.random.fork_rng(devices=[]):
-            return TimmNetwork(settings.model, task.input_shape, len(task.labels))
-    factory = import_object(import_string(settings.model, catalog.MODELS, "model"))
     with torch.random.fork_rng(devices=[]):
+        if settings.model.startswith(catalog.TIMM):
+            return TimmNetwork(settings.model, task.input_shape, len(task.labels))
+        factory = import_object(import_string(settings.model, catalog.MODELS, "model"))
         torch.default_generator.manual_seed(derive_seed(settings.seed, "model"))
         model: nn.Module = factory(task.input_shape, len(task.labels))
         if settings.model not in catalog.MODELS and isinstance(model, nn.Module):
@@ -51,18 +51,7 @@ def model_maker(
 
 def lenet(input_shape: Shape, num_classes: int) -> nn.Module:
     """LeNet-5 (6, 16, 120, 84) with ReLU and max pooling."""
-    channels, height, width = image_shape(input_shape, "lenet")
-    padding = max(0, math.ceil((16 - min(height, width)) / 2))
-    sides = [((side + 2 * padding - 4) // 2 - 4) // 2 for side in (height, width)]
-    # Pooling before ReLU gives the same values from a quarter of the work.
-    return channels_last(
-        nn.Conv2d(channels, 6, 5, padding=padding), nn.MaxPool2d(2), nn.ReLU(),
-        nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(16 * math.prod(sides), 120), nn.ReLU(),
-        nn.Linear(120, 84), nn.ReLU(),
-        nn.Linear(84, num_classes),
-    )  # fmt: skip
+    return two_convolutions(image_shape(input_shape, "lenet"), 6, 16, [120, 84, num_classes])
 
 
 def vgg(input_shape: Shape, num_classes: int) -> nn.Module:
@@ -73,17 +62,14 @@ def vgg(input_shape: Shape, num_classes: int) -> nn.Module:
     channels, height, width = image_shape(input_shape, "vgg")
     layers: list[nn.Module] = []
     for inputs, outputs in ((channels, 16), (16, 32), (32, 64)):
-        convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
         layers += [
-            convolution,
+            nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
             nn.MaxPool2d(2, ceil_mode=True),
             nn.GroupNorm(4, outputs),
             nn.ReLU(),
         ]
     features = 64 * math.ceil(height / 8) * math.ceil(width / 8)
-    return channels_last(
-        *layers, nn.Flatten(), nn.Linear(features, 128), nn.ReLU(), nn.Linear(128, num_classes)
-    )
+    return channels_last(*layers, *dense_layers(features, 128, num_classes))
 
 
 def resnet18(input_shape: Shape, num_classes: int) -> nn.Module:
@@ -108,11 +94,27 @@ def logistic(input_shape: Shape, num_classes: int) -> nn.Module:
 
 def mlp(input_shape: Shape, num_classes: int) -> nn.Module:
     """Two hidden layers of 128 and 64 units."""
-    return nn.Sequential(
-        nn.Flatten(),
-        nn.Linear(math.prod(input_shape), 128), nn.ReLU(),
-        nn.Linear(128, 64), nn.ReLU(),
-        nn.Linear(64, num_classes),
+    return nn.Sequential(*dense_layers(math.prod(input_shape), 128, 64, num_classes))
+
+
+def dense_layers(*widths: int) -> list[nn.Module]:
+    """Flatten, then linear layers from each width to the next, with ReLU between them."""
+    layers: list[nn.Module] = [nn.Flatten()]
+    for inputs, outputs in pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return layers[:-1]
+
+
+def two_convolutions(shape: Shape, first: int, second: int, widths: list[int]) -> nn.Module:
+    """5x5 convolutions of `first` and `second` channels, then dense layers of these widths."""
+    channels, *sides = shape
+    padding = max(0, math.ceil((16 - min(sides)) / 2))  # only for images far smaller than MNIST's
+    features = second * math.prod(((side + 2 * padding - 4) // 2 - 4) // 2 for side in sides)
+    # Pooling before ReLU gives the same values from a quarter of the work.
+    return channels_last(
+        nn.Conv2d(channels, first, 5, padding=padding), nn.MaxPool2d(2), nn.ReLU(),
+        nn.Conv2d(first, second, 5), nn.MaxPool2d(2), nn.ReLU(),
+        *dense_layers(features, *widths),
     )  # fmt: skip
 
 

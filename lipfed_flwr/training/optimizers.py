@@ -1,9 +1,8 @@
 """`optimizer` and `schedule`. An optimiser's state lasts for one turn."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -41,42 +40,36 @@ def new_optimizer(parameters: list[Tensor], settings: TrainingSettings) -> Calla
     The classes in torch.optim do the same, but first import the compiler, for seconds.
     """
     means = [torch.zeros_like(each) for each in parameters]
-    if settings.optimizer == "sgd":
-        update: Callable[..., None] = partial(_sgd, velocities=means, momentum=settings.momentum)
-    else:
-        update = partial(
-            adam if settings.optimizer == "adam" else adamw,
-            exp_avgs=means,
-            exp_avg_sqs=[torch.zeros_like(each) for each in parameters],
-            max_exp_avg_sqs=[],
-            state_steps=[torch.zeros(()) for _ in parameters],
-            beta1=settings.momentum,
-            beta2=0.999,
-            eps=1e-8,
-            amsgrad=False,
-            foreach=True,
-            maximize=False,
-        )
+    squares = [torch.zeros_like(each) for each in parameters if settings.optimizer != "sgd"]
+    counts = [torch.zeros(()) for _ in squares]
+    momentum, decay = settings.momentum, settings.weight_decay
 
     @torch.no_grad()
     def step(factor: float) -> None:
-        gradients, rate = [each.grad for each in parameters], settings.learning_rate * factor
-        update(parameters, gradients, lr=rate, weight_decay=settings.weight_decay)
+        gradients: Any = [each.grad for each in parameters]
+        rate = settings.learning_rate * factor
+        if settings.optimizer == "sgd":  # v <- momentum v + g + decay w, then w <- w - rate v
+            if decay:
+                gradients = torch._foreach_add(gradients, parameters, alpha=decay)
+            torch._foreach_mul_(means, momentum)
+            torch._foreach_add_(means, gradients)
+            torch._foreach_add_(parameters, means, alpha=-rate)
+        else:
+            (adam if settings.optimizer == "adam" else adamw)(
+                parameters,
+                gradients,
+                exp_avgs=means,
+                exp_avg_sqs=squares,
+                max_exp_avg_sqs=[],
+                state_steps=counts,
+                lr=rate,
+                weight_decay=decay,
+                beta1=momentum,
+                beta2=0.999,
+                eps=1e-8,
+                amsgrad=False,
+                foreach=True,
+                maximize=False,
+            )
 
     return step
-
-
-def _sgd(
-    weights: list[Tensor],
-    gradients: Sequence[Tensor],
-    velocities: list[Tensor],
-    momentum: float,
-    lr: float,
-    weight_decay: float,
-) -> None:
-    """v <- momentum v + g + weight_decay w, then w <- w - lr v: torch's `sgd` without its checks."""
-    if weight_decay:
-        gradients = torch._foreach_add([*gradients], weights, alpha=weight_decay)
-    torch._foreach_mul_(velocities, momentum)
-    torch._foreach_add_(velocities, [*gradients])
-    torch._foreach_add_(weights, velocities, alpha=-lr)

@@ -37,6 +37,7 @@ class DenseExamples(Examples):
         return cls(whole.labels.numpy(), whole.groups.numpy(), whole, people=people)
 
     def on(self, device: torch.device) -> Self:
+        """Return a copy on the device. The two share what has been measured on either."""
         return replace(self, whole=Batch(*(tensor.to(device) for tensor in self.whole)))
 
     @property
@@ -80,8 +81,7 @@ class PreparedData:
         self._open_source, self._task, self._device = open_source, task, device
         self._shared = shared if shared and shared.is_dir() else None
         self._is_worker = shared is not None
-        self._uploaded: dict[tuple[int, Split], tuple[DenseExamples, Batch]] = {}
-        """A worker's examples on the GPU, and their tensors on the host."""
+        self._on_gpu: dict[tuple[int, Split], Examples] = {}
         self._kept: dict[tuple[int, Split], Examples] = {}
         self._kept_bytes = 0
 
@@ -90,33 +90,20 @@ class PreparedData:
         return self._open_source()
 
     def examples(self, client: int, split: Split) -> Examples:
-        if (client, split) in self._uploaded:
-            return self._uploaded[client, split][0]
-        examples = self._kept_or_made(client, split)
+        key = client, split
         if self._is_worker:
-            self._upload(client, split, examples)
-        return examples
-
-    def _upload(self, client: int, split: Split, examples: Examples) -> None:
-        """Only the tensors are swapped, so that examples remember what was measured on them."""
-        for key in [key for key in self._uploaded if key[0] != client]:
-            earlier, on_host = self._uploaded.pop(key)
-            earlier.whole = on_host
+            self._on_gpu = {other: own for other, own in self._on_gpu.items() if other[0] == client}
+        if key in self._on_gpu:
+            return self._on_gpu[key]
+        examples = self._kept[key] if key in self._kept else self._make(client, split)
         if isinstance(examples, DenseExamples) and self._fits_on_gpu(examples.nbytes):
-            self._uploaded[client, split] = examples, examples.whole
-            examples.whole = examples.on(self._device).whole
-
-    def _kept_or_made(self, client: int, split: Split) -> Examples:
-        if (client, split) in self._kept:
-            return self._kept[client, split]
-        examples = self._make(client, split)
-        if isinstance(examples, DenseExamples) and self._stays_on_gpu(examples.nbytes):
-            self._kept[client, split] = examples = examples.on(self._device)
+            self._on_gpu[key] = examples.on(self._device)
+        is_kept = key in self._kept or (key in self._on_gpu and not self._is_worker)
         # Clients come round in a cycle, where evicting the oldest would miss every time.
-        elif self._kept_bytes + examples.nbytes <= _MAX_KEPT_BYTES:
-            self._kept[client, split] = examples
+        if not is_kept and self._kept_bytes + examples.nbytes <= _MAX_KEPT_BYTES:
+            self._kept[key] = examples
             self._kept_bytes += examples.nbytes
-        return examples
+        return self._on_gpu.get(key, examples)
 
     def _make(self, client: int, split: Split) -> Examples:
         file = self._shared and self._shared / f"{client}-{split}.safetensors"
@@ -127,7 +114,9 @@ class PreparedData:
             table = self._task.table
             if table and table.width > _MAX_FEATURES_PER_COLUMN * len(table.columns):
                 has_room = False  # so many indicators are made as fast as they are copied
-            passes_through = size <= _MAX_KEPT_BYTES and self._stays_on_gpu(size)
+            passes_through = (
+                size <= _MAX_KEPT_BYTES and not self._is_worker and self._fits_on_gpu(size)
+            )
             if not (examples.are_fixed and (has_room or passes_through)):
                 return examples
             rows = np.arange(len(examples))
@@ -138,9 +127,6 @@ class PreparedData:
         tensors = load_file(file)
         people = tensors.pop("people", None)
         return DenseExamples.of(Batch(**tensors), None if people is None else people.numpy())
-
-    def _stays_on_gpu(self, size: int) -> bool:
-        return not self._is_worker and self._fits_on_gpu(size)
 
     def _fits_on_gpu(self, size: int) -> bool:
         if self._device.type != "cuda":

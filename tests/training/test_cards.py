@@ -13,8 +13,8 @@ from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.gpu_memory import Gpu
 from lipfed_flwr.core.messages import Cause
 from lipfed_flwr.training import device
-from lipfed_flwr.training.cuda import nvml, usable
-from lipfed_flwr.training.cuda.nvml import Card
+from lipfed_flwr.training.cuda import usable
+from lipfed_flwr.training.cuda.usable import Card
 
 GB = 2**30
 AUTO, CPU = resolve_settings({"cpu_kernels": False}), torch.device("cpu")
@@ -44,7 +44,9 @@ def test_a_lost_card_is_skipped_and_one_may_not_tell_its_memory(monkeypatch):
     }
     for name, function in driver.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", function)
-    found = [(card.name, card.driver_cuda, card.free) for card in nvml.cards.__wrapped__()]
+    found = [
+        (card.name, card.driver_cuda, card.free) for card in usable.machine_cards.__wrapped__()
+    ]
     assert found == [("0", 12, GB), ("2", 12, None)]
 
 
@@ -65,7 +67,7 @@ def machine(monkeypatch):
             for card in seen
         ]
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setattr(nvml, "cards", lambda: cards)
+        monkeypatch.setattr(usable, "machine_cards", lambda: cards)
         monkeypatch.setattr(torch.version, "cuda", "13.0")
         monkeypatch.setattr(torch._C, "_cuda_getArchFlags", lambda: targets, raising=False)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(seen))

@@ -1,5 +1,6 @@
 """Where a client's prepared examples are kept."""
 
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 from support import QUIET, TINY, plan_for
 
+from lipfed_flwr.data.examples import Batch
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.training import prepared
 from lipfed_flwr.training.prepared import DenseExamples, PreparedData
@@ -26,9 +28,9 @@ def test_data_stays_on_the_device_while_half_of_it_is_free(free_gb, stays, monke
     assert data.examples(0, "train").batch(np.arange(4)).features.device.type == stays
 
 
-@pytest.mark.parametrize(("is_worker", "first_lies_on"), [(True, "cpu"), (False, "meta")])
+@pytest.mark.parametrize(("is_worker", "uploads"), [(True, 4), (False, 3)])
 def test_a_worker_keeps_only_its_current_client_on_the_device(
-    is_worker, first_lies_on, tmp_path, monkeypatch
+    is_worker, uploads, tmp_path, monkeypatch
 ):
     plan, on, copies = plan_for(**TINY), DenseExamples.on, []
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (20 * GB, 24 * GB))
@@ -39,9 +41,18 @@ def test_a_worker_keeps_only_its_current_client_on_the_device(
     data = PreparedData(lambda: source, plan.task, torch.device("cuda"), shared)
     asked = [(0, "train"), (1, "evaluate"), (1, "train"), (1, "evaluate")]
     given = [data.examples(*each) for each in asked]
-    assert [e.whole.features.device.type for e in given] == [first_lies_on, *["meta"] * 3]
-    assert len(copies) == 3
-    assert data.examples(0, "train") is given[0] and given[0].whole.features.is_meta
+    assert all(e.whole.features.is_meta for e in given) and len(copies) == 3
+    first, *others = map(weakref.ref, given)
+    del given
+    assert (first() is None) == is_worker and all(other() is not None for other in others)
+    assert data.examples(0, "train").whole.features.is_meta and len(copies) == uploads
+
+
+def test_a_copy_on_the_device_remembers_the_variances():
+    groups = torch.tensor([0, 0, 1, 1])
+    examples = DenseExamples.of(Batch(torch.tensor([[0.0], [2], [0], [4]]), groups, groups))
+    examples.on(torch.device("cpu")).group_variances(2)
+    assert examples.on(torch.device("meta")).group_variances(2).tolist() == [1, 4]
 
 
 def test_a_second_worker_maps_the_first_ones_examples_and_never_opens_the_data(

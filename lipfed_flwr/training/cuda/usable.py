@@ -1,31 +1,74 @@
-"""Which of the machine's GPUs the installed PyTorch can use, and why not."""
+"""Which of the machine's GPUs the installed PyTorch can use, and why not.
+
+The driver's library NVML lists them without starting CUDA, so the caller may still fork. It ignores
+CUDA_VISIBLE_DEVICES, and it works under WSL 2, which has no /dev/nvidia*.
+"""
 
 import os
 import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
 
+import pynvml
 import torch
 
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.gpu_memory import Gpu
-from lipfed_flwr.training.cuda import nvml
 
 _BUILDS = "https://pytorch.org/get-started/locally"
 
 
+@dataclass(frozen=True)
+class Card:
+    name: str
+    uuid: str
+    capability: tuple[int, int]
+    driver_cuda: int
+    """The newest major version of CUDA that its driver runs."""
+    free: int | None
+    """Its free bytes when this process first asked. Not every card tells them."""
+
+
+@cache
+def machine_cards() -> tuple[Card, ...]:
+    found = []
+    with suppress(pynvml.NVMLError):  # there is no driver
+        pynvml.nvmlInit()
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):  # this card is lost
+                found.append(_card(pynvml.nvmlDeviceGetHandleByIndex(index)))
+        pynvml.nvmlShutdown()
+    return tuple(found)
+
+
+def _card(handle: object) -> Card:
+    free = None
+    with suppress(pynvml.NVMLError):
+        free = pynvml.nvmlDeviceGetMemoryInfo(handle).free
+    return Card(
+        pynvml.nvmlDeviceGetName(handle),
+        pynvml.nvmlDeviceGetUUID(handle),
+        pynvml.nvmlDeviceGetCudaComputeCapability(handle),
+        pynvml.nvmlSystemGetCudaDriverVersion() // 1000,
+        free,
+    )
+
+
 def gpu_is_present() -> bool:
     """Tell whether the machine has a CUDA GPU, even if this process cannot use it."""
-    return bool(nvml.cards()) or torch.cuda.device_count() > 0
+    return bool(machine_cards()) or torch.cuda.device_count() > 0
 
 
 def lacks_code_for_every_card() -> bool:
     """PyTorch calls such a card available, and fails at its first operation."""
-    cards = nvml.cards()
+    cards = machine_cards()
     return bool(cards) and not any(_has_code_for(card.capability) for card in cards)
 
 
 def why_no_cuda() -> str:
     """Return the cause and the way out, as the end of a sentence."""
-    cards, built_for = nvml.cards(), torch.version.cuda
+    cards, built_for = machine_cards(), torch.version.cuda
     if not gpu_is_present():
         mps = ", and Apple's MPS is not supported" if torch.backends.mps.is_available() else ""
         return f"this machine has no CUDA GPU{mps}"
@@ -52,7 +95,7 @@ def visible_gpus() -> list[Gpu]:
 
     `mem_get_info` would leave a context on each, so it serves only where NVML cannot tell.
     """
-    free_of = {card.uuid.removeprefix("GPU-"): card.free for card in nvml.cards()}
+    free_of = {card.uuid.removeprefix("GPU-"): card.free for card in machine_cards()}
     gpus = []
     for index in range(torch.cuda.device_count()):
         # CUDA and NVML may number the cards differently.

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -39,10 +40,9 @@ class Kernel:
 def load_kernel(source: str, **macros: int) -> Kernel | None:
     """Return the kernel, or None if this machine cannot compile or load it."""
     definitions = [f"-D{name}={int(value)}" for name, value in macros.items()]
-    try:
-        compiler = _find_compiler()
-        if not compiler:
-            return None
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        installed = next(filter(shutil.which, ("cc", "gcc", "clang")), "cc")
+        compiler = shlex.split(os.environ.get("CC") or installed)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             code, library = Path(folder, "kernel.c"), Path(folder, "kernel.so")
             code.write_text(source, encoding="utf-8")
@@ -53,15 +53,7 @@ def load_kernel(source: str, **macros: int) -> Kernel | None:
                 )
                 if build.returncode == 0:
                     return Kernel(ctypes.CDLL(str(library)))
-    except (OSError, ValueError, subprocess.SubprocessError):
-        pass
     return None
-
-
-def _find_compiler() -> list[str]:
-    if chosen := os.environ.get("CC"):
-        return shlex.split(chosen)
-    return [path for name in ("cc", "gcc", "clang") if (path := shutil.which(name))][:1]
 
 
 def _to_c(argument: torch.Tensor | int | None) -> ctypes.c_void_p | ctypes.c_int64:

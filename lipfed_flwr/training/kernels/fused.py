@@ -60,9 +60,12 @@ def _fuse_convolution(layers: list[Any], images: Tensor) -> tuple[Tensor, int] |
     relu = _starts_with(layers[2:], nn.ReLU)
     used = 3 if relu else 2
     planar = _starts_with(layers[used:], nn.Flatten)  # which then need not copy
-    kernel = _convolution_kernel(
-        convolution, *images.shape[2:], RELU=relu, CEIL=pooling.ceil_mode, PLANAR=planar
-    )
+    outputs, inputs, side, _ = convolution.weight.shape
+    (height, width), (pad_y, pad_x) = images.shape[2:], convolution.padding
+    kernel = load_kernel(
+        CONVOLVE_AND_POOL, INPUTS=inputs, OUTPUTS=outputs, HEIGHT=height, WIDTH=width, SIDE=side,
+        PAD_Y=pad_y, PAD_X=pad_x, RELU=relu, CEIL=pooling.ceil_mode, PLANAR=planar,
+    )  # fmt: skip
     if kernel is None:
         return None
     result = _ConvolveAndPool.apply(
@@ -70,7 +73,7 @@ def _fuse_convolution(layers: list[Any], images: Tensor) -> tuple[Tensor, int] |
         convolution.weight.contiguous(memory_format=torch.channels_last),
         None if convolution.bias is None else convolution.bias.contiguous(),
         kernel,
-        (len(images), len(convolution.weight), *pooled_sides),
+        (len(images), outputs, *pooled_sides),
         torch.contiguous_format if planar else torch.channels_last,
         torch.is_grad_enabled(),
     )
@@ -124,17 +127,6 @@ def _pooled_sides(
         return None
     sides = [n + 2 * pad - side + 1 for n, pad in zip(shape[2:], convolution.padding, strict=True)]
     return tuple((n + pooling.ceil_mode) // 2 for n in sides) if min(sides) >= 2 else None
-
-
-def _convolution_kernel(
-    convolution: nn.Conv2d, height: int, width: int, **switches: bool
-) -> Kernel | None:
-    outputs, inputs, side, _ = convolution.weight.shape
-    pad_y, pad_x = map(int, convolution.padding)
-    return load_kernel(
-        CONVOLVE_AND_POOL, INPUTS=inputs, OUTPUTS=outputs, HEIGHT=height, WIDTH=width, SIDE=side,
-        PAD_Y=pad_y, PAD_X=pad_x, **switches,
-    )  # fmt: skip
 
 
 class _ConvolveAndPool(torch.autograd.Function):

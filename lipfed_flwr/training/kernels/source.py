@@ -1,11 +1,14 @@
-"""The C kernels. They are strings, since Flower's app bundle keeps only Python files.
+"""The C kernel. It is a string, since Flower's app bundle keeps only Python files.
 
-Sizes are macros, so that the compiler can hold a block of sums in registers. Each kernel works in
+Sizes are macros, so that the compiler can hold a block of sums in registers. It works in
 a `Scratch` that the caller aligns and fills with zeros. Whole vectors are read and written only
 there, so none crosses the end of a tensor.
 """
 
-_COMMON = r"""
+# Macros: INPUTS and OUTPUTS (channels), HEIGHT, WIDTH, SIDE (of the filter), PAD_Y, PAD_X, RELU,
+# CEIL (pooling's ceil_mode) and PLANAR (the result is channels-first). Images and filters are
+# channels-last.
+CONVOLVE_AND_POOL = r"""
 /* The width of a vector changes no sum's order. A wide one would be mostly empty on few channels. */
 #if defined __AVX512F__ && OUTPUTS > 8 && INPUTS > 8
 #define LANES 16
@@ -26,14 +29,7 @@ typedef __INT64_TYPE__ Size;
 #define UNROLLED(i, n) _Pragma("GCC unroll 32") FOR(i, n)
 #define ROLLED(i, n) _Pragma("GCC unroll 1") FOR(i, n)
 #define COPY(to, from, floats) __builtin_memcpy(to, from, sizeof(float) * (floats))
-"""
 
-# Macros: INPUTS and OUTPUTS (channels), HEIGHT, WIDTH, SIDE (of the filter), PAD_Y, PAD_X, RELU,
-# CEIL (pooling's ceil_mode) and PLANAR (the result is channels-first). Images and filters are
-# channels-last.
-CONVOLVE_AND_POOL = (
-    _COMMON
-    + r"""
 #define ROWS (HEIGHT + 2 * PAD_Y - SIDE + 1)
 #define COLUMNS (WIDTH + 2 * PAD_X - SIDE + 1)
 #define POOLED_HEIGHT ((ROWS + CEIL) / 2)
@@ -238,4 +234,3 @@ void backward(Scratch *restrict s, Size count, const float *images, const float 
              FILTER_ROW);
 }
 """
-)

@@ -5,9 +5,9 @@ features. Whatever changes the pixels makes a new tensor without that, which goe
 """
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import metadata
 from typing import Any, Self
 
@@ -63,13 +63,12 @@ class Backbone:
 
     def attached(self, examples: Examples, name: Hashable, are_fixed: bool) -> Examples:
         """Return the examples with batches that lead to their features. `name` stands for them."""
+        return _WithFeatures(examples, self, name, are_fixed)
 
-        def features() -> Tensor:
-            if name not in self._features:
-                self._features[name] = self._features_of(examples)
-            return self._features[name]
-
-        return _WithFeatures(examples, features, self.device, are_fixed)
+    def stored(self, examples: Examples, name: Hashable, rows: Indices) -> Tensor:
+        if name not in self._features:
+            self._features[name] = self._features_of(examples)
+        return sent_to(self.device, self._features[name][rows])
 
     def _features_of(self, examples: Examples) -> Tensor:
         """They lie beside the decoded images, for other workers, other runs and a node's next message.
@@ -90,12 +89,8 @@ class Backbone:
 
     def _digest(self, examples: Examples) -> str:
         """A hash of all that decides the features."""
-        how = (
-            self._settings.model,
-            self._shape,
-            self._settings.threads,
-            describe_device(self.device),
-        )
+        model, threads = self._settings.model, self._settings.threads
+        how = model, self._shape, threads, describe_device(self.device)
         digest = hashlib.sha256(repr((how, torch.__version__, metadata.version("timm"))).encode())
         for array in self.weights.values():
             digest.update(array.tobytes())
@@ -119,15 +114,11 @@ class HeadOnly(nn.Module):
 
 class _WithFeatures(Examples):
     def __init__(
-        self, plain: Examples, features: Callable[[], Tensor], device: torch.device, are_fixed: bool
+        self, plain: Examples, backbone: Backbone, name: Hashable, are_fixed: bool
     ) -> None:
         super().__init__(plain.labels, plain.groups, people=plain.people)
-        self._plain, self._features = plain, features
-        self._device, self._are_fixed = device, are_fixed
-
-    @property
-    def nbytes(self) -> int:
-        return 0
+        self._plain, self._device, self._are_fixed = plain, backbone.device, are_fixed
+        self._stored = partial(backbone.stored, plain, name)
 
     def group_variances(self, num_groups: int) -> Floats:
         return self._plain.group_variances(num_groups)  # which remembers them
@@ -139,6 +130,6 @@ class _WithFeatures(Examples):
         pixels = sent_to(self._device, self._plain.tensor(rows, epoch))
         if epoch is None or self._are_fixed:
             # A change in place raises the tensor's version.
-            stored = pixels._version, lambda: sent_to(self._device, self._features()[rows])
+            stored = pixels._version, partial(self._stored, rows)
             pixels._stored_features = stored  # type: ignore[attr-defined]
         return pixels
