@@ -121,8 +121,8 @@ def _check_gpu_share(hello: Hello, nodes: int, plan: "Plan", console: Console) -
 
 
 def _gpus_for(plan: "Plan") -> list[Gpu]:
-    from lipfed_flwr.training.cuda.usable import visible_gpus
     from lipfed_flwr.training.device import choose_device
+    from lipfed_flwr.training.gpus import visible_gpus
 
     return visible_gpus() if choose_device(plan.settings.device).type == "cuda" else []
 

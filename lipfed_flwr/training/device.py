@@ -7,7 +7,7 @@ import torch
 
 from lipfed_flwr.config.sections import EngineSettings
 from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.training.cuda.usable import gpu_is_present, lacks_code_for_every_card, why_no_cuda
+from lipfed_flwr.training.gpus import gpu_is_present, lacks_code_for_every_card, why_no_cuda
 from lipfed_flwr.training.kernels.fused import kernels_work, use_kernels
 
 

@@ -14,8 +14,8 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.engines.ray.resources import gpu_share, most_workers, nodes_for, share_out
 from lipfed_flwr.server.plan import Plan
-from lipfed_flwr.training.cuda.usable import visible_gpus
 from lipfed_flwr.training.device import choose_device
+from lipfed_flwr.training.gpus import visible_gpus
 
 ClientResources = dict[str, Any]
 

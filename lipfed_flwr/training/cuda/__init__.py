@@ -1,1 +1,0 @@
-"""What is known of the NVIDIA GPUs without opening a CUDA context, which takes their memory."""
