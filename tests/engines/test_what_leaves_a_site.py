@@ -89,7 +89,8 @@ def test_warnings_reach_the_server_without_names_of_files(tmp_path, caplog, monk
         return prepare(run, request)
 
     monkeypatch.setattr(handlers, "prepare", with_new_warning)
-    lab, images = Lab(tmp_path, {"data": data}), {"dataset": "images", "path_column": "file"}
+    lab = Lab(tmp_path, {"data": data, "data_dir": tmp_path})
+    images = {"dataset": "images", "path_column": "file"}
     run = lab.flwr_run(out=tmp_path / "run", model="logistic", image_size=8, **RUN | images)
     told = [text for text in run.summary["warnings"] if text.startswith("Site scans")]
     assert any("broken" in text and text.endswith(": 1.") for text in told) and "(notice)" in str(
