@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lipfed_flwr.core.types import Floats, Indices, Marks
+from lipfed_flwr.metrics.intervals import ratio
 
 _DRAWS, _MAX_DRAWN_CELLS = 400, 2**20
 
@@ -37,12 +38,11 @@ class SubgroupCounts:
     @property
     def tpr(self) -> Floats:
         """TPR[k, g] = correct / count, or NaN where the cell is not judged."""
-        return np.where(self.judged, self.correct / np.maximum(self.count, 1), np.nan)
+        return np.where(self.judged, ratio(self.correct, self.count), np.nan)
 
     @property
     def client_accuracy(self) -> Floats:
-        total = self.count.sum(axis=1)
-        return np.where(total > 0, self.correct.sum(axis=1) / np.maximum(total, 1), np.nan)
+        return ratio(self.correct.sum(axis=1), self.count.sum(axis=1))
 
     @property
     def group_gaps(self) -> Floats:
@@ -61,13 +61,20 @@ class SubgroupCounts:
         group_discrepancy    = median over k of (max_g TPR[k, g] - min_g TPR[k, g])
         accuracy             = plain mean over the clients
         """
-        accuracies = _known(self.client_accuracy)
         return {
-            "accuracy": float(accuracies.mean()),
-            "subgroup_discrepancy": float(np.median(_known(self.group_gaps))),
-            "group_discrepancy": float(np.median(_known(self.client_gaps))),
-            "worst_client_accuracy": float(accuracies.min()),
-            "worst_subgroup_tpr": float(_known(self.tpr).min()),
+            name: float(each[0]) for name, each in self.metrics_with(self.correct[None]).items()
+        }
+
+    def metrics_with(self, correct: NDArray[Any]) -> dict[str, Floats]:
+        """Return the five figures for each of several draws of `correct`, along its first axis."""
+        tpr = np.where(self.judged, ratio(correct, self.count), np.nan)
+        accuracies = _known(ratio(correct.sum(axis=2), self.count.sum(axis=1)))
+        return {
+            "accuracy": accuracies.mean(axis=1),
+            "subgroup_discrepancy": np.median(_known(_ranges(tpr, axis=1)), axis=1),
+            "group_discrepancy": np.median(_known(_ranges(tpr, axis=2)), axis=1),
+            "worst_client_accuracy": accuracies.min(axis=1),
+            "worst_subgroup_tpr": _known(tpr).min(axis=1),
         }
 
     def sampling_floor(self) -> float:
@@ -82,9 +89,8 @@ class SubgroupCounts:
         gaps = []
         for start in range(0, _DRAWS, at_once):
             drawn = generator.binomial(count, pooled, (min(at_once, _DRAWS - start), *count.shape))
-            gaps.append(_ranges(np.where(count > 0, drawn / np.maximum(count, 1), np.nan), axis=1))
-        known = np.concatenate(gaps)[:, ~np.isnan(self.group_gaps)]
-        return float(np.median(known, axis=1).mean()) if known.size else np.nan
+            gaps.append(_ranges(ratio(drawn, count), axis=1))
+        return float(np.median(_known(np.concatenate(gaps)), axis=1).mean())
 
 
 def _ranges(values: Floats, axis: int) -> Floats:
@@ -93,6 +99,7 @@ def _ranges(values: Floats, axis: int) -> Floats:
     return np.where(comparable, np.fmax.reduce(values, axis) - np.fmin.reduce(values, axis), np.nan)
 
 
-def _known(values: Floats) -> Floats:
-    known = values[~np.isnan(values)]
-    return known if known.size else np.array([np.nan])
+def _known(draws: Floats) -> Floats:
+    """Return [draws, values] without what is NaN, which is the same in every draw."""
+    known = draws[:, ~np.isnan(draws[0])]
+    return known if known.size else np.full((len(draws), 1), np.nan)

@@ -76,6 +76,11 @@ class Evidence:
         return ((people > 0) & (people < self.hide_below)).reshape(self.layout.shape)
 
     @cached_property
+    def whole(self) -> NDArray[np.bool_]:
+        """[clients, strata] with no hidden subgroup. Only these have the true mix of labels."""
+        return np.asarray(~self.hidden.any(axis=1))
+
+    @cached_property
     def judged(self) -> NDArray[np.bool_]:
         return self.counts.judged.reshape(self.layout.shape)
 
@@ -133,7 +138,7 @@ class Evidence:
         own = self.halves.sum(axis=3)
         if self.tally.rival_bins is None:
             return own, own[:, ::-1]
-        is_whole = np.expand_dims(~self.hidden.any(axis=1), (1, 3))
+        is_whole = np.expand_dims(self.whole, (1, 3))
         return own * is_whole, self._shown(self.tally.rival_bins) * is_whole
 
     def _shown(self, array: Integers) -> Integers:

@@ -114,6 +114,11 @@ class Estimate:
         freedom, error = (n - 1) * (variance / max(seeds, variance / 1e3)) ** 2, math.sqrt(variance)
         return cls.with_error(n, mean, error, freedom)
 
+    def clipped(self, lowest: float = -1) -> tuple[float, float]:
+        """Return the interval within what is possible: a share is from 0, and a change from -1, to 1."""
+        low, high = np.clip([self.low, self.high], lowest, 1)
+        return low, high
+
     @classmethod
     def with_error(cls, n: int, mean: float, error: float, freedom: float) -> "Estimate":
         reach = float(stdtrit(freedom, UPPER_QUANTILE)) * error

@@ -34,8 +34,7 @@ def area_under_roc(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) ->
 def performance(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) -> dict[str, Figure]:
     """Return each figure for some clients and strata, pooled, by its name in `sites.csv`."""
     layout, rates = evidence.layout, label_rates(evidence, clients, strata)
-    # Figures that depend on the mix of labels leave out every stratum that has a hidden subgroup.
-    is_whole = ~evidence.hidden[clients][:, :, strata].any(axis=1)
+    is_whole = evidence.whole[clients][:, strata]
     cells = evidence.cells[clients][:, :, strata]
     count, correct = (
         (x * is_whole[:, None]).sum(axis=(0, 2)) for x in (cells.count, cells.correct)
@@ -66,7 +65,7 @@ def _observed_over_expected(evidence: Evidence, clients: Any, strata: Any, effec
     edges, sums = evidence.tally.edges, evidence.tally.score_sums
     if evidence.bins is None or edges is None or sums is None:
         return Figure()
-    is_whole = ~evidence.hidden[clients][:, :, strata].any(axis=1)
+    is_whole = evidence.whole[clients][:, strata]
     bins = np.einsum("klab,ka->lb", evidence.bins[0][clients][:, :, strata], is_whole)
     rows, positives = bins.sum(axis=0), bins[evidence.layout.positive]
     n, seen, expected = rows.sum(), positives.sum(), (sums[clients][:, strata] * is_whole).sum()

@@ -1,10 +1,7 @@
 """How much a run's five metrics owe to its finite test set. More seeds do not remove that."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from lipfed_flwr.metrics.counts import SubgroupCounts
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.intervals import Estimate, Z, ratio, smoothed_spread
 from lipfed_flwr.metrics.tally import RESAMPLES, Floats
@@ -22,7 +19,8 @@ def sampling_variances(evidence: Evidence) -> dict[str, float]:
     size = np.maximum(evidence.cells.size.reshape(counts.count.shape), 1)
     rate = np.nan_to_num(ratio(counts.correct, counts.count))
     noise = np.random.default_rng(0).standard_normal((_DRAWS, *size.shape))
-    drawn = _metrics(counts, rate + noise * np.sqrt(smoothed_spread(rate, size) / size))
+    error = np.sqrt(smoothed_spread(rate, size) / size)
+    drawn = counts.metrics_with((rate + noise * error) * counts.count)
     variances = {name: float(values.var(ddof=1)) for name, values in drawn.items()}
     if evidence.tally.resamples is None:
         return variances
@@ -62,9 +60,4 @@ def _resampled(evidence: Evidence, seed: int) -> dict[str, Floats]:
     rate = np.nan_to_num(ratio(counts.correct, counts.count))
     jitter = np.random.default_rng(seed).normal(0, 0.5, (RESAMPLES, *rate.shape))
     moved = 2 * (correct - rate * count) + jitter
-    return _metrics(counts, rate + moved / np.maximum(counts.count, 1))
-
-
-def _metrics(counts: SubgroupCounts, rates: Floats) -> dict[str, Floats]:
-    each = [replace(counts, correct=rate * counts.count).metrics() for rate in rates]
-    return {name: np.array([metrics[name] for metrics in each]) for name in each[0]}
+    return counts.metrics_with(counts.correct + moved * (counts.count > 0))

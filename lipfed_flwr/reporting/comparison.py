@@ -1,7 +1,7 @@
 """The statistics of a sweep: means over seeds, and paired differences from FedAvg."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -12,10 +12,8 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.split import VALIDATION_FRACTION
 from lipfed_flwr.core.errors import clients_named
 from lipfed_flwr.core.text import METRIC_TITLES
-from lipfed_flwr.metrics.counts import SubgroupCounts
 from lipfed_flwr.metrics.intervals import Estimate, holm, wilson_interval, worst_interval
 from lipfed_flwr.metrics.seeds import paired_variances, sampling_variances, size_over_seeds
-from lipfed_flwr.reporting.disclosures import privacy_limits
 from lipfed_flwr.storage.stored_run import StoredRun
 from lipfed_flwr.storage.stored_sweep import Run, StoredSweep
 
@@ -54,12 +52,6 @@ class Variant:
     def too_small(self) -> int:
         """The most subgroups that any of the runs had to leave unjudged."""
         return max(run.counts.too_small for run in self.runs.values())
-
-    @property
-    def missing(self) -> list[str]:
-        """The clients that any of the runs went on without."""
-        each = (run.summary["missing_clients"] for run in self.runs.values())
-        return list(dict.fromkeys(name for names in each for name in names))
 
     @property
     def test_share(self) -> float:
@@ -112,7 +104,7 @@ class Variant:
         return cells[["count", "tpr", "low", "high", "judged", "size"]].reset_index()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Difference:
     """A variant minus FedAvg, seed by seed."""
 
@@ -198,7 +190,15 @@ class ComparedSweep(StoredSweep[Run]):
 
     @cached_property
     def paired(self) -> list[Difference]:
-        return differences_from_baseline(self.variants)
+        found = [_difference(*pair) for pair in paired_with(BASELINE, self.variants)]
+        tests = {test.name: test for test in distinct(found)}
+        p_values = [(test.discrepancy.p_value, test.worst.p_value) for test in tests.values()]
+        adjusted = dict(
+            zip(tests, zip(*map(holm, np.transpose(p_values)), strict=True), strict=True)
+        )
+        for each in found:
+            each.p_value, each.worst_p_value = adjusted[each.name]
+        return found
 
 
 AnySweep = ComparedSweep[Any]
@@ -214,7 +214,9 @@ def distinct(items: Iterable[Named]) -> list[Named]:
 
 
 def missing_from(variants: Iterable[Variant]) -> list[str]:
-    return list(dict.fromkeys(name for variant in variants for name in variant.missing))
+    """Return the clients that any of the runs went on without."""
+    runs = (run for variant in variants for run in variant.runs.values())
+    return list(dict.fromkeys(name for run in runs for name in run.summary["missing_clients"]))
 
 
 def paired_with(
@@ -228,29 +230,18 @@ def paired_with(
             yield variant, reference, seeds
 
 
-def differences_from_baseline(variants: Sequence[Variant]) -> list[Difference]:
-    found = []
-    for variant, baseline, seeds in paired_with(BASELINE, variants):
-        pairs = [(variant.runs[seed], baseline.runs[seed]) for seed in seeds]
-        variances = [_variances(variant, baseline, seed) for seed in seeds]
-        changes = {
-            metric: Estimate.of(
-                [ours.metrics[metric] - base.metrics[metric] for ours, base in pairs],
-                [each[metric] for each in variances],
-                variant.test_share,
-            )
-            for metric in METRIC_TITLES
-        }
-        moves = np.array([_ends(ours.counts) - _ends(base.counts) for ours, base in pairs])
-        lower, upper = (Estimate.of(end).mean for end in moves.T)
-        found.append(Difference(variant, baseline, changes, lower, upper))
-    tests = distinct(found)
-    p_values = holm([d.discrepancy.p_value for d in tests]), holm([d.worst.p_value for d in tests])
-    adjusted = {
-        test.name: {"p_value": p, "worst_p_value": worst}
-        for test, p, worst in zip(tests, *(each.tolist() for each in p_values), strict=True)
-    }
-    return [replace(difference, **adjusted[difference.name]) for difference in found]
+def _difference(variant: Variant, baseline: Variant, seeds: list[int]) -> Difference:
+    pairs = [(variant.runs[seed], baseline.runs[seed]) for seed in seeds]
+    moves = pd.DataFrame(_figures(ours) - _figures(base) for ours, base in pairs)
+    variances = pd.DataFrame(_variances(variant, baseline, seed) for seed in seeds)
+    changes = {m: Estimate.of(moves[m], variances[m], variant.test_share) for m in METRIC_TITLES}
+    return Difference(variant, baseline, changes, moves["lower"].mean(), moves["upper"].mean())
+
+
+def _figures(run: StoredRun) -> "pd.Series[float]":
+    """Return the five metrics, and the mean over the groups of their lowest and highest TPR."""
+    tpr = run.tpr.loc[:, ~np.isnan(run.counts.group_gaps)]
+    return pd.Series(run.metrics | {"lower": tpr.min().mean(), "upper": tpr.max().mean()})
 
 
 def _variances(variant: Variant, baseline: Variant, seed: int) -> dict[str, float]:
@@ -289,11 +280,12 @@ def caveats(variants: Sequence[Variant]) -> list[str]:
     return [*lines, VALIDATION_NOTE] if is_validation else lines
 
 
-def _ends(counts: SubgroupCounts) -> np.ndarray:
-    tpr = counts.tpr[:, ~np.isnan(counts.group_gaps)]
-    if not tpr.size:
-        return np.full(2, np.nan)
-    return np.array([np.nanmin(tpr, axis=0).mean(), np.nanmax(tpr, axis=0).mean()])
+def privacy_limits(summary: Mapping[str, Any]) -> str:
+    is_seeded = summary["privacy"]["noise"] == "seeded"
+    return ("The noise is seeded, so this simulation is not private. " if is_seeded else "") + (
+        "Model updates are not differentially private, and the counts of "
+        f"{summary['evaluated_on']} examples and correct predictions are exact."
+    )
 
 
 def _marked(*variants: Variant) -> dict[str, str]:
@@ -303,6 +295,6 @@ def _marked(*variants: Variant) -> dict[str, str]:
 def _columns(estimates: dict[str, Estimate], lowest: float = -1) -> dict[str, float]:
     columns: dict[str, float] = {}
     for name, estimate in estimates.items():
-        low, high = np.clip([estimate.low, estimate.high], lowest, 1)
+        low, high = estimate.clipped(lowest)
         columns |= {name: estimate.mean, f"{name}_low": low, f"{name}_high": high}
     return columns

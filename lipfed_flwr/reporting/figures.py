@@ -18,8 +18,8 @@ from matplotlib.transforms import ScaledTranslation
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import METRIC_TITLES
 from lipfed_flwr.reporting.comparison import BASELINE, Variant, missing_from
-from lipfed_flwr.reporting.html import DARK_FROM, HEAT_COLOURS
 from lipfed_flwr.reporting.plot_names import fonts_for, shortened, stand_ins
+from lipfed_flwr.reporting.sites.plots import DARK_FROM, HEAT_COLOURS
 
 DPI, VARIED = 150, "varied"
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
@@ -81,6 +81,10 @@ def _shown(names: Sequence[str], variants: Sequence[Variant], most: int = 44) ->
     return [numbers.get(name, short[name]) for name in names]
 
 
+def _titles(variants: Sequence[Variant]) -> list[str]:
+    return _shown([variant.name for variant in variants], variants)
+
+
 def _style(variants: Sequence[Variant], index: int) -> dict[str, Any]:
     colour = "black" if variants[index].method == BASELINE else _COLOURS[index % len(_COLOURS)]
     line = _LINES[index // len(_COLOURS) % len(_LINES)]
@@ -90,9 +94,7 @@ def _style(variants: Sequence[Variant], index: int) -> dict[str, Any]:
 def _one_row_per_variant(variants: Sequence[Variant], panels: int) -> tuple[Figure, Sequence[Axes]]:
     figure = Figure((9, 1.2 + 0.3 * len(variants)))
     axes = figure.subplots(1, panels, sharey=True)
-    axes[0].set_yticks(
-        range(len(variants)), _shown([variant.name for variant in variants], variants)
-    )
+    axes[0].set_yticks(range(len(variants)), _titles(variants))
     axes[0].set_ylim(len(variants) - 0.4, -0.6)
     for ax in axes:
         ax.grid(axis="x", alpha=0.3)
@@ -104,14 +106,17 @@ def _error(variant: Variant, metric: str) -> tuple[float, float]:
     return estimate.mean, float(np.nan_to_num(estimate.high - estimate.mean))
 
 
-def _legend(figure: Figure, ax: Axes, variants: Sequence[Variant]) -> None:
-    names = _shown([variant.name for variant in variants], variants)
-    handles, _ = ax.get_legend_handles_labels()
-    figure.legend(handles, names, loc="outside right upper", handlelength=3)
+def _metric_panel(ax: Axes, metric: str) -> None:
+    ax.set(title=METRIC_TITLES[metric], ylim=np.clip(ax.get_ylim(), -0.01, 1.01))
+    ax.grid(alpha=0.3)
+    if not metric.endswith("discrepancy"):
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _height_for_legend(variants: Sequence[Variant], least: float) -> float:
-    return max(least, 0.3 + 0.2 * len(variants))
+def _legend(figure: Figure, variants: Sequence[Variant]) -> None:
+    handles = figure.axes[0].get_legend_handles_labels()[0]
+    figure.legend(handles, _titles(variants), loc="outside right upper", handlelength=3)
+    figure.set_figheight(max(figure.get_figheight(), 0.3 + 0.2 * len(variants)))
 
 
 def discrepancy(variants: Sequence[Variant]) -> Figure:
@@ -156,7 +161,7 @@ def accuracy(variants: Sequence[Variant]) -> Figure:
 
 
 def trade_off(variants: Sequence[Variant]) -> Figure:
-    figure = Figure((9, _height_for_legend(variants, 4.2)))
+    figure = Figure((9, 4.2))
     ax = figure.subplots()
     for index, variant in enumerate(variants):
         (x, x_reach), (y, y_reach) = (
@@ -167,30 +172,24 @@ def trade_off(variants: Sequence[Variant]) -> Figure:
         ax.plot(x, y, ms=8, label=str(index), **style)
     ax.set(xlabel="Subgroup discrepancy", ylabel="Group discrepancy")
     ax.set(xlim=np.clip(ax.get_xlim(), -0.01, 1.01), ylim=np.clip(ax.get_ylim(), -0.01, 1.01))
-    _legend(figure, ax, variants)
+    _legend(figure, variants)
     return figure
 
 
 def convergence(variants: Sequence[Variant]) -> Figure:
-    figure = Figure((10, _height_for_legend(variants, 3.2)))
-    axes = figure.subplots(1, 3)
+    figure = Figure((10, 3.2))
     metrics = ["accuracy", "subgroup_discrepancy", "worst_subgroup_tpr"]
-    for index, variant in enumerate(variants):
-        rounds = pd.concat([run.rounds for run in variant.runs.values()]).dropna(subset="accuracy")
-        means = rounds.groupby("round")[metrics].mean()
-        for ax, metric in zip(axes, metrics, strict=True):
-            marks = {"ms": 3.5, "markevery": max(1, len(means) // 8)}
-            ax.plot(
-                means[metric], label=str(index), linewidth=1.3, **marks, **_style(variants, index)
-            )
-    for ax, metric in zip(axes, metrics, strict=True):
-        ax.set(title=METRIC_TITLES[metric], xlabel="Round", ylim=(0, None))
+    rounds = (pd.concat([run.rounds for run in variant.runs.values()]) for variant in variants)
+    means = [each.dropna(subset="accuracy").groupby("round")[metrics].mean() for each in rounds]
+    for ax, metric in zip(figure.subplots(1, 3), metrics, strict=True):
+        for index, mean in enumerate(means):
+            style = _style(variants, index) | {"ms": 3.5, "markevery": max(1, len(mean) // 8)}
+            ax.plot(mean[metric], label=str(index), linewidth=1.3, **style)
+        ax.set(xlabel="Round", ylim=(0, None))
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        ax.grid(alpha=0.3)
-        if metric != "subgroup_discrepancy":
-            ax.yaxis.set_major_formatter(PercentFormatter(1))
+        _metric_panel(ax, metric)
     if len(variants) > 1:
-        _legend(figure, axes[0], variants)
+        _legend(figure, variants)
     return figure
 
 
@@ -221,11 +220,8 @@ def against_varied(variants: Sequence[Variant]) -> Figure:
                 bars[2][0].set(color=style["color"], transform=apart)
                 ax.plot(x, y, label=str(index), linewidth=1.3, **style)[0].set_transform(apart)
             ax.margins(x=0.1)
-            ax.set(title=METRIC_TITLES[metric], xlabel=setting)
-            ax.set_ylim(*np.clip(ax.get_ylim(), -0.01, 1.01))
-            ax.grid(alpha=0.3)
-            if not metric.endswith("discrepancy"):
-                ax.yaxis.set_major_formatter(PercentFormatter(1))
+            ax.set_xlabel(setting)
+            _metric_panel(ax, metric)
         handles, names = ax.get_legend_handles_labels()[0], _shown(list(lines), variants, 56)
         part.legend(handles, names, loc="outside lower center", ncols=3, handlelength=3)
     return figure

@@ -126,7 +126,7 @@ def joining_frame(gains: Sequence[Gain]) -> pd.DataFrame:
     for gain in gains:
         row = gain.variant.key | {"client": gain.site, "seeds": gain.changes["accuracy"].n}
         for metric, change in gain.changes.items():
-            low, high = np.clip([change.low, change.high], -1, 1)
+            low, high = change.clipped()
             values = {"alone": gain.alone[metric], "change": change.mean, "low": low, "high": high}
             values["p_value"] = gain.p_values[metric]
             row |= {f"{metric}_{name}": value for name, value in values.items()}

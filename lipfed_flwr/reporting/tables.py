@@ -1,4 +1,4 @@
-"""A sweep's tables, worded once and written as Markdown and LaTeX."""
+"""Tables, worded once for every medium, and a sweep's own."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lipfed_flwr.core.text import METRIC_TITLES, MISSING, is_missing, number
 from lipfed_flwr.metrics.intervals import Estimate
-from lipfed_flwr.reporting.comparison import Difference, Variant, caveats, distinct
+from lipfed_flwr.reporting.comparison import Difference, Variant, caveats, distinct, missing_from
 
 # What tabulate's escapes leave out.
 _LATEX = str.maketrans({"|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$"})
@@ -71,19 +71,20 @@ def subgroups_table(variants: Sequence[Variant]) -> Table:
     rows = []
     for variant in distinct(variants):
         for cell in variant.subgroups.to_dict("records"):
-            figures = [
-                (cell["count"], ".0f"),
-                *((100 * cell[c], ".1f") for c in ("tpr", "low", "high")),
+            texts = [
+                _fixed(cell["count"], 0),
+                *(_fixed(100 * cell[c], 1) for c in ("tpr", "low", "high")),
             ]
-            texts = (
-                MISSING if is_missing(value) else format(value, form) for value, form in figures
-            )
-            is_absent = not cell["count"] and cell["client"] in variant.missing
+            is_absent = not cell["count"] and cell["client"] in missing_from([variant])
             judged = "yes" if cell["judged"] else "missing" if is_absent else "too small"
             rows.append([variant.name, cell["client"], cell["group"], *texts, judged])
     caption = "Each subgroup's TPR. The 95% interval allows for the test examples and any seeds."
     header = ["Method", "Client", "Group", "Examples", "TPR (%)", "Low", "High", "Judged"]
     return Table(" ".join([caption, *caveats(variants)]), header, rows, name_columns=3)
+
+
+def _fixed(value: float, digits: int) -> str:
+    return MISSING if is_missing(value) else f"{value:.{digits}f}"
 
 
 def _titles(unit: str) -> list[str]:

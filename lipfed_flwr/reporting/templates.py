@@ -1,7 +1,6 @@
-"""Jinja templates. They are Python strings because Flower's app bundle drops .html files."""
+"""The page's Jinja template. It is a Python string because Flower's app bundle drops .html files."""
 
-_PARTS = """
-{% macro style() %}<style>
+_STYLE = """<style>
 .lipfed{font:15px/1.5 system-ui,sans-serif;color:#1a1a1a;background:#fff;max-width:1080px;
   margin:auto;padding:8px 20px 24px;overflow-wrap:anywhere}
 .lipfed h1{font-size:26px;margin:16px 0 8px}.lipfed h2{font-size:19px;margin:28px 0 8px}
@@ -57,23 +56,16 @@ _PARTS = """
   .lipfed details::details-content{content-visibility:visible;display:block}
   .lipfed .settings{display:block;columns:2}.lipfed .settings th,.lipfed .settings td{padding:0 6px}
 }
-</style>{% endmacro %}
+</style>"""
 
-{% macro answer(verdict, warnings) %}
-<div class="answer">{% for line in verdict %}<p>{{ line }}</p>{% endfor %}</div>
-{% for warning in warnings %}<p class="warning"><b>Warning.</b> {{ warning }}</p>{% endfor %}
-{% endmacro %}
-
+_MACROS = """
 {% macro table(t) %}
 <div class="scroll"><table>
-<thead><tr>{% for title in t.header -%}
-<th{% if loop.index <= t.name_columns %} class="name"{% endif %}>{{ title }}</th>
-{%- endfor %}</tr></thead>
-<tbody>{% for row in t.rows %}<tr><th>{{ row[0] }}</th>
-{%- for cell in row[1:] -%}
-<td{% if loop.index < t.name_columns %} class="name"{% endif %}>{{ cell }}</td>
+{% for row in [t.header] + t.rows %}{% set is_header = loop.first %}<tr>
+{%- for cell in row %}{% set tag = "th" if is_header or loop.first else "td" -%}
+<{{ tag }}{% if loop.index <= t.name_columns %} class="name"{% endif %}>{{ cell }}</{{ tag }}>
 {%- endfor %}</tr>
-{% endfor %}</tbody></table></div><p class="note">{{ t.caption }}</p>
+{% endfor %}</table></div><p class="note">{{ t.caption }}</p>
 {% endmacro %}
 
 {% macro heat_map(heat) %}
@@ -88,7 +80,115 @@ Darker is better. A fair model has columns of one shade. The worst subgroup is o
 {% if heat.has_small %}Grey cells are empty, hidden, or too small to judge.{% endif %}</p>
 {% endmacro %}
 
-{% macro definitions() %}
+{% macro forest(plots, rows) %}
+<table class="forest"><colgroup><col style="width:14%">
+{%- for _ in range(2) %}<col style="width:23%"><col style="width:20%">{% endfor %}</colgroup>
+<thead><tr><th></th>
+{%- for plot in plots %}<th colspan="2">{{ plot.title }}<small>{{ plot.meaning }}</small></th>{% endfor %}
+</tr><tr><th></th>
+{%- for plot in plots %}<td><svg>{% for x, text in plot.ticks -%}
+<text x="{{ x }}%" y="13">{{ text }}</text>{% endfor %}</svg></td><td></td>{% endfor %}
+</tr></thead><tbody>
+{% for row in rows %}{% set place = loop.index0 %}<tr class="{{ row.kind }}">
+<th class="{{ 'flagged' if row.flagged }}">{{ row.name }}{{ ' *' if row.flagged }}</th>
+{%- for plot in plots %}{% set mark = plot.marks[place] %}
+<td class="bar{{ ' flagged' if mark.flagged }}"><svg>
+{%- for x, _ in plot.ticks %}<line class="grid" x1="{{ x }}%" x2="{{ x }}%" y2="100%"/>{% endfor %}
+{%- if plot.marks[0].place %}<line class="all" x1="{{ plot.line }}%" x2="{{ plot.line }}%" y2="100%"/>
+{%- endif %}{% if mark.place -%}
+<line x1="{{ mark.place.low }}%" x2="{{ mark.place.high }}%" y1="50%" y2="50%"/>
+{{- '' }}<circle cx="{{ mark.place.value }}%" cy="50%" r="3.5"/>{% endif %}</svg></td>
+<td class="{{ 'flagged' if mark.flagged }}">{{ mark.text }}{{ ' *' if mark.flagged }}</td>
+{%- endfor %}</tr>
+{% endfor %}</tbody></table>
+{% endmacro %}
+
+{% macro panels(curves, kind, x, y, top) %}
+<div class="panels">{% for panel in curves.panels %}
+<figure class="{{ 'flagged' if panel.flagged }}">
+<svg viewBox="-22 -5 132 127"><rect width="100" height="100"/><path class="grid" d="M0 100L100 0"/>
+<text x="0" y="109">0</text><text x="97" y="109">{{ top }}</text><text x="-11" y="4">{{ top }}</text>
+<text x="50" y="118">{{ x }}</text><text transform="translate(-8 55) rotate(-90)">{{ y }}</text>
+{%- if not loop.first %}<polyline class="all" points="{{ curves.panels[0][kind] }}"/>{% endif -%}
+<polyline points="{{ panel[kind] }}"/>
+{%- if not panel[kind] %}<text x="50" y="30">no curve</text>
+{%- elif kind == "calibration" %}{% for at, seen, low, high in panel.bands -%}
+<path d="M{{ at }} {{ low }}V{{ high }}"/><circle cx="{{ at }}" cy="{{ seen }}" r="1.6"/>{% endfor %}
+{%- elif panel.point %}<circle cx="{{ panel.point[0] }}" cy="{{ panel.point[1] }}" r="3"/>
+{%- set all = curves.panels[0].point %}
+{%- if not loop.first %}<circle class="all" cx="{{ all[0] }}" cy="{{ all[1] }}" r="3"/>{% endif %}
+{%- endif %}</svg><figcaption>{{ panel.name }}{{ ' *' if panel.flagged }}</figcaption></figure>
+{% endfor %}</div>
+{% endmacro %}
+"""
+
+# A notebook shows `overview`, and any `answer` on one model. The rest is only in report.html.
+_BODY = """
+<div class="lipfed"><h1>{{ overview.title }}</h1><p class="note">{{ overview.subtitle }}</p>
+<div class="answer">{% for line in overview.verdict %}<p>{{ line }}</p>{% endfor %}</div>
+{% for warning in overview.warnings %}<p class="warning"><b>Warning.</b> {{ warning }}</p>{% endfor %}
+{% if overview.step %}<section><h2>Next step</h2>
+<p>{{ overview.step.text }}</p><pre>{{ overview.step.command }}</pre></section>{% endif %}
+
+{% if answer %}
+{% if has_rare_letters %}<p class="note">If a name shows as empty boxes, this computer lacks a font
+for it. Install one, such as Noto Sans, and open the page again.</p>{% endif %}
+{% for place, lines in findings if lines %}{% if loop.first %}<h2>Findings</h2>{% endif %}
+<section><h3>{{ place }}</h3>{% for line in lines %}<p>{{ line }}</p>{% endfor %}</section>{% endfor %}
+{% if answer.analysis.moved_thresholds %}
+<p class="note">What a moved threshold would give is measured on other cases than it
+was chosen on. It changes decisions, and not the model's scores. Scores also run higher or lower
+where a site's cases are more or less severe, so a gap need not mean that the scores are wrong: see
+observed over expected, below.</p>{% endif %}
+{% endif %}
+
+{% for title, t in overview.tables.items() if t.rows %}<h2>{{ title }}</h2>{{ table(t) }}{% endfor %}
+{% if trials and trials.rows %}<details><summary>All that was tried</summary>
+{% for line in searched %}<p class="note">{{ line }}</p>{% endfor %}{{ table(trials) }}</details>{% endif %}
+{% if overview.limits %}<section><h2>What is left out</h2>
+{% for line in overview.limits %}<p>{{ line }}</p>{% endfor %}</section>{% endif %}
+
+{% if answer %}<h2>Each site against all sites</h2>
+<p class="note">A dot is the measured value, and its bar is the 95% interval: where the true value
+plausibly lies. The dashed line is the value over all sites. A star marks a finding.</p>
+{% for plots in forests | batch(2) %}{{ forest(plots, rows) }}{% endfor %}
+
+{% if curves %}
+<section><h2>ROC curves: how well the scores tell the cases apart</h2>
+<p class="note">Each curve shows what every possible threshold would give. Nearer the top left is
+better, and the dashed curve is all sites together.
+{% if answer.analysis.layout.is_binary %}
+The dot is where the model works now, and the ring is that for all sites together. A dot
+that has slid along the same curve is a matter of the threshold. A lower curve is poorer separation.
+{% else %}It is the mean over the labels, each against the rest.{% endif %}
+{% if curves.left_out %}There is no room here for {{ curves.left_out }} more.{% endif %}</p>
+{{ panels(curves, "roc", "False alarms", "Detected", "100%") }}</section>
+<section><h2>Calibration: do the probabilities come true?</h2>
+<p class="note">Cases are sorted into bands by their score. On the diagonal, the predicted share is
+the observed one. Above it the model predicts too little, and below it too much.</p>
+{{ panels(curves, "calibration", "Predicted", "Observed", curves.top) }}</section>
+{% endif %}
+
+<section><h2>Who is served how well</h2>{{ heat_map(heat) }}</section>
+{% endif %}
+
+{% for chart, png, width in figures %}<section><h2>{{ chart.title }}</h2>
+<img src="data:image/png;base64,{{ png }}" width="{{ width }}" alt="{{ chart.title }}">
+<p class="note">{{ chart.caption }}</p></section>{% endfor %}
+{% for name, heat in heat_maps %}{% if loop.first %}<h2>Every subgroup, with its interval</h2>{% endif %}
+<details><summary>{{ name }}</summary>{{ heat_map(heat) }}</details>{% endfor %}
+
+{% if answer or heat_maps %}<section><h2>How to read this</h2>
+{% if answer %}<p>A <b>subgroup</b> is the cases at one site that have the same true label{{ same_values }}.
+A <b>finding</b> is a gap of at least {{ min_gap }} points that chance does not explain. This report
+made {{ comparisons }} comparisons. If everyone were served equally well, there would be at most a 5%
+chance of any finding among them all. Each interval stands alone, so about one in twenty misses the
+true value.
+{%- if answer.analysis.evidence.tally.repeats is none %} Every row is taken to be a different person.
+{%- else %} Intervals and findings allow for one person having several rows.{% endif %}
+A gap shows that the model's errors differ, and not why the cases do.</p>
+<div class="tiles">{% for name, value in tiles.items() %}<div>{{ name }}<b>{{ value }}</b></div>
+{% endfor %}</div>{% endif %}
 <p>The <b>subgroup discrepancy</b> takes each group's gap between its best and its worst site, and
 then the median over groups. A group is one label, unless <code>group-by</code> divides it. The
 <b>group discrepancy</b> takes each site's gap between its best and its worst group, and then the
@@ -96,42 +196,16 @@ median over sites. The <b>sampling floor</b> is the subgroup discrepancy that a 
 would show on this many cases. A model that always gives the same answer has no subgroup discrepancy,
 so read it beside the worst subgroup and the <b>accuracy</b>, which here counts every site alike.
 A <b>client</b> is a site.</p>
-{% endmacro %}
-"""
-
-_PAGE = """{% import "parts" as parts %}<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><title>{{ title }}</title>
-<meta name="viewport" content="width=device-width,initial-scale=1"><link rel="icon" href="data:,">
-</head><body>
-{% include top %}
-<div class="lipfed">
-{% for figure in figures | default([]) %}
-<section><h2>{{ figure.title }}</h2>
-<img src="data:image/png;base64,{{ figure.png }}" width="{{ figure.width }}" alt="{{ figure.title }}">
-<p class="note">{{ figure.caption }}</p></section>
-{% endfor %}
-{% if heat_maps | default({}) %}<h2>Every subgroup, with its interval</h2>
-{% for name, heat in heat_maps.items() %}
-<details><summary>{{ name }}</summary>{{ parts.heat_map(heat) }}</details>
-{% endfor %}
-<h2>How to read this</h2>{{ parts.definitions() }}{% endif %}
-<details><summary>Settings and versions</summary><table class="settings">
+</section>{% endif %}
+{% if settings %}<details><summary>Settings and versions</summary><table class="settings">
 {% for name, value in settings.items() %}<tr><th>{{ name }}</th><td>{{ value }}</td></tr>
-{% endfor %}</table></details>
-</div></body></html>
+{% endfor %}</table></details>{% endif %}</div>
 """
 
-_SWEEP_TOP = """{% import "parts" as parts %}{{ parts.style() }}<div class="lipfed">
-<h1>{{ title }}</h1>{{ parts.answer(verdict, warnings) }}
-{% if summary.rows %}<h2>Results</h2>{{ parts.table(summary) }}{% endif %}
-{% if differences.rows %}<h2>Differences from FedAvg</h2>{{ parts.table(differences) }}{% endif %}
-{% if joining.rows %}<h2>Did joining help each site?</h2>{{ parts.table(joining) }}{% endif %}
-{% if chosen.rows %}<h2>What tuning chose</h2>{{ parts.table(chosen) }}{% endif %}
-{% if trials.rows %}<details><summary>All that was tried</summary>
-{% for line in searched %}<p class="note">{{ line }}</p>{% endfor %}
-{{ parts.table(trials) }}
-</details>{% endif %}
-</div>
+_DOCUMENT = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><title>{{ overview.title }}</title>
+<meta name="viewport" content="width=device-width,initial-scale=1"><link rel="icon" href="data:,">
+</head><body>{% include "body" %}</body></html>
 """
 
-TEMPLATES = {"parts": _PARTS, "page": _PAGE, "sweep_top": _SWEEP_TOP}
+TEMPLATES = {"body": _MACROS + _STYLE + _BODY, "document": _DOCUMENT}

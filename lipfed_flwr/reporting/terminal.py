@@ -1,4 +1,4 @@
-"""How results look in a terminal and in a notebook."""
+"""How results look in a terminal."""
 
 import io
 import re
@@ -11,69 +11,44 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from lipfed_flwr.reporting import html
 from lipfed_flwr.reporting.comparison import AnySweep
-from lipfed_flwr.reporting.decisions import site_models_table
-from lipfed_flwr.reporting.model_page import run_context
-from lipfed_flwr.reporting.sites.next_step import NextStep, after_run
+from lipfed_flwr.reporting.overview import Overview
+from lipfed_flwr.reporting.page import run_html as run_html
+from lipfed_flwr.reporting.page import sweep_html as sweep_html
+from lipfed_flwr.reporting.run_overview import run_overview
+from lipfed_flwr.reporting.sites.next_step import NextStep
+from lipfed_flwr.reporting.sweep_overview import sweep_overview
 from lipfed_flwr.reporting.tables import Table
-from lipfed_flwr.reporting.verdict import answer_of, run_verdict
-from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.run_folder import REPORT
 from lipfed_flwr.storage.stored_audit import StoredAudit
 from lipfed_flwr.storage.stored_run import StoredRun
 
-_MAX_CLIENTS_PRINTED = 60
+_MAX_ROWS = 60
 
 
 def audit_text(audit: StoredAudit) -> str:
-    summary = audit.summary
-    step = NextStep(**summary["next_step"])
-    return _with_ending([], summary["answer"], summary["warnings"], audit.path, step)
+    summary, step = audit.summary, NextStep(**audit.summary["next_step"])
+    return _text(Overview("", summary["answer"], summary["warnings"], step=step), audit.path)
 
 
 def run_text(run: StoredRun) -> str:
-    if run.status != "completed":
-        return _with_ending([], run_verdict(run), run.summary["warnings"], run.path)
-    answer = answer_of(run)
-    lines, step = run_verdict(run) + answer.limits(), after_run(answer, run.path, run.settings)
-    blocks = [_tpr_text(run), *_if_short(site_models_table(run))]
-    return _with_ending(blocks, lines, run.summary["warnings"], run.path, step)
+    text = _text(run_overview(run), run.path)
+    return f"{_tpr_text(run)}\n\n{text}" if run.status == "completed" else text
 
 
 def sweep_text(sweep: AnySweep) -> str:
-    context = html.sweep_context(sweep)
-    blocks = [
-        table_text(context[name]) for name in ("summary", "differences") if context[name].rows
-    ]
-    blocks += _if_short(context["joining"])
-    return _with_ending(blocks, context["verdict"], context["warnings"], sweep.path)
+    return _text(sweep_overview(sweep), sweep.path)
 
 
-def _if_short(table: Table) -> list[str]:
+def _text(overview: Overview, path: Path | None) -> str:
     """A long table is left to the report."""
-    return [table_text(table)] if 0 < len(table.rows) <= _MAX_CLIENTS_PRINTED else []
-
-
-def run_html(run: StoredRun) -> str:
-    return html.render("model", **run_context(run))
-
-
-def sweep_html(sweep: AnySweep) -> str:
-    return html.render("sweep_top", **html.sweep_context(sweep))
-
-
-def _with_ending(
-    blocks: list[str],
-    verdict: list[str],
-    warnings: list[str],
-    path: Path | None,
-    step: NextStep | None = None,
-) -> str:
-    blocks = [*blocks, *map(_wrapped, [*verdict, *(f"Warning: {text}" for text in warnings)])]
-    if step:
+    blocks = [table_text(t) for t in overview.tables.values() if 0 < len(t.rows) <= _MAX_ROWS]
+    warnings = [f"Warning: {text}" for text in overview.warnings]
+    blocks += map(_wrapped, [*overview.verdict, *overview.limits, *warnings])
+    if step := overview.step:
         blocks.append(f"{_wrapped(f'Next step: {step.text}')}\n  {step.command}")
     if path:
-        blocks.append(f"Folder: {path}\nReport: {path / folder.REPORT}")
+        blocks.append(f"Folder: {path}\nReport: {path / REPORT}")
     return "\n\n".join(blocks)
 
 
@@ -87,7 +62,7 @@ def _wrapped(text: str) -> str:
 
 def _tpr_text(run: StoredRun) -> str:
     counts, clients, groups = run.counts, run.task.clients, run.task.groups
-    shown = sorted(counts.client_accuracy.argsort()[:_MAX_CLIENTS_PRINTED])
+    shown = sorted(counts.client_accuracy.argsort()[:_MAX_ROWS])
     hidden = run.evidence.hidden.reshape(counts.count.shape)
     caption = "Share of each subgroup that the model gets right (TPR, %)."
     if not counts.judged.all():

@@ -1,5 +1,7 @@
 """What `lipfed tune` tried and chose, as tables and in words."""
 
+from typing import Any
+
 import pandas as pd
 
 from lipfed_flwr.core.errors import listing
@@ -29,7 +31,7 @@ def trials_table(tuning: Tuning | None, only_chosen: bool = False) -> Table:
     if tuning is None:
         return Table("", [], [])
     rows = [
-        [method, str(number), _values(trial), _status(tuning, method, trial)]
+        [method, str(number), assigned(trial.values), _status(tuning, method, trial)]
         + [metric_text(tuning.objective, _objective(trial))]
         + [metric_text(name, trial.metrics.get(name)) for name in _SHOWN]
         for method, number, trial in _numbered(tuning)
@@ -63,13 +65,11 @@ def trial_line(tuning: Tuning, method: str, number: int, trial: Trial) -> str:
     result = f"{tuning.objective} {metric_text(tuning.objective, _objective(trial))}"
     result += ", with a constant model" if trial.is_constant else ""
     result = f"failed. {trial.error}" if trial.error else result
-    return f"Trial {number} of {method} ({_values(trial)}): {result}"
+    return f"Trial {number} of {method} ({assigned(trial.values)}): {result}"
 
 
-def tuning_verdict(tuning: Tuning | None, layout: SweepLayout) -> list[str]:
+def tuning_verdict(tuning: Tuning, layout: SweepLayout) -> list[str]:
     """Say how equal the search was, also for a sweep that has gained methods since."""
-    if tuning is None:
-        return []
     best = {method: tuning.best(method) for method in layout.methods}
     tuned = {
         method: trial
@@ -109,5 +109,5 @@ def _objective(trial: Trial) -> float | None:
     return None if trial.score is None else abs(trial.score)
 
 
-def _values(trial: Trial) -> str:
-    return ", ".join(f"{name}={value}" for name, value in trial.values.items()) or MISSING
+def assigned(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.items()) or MISSING

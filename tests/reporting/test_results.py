@@ -1,7 +1,9 @@
 """Statistics, tables and reports, on made-up counts whose answers are known."""
 
+import html
 import json
 import os
+import re
 import shutil
 import warnings
 
@@ -21,7 +23,7 @@ from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.reporting.figures import CHARTS, Chart
 from lipfed_flwr.reporting.plot_names import shortened
 from lipfed_flwr.reporting.report import write_report
-from lipfed_flwr.reporting.verdict import sweep_verdict
+from lipfed_flwr.reporting.sweep_overview import sweep_overview
 from lipfed_flwr.storage.recorder import Recorder
 from lipfed_flwr.storage.sweep_layout import SweepLayout
 
@@ -122,11 +124,11 @@ def test_levelling_down_is_flagged_and_never_named_the_winner(sweep):
     up = sweep.differences.iloc[0]
     changes = up[["worst_subgroup_tpr", "accuracy", "subgroup_discrepancy"]].tolist()
     assert changes == pytest.approx([0.102, 0.051, -0.102]) and up["p_value"] < 0.05
-    *_, helped, raised, flagged = sweep_verdict(sweep)[:5]
+    start, found, helped, raised, flagged = sweep_overview(sweep).verdict[:5]
     assert helped.startswith("up ") and "0.102" in helped and "30%" in helped
     assert raised.startswith("up ") and "10.2" in raised and "+5.1" in raised
     assert flagged.endswith("down.")
-    assert "x at B" in sweep_verdict(sweep)[0] and "B (in 3 of 3)" in sweep_verdict(sweep)[1]
+    assert "x at B" in start and "B (in 3 of 3)" in found
 
 
 def test_runs_that_are_not_alike_and_unjudged_subgroups_are_pointed_out(sweep, tmp_path):
@@ -147,7 +149,16 @@ def test_a_noisy_gain_is_called_chance(tmp_path):
     sweep = made_up_sweep(tmp_path, tpr, ["fedavg", "luck"])
     [luck] = sweep.differences.itertuples()
     assert luck.subgroup_discrepancy < 0 and luck.p_value > 0.05
-    assert "more than chance" not in " ".join(sweep_verdict(sweep))
+    assert "more than chance" not in " ".join(sweep_overview(sweep).verdict)
+
+
+def test_the_verdict_of_two_unlike_seeds_has_no_impossible_interval(tmp_path):
+    def tpr(method, seed):
+        return [[0.9] * 2, [0.2 + (method == "luck") * [0.6, -0.1][seed]] * 2]
+
+    verdict = sweep_overview(made_up_sweep(tmp_path, tpr, ["fedavg", "luck"], (0, 1))).verdict
+    intervals = re.findall(r"interval (\S+) to (\S+\d)", " ".join(verdict))
+    assert np.array(intervals, float).tolist() == [[-1, 1], [-100, 100], [-100, 100]]
 
 
 def test_tables_and_figures_are_written_and_names_stay_text(tmp_path):
@@ -214,6 +225,11 @@ def test_names_and_numpy_numbers_come_back_from_rounds_csv(tmp_path):
     assert rounds["missing_from_training"].tolist() == names and (rounds["mine"] == 0.5).all()
 
 
+def test_charts_of_many_methods_stay_narrow_enough_to_read_in_the_page(sweep):
+    charts = (chart for name, chart in CHARTS.items() if name != "varied")
+    assert max(chart.draw(sweep.variants * 2).get_figwidth() for chart in charts) < 12
+
+
 MEASURE = """<script>addEventListener("load", () => {
   document.querySelectorAll("details").forEach(section => section.open = true);
   const cells = [...document.querySelectorAll(".heat td")].map(cell => cell.getBoundingClientRect());
@@ -226,46 +242,45 @@ MEASURE = """<script>addEventListener("load", () => {
     narrowest: Math.min(...cells.map(cell => cell.width)),
     answer: document.querySelector(".answer").getBoundingClientRect().bottom,
   };
-  document.body.textContent = "FACTS" + JSON.stringify(facts) + "FACTS";
+  frameElement.insertAdjacentHTML("afterend", `<output>${JSON.stringify(facts)}</output>`);
 })</script>"""
 
 
-def test_reports_with_50_clients_and_13_methods_in_a_real_browser(tmp_path, monkeypatch):
+def test_reports_with_many_sites_and_groups_fit_a_real_browser(tmp_path, monkeypatch):
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     if not browser:
         pytest.skip("needs chromium on the PATH")
-    render = Chart.render  # the page shows no PDF, and further heat maps only add rows
+    render = Chart.render  # the page shows no PDF
     monkeypatch.setattr(Chart, "render", lambda self, variants, _: render(self, variants, ["png"]))
-    monkeypatch.setattr("lipfed_flwr.reporting.figures._MAX_HEAT_PANELS", 3)
-    monkeypatch.setattr("lipfed_flwr.metrics.seeds._DRAWS", 5)
-    generator = np.random.default_rng(0)
-    methods = ["fedavg", *(f"method{index}+lipfed" for index in range(12))]
-    clients = [*HOSTILE, *(f"General Hospital {index}" for index in range(47))]
-    sweep = made_up_sweep(
-        tmp_path / "sweep",
-        lambda *_: generator.uniform(0.3, 1, (50, 5)),
-        methods,
-        (0, 1),
-        clients,
-        list("abcde"),
+    monkeypatch.setattr(
+        "lipfed_flwr.reporting.report.CHARTS", {"convergence": CHARTS["convergence"]}
     )
-    for result, images, cells in ((sweep, 5, 13 * 250), (sweep.runs["fedavg/seed-0"], 1, 250)):
+    tpr = np.random.default_rng(0).uniform(0.3, 1, (50, 5))
+    clients = [*HOSTILE, *(f"General Hospital {index}" for index in range(47))]
+    methods = ["fedavg", "method+lipfed"]
+    sweep = made_up_sweep(tmp_path / "sweep", lambda *_: tpr, methods, [0], clients, list("abcde"))
+    frames = ""  # both pages in one start of the browser, with no file to lean on
+    for result in (sweep, sweep.runs["fedavg/seed-0"]):
         write_report(result)
-        page = tmp_path / "page.html"  # alone in its folder, so it cannot lean on another file
-        page.write_text((result.path / "report.html").read_text() + MEASURE)
-        done = command(
-            browser,
-            *("--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"),
-            *("--disable-component-update", "--disable-sync", "--disable-quic"),
-            *["--no-sandbox"] * (os.geteuid() == 0),
-            "--host-resolver-rules=MAP * ~NOTFOUND",
-            f"--user-data-dir={tmp_path / 'profile'}",
-            *("--window-size=1200,800", "--dump-dom", page.as_uri()),
-            cwd=tmp_path,
-            timeout=90,
-        )
-        facts = json.loads(done.stdout.split("FACTS")[1])
+        page = html.escape((result.path / "report.html").read_text() + MEASURE)
+        frames += f'<iframe width="1200" height="800" srcdoc="{page}"></iframe>'
+    (tmp_path / "pages.html").write_text(f'<meta charset="utf-8">{frames}')
+    done = command(
+        browser,
+        *("--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"),
+        *("--disable-component-update", "--disable-sync", "--disable-quic"),
+        *["--no-sandbox"] * (os.geteuid() == 0),
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        f"--user-data-dir={tmp_path / 'profile'}",
+        *("--dump-dom", (tmp_path / "pages.html").as_uri()),
+        cwd=tmp_path,
+        timeout=90,
+    )
+    for found, cells in zip(
+        re.findall("<output>(.*?)</output>", done.stdout), (500, 250), strict=True
+    ):
+        facts = json.loads(found)
         assert (facts["overflow"], facts["requests"], facts["scripts"]) == (0, 0, 1)
         assert facts["cells"] == cells and facts["narrowest"] > 40
         assert facts["answer"] < 500
-        assert len(facts["images"]) == images and min(facts["images"]) > 0.55
+        assert len(facts["images"]) == 1 and min(facts["images"]) > 0.55

@@ -43,6 +43,13 @@ class Answer:
         parts += [self._overall() + self._calibration(), self._worst()]
         return [" ".join(sentences) for sentences in parts if sentences]
 
+    def size(self) -> str:
+        evidence = self.analysis.evidence
+        sites = counted(int(evidence.tally.count.any(axis=1).sum()), "site")
+        if evidence.hidden.any():  # whoever knows the total could work out the rest
+            return sites
+        return f"{counted(int(evidence.cells.count.sum()), 'case')} at {sites}"
+
     def by_site(self) -> dict[str, list[str]]:
         """Return the paragraphs on each site that has a finding, with the largest gap first."""
         analysis, sites = self.analysis, {}

@@ -1,14 +1,17 @@
-"""The places of marks in forest plots and curves. The templates draw them as SVG.
+"""The marks in forest plots, curves and heat maps. The templates draw them.
 
 Names stay text in the page, so they are never cut short and use the reader's own fonts.
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from lipfed_flwr.core.text import is_missing, percent
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.curves import calibration, share_from
 from lipfed_flwr.metrics.intervals import Figure
@@ -16,6 +19,9 @@ from lipfed_flwr.metrics.performance import ALL, largest_effect
 from lipfed_flwr.reporting.sites.terms import Terms, figure_text
 
 _MAX_SITE_CURVES, _MAX_CATEGORY_CURVES, _LARGEST_RATIO = 24, 12, 4
+# From pale (served badly) to dark blue (served well): one hue, so it suits any colour vision.
+HEAT_COLOURS = ((255, 250, 235), (8, 62, 128))
+DARK_FROM = 0.62
 # Each metric's title and meaning, in the order of the plots.
 _METRICS = {
     "sensitivity": ("Sensitivity", "Of the {yes}, the share that the model detects."),
@@ -131,8 +137,7 @@ def _panel(analysis: Analysis, part: Part) -> dict[str, Any]:
         for ours, theirs in zip(own, rivals, strict=True)
         if ours.any() and theirs.any()
     ]
-    # Without one of its labels, a stratum would look badly calibrated.
-    is_whole = ~evidence.hidden[part.clients][:, :, part.strata].any(axis=1)
+    is_whole = evidence.whole[part.clients][:, part.strata]
     positives, negatives = (np.einsum("klab,ka->b", bins, is_whole) for bins in chosen)
     effect = largest_effect(evidence, part.clients)
     panel = {"name": part.name, "flagged": bool(part.flagged), "roc": "", "point": None}
@@ -147,3 +152,32 @@ def _panel(analysis: Analysis, part: Part) -> dict[str, Any]:
 
 def _line(xs: Any, ys: Any) -> str:
     return " ".join(f"{100 * x:.1f},{100 - 100 * y:.1f}" for x, y in zip(xs, ys, strict=True))
+
+
+def heat_map(subgroups: pd.DataFrame, terms: Terms) -> dict[str, Any]:
+    """Lay out a table of subgroups as coloured cells, with clients as rows."""
+    judged = subgroups.loc[subgroups["judged"], "tpr"]
+    rows, lowest, layout = defaultdict(list), judged.min(), terms.layout
+    sites = {name: terms.site(client) for client, name in enumerate(layout.clients)}
+    for cell in subgroups.to_dict("records"):
+        tpr, is_judged = cell["tpr"], cell["judged"]
+        interval = f"{100 * cell['low']:.0f} to {100 * cell['high']:.0f}"
+        cases = "" if is_missing(cell["count"]) else f" of {cell['count']:.0f} cases"
+        rows[sites.get(cell["client"], cell["client"])].append(
+            {
+                "text": "-" if is_missing(tpr) else f"{100 * tpr:.0f}",
+                "interval": "" if is_missing(cell["low"]) else interval,
+                "hover": percent(tpr) + cases,
+                "style": _heat_style(tpr) if is_judged else "",
+                "kind": "small" if not is_judged else "worst" if tpr == lowest else "",
+            }
+        )
+    names = {name: terms.group(group) for group, name in enumerate(layout.groups)}
+    groups = [names.get(name, name) for name in dict.fromkeys(subgroups["group"])]
+    return {"groups": groups, "rows": dict(rows), "has_small": len(judged) < len(subgroups)}
+
+
+def _heat_style(tpr: float) -> str:
+    channels = (round(low + tpr * (high - low)) for low, high in zip(*HEAT_COLOURS, strict=True))
+    background = "".join(f"{channel:02x}" for channel in channels)
+    return f"background:#{background};color:{'#fff' if tpr > DARK_FROM else '#000'}"

@@ -1,86 +1,74 @@
-"""The answer in plain words. It never gives a discrepancy without accuracy and worst subgroup."""
+"""A sweep in plain words. It never gives a discrepancy without accuracy and worst subgroup."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 
 from lipfed_flwr.config import catalog
-from lipfed_flwr.config.split import can_show_no_gap, shares_test
 from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.text import is_missing, number, percent
 from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Estimate
 from lipfed_flwr.reporting.comparison import (
     BASELINE,
-    VALIDATION_NOTE,
     AnySweep,
     Difference,
     Variant,
     caveats,
     distinct,
 )
-from lipfed_flwr.reporting.decisions import decision_lines
-from lipfed_flwr.reporting.disclosures import absences, privacy_statement, round_kept
-from lipfed_flwr.reporting.joining import ALONE, joining_verdict, site_gains
-from lipfed_flwr.reporting.sites.answer import Answer
-from lipfed_flwr.reporting.sites.terms import Terms, worst_sentence
-from lipfed_flwr.reporting.tuning import tuning_verdict
-from lipfed_flwr.storage.stored_run import StoredRun
+from lipfed_flwr.reporting.joining import ALONE, Gain, joining_table, joining_verdict, site_gains
+from lipfed_flwr.reporting.overview import Overview
+from lipfed_flwr.reporting.run_overview import terms_of
+from lipfed_flwr.reporting.sites.terms import worst_sentence
+from lipfed_flwr.reporting.tables import differences_table, summary_table
+from lipfed_flwr.reporting.tuning import assigned, trials_table, tuning_verdict
 
 
-def terms_of(run: StoredRun) -> Terms:
-    return Terms(run.evidence.layout, *map(run.setting, ("label", "client_column", "positive")))
+def sweep_overview(sweep: AnySweep, *notices: str) -> Overview:
+    datasets = dict.fromkeys(table["dataset"] for table in sweep.layout.settings.values())
+    tables = {
+        "Results": summary_table(sweep.variants),
+        "Differences from FedAvg": differences_table(sweep.paired),
+        "Did joining help each site?": joining_table(gains := site_gains(sweep.variants)),
+        "What tuning chose": trials_table(sweep.tuning, only_chosen=True),
+    }
+    title = f"Comparison on {listing(datasets)}"
+    warnings = [*_warnings(sweep), *_mismatches(sweep), *notices]
+    return Overview(title, _verdict(sweep, gains), warnings, tables=tables)
 
 
-def answer_of(run: StoredRun) -> Answer:
-    return Answer(run.analysis, terms_of(run), run.summary["site_warnings"])
+def _warnings(sweep: AnySweep) -> list[str]:
+    """Return each warning and failure once, with the runs that it concerns."""
+    concerned = defaultdict(list)
+    trained = {slot.folder.as_posix() for slot in sweep.layout.trained_slots()}
+    runs = {name: run for name, run in sweep.runs.items() if name in trained}
+    for name, run in runs.items():
+        for warning in run.summary["warnings"]:
+            concerned[warning].append(name)
+        if run.status == "failed":
+            concerned[run.summary["error"]].append(name)
+    return [
+        text if len(names) == len(runs) else f"{listing(names, most=4)}: {text}"
+        for text, names in concerned.items()
+    ]
 
 
-def run_verdict(run: StoredRun) -> list[str]:
-    summary = run.summary
-    lines = [*absences(summary, len(run.task.clients)), *_findings(run), *decision_lines(run)]
-    return lines + round_kept(summary) + privacy_statement(summary)
+def _mismatches(sweep: AnySweep) -> list[str]:
+    """A sweep that was continued later may pair runs that are not alike."""
+    seen: dict[tuple[str, object], set[str]] = defaultdict(set)
+    for variant in sweep.variants:
+        for seed, run in variant.runs.items():
+            seen["software versions", None].add(str(run.summary["versions"]))
+            seen["devices", str(variant.varied)].add(str(run.summary["device"]))
+            data = f"{run.task!r}{run.counts.count.tolist()}"
+            seen["data", (str(variant.varied), seed)].add(data)
+    differing = dict.fromkeys(what for (what, _), values in seen.items() if len(values) > 1)
+    return [
+        f"The runs differ in their {what}. Repeat the sweep in a new folder." for what in differing
+    ]
 
 
-def _findings(run: StoredRun) -> list[str]:
-    if run.status == "failed":
-        return [f"This run failed, so it has no result. {run.summary['error']}"]
-    if run.status != "completed":
-        done = f"{run.summary['rounds_completed']} of {run.settings['rounds']} rounds"
-        return [f"This run has no result: it was stopped after {done}, or is still going."]
-    lines = [*answer_of(run).opening(), f"{_accuracy(run)} {_discrepancy(run)}"]
-    if can_show_no_gap(run.settings, run.task) and not run.summary.get("site_models"):
-        lines.insert(0, "No gap between sites can show in this run: all score the same data.")
-    return [*lines, VALIDATION_NOTE] if run.summary["evaluated_on"] == "validation" else lines
-
-
-def _accuracy(run: StoredRun) -> str:
-    metrics, counts, terms = run.metrics, run.counts, terms_of(run)
-    text = (
-        f"Accuracy is {percent(metrics['accuracy'])} on average over the sites, and "
-        f"{percent(metrics['worst_client_accuracy'])} at the worst one, "
-        f"{terms.site(int(np.nanargmin(counts.client_accuracy)))}."
-    )
-    sizes = counts.count.sum(axis=1)
-    if tiny := [terms.site(k) for k, size in enumerate(sizes) if 0 < size < counts.min_size]:
-        text += f" That includes sites with under {counts.min_size} cases: {listing(tiny)}."
-    return text
-
-
-def _discrepancy(run: StoredRun) -> str:
-    discrepancy = run.metrics["subgroup_discrepancy"]
-    if is_missing(discrepancy):
-        return "There is no subgroup discrepancy: no group can be judged at two sites."
-    text = (
-        f"The subgroup discrepancy, a typical group's gap between its best and worst site, is "
-        f"{number(discrepancy)}. Sampling alone would give about "
-        f"{number(run.summary['sampling_floor'])}."
-    )
-    if shares_test(run.settings, run.task) and not run.analysis.findings.at_clients:
-        text += " The sites share their test data, which makes that and the findings cautious."
-    return text
-
-
-def sweep_verdict(sweep: AnySweep) -> list[str]:
+def _verdict(sweep: AnySweep, gains: list[Gain]) -> list[str]:
     lines = []
     if failures := sweep.failures:
         total = len(sweep.layout.trained_slots())
@@ -92,9 +80,11 @@ def sweep_verdict(sweep: AnySweep) -> list[str]:
     for start in distinct(_start(sweep, variant) for variant in sweep.variants):
         paired = [each for each in distinct(sweep.paired) if each.baseline.name == start.name]
         lines += _condition_verdict(start, paired)
-    lines += tuning_verdict(sweep.tuning, sweep.layout) + _own_settings(sweep)
+    lines += tuning_verdict(sweep.tuning, sweep.layout) if sweep.tuning else []
+    if own := [f"{m} has {assigned(values)}" for m, values in sweep.layout.method_settings.items()]:
+        lines.append(f"The methods' settings differ: {'; '.join(own)}.")
     if sweep.variants:
-        lines += joining_verdict(site_gains(sweep.variants))
+        lines += joining_verdict(gains)
         if len(sweep.layout.seeds) == 1:
             lines.append("There is one seed, so there is no interval over seeds. Add more seeds.")
         if BASELINE not in sweep.layout.methods:
@@ -104,14 +94,6 @@ def sweep_verdict(sweep: AnySweep) -> list[str]:
             lines.append(f"Add {ALONE} to the methods to see whether joining helped each site.")
         lines += caveats(sweep.variants)
     return lines
-
-
-def _own_settings(sweep: AnySweep) -> list[str]:
-    each = [
-        f"{method} has {', '.join(f'{name}={value}' for name, value in values.items())}"
-        for method, values in sweep.layout.method_settings.items()
-    ]
-    return [f"The methods' settings differ: {'; '.join(each)}."] if each else []
 
 
 def _start(sweep: AnySweep, variant: Variant) -> Variant:
@@ -192,7 +174,7 @@ def _what_raised_the_worst(paired: list[Difference]) -> str:
 
 
 def _points(change: Estimate, sign: str = "") -> str:
-    mean, low, high = (f"{100 * x:{sign}z.1f}" for x in (change.mean, change.low, change.high))
+    mean, low, high = (f"{100 * x:{sign}z.1f}" for x in (change.mean, *change.clipped()))
     return f"{mean} points (95% interval {low} to {high})" if change.n > 1 else f"{mean} points"
 
 
@@ -212,7 +194,8 @@ def _what_helped(best: Difference, others: int) -> str:
         f"{number(-change.mean)}, or {-change.mean / before:.0%}"
     )
     if change.n > 1:
-        text += f" (95% interval {number(-change.high)} to {number(-change.low)}, {change.n} seeds)"
+        low, high = change.clipped()
+        text += f" (95% interval {number(-high)} to {number(-low)}, {change.n} seeds)"
     text += f". {_against_chance(change, best.p_value, others)}"
     accuracy, worst = _moved(best.changes["accuracy"]), _moved(best.worst)
     text += f" Accuracy {accuracy}, and the worst subgroup {worst}."

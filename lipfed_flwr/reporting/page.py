@@ -1,0 +1,91 @@
+"""Results as HTML, for a notebook or for `report.html`. The template escapes every name."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from jinja2 import DictLoader, Environment, StrictUndefined
+
+from lipfed_flwr.core.text import METRIC_TITLES, metric_text, number
+from lipfed_flwr.metrics.analysis import Analysis
+from lipfed_flwr.reporting.comparison import AnySweep
+from lipfed_flwr.reporting.overview import Overview
+from lipfed_flwr.reporting.run_overview import answer_of, run_overview
+from lipfed_flwr.reporting.sites import plots
+from lipfed_flwr.reporting.sites.answer import Answer
+from lipfed_flwr.reporting.sites.next_step import after_audit
+from lipfed_flwr.reporting.sites.terms import Terms, joined
+from lipfed_flwr.reporting.sweep_overview import sweep_overview
+from lipfed_flwr.reporting.templates import TEMPLATES
+from lipfed_flwr.reporting.tuning import plan_lines, trials_table
+from lipfed_flwr.storage.stored_run import StoredRun
+
+_FIRST_RARE_LETTER = "\u0530"  # every computer has Latin, Greek and Cyrillic
+_ENVIRONMENT = Environment(loader=DictLoader(TEMPLATES), autoescape=True, undefined=StrictUndefined)
+_ENVIRONMENT.globals |= dict.fromkeys(["answer", "trials", "figures", "heat_maps", "settings"], ())
+
+
+def _html(overview: Overview, **parts: Any) -> str:
+    """With `settings` it is a whole document."""
+    template = _ENVIRONMENT.get_template("document" if "settings" in parts else "body")
+    return template.render(overview=overview, **parts)
+
+
+def sweep_html(sweep: AnySweep, *notices: str, **parts: Any) -> str:
+    if sweep.tuning:
+        parts |= {"trials": trials_table(sweep.tuning), "searched": plan_lines(sweep.tuning)}
+    return _html(sweep_overview(sweep, *notices), **parts)
+
+
+def run_html(run: StoredRun, **parts: Any) -> str:
+    if run.status == "completed":
+        parts |= _details(answer_of(run), run.summary, run.subgroups)
+    return _html(run_overview(run), **parts)
+
+
+def audit_page(
+    analysis: Analysis, summary: dict[str, Any], subgroups: pd.DataFrame, run: StoredRun | None
+) -> tuple[dict[str, Any], str]:
+    """Return the entries of the summary that are sentences, and the whole page."""
+    settings = summary["settings"]
+    terms = Terms(analysis.layout, *map(settings.get, ("label", "client-column", "positive")))
+    answer = Answer(analysis, terms, summary.get("site_warnings", {}))
+    step = after_audit(answer, summary, run.settings if run else None)
+    facts = [answer.size()]
+    if summary["data"]:
+        facts.append(f"data: {Path(summary['data']).name}")
+    if run:
+        facts.append(f"model: {run.path.name}")
+    if "round" in summary:
+        facts.append(f"the model after round {summary['round']}")
+    if "threshold" in settings:
+        positive = terms.label(analysis.layout.positive)
+        facts.append(f"a score of {settings['threshold']:g} or more counts as {positive}")
+    title = "Does the model work equally well everywhere?"
+    verdict, limits = answer.opening(), answer.limits()
+    overview = Overview(title, verdict, summary["warnings"], "; ".join(facts), step, limits=limits)
+    details = _details(answer, summary, subgroups)
+    page = _html(overview, settings=settings | summary["versions"], **details)
+    return {"answer": verdict + limits, "next_step": step._asdict()}, page
+
+
+def _details(answer: Answer, summary: Mapping[str, Any], subgroups: pd.DataFrame) -> dict[str, Any]:
+    """Return the parts of the page on one model."""
+    analysis, terms = answer.analysis, answer.terms
+    parts, columns = plots.parts_of(analysis, terms), list(analysis.layout.attributes)
+    tiles = {title: metric_text(name, summary.get(name)) for name, title in METRIC_TITLES.items()}
+    names = [*analysis.layout.clients, *analysis.layout.groups]
+    return {
+        "answer": answer,
+        "findings": [*answer.by_site().items(), ("Across the sites", answer.by_category())],
+        "has_rare_letters": max("".join(names)) >= _FIRST_RARE_LETTER,
+        "rows": parts,
+        "forests": plots.forest_plots(parts, terms),
+        "curves": plots.curves(analysis, parts),
+        "heat": plots.heat_map(subgroups, terms),
+        "same_values": f", and the same {joined(columns)}" if columns else "",
+        "min_gap": f"{100 * analysis.min_gap:g}",
+        "comparisons": f"{analysis.findings.comparisons:,}",
+        "tiles": tiles | {"Sampling floor": number(summary.get("sampling_floor"))},
+    }
