@@ -191,27 +191,29 @@ def without_options(
     return {name: value for name, value in values.items() if name not in unused}
 
 
-def defaults_for(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what each built-in setting would be if it were left out beside these."""
+def defaults_for(values: Mapping[str, Any], methods: Sequence[str] = ()) -> dict[str, Any]:
+    """Return what each setting would be if it were left out beside these."""
     values = {name: value for name, value in values.items() if not is_unset(value)}
-    fields = FIELDS | option_fields()
+    fields = FIELDS | option_fields(methods)
     found = {name: field.default for name, field in fields.items() if not field.is_required()}
     found |= catalog.DATASETS[str(values.get("dataset"))].defaults_with(values)
-    for declaration in declarations():
+    for declaration in declarations(methods):
         found |= declaration.derived({"rounds": found["rounds"]} | values)
     return found
 
 
-def given_part(resolved: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+def given_part(
+    resolved: Mapping[str, Any], names: Iterable[str], methods: Sequence[str]
+) -> dict[str, Any]:
     """Return the least that resolves to these settings again, and has the `names` that were given.
 
     What is left out is a default, which then follows another preset, data set or length.
     """
     values = {k: v for k, v in by_setting_name(resolved).items() if not is_unset(v)}
-    usual, kept = defaults_for(values), set(map(spelled, names))
+    usual, kept = defaults_for(values, methods), set(map(spelled, names))
     given = {k: v for k, v in values.items() if spelled(k) in kept or v != usual.get(k)}
     while True:  # one of those may imply another default, as lipfed-t does for lipfed-preset
-        usual = defaults_for(given)
+        usual = defaults_for(given, methods)
         name = next((k for k, v in values.items() if k not in given and v != usual.get(k)), None)
         if name is None:
             return given

@@ -68,4 +68,8 @@ def _given_in(path: Path) -> dict[str, Any]:
     if not is_a_runs_file(values := read_settings_file(path)):
         return values
     is_in_its_run = path.name == folder.SETTINGS and folder.status_of(path.parent)
-    return given_part(values, folder.read_summary(path.parent)["given"] if is_in_its_run else ())
+    names = folder.read_summary(path.parent)["given"] if is_in_its_run else ()
+    try:
+        return given_part(values, names, [str(values["method"])])
+    except InputError:  # its method is gone, which matters only if no flag replaces it
+        return given_part(values, names, [])

@@ -21,6 +21,7 @@ from lipfed_flwr.methods.composition import load_parts, traits_of
 from lipfed_flwr.methods.traits import Traits, declared_risks
 from lipfed_flwr.server.plan import Plan
 from lipfed_flwr.server.strategy import statistics_asked_for
+from lipfed_flwr.storage.settings_file import given_settings
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 MINE = f"{__name__}:Mine"
@@ -118,6 +119,16 @@ def test_an_option_can_be_varied_beside_a_method_that_lacks_it(table):
     assert [seen(run) for name, run in sweep.runs.items() if "Mine" in name] == [[0, 0], [4, 4]]
     plain = sweep.runs["fedavg/mine-strength=4/seed-0"].path
     assert model_bytes(lipfed_flwr.run(plain / "settings.toml", out="x").path) == model_bytes(plain)
+
+
+def test_a_stored_file_gives_no_default_of_a_users_method(tmp_path):
+    for given in (
+        {"method": MINE, "mine_depth": 2},
+        {"method": f"{__name__}:FedProx", "fedprox_mu": 0.01},
+    ):
+        (tmp_path / "s.toml").write_text(tomli_w.dumps(resolve_settings(given).as_table()))
+        found = given_settings(tmp_path / "s.toml", {})
+        assert found.pop("data_dir") and found == given
 
 
 def test_a_run_opens_and_predicts_without_its_method(table, tmp_path):

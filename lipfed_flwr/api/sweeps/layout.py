@@ -166,9 +166,9 @@ def _given_at(
     if old and varied in old.conditions:
         table = old.table(str(method), key_of(varied))
         is_new = method is not None and method not in old.methods
-        return continued(given_part(table, old.given) if is_new else table, given)
+        return continued(given_part(table, old.given, old.methods) if is_new else table, given)
     if old:
-        tables = [given_part(table, old.given) for table in old.settings.values()]
+        tables = [given_part(table, old.given, old.methods) for table in old.settings.values()]
         given = continued({k: v for table in tables for k, v in table.items()}, given)
     return given | by_setting_name(varied)
 
