@@ -18,7 +18,8 @@ from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.reporting.comparison import ComparedSweep
 from lipfed_flwr.reporting.joining import joining_frame, site_gains
-from lipfed_flwr.reporting.terminal import audit_text, run_html, run_text, sweep_html, sweep_text
+from lipfed_flwr.reporting.page import run_html, sweep_html
+from lipfed_flwr.reporting.terminal import audit_text, run_text, sweep_text
 from lipfed_flwr.reporting.tuning import trials_frame
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run

@@ -13,8 +13,6 @@ from rich.text import Text
 
 from lipfed_flwr.reporting.comparison import AnySweep
 from lipfed_flwr.reporting.overview import Overview
-from lipfed_flwr.reporting.page import run_html as run_html
-from lipfed_flwr.reporting.page import sweep_html as sweep_html
 from lipfed_flwr.reporting.run_overview import run_overview
 from lipfed_flwr.reporting.sites.next_step import NextStep
 from lipfed_flwr.reporting.sweep_overview import sweep_overview
