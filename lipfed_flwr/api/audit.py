@@ -22,7 +22,7 @@ from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Tally, bins_for, fitted_edges
-from lipfed_flwr.reporting.model_page import audit_page
+from lipfed_flwr.reporting.page import audit_page
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.recorder import summary_of
 from lipfed_flwr.storage.stored_audit import tables_of
