@@ -6,6 +6,7 @@ import textwrap
 import zipfile
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,12 +37,8 @@ def fetch(what: str, archives: Sequence[Archive], folder: Path, console: Console
     with writing_to(folder):
         for archive in missing():
             if (file := folder / archive.name).exists():
-                try:
-                    _unpack(file, archive)
-                except ValueError:
-                    raise InputError(
-                        f"{file} is damaged. Delete it to download it again."
-                    ) from None
+                if not _unpacked(file, archive):
+                    raise InputError(f"{file} is damaged. Delete it to download it again.")
             elif cause := _download(archive, folder, console):
                 urls = "".join(f"\n  {each.mirrors[0]}{each.name}" for each in missing())
                 raise InputError(
@@ -60,8 +57,9 @@ def _download(archive: Archive, folder: Path, console: Console) -> str | None:
         partial = folder / f".part-{archive.name}"
         try:
             get(mirror + archive.name, str(partial), None)
-            _unpack(partial, archive)
-            return None
+            if _unpacked(partial, archive):
+                return None
+            cause = "the file arrived damaged"
         except (OSError, ValueError) as error:  # a network's errors are OSErrors
             cause = textwrap.shorten(str(error), 150)
         finally:
@@ -69,19 +67,20 @@ def _download(archive: Archive, folder: Path, console: Console) -> str | None:
     return cause
 
 
-def _unpack(file: Path, archive: Archive) -> None:
-    """Raise `ValueError` if the file has another checksum, or fails its format's own."""
+def _unpacked(file: Path, archive: Archive) -> bool:
+    """Unpack the file, unless it has another checksum or fails its format's own."""
     import pooch
 
     if archive.md5 and pooch.file_hash(str(file), "md5") != archive.md5:
-        raise ValueError("the file arrived damaged")
-    is_zip = file.suffix == ".zip"
-    try:
-        with (
-            zipfile.ZipFile(file).open(archive.member) if is_zip else gzip.open(file) as packed,
-            replacing(file.with_name(archive.member)) as temporary,
-            temporary.open("wb") as unpacked,
-        ):
-            shutil.copyfileobj(packed, unpacked)
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError) as error:
-        raise ValueError("the file arrived damaged") from error
+        return False
+    is_zip, member = file.suffix == ".zip", file.with_name(archive.member)
+    with (
+        suppress(
+            zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, ValueError
+        ),
+        zipfile.ZipFile(file).open(archive.member) if is_zip else gzip.open(file) as packed,
+        replacing(member) as temporary,
+        temporary.open("wb") as unpacked,
+    ):
+        shutil.copyfileobj(packed, unpacked)
+    return member.exists()

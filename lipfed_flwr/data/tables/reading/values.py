@@ -46,6 +46,7 @@ class Column:
             self.codes, texts = merged.indices.to_numpy(), merged.dictionary
         self._simple = numbers.simple_readings(texts)
         self._is_odd: Marks = np.isnan(self._simple[0])
+        self._typed_codes = [*filter(_NUMERAL.match, self.missing)]  # numbers that mean missing
         self.is_plain = not (self._is_odd.any() or self._typed_codes)
         """Whether every cell is a simple number. Such a column is spared most of the work."""
         if self._is_odd.any():
@@ -59,11 +60,6 @@ class Column:
             self._is_listed = among(lowered := compute.utf8_lower(texts), self.missing)
             self._is_gap = self._is_listed | among(lowered, GAP_WORDS)
         self._read: dict[tuple[Kind, str | None], tuple[Floats, Marks]] = {}
-
-    @property
-    def _typed_codes(self) -> list[str]:
-        """The numbers that stand for a missing value."""
-        return [*filter(_NUMERAL.match, self.missing)]
 
     @cached_property
     def texts(self) -> "pd.Series[str]":
@@ -152,18 +148,16 @@ class Column:
         """Return the texts as numbers or days since 1970, and which cannot be read so."""
         if self.is_plain and kind == Kind.NUMBER:
             return self._simple[0], self._is_odd
-        if (kind, unit) not in self._read:
-            self._read[kind, unit] = self._values(kind, unit)
-        return self._read[kind, unit]
-
-    def _values(self, kind: Kind, unit: str | None) -> tuple[Floats, Marks]:
+        if (kind, unit) in self._read:
+            return self._read[kind, unit]
         values, is_gap = self._settled(kind), self._is_missing | self._is_gap
         if kind == Kind.NUMBER and self.matches(r"\d").any():
             units = self._numbers[1]
             values[(units != "") & (units != (unit or self.unit))] = np.nan
             for strict, towards in (("^<[^=]", -np.inf), ("^>[^=]", np.inf)):  # <8 is under 8
                 values = np.where(self.matches(strict), np.nextafter(values, towards), values)
-        return np.where(is_gap, np.nan, values), np.isnan(values) & ~is_gap
+        self._read[kind, unit] = np.where(is_gap, np.nan, values), np.isnan(values) & ~is_gap
+        return self._read[kind, unit]
 
     @cached_property
     def text_names(self) -> Names:
