@@ -193,16 +193,10 @@ def test_a_run_that_is_stopped_and_killed_ends_as_one_that_never_was(
 ):
     monkeypatch.setenv("LIPFED_TEST_MARK", str(tmp_path))
     settings = TINY | {"method": "scaffold+lipfed", "dp_epsilon": 1, "rounds": 25}
+    # So that a kill hits the very process that trains and writes.
+    settings |= {"engine": "local", "parallel_clients": 1}
     folder = tmp_path / "run"
-    words = [
-        *LIPFED,
-        "run",
-        *flags(settings),
-        "--engine=local",  # so that a kill hits the very process that trains and writes
-        "--parallel-clients=1",
-        f"--out={folder}",
-        "--resume",
-    ]
+    words = [*LIPFED, "run", *flags(settings), f"--out={folder}", "--resume"]
     with subprocess.Popen(
         words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:
