@@ -1,7 +1,7 @@
 """`lipfed_flwr.adapt`: a new site adapts a finished model to its data, without a federation."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +12,10 @@ from lipfed_flwr.config.resolve import core_settings
 from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
-from lipfed_flwr.core.problems import Problems
+from lipfed_flwr.core.problems import Problem, Problems, confirmed
 from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.text import percent
+from lipfed_flwr.data.checks.labels import auc_if_reversed
 from lipfed_flwr.data.examples import Examples, FederatedData
 from lipfed_flwr.data.images.user_images import UserImages
 from lipfed_flwr.data.names import tidy
@@ -57,6 +58,7 @@ def adapt(
     date_order: str | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
+    accept: str | list[str] | None = None,
     quiet: bool = False,
 ) -> SavedSiteModel:
     """Adapt a run's global model to one site, as the method `adapt` does after its last round.
@@ -69,6 +71,7 @@ def adapt(
         out: A new file for the site's model. Its name ends in .safetensors.
         site: The site's name. Unset: that in client-column, or else that of the file or folder.
         columns, decimal, date_order, sheet, encoding: For a file that is saved differently from the run's.
+        accept: Confirms a problem that would stop it, such as a column in other units.
         quiet: Print nothing.
 
     Returns:
@@ -93,12 +96,13 @@ def adapt(
     reading = {"columns": columns, "decimal": decimal, "date-order": date_order, "sheet": sheet}
     reading["encoding"] = encoding
     changes = dict.fromkeys(_NOT_INHERITED) | {k: v for k, v in reading.items() if v}
-    settings = core_settings(run.settings | changes | {"method": "adapt"})
+    settings = core_settings(run.settings | changes | {"method": "adapt", "accept": accept})
     options = {k.replace("-", "_"): v for k, v in run.settings.items() if k.startswith("adapt-")}
     settings = settings.changed(**options)
 
     source, site = _open(as_source(data), site, settings, console)
     source.check(task := run.task.model_copy(update={"clients": [site]}))
+    console.warn(*confirmed(source.unlike_training(task), settings.accepted))
     whole, device = get_weights(model), devices.choose_device(settings.device)
     examples = source.examples(task, 0, "train")
     if settings.freeze_backbone:
@@ -110,6 +114,7 @@ def adapt(
     if settings.class_weight == "balanced":
         turn.class_weights = balanced_weights(turn.group_sizes[None], len(task.labels))
 
+    console.warn(*confirmed(_reversal(turn), settings.accepted))
     method = Adapt(turn)
     method.finish()
     if len(task.labels) == 2 and method.options.thresholds:
@@ -140,6 +145,17 @@ def _open(
     return FederatedTable(
         table_rules(settings), dict([as_found(site)]), problems, console
     ), site.name
+
+
+def _reversal(turn: Turn) -> Iterator[Problem]:
+    """Finishing would learn reversed labels, and report that as a gain."""
+    examples, task = turn.examples, turn.task
+    if len(task.labels) == 2:
+        scores = SiteModel().scores(turn.logits(turn.model, examples), 1)
+        people = len(examples) if examples.people is None else len(set(examples.people))
+        if auc_if_reversed(scores, examples.labels == 1, people, sites=1) is not None:
+            facts = {"where": "in the training data", "label": turn.settings.label or "label"}
+            yield Problem("reversed-labels", task.clients[0], facts=facts)
 
 
 def _target(run: Run, turn: Turn) -> Target | None:

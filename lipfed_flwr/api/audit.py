@@ -13,7 +13,7 @@ from lipfed_flwr.config.sections import USUAL_THRESHOLD
 from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.core.problems import Problem
+from lipfed_flwr.core.problems import Problem, summary_of
 from lipfed_flwr.core.version import __version__
 from lipfed_flwr.data.layouts import agree_on_layout
 from lipfed_flwr.data.scores import ScoredRows, distinct, read_scores
@@ -24,7 +24,6 @@ from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Tally, bins_for, fitted_edges
 from lipfed_flwr.reporting.page import audit_page
 from lipfed_flwr.storage import run_folder as folder
-from lipfed_flwr.storage.recorder import summary_of
 from lipfed_flwr.storage.stored_audit import tables_of
 
 
@@ -120,7 +119,7 @@ def finish(
                 "positive to the label that they are the probability of."
             )
         told = {"yes": yes, "no": no, "auc": f"{auc.value:.2f}"}
-        problems = [*problems, Problem("reversed-scores", facts={**told})]
+        problems = [*problems, Problem("reversed-scores", facts=told)]
     if (
         layout.is_binary
         and settings.threshold is None

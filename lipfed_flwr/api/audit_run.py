@@ -18,7 +18,7 @@ from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
-from lipfed_flwr.core.problems import Problem, Problems
+from lipfed_flwr.core.problems import Problem, Problems, confirmed
 from lipfed_flwr.data.layouts import NamesFound
 from lipfed_flwr.data.loading import refuse_new_inputs
 from lipfed_flwr.data.names import Names, key_of, tidy
@@ -44,7 +44,7 @@ def settings_for(run: Run, given: Mapping[str, Any]) -> AuditSettings:
     if not reads_tables and given.keys() & {"group_by", "id_column", "client_column"}:
         raise InputError("A folder of images has no columns. Leave out the settings that name one.")
     own = by_setting_name(run.settings).items()
-    dropped = ("out", "sheet", "threshold", *(() if reads_tables else ("group_by",)))
+    dropped = ("out", "accept", "sheet", "threshold", *(() if reads_tables else ("group_by",)))
     settings = audit_settings({n: v for n, v in own if n in LOCAL and n not in dropped} | given)
     if run.task.table and not settings.label:
         raise InputError("Set label to the column with the true outcome.")
@@ -56,12 +56,12 @@ def read_outputs(
 ) -> ScoredRows:
     trained_on, problems = Path(run.settings["data"]), Problems()
     if isinstance(data, Path) and data.resolve().is_relative_to(trained_on.resolve()):
-        console.warn(Problem("trained-on"))
+        console.warn(*confirmed([Problem("trained-on")], settings.accepted))
     models = run._models(own_site)
     if run.task.table or (models.settings.path_column and not is_folder(data)):
         rows = _of_tables(models, data, settings, problems, console)
     elif isinstance(data, Path) and data.is_dir():
-        outputs = outputs_for(models, None, data, problems, console)
+        outputs = outputs_for(models, None, data, settings.accepted, problems, console)
         rows = _with_outputs(ScoredRows(*_folders(outputs["file"], data, run), {}), outputs)
     else:
         raise InputError("This model takes images. Set data to a folder of SITE/LABEL/* images.")
@@ -77,7 +77,7 @@ def _of_tables(
     own = models.settings
     given = {name: getattr(settings, name) for name in TableSettings.model_fields if name in LOCAL}
     reading = own.changed(**given, split_column=None, test_after=None)
-    features = list(models.task.table.columns) if models.task.table else []
+    features = models.task.table.used_columns if models.task.table else []
     is_inherited = settings.client_column == own.client_column
     found = find_sites(data, reading, problems, features, is_inherited, console)
     sites = [site.read() for site in console.progress(found, "Reading sites")]
@@ -88,7 +88,7 @@ def _of_tables(
         first, *others = in_sheet
         models.usual_site = first.name if is_folder(data) else ""
         here = console.for_one_run()
-        outputs = outputs_for(models, sheet, Path(sheet.source), problems, here)
+        outputs = outputs_for(models, sheet, Path(sheet.source), settings.accepted, problems, here)
         for problem in here.problems:
             console.warn(problem if others else replace(problem, site=first.name))
         for site in (first, *others):

@@ -14,16 +14,17 @@ from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import TABLE_FILE
-from lipfed_flwr.core.problems import Problems
+from lipfed_flwr.core.problems import Problems, confirmed
 from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.images.pictures import find_images, read_image, with_channels
-from lipfed_flwr.data.images.scale import warn_about_new_images
+from lipfed_flwr.data.images.scale import compare_new_images
 from lipfed_flwr.data.images.sources import listed_files
 from lipfed_flwr.data.names import Names, tidy
-from lipfed_flwr.data.tables.encoding import compare_with_training, encode
+from lipfed_flwr.data.tables.encoding import encode
 from lipfed_flwr.data.tables.finding import Given, Source, as_source, is_folder, read_table
+from lipfed_flwr.data.tables.new_data import check_new_rows
 from lipfed_flwr.data.tables.reading.sheet import Sheet
 
 _IMAGES_IN_A_BATCH, _FEATURES_IN_A_BATCH = 128, 2**20
@@ -44,7 +45,7 @@ def predict(
     source, problems = as_source(given), Problems()
     sheet = _sheet(source, task, settings, keep, problems)
     kept = _kept(sheet, source, keep, task)
-    table = outputs_for(models, sheet, source, problems, console)
+    table = outputs_for(models, sheet, source, settings.accepted, problems, console)
     for place, (name, values) in enumerate(kept.items(), start=1):
         table.insert(place, name, values[table.index])
     problems.tell(console.warn)
@@ -53,7 +54,12 @@ def predict(
 
 
 def outputs_for(
-    models: Serving, sheet: Sheet | None, source: Source, problems: Problems, console: Console
+    models: Serving,
+    sheet: Sheet | None,
+    source: Source,
+    accept: list[str],
+    problems: Problems,
+    console: Console,
 ) -> pd.DataFrame:
     """Apply the models to a sheet's rows, or else to the images at `source`. The index is the row."""
     task, path = models.task, source if isinstance(source, Path) else Path()
@@ -62,6 +68,8 @@ def outputs_for(
         rows, sites = np.arange(len(sheet.lines)), models.sites_in_table(sheet, source)
     if sheet and task.table:
         places = {"row": sheet.lines}
+        by_site = {str(k): rows[at] for k, at in pd.Series(rows).groupby(sites).indices.items()}
+        console.warn(*confirmed(check_new_rows(sheet, by_site, task), accept))
         batches = _row_batches(sheet, sites, task.table, console)
     else:
         if sheet:
@@ -74,7 +82,7 @@ def outputs_for(
                 np.array(models.sites_of_images(files, path), object),
             )
         places = {"file": np.array([*map(str, files)], dtype=object)}
-        batches = _image_batches(files, task, problems, console)
+        batches = _image_batches(files, task, accept, problems, console)
 
     probabilities, decisions = np.empty((len(rows), len(task.labels))), np.full(len(rows), -1)
     for at, features in batches:
@@ -103,7 +111,7 @@ def _sheet(
         )
     if is_folder(source):
         raise InputError(f"{source} is a folder. This model takes one table file at a time.")
-    needed = task.table.columns if task.table else [settings.path_column]
+    needed = task.table.used_columns if task.table else [settings.path_column]
     return read_table(source, settings, [*needed, *keep], problems)
 
 
@@ -131,8 +139,6 @@ def _row_batches(sheet: Sheet, sites: Names, schema: Schema, console: Console) -
     """A site's rows go together, so that few batches need several models."""
     rows = np.arange(len(sheet.lines))
     encoded = encode(sheet, rows, schema)
-    for problem in compare_with_training(sheet, rows, schema):
-        console.warn(problem)
     rows, size = (
         np.argsort(pd.factorize(sites)[0], kind="stable"),
         _FEATURES_IN_A_BATCH // schema.width,
@@ -141,7 +147,9 @@ def _row_batches(sheet: Sheet, sites: Names, schema: Schema, console: Console) -
         yield (at := rows[start : start + size]), encoded.features(at)
 
 
-def _image_batches(files: list[Path], task: Task, problems: Problems, console: Console) -> Batches:
+def _image_batches(
+    files: list[Path], task: Task, accept: list[str], problems: Problems, console: Console
+) -> Batches:
     (channels, size, _), ranges = task.input_shape, []
     left = enumerate(console.progress(files, "Predicting images"))
     while part := list(islice(left, _IMAGES_IN_A_BATCH)):
@@ -153,5 +161,8 @@ def _image_batches(files: list[Path], task: Task, problems: Problems, console: C
             else:
                 problems.add("broken-image", file)
         if images:
-            yield np.array([*images]), np.stack([*images.values()]) / np.float32(255)
-    warn_about_new_images(ranges, task.pixel_range, console.warn)
+            yield (
+                np.array([*images]),
+                np.stack([*images.values()]).astype(np.float32) / np.float32(255),
+            )
+    console.warn(*confirmed(compare_new_images(ranges, task.pixel_range), accept))

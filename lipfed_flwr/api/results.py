@@ -78,14 +78,15 @@ class _Predictor(ABC):
         date_order: str | None = None,
         sheet: str | None = None,
         encoding: str | None = None,
+        accept: str | list[str] | None = None,
     ) -> pd.DataFrame:
         """Apply the model to a DataFrame, a table file, an image or a folder of images.
 
         In a run with site models, each row gets that of its own site, or of `site` if that is given.
         `keep` names columns of the source, such as an ID, to pass on to the result. For a model of
         images, a table lists the files in `path_column`. The other keywords are the settings of those
-        names, for a file that is saved differently from the run's own. Warnings go to standard error,
-        as for a column that is unlike the training data's.
+        names, for a file that is saved differently from the run's own. Warnings go to standard error.
+        `accept` confirms a problem that would stop it, such as a column in other units.
 
         Returns:
             For each input its `row` or `file`, the `prediction`, and each label's `p(LABEL)`.
@@ -102,7 +103,7 @@ class _Predictor(ABC):
         given["encoding"] = encoding
         changed = {name: value for name, value in given.items() if value or name == "sheet"}
         changed |= {"path-column": path_column} if path_column else {}
-        settings = core_settings(self.settings | changed)
+        settings = core_settings(self.settings | changed | {"accept": accept})
         console = Console(lambda line: print_line(line, sys.stderr))
         return predict(self._models(site), self.task, settings, source, console, split_list(keep))
 

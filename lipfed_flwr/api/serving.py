@@ -59,7 +59,7 @@ class Serving(ABC):
         """Return each row's site, from its column or else from the name of a site's own file."""
         rows = np.arange(len(sheet.lines))
         for name in (self.settings.client_column, sheet.settings.client_column):
-            if self._has_sites and name and sheet.has(name):
+            if name and sheet.has(name):
                 return sheet.column(name, "client-column").names(rows)
         return np.full(len(rows), self._first_site([site_name(source)]), dtype=object)
 

@@ -14,7 +14,7 @@ def add_arguments(parser: Parser, words: list[str]) -> None:
     parser.add_argument("--data", metavar="PATH", required=True, help=text)
     parser.add_argument("--out", metavar="FILE", required=True, help="A new file for its model.")
     parser.add_argument("--site", metavar="NAME", help="Its name. Unset: taken from the data.")
-    add_table_flags(parser, *HOW_IT_IS_SAVED)
+    add_table_flags(parser, "accept", *HOW_IT_IS_SAVED)
     parser.add_argument("--quiet", action="store_true", help="Print nothing but errors.")
 
 

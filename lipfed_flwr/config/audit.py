@@ -11,7 +11,7 @@ from lipfed_flwr.core.errors import InputError, suggestion
 READING = ("columns", "missing_values", "decimal", "date_order", "sheet", "encoding")
 _COLUMNS = ("label", "client_column", "score", "prediction", "group_by", "id_column")
 REPORT = ("positive", "threshold", "min_gap", "min_subgroup_size", "hide_below", "out")
-LOCAL = (*_COLUMNS, *REPORT, "label_threshold", *READING)
+LOCAL = (*_COLUMNS, *REPORT, "label_threshold", "accept", *READING)
 DEPLOYED = (*LOCAL, "dataset", "num_clients", "node_wait", "retries")
 
 

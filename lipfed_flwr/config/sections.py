@@ -135,6 +135,12 @@ class TableSettings(PrivacySettings):
         None,
         "A file that fixes the preprocessing. Unset: from the sites' training aggregates.",
     )
+    accept: Annotated[NameList, AfterValidator(values.known_problems)] = setting(
+        RUN,
+        None,
+        "Problems in the data that really are so, by code and perhaps column or site, as in "
+        "other-scale:weight. The message that stops names them.",
+    )
     id_column: str | None = setting(
         SPLIT,
         None,
@@ -149,6 +155,10 @@ class TableSettings(PrivacySettings):
         None,
         "COLUMN=DATE, as in admitted=2023-12-31: later rows are the test rows. Never a feature.",
     )
+
+    @property
+    def accepted(self) -> list[str]:
+        return split_list(self.accept)
 
     @property
     def split_columns(self) -> dict[str, str]:

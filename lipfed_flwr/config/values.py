@@ -11,7 +11,8 @@ from pydantic import AfterValidator, BeforeValidator
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.importing import import_string
-from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.errors import InputError, suggestion
+from lipfed_flwr.core.wording import ACCEPTABLE
 
 FRAME = "dataframe:"
 """How `data` starts if it was a DataFrame. Its checksum follows."""
@@ -124,3 +125,12 @@ def known_method(name: str) -> str:
         if parts.count(part) > 1:
             raise InputError(f"The method '{name}' names '{part}' twice. Name each part once.")
     return "+".join(parts)
+
+
+def known_problems(entries: str | None) -> str | None:
+    for code in (entry.partition(":")[0] for entry in split_list(entries)):
+        if code not in ACCEPTABLE:
+            raise InputError(
+                f"accept names '{code}', which is no problem. {suggestion(code, ACCEPTABLE)}"
+            )
+    return entries

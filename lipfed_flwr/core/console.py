@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from time import monotonic
 from typing import TextIO, TypeVar
 
-from lipfed_flwr.core.problems import Problem, notice
+from lipfed_flwr.core.problems import Problem, notice, summed_up
 
 Item = TypeVar("Item")
 Write = Callable[[str], None]
@@ -71,12 +71,14 @@ class Console:
                 pause = min(1.5 * pause, _LONGEST_SILENCE)
                 due = monotonic() + pause
 
-    def warn(self, problem: Problem | str) -> None:
-        problem = notice(problem) if isinstance(problem, str) else problem
-        if problem not in self.problems:
-            self.problems.append(problem)
-            self.say(f"Warning: {problem}")
+    def warn(self, *problems: Problem | str) -> None:
+        """Those of one kind that come together are told in one message."""
+        known = set(map(str, self.problems))
+        given = (notice(p) if isinstance(p, str) else p for p in problems)
+        self.problems += (new := [problem for problem in given if str(problem) not in known])
+        for message in summed_up(new):
+            self.say(f"Warning: {message}")
 
     @property
     def warnings(self) -> list[str]:
-        return [str(problem) for problem in self.problems]
+        return summed_up(self.problems)

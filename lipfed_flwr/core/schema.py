@@ -102,8 +102,8 @@ class Schema(_Strict):
         return sum(column.width for column in self.columns.values())
 
     @property
-    def needed_columns(self) -> list[str]:
-        return [*(name for name, rule in self.columns.items() if rule.width), *self.groups]
+    def used_columns(self) -> list[str]:
+        return [name for name, rule in self.columns.items() if rule.width]
 
     @property
     def looks_measured(self) -> bool:

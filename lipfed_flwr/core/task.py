@@ -28,3 +28,5 @@ class Task(BaseModel):
     """Whether a dataset function gave all sites the same examples to score."""
     checksum: str | None = None
     """Of all that a dataset function gave."""
+    unlike: dict[str, list[str]] = {}
+    """By column, the sites whose training rows differed from the others'. "" stands for any site."""

@@ -7,11 +7,9 @@ class Kind(NamedTuple):
     text: str
     quotes_cells: bool = False
     """Whether its facts can hold a cell, so that they stay at a deployed site."""
+    stops: bool = False
+    """Whether it would make a figure wrong, so that nothing goes on until the user accepts it."""
 
-
-_REPEATS = (
-    "If one person has several rows, some train and others are scored, which flatters the results."
-)
 
 # A count and the first place follow each of these.
 _LEFT_OUT = {
@@ -19,10 +17,10 @@ _LEFT_OUT = {
     "no-side": "rows without a value of '{column}'",
     "unknown-group": "{what} with a label or group that {where}",
     "validation-unused": "validation rows, which only evaluate-on = validation uses",
-    "earlier-rows": "test rows of people who also have earlier rows",
+    "earlier-rows": "scored rows of people who also have training rows, or earlier rows",
     "copy-across-split": "copies of an image that is on another side of the split",
     "copy-of-test-image": "training images that are also in the test set",
-    "small-site": "sites with fewer than {least} {what}",
+    "stray-site": "sites that are only a total, or a row or two without a label",
     "repeated-header": "rows that repeat the header",
     "note-row": "rows that hold only a note",
     "repeated-column": "repeats of the column '{column}'",
@@ -43,24 +41,27 @@ _COUNTED = {
     "no-percent-sign": "Cells of '{column}' without the % that others have, where 94% is taken as 0.94",
     "short-year": "Cells of '{column}' with two-digit years, read as 1930 to 2029",
     "unknown-category": "Values of '{column}' that the model does not know, and ignores",
+    "missing-cell": "Rows without a value of '{column}', which the model's training rows had, so that "
+    "their predictions rest on a guess",
     "no-id": "Rows without an ID, each taken for a person of its own",
     "on-both-sides": "Rows whose person or image is on both sides",
     "id-at-two-sites": "IDs that train at one site and are scored at another, which flatters the "
     "results if they are the same people",
     "scored-copy": "Scored items that equal a training item, which flatters the results if they are "
     "the same cases",
-    "split-as-sites": "Folders taken as sites (for a split, use SITE/train/LABEL or set num-clients)",
 }
 _OPEN = {
-    "repeated-ids": f"Values repeat in {{columns}}, which looks like an ID. {_REPEATS} Set id-column.",
-    "repeated-rows": f"{{rows}} rows repeat an earlier row, or nearly so, at {{sites}}. {_REPEATS} Set "
-    "id-column, or remove the repeats.",
+    "same-person": "Some people seem to have several rows ({sign}). A person's rows stay on one side "
+    "of a split, and count as one person. If another column tells the person, set id-column. If "
+    "they are different people, add same-person to accept.",
     "shared-ids": "Some ids occur at several sites, and count as another person at each. If they are "
     "the same people, the intervals of the figures over all sites are too narrow.",
-    "identifier": "The column '{column}' looks like an ID or free text, from which a model can learn "
-    "nothing that holds for new rows. List it in drop-columns.",
-    "label-copy": "The column '{column}' gives the label away, as a copy of it would, and the results "
-    "will flatter the model. List it in drop-columns.",
+    "identifier": "The column '{column}' looks like an ID or free text, so it is no feature. To use "
+    "it, add identifier:{column} to accept.",
+    "shifted-columns": "Its values differ much from those {where} in {columns}. That is taken for a "
+    "real difference.",
+    "site-column": "The column '{column}' has other values at every site, so the model can tell the "
+    "site from it.",
     "unused-column": "The column '{column}' is empty, or has no value twice, so it is not used.",
     "many-categories": "Only the {most} commonest values of the column '{column}' are used.",
     "several-answers": "The column '{column}' has cells such as 1,2, which are taken as several "
@@ -77,34 +78,61 @@ _OPEN = {
     "missing-sites": "These sites did not answer, and are in no figure: {sites}. One of them may be "
     "the one that is served worst.",
     "no-score-bins": "There is no AUC or calibration: {sites} sent no score bins.",
-    "trained-on": "The run was trained on most of this data, so these figures flatter it.",
-    "reversed-scores": "The scores are higher for '{no}' than for '{yes}' (AUC {auc}). Check that "
-    "they are the probability of '{yes}'.",
     "start-from-may-flatter": "The model of start-from may have trained on rows that this run scores, "
     "which would flatter the figures. Trust them only if no earlier run trained on this run's {side} "
     "rows, or on the same people.",
 }
 _QUOTING = {
     "notice": "{text}",
-    "other-codes": "The column '{column}' has other codes ({own}) than {where} ({other}). If they "
-    "mean the same, map them under [spellings] in a schema-file.",
-    "other-scale": "The column '{column}' has another scale or other codes ({own}) than {where} "
-    "({other}). Check its units.",
     "similar-names": "These {what} may mean the same, but count as different: {names}. If so, map "
     "them under [spellings] in a schema-file.",
     "missing-word": "These {what} are taken as typed: {names}. If one means missing, list it in "
     "missing-values.",
     "lone-label": "These labels occur at only one site, so they cannot be compared across sites: "
     "{labels}. Check that all sites spell their labels alike.",
-    "other-labels": "The sites {first} and {second} have no label in common. If they mean the same, "
-    "spell them alike.",
+    "unlike-schema": "The column '{column}' ({own}) is unlike the schema's ({other}). Check its units "
+    "and codes.",
+    "mixed-bit-depths": "It has images of over 8 bits ({own}), and some sites have none.",
+}
+
+_STOPPING = {
+    "label-copy": "The column '{column}' gives the label away, as a copy of it would, so the results "
+    "would flatter the model. List it in drop-columns.",
+    "missing-code": "The column '{column}' has the value {value}, far from all its others, which "
+    "looks like a code for a missing value. Add {value} to missing-values.",
+    "measurement": "The label '{column}' is a number with {values} different values, and each would "
+    "be a class of its own. Set label-threshold to cut it in two.",
+    "reversed-labels": "Its labels look reversed: what goes with one label {where} goes with the "
+    "other here. Check how it codes '{label}'.",
+    "reversed-scores": "The model's outputs look reversed: they are higher for '{no}' than for "
+    "'{yes}' (AUC {auc}). Check how the labels are coded, and which label the scores are for.",
+    "lost-site": "It has fewer than {least} {what}, so it would be in no figure. Complete its data, "
+    "or remove it.",
+    "trained-on": "The run was trained on this data, so the figures would flatter it. Give it cases "
+    "that it has not seen. Its own report has those of its test data.",
+    "split-as-sites": "The folders {folders} would be taken for sites. Lay the images out as "
+    "SITE/train/LABEL or, if there are no sites, set num-clients.",
+}
+_STOPPING_AND_QUOTING = {
+    "other-codes": "The column '{column}' has other codes ({own}) than {where} ({other}). If they "
+    "mean the same, spell them alike, or in a run map them under [spellings] in a schema-file.",
+    "other-scale": "The column '{column}' has another scale ({own}) than {where} ({other}). Convert "
+    "it to the same units or, if that stands for no value, add it to missing-values.",
+    "other-labels": "It has no label ({own}) in common with site {peer} ({other}). If they mean the "
+    "same, spell them alike.",
     "other-pixel-range": "The images have another scale ({own}) than {where} ({other}). Export them "
     "alike.",
-    "mixed-bit-depths": "It has images of over 8 bits ({own}), and some sites have none.",
 }
 
 KINDS = (
     {code: Kind(f"Left out {text}") for code, text in _LEFT_OUT.items()}
     | {code: Kind(text) for code, text in (_COUNTED | _OPEN).items()}
     | {code: Kind(text, quotes_cells=True) for code, text in _QUOTING.items()}
+    | {code: Kind(text, stops=True) for code, text in _STOPPING.items()}
+    | {
+        code: Kind(text, quotes_cells=True, stops=True)
+        for code, text in _STOPPING_AND_QUOTING.items()
+    }
 )
+ACCEPTABLE = sorted({*_STOPPING, *_STOPPING_AND_QUOTING, "identifier", "same-person"})
+"""What the setting `accept` can name."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Floats, Indices
 from lipfed_flwr.data.survey import Survey
@@ -128,6 +129,10 @@ class FederatedData(ABC):
 
     def check(self, task: Task) -> None:  # noqa: B027
         """Find now what does not fit the task, and warn about what is left out."""
+
+    def unlike_training(self, task: Task) -> Iterable[Problem]:
+        """Compare a new site with the data from which the task was made."""
+        return ()
 
     @abstractmethod
     def examples(self, task: Task, client: int, split: Split) -> Examples:

@@ -23,7 +23,6 @@ from lipfed_flwr.data.splitting import number_people
 from lipfed_flwr.data.tables.finding import Source, find_sites, site_at_node
 from lipfed_flwr.data.tables.reading.values import Kind
 from lipfed_flwr.data.tables.site import Site
-from lipfed_flwr.data.tables.split_columns import read_ids
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Floats, Integers, Tally, count_rows
 
@@ -173,7 +172,7 @@ def scored_rows(site: Site, settings: AuditSettings) -> ScoredRows:
         predictions = _predictions(site, settings.prediction)
     if score_names:
         scores = np.column_stack([_scores(site, name) for name in score_names])
-    rows, people = site.rows, read_ids(site.sheet, site.rows, settings)
+    rows, people = site.rows, site.ids(site.rows)
     if people is not None and len(nameless := rows[people == ""]):
         site.sheet.problems.add("no-id", site.sheet.place(nameless[0]), len(nameless))
     return ScoredRows(

@@ -58,11 +58,8 @@ def agree_on_task(settings: DataSettings, surveys: Sequence[Survey], warn: Warn)
     if surveys[0].task:
         return _common_task(surveys)
     if settings.dataset == "images":
-        from lipfed_flwr.data.checks.names import label_clash
         from lipfed_flwr.data.images.user_images import images_task
 
-        if clash := label_clash(surveys):
-            raise InputError(str(clash))
         return images_task(settings, surveys, warn)
     if settings.dataset == "table":
         from lipfed_flwr.data.tables.user_table import table_rules

@@ -204,7 +204,7 @@ def _without_overlap(
         place = site.place(rows[0])
         if settings.is_private:  # no row may move another
             problems.add("on-both-sides", place, len(rows))
-        elif keys is people and not settings.test_after:
+        elif keys is people and settings.id_column and not settings.test_after:
             split = f"'{settings.split_column}'" if settings.split_column else "the split"
             raise InputError(
                 f"{place}: this person has rows on two sides of {split}, which would flatter the "

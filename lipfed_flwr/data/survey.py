@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.task import Task
 
 
@@ -30,6 +31,11 @@ class ColumnProfile:
     """Whether cells such as 1,2 could be several answers as well as a number."""
     label_errors: int = 0
     """Rows that the best rule on this column alone gives a wrong label."""
+    links: dict[str, float] = field(default_factory=dict)
+    """Of two labels, `linked_label`'s correlation with the numbers ("") or with common categories."""
+    is_signed: bool = False
+    """Whether many of its numbers are negative."""
+    is_identifier: bool = False
 
 
 @dataclass
@@ -38,6 +44,8 @@ class Profile:
     labels: Counter[str]
     attributes: dict[str, Counter[str]]
     columns: dict[str, ColumnProfile]
+    people: int
+    linked_label: str
 
 
 @dataclass
@@ -58,3 +66,5 @@ class Survey:
     has_8_bit_images: bool = False
     task: Task | None = None
     """A public image set fixes the task itself, and every node must find the same."""
+    problems: list[Problem] = field(default_factory=list)
+    """What the site found in its own rows. None of it quotes a cell."""

@@ -47,7 +47,7 @@ from lipfed_flwr.training.own_models import are_probabilities
 from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, HeadOnly
 from lipfed_flwr.training.weights import get_weights, trainable_names
 
-_DECIDE_THE_DATA = names_in(DATA, TABLES, SPLIT) | {"dataset", "seed", "evaluate_on"}
+_DECIDE_THE_DATA = names_in(DATA, TABLES, SPLIT) | {"dataset", "seed", "evaluate_on", "accept"}
 
 
 @dataclass(frozen=True)

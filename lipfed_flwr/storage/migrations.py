@@ -16,14 +16,16 @@ from safetensors import SafetensorError, safe_open
 
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import by_setting_name, defaults_for
-from lipfed_flwr.core.problems import Problem, notice, sentences_by_site
+from lipfed_flwr.core.problems import Problem, notice, summary_of
 from lipfed_flwr.core.task import Task
 
 Table = dict[str, Any]
 
+_UNDETECTED = "identifier,same-person"
 _OLD_DEFAULTS: dict[str, tuple[Any, Callable[[Table], bool]]] = {
     "dirichlet-test": (False, lambda table: table.get("partition") == "dirichlet"),
     "lipfed-preset": ("tuned", lambda table: True),
+    "accept": (_UNDETECTED, lambda table: table.get("dataset") in ("table", "images")),
 }
 """A setting's value before it existed or got another default, and the settings that had it.
 
@@ -46,6 +48,11 @@ def settings(table: Table) -> Table:
     table = {name: old for name, (old, had_it) in _OLD_DEFAULTS.items() if had_it(table)} | table
     defaults = defaults_for(by_setting_name(table))
     return {spelled(k): "auto" if v is None else v for k, v in defaults.items()} | table
+
+
+def for_a_new_run(values: Table) -> Table:
+    """An old run goes on with its own split and features. A new one from its file gets sound ones."""
+    return values | {"accept": "auto"} if values.get("accept") == _UNDETECTED else values
 
 
 def old_defaults(folder: Path) -> Table:
@@ -87,8 +94,12 @@ def summary(content: Table, folder: Path) -> Table:
     if "problems" in content:
         return content
     problems = _problems(content["warnings"], content.get("client_devices", ()))
-    told = [{"code": p.code, "site": None, "column": None} for p in problems if p.code != "notice"]
-    added: Table = {"problems": told, "site_warnings": sentences_by_site(problems)}
+    told = [
+        {"code": p.code, "site": None, "column": None, "accepted": False}
+        for p in problems
+        if p.code != "notice"
+    ]
+    added: Table = summary_of(problems)
     if content.get("kind") != "audit":
         added |= {"given": [], "deployed": False, "missing_clients": {}}
         added["code"] = content.get("code") or _code_in_checkpoints(folder)

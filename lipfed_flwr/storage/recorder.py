@@ -16,7 +16,7 @@ from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import replacing, write_atomically
-from lipfed_flwr.core.problems import NOTICE, Problem, sentences_by_site
+from lipfed_flwr.core.problems import Problem, summary_of
 from lipfed_flwr.core.site_model import SiteReport
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.text import METRIC_TITLES, csv_text
@@ -205,16 +205,3 @@ class Recorder:
     def _remove(self, *names: str) -> None:
         for name in names:
             (self.path / name).unlink(missing_ok=True)
-
-
-def summary_of(problems: list[Problem]) -> dict[str, Any]:
-    """Return a summary's entries on warnings: in words, and as values for programs."""
-    problems = list({str(problem): problem for problem in problems}.values())
-    kinds = dict.fromkeys((p.code, p.site, p.column) for p in problems if p.code != NOTICE)
-    return {
-        "warnings": list(map(str, problems)),
-        "site_warnings": sentences_by_site(problems),
-        "problems": [
-            {"code": code, "site": site, "column": column} for code, site, column in kinds
-        ],
-    }

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.resolve import (
     PATH_SETTINGS,
     by_setting_name,
@@ -23,7 +23,7 @@ Resume = bool | str | os.PathLike[str]
 
 _WITHOUT_EFFECT = {"out", "parallel_clients", "data_dir", "ray_address", "device", "engine"}
 _WITHOUT_EFFECT |= {"tracker", *names_in(FAULTS)}
-_WITHOUT_EFFECT |= {"encoding"}  # the data's checksum tells if it has any
+_WITHOUT_EFFECT |= {"encoding", "accept"}  # the data's checksum tells if they have any
 # These may move. What the files hold is checked, and not where they are.
 DATA_PATHS = ("data", "schema_file")
 
@@ -69,9 +69,12 @@ def relocated(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
 def continued(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the stored settings, overridden by the given ones. What the run filled in stays."""
     resettable = FIELDS.keys() - {"num_clients"}
-    return by_setting_name(stored) | {
-        name: value for name, value in given.items() if name in resettable or not is_unset(value)
-    }
+    changed = {k: v for k, v in given.items() if k in resettable or not is_unset(v)}
+    accepted = [
+        values["accept"] for values in (stored, given) if not is_unset(values.get("accept"))
+    ]
+    entries = dict.fromkeys(entry for each in accepted for entry in split_list(each))
+    return by_setting_name(stored) | changed | {"accept": list(entries) or None}
 
 
 def settings_for_run(

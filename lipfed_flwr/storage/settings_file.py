@@ -67,6 +67,7 @@ def _given_in(path: Path) -> dict[str, Any]:
     """A run's own file spells out its defaults too. The summary beside it says what was given."""
     if not is_a_runs_file(values := read_settings_file(path)):
         return values
+    values = migrations.for_a_new_run(values)
     is_in_its_run = path.name == folder.SETTINGS and folder.status_of(path.parent)
     names = folder.read_summary(path.parent)["given"] if is_in_its_run else ()
     try:

@@ -154,7 +154,7 @@ def test_a_person_stays_at_one_client_and_on_one_side(partition):
 
 def test_repeats_are_found_though_they_are_at_different_clients():
     visits().to_csv("p.csv", index=False)
-    assert "Set id-column" in " ".join(map(str, plan_for(**TABLE | {"num_clients": 20}).problems))
+    assert "same-person" in " ".join(map(str, plan_for(**TABLE | {"num_clients": 20}).problems))
 
 
 def test_noise_on_a_table():
@@ -206,7 +206,9 @@ def test_a_copy_of_a_training_image_is_scored_at_no_client():
 def test_a_run_that_took_train_and_test_for_sites_goes_on_so():
     photos("photos/train", 5)
     photos("photos/test", 5, start=5)
-    lipfed_flwr.run(out="run", rounds=1, model="logistic", **IMAGES)
+    with pytest.raises(InputError, match="split-as-sites"):
+        lipfed_flwr.dry_run(**IMAGES)
+    lipfed_flwr.run(out="run", rounds=1, model="logistic", accept="split-as-sites", **IMAGES)
     assert lipfed_flwr.run(resume="run", rounds=2).task.clients == ["test", "train"]
 
 

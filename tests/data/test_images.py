@@ -113,9 +113,10 @@ def test_deep_images_share_one_scale_that_keeps_their_contrast(change, tmp_path,
     assert warnings == ""
 
 
-def test_a_site_with_another_scale_gets_a_warning(tmp_path, load):
+def test_a_site_with_another_scale_stops_it(tmp_path, load):
     root = scans(tmp_path / "data", lambda v, site: (v * (16 if site == "lab" else 1)).astype("u2"))
-    assert "Site lab: The images have another scale" in load("images", root)[2]
+    with pytest.raises(InputError, match="other-pixel-range:lab"):
+        load("images", root)
 
 
 def test_under_privacy_the_scale_is_a_setting(tmp_path, load):
@@ -132,8 +133,8 @@ def test_predict_uses_the_runs_scale(tmp_path, capsys, no_charts):
     run = lipfed_flwr.run(**settings, model="logistic", learning_rate=0.1, out=tmp_path / "run")
     assert run.predict(root / "lab")["prediction"].tolist() == [*"aaaaabbbbb"]
     assert capsys.readouterr().err == ""
-    run.predict(scans(tmp_path / "new", with_hot_pixel))
-    assert "The images have another scale" in capsys.readouterr().err
+    with pytest.raises(InputError, match="other-pixel-range"):
+        run.predict(scans(tmp_path / "new", with_hot_pixel))
 
 
 def test_copies_stay_on_one_side_and_a_changed_file_is_decoded_again(tmp_path, load):

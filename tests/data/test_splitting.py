@@ -55,7 +55,9 @@ def split(opened, tmp_path):
     def split(table, **settings):
         (tmp_path / "schema.toml").write_text(SCHEMA)
         numbered = table if "n" in table else table.assign(n=range(len(table)))
-        result = opened(numbered, schema_file=tmp_path / "schema.toml", **settings)
+        result = opened(
+            numbered, schema_file=tmp_path / "schema.toml", accept="other-scale", **settings
+        )
         split.warnings = result.warnings
         return [numbered[numbered["n"].isin((1000 * f[:, 0]).round())] for f in result.features()]
 
@@ -99,7 +101,6 @@ def test_people_reach_the_examples_and_the_shared_file_but_are_no_feature(opened
     for source in (lambda: result.data, None):  # the second can only read what the first wrote
         prepared = PreparedData(source, result.task, torch.device("cpu"), tmp_path)
         assert prepared.examples(0, "evaluate").people.tolist() == result.held[0].people.tolist()
-    assert opened(visits()).held[0].people is None
 
 
 def test_a_value_of_one_person_is_not_sent_to_the_server(opened):
@@ -122,10 +123,10 @@ def test_a_site_of_three_people_still_has_both_sides(seed, split):
 @pytest.mark.parametrize(
     ("table", "settings", "warning"),
     [
-        (visits(), {}, "Values repeat in patient"),
-        (visits(), {"drop_columns": "patient"}, "Values repeat in patient"),
-        (visits().drop(columns="patient"), {}, "160 rows repeat"),
-        (visits().assign(patient=range(240), visit=[1, 2, 3] * 80), {}, "160 rows repeat"),
+        (visits(), {}, "'patient' repeat"),
+        (visits(), {"drop_columns": "patient"}, "'patient' repeat"),
+        (visits().drop(columns="patient"), {}, "whole rows repeat"),
+        (visits().assign(patient=range(240), visit=[1, 2, 3] * 80), {}, "whole rows repeat"),
         (patients(), {}, None),
         (patients(2000)[["site", "sex", "ward", "age", "outcome"]], {}, None),
         (patients().assign(ward_id=[1, 2, 3] * 80, patient_age=[*range(60)] * 4), {}, None),
@@ -190,7 +191,7 @@ def test_folds_score_each_row_once(people, size, split):
     assert sorted(pd.concat(held for _, held in folds).index) == list(table.index)
     for train, held in folds:
         assert sorted([*train.index, *held.index]) == list(table.index)
-        assert bool(set(train["patient"]) & set(held["patient"])) != bool(people)
+        assert not set(train["patient"]) & set(held["patient"])
 
 
 def test_all_folds_have_a_group_that_only_one_row_has(opened):
@@ -293,7 +294,8 @@ LIST = TABLE | {"dataset": "images", "path_column": "file"}
 
 
 def test_a_list_gives_the_examples_of_the_same_images_in_folders(tmp_path, images):
-    listed, folders = images(image_list(tmp_path), **LIST), images(tmp_path / "scans")
+    listed = images(image_list(tmp_path), **LIST, accept="same-person")
+    folders = images(tmp_path / "scans")
     assert listed.task == folders.task
     assert all(map(np.array_equal, listed.features(), folders.features()))
 
@@ -307,7 +309,7 @@ def test_listed_images_have_groups_people_and_sides(tmp_path, images):
     assert found.tolist() == table.groupby(["outcome", "sex", table["age"] >= 60]).size().tolist()
     assert all(set(np.bincount(part.people)) == {2} for part in result.held)
     assert sizes(images(path, **LIST, split_column="part")) == [24, 16]
-    assert "Set id-column" in images(path, **LIST).warnings
+    assert images(path, **LIST).held[0].people.tolist() == result.held[0].people.tolist()
 
 
 def test_people_who_share_an_image_stay_together(tmp_path, images):

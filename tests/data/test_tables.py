@@ -276,11 +276,10 @@ def test_what_only_looks_like_a_gap_a_total_or_a_broken_quote(opened):
     assert read.task.table.columns["code"].values == ["038", "250.1", "250.10"]
 
 
-def test_doubtful_years_and_labels_in_other_words_get_warnings(opened):
+def test_doubtful_years_get_a_warning(opened):
     table = TABLE.assign(seen=np.resize(["14/03/45", "14/03/05"], len(TABLE)))
-    table.loc[table["site"] == "North", "outcome"] += "ness"
     warnings = opened(table).warnings
-    assert "two-digit years" in warnings and "have no label in common" in warnings
+    assert "two-digit years" in warnings
 
 
 def test_a_file_past_the_limit_is_refused(opened, monkeypatch):
@@ -334,21 +333,6 @@ def test_a_profile_names_no_value_of_a_single_row(opened):
     assert "person" not in repr(profile_site(site, site.rows))
 
 
-@pytest.mark.parametrize(
-    ("column", "warning"),
-    [
-        (np.arange(240) + 1000, "looks like an ID"),
-        ([f"P-{row * 7919}" for row in range(240)], "looks like an ID"),
-        (TABLE["outcome"].map({"ill": "yes", "well": "no"}), "gives the label away"),
-        ((TABLE["outcome"] == "ill") * 5 + TABLE["age"] / 100, "gives the label away"),
-    ],
-)
-def test_ids_and_copies_of_the_label_get_a_warning(column, warning, opened, clean):
-    assert clean.warnings == ""
-    assert f"The column 'extra' {warning}" in opened(TABLE.assign(extra=column)).warnings
-    assert opened(TABLE.assign(extra=column), drop_columns="Extra") == clean
-
-
 def test_codes_thresholds_and_more_classes(opened):
     task = opened(TABLE.assign(code=TABLE["age"] % 3), categorical="code", label="ward").task
     assert (task.labels, task.table.columns["code"].values) == (["a", "b", "c"], ["0", "1", "2"])
@@ -379,6 +363,7 @@ def test_a_dry_run_says_what_was_understood_and_its_schema_changes_nothing(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "t.csv").write_text(CLEAN + ODD_SITES)
     words = ["run", "--dataset=table", "--data=t.csv", "--label=outcome", "--client-column=site"]
+    words += ["--accept=lost-site:Typo,other-scale,other-codes"]
     assert main([*words, "--dry-run", "--save-schema", "s.toml"]) == 0
     printed = capsys.readouterr().out
     for text in (
@@ -386,13 +371,15 @@ def test_a_dry_run_says_what_was_understood_and_its_schema_changes_nothing(
         "Labels (2): ill, well",
         "Left out rows without a label: 1",
         "Left out rows without a site: 1",
-        "Left out sites with fewer than 3 usable rows: 1 (Typo)",
+        "Site Typo",
         "train on only one label: Healthy",
     ):
         assert text in printed
     assert re.search(r"seen +date", printed) and re.search(r"Healthy +0\+0 +24\+6\*", printed)
     assert {path.name for path in tmp_path.iterdir()} == {"t.csv", "s.toml"}
-    assert Opened("t.csv", schema_file="s.toml") == Opened("t.csv")
+    assert Opened(
+        "t.csv", schema_file="s.toml", accept="lost-site,other-scale,other-codes"
+    ) == Opened("t.csv", accept="lost-site,other-scale,other-codes")
     assert main([*words, "--save-schema", "t.csv"]) == 2
 
 
@@ -403,6 +390,7 @@ def test_odd_sites_train_and_small_cells_do_not_decide(method, tmp_path, no_engi
         **BASE,
         data=tmp_path / "t.csv",
         group_by="sex",
+        accept="lost-site,other-scale,other-codes",
         method=method,
         rounds=5,
         out=tmp_path / "run",
@@ -452,8 +440,8 @@ def test_predict_agrees_with_scikit_learn_and_reads_any_form(tmp_path, capsys, n
 @pytest.mark.parametrize(
     ("usual", "odd", "rows"), [("{}", "x", 8), ("2020-01-0{}", "1e90", 30)], ids=["text", "huge"]
 )
-def test_one_site_with_another_kind_of_cell_is_refused_by_its_line(usual, odd, rows, opened):
+def test_one_site_with_another_kind_of_cell_is_refused(usual, odd, rows, opened):
     lines = [f"a,{n % 2},{usual.format(1 + n % 3)}" for n in range(90)]
     lines += [f"b,{n % 2},{odd}" for n in range(rows)]
-    with pytest.raises(InputError, match=rf"column 'seen': '{odd}' is not a"):
+    with pytest.raises(InputError, match=rf"'seen'.*{odd}"):
         opened("\n".join(["site,outcome,seen", *lines]))

@@ -48,7 +48,7 @@ def _facts(models: Serving, served: list[Served]) -> dict[str, Any]:
         }
         for number, (_, rule) in enumerate(served)
     ]
-    reading = {*TableSettings.model_fields, "dataset"} - {"schema_file", "sheet"}
+    reading = {*TableSettings.model_fields, "dataset"} - {"schema_file", "sheet", "accept"}
     return {
         "exported_by": f"lipfed-flwr {__version__}",
         "labels": models.task.labels,

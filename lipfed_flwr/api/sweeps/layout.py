@@ -27,7 +27,7 @@ Vary = str | Sequence[str] | Mapping[str, Iterable[Any]] | None
 MethodSettings = str | Sequence[str] | Mapping[Any, Mapping[str, Any]] | None
 _PER_RUN = ("method", "seed", "fold", "out")
 # Methods are paired row by row, so all that decides or counts the rows must be shared.
-_MAY_BE_OWN = names_in(RUN, TRAINING) - {*_PER_RUN, "dataset", "evaluate_on"}
+_MAY_BE_OWN = names_in(RUN, TRAINING) - {*_PER_RUN, "dataset", "evaluate_on", "accept"}
 
 
 def method_names(methods: str | Iterable[str | type]) -> list[str]:

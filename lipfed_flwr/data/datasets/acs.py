@@ -111,7 +111,7 @@ def _read(state: str, path: Path, roles: Roles, settings: DataSettings, problems
     )
     sheet = sheet_from_frame(table, str(path), settings, problems)
     sheet.unit = "filtered row"
-    return Site(state, sheet, roles, np.arange(len(table)))
+    return Site(state, sheet, roles, np.arange(len(table)), person=[])
 
 
 def _check_last_row(path: Path) -> None:

@@ -5,14 +5,14 @@ a difference between sites.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.sections import DataSettings
-from lipfed_flwr.core.problems import Problem, Warn
+from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.types import Floats
 from lipfed_flwr.data.survey import Survey
 
@@ -44,18 +44,20 @@ def joint_range(ranges: Floats | Sequence[Range]) -> Range | None:
     return float(np.nanmin(ranges)), float(np.nanmax(ranges))
 
 
-def agree_on_range(surveys: Sequence[Survey], warn: Warn) -> Range | None:
-    """Return the range of all sites' training images, and warn of sites on another scale."""
+def compare_ranges(surveys: Sequence[Survey]) -> Iterator[Problem]:
     ranges = {survey.site: survey.pixel_range for survey in surveys if survey.pixel_range}
-    if (joint := joint_range(list(ranges.values()))) is None:
-        return None
     for site, own in ranges.items():
-        others = [other for other in ranges if _overlap(own, ranges[other]) < 0.25]
+        others = [other for other in ranges if _overlap(own, ranges[other]) < 0.1]
         if len(others) > (len(ranges) - 1) / 2:
-            where = f"those of site {others[0]}"
-            warn(replace(_other_range(own, ranges[others[0]], where), site=site))
+            yield replace(_other_range(own, ranges[others[0]], f"at site {others[0]}"), site=site)
         elif len(ranges) < len(surveys):
-            warn(Problem("mixed-bit-depths", site, facts={"own": _text(own)}))
+            yield Problem("mixed-bit-depths", site, facts={"own": _text(own)})
+
+
+def agree_on_range(surveys: Sequence[Survey]) -> Range | None:
+    """Return the range of all sites' training images."""
+    if (joint := joint_range([s.pixel_range for s in surveys if s.pixel_range])) is None:
+        return None
     low, high = joint
     top = next((top for top in _USUAL_TOPS if high <= top), 0)
     if low >= 0 and top and (high - low >= top / 4 or any(s.has_8_bit_images for s in surveys)):
@@ -65,18 +67,20 @@ def agree_on_range(surveys: Sequence[Survey], warn: Warn) -> Range | None:
     return math.floor(low / step) * step, (math.floor(high / step) + 1) * step
 
 
-def warn_about_new_images(ranges: Sequence[Range], trained_on: Range | None, warn: Warn) -> None:
+def compare_new_images(
+    ranges: Floats | Sequence[Range], trained_on: Range | None
+) -> Iterator[Problem]:
     if (own := joint_range(ranges)) is None:
         return
     if trained_on is None:
-        warn(Problem("no-pixel-range"))
+        yield Problem("no-pixel-range")
     elif _overlap(own, trained_on) < (0.1 if len(ranges) >= 10 else 0.01):
-        warn(_other_range(own, trained_on, "the run"))
+        yield _other_range(own, trained_on, "in the run")
 
 
 def _other_range(own: Range, other: Range, where: str) -> Problem:
     facts = {"own": _text(own), "where": where, "other": _text(other)}
-    return Problem("other-pixel-range", facts={**facts})
+    return Problem("other-pixel-range", facts=facts)
 
 
 def _overlap(first: Range, second: Range) -> float:

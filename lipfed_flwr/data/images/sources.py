@@ -13,14 +13,14 @@ from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import visible_entries
-from lipfed_flwr.core.problems import Problems
+from lipfed_flwr.core.problems import Problem, Problems, confirmed
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.images.pictures import IMAGE_SUFFIXES, find_images
 from lipfed_flwr.data.names import Names, key_of, tidy, vocabulary
 from lipfed_flwr.data.splitting import SIDE_NAMES, Side
 from lipfed_flwr.data.tables.reading.sheet import Sheet
 from lipfed_flwr.data.tables.site import Site
-from lipfed_flwr.data.tables.split_columns import read_ids, read_sides
+from lipfed_flwr.data.tables.split_columns import read_sides
 
 
 @dataclass
@@ -35,6 +35,7 @@ class SiteImages:
     attributes: dict[str, Names] = field(default_factory=dict)
     label_folders: set[str] = field(default_factory=set)
     """Empty ones too."""
+    problems: list[Problem] = field(default_factory=list)
 
 
 def lacks_site_folders(root: Path) -> bool:
@@ -58,7 +59,8 @@ def images_in_folders(
         name = only_site or tidy(site.name)
         folders[key_of(name)] += [(name, *found) for found in _label_folders(site, problems)]
     if folders and folders.keys() <= SIDE_NAMES.keys():
-        problems.add("split-as-sites", root, len(folders))
+        taken = Problem("split-as-sites", facts={"folders": listing(folders)})
+        console.warn(*confirmed([taken], settings.accepted))
     sites = []
     for key in console.progress(sorted(folders), "Listing the sites' images"):
         found = [
@@ -67,6 +69,8 @@ def images_in_folders(
             for file in find_images(folder, problems)
         ]
         if not found:
+            if folders[key]:
+                sites.append(SiteImages(folders[key][0][0], [], np.array([], object)))
             continue
         # An order that the spelling of the folders does not change.
         found.sort(key=lambda item: (key_of(item[2]), item[3].name))
@@ -78,7 +82,7 @@ def images_in_folders(
         if set(sides) != {None}:
             site_images.sides = np.array([Side.TRAIN if s is None else s for s in sides])
         sites.append(site_images)
-    if not sites:
+    if not any(site.files for site in sites):
         layout = f"{root}/LABEL" if only_site else f"{root}/SITE/LABEL"
         raise InputError(
             f"Found no images laid out as {layout}/picture.jpg. Give each site a folder, "
@@ -114,6 +118,7 @@ def images_in_table(
     found = []
     for site in sites:
         site.keep_labelled()
+        site.find_people(passed_over=[settings.path_column])
         source = Path() if is_frame(settings.data) else Path(site.sheet.source).parent
         files, site.rows = listed_files(site.sheet, site.rows, source, settings, problems)
         found.append(
@@ -122,8 +127,9 @@ def images_in_table(
                 files,
                 site.label_names(site.rows),
                 read_sides(site.sheet, site.rows, settings, problems),
-                read_ids(site.sheet, site.rows, settings),
+                site.ids(site.rows),
                 {a.name: site.attribute_names(a, site.rows) for a in site.roles.attributes},
+                problems=[] if settings.is_private else [*site.own_problems()],
             )
         )
     return found

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -14,16 +14,23 @@ from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.config.split import asks_for_dealing, refuse_dealing, ways_to_split
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError, listing
-from lipfed_flwr.core.problems import Problem, Problems, Warn
+from lipfed_flwr.core.problems import Problem, Problems, Warn, confirmed
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.checks.names import check_labels
+from lipfed_flwr.data.checks.labels import check_labels
+from lipfed_flwr.data.checks.surveys import check_names
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
-from lipfed_flwr.data.grouping import group_names, known_groups, values_of
+from lipfed_flwr.data.grouping import group_names, known_groups, parse_group_by, values_of
 from lipfed_flwr.data.images.decoding import decode_files, sound_rows
 from lipfed_flwr.data.images.examples import ImageExamples, Images
-from lipfed_flwr.data.images.scale import agree_on_range, given_range, joint_range
+from lipfed_flwr.data.images.scale import (
+    agree_on_range,
+    compare_new_images,
+    compare_ranges,
+    given_range,
+    joint_range,
+)
 from lipfed_flwr.data.images.shifts import Pixels, Shift
 from lipfed_flwr.data.images.sources import (
     SiteImages,
@@ -48,7 +55,6 @@ from lipfed_flwr.data.splitting import (
     split_site,
 )
 from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.data.tables.repeats import check_repeats
 from lipfed_flwr.data.tables.user_table import (
     is_to_be_dealt,
     table_rules,
@@ -81,8 +87,8 @@ class UserImages(FederatedData):
             name: np.concatenate([site.attributes[name] for site in sites])
             for name in sites[0].attributes
         }
-        ids = [site.ids for site in sites if site.ids is not None]
-        self._ids = np.concatenate(ids) if ids else None
+        ids = [np.full(len(s.files), "", object) if s.ids is None else s.ids for s in sites]
+        self._ids = np.concatenate(ids) if any(s.ids is not None for s in sites) else None
         self._sites = {site.name: site for site in sites}
         if not (settings.is_private and settings.schema_file):
             _check_classes(
@@ -113,9 +119,8 @@ class UserImages(FederatedData):
         table_rules(settings)  # refuses a column with two roles
         found = training_sites(settings, only_site, problems)
         tables = [site.read() for site in self._console.progress(found, "Reading sites")]
-        for problem in () if settings.id_column else check_repeats(tables):
-            self._console.warn(problem)
-        if not (sites := [s for s in images_in_table(tables, settings, problems) if s.files]):
+        sites = images_in_table(tables, settings, problems)
+        if not any(site.files for site in sites):
             raise InputError("No row has both a site and a label. Check label and client-column.")
         return sites
 
@@ -130,14 +135,15 @@ class UserImages(FederatedData):
             shares = deal_out(self._to_split(sites[0], sound, sound), self._settings)
             clients = {name: (0, sound[own]) for name, own in shares.items()}
             self._sites = {name: replace(sites[0], name=name) for name in shares}
-        splits = {}
+        splits, lost = {}, []
         sides: dict[int, int] = {}
         for name in self._console.progress(sorted(clients, key=natural_order), "Splitting sites"):
             site, (start, rows) = self._sites[name], clients[name]
             known = self._to_split(site, rows, rows - start)
             assert known.copies is not None
             if len(set(known.copies)) < (least := min_site_size(self._settings)):
-                self._problems.add("small-site", site.name, least=least, what="different images")
+                facts = {"least": str(least), "what": "different usable images"}
+                lost.append(Problem("lost-site", site.name, facts=facts))
                 continue
             parts = split_site(known, self._settings, self._problems)
             if site.ids is None and site.sides is None:
@@ -145,6 +151,7 @@ class UserImages(FederatedData):
             splits[site.name] = [rows[part] for part in parts]
         if not splits:
             _check_classes([], self._settings)
+        self._console.warn(*confirmed(lost, self._settings.accepted))
         return splits
 
     def _to_split(self, site: SiteImages, rows: Indices, own: Indices) -> SiteRows:
@@ -201,6 +208,7 @@ class UserImages(FederatedData):
             attributes={column: tally(names) for column, names in self._attributes.items()},
             has_split_folders=self._sites[name].sides is not None
             and not self._settings.path_column,
+            problems=self._sites[name].problems,
             is_grey=bool(self._decoded.is_grey[train].all()),
             pixel_range=joint_range(self._decoded.ranges[train]),
             has_8_bit_images=bool(np.isnan(self._decoded.ranges[train]).any()),
@@ -221,10 +229,13 @@ class UserImages(FederatedData):
                         f"Site {name} has too few images of its own to both train and test. Add "
                         "images."
                     )
-        if (ids := self._ids) is not None:
+        if (ids := self._ids) is not None and self._settings.id_column:
             sides = ([ids[rows] for rows in parts] for parts in self._splits.values())
             note_people_on_both_sides(sides, self._problems)
         self._problems.tell(self._console.warn)
+
+    def unlike_training(self, task: Task) -> Iterable[Problem]:
+        return compare_new_images(self._decoded.ranges, task.pixel_range)
 
     def _groups(self, task: Task, rows: Indices) -> Indices:
         columns = {name: names[rows] for name, names in self._attributes.items()}
@@ -261,14 +272,19 @@ def images_task(
 ) -> Task:
     labels, attributes = _names(settings, surveys)
     _check_classes(labels, settings)
-    # Under privacy, a list's sites name no labels.
-    if any(survey.labels for survey in surveys) and not is_dealt:
-        for problem in check_labels(surveys):
-            warn(problem)
+    problems: list[Problem] = []
+    if not settings.is_private:
+        by = parse_group_by(settings.group_by)
+        problems += check_names(surveys, settings.label or "label", by, not is_dealt)
+    elif all(
+        survey.labels for survey in surveys
+    ):  # the names of the folders, but not a list's labels
+        problems += check_labels(surveys)
     grey = [survey.site for survey in surveys if survey.is_grey]
     if 0 < len(grey) < len(surveys):
-        warn(Problem("grey-images", facts={"sites": listing(grey)}))
-    measured = agree_on_range(surveys, warn)
+        problems.append(Problem("grey-images", facts={"sites": listing(grey)}))
+    measured = agree_on_range(surveys)
+    warn(*confirmed([*problems, *compare_ranges(surveys)], settings.accepted))
     side = int(settings.image_size or 0)
     return Task(
         clients=[survey.site for survey in surveys],

@@ -1,12 +1,11 @@
 """The server's side of preprocessing: one schema from the sites' profiles, and warnings."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 
 from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.core.problems import Problem, Warn
+from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.schema import (
     MAX_CATEGORIES,
     MAX_CLASSES,
@@ -14,21 +13,17 @@ from lipfed_flwr.core.schema import (
     NumberColumn,
     Schema,
 )
+from lipfed_flwr.data.checks.overlap import MAX_CODES
 from lipfed_flwr.data.grouping import values_of
 from lipfed_flwr.data.names import key_of, vocabulary
 from lipfed_flwr.data.survey import ColumnProfile, Kind, Profile
 from lipfed_flwr.data.tables.site import Roles
 
-_ID_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|uuid|guid|mrn|ssn|index|serialno)$|^id[\W_]|(patient|subject|record|row).?(id|n))"
-    r"|[a-z]I[dD]$"
-)
-_MAX_FRACTIONAL_LABELS = 20
 _MIN_ROWS_TO_JUDGE = 20
 
 
-def agree_on_schema(profiles: Sequence[Profile], roles: Roles, warn: Warn) -> Schema:
-    labels = _labels(profiles, roles)
+def agree_on_schema(profiles: Sequence[Profile], roles: Roles) -> tuple[Schema, list[Problem]]:
+    labels, problems = _labels(profiles, roles), []
     keys = sorted({key for profile in profiles for key in profile.columns})
     columns: dict[str, NumberColumn | CategoryColumn] = {}
     for key in keys:
@@ -40,12 +35,20 @@ def agree_on_schema(profiles: Sequence[Profile], roles: Roles, warn: Warn) -> Sc
                 "Give it the same name in both, or list it in drop-columns."
             )
         sites = [profile.columns[key] for profile in profiles]
-        is_code = key in roles.categorical or _holds_lists(sites, warn)
+        if _identifies(sites):
+            columns[name] = CategoryColumn(values=[])
+            problems.append(Problem("identifier", column=name))
+            continue
+        is_code = key in roles.categorical
+        if not is_code and (is_code := _holds_lists(sites)):
+            problems.append(Problem("several-answers", column=name))
         columns[name] = column = _column(sites, is_code)
-        _warn_about(name, column, sites, profiles, warn)
-
+        if not column.width:
+            problems.append(Problem("unused-column", column=name))
+        elif column.width == MAX_CATEGORIES:
+            problems.append(Problem("many-categories", None, name, {"most": f"{MAX_CATEGORIES:,}"}))
     groups = values_of(roles.attributes, [profile.attributes for profile in profiles])
-    return Schema(labels=labels, groups=groups, columns=columns)
+    return Schema(labels=labels, groups=groups, columns=columns), problems
 
 
 def _labels(profiles: Sequence[Profile], roles: Roles) -> list[str]:
@@ -55,10 +58,9 @@ def _labels(profiles: Sequence[Profile], roles: Roles) -> list[str]:
             f"Every training row has the label '{labels[0]}', so there is nothing to learn. "
             "Check label and label-threshold."
         )
-    is_measured = sum(bool(re.fullmatch(r"-?\d+\.\d+", label)) for label in labels)
     rows = sum(profile.labels.total() for profile in profiles)
     is_mostly_distinct = len(labels) > max(_MIN_ROWS_TO_JUDGE, rows / 2)
-    if len(labels) > MAX_CLASSES or is_measured > _MAX_FRACTIONAL_LABELS or is_mostly_distinct:
+    if len(labels) > MAX_CLASSES or is_mostly_distinct:
         raise not_classes(roles.label, len(labels), rows)
     return labels if roles.threshold is None else roles.threshold_labels
 
@@ -71,12 +73,25 @@ def not_classes(label: str, values: int, rows: int) -> InputError:
     )
 
 
-def _holds_lists(sites: Sequence[ColumnProfile], warn: Warn) -> bool:
+def _identifies(sites: Sequence[ColumnProfile]) -> bool:
+    """In a small site alone, the values of a category can all differ."""
+    rows = [site.kinds.total() for site in sites]
+    doubting = (n for site, n in zip(sites, rows, strict=True) if site.is_identifier)
+    return sum(doubting) >= sum(rows) / 2
+
+
+def _holds_lists(sites: Sequence[ColumnProfile]) -> bool:
     are_codes = (s.may_be_lists or (s.is_whole and s.categories) or not s.numbers for s in sites)
-    if not (any(site.may_be_lists for site in sites) and all(are_codes)):
-        return False
-    warn(Problem("several-answers", column=sites[0].name))
-    return True
+    return any(site.may_be_lists for site in sites) and all(are_codes)
+
+
+def _are_grades(sites: Sequence[ColumnProfile]) -> bool:
+    """Tell a few values of which some are text, such as 1/2, 3 and 4."""
+    names = {key_of(name) for site in sites for name in site.categories} - {""}
+    are_few = all(site.distinct <= MAX_CODES for site in sites) and 0 < len(names) <= MAX_CODES
+    named = sum(site.categories.total() for site in sites)
+    are_named = named >= 0.9 * sum(site.kinds.total() for site in sites)
+    return are_few and are_named and sum(site.kinds[Kind.TEXT] for site in sites) > 1
 
 
 def _column(sites: Sequence[ColumnProfile], is_code: bool) -> NumberColumn | CategoryColumn:
@@ -84,7 +99,11 @@ def _column(sites: Sequence[ColumnProfile], is_code: bool) -> NumberColumn | Cat
     kind = Kind.DATE if kinds[Kind.DATE] > kinds[Kind.NUMBER] else Kind.NUMBER
     # One site of numbers is enough: text at the others is then refused, not silently mixed in.
     tallies = [kinds, *(site.kinds for site in sites if site.kinds[kind] >= _MIN_ROWS_TO_JUDGE)]
-    if is_code or not any(tally[kind] > tally[Kind.TEXT] for tally in tallies):
+    if (
+        is_code
+        or _are_grades(sites)
+        or not any(tally[kind] > tally[Kind.TEXT] for tally in tallies)
+    ):
         has_values = kinds[Kind.TEXT] + kinds[Kind.BOUND] + kinds[kind] > 0
         values = vocabulary((site.categories for site in sites), MAX_CATEGORIES)
         if not (has_values and any(values)):
@@ -107,31 +126,3 @@ def _column(sites: Sequence[ColumnProfile], is_code: bool) -> NumberColumn | Cat
         missing=kinds[Kind.MISSING] + kinds[Kind.GAP] > 0,
         unit=next((site.unit for site in sites if site.unit), ""),
     )
-
-
-def _warn_about(
-    name: str,
-    column: NumberColumn | CategoryColumn,
-    sites: Sequence[ColumnProfile],
-    profiles: Sequence[Profile],
-    warn: Warn,
-) -> None:
-    filled = sum(n for site in sites for kind, n in site.kinds.items() if kind > Kind.GAP)
-    distinct = sum(site.distinct for site in sites)
-    # Whole numbers that lie close together and still never repeat have been counted off.
-    is_counted = column.type == "number" and all(s.is_whole for s in sites) and column.std < filled
-    is_all_different = distinct >= 0.98 * filled and (
-        column.type == "category" or is_counted or key_of(name).endswith("id")
-    )
-    is_named_id = _ID_NAME.search(name) and distinct >= 0.2 * filled
-    guessing_errors = sum(p.labels.total() - max(p.labels.values()) for p in profiles)
-
-    if filled >= _MIN_ROWS_TO_JUDGE and (is_all_different or is_named_id):
-        warn(Problem("identifier", column=name))
-    elif not column.width:
-        warn(Problem("unused-column", column=name))
-    elif column.width == MAX_CATEGORIES:
-        warn(Problem("many-categories", column=name, facts={"most": f"{MAX_CATEGORIES:,}"}))
-    errors = sum(site.label_errors for site in sites)
-    if guessing_errors >= _MIN_ROWS_TO_JUDGE / 2 and errors <= 0.02 * guessing_errors:
-        warn(Problem("label-copy", column=name))

@@ -1,16 +1,13 @@
 """Applying a schema: the same for training, scoring and prediction."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.schema import MAX_STANDARD_SCORE, CategoryColumn, ColumnSchema, Schema
 from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.checks.columns import compare_with_schema
 from lipfed_flwr.data.names import positions
 from lipfed_flwr.data.tables.reading.sheet import Sheet
 from lipfed_flwr.data.tables.reading.values import Kind
@@ -49,7 +46,7 @@ def encode(sheet: Sheet, rows: Indices, schema: Schema) -> Encoded:
     for name, rule in schema.columns.items():
         if not rule.width:
             continue
-        cells = _cells(sheet, rows, name, rule)
+        cells = cells_of(sheet, rows, name, rule)
         if isinstance(rule, CategoryColumn):
             places = positions(cells, rule.values)
             ones.append(np.where(places < 0, schema.width, start + places).astype(np.int32))
@@ -74,21 +71,7 @@ def encode(sheet: Sheet, rows: Indices, schema: Schema) -> Encoded:
     )
 
 
-def compare_with_training(sheet: Sheet, rows: Indices, schema: Schema) -> Iterator[Problem]:
-    """Find the features in which these rows, such as one site's, are unlike the schema.
-
-    Unknown categories are counted among the sheet's `problems`.
-    """
-    sheet.respell(schema.spellings)
-    for name, rule in ((name, rule) for name, rule in schema.columns.items() if rule.width):
-        cells = _cells(sheet, rows, name, rule)
-        if problem := compare_with_schema(name, rule, cells):
-            yield problem
-        if isinstance(rule, CategoryColumn) and len(new := rows[positions(cells, rule.values) < 0]):
-            sheet.problems.add("unknown-category", sheet.place(new[0]), len(new), name)
-
-
-def _cells(sheet: Sheet, rows: Indices, name: str, rule: ColumnSchema) -> NDArray[Any]:
+def cells_of(sheet: Sheet, rows: Indices, name: str, rule: ColumnSchema) -> NDArray[Any]:
     column = sheet.column(name, "a feature")
     if isinstance(rule, CategoryColumn):
         return column.names(rows)

@@ -1,7 +1,8 @@
 """Tables as federated data: each site keeps some of its own rows for testing."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import get_args
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from lipfed_flwr.config.fields import level_of
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError, listing
-from lipfed_flwr.core.problems import Problem, Problems
+from lipfed_flwr.core.problems import Problem, Problems, confirmed
 from lipfed_flwr.core.randomness import derive_seed
 from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.core.task import Task
@@ -20,14 +21,15 @@ from lipfed_flwr.data.grouping import group_indices
 from lipfed_flwr.data.names import key_of, positions, tally
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.splitting import min_site_size, note_people_on_both_sides, number_people
-from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.data.tables.encoding import Encoded, compare_with_training, encode
+from lipfed_flwr.data.survey import Kind, Survey
+from lipfed_flwr.data.tables.encoding import Encoded, encode
+from lipfed_flwr.data.tables.new_data import check_new_rows, without_stops
 from lipfed_flwr.data.tables.profile import name_every_group, profile_site
-from lipfed_flwr.data.tables.repeats import check_repeats
 from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.site import Site
-from lipfed_flwr.data.tables.split_columns import read_ids
 from lipfed_flwr.data.views import Noisy
+
+_TOTAL = re.compile(r"(?i)\b((sub)?totals?|sum|mean|average|median|overall|all)\b")
 
 
 @dataclass
@@ -55,7 +57,9 @@ class FederatedTable(FederatedData):
         check_sites(len(readers))
         self._rules, self._settings, self._readers = rules, rules.settings, readers
         self._problems, self._console = problems, console
+        self._least = min_site_size(self._settings)
         self._sites: dict[str, Site] = {}
+        self._rows_in_file: dict[str, int] = {}
         self._splits: dict[str, tuple[Indices, Indices]] = {}
         self._schema: Schema | None = None
         self._checked: dict[tuple[str, Split], tuple[Schema, TableExamples]] = {}
@@ -67,6 +71,7 @@ class FederatedTable(FederatedData):
             self._sites[name] = site = self._readers[name]()
             if self._schema:
                 site.sheet.respell(self._schema.spellings)
+            self._rows_in_file[name] = len(site.rows)
             site.keep_labelled()
         return self._sites[name]
 
@@ -90,15 +95,14 @@ class FederatedTable(FederatedData):
         if self._settings.schema_file and self._rules.fixed_schema() != stored.table:
             return self.task()
         self.check(stored)
-        clients = [name for name in self._readers if self._is_large_enough(self._site(name))]
+        clients = [name for name in self._readers if len(self._site(name).rows) >= self._least]
         return stored.model_copy(update={"clients": clients})
 
     def surveys(self) -> list[Survey]:
-        names = self._console.progress(self._readers, "Reading sites")
-        sites = [site for name in names if self._is_large_enough(site := self._site(name))]
+        sites = self._usable(self._console.progress(self._readers, "Reading sites"))
         if not sites:
             raise InputError(
-                f"No site has the {min_site_size(self._settings)} labelled rows that it needs. "
+                f"No site has the {self._least} labelled rows that it needs. "
                 "Check label and client-column."
             )
         return [self._survey(site) for site in self._console.progress(sites, "Summarising sites")]
@@ -108,16 +112,29 @@ class FederatedTable(FederatedData):
         if not self._settings.is_private:
             train, _ = self._split(site)
             survey.labels = tally(site.label_names(train))
-            survey.profile = profile_site(site, train)
+            survey.profile = profile = profile_site(site, train)
             if self._settings.folds:
-                name_every_group(survey.profile, site)
+                name_every_group(profile, site)
+            survey.attributes = profile.attributes
+            numbers = [c.name for c in profile.columns.values() if c.numbers > c.kinds[Kind.TEXT]]
+            survey.problems = [*site.own_problems(numbers)]
         return survey
 
-    def _is_large_enough(self, site: Site) -> bool:
-        least = min_site_size(self._settings)
-        if len(site.rows) < least:
-            self._problems.add("small-site", site.name, least=least, what="usable rows")
-        return len(site.rows) >= least
+    def _usable(self, names: Iterable[str]) -> list[Site]:
+        sites, lost = [], []
+        for site in map(self._site, names):
+            if len(site.rows) >= self._least:
+                sites.append(site)
+            elif self._rows_in_file[site.name] <= 2 and (
+                not len(site.rows) or _TOTAL.search(site.name)
+            ):
+                self._problems.add("stray-site", site.name)
+            else:
+                facts = {"least": str(self._least), "what": "rows with a label"}
+                lost.append(Problem("lost-site", site.name, facts=facts))
+        if sites:
+            self._console.warn(*confirmed(lost, self._settings.accepted))
+        return sites
 
     def check(self, task: Task) -> None:
         assert task.table is not None
@@ -127,7 +144,7 @@ class FederatedTable(FederatedData):
             for split, rows in zip(get_args(Split), self._split(site), strict=True):
                 self._checked[site.name, split] = task.table, self._examples(site, rows, task.table)
             if not self._rules.makes_schema:
-                self._note_what_the_schema_lacks(site, task.table)
+                self._note_what_the_schema_lacks(site, task)
         self._check_people([*map(self._site, names)], task.table)
         self._problems.tell(self._console.warn)
 
@@ -136,22 +153,24 @@ class FederatedTable(FederatedData):
             if key_of(name) in map(key_of, schema.columns):  # the server knows no node's own
                 raise RefusalError(f"'{name}' is its {setting}. Remove it from the schema.")
         if self._settings.id_column:
-            ids = ([read_ids(s.sheet, r, self._settings) for r in self._split(s)] for s in sites)
+            ids = ([site.ids(rows) for rows in self._split(site)] for site in sites)
             note_people_on_both_sides(ids, self._problems)
-        elif self._settings.dataset == "table":
-            if self._rules.is_dealt:  # a person's rows are then spread over the sites
-                rows = np.sort(np.concatenate([site.rows for site in sites]))
-                sites = [replace(sites[0], name="all clients", rows=rows)]
-            for problem in check_repeats(sites):
-                self._console.warn(problem)
 
-    def _note_what_the_schema_lacks(self, site: Site, schema: Schema) -> None:
-        for problem in compare_with_training(site.sheet, site.rows, schema):
-            if self._settings.is_private:  # otherwise the sites are compared with each other
-                self._console.warn(replace(problem, site=site.name))
-        known = self._rules.roles.not_features | set(map(key_of, schema.columns))
+    def _note_what_the_schema_lacks(self, site: Site, task: Task) -> None:
+        assert task.table is not None
+        for problem in check_new_rows(site.sheet, {site.name: site.rows}, task):
+            # Without privacy the sites have been compared with each other.
+            if self._settings.is_private and problem.code != "missing-code":
+                self._console.warn(without_stops(problem))
+        known = self._rules.roles.not_features | set(map(key_of, task.table.columns))
         if unlisted := [name for name in site.sheet.names if key_of(name) not in known]:
             self._console.warn(Problem("not-in-schema", facts={"columns": listing(unlisted)}))
+
+    def unlike_training(self, task: Task) -> Iterable[Problem]:
+        site = self._site(task.clients[0])
+        found = [*site.own_problems(), *check_new_rows(site.sheet, {site.name: site.rows}, task)]
+        self._problems.tell(self._console.warn)
+        return found
 
     def examples(self, task: Task, client: int, split: Split) -> Examples:
         assert task.table is not None
@@ -186,6 +205,6 @@ class FederatedTable(FederatedData):
             first, count = site.sheet.place(rows[~known][0]), (~known).sum()
             self._problems.add("unknown-group", first, count, what="rows", where=where)
         groups = group_indices(labels, attributes)
-        people = number_people(read_ids(site.sheet, rows[known], self._settings))
+        people = number_people(site.ids(rows[known]))
         encoded = encode(site.sheet, rows[known], schema)
         return TableExamples(labels[known], groups[known], encoded, people=people)

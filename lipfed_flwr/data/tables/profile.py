@@ -4,26 +4,29 @@ A profile holds counts and moments. A category that only one row or person has i
 """
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
+from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.schema import MAX_CATEGORIES
 from lipfed_flwr.core.types import Floats, Indices, Marks
+from lipfed_flwr.data.checks.overlap import MAX_CODES, MIN_ROWS
 from lipfed_flwr.data.names import key_of, numbered, tally
 from lipfed_flwr.data.splitting import number_people
 from lipfed_flwr.data.survey import ColumnProfile, Profile
+from lipfed_flwr.data.tables.people import is_identifier
 from lipfed_flwr.data.tables.reading.values import Column, Kind
 from lipfed_flwr.data.tables.site import Site
-from lipfed_flwr.data.tables.split_columns import read_ids
 
-_MIN_NAMED_COUNT, _MAX_CODES, _MAX_CELLS = 2, 10, 10**6
+_MIN_NAMED_COUNT, _MAX_CELLS, _MOST_LINKS = 2, 10**6, 5
 
 
 def profile_site(site: Site, train: Indices) -> Profile:
     names = site.label_names(train)
     labels, unused = numbered(names), site.roles.not_features
-    people = number_people(read_ids(site.sheet, train, site.sheet.settings))
+    people = number_people(site.ids(train))
     columns = [column for key, column in site.sheet.columns.items() if key not in unused]
     return Profile(
         site.sheet.source,
@@ -33,6 +36,8 @@ def profile_site(site: Site, train: Indices) -> Profile:
             key_of(column.name): _profile_column(site, column, train, labels, people)
             for column in columns
         },
+        len(train) if people is None else len(np.unique(people)),
+        names[labels.argmax()],
     )
 
 
@@ -50,6 +55,13 @@ def _profile_column(
     cells, is_code = column.codes[rows], key_of(column.name) in site.roles.categorical
     kinds = Counter(dict(enumerate(np.bincount(column.text_kinds[cells]).tolist())))
     profile = ColumnProfile(column.name, kinds, distinct=0, unit=column.unit)
+    is_kept = is_code or Problem("identifier", column=column.name).is_among(
+        site.sheet.settings.accepted
+    )
+    one_each = rows if people is None else rows[np.unique(people, return_index=True)[1]]
+    profile.is_identifier = not is_kept and is_identifier(column, one_each)
+    if profile.is_identifier and kinds[Kind.TEXT] > kinds[Kind.NUMBER]:
+        return replace(profile, distinct=len(one_each), label_errors=len(rows))
     has_decimal_comma = site.sheet.delimiter != "," or site.sheet.settings.decimal == "comma"
     profile.may_be_lists = column.may_be_lists and not has_decimal_comma
     kind = Kind.DATE if kinds[Kind.DATE] > kinds[Kind.NUMBER] else Kind.NUMBER
@@ -59,6 +71,7 @@ def _profile_column(
         profile.numbers, profile.mean = len(known), float(known.sum() / len(known))
         profile.squared_deviations = float(np.square(known - profile.mean).sum())
         profile.is_whole = bool((known == np.rint(known)).all())
+        profile.is_signed = bool(np.mean(known < 0) >= 0.1)
 
     has_values = len(known) and kinds[kind]
     is_text = is_code or profile.may_be_lists or kinds[Kind.TEXT] or not has_values
@@ -67,10 +80,24 @@ def _profile_column(
     sizes = np.bincount(codes[firsts])  # of people
     profile.distinct = len(sizes) - bool(kinds[Kind.MISSING] if is_text else len(known) < len(rows))
     profile.label_errors = _label_errors(codes, labels, sizes > 1, are_ordered=not is_text)
-    if is_text or (profile.is_whole and profile.distinct <= _MAX_CODES):
+    if (is_text or profile.distinct <= MAX_CODES) and not profile.is_identifier:
         named = tally(column.names(rows[sizes[codes] >= _MIN_NAMED_COUNT]))
         profile.categories = Counter(dict(named.most_common(2 * MAX_CATEGORIES)))
+    if labels.max() == 1 and is_text:
+        for code in np.argsort(-sizes)[:_MOST_LINKS]:
+            if sizes[code] >= MIN_ROWS and (name := column.names(rows[codes == code][:1])[0]):
+                profile.links[key_of(name)] = _correlation(codes == code, labels)
+    elif labels.max() == 1 and len(known) >= MIN_ROWS:  # ranks, which no outlier can turn
+        is_known = ~np.isnan(values)
+        profile.links[""] = _correlation(codes[is_known], labels[is_known])
     return profile
+
+
+def _correlation(values: Indices | Marks, labels: Indices) -> float:
+    spread = values.std() * labels.std()
+    return (
+        round(float((values - values.mean()) @ labels / len(labels) / spread), 3) if spread else 0
+    )
 
 
 def _ranks(values: Floats) -> Indices:
@@ -92,7 +119,12 @@ def _label_errors(codes: Indices, labels: Indices, is_shared: Marks, are_ordered
     else:
         pairs, sizes = np.unique(codes * classes + labels, return_counts=True)
     is_pure = len(pairs) == len(is_shared)
-    if are_ordered and is_pure and np.count_nonzero(np.diff(pairs % classes)) < classes:
+    if (
+        are_ordered
+        and is_pure
+        and len(is_shared) >= 2 * MIN_ROWS
+        and np.count_nonzero(np.diff(pairs % classes)) < classes
+    ):
         return 0
     commonest = np.zeros(len(is_shared), dtype=np.int64)
     np.maximum.at(commonest, pairs // classes, sizes)

@@ -7,11 +7,11 @@ from pathlib import Path
 from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.errors import InputError, suggestion
-from lipfed_flwr.core.problems import Problem, Warn
+from lipfed_flwr.core.problems import Problem, Warn, confirmed
 from lipfed_flwr.core.schema import MAX_FEATURES, Schema, read_schema
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.data.checks.columns import check_columns, respelled_survey
-from lipfed_flwr.data.checks.names import check_labels, label_clash
+from lipfed_flwr.data.checks.columns import respelled_survey
+from lipfed_flwr.data.checks.surveys import check_features, check_names, unlike_sites
 from lipfed_flwr.data.grouping import group_names
 from lipfed_flwr.data.names import key_of
 from lipfed_flwr.data.survey import Survey
@@ -34,28 +34,33 @@ class TableRules:
     def task(self, surveys: Sequence[Survey], warn: Warn, is_deployed: bool = False) -> Task:
         # A private node names no columns, and checks its own against the schema.
         naming = [survey for survey in surveys if survey.column_names]
-        schema = self.fixed_schema()
+        schema, problems = self.fixed_schema(), list[Problem]()
         if naming:
             self._check_named_columns(naming, schema)
         if schema is None:
             profiles = [survey.profile for survey in surveys if survey.profile]
-            schema = agree_on_schema(profiles, self.roles, warn)
+            schema, problems = agree_on_schema(profiles, self.roles)
         else:
             _check_has_columns(naming, schema)
         if is_deployed:
             surveys = [respelled_survey(survey, self.roles.label, schema) for survey in surveys]
-        if is_deployed and (clash := label_clash(surveys)):
-            raise InputError(str(clash))
         if not 0 < schema.width <= MAX_FEATURES:
             raise InputError(
                 f"The columns make {schema.width:,} features, and there must be from 1 to "
                 f"{MAX_FEATURES:,}. Check drop-columns and categorical."
             )
-        if not (self.settings.is_private or self.is_dealt):
-            for problem in (*check_labels(surveys), *check_columns(surveys, schema)):
-                warn(problem)
-        if self.settings.is_private and schema.looks_measured:
-            warn(Problem("measured-schema"))
+        if not self.settings.is_private:
+            label, are_real = self.roles.label, not self.is_dealt
+            problems += check_names(surveys, label, self.roles.attributes, are_real)
+            if all(problem.code != "measurement" for problem in problems):
+                problems += check_features(surveys, schema, label, are_real)
+        elif schema.looks_measured:
+            problems.append(Problem("measured-schema"))
+        unused = {key_of(name) for name, rule in schema.columns.items() if not rule.width}
+        problems = [
+            p for p in problems if p.code != "missing-code" or key_of(p.column or "") not in unused
+        ]
+        warn(*confirmed(problems, self.settings.accepted))
         return Task(
             clients=[survey.site for survey in surveys],
             labels=schema.labels,
@@ -63,6 +68,7 @@ class TableRules:
             input_shape=(schema.width,),
             table=schema,
             is_dealt=self.is_dealt,
+            unlike=dict(unlike_sites(problems)),
         )
 
     def fixed_schema(self) -> Schema | None:
@@ -102,7 +108,9 @@ class TableRules:
 def _check_has_columns(surveys: Sequence[Survey], schema: Schema) -> None:
     for survey in surveys:
         keys = set(map(key_of, survey.column_names))
-        if lacking := [name for name in schema.needed_columns if key_of(name) not in keys]:
+        if lacking := [
+            name for name in (*schema.used_columns, *schema.groups) if key_of(name) not in keys
+        ]:
             name = lacking[0]
             raise InputError(
                 f"Site {survey.site} has no column '{name}', which the schema lists. "

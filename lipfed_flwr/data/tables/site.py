@@ -1,5 +1,6 @@
 """One site's rows: which are usable, their labels, and which are held out."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,11 +10,13 @@ from pandas.util import hash_array, hash_pandas_object
 
 from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.sections import SplitSettings, TableSettings
-from lipfed_flwr.core.problems import Problems
+from lipfed_flwr.core.problems import Problem, Problems
 from lipfed_flwr.core.types import Indices, Marks
+from lipfed_flwr.data.checks.missing_codes import find_missing_codes
 from lipfed_flwr.data.grouping import Attribute, parse_group_by
 from lipfed_flwr.data.names import MISSING_NAME, Names, key_of, numbered
 from lipfed_flwr.data.splitting import SiteRows, deal_out, split_site
+from lipfed_flwr.data.tables.people import person_columns
 from lipfed_flwr.data.tables.reading.sheet import Sheet
 from lipfed_flwr.data.tables.reading.values import Kind
 from lipfed_flwr.data.tables.split_columns import read_ids, read_sides
@@ -54,6 +57,47 @@ class Site:
     sheet: Sheet
     roles: Roles
     rows: Indices
+    person: list[str] | None = None
+    """The columns that tell a row's person, once they have been looked for."""
+
+    def find_people(self, passed_over: Collection[str | None] = ()) -> None:
+        """Take `id-column`, or else look for one. With privacy on, no row may decide about another."""
+        settings = self.sheet.settings
+        if self.person is not None:
+            return
+        self.person = [settings.id_column] if settings.id_column else []
+        if not (self.person or settings.is_private or "same-person" in settings.accepted):
+            roles = [self.roles.label, settings.client_column, settings.split_column, *passed_over]
+            unused = {key_of(name or "") for name in roles}
+            columns = [
+                self.sheet.column(n, "") for n in self.sheet.names if key_of(n) not in unused
+            ]
+            label = self.sheet.column(self.roles.label, "label")
+            self.person = [column.name for column in person_columns(columns, label, self.rows)]
+
+    def ids(self, rows: Indices) -> Names | None:
+        """Return each row's person, or "" for one who has no other row."""
+        self.find_people()
+        columns = [self.sheet.column(name, "id-column") for name in self.person or ()]
+        if len(columns) < 2:
+            return read_ids(columns[0], rows) if columns else None
+        cells = pd.DataFrame({column.name: column.names(rows) for column in columns})
+        return np.asarray(hash_pandas_object(cells, index=False).astype(str), dtype=object)
+
+    def own_problems(self, features: Collection[str] = ()) -> Iterator[Problem]:
+        """Yield what shows in this site's rows alone."""
+        if self.person and not self.sheet.settings.id_column:
+            named = self.person[0] if len(self.person) == 1 else None
+            sign = f"values of '{named}' repeat" if named else "whole rows repeat, or nearly so"
+            yield Problem("same-person", self.name, named, {"sign": sign})
+        cut = [a.name for a in self.roles.attributes if a.cuts]
+        cut += [] if self.roles.threshold is None else [self.roles.label]
+        for column in (
+            self.sheet.column(name, "group-by") for name in dict.fromkeys([*features, *cut])
+        ):
+            values = column.values(Kind.NUMBER)[0][column.codes[self.rows]]
+            for problem in find_missing_codes(column.name, values):
+                yield replace(problem, site=self.name)
 
     def label_names(self, rows: Indices) -> Names:
         """Return each row's label, or "" where it has none."""
@@ -105,7 +149,7 @@ class Site:
             numbered(self.label_names(self.rows)),
             place=lambda at: self.sheet.place(self.rows[at]),
             contents=lambda at: self._row_hashes()[at],
-            ids=read_ids(self.sheet, self.rows, settings),
+            ids=self.ids(self.rows),
             sides=read_sides(self.sheet, self.rows, settings, problems),
         )
 

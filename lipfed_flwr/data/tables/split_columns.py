@@ -17,16 +17,13 @@ from lipfed_flwr.data.tables.reading.values import Column, Kind
 _THOUSANDS = r"[1-9]\d{0,2}(?:[,. ]\d{3})+"
 
 
-def read_ids(sheet: Sheet, rows: Indices, settings: TableSettings) -> Names | None:
+def read_ids(column: Column, rows: Indices) -> Names:
     """Return each row's ID, whatever its case and with 1,000 or 1000.0 as 1000, or "" where it has none."""
-    if not settings.id_column:
-        return None
-    column = sheet.column(settings.id_column, "id-column")
     ids = _lowered(column, rows)
     ids = ids.mask(ids.str.fullmatch(_THOUSANDS), ids.str.replace(r"\D", "", regex=True))
     ids = ids.str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
     # Under privacy, missing-values must not move a row.
-    is_missing = ids.isin(MISSING_WORDS) if settings.is_private else column.names(rows) == ""
+    is_missing = ids.isin(MISSING_WORDS) if column.each_alone else column.names(rows) == ""
     return np.where(is_missing, "", ids.to_numpy(object))
 
 

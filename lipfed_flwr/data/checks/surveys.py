@@ -1,0 +1,72 @@
+"""All the checks on the sites' surveys of a table, which a server can make without a row."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from lipfed_flwr.core.problems import Problem
+from lipfed_flwr.core.schema import Schema
+from lipfed_flwr.data.checks import labels
+from lipfed_flwr.data.checks.columns import compare_sites, of_names, of_profile
+from lipfed_flwr.data.checks.names import check_missing_words, check_spellings
+from lipfed_flwr.data.grouping import Attribute
+from lipfed_flwr.data.names import MISSING_NAME, key_of
+from lipfed_flwr.data.survey import Survey
+
+
+def check_names(
+    surveys: Sequence[Survey], label: str, attributes: Sequence[Attribute], are_real: bool = True
+) -> list[Problem]:
+    """Check the names that define the subgroups. Runs and audits both have these."""
+    found = [p for survey in surveys for p in survey.problems if not _is_a_grade(p, surveys)]
+    everyone = Counter({name: 0 for survey in surveys for name in survey.labels})
+    for survey in surveys:
+        everyone.update(survey.labels)
+    if measured := [*labels.check_is_no_measurement(label, everyone)]:
+        return found + measured
+    found += check_spellings("labels", list(everyone))
+    named = [attribute.name for attribute in attributes if not attribute.cuts]
+    for name in named:
+        values = {value for survey in surveys for value in survey.attributes[name]} - {MISSING_NAME}
+        found += check_spellings(f"values of '{name}'", sorted(values))
+    if not are_real:
+        return found
+    found += check_missing_words("sites", [survey.site for survey in surveys])
+    found += (of_labels := [*labels.check_labels(surveys)])
+    columns = {s.site: {name: of_names(s.attributes[name]) for name in named} for s in surveys}
+    if len(everyone) <= 4 and all(problem.code != "other-labels" for problem in of_labels):
+        for survey in surveys:
+            columns[survey.site][label] = of_names(survey.labels, missing="")
+    return [*found, *compare_sites(columns)]
+
+
+def _is_a_grade(problem: Problem, surveys: Sequence[Survey]) -> bool:
+    """One site may have 1, 2 and 9 of a scale that others have more of."""
+    if problem.code != "missing-code" or problem.facts["value"] != "9":
+        return False
+    columns = (s.profile.columns.get(key_of(problem.column or "")) for s in surveys if s.profile)
+    return any(column and column.distinct > 4 for column in columns)
+
+
+def check_features(
+    surveys: Sequence[Survey], schema: Schema, label: str, are_real: bool
+) -> Iterator[Problem]:
+    profiles = {survey.site: survey.profile for survey in surveys if survey.profile}
+    yield from labels.find_copies(profiles, schema)
+    if not are_real:
+        return
+    # A code for a missing value also moves its column.
+    coded = {
+        key_of(p.column or "") for s in surveys for p in s.problems if p.code == "missing-code"
+    }
+    compared = compare_sites({site: of_profile(p, schema) for site, p in profiles.items()})
+    yield from (p for p in compared if not p.column or key_of(p.column) not in coded)
+    yield from labels.find_reversed(profiles, schema, label)
+
+
+def unlike_sites(problems: Sequence[Problem]) -> Mapping[str, list[str]]:
+    """Return `Task.unlike`. The column "" stands for all."""
+    found: dict[str, list[str]] = {}
+    for problem in problems:
+        if problem.code in ("other-scale", "other-codes", "shifted-columns", "site-column"):
+            found.setdefault(problem.column or "", []).append(problem.site or "")
+    return found
