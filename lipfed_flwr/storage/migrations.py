@@ -94,11 +94,6 @@ def summary(content: Table, folder: Path) -> Table:
     if "problems" in content:
         return content
     problems = _problems(content["warnings"], content.get("client_devices", ()))
-    told = [
-        {"code": p.code, "site": None, "column": None, "accepted": False}
-        for p in problems
-        if p.code != "notice"
-    ]
     added: Table = summary_of(problems)
     if content.get("kind") != "audit":
         added |= {"given": [], "deployed": False, "missing_clients": {}}
