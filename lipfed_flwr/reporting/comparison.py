@@ -12,7 +12,7 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.split import VALIDATION_FRACTION
 from lipfed_flwr.core.errors import clients_named
 from lipfed_flwr.core.text import METRIC_TITLES
-from lipfed_flwr.metrics.intervals import Estimate, holm, wilson_interval, worst_interval
+from lipfed_flwr.metrics.intervals import Estimate, holm, wilson_interval
 from lipfed_flwr.metrics.seeds import paired_variances, sampling_variances, size_over_seeds
 from lipfed_flwr.storage.stored_run import StoredRun
 from lipfed_flwr.storage.stored_sweep import Run, StoredSweep
@@ -70,28 +70,19 @@ class Variant:
         return float(VALIDATION_FRACTION * (1 - share) if is_validation else share)
 
     @cached_property
-    def sampling(self) -> dict[int, dict[str, float]]:
-        return {seed: sampling_variances(run.evidence) for seed, run in self.runs.items()}
+    def sampling(self) -> pd.DataFrame:
+        """Each metric's variance over test sets, with a row for each seed."""
+        each = [sampling_variances(run.evidence) for run in self.runs.values()]
+        return pd.DataFrame(each, list(self.runs))
 
     def estimate(self, metric: str) -> Estimate:
         values = [run.summary.get(metric) for run in self.runs.values()]
-        has_sampling = metric in METRIC_TITLES and len(values) > 1
-        variances = [each[metric] for each in self.sampling.values()] if has_sampling else []
+        variances = self.sampling[metric] if metric in METRIC_TITLES and len(values) > 1 else 0.0
         return Estimate.of(np.array(values, dtype=float), variances, self.test_share)
 
-    @property
-    def subgroups(self) -> pd.DataFrame:
-        """Each subgroup's mean TPR, with an interval for the test examples and any seeds."""
-        source = "seeds" if len(self.runs) > 1 else "test examples"
-        return self._cells.drop(columns="size").assign(interval=source)
-
-    @property
-    def worst_interval(self) -> tuple[float, float]:
-        judged = self._cells[self._cells["judged"]]
-        return worst_interval(judged["tpr"].to_numpy(), judged["size"].to_numpy())
-
     @cached_property
-    def _cells(self) -> pd.DataFrame:
+    def subgroups(self) -> pd.DataFrame:
+        """Each subgroup's mean TPR, its interval, and the sample `size` that would give that."""
         runs = [r.subgroups.assign(size=r.evidence.cells.size.ravel()) for r in self.runs.values()]
         by_cell = pd.concat(runs).groupby(["client", "group"], sort=False)
         cells = by_cell.agg(tpr=("tpr", "mean"), judged=("judged", "all"))
@@ -101,7 +92,8 @@ class Variant:
             for _, cell in by_cell
         ]
         cells["low"], cells["high"] = wilson_interval(cells["tpr"] * cells["size"], cells["size"])
-        return cells[["count", "tpr", "low", "high", "judged", "size"]].reset_index()
+        cells["interval"] = "seeds" if len(self.runs) > 1 else "test examples"
+        return cells.reset_index()
 
 
 @dataclass
@@ -173,14 +165,15 @@ class ComparedSweep(StoredSweep[Run]):
     @property
     def subgroups(self) -> pd.DataFrame:
         """Each method's TPR for each subgroup, with its 95% interval."""
-        tables = [pd.DataFrame(v.key | dict(v.subgroups) | _marked(v)) for v in self.variants]
+        shown = ["client", "group", "count", "tpr", "low", "high", "judged", "interval"]
+        tables = [
+            pd.DataFrame(v.key | dict(v.subgroups[shown]) | _marked(v)) for v in self.variants
+        ]
         return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
     @cached_property
     def variants(self) -> list[Variant]:
-        completed = [
-            (slot, run) for slot, run, status in self._results if run and status == "completed"
-        ]
+        completed = [(s, run) for s, run, status in self._results if run and status == "completed"]
         variants = []
         for varied in self.layout.conditions:
             for method in self.layout.methods:
@@ -233,7 +226,12 @@ def paired_with(
 def _difference(variant: Variant, baseline: Variant, seeds: list[int]) -> Difference:
     pairs = [(variant.runs[seed], baseline.runs[seed]) for seed in seeds]
     moves = pd.DataFrame(_figures(ours) - _figures(base) for ours, base in pairs)
-    variances = pd.DataFrame(_variances(variant, baseline, seed) for seed in seeds)
+    # Runs that cannot be paired row by row are taken to err independently, which is cautious.
+    variances = pd.DataFrame(
+        paired_variances(ours.evidence, base.evidence)
+        or (variant.sampling + baseline.sampling).to_dict("index")[seed]
+        for seed, (ours, base) in zip(seeds, pairs, strict=True)
+    )
     changes = {m: Estimate.of(moves[m], variances[m], variant.test_share) for m in METRIC_TITLES}
     return Difference(variant, baseline, changes, moves["lower"].mean(), moves["upper"].mean())
 
@@ -242,12 +240,6 @@ def _figures(run: StoredRun) -> "pd.Series[float]":
     """Return the five metrics, and the mean over the groups of their lowest and highest TPR."""
     tpr = run.tpr.loc[:, ~np.isnan(run.counts.group_gaps)]
     return pd.Series(run.metrics | {"lower": tpr.min().mean(), "upper": tpr.max().mean()})
-
-
-def _variances(variant: Variant, baseline: Variant, seed: int) -> dict[str, float]:
-    """Runs that cannot be paired row by row are taken to err independently, which is cautious."""
-    paired = paired_variances(variant.runs[seed].evidence, baseline.runs[seed].evidence)
-    return paired or {m: v + baseline.sampling[seed][m] for m, v in variant.sampling[seed].items()}
 
 
 def caveats(variants: Sequence[Variant]) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 from lipfed_flwr.config import catalog
 from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.text import is_missing, number, percent
-from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Estimate
+from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Estimate, worst_interval
 from lipfed_flwr.reporting.comparison import (
     BASELINE,
     AnySweep,
@@ -114,7 +114,7 @@ def _condition_verdict(start: Variant, paired: list[Difference]) -> list[str]:
     helped = [difference for difference in lower if difference.levels_down != "only"]
     if helped:
         best = min(helped, key=lambda difference: difference.discrepancy.mean)
-        lines.append(_what_helped(best, others=len(paired) - 1))
+        lines.append(_what_lowered_the_gap(best, others=len(paired) - 1))
     elif paired:
         how = " by raising the subgroups that are served worse" if lower else ""
         lines.append(f"No method lowered the subgroup discrepancy{how}.")
@@ -129,15 +129,16 @@ def _condition_verdict(start: Variant, paired: list[Difference]) -> list[str]:
 
 
 def _worst_subgroup(variant: Variant) -> str:
-    cells, terms = variant.subgroups, terms_of(variant.first)
-    if not cells["judged"].any():
+    cells, terms = variant.subgroups[variant.subgroups["judged"]], terms_of(variant.first)
+    if cells.empty:
         return "No subgroup is large enough to judge."
-    worst, layout = cells.loc[cells.loc[cells["judged"], "tpr"].idxmin()], terms.layout
+    worst, layout = cells.iloc[cells["tpr"].argmin()], terms.layout
     place = f"group {worst['group']} at {worst['client']}"
     if worst["group"] in layout.groups and worst["client"] in layout.clients:
         cases = terms.cases(*divmod(layout.groups.index(worst["group"]), layout.shape[2]))
         place = f"{cases} at {terms.site(layout.clients.index(worst['client']))}"
-    text = worst_sentence(place, worst["tpr"], *variant.worst_interval)
+    interval = worst_interval(cells["tpr"].to_numpy(), cells["size"].to_numpy())
+    text = worst_sentence(place, worst["tpr"], *interval)
     if len(variant.runs) > 1:
         text += " These are means over the seeds. The tables take each seed's own worst."
     return text
@@ -159,6 +160,25 @@ def _sweep_findings(variant: Variant) -> str:
     return f"Runs of {variant.name} found these to be served worse: {listing(each, most=6)}."
 
 
+def _what_lowered_the_gap(best: Difference, others: int) -> str:
+    change, (low, high) = best.discrepancy, best.discrepancy.clipped()
+    shared = [run for seed, run in best.baseline.runs.items() if seed in best.variant.runs]
+    before = np.nanmean([run.metrics["subgroup_discrepancy"] for run in shared])
+    text = (
+        f"{best.variant.name} lowered the discrepancy{' most' if others else ''}: by "
+        f"{number(-change.mean)}, or {-change.mean / before:.0%}"
+    )
+    if change.n > 1:
+        text += f" (95% interval {number(-high)} to {number(-low)}, {change.n} seeds)"
+    text += f". {_against_chance(change, best.p_value, others)}"
+    text += _cost(best, "the worst subgroup", best.worst.mean)
+    if best.levels_down == "mostly":
+        text += " Most of the narrowing came from better subgroups getting worse."
+    if best.lower_end < best.upper_end:
+        text += " Only the median gap narrowed: the mean gap over the groups grew."
+    return text
+
+
 def _what_raised_the_worst(paired: list[Difference]) -> str:
     raised = [each for each in paired if round(100 * each.worst.mean, 1) > 0]
     if not raised:
@@ -166,11 +186,12 @@ def _what_raised_the_worst(paired: list[Difference]) -> str:
     best, others = max(raised, key=lambda each: each.worst.mean), len(paired) - 1
     text = f"{best.variant.name} raised the worst subgroup{' most' if others else ''}: by "
     text += f"{_points(best.worst)}. {_against_chance(best.worst, best.worst_p_value, others)}"
-    accuracy, best_served = best.changes["accuracy"], Estimate(1, best.upper_end)
-    text += f" As for its cost, accuracy changed by {_points(accuracy, '+')}"
-    if not is_missing(best.upper_end):
-        text += f", and the best-served subgroups by {_points(best_served, '+')}"
-    return text + "."
+    return text + _cost(best, "the best-served subgroups", best.upper_end)
+
+
+def _cost(best: Difference, who: str, change: float) -> str:
+    also = "" if is_missing(change) else f", and {who} by {100 * change:+z.1f} points"
+    return f" Accuracy changed by {_points(best.changes['accuracy'], '+')}{also}."
 
 
 def _points(change: Estimate, sign: str = "") -> str:
@@ -183,31 +204,3 @@ def _against_chance(change: Estimate, p_value: float, others: int) -> str:
         return "One seed cannot tell whether that is chance."
     text = "That is more than chance" if p_value < SIGNIFICANCE else "That could still be chance"
     return text + (", allowing for the number of comparisons." if others else ".")
-
-
-def _what_helped(best: Difference, others: int) -> str:
-    change = best.discrepancy
-    shared = [run for seed, run in best.baseline.runs.items() if seed in best.variant.runs]
-    before = np.nanmean([run.metrics["subgroup_discrepancy"] for run in shared])
-    text = (
-        f"{best.variant.name} lowered the discrepancy{' most' if others else ''}: by "
-        f"{number(-change.mean)}, or {-change.mean / before:.0%}"
-    )
-    if change.n > 1:
-        low, high = change.clipped()
-        text += f" (95% interval {number(-high)} to {number(-low)}, {change.n} seeds)"
-    text += f". {_against_chance(change, best.p_value, others)}"
-    accuracy, worst = _moved(best.changes["accuracy"]), _moved(best.worst)
-    text += f" Accuracy {accuracy}, and the worst subgroup {worst}."
-    if best.levels_down == "mostly":
-        text += " Most of the narrowing came from better subgroups getting worse."
-    if best.lower_end < best.upper_end:
-        text += " Only the median gap narrowed: the mean gap over the groups grew."
-    return text
-
-
-def _moved(change: Estimate) -> str:
-    points = round(100 * change.mean, 1)
-    if not points:
-        return "did not move"
-    return f"{'rose' if points > 0 else 'fell'} by {abs(points)} points"

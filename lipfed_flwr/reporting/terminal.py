@@ -39,8 +39,11 @@ def sweep_text(sweep: AnySweep) -> str:
 
 
 def _text(overview: Overview, path: Path | None) -> str:
-    """A long table is left to the report."""
-    blocks = [table_text(t) for t in overview.tables.values() if 0 < len(t.rows) <= _MAX_ROWS]
+    blocks = [
+        table_text(table) if len(table.rows) <= _MAX_ROWS else f"{title} (see the report's table)"
+        for title, table in overview.tables.items()
+        if table.rows
+    ]
     warnings = [f"Warning: {text}" for text in overview.warnings]
     blocks += map(_wrapped, [*overview.verdict, *overview.limits, *warnings])
     if step := overview.step:

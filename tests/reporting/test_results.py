@@ -158,7 +158,7 @@ def test_the_verdict_of_two_unlike_seeds_has_no_impossible_interval(tmp_path):
 
     verdict = sweep_overview(made_up_sweep(tmp_path, tpr, ["fedavg", "luck"], (0, 1))).verdict
     intervals = re.findall(r"interval (\S+) to (\S+\d)", " ".join(verdict))
-    assert np.array(intervals, float).tolist() == [[-1, 1], [-100, 100], [-100, 100]]
+    assert np.array(intervals, float).tolist() == [[-1, 1], *[[-100, 100]] * 3]
 
 
 def test_tables_and_figures_are_written_and_names_stay_text(tmp_path):
