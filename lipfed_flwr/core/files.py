@@ -11,7 +11,7 @@ from pathlib import Path
 from lipfed_flwr.core.errors import InputError
 
 TABLE_FILE = re.compile(
-    r"(?!readme|licen[cs]e)(.+?)\.(csv|tsv|tab|txt|data?|xls[xmb]?|ods|parquet|pq)(\.gz)?",
+    r"(?!readme|licen[cs]e)(.+?)\.([cpt]sv|tab|txt|data?|xls[xmb]?|ods|dta|parquet|parq|pq)(\.gz|\.gzip)?",
     re.IGNORECASE,
 )
 """The name of a table's file. Its first group is the name of the site."""

@@ -12,14 +12,13 @@ from PIL import Image, ImageOps
 
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import visible_entries
+from lipfed_flwr.core.formats import IMAGE_SUFFIXES
 from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.data.images.scale import Range, image_range
 
 Pixels = NDArray[np.uint8]
 
 MAX_MEGAPIXELS = 120
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
-IMAGE_SUFFIXES |= {".pgm", ".ppm", ".avif"}
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _BROKEN = (OSError, SyntaxError, EOFError)
 

@@ -13,9 +13,10 @@ from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import visible_entries
+from lipfed_flwr.core.formats import IMAGE_SUFFIXES
 from lipfed_flwr.core.problems import Problem, Problems, confirmed
 from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.images.pictures import IMAGE_SUFFIXES, find_images
+from lipfed_flwr.data.images.pictures import find_images
 from lipfed_flwr.data.names import Names, key_of, tidy, vocabulary
 from lipfed_flwr.data.splitting import SIDE_NAMES, Side
 from lipfed_flwr.data.tables.reading.sheet import Sheet
