@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import explain, refuse_misplaced_bools, spelled
 from lipfed_flwr.config.options import checked_options, declarations, name_is_taken, option_fields
+from lipfed_flwr.config.own_data import implied_dataset
 from lipfed_flwr.config.sections import DATA, SPLIT, TABLES, DataSettings
 from lipfed_flwr.config.settings import AUDIT_FIELDS, FIELDS, Settings, names_in
 from lipfed_flwr.config.split import check_split
@@ -56,7 +57,7 @@ def core_settings(given: Mapping[str, Any]) -> Settings:
     """Resolve only the settings that belong to no method. That imports no code of the user's."""
     given = by_setting_name(given)
     values = {k: v for k, v in given.items() if k in FIELDS and not is_unset(v)}
-    return checked(Settings, values)
+    return checked(Settings, values | implied_dataset(values))
 
 
 def checked(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
@@ -235,6 +236,14 @@ def default_data_dir() -> str | Path:
 def with_run_folder(settings: Checked) -> Checked:
     """Give a run whose `out` is unset a fresh folder."""
     return settings.changed(out=settings.out or str(fresh_folder(settings.dataset)))
+
+
+def sweep_folder(verb: str, given: Mapping[str, Any]) -> Path:
+    """Return `out`, or else a fresh folder that is named after the command and the data set."""
+    if not is_unset(given.get("out")):
+        return Path(absolute_path("out", given["out"], Path.cwd()))
+    naming = {name: given.get(name) for name in ("dataset", "data", "label", "path_column")}
+    return fresh_folder(f"{verb}-{core_settings(naming).dataset}")
 
 
 def fresh_folder(name: str) -> Path:

@@ -21,7 +21,7 @@ from lipfed_flwr.api.sweeps.layout import (
     varied_values,
 )
 from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.resolve import by_setting_name, core_settings, fresh_folder
+from lipfed_flwr.config.resolve import by_setting_name, sweep_folder
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
@@ -86,8 +86,7 @@ def compare(
     names_its_own = bool(given.keys() & {"method", "seed"})
     if resumed := folder_to_resume(resume, given, folder.SWEEP):
         given["out"] = resumed
-    core = core_settings({name: given.get(name) for name in ("out", "dataset")})
-    path = Path(core.out or fresh_folder(f"compare-{core.dataset}"))
+    path = sweep_folder("compare", given)
     stored = _stored_layout(path)
     old = _stored_layout(path) if resumed else None
     if old and any(folder.stored_task(path / slot.folder) for slot in old.slots()):

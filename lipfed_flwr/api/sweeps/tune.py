@@ -27,9 +27,9 @@ from lipfed_flwr.api.sweeps.layout import (
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import (
     core_settings,
-    fresh_folder,
     is_unset,
     resolve_settings,
+    sweep_folder,
 )
 from lipfed_flwr.config.search import OBJECTIVES, ranges_of
 from lipfed_flwr.core.console import Console
@@ -94,8 +94,7 @@ def tune(
     given = given_settings(file, settings, for_sweep=True)
     given = {k: v for k, v in given.items() if k != "fold" and not is_unset(v)}
     resumed = folder_to_resume(resume, given, folder.TUNING)
-    core = core_settings({"out": resumed or given.get("out"), "dataset": given.get("dataset")})
-    path = Path(core.out or fresh_folder(f"tune-{core.dataset}"))
+    path = resumed or sweep_folder("tune", given)
     stored = Tuning.read(path)
 
     plan: dict[str, Any] = stored.model_dump() if stored and resumed else {}
