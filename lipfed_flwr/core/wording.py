@@ -77,6 +77,7 @@ _OPEN = {
     "no-pixel-range": "The run keeps no scale for images of over 8 bits, so each is scaled on its own.",
     "missing-sites": "These sites did not answer, and are in no figure: {sites}. One of them may be "
     "the one that is served worst.",
+    "unregistered-site": "It was set up, but its key was never registered, so it is in no figure.",
     "no-score-bins": "There is no AUC or calibration: {sites} sent no score bins.",
     "start-from-may-flatter": "The model of start-from may have trained on rows that this run scores, "
     "which would flatter the figures. Trust them only if no earlier run trained on this run's {side} "
@@ -108,6 +109,8 @@ _STOPPING = {
     "'{yes}' (AUC {auc}). Check how the labels are coded, and which label the scores are for.",
     "lost-site": "It has fewer than {least} {what}, so it would be in no figure. Complete its data, "
     "or remove it.",
+    "absent-site": "It is registered, but did not connect within {seconds} s (node-wait). Start its "
+    "node or, if it has left, run `flwr supernode unregister {node}`.",
     "trained-on": "The run was trained on this data, so the figures would flatter it. Give it cases "
     "that it has not seen. Its own report has those of its test data.",
     "split-as-sites": "The folders {folders} would be taken for sites. Lay the images out as "

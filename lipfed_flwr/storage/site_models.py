@@ -1,6 +1,7 @@
 """Site models on disk: within a client's state, and as a finished file of their own."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -38,6 +39,15 @@ def split_state(stored: Weights) -> tuple[Weights, SiteModel]:
 
 def file_in_run(run_folder: Path, client: int) -> Path:
     return run_folder / SITE_MODELS / f"{client}.safetensors"
+
+
+def file_at_node(folder: Path, rounds: int) -> Path:
+    """A finished model may be approved and in use, so more rounds get a file of their own."""
+    first = folder / "site-model.safetensors"
+    with suppress(InputError):
+        if not first.exists() or SiteModelFile.read(first).rounds == rounds:
+            return first
+    return first.with_stem(f"site-model-{rounds}-rounds")
 
 
 @dataclass(frozen=True)
