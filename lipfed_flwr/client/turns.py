@@ -8,7 +8,7 @@ from torch import nn
 from lipfed_flwr.client.scoring import class_weights, score, stored_state
 from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core.errors import RunError
-from lipfed_flwr.core.payload import asked_in, pack, unpack
+from lipfed_flwr.core.payload import CORRECT, CROSS_ENTROPY, asked_in, pack, unpack
 from lipfed_flwr.core.requests import ClosingStep, Train
 from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.types import Payload, Weights
@@ -20,7 +20,6 @@ from lipfed_flwr.storage.site_models import joined_state
 from lipfed_flwr.training.hooks import Turn
 from lipfed_flwr.training.loop import seed_torch, train_to_finite
 from lipfed_flwr.training.optimizers import scheduled
-from lipfed_flwr.training.statistics import CORRECT, CROSS_ENTROPY
 from lipfed_flwr.training.threshold import binned, threshold_for
 from lipfed_flwr.training.weights import get_weights, update_weights
 

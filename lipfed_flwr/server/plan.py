@@ -41,7 +41,7 @@ from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.resuming import check_can_go_on
 from lipfed_flwr.storage.run_folder import CHECKPOINTS, read_summary, stored_task
 from lipfed_flwr.training.device import choose_device, fresh_torch_state
-from lipfed_flwr.training.memory import training_bytes
+from lipfed_flwr.training.gpus import training_bytes
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.own_models import are_probabilities
 from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, HeadOnly

@@ -1,4 +1,4 @@
-"""Which of the machine's GPUs the installed PyTorch can use, and why not.
+"""Which of the machine's GPUs the installed PyTorch can use, and the memory that a client needs.
 
 The driver's library NVML lists them without starting CUDA, so the caller may still fork. It ignores
 CUDA_VISIBLE_DEVICES, and it works under WSL 2, which has no /dev/nvidia*.
@@ -12,11 +12,14 @@ from functools import cache
 
 import pynvml
 import torch
+from torch import Tensor, nn
 
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.gpu_memory import Gpu
+from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE
 
 _BUILDS = "https://pytorch.org/get-started/locally"
+_COPIES_OF_THE_MODEL = 6  # weights, gradients and momentum, and as much again for a method's own
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,23 @@ def visible_gpus() -> list[Gpu]:
             Gpu(*torch.cuda.mem_get_info(index)) if free is None else Gpu(free, card.total_memory)
         )
     return gpus
+
+
+def training_bytes(model: nn.Module, features: Tensor, batch_size: int) -> int:
+    """Estimate generously: 6 x the model + 2 x what a batch saves for backward, or a scoring batch."""
+    weights = {parameter.data_ptr() for parameter in model.parameters()}
+    saved = [features.nbytes]
+
+    def count(tensor: Tensor) -> Tensor:
+        if tensor.data_ptr() not in weights:
+            saved.append(tensor.nbytes)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        model(features)
+    activations = max(2 * batch_size * sum(saved), 4 * EVALUATION_BATCH_SIZE * max(saved))
+    state = sum(tensor.nbytes for tensor in model.state_dict().values())
+    return _COPIES_OF_THE_MODEL * state + activations // len(features)
 
 
 def _compiled_for() -> list[tuple[str, tuple[int, int]]]:

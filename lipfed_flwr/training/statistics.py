@@ -7,10 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipfed_flwr.core.payload import BOUNDED as BOUNDED
-from lipfed_flwr.core.payload import CORRECT as CORRECT
-from lipfed_flwr.core.payload import CROSS_ENTROPY as CROSS_ENTROPY
-from lipfed_flwr.core.payload import VARIANCES as VARIANCES
+from lipfed_flwr.core.payload import CROSS_ENTROPY
 from lipfed_flwr.core.types import Floats, Indices, Marks
 
 # Below this size a subgroup's mean comes close to one example's value, and its variance can be

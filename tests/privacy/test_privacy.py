@@ -28,7 +28,7 @@ import lipfed_flwr
 from lipfed_flwr import Batch, InputError, Method, Task
 from lipfed_flwr.cli import main
 from lipfed_flwr.config.resolve import resolve_settings
-from lipfed_flwr.core.payload import unpack
+from lipfed_flwr.core.payload import BOUNDED, CORRECT, CROSS_ENTROPY, VARIANCES, unpack
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.methods.lipfed.references import reference_risks
 from lipfed_flwr.privacy import laplace, queries
@@ -38,7 +38,6 @@ from lipfed_flwr.privacy.ledger import Ledger
 from lipfed_flwr.privacy.queries import LEVELS, Query
 from lipfed_flwr.privacy.release import PrivateStatistics
 from lipfed_flwr.training.prepared import DenseExamples
-from lipfed_flwr.training.statistics import BOUNDED, CORRECT, CROSS_ENTROPY, VARIANCES
 
 EVERYTHING = {BOUNDED, CORRECT, CROSS_ENTROPY, VARIANCES}
 TASK = Task(clients=["a"], labels=list("xyz"), groups=list("xyz"), input_shape=(3,))

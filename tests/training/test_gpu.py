@@ -20,8 +20,8 @@ from lipfed_flwr.methods.lipfed import barrier
 from lipfed_flwr.methods.method import Method
 from lipfed_flwr.server.plan import Plan
 from lipfed_flwr.server.strategy import StrategyRunner
+from lipfed_flwr.training.gpus import training_bytes
 from lipfed_flwr.training.loop import train
-from lipfed_flwr.training.memory import training_bytes
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.prepared import DenseExamples
 from lipfed_flwr.training.statistics import GroupLosses
