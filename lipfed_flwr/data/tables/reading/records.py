@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineError, CalamineWorkbook, MergedCellsNotSupported
 
 from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.core.errors import InputError, listing
@@ -132,7 +132,7 @@ def workbook_sheets(path: Path, chosen: str | None) -> dict[str, list[Record]]:
         with path.open("rb") as file:
             book = CalamineWorkbook.from_filelike(file)
         names = [name for name in book.sheet_names if key_of(chosen or name) == key_of(name)]
-        sheets = {name: _sheet_records(book.get_sheet_by_name(name)) for name in names}
+        sheets = {name: _sheet_records(book, name) for name in names}
     except CalamineError as error:
         raise InputError(
             f"Cannot open {path} as a workbook ({error}). Unzip it, remove any password, or save it "
@@ -143,10 +143,15 @@ def workbook_sheets(path: Path, chosen: str | None) -> dict[str, list[Record]]:
     return sheets
 
 
-def _sheet_records(sheet: Any) -> list[Record]:
+def _sheet_records(book: CalamineWorkbook, name: str) -> list[Record]:
+    try:
+        sheet = book.get_sheet_by_name(name, load_merged_cells=True)
+        merged = sheet.merged_cell_ranges
+    except MergedCellsNotSupported:  # in OpenDocument
+        sheet, merged = book.get_sheet_by_name(name, load_merged_cells=False), []
     rows = [[cell_text(cell) for cell in row] for row in sheet.to_python(skip_empty_area=False)]
     # A cell that is merged downwards, such as a site's name, holds for each of its rows.
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+    for (top, left), (bottom, _) in merged:
         for row in rows[top + 1 : bottom + 1]:
             if left < len(row):
                 row[left] = rows[top][left]
