@@ -153,5 +153,8 @@ def _image_batches(files: list[Path], task: Task, problems: Problems, console: C
             else:
                 problems.add("broken-image", file)
         if images:
-            yield np.array([*images]), np.stack([*images.values()]) / np.float32(255)
+            yield (
+                np.array([*images]),
+                np.stack([*images.values()]).astype(np.float32) / np.float32(255),
+            )
     warn_about_new_images(ranges, task.pixel_range, console.warn)
