@@ -1,6 +1,7 @@
 """`lipfed_flwr.adapt`: a new site adapts a finished model to its data, without a federation."""
 
 import os
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -122,7 +123,7 @@ def adapt(
     file = SiteModelFile(site, turn.site, str(run.summary.get("run_id", "")), settings.rounds)
     file.standing_alone(whole, run.settings, run.task).write(path)
     _describe(turn, source.examples(task, 0, "evaluate"), console.say)
-    console.say(f"\nTo use it: lipfed predict {path} INPUT")
+    console.say(f"\nTo use it: lipfed predict {shlex.quote(str(path.absolute()))} INPUT")
     return SavedSiteModel(path)
 
 

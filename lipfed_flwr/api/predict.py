@@ -1,6 +1,6 @@
 """Applying a model to new rows or images, with its run's preprocessing. An export carries this too."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,7 @@ def outputs_for(
     accept: list[str],
     problems: Problems,
     console: Console,
+    each_batch: Callable[[NDArray[np.float32]], None] = lambda features: None,
 ) -> pd.DataFrame:
     """Apply the models to a sheet's rows, or else to the images at `source`. The index is the row."""
     task, path = models.task, source if isinstance(source, Path) else Path()
@@ -86,6 +87,7 @@ def outputs_for(
 
     probabilities, decisions = np.empty((len(rows), len(task.labels))), np.full(len(rows), -1)
     for at, features in batches:
+        each_batch(features)
         probabilities[at], decisions[at] = models.apply(features, sites[at])
     if (decisions < 0).all():
         raise InputError(

@@ -1,6 +1,7 @@
 """`Audit`, `Run`, `Sweep` and `load`: stored results, as users get them."""
 
 import os
+import shlex
 import sys
 from abc import ABC, abstractmethod
 from functools import cached_property, partial
@@ -230,7 +231,8 @@ def load(path: str | os.PathLike[str]) -> Audit | Run | SavedSiteModel | Sweep:
     if (path / folder.SUMMARY).is_file():
         return Audit._read(path) if folder.holds_audit(path) else Run(path)
     if (path / folder.TUNING).is_file():
-        raise InputError(f"The search in {path} has not finished. Run: lipfed tune --resume {path}")
+        command = f"lipfed tune --resume {shlex.quote(str(path.absolute()))}"
+        raise InputError(f"The search in {path} has not finished. Run: {command}")
     raise InputError(
         f"{path.absolute()} holds no run or sweep: it has no {folder.SUMMARY} or {folder.SWEEP}. "
         "Name the folder that was printed at the end of the run."

@@ -1,6 +1,7 @@
 """`lipfed_flwr.export`: a folder that predicts with neither PyTorch nor this package."""
 
 import os
+import shlex
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -67,7 +68,7 @@ def export(
             "site-model.safetensors at its node."
         )
     console.say(f"On random inputs, ONNX and PyTorch differ by {difference:.0e} in a probability.")
-    console.say(f"To predict: python {folder / 'predict.py'} INPUT")
+    console.say(f"To predict: python {shlex.quote(str(folder / 'predict.py'))} INPUT")
     return folder
 
 

@@ -127,13 +127,16 @@ def _repeats(values: NDArray[Any]) -> int:
     return int(np.count_nonzero(ordered[1:] == ordered[:-1]))
 
 
+def is_named_like_id(name: str) -> bool:
+    return any(pattern.fullmatch(_words(name)) for pattern in (_PERSON, _ID, _CONTACT))
+
+
 def is_identifier(column: Column, rows: Indices) -> bool:
     """Tell an ID, a name or free text, given one row for each person."""
     codes = column.codes[rows]
     codes = codes[column.text_kinds[codes] > Kind.GAP]
     distinct, name = np.flatnonzero(np.bincount(codes)), _words(column.name)
-    is_named = any(pattern.fullmatch(name) for pattern in (_PERSON, _ID, _CONTACT))
-    if is_named and len(distinct) >= max(3, 0.5 * len(codes)):
+    if is_named_like_id(column.name) and len(distinct) >= max(3, 0.5 * len(codes)):
         return True
     if len(distinct) < _MIN_TO_JUDGE:
         return False
