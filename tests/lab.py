@@ -1,6 +1,7 @@
 """A SuperLink's Grid, played in this process. Its nodes run the real ClientApp."""
 
 from itertools import count
+from pathlib import Path
 from types import SimpleNamespace
 
 from flwr.app import Context, RecordDict
@@ -10,13 +11,19 @@ from lipfed_flwr.client_app import app
 from lipfed_flwr.config.resolve import run_config_defaults
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.engines.flower.client_app import client_for
-from lipfed_flwr.engines.flower.link import Link
+from lipfed_flwr.engines.flower.link import Link, Registration
+
+
+class LabLink(Link):
+    def registered(self):
+        return list(self.grid.registrations.values())
 
 
 class Lab:
     def __init__(self, state_dir, *configs):
         self._state_dir, self._ids = state_dir, count(1)
         self.nodes, self.said, self.replies, self._waiting = {}, [], [], {}
+        self.registrations = {}
         self.on_request = lambda node, message: True
         """Return False, and the request is never answered."""
         for config in configs:
@@ -29,14 +36,19 @@ class Lab:
             name.replace("_", "-"): value if isinstance(value, int | float) else str(value)
             for name, value in config.items()
         }
-        self.nodes[node or 1000 - next(self._ids)] = plain, str(next(self._ids))
+        node = node or 1000 - next(self._ids)
+        self.nodes[node] = plain, str(next(self._ids))
+        name = plain.get("site") or Path(plain.get("data", "node")).stem
+        self.registrations[node] = Registration(node, name)
 
     def flwr_run(self, **settings):
         config = {name.replace("_", "-"): value for name, value in settings.items()}
         config = {n: v if isinstance(v, int | float) else str(v) for n, v in config.items()}
         self.run = SimpleNamespace(run_id=1, override_config=config)
         return run_on(
-            Link(self), run_config_defaults() | {"node-wait": 0} | config, Console(self.said.append)
+            LabLink(self),
+            run_config_defaults() | {"node-wait": 0} | config,
+            Console(self.said.append),
         )
 
     def get_nodes(self):

@@ -8,6 +8,7 @@ from lipfed_flwr.api.results import Audit, Run
 from lipfed_flwr.config.audit import DEPLOYED, audit_settings, check_columns
 from lipfed_flwr.config.resolve import (
     by_setting_name,
+    core_settings,
     is_unset,
     run_config_defaults,
     with_run_folder,
@@ -15,7 +16,7 @@ from lipfed_flwr.config.resolve import (
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.engine import Engine
-from lipfed_flwr.core.errors import InputError, RunError
+from lipfed_flwr.core.errors import InputError, RunError, listing
 from lipfed_flwr.core.gpu_memory import Gpu
 from lipfed_flwr.core.messages import Hello
 from lipfed_flwr.engines.flower.auditing import gather_counts
@@ -27,6 +28,7 @@ from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.resuming import (
     Resume,
     check_launcher,
+    folder_to_resume,
     is_complete,
     settings_for_run,
 )
@@ -66,8 +68,9 @@ def _audit_on(link: Link, given: dict[str, Any], console: Console) -> Audit:
 
 def _wait_for_a_node(registry: NodeRegistry, settings: Settings) -> list[Hello]:
     if not (hellos := registry.wait_for(1, settings.node_wait, allows_broken=True)):
+        names = listing(registry.expected().values(), most=20) or "the SuperNodes"
         raise RunError(
-            f"No node connected within {settings.node_wait:g} s (node-wait). Start the SuperNodes, "
+            f"No node connected within {settings.node_wait:g} s (node-wait). Start {names}, "
             "and see their logs if they are running."
         )
     return hellos
@@ -80,7 +83,8 @@ def _train_on(link: Link, given: dict[str, Any], resume: Resume, console: Consol
     from lipfed_flwr.server.plan import make_plans
     from lipfed_flwr.server.serve import serve
 
-    settings = settings_for_run(given, resume, is_deployed=None)
+    registry = NodeRegistry(link)
+    settings = settings_for_run(_with_dataset(given, resume, registry), resume, is_deployed=None)
     # A relative path starts in the SuperLink's working folder, which may surprise.
     console.say(f"Run folder: {(path := settings.folder)}")
     if is_complete(settings):
@@ -90,7 +94,6 @@ def _train_on(link: Link, given: dict[str, Any], resume: Resume, console: Consol
     if given.get("engine") == "local":
         raise InputError("engine = local goes with `lipfed run`. Leave it out here.")
 
-    registry = NodeRegistry(link)
     hellos = _wait_for_a_node(registry, settings)
     is_simulated = all(hello.is_simulated for hello in hellos)
     if folder.stored_task(path):
@@ -110,6 +113,16 @@ def _train_on(link: Link, given: dict[str, Any], resume: Resume, console: Consol
         raise RunError(f'{error}\nIf the settings can stay, set resume="{path}"') from error
     report_on(path, console)
     return Run(path)
+
+
+def _with_dataset(given: dict[str, Any], resume: Resume, registry: NodeRegistry) -> dict[str, Any]:
+    """A deployment's server has no data to look at, so the nodes say what they hold."""
+    is_said = any(not is_unset(given.get(name)) for name in ("dataset", "label", "data"))
+    path = folder_to_resume(resume, given, folder.SUMMARY)
+    if is_said or (path and folder.stored_task(path)):
+        return given
+    hellos = _wait_for_a_node(registry, core_settings(given))
+    return given | {"dataset": hellos[0].dataset} if hellos[0].dataset else given
 
 
 def _check_gpu_share(hello: Hello, nodes: int, plan: "Plan", console: Console) -> None:

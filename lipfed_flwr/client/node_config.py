@@ -19,6 +19,7 @@ from lipfed_flwr.config.split import check_split
 from lipfed_flwr.config.values import ColumnAndLimit, Encoding
 from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
 from lipfed_flwr.core.files import TABLE_FILE
+from lipfed_flwr.core.formats import is_parquet_folder
 from lipfed_flwr.core.version import __version__
 
 _OVERRIDES = {"device", "threads", "columns", "sheet", "decimal", "date_order", "encoding"}
@@ -90,6 +91,14 @@ class NodeConfig(BaseModel):
         assert self.data is not None
         table = TABLE_FILE.fullmatch(self.data.name)
         return table[1] if table else self.data.name
+
+    @property
+    def own_dataset(self) -> str | None:
+        """What a run that names no data set is on. A table that lists images needs `path-column`."""
+        if not self.data or self.partition_id is not None:
+            return None
+        path = self.data.expanduser()
+        return "images" if path.is_dir() and not is_parquet_folder(path) else "table"
 
     @property
     def folder(self) -> Path:

@@ -1,7 +1,7 @@
 """What kind of data a file or a folder holds, and the formats that are refused by their name."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -53,10 +53,10 @@ def unread_format(path: Path) -> str | None:
 
 
 def refuse_unread(
-    files: Collection[Path], read: Collection[Path] = (), formats: Collection[str] = _UNREAD
+    files: Iterable[Path], read: Collection[Path] = (), formats: Collection[str] = _UNREAD
 ) -> None:
     """Refuse data in another format, unless it is a namesake of something that is `read`."""
-    known = {_stem(path) for path in read} if files else ()
+    known = {_stem(path) for path in read}
     for path in files:
         if _stem(path) not in known and (name := unread_format(path)) in formats:
             cause = (

@@ -45,6 +45,8 @@ class Hello(BaseModel):
     num_partitions: int | None
     is_simulated: bool
     version: str
+    dataset: str | None = None
+    """`table` or `images`, if it has data of its own."""
     gpu_share: float = 0
     workers_by_cpus: int = 0
     """In a simulation, what Ray gives a worker and how many fit. Flower hides both from apps."""

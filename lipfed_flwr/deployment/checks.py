@@ -160,6 +160,8 @@ def _data_for_run(config: NodeConfig, given: Mapping[str, Any], console: Console
     from lipfed_flwr.training.models import build_model
 
     allow_only(split_list(config.allow_code))
+    if is_unset(given.get("dataset")) and is_unset(given.get("path-column")):
+        given = {**given, "dataset": config.own_dataset}
     settings = resolve_settings(given)
     if config.num_partitions:
         settings = settings.changed(num_clients=config.num_partitions)

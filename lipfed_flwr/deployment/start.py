@@ -56,6 +56,7 @@ def _run_server(folder: Path, address: str, port: int, console: Console) -> None
     keys.read_key(folder / folders.SERVER_KEY)
     (status := folder / STATUS_FILE).parent.mkdir(exist_ok=True)
     status.write_text(status_config(package_version()))
+    os.environ["LIPFED_SERVER_FOLDER"] = str(folder)  # tells a run which sites to expect
     superlink = (
         f"flower-superlink --host 127.0.0.1 --port {port} --database state.db "
         "--enable-supernode-auth --disable-runtime-dependency-installation "

@@ -2,7 +2,7 @@
 
 import zipfile
 
-from lipfed_flwr.data.tables.reading.records import workbook_sheets
+from lipfed_flwr.data.tables.reading.workbooks import workbook_sheets
 
 
 def test_an_open_document_workbook_is_read(tmp_path):

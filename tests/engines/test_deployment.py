@@ -18,7 +18,11 @@ from lipfed_flwr.cli import main
 from lipfed_flwr.client import node_config
 from lipfed_flwr.client_app import app
 from lipfed_flwr.config.resolve import run_config_defaults
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.problems import StopError
+from lipfed_flwr.deployment.setup import set_up_server
 from lipfed_flwr.engines.flower import client_app
+from lipfed_flwr.engines.flower.link import Registration
 from lipfed_flwr.privacy import laplace
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "no_waiting")
@@ -70,7 +74,6 @@ def test_every_method_gives_the_simulated_model_on_tables_with_groups(method, tm
     sites.pop()["data"].unlink()
     deployed = Lab(tmp_path, *sites).flwr_run(out=tmp_path / "a", **settings)
     assert_same(deployed, lipfed_flwr.run(out=tmp_path / "b", data=tmp_path / "sites", **settings))
-    assert "num-clients is unset" in deployed.summary["warnings"][0]
 
 
 @ALL_COLUMNS
@@ -227,6 +230,80 @@ def test_missing_and_misconfigured_nodes_are_named(nodes, cause, tmp_path):
     with pytest.raises((InputError, RunError), match=cause):
         Lab(tmp_path, *nodes).flwr_run(out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("settings", [ONE_ROUND, ONE_ROUND | {"num_clients": 2}, AUDIT])
+def test_a_registered_site_that_is_offline_is_named(settings, tmp_path, sites):
+    lab = Lab(tmp_path, *sites)
+    del lab.nodes[node := next(iter(lab.nodes))]
+    with pytest.raises(StopError, match=str(node)) as stop:
+        lab.flwr_run(out=tmp_path / "run", **settings)
+    assert [(p.code, p.site) for p in stop.value.problems] == [("absent-site", "North")]
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_late_site_is_awaited_and_one_that_left_is_not(tmp_path, scored_sites, monkeypatch):
+    lab = Lab(tmp_path, *scored_sites)
+    node, late = lab.nodes.popitem()
+    name, looks, online = late[0]["site"], count(), lab.get_nodes
+
+    def sites_of(out, **settings):
+        audit = lab.flwr_run(out=tmp_path / out, **AUDIT, **settings)
+        told = {(p["code"], p["site"], p["accepted"]) for p in audit.summary["problems"]}
+        return audit.subgroups["client"].nunique(), told
+
+    assert sites_of("a", accept=f"absent-site:{name}") == (3, {("absent-site", name, True)})
+
+    def get_nodes():
+        lab.nodes |= {node: late} if next(looks) == 8 else {}
+        return online()
+
+    lab.get_nodes = get_nodes
+    assert sites_of("b", node_wait=60) == (4, set())
+
+    del lab.nodes[node]
+    lab.registrations[node] = Registration(node, name, has_left=True)
+    monkeypatch.setenv("LIPFED_SERVER_FOLDER", str(tmp_path / "lab/server"))
+    set_up_server(tmp_path / "lab", "127.0.0.1:8443", [name, "Bern", "New"], None, Console(print))
+    assert sites_of("c") == (3, {("unregistered-site", "New", False)})
+
+
+def test_without_a_list_of_sites_their_number_must_be_given(tmp_path, scored_sites):
+    lab = Lab(tmp_path, *scored_sites)
+    lab.registrations = {node: Registration(node, "") for node in lab.nodes}
+    with pytest.raises(InputError, match="num-clients"):
+        lab.flwr_run(out=tmp_path / "a", **AUDIT)
+    assert lab.flwr_run(out=tmp_path / "a", num_clients=4, **AUDIT).summary["deployed"]
+
+
+def test_the_nodes_tell_the_dataset(tmp_path, sites):
+    folders = [{"data": site} for site in image_folders(tmp_path / "scans").iterdir()]
+    small = {"rounds": 1, "image_size": 16, "model": "logistic", "test_fraction": 0.3}
+    assert Lab(tmp_path, *folders).flwr_run(out=tmp_path / "a", **small).task.labels == [
+        "down",
+        "up",
+    ]
+    assert Lab(tmp_path, *sites).flwr_run(out=tmp_path / "b", rounds=1, label="outcome").task.table
+    with pytest.raises(InputError, match="label"):
+        Lab(tmp_path, *sites).flwr_run(out=tmp_path / "c")
+
+
+def test_more_rounds_keep_the_finished_site_models(tmp_path, sites):
+    settings, rows = ONE_ROUND | {"method": "local"}, patients(9, seed=1).drop(columns="site")
+    lab, simulated = Lab(tmp_path, *sites), tmp_path / "b"
+    lab.flwr_run(out=tmp_path / "a", **settings)
+    first = lipfed_flwr.run(out=simulated, data=tmp_path / "sites", **settings)
+    before = first.predict(rows, site="North")
+    [file] = tmp_path.glob("site-North/runs/*/site-model*")
+    finished = file.read_bytes()
+
+    lab.flwr_run(resume=tmp_path / "a", rounds=2)
+    after = lipfed_flwr.run(resume=simulated, rounds=2).predict(rows, site="North")
+    assert file.read_bytes() == finished and not after.equals(before)
+    assert lipfed_flwr.load(file.with_stem("site-model-2-rounds")).predict(rows).equals(after)
+    assert (
+        lipfed_flwr.load(simulated / "earlier/round-1").predict(rows, site="North").equals(before)
+    )
 
 
 def test_another_release_is_named(tmp_path, monkeypatch):

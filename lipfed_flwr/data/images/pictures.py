@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import visible_entries
-from lipfed_flwr.core.formats import IMAGE_SUFFIXES
+from lipfed_flwr.core.formats import BUNDLES, IMAGE_SUFFIXES, SCANS, refuse_unread
 from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.data.images.scale import Range, image_range
 
@@ -34,7 +34,7 @@ class Picture(NamedTuple):
 
 def find_images(folder: Path, problems: Problems, _above: tuple[Path, ...] = ()) -> list[Path]:
     """Return the image files in a folder and all below it, in a fixed order."""
-    found = []
+    found, others = [], []
     for path in visible_entries(folder):
         if path.is_dir():
             if path.resolve() not in _above:  # a link may lead back up
@@ -43,6 +43,9 @@ def find_images(folder: Path, problems: Problems, _above: tuple[Path, ...] = ())
             found.append(path)
         else:
             problems.add("not-an-image", path)
+            others.append(path)
+    if others:
+        refuse_unread(others, found, SCANS if found else BUNDLES)
     return found
 
 
@@ -67,6 +70,9 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             if image.width * image.height > MAX_MEGAPIXELS * 10**6:
                 raise Image.DecompressionBombError
             yield image
+    except Image.UnidentifiedImageError:
+        refuse_unread([path])
+        raise
     except Image.DecompressionBombError:
         raise InputError(
             f"{path} has more than the limit of {MAX_MEGAPIXELS} megapixels. Shrink it, or move it away."

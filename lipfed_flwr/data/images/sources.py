@@ -13,7 +13,7 @@ from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import visible_entries
-from lipfed_flwr.core.formats import IMAGE_SUFFIXES
+from lipfed_flwr.core.formats import BUNDLES, IMAGE_SUFFIXES, refuse_unread
 from lipfed_flwr.core.problems import Problem, Problems, confirmed
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.images.pictures import find_images
@@ -51,13 +51,16 @@ def images_in_folders(
 ) -> list[SiteImages]:
     root = Path(str(settings.data))
     if not root.is_dir():
+        refuse_unread([root])
         raise InputError(
             f"{root} is not a folder. Lay the images out as SITE/LABEL/*, or set path-column if "
             "this is a table that lists them."
         )
     folders: dict[str, list[tuple[str, Side | None, Path]]] = defaultdict(list)
+    names_of_sites = {}
     for site in [root] if only_site else _subfolders(root, problems):
         name = only_site or tidy(site.name)
+        names_of_sites[key_of(name)] = name
         folders[key_of(name)] += [(name, *found) for found in _label_folders(site, problems)]
     if folders and folders.keys() <= SIDE_NAMES.keys():
         taken = Problem("split-as-sites", facts={"folders": listing(folders)})
@@ -69,9 +72,8 @@ def images_in_folders(
             for name, side, folder in folders[key]
             for file in find_images(folder, problems)
         ]
-        if not found:
-            if folders[key]:
-                sites.append(SiteImages(folders[key][0][0], [], np.array([], object)))
+        if not found:  # it is told of as a lost site
+            sites.append(SiteImages(names_of_sites[key], [], np.array([], object)))
             continue
         # An order that the spelling of the folders does not change.
         found.sort(key=lambda item: (key_of(item[2]), item[3].name))
@@ -94,10 +96,11 @@ def images_in_folders(
 
 def _subfolders(folder: Path, problems: Problems) -> list[Path]:
     entries = visible_entries(folder)
-    for path in entries:
-        if not path.is_dir():
-            problems.add("loose-file", path)
-    return [path for path in entries if path.is_dir()]
+    folders, files = [p for p in entries if p.is_dir()], [p for p in entries if not p.is_dir()]
+    refuse_unread(files, folders, BUNDLES)  # one of them may be a whole site, or a label
+    for path in files:
+        problems.add("loose-file", path)
+    return folders
 
 
 def _label_folders(site: Path, problems: Problems) -> list[tuple[Side | None, Path]]:
@@ -160,6 +163,8 @@ def listed_files(
         for part in PurePosixPath(text.replace("\\", "/")).parts:
             alike = {path / part} if exists(path / part) else entries(path).get(key_of(part), set())
             if len(alike) != 1:
+                named = (path / f"{part}.{end}" for end in ("dcm", "npy", "npz", "nii", "nii.gz"))
+                refuse_unread(filter(exists, named))
                 return None
             [path] = alike
         return path if path.is_file() else None

@@ -14,6 +14,7 @@ from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.core.files import TABLE_FILE, visible_entries
+from lipfed_flwr.core.formats import files_below, is_parquet_folder, is_table, refuse_unread
 from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.data.names import key_of, natural_order, positions, tally, tidy, vocabulary
@@ -44,7 +45,8 @@ def as_source(given: Given) -> Source:
 
 
 def is_folder(source: Source) -> bool:
-    return isinstance(source, Path) and source.is_dir()
+    """Whether it holds a table for each site, or images. A Parquet folder is one table."""
+    return isinstance(source, Path) and source.is_dir() and not is_parquet_folder(source)
 
 
 def site_name(source: Source) -> str:
@@ -118,7 +120,7 @@ def site_at_node(
     problems: Problems,
     also_wanted: Sequence[str | None] = (),
 ) -> Site:
-    if path.is_dir():
+    if is_folder(path):
         raise RefusalError(f"its data, {path}, is a folder. For a table, give the node one file.")
     if site := one_site(find_sites(path, settings, problems, also_wanted), name):
         return site
@@ -129,19 +131,22 @@ def site_at_node(
 
 
 def _tables_in(source: Source, problems: Problems) -> list[tuple[str, Source]]:
-    if not (isinstance(source, Path) and source.is_dir()):
+    if not (isinstance(source, Path) and is_folder(source)):
         return [(site_name(source), source)]
     files: dict[str, Path] = {}
+    others = []
     for path in visible_entries(source):
-        if not TABLE_FILE.fullmatch(path.name) or path.is_dir():
+        if not is_table(path):
             problems.add("not-a-table", path)
+            others.append(path)
         elif (other := files.setdefault(key_of(site_name(path)), path)) != path:
             raise InputError(
                 f"{other} and {path} would both be the site '{site_name(path)}'. Move or rename one."
             )
+    refuse_unread(others if files else files_below(source), files.values())
     if not files:
         raise InputError(
-            f"{source} holds no CSV, TSV, Excel or Parquet file. Put one there per site."
+            f"{source} holds no CSV, TSV, Excel, Stata or Parquet file. Put one there per site."
         )
     return [(site_name(files[key]), files[key]) for key in sorted(files, key=natural_order)]
 

@@ -33,7 +33,7 @@ def open_table(settings: DataSettings, console: Console, node: str | None = None
 
 
 def is_to_be_dealt(settings: DataSettings) -> bool:
-    has_sites = settings.client_column or Path(str(settings.data)).is_dir()
+    has_sites = settings.client_column or is_folder(Path(str(settings.data)))
     return asks_for_dealing(settings) and not has_sites
 
 

@@ -72,6 +72,7 @@ def say_hello(message: Message, context: Context, call_next: ClientAppCallable) 
         num_partitions=node.num_partitions if node else None,
         is_simulated=node is None,
         version=package_version(),
+        dataset=node.own_dataset if node else None,
     )
     if node is None:
         import ray

@@ -1,9 +1,12 @@
 """The SuperNodes of a deployment: who is there, and finding a site again after it was lost."""
 
 import math
+import os
 import time
+import tomllib
 from collections import Counter
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 from lipfed_flwr.client.node_config import package_version
 from lipfed_flwr.config import catalog
@@ -12,11 +15,13 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.engine import Answers
 from lipfed_flwr.core.errors import InputError, RunError, clients_named
 from lipfed_flwr.core.messages import Cause, Fault, Hello
+from lipfed_flwr.core.problems import Problem, confirmed
 from lipfed_flwr.core.requests import Request
 from lipfed_flwr.data.names import key_of, natural_order
 from lipfed_flwr.engines.flower.deadlines import Deadlines
 from lipfed_flwr.engines.flower.link import Address, Link
 
+_SERVER_FOLDER = "LIPFED_SERVER_FOLDER"  # `lipfed start` sets it
 _SECONDS_FOR_A_HELLO = 90  # a little more than Flower takes to notice that a node is dead
 _SECONDS_BEFORE_ASKING_AGAIN = 600
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -29,6 +34,8 @@ class NodeRegistry:
         self.link = link
         self._answers: dict[Address, Hello | Fault] = {}
         self._next_try: dict[Address, float] = {}
+        self.greeted: set[int] = set()
+        """The nodes that had answered when the last wait ended."""
 
     def refresh(self) -> dict[Address, Hello | Fault]:
         due = [a for a in self.link.online() if self._next_try.get(a, -math.inf) < time.monotonic()]
@@ -40,21 +47,31 @@ class NodeRegistry:
             self._answers[address], self._next_try[address] = answer, time.monotonic() + pause
         return {a: self._answers[a] for a in self.link.online() if a in self._answers}
 
-    def wait_for(self, number: int, seconds: float, allows_broken: bool = False) -> list[Hello]:
-        """Return the hellos once there are this many, or the time is up."""
+    def wait_for(
+        self, number: int, seconds: float, allows_broken: bool = False, nodes: Collection[int] = ()
+    ) -> list[Hello]:
+        """Return the hellos once there are this many, those of `nodes` too, or the time is up."""
         deadline = time.monotonic() + seconds
         while True:
             answers = self.refresh()
             hellos = [answer for answer in answers.values() if isinstance(answer, Hello)]
             for address, answer in answers.items():
                 if isinstance(answer, Fault) and not (allows_broken and hellos):
-                    raise InputError(
-                        f"Node {address.node_id} cannot take part: {answer.reason} Its log and "
-                        "`flwr supernode list` show which it is."
-                    )
-            if len(hellos) >= number or time.monotonic() > deadline:
+                    name = self.expected().get(address.node_id, address.node_id)
+                    raise InputError(f"Node {name} cannot take part: {answer.reason} See its log.")
+            self.greeted = {address.node_id for address in answers}
+            if (len(hellos) >= number and self.greeted >= {*nodes}) or time.monotonic() > deadline:
                 return hellos
             time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    def expected(self) -> dict[int, str]:
+        """Return the names of the nodes that an operator has registered, by their ids.
+
+        Without authentication, nodes come and go from the list by themselves, and have no names.
+        """
+        nodes = [node for node in self.link.registered() if not node.has_left]
+        is_kept = _SERVER_FOLDER in os.environ or any(node.name for node in nodes)
+        return {node.node_id: node.name or str(node.node_id) for node in nodes if is_kept}
 
 
 def gather_sites(
@@ -64,25 +81,37 @@ def gather_sites(
     is_public = catalog.DATASETS[settings.dataset].is_public
     hellos = registry.wait_for(1, wait)
     announced = max((hello.num_partitions or 0 for hello in hellos), default=0) if is_public else 0
-    if expected := settings.num_clients or announced:
-        if len(hellos) < expected:
-            console.say(f"Waiting up to {wait:g} s for {expected} nodes")
-        hellos = registry.wait_for(expected, wait)
+    expected, seconds = settings.num_clients or announced, f"{wait:g}"
+    if_absent = {
+        node: Problem("absent-site", name, facts={"seconds": seconds, "node": str(node)})
+        for node, name in ({} if is_public else registry.expected()).items()
+    }
+    needed = [
+        node for node, absence in if_absent.items() if not absence.is_among(settings.accepted)
+    ]
+    if len(hellos) < (number := max(expected, len(needed))):
+        console.say(f"Waiting up to {seconds} s for {number} nodes")
+    hellos = registry.wait_for(expected, wait, nodes=needed)
+    absent = [absence for node, absence in if_absent.items() if node not in registry.greeted]
+    console.warn(*confirmed(absent, settings.accepted))
     check_nodes(hellos, is_public)
     names = clients_named(sites := sorted((hello.site for hello in hellos), key=natural_order))
-    if not expected:
-        console.warn(
-            f"num-clients is unset, so the run has the sites that were connected at its start: "
-            f"{names}. Set it, and no site can be left out unnoticed."
+    if not (expected or if_absent):
+        raise InputError(
+            f"The SuperLink has no list of registered sites, so it is unknown whether {names} are "
+            "all. Set num-clients to the number of sites."
         )
-    elif len(hellos) < expected:
+    if len(hellos) < expected:
         raise RunError(
             f"Only {len(hellos)} of {expected} nodes connected within {wait:g} s "
             f"(node-wait): {names}. Start the others, and see their logs if they are running."
         )
-    elif len(hellos) > expected:
+    if 0 < expected < len(hellos):
         raise InputError(f"The run is for {expected} clients, but {len(hellos)} are here: {names}.")
     if not is_public:
+        known = set(map(key_of, [*sites, *(node.name for node in registry.link.registered())]))
+        never = (site for site in _sites_set_up() if key_of(site) not in known)
+        console.warn(*(Problem("unregistered-site", site) for site in never))
         return sites
     if hello := next((h for h in hellos if h.num_partitions != len(hellos)), None):
         raise InputError(
@@ -90,6 +119,12 @@ def gather_sites(
             f"{hello.site} needs partition-id and num-partitions={len(hellos)} in its --node-config."
         )
     return [hello.site for hello in sorted(hellos, key=lambda hello: hello.partition or 0)]
+
+
+def _sites_set_up() -> list[str]:
+    server = os.environ.get(_SERVER_FOLDER)
+    files = sorted(Path(server).parent.glob("site-*/link.toml")) if server else []
+    return [tomllib.loads(file.read_text("utf-8"))["site"] for file in files]
 
 
 def check_nodes(hellos: list[Hello], is_public: bool) -> None:

@@ -37,6 +37,13 @@ class Address:
 
 
 @dataclass(frozen=True)
+class Registration:
+    node_id: int
+    name: str
+    has_left: bool = False
+
+
+@dataclass(frozen=True)
 class Link:
     grid: Grid
     poll_seconds: float = 0.1
@@ -44,6 +51,28 @@ class Link:
     def online(self) -> list[Address]:
         nodes = sorted(self.grid.get_nodes(), key=lambda node: node.node_id)
         return [Address(node.node_id, node.last_activated_at) for node in nodes]
+
+    def registered(self) -> list[Registration]:
+        """Return what `flwr supernode list` shows, since a Grid knows only the nodes that are online.
+
+        The list is empty if the SuperLink asks for an account, or is a simulation's.
+        """
+        # These would slow each message of a node.
+        import httpx
+        from flwr.proto.control_pb2 import ListNodesRequest
+        from flwr.supercore.control import ControlHttpClient
+        from flwr.superlink.grid import HttpGrid
+
+        if not isinstance(grid := self.grid, HttpGrid):
+            return []
+        connection = grid._addr, grid._insecure, grid._cert
+        with (
+            suppress(httpx.HTTPError),
+            ControlHttpClient.from_server_address(*connection, []) as it,
+        ):
+            nodes = it.ListNodes(ListNodesRequest()).nodes_info
+            return [Registration(n.node_id, n.name, n.status == "unregistered") for n in nodes]
+        return []
 
     def hellos(self, nodes: list[Address], seconds: float) -> dict[Address, Hello | Fault]:
         requests = dict.fromkeys(range(len(nodes)), Greet())

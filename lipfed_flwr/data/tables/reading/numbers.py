@@ -5,7 +5,7 @@ import re
 import numpy as np
 from pyarrow import compute
 
-from lipfed_flwr.core.types import Floats
+from lipfed_flwr.core.types import Floats, Marks
 from lipfed_flwr.data.names import Names
 from lipfed_flwr.data.tables.reading.texts import FEW, Texts, as_texts, fitting, holding, replaced
 
@@ -18,6 +18,7 @@ _L = "A-Za-z\u00b5\u03bc"
 _UNIT = rf"(?: ?°| ?/[{_L}]| [{_L}]| ?[{_L}][{_L}/²³])(?:[{_L}/²³][{_L}\d/²³^.]*)?$"
 """A single letter straight after a number, as in 3A, is a code."""
 _NUMBER_AND_UNIT = re.compile(f"^(.*?)({_UNIT})")
+_IN_A_YEAR = {"Y": 1, "M": 12, "W": 365.25 / 7, "D": 365.25}
 _CURRENCY = r" ?(?:[$€£¥₹]|USD|EUR|GBP|CHF) ?"
 
 
@@ -58,12 +59,15 @@ def simple_readings(texts: Texts) -> Floats:
     return values
 
 
-def with_units(texts: Texts, values: Floats) -> tuple[Floats, Names]:
+def with_units(texts: Texts, values: Floats, each_alone: bool) -> tuple[Floats, Names]:
     """Fill the odd texts into the `simple_readings`, without any bound or unit. Add the units."""
     is_odd, units = np.isnan(values[0]), np.full(len(texts), "", dtype=object)
     if not (is_odd.any() and holding(odd := texts.filter(is_odd), r"\d").any()):
         return values, units  # which spares most columns all the work
     values[:, is_odd] = read = readings(odd := replaced(odd, BOUND))
+    if (is_age := _are_ages(odd, each_alone)).any():
+        ages = odd.filter(is_age).to_pylist()
+        values[:, np.flatnonzero(is_odd)[is_age]] = [int(a[:-1]) / _IN_A_YEAR[a[-1]] for a in ages]
     if (is_rest := np.isnan(read).all(axis=0)).any():
         is_rest &= holding(odd, rf"^\W?\d[\d., ]*{_UNIT}")
         parts = [_NUMBER_AND_UNIT.findall(text)[0] for text in odd.filter(is_rest).to_pylist()]
@@ -71,3 +75,12 @@ def with_units(texts: Texts, values: Floats) -> tuple[Floats, Names]:
         values[:, rest] = readings(as_texts([number for number, _ in parts]))
         units[rest] = [unit.strip() for _, unit in parts]
     return values, units
+
+
+def _are_ages(texts: Texts, each_alone: bool) -> Marks:
+    """Mark DICOM's ages, such as 041Y and 006M, but not rooms such as 101W, or 041Y beside 041X."""
+    is_age = fitting(texts, "[0-9]{3}[DWM]|[0-9]{1,3}Y")
+    if each_alone or not is_age.any():
+        return is_age
+    has_other_codes = (fitting(texts, "[0-9]+[A-Z]") & ~is_age).any()
+    return is_age & ((is_age & holding(texts, "^0|Y$")).any() and not has_other_codes)

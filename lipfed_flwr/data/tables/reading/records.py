@@ -1,4 +1,4 @@
-"""The rows of a delimited text file or a workbook, as text."""
+"""The rows of a delimited text file, as text, and what all formats share."""
 
 import csv
 import datetime
@@ -14,31 +14,44 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
-from python_calamine import CalamineError, CalamineWorkbook, MergedCellsNotSupported
 
 from lipfed_flwr.config.sections import TableSettings
-from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import decode_text
+from lipfed_flwr.core.formats import refuse_unread
 from lipfed_flwr.core.problems import Problems
-from lipfed_flwr.data.names import key_of
 
 Record = tuple[int, list[str]]
 """A line number and its cells."""
 
+MAX_COLUMNS = 5000
 MAX_FILE_BYTES = 2 * 10**9
 MAX_WORKBOOK_BYTES = 200 * 10**6
-_SIGNATURES = {b"PAR1": "parquet", b"PK\x03\x04": "workbook", b"\xd0\xcf\x11\xe0": "workbook"}
+_SIGNATURES = {
+    "parquet": rb"PAR1",
+    "workbook": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
+    "stata": rb"<stata_dta>|[\x68-\x73][\x01\x02]\x01",
+}
 _DELIMITERS = ",;\t| "
 _ADVICE = "Set encoding, as in cp1251, or save it as CSV in UTF-8, or as Excel or Parquet."
 
 
 def file_format(path: Path) -> str:
-    """Return `parquet`, `workbook` or `text`, by content: exports often carry a wrong extension."""
+    """Return `text` or another format, by content: exports often carry a wrong extension."""
+    if path.is_dir():
+        return "parquet"
+    refuse_unread([path])
     with path.open("rb") as file:
-        kind = _SIGNATURES.get(file.read(4), "text")
+        start = file.read(11)
+    kind = next((kind for kind, mark in _SIGNATURES.items() if re.match(mark, start)), "text")
     limit = MAX_WORKBOOK_BYTES if kind == "workbook" else MAX_FILE_BYTES
     _check_size(path, path.stat().st_size, limit)
     return kind
+
+
+def check_width(source: str, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{source} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")
 
 
 def _check_size(path: Path, size: int, limit: int) -> None:
@@ -124,38 +137,6 @@ def _swallowed_rows(cells: list[str], delimiter: str, width: int) -> bool:
         if later == [True] and len(cells) < width:
             return True
     return False
-
-
-def workbook_sheets(path: Path, chosen: str | None) -> dict[str, list[Record]]:
-    """Return the chosen sheet of an Excel or OpenDocument workbook, or else all, by name."""
-    try:
-        with path.open("rb") as file:
-            book = CalamineWorkbook.from_filelike(file)
-        names = [name for name in book.sheet_names if key_of(chosen or name) == key_of(name)]
-        sheets = {name: _sheet_records(book, name) for name in names}
-    except CalamineError as error:
-        raise InputError(
-            f"Cannot open {path} as a workbook ({error}). Unzip it, remove any password, or save it "
-            "as CSV."
-        ) from None
-    if not sheets:
-        raise InputError(f"{path} has no sheet '{chosen}'. It has {listing(book.sheet_names)}.")
-    return sheets
-
-
-def _sheet_records(book: CalamineWorkbook, name: str) -> list[Record]:
-    try:
-        sheet = book.get_sheet_by_name(name, load_merged_cells=True)
-        merged = sheet.merged_cell_ranges
-    except MergedCellsNotSupported:  # in OpenDocument
-        sheet, merged = book.get_sheet_by_name(name, load_merged_cells=False), []
-    rows = [[cell_text(cell) for cell in row] for row in sheet.to_python(skip_empty_area=False)]
-    # A cell that is merged downwards, such as a site's name, holds for each of its rows.
-    for (top, left), (bottom, _) in merged:
-        for row in rows[top + 1 : bottom + 1]:
-            if left < len(row):
-                row[left] = rows[top][left]
-    return list(enumerate(rows, start=1))
 
 
 def cell_text(cell: Any) -> str:

@@ -21,9 +21,10 @@ from lipfed_flwr.core.types import Floats, Indices, Marks
 from lipfed_flwr.data.names import MISSING_WORDS, NO_VALUE_MARKS, key_of, respelled, tidy
 from lipfed_flwr.data.tables.reading import body, dates, numbers, records
 from lipfed_flwr.data.tables.reading.header import find_table
+from lipfed_flwr.data.tables.reading.typed import read_parquet, read_stata
 from lipfed_flwr.data.tables.reading.values import TEXT, Column, Kind
+from lipfed_flwr.data.tables.reading.workbooks import workbook_sheets
 
-MAX_COLUMNS, MAX_PARQUET_CELLS = 5000, 500_000_000
 _STYLES = {Kind.NUMBER: ("decimal", numbers.STYLES), Kind.DATE: ("date-order", dates.STYLES)}
 Named = tuple[str, Any]
 
@@ -155,10 +156,11 @@ def read_sheet(
     readers: dict[str, Callable[[], Iterator[records.Record]]]
     try:
         kind, text = records.file_format(path), None
-        if kind == "parquet":
-            return sheet_from_frame(_read_parquet(path), str(path), settings, problems)
+        if kind in ("parquet", "stata"):
+            frame = read_parquet(path) if kind == "parquet" else read_stata(path)
+            return sheet_from_frame(frame, str(path), settings, problems)
         if kind == "workbook":
-            sheets = records.workbook_sheets(path, settings.sheet)
+            sheets = workbook_sheets(path, settings.sheet)
             readers = {name: rows.__iter__ for name, rows in sheets.items()}
         else:
             text = records.TextFile(path, settings, problems)
@@ -167,7 +169,7 @@ def read_sheet(
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {cause}. Check it, or save it again.") from None
     choice, header = find_table(readers, path, settings, wanted, are_sheets=not text)
-    _check_width(str(path), width := len(header.names))
+    records.check_width(str(path), width := len(header.names))
     where = f"{path}, {'line' if text else 'row'}"
     rows = islice(readers[choice](), header.first_row, None)
     table = text.regular_table(choice, header.first_row, width) if text else None
@@ -188,7 +190,7 @@ def sheet_from_frame(
 
 def frame_cells(frame: pd.DataFrame, source: str) -> list[Named]:
     """Return each column's name, and its cells as text."""
-    _check_width(source, frame.shape[1])
+    records.check_width(source, frame.shape[1])
     cells = []
     for name, column in frame.items():
         if str(column.dtype).lower() == "float32":
@@ -235,19 +237,3 @@ def _named(
                 problems.add("renamed-column", source, column=name, number=number)
                 named.append((f"{name}.{number}", texts))
     return {key_of(cell[0]): cell for cell in named}
-
-
-def _read_parquet(path: Path) -> pd.DataFrame:
-    from pyarrow import parquet  # slow to import
-
-    with parquet.ParquetFile(path) as file:
-        _check_width(str(path), file.metadata.num_columns)
-        if file.metadata.num_rows * file.metadata.num_columns > MAX_PARQUET_CELLS:
-            raise InputError(f"{path} has over {MAX_PARQUET_CELLS:,} cells. Drop some columns.")
-        frame: pd.DataFrame = file.read().to_pandas(ignore_metadata=True)
-    return frame.drop(columns=[name for name in frame if str(name).startswith("__index_level_")])
-
-
-def _check_width(source: str, columns: int) -> None:
-    if columns > MAX_COLUMNS:
-        raise InputError(f"{source} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")

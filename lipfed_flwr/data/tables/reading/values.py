@@ -74,7 +74,7 @@ class Column:
 
     @cached_property
     def _numbers(self) -> tuple[Floats, Names]:
-        return numbers.with_units(self._texts, self._simple)
+        return numbers.with_units(self._texts, self._simple, self.each_alone)
 
     @cached_property
     def _dates(self) -> Floats:
