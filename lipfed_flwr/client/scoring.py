@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 from dataclasses import replace
 
 import numpy as np
@@ -17,13 +18,11 @@ from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import has_site_models, sharing_of
 from lipfed_flwr.metrics.tally import count_rows
 from lipfed_flwr.privacy.replies import Scored, Validated
-from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run, split_state
+from lipfed_flwr.storage.site_models import SiteModelFile, file_at_node, file_in_run, split_state
 from lipfed_flwr.training.class_weights import balanced_weights
 from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, logits_of, outcomes
 from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
 from lipfed_flwr.training.weights import get_weights, with_weights
-
-NODE_FILE = "site-model.safetensors"
 
 
 def stored_state(run: Workspace, request: ModelRequest) -> tuple[Weights, SiteModel]:
@@ -111,6 +110,8 @@ def _store(run: Workspace, client: int, model: nn.Module, site: SiteModel) -> No
     if not run.node:
         file.write(file_in_run(run.settings.folder, client))
         return
-    path = run.state(client).folder / NODE_FILE
+    path = file_at_node(run.state(client).folder, run.settings.rounds)
     file.standing_alone(get_weights(model), run.settings.as_table(), run.task).write(path)
-    logging.getLogger("flwr").info("This site's model is ready: lipfed predict %s INPUT", path)
+    logging.getLogger("flwr").info(
+        "This site's model is ready: lipfed predict %s INPUT", shlex.quote(str(path))
+    )

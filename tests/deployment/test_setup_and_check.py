@@ -189,7 +189,7 @@ def test_check_reads_the_data_as_the_run_would(config, cause, proxy, capsys):
 
 @pytest.mark.parametrize(("age", "cause"), [("50", ""), ("fifty", "'fifty' is not a number")])
 def test_check_quotes_a_bad_cell_and_accepts_a_site_with_one_label(age, cause, proxy, capsys):
-    rows = "".join(f"{number},ill\n" for number in range(40))
+    rows = "".join(f"{20 + number * 7 % 30},ill\n" for number in range(40))
     Path("a.csv").write_text(f"age,outcome\n{rows}{age},ill\n")
     failed = failures(capsys, "--run-config", RUN)
     assert cause in failed if cause else not failed
