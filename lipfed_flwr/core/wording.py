@@ -109,6 +109,8 @@ _STOPPING = {
     "'{yes}' (AUC {auc}). Check how the labels are coded, and which label the scores are for.",
     "lost-site": "It has fewer than {least} {what}, so it would be in no figure. Complete its data, "
     "or remove it.",
+    "site-in-subfolder": "It is a folder of tables, which are not read. If it is a site, put its "
+    "table beside the others, under its name.",
     "absent-site": "It is registered, but did not connect within {seconds} s (node-wait). Start its "
     "node or, if it has left, run `flwr supernode unregister {node}`.",
     "trained-on": "The run was trained on this data, so the figures would flatter it. Give it cases "

@@ -124,6 +124,18 @@ def test_sites_of_any_readable_format_share_a_folder(tmp_path):
     assert [p.count for p in problems if p.code == "not-a-table"] == [4]
 
 
+def test_a_site_that_came_as_a_folder_does_not_vanish(tmp_path):
+    folder = one_file_per_site(tmp_path / "sites")
+    for name in ("old/North.csv", "East/export.csv"):
+        (folder / name).parent.mkdir()
+        shutil.copy(folder / "North.csv", folder / name)
+    with pytest.raises(StopError) as stop:
+        task_of(folder, label="outcome")
+    assert [(p.code, p.site) for p in stop.value.problems] == [("site-in-subfolder", "East")]
+    _, problems = task_of(folder, label="outcome", accept="site-in-subfolder:East")
+    assert [p.site for p in problems if p.accepted] == ["East"]
+
+
 class Trap:
     def __reduce__(self):
         return pytest.fail, ("A pickle was loaded.",)
@@ -148,6 +160,13 @@ def test_another_format_is_refused_by_name(name, write, told, tmp_path):
     for data, settings in ((file, TABLE), (file.parent, {"label": "outcome"})):
         with pytest.raises(InputError, match=rf"{name}.*\b{told}\b"):
             task_of(data, dataset="table", **settings)
+
+
+@pytest.mark.parametrize("rows", [300, 30_000])
+def test_an_id_is_not_taken_for_the_site(rows):
+    table = scores(rows).reset_index(names="record")
+    with pytest.raises(InputError, match="'record'"):
+        lipfed_flwr.audit(table, label="died", client_column="record", score="risk")
 
 
 def test_dicom_ages_are_years():

@@ -1,7 +1,7 @@
 """The one way in for tables: from a file, a folder or a DataFrame to each site's rows."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from lipfed_flwr.config.sections import TableSettings
+from lipfed_flwr.config.sections import MAX_CLIENTS, TableSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.core.files import TABLE_FILE, visible_entries
 from lipfed_flwr.core.formats import files_below, is_parquet_folder, is_table, refuse_unread
-from lipfed_flwr.core.problems import Problems
+from lipfed_flwr.core.problems import Problem, Problems, confirmed
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.data.names import key_of, natural_order, positions, tally, tidy, vocabulary
 from lipfed_flwr.data.partition import check_sites
@@ -91,6 +91,9 @@ def find_sites(
 
     found: list[Found] = []
     tables = _tables_in(source, problems)
+    lost = confirmed(_sites_in_subfolders(source, tables), settings.accepted)
+    if console:
+        console.warn(*lost)
     if not (column := settings.client_column):
         check_sites(len(tables))
         return [Found(name, partial(whole, name, table)) for name, table in tables]
@@ -151,8 +154,25 @@ def _tables_in(source: Source, problems: Problems) -> list[tuple[str, Source]]:
     return [(site_name(files[key]), files[key]) for key in sorted(files, key=natural_order)]
 
 
+def _sites_in_subfolders(source: Source, tables: list[tuple[str, Source]]) -> Iterator[Problem]:
+    """A subfolder with tables may be a site, unless they are copies of the sites' or a run's."""
+    known = {key_of(name) for name, _ in tables}
+    entries = visible_entries(source) if isinstance(source, Path) and is_folder(source) else []
+    for folder in (e for e in entries if is_folder(e) and not (e / "report.html").exists()):
+        inside = {key_of(site_name(path)) for path in visible_entries(folder) if is_table(path)}
+        if inside and known.isdisjoint({key_of(folder.name), *inside}):
+            yield Problem("site-in-subfolder", tidy(folder.name))
+
+
 def _by_column(whole: Site, column: str) -> list[Site]:
-    names = whole.sheet.column(column, "client-column").names(whole.rows)
+    cells = whole.sheet.column(column, "client-column")
+    spellings, rows = int(cells.codes.max()) + 1, len(whole.rows)
+    if spellings > min(5 * MAX_CLIENTS, max(100, rows / 2)):  # before any work on each
+        raise InputError(
+            f"'{column}' has {spellings:,} different values in {rows:,} rows, so they are not sites. "
+            f"The limit is {MAX_CLIENTS:,} sites, with two rows each on average. Check client-column."
+        )
+    names = cells.names(whole.rows)
     whole.keep_those_with("site", names != "")
     if not len(names := names[names != ""]):
         raise InputError(f"{whole.sheet.source} has no row with a site. Check client-column.")

@@ -25,7 +25,7 @@ def open_table(settings: DataSettings, console: Console, node: str | None = None
             "Noise on a table is for made-up sites: one file, with num-clients and without "
             "client-column. Leave out noise-std and noise-fresh."
         )
-    sites = training_sites(settings, node, problems)
+    sites = training_sites(settings, node, problems, console)
     if is_dealt:
         (whole := sites[0].read()).keep_labelled()
         sites = [as_found(site) for site in whole.dealt_out(settings)]
@@ -37,7 +37,9 @@ def is_to_be_dealt(settings: DataSettings) -> bool:
     return asks_for_dealing(settings) and not has_sites
 
 
-def training_sites(settings: DataSettings, node: str | None, problems: Problems) -> list[Found]:
+def training_sites(
+    settings: DataSettings, node: str | None, problems: Problems, console: Console | None = None
+) -> list[Found]:
     """Find all the sites, or a node's one. A table that is to be dealt out is one site so far."""
     data = str(settings.data)
     source = frame_named(data) if is_frame(data) else Path(data)
@@ -55,7 +57,7 @@ def training_sites(settings: DataSettings, node: str | None, problems: Problems)
             "The data is one table, so set client-column to the column that names each row's site. "
             "Or set data to a folder with one file per site. If there are no sites, set num-clients."
         )
-    return find_sites(source, settings, problems)
+    return find_sites(source, settings, problems, console=console)
 
 
 def table_rules(settings: DataSettings, is_dealt: bool = False) -> TableRules:

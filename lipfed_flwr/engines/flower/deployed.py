@@ -96,7 +96,7 @@ def gather_sites(
     console.warn(*confirmed(absent, settings.accepted))
     check_nodes(hellos, is_public)
     names = clients_named(sites := sorted((hello.site for hello in hellos), key=natural_order))
-    if not (expected or if_absent):
+    if not (expected or if_absent or is_public):
         raise InputError(
             f"The SuperLink has no list of registered sites, so it is unknown whether {names} are "
             "all. Set num-clients to the number of sites."
