@@ -1,6 +1,6 @@
 """`lipfed_flwr.audit`: is a model equally good at every site? Only a run's model needs PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +8,20 @@ import pandas as pd
 
 from lipfed_flwr.api.results import Audit, Run, load_run
 from lipfed_flwr.config.audit import LOCAL, audit_settings, check_columns
-from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.sections import USUAL_THRESHOLD
+from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.core.problems import Problem, summary_of
+from lipfed_flwr.core.problems import Problem, confirmed, summary_of
 from lipfed_flwr.core.version import __version__
-from lipfed_flwr.data.layouts import agree_on_layout
-from lipfed_flwr.data.scores import ScoredRows, distinct, read_scores
+from lipfed_flwr.data.layouts import agree_on_layout, problems_in
+from lipfed_flwr.data.scores import ScoredRows, read_scores
 from lipfed_flwr.data.tables.finding import Given, as_source, is_folder
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.mistakes import holds_confidences
+from lipfed_flwr.metrics.performance import ALL
 from lipfed_flwr.metrics.tally import Tally, bins_for, fitted_edges
 from lipfed_flwr.reporting.page import audit_page
 from lipfed_flwr.storage import run_folder as folder
@@ -48,7 +49,7 @@ def audit(
             supplies its own. `docs/audit.md` has the rest. Without `out`, nothing is written.
 
     Raises:
-        InputError: A setting or a file cannot be used.
+        InputError: A setting or a file cannot be used, or the data would make a figure wrong.
 
     Example:
         result = lipfed_flwr.audit(frame, label="died", client_column="hospital", score="risk")
@@ -69,7 +70,8 @@ def audit(
             )
         source = as_source(data)
         resolved = _with_free_folder(audit_run.settings_for(run, settings))
-        rows = audit_run.read_outputs(run, source, site, resolved, console)
+        new = audit_run.NewData(run, resolved, console)
+        sites, problems = new.read(source, site)
     elif data is not None or site is not None:
         name = "site" if data is None else "data"
         raise InputError(
@@ -82,19 +84,28 @@ def audit(
                 "Set client-column to the column that names each row's site. Or give a folder with "
                 "one file per site."
             )
-        rows = read_scores(source, resolved, console)
+        sites, problems = read_scores(source, resolved, console)
 
-    sites = distinct(rows.sites)
-    found, labels = [rows.names()], run.task.labels if run else None
+    found, labels = [rows.names() for rows in sites.values()], run.task.labels if run else None
+    for names in found if run else ():  # a run's scores are known to be probabilities
+        names.span = None
+    problems += problems_in([*sites], found, resolved, labels_given=bool(run))
+    console.warn(*confirmed(problems, resolved.accepted))
     if run and (own := audit_run.names_of(run, resolved)):
         found.append(own)
-    layout = agree_on_layout(sites, found, resolved, labels)
-    edges = None if rows.scores is None else fitted_edges(rows.scores, bins_for(layout))
+    layout, rows = (
+        agree_on_layout([*sites], found, resolved, labels),
+        ScoredRows.joined([*sites.values()]),
+    )
+    scores = rows.scores_for(layout)
+    edges = None if scores is None else fitted_edges(scores, bins_for(layout))
     tally = rows.count(layout, resolved.threshold, edges)
-    _warn_about_people(rows, console)
+    _warn_about_people(rows, resolved, console)
     reference = audit_run.reference_for(run, layout, resolved) if run else None
     facts = {"data": str(source) if isinstance(source, Path) else None}
-    result = finish(layout, tally, resolved, console.problems, facts, run, reference)
+    facts |= {"site": site} if site else {}
+    compare = new.compared if run else None
+    result = finish(layout, tally, resolved, console.problems, facts, run, reference, compare)
     Console.for_user(quiet).say(str(result))
     return result
 
@@ -107,36 +118,53 @@ def finish(
     facts: dict[str, Any],
     run: Run | None = None,
     reference: Evidence | None = None,
+    compare: Callable[[Evidence], dict[str, Any]] | None = None,
 ) -> Audit:
     """Go from counts to the result, and write its folder if there is to be one."""
     evidence = Evidence(layout, tally, settings.min_subgroup_size, settings.hide_below, reference)
     analysis = Analysis(evidence, settings.min_gap)
-    if layout.is_binary and not run and (auc := analysis.pooled["auc"]).high < 0.5:
-        yes, no = layout.labels[layout.positive], layout.labels[1 - layout.positive]
-        if settings.positive is None:
-            raise InputError(
-                f"The scores are higher for '{no}' than for '{yes}' (AUC {auc.value:.2f}). Set "
-                "positive to the label that they are the probability of."
-            )
-        told = {"yes": yes, "no": no, "auc": f"{auc.value:.2f}"}
-        problems = [*problems, Problem("reversed-scores", facts=told)]
-    if (
-        layout.is_binary
-        and settings.threshold is None
-        and settings.score
-        and not settings.prediction
-    ):
-        settings = settings.changed(threshold=USUAL_THRESHOLD)
+    if "round" not in facts:  # after the training of a user's own app, a stop would lose the audit
+        problems = [*problems, *confirmed(_mistakes(analysis, settings, run), settings.accepted)]
+    is_undecided = settings.score and settings.threshold is None and not settings.prediction
+    if layout.is_binary and is_undecided:
+        settings = settings.changed(threshold=layout.scale.from_unit(0.5))
     used = {spelled(name): getattr(settings, name) for name in LOCAL if name != "out"}
     summary = {"format_version": folder.FORMAT_VERSION, "kind": "audit", "status": "completed"}
     summary |= {"deployed": False, "run": str(run.path) if run else None} | facts
     summary |= {"settings": {name: value for name, value in used.items() if value is not None}}
-    summary |= analysis.summary() | summary_of([*problems])
+    summary |= analysis.summary() | summary_of([*problems]) | (compare(evidence) if compare else {})
     summary |= {"versions": {"lipfed-flwr": __version__}}
     tables = tables_of(analysis)
     words, page = audit_page(analysis, summary, tables["subgroups"], run)
     result = Audit(summary | words, **tables, _page=page, path=None)
     return result._saved(settings.folder) if settings.out else result
+
+
+def _mistakes(analysis: Analysis, settings: AuditSettings, run: Run | None) -> Iterator[Problem]:
+    """Find outputs that cannot mean what the settings say. A run's own do, so its labels are at fault."""
+    layout, evidence = analysis.layout, analysis.evidence
+    yes, no = layout.labels[layout.positive], layout.labels[1 - layout.positive]
+    sites: dict[int | None, str] = dict(enumerate(layout.clients))
+    confident: list[int | None] = []
+    if len(split_list(settings.score)) == 1:
+        confident = [k for k in range(len(sites)) if holds_confidences(evidence, slice(k, k + 1))]
+        confident = [None] if holds_confidences(evidence, ALL) else confident
+    for client in confident:
+        yield Problem("confidence", sites.get(client), settings.score, {"yes": yes, "no": no})
+    for client, figure in analysis.reversed.items():
+        if run:
+            facts = {"where": "in the model's training data", "label": settings.label or "label"}
+            yield Problem("reversed-labels", sites.get(client), facts=facts)
+        elif not {client, None} & {*confident}:
+            is_all = layout.is_binary and (client is None or len(sites) == 1)
+            problem = Problem("reversed-scores", sites.get(client), facts={"figure": figure})
+            is_open = settings.positive is None and not problem.is_among(settings.accepted)
+            if is_all and is_open and figure.startswith("AUC"):
+                raise InputError(
+                    f"The scores are higher for '{no}' than for '{yes}' ({figure}), so they look "
+                    "reversed. Set positive to the label that they are the probability of."
+                )
+            yield problem
 
 
 def _with_free_folder(settings: AuditSettings) -> AuditSettings:
@@ -145,8 +173,11 @@ def _with_free_folder(settings: AuditSettings) -> AuditSettings:
     return settings
 
 
-def _warn_about_people(rows: ScoredRows, console: Console) -> None:
-    if rows.people is None:
+def _warn_about_people(rows: ScoredRows, settings: AuditSettings, console: Console) -> None:
+    is_named = settings.id_column or any(
+        p.code == "same-person" and p.column for p in console.problems
+    )
+    if rows.people is None or not is_named:
         return
     pairs = pd.DataFrame({"id": rows.people, "site": rows.sites}).drop_duplicates()
     if pairs["id"][pairs["id"] != ""].duplicated().any():

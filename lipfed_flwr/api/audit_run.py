@@ -1,7 +1,9 @@
 """Applying a run's model to other data, for an audit."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,31 +15,44 @@ from lipfed_flwr.api.predict import outputs_for
 from lipfed_flwr.api.results import Run
 from lipfed_flwr.api.serving import Serving
 from lipfed_flwr.config.audit import LOCAL, audit_settings
+from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import by_setting_name, is_unset
 from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
-from lipfed_flwr.core.problems import Problem, Problems, confirmed
+from lipfed_flwr.core.files import visible_entries
+from lipfed_flwr.core.problems import Problem, Problems
+from lipfed_flwr.core.schema import CategoryColumn
+from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.examples import Features
 from lipfed_flwr.data.layouts import NamesFound
 from lipfed_flwr.data.loading import refuse_new_inputs
-from lipfed_flwr.data.names import Names, key_of, tidy
-from lipfed_flwr.data.scores import (
-    ScoredRows,
-    scored_rows,
-)
+from lipfed_flwr.data.names import Names, key_of, positions, tidy
+from lipfed_flwr.data.scores import ScoredRows, by_site, distinct, scored_rows
 from lipfed_flwr.data.splitting import SIDE_NAMES
+from lipfed_flwr.data.tables.encoding import cells_of, encode
 from lipfed_flwr.data.tables.finding import Source, find_sites, is_folder
+from lipfed_flwr.data.tables.frames import takes_frames
+from lipfed_flwr.data.tables.reading.sheet import Sheet
+from lipfed_flwr.data.tables.site import Site
 from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.falls import find_falls
+from lipfed_flwr.metrics.intervals import Figure
 from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.performance import largest_effect, performance
+from lipfed_flwr.storage.trained_on import TrainedOn, file_checksums, gap_places, in_batches, sketch
+
+_Part = tuple[ScoredRows, Indices, list[Problem]]
+"""One site's rows in one file, their sketches, and their problems."""
 
 
 def settings_for(run: Run, given: Mapping[str, Any]) -> AuditSettings:
     """The run's own settings hold unless they are given."""
     refuse_new_inputs(run.settings["dataset"])
     given = {name: v for name, v in by_setting_name(given).items() if not is_unset(v)}
-    if misplaced := given.keys() & {"score", "prediction"}:
-        raise InputError(f"Leave out {min(misplaced)}: the run's model supplies it.")
+    if misplaced := given.keys() & {"score", "prediction", "score_scale"}:
+        raise InputError(f"Leave out {spelled(min(misplaced))}: the run's model supplies it.")
     if "threshold" in given and len(run.task.labels) != 2:
         raise InputError("threshold goes with two labels. Leave it out.")
     reads_tables = bool(run.task.table or run.setting("path_column"))
@@ -51,50 +66,186 @@ def settings_for(run: Run, given: Mapping[str, Any]) -> AuditSettings:
     return settings
 
 
-def read_outputs(
-    run: Run, data: Source, own_site: str | None, settings: AuditSettings, console: Console
-) -> ScoredRows:
-    trained_on, problems = Path(run.settings["data"]), Problems()
-    if isinstance(data, Path) and data.resolve().is_relative_to(trained_on.resolve()):
-        console.warn(*confirmed([Problem("trained-on")], settings.accepted))
-    models = run._models(own_site)
-    if run.task.table or (models.settings.path_column and not is_folder(data)):
-        rows = _of_tables(models, data, settings, problems, console)
-    elif isinstance(data, Path) and data.is_dir():
-        outputs = outputs_for(models, None, data, settings.accepted, problems, console)
-        rows = _with_outputs(ScoredRows(*_folders(outputs["file"], data, run), {}), outputs)
-    else:
-        raise InputError("This model takes images. Set data to a folder of SITE/LABEL/* images.")
-    problems.tell(console.warn)
-    models.warn(console)
-    return rows if settings.threshold is None else replace(rows, predictions=None)
+class NewData:
+    """The cases that a run is audited on, and how they compare with the run's own."""
+
+    def __init__(self, run: Run, settings: AuditSettings, console: Console) -> None:
+        self._run, self._settings, self._console = run, settings, console
+        self._record, self._problems = TrainedOn.read(run.path, len(run.task.clients)), Problems()
+        self._columns = run.task.table.used_columns if run.task.table else []
+        self._gaps: Counter[tuple[str, str]] = Counter()
+        """Missing cells, by the key of the site and the column."""
+
+    def read(
+        self, data: Source, own_site: str | None
+    ) -> tuple[dict[str, ScoredRows], list[Problem]]:
+        """Return each site's rows with the model's outputs, and the problems still to be confirmed."""
+        models = self._run._models(own_site)
+        if self._run.task.table or (models.settings.path_column and not is_folder(data)):
+            read = [*self._of_tables(models, data)]
+        elif isinstance(data, Path) and data.is_dir():
+            read = [*self._of_folders(models, data)]
+        else:
+            raise InputError(
+                "This model takes images. Set data to a folder of SITE/LABEL/* images."
+            )
+        self._problems.tell(self._console.warn)
+        models.warn(self._console)
+        parts, sketches, own = zip(*read, strict=True)
+        if self._settings.threshold is not None:
+            parts = tuple(replace(part, predictions=None) for part in parts)
+        sites = by_site(parts)
+        found = [problem for each in own for problem in each]
+        return sites, [*self._trained_on(data, parts, np.concatenate(sketches)), *found]
+
+    def _trained_on(
+        self, data: Source, parts: tuple[ScoredRows, ...], sketches: Indices
+    ) -> list[Problem]:
+        record, old = self._record, Path(self._run.settings["data"])
+        if record.by_client:
+            sites = np.concatenate([part.sites for part in parts])
+            labels = np.concatenate([positions(p.labels, self._run.task.labels) for p in parts])
+            members = {None: np.arange(len(sites))} | pd.Series(sites).groupby(sites).indices
+            are_old = record.old_parts(sketches, labels, [*map(np.asarray, members.values())])
+            found = [site for site, is_old in zip(members, are_old, strict=True) if is_old]
+            if found:  # None stands for all the data
+                named = [Problem("trained-on", str(site)) for site in found if site]
+                return named or [Problem("trained-on")]
+        elif isinstance(data, Path) and data.resolve().is_relative_to(old.resolve()):
+            return [Problem("trained-on")]
+        if not record.files:
+            return []
+        name = takes_frames(lambda data: str(data))(data=data)
+        return [Problem("trained-on")] if record.files & file_checksums(name) else []
+
+    def _outputs(
+        self, models: Serving, sheet: Sheet | None, source: Path, console: Console
+    ) -> tuple[pd.DataFrame, Indices]:
+        """Return the model's outputs, and each row's sketch."""
+        task, accept, parts = self._run.task, self._settings.accepted, list[Indices]()
+
+        def note(features: Features) -> None:
+            parts.extend([] if task.table else [sketch(features, task)])
+
+        outputs = outputs_for(models, sheet, source, accept, self._problems, console, note)
+        if sheet and task.table:  # whose batches come site by site
+            encoded = encode(sheet, np.arange(len(outputs)), task.table)
+            parts = [
+                sketch(encoded.features(rows), task) for rows in in_batches(len(outputs), task)
+            ]
+        return outputs, np.concatenate(parts)
+
+    def _of_tables(self, models: Serving, data: Source) -> Iterator[_Part]:
+        """One new site's own file may lack the run's columns for the site and the person."""
+        own, settings, console = models.settings, self._settings, self._console
+        given = {
+            name: getattr(settings, name) for name in TableSettings.model_fields if name in LOCAL
+        }
+        reading = own.changed(**given, split_column=None, test_after=None)
+        is_inherited = settings.client_column == own.client_column
+        found = find_sites(data, reading, self._problems, self._columns, is_inherited, console)
+        sites = [site.read() for site in console.progress(found, "Reading sites")]
+        for sheet, in_sheet in groupby(sites, lambda site: site.sheet):
+            first, *others = in_sheet
+            models.usual_site = first.name if is_folder(data) else ""
+            outputs, sketches = self._outputs(
+                models, sheet, Path(sheet.source), here := console.for_one_run()
+            )
+            for problem in here.problems:
+                console.warn(problem if others else replace(problem, site=first.name))
+            # The run's privacy was for its own records. These are counted exactly, people too.
+            is_absent = settings.id_column == own.id_column and not sheet.has(own.id_column)
+            changes = {"dp_epsilon": None, "dp_total_epsilon": None}
+            sheet.settings = sheet.settings.changed(
+                **changes | ({"id_column": None} if is_absent else {})
+            )
+            for site in (first, *others):
+                site.rows = site.rows[outputs.index.get_indexer(pd.Index(site.rows)) >= 0]
+                rows, problems = scored_rows(site, settings)
+                self._count_gaps(site)
+                places = outputs.index.get_indexer(pd.Index(site.rows))
+                yield _with_outputs(rows, outputs.iloc[places]), sketches[places], problems
+
+    def _of_folders(self, models: Serving, data: Path) -> Iterator[_Part]:
+        outputs, sketches = self._outputs(models, None, data, self._console)
+        rows = _with_outputs(ScoredRows(*_folders(outputs["file"], data, self._run), {}), outputs)
+        names = distinct(rows.sites)
+        known = {*map(key_of, (*names, *self._run.task.labels)), *SIDE_NAMES}
+        facts = {"least": "1", "what": "usable image"}
+        folders = (tidy(entry.name) for entry in visible_entries(data) if entry.is_dir())
+        lost = [
+            Problem("lost-site", name, facts=facts) for name in folders if key_of(name) not in known
+        ]
+        places = positions(rows.sites, names)
+        for k in range(len(names)):
+            yield rows.where(places == k), sketches[places == k], [] if k else lost
+
+    def _count_gaps(self, site: Site) -> None:
+        rules = self._run.task.table.columns if self._run.task.table else {}
+        for name in self._columns:
+            cells = cells_of(site.sheet, site.rows, name, rules[name])
+            is_missing = cells == "" if isinstance(rules[name], CategoryColumn) else np.isnan(cells)
+            self._gaps[key_of(site.name), name] += int(is_missing.sum())
+
+    def compared(self, new: Evidence) -> dict[str, Any]:
+        """Return the summary's entries on what has fallen since the run's test, and what cannot be told."""
+        layout, old = new.layout, self._run.evidence
+        known = {key_of(name): k for k, name in enumerate(old.layout.clients)}
+        places = {name: known.get(key_of(name)) for name in layout.clients}
+        metrics = ["auc", *["observed_over_expected"] * layout.is_binary]
+        usual = (
+            performance(old)
+            if old.layout.positive == layout.positive
+            else {"auc": performance(old)["auc"]}
+        )
+        lacking = [metric for metric in metrics if np.isnan(usual.get(metric, Figure()).value)]
+        metrics = [metric for metric in metrics if metric not in lacking]
+        metrics += (
+            ["balanced_accuracy"] if "auc" in lacking and self._settings.threshold is None else []
+        )
+
+        def figure(evidence: Evidence, metric: str, clients: Any) -> dict[str | None, Figure]:
+            return {None: performance(evidence, clients)[metric]}
+
+        falls = [
+            fall
+            for metric in metrics
+            for fall in find_falls(
+                metric, partial(figure, old, metric), partial(figure, new, metric), places
+            )
+        ]
+        rows, gaps = self._gaps_in_the_run()
+        now = {c: np.array([self._gaps[key_of(site), c] for site in places]) for c in gaps}
+        before, after = (
+            partial(_filled, old, rows, gaps),
+            partial(_filled, new, new.tally.count.sum(1), now),
+        )
+        falls += find_falls("filled", before, after, places)
+        lacking += ["filled"] if len(gaps) < len(self._columns) else []
+        return {"falls": falls, "not_compared": lacking}
+
+    def _gaps_in_the_run(self) -> tuple[Indices, dict[str, Indices]]:
+        """Return each client's rows, and its missing cells in the columns for which they are known."""
+        run, record = self._run, self._record
+        places, rows = gap_places(run.task.table), run.evidence.tally.count.sum(axis=1)
+        # A schema from a file may leave gaps unmarked.
+        complete = (
+            [] if run.setting("schema_file") else [c for c in self._columns if c not in places]
+        )
+        gaps = dict.fromkeys(complete, np.zeros_like(rows))
+        if len(record.by_client) < len(rows):
+            return rows, gaps
+        stored = np.array([arrays["gaps"] for arrays in record.by_client]).T
+        return record.rows, gaps | dict(zip(places, stored, strict=True))
 
 
-def _of_tables(
-    models: Serving, data: Source, settings: AuditSettings, problems: Problems, console: Console
-) -> ScoredRows:
-    """One new site's own file may lack the run's columns for the site and the person."""
-    own = models.settings
-    given = {name: getattr(settings, name) for name in TableSettings.model_fields if name in LOCAL}
-    reading = own.changed(**given, split_column=None, test_after=None)
-    features = models.task.table.used_columns if models.task.table else []
-    is_inherited = settings.client_column == own.client_column
-    found = find_sites(data, reading, problems, features, is_inherited, console)
-    sites = [site.read() for site in console.progress(found, "Reading sites")]
-    if settings.id_column == own.id_column and not all(s.sheet.has(own.id_column) for s in sites):
-        settings = settings.changed(id_column=None)
-    parts = []
-    for sheet, in_sheet in groupby(sites, lambda site: site.sheet):
-        first, *others = in_sheet
-        models.usual_site = first.name if is_folder(data) else ""
-        here = console.for_one_run()
-        outputs = outputs_for(models, sheet, Path(sheet.source), settings.accepted, problems, here)
-        for problem in here.problems:
-            console.warn(problem if others else replace(problem, site=first.name))
-        for site in (first, *others):
-            site.rows = site.rows[outputs.index.get_indexer(pd.Index(site.rows)) >= 0]
-            parts.append(_with_outputs(scored_rows(site, settings), outputs.loc[site.rows]))
-    return ScoredRows.joined(parts)
+def _filled(
+    evidence: Evidence, rows: Indices, gaps: dict[str, Indices], clients: Any
+) -> dict[str | None, Figure]:
+    total, effect = max(rows[clients].sum(), 1), largest_effect(evidence, clients)
+    return {
+        c: Figure.of_share(1 - n[clients].sum() / total, total / effect) for c, n in gaps.items()
+    }
 
 
 def _with_outputs(rows: ScoredRows, outputs: pd.DataFrame) -> ScoredRows:
@@ -124,7 +275,10 @@ def names_of(run: Run, settings: AuditSettings) -> NamesFound | None:
     """Return the run's own names, if the audit groups its cases in the same way."""
     if (settings.group_by or "auto") != run.settings["group-by"]:
         return None
-    return NamesFound(labels=run.task.labels, attributes=run.evidence.layout.attributes)
+    values = {
+        column: dict.fromkeys(own, 0) for column, own in run.evidence.layout.attributes.items()
+    }
+    return NamesFound(labels={}, attributes=values)
 
 
 def reference_for(run: Run, layout: Layout, settings: AuditSettings) -> Evidence | None:

@@ -18,11 +18,11 @@ from lipfed_flwr.config.resolve import fresh_folder, resolve_settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RunError, listing
 from lipfed_flwr.core.payload import pack_reply
-from lipfed_flwr.core.problems import Problem, Problems
+from lipfed_flwr.core.problems import Problem, Problems, StopError, confirmed
 from lipfed_flwr.core.site_model import softmax
 from lipfed_flwr.core.types import Floats, Payload
 from lipfed_flwr.data.grouping import group_indices
-from lipfed_flwr.data.layouts import NamesFound, agree_on_layout, positive_index
+from lipfed_flwr.data.layouts import NamesFound, agree_on_layout, positive_index, problems_in
 from lipfed_flwr.data.names import key_of, natural_order, positions, tidy
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.scores import scored_rows
@@ -35,7 +35,7 @@ from lipfed_flwr.storage.run_folder import check_free
 
 PREFIX = "lipfed-audit."
 QUESTION, SITE = PREFIX + "question", PREFIX + "site"
-_SETTINGS = ("group_by", "id_column", *REPORT)
+_SETTINGS = ("group_by", "id_column", "accept", *REPORT)
 _NOT_LOGITS = (
     "The model does not give a logit for each label. Put it in eval mode, and pass a function that "
     "gives probabilities, such as lambda x: model(x).sigmoid() for a single logit."
@@ -61,8 +61,8 @@ class Audited(EvaluationWrapper):
             `audit_counts` among the metrics of their evaluation.
         rounds: The length of the run.
         labels: The labels' names, in the order of the model's outputs. Unset: 0, 1 and so on.
-        **settings: `out`, `group_by`, `id_column`, `positive`, `threshold`, `min_gap`,
-            `min_subgroup_size` and `hide_below`, as in `docs/audit.md`.
+        **settings: `out`, `group_by`, `id_column`, `accept`, `positive`, `threshold`,
+            `min_gap`, `min_subgroup_size` and `hide_below`, as in `docs/audit.md`.
 
     Attributes:
         audit: The `Audit`, after the last round. An error there is printed and not raised, so that
@@ -107,7 +107,7 @@ class Audited(EvaluationWrapper):
             self._console.warn(f"The audit is of round {self._rounds}, and training goes on.")
         if round not in (1, self._rounds):
             return None
-        sent = self._settings.model_dump(include={"group_by", "id_column", "threshold"})
+        sent = self._settings.model_dump(include={"group_by", "id_column", "threshold", "accept"})
         sent["positive"] = self._settings.positive and str(self._positive)
         return {QUESTION: json.dumps({"settings": sent, "counts": round == self._rounds})}
 
@@ -126,8 +126,8 @@ class Audited(EvaluationWrapper):
 
     def _agree(
         self, replies: dict[str, Payload], errors: list[str]
-    ) -> tuple[dict[str, _Site], Layout]:
-        """Return the sites by client, and the names of them all, in the same order."""
+    ) -> tuple[dict[str, _Site], Layout, list[Problem]]:
+        """Return the sites by client, the names of them all in the same order, and the problems."""
         if not replies:
             cause = errors[0].strip() if errors else "None replied in time."
             raise RunError(f"No client could evaluate the model for the audit. {cause}")
@@ -145,25 +145,42 @@ class Audited(EvaluationWrapper):
         check_sites(len(names))
         if twice := [name for name, times in Counter(map(key_of, names)).items() if times > 1]:
             raise RunError(f"Two clients are the site '{twice[0]}'. Give each its own name.")
-        labels = self._labels or each[0].labels
+        labels = self._labels or [*each[0].labels]
         if other := [s for s in sites.values() if len(s.names.labels) != len(labels)]:
             raise RunError(
                 f"The model at site {other[0].name} has {len(other[0].names.labels)} labels, but "
                 f"{len(labels)} were expected: {listing(labels)}. Check labels, and that site's model."
             )
-        return sites, agree_on_layout(names, each, self._settings, labels)
+        seen = [n.model_copy(update={"labels": +Counter(n.labels)}) for n in each]
+        problems = [replace(p, site=site.name) for site in sites.values() for p in site.problems]
+        # The labels are the numbers of the model's outputs, so no site can spell them another way.
+        named = problems_in(names, seen, self._settings, labels_given=True)
+        problems += (
+            p for p in named if p.column not in (None, "label") or p.code == "similar-names"
+        )
+        try:
+            problems = confirmed(problems, self._settings.accepted)
+        except StopError as error:
+            raise RunError(str(error)) from None
+        return sites, self._layout(names, each, labels), problems
+
+    def _layout(self, sites: list[str], found: list[NamesFound], labels: list[str]) -> Layout:
+        """A model's outputs are in the order of its labels, so the positive one is never in doubt."""
+        settings = self._settings.changed(
+            positive=labels[self._positive] if len(labels) == 2 else None
+        )
+        return agree_on_layout(sites, found, settings, labels)
 
     def _write(self, asked: list[str], replies: dict[str, Payload], errors: list[str]) -> None:
-        sites, layout = self._agree(replies, errors)
-        problems = list(self._console.problems)
+        sites, layout, found = self._agree(replies, errors)
+        problems = [*self._console.problems, *found]
         missing = {name for name in self._sites.values() if name not in layout.clients}
         missing |= {f"client {client}" for client in asked if client not in self._sites}
         if missing:
             problems.append(Problem("missing-sites", facts={"sites": listing(sorted(missing), 20)}))
         tallies = {}
         for place, (client, site) in enumerate(sites.items()):
-            problems += [replace(problem, site=site.name) for problem in site.problems]
-            own = agree_on_layout([site.name], [site.names], self._settings, layout.labels)
+            own = self._layout([site.name], [site.names], layout.labels)
             arrays = {name.removeprefix(PREFIX): value for name, value in replies[client].items()}
             try:
                 tallies[place] = _widened(one_clients_tally(arrays, own), own, layout)
@@ -172,15 +189,13 @@ class Audited(EvaluationWrapper):
         if unbinned := [layout.clients[k] for k, each in tallies.items() if each.bins is None]:
             problems.append(Problem("no-score-bins", facts={"sites": listing(unbinned)}))
 
-        # A model's outputs are in the order of its labels, so the positive one is never in doubt.
         named = {"label": "label", "client_column": "site", "score": "score", "out": None}
         named["positive"] = layout.labels[layout.positive] if layout.is_binary else None
         settings = self._settings.changed(**named)
         tally = Tally.of_clients(tallies, len(sites))
-        self.audit = finish(
-            layout, tally, settings, problems, {"data": None, "round": self._rounds}
-        )
-        self.audit = self.audit._saved(self._folder)
+        facts = {"data": None, "round": self._rounds, "labels": self._labels}
+        facts |= {"missing_clients": sorted(missing)}
+        self.audit = finish(layout, tally, settings, problems, facts)._saved(self._folder)
         self._console.say(str(self.audit))
 
 
@@ -243,15 +258,16 @@ def audit_counts(
     settings = audit_settings(question["settings"] | {"label": "label"})
     table, scores = _scored(model, batches)
     own = replace(find_sites(table, settings, problems)[0].read(), name=name)
-    rows = scored_rows(own, settings)
+    rows, found = scored_rows(own, settings)
     labels = [str(label) for label in range(scores.shape[1])]
     rows = replace(rows, scores=scores[own.rows], score_names=labels)
-    names = NamesFound(labels=labels, attributes=rows.names().attributes)
+    seen = rows.names()
+    names = NamesFound(labels=dict.fromkeys(labels, 0) | seen.labels, attributes=seen.attributes)
     layout = agree_on_layout([name], [names], settings, labels)
     if settings.threshold is not None and not layout.is_binary:
         raise InputError("threshold goes with two labels. Leave it out.")
     problems.tell((console := Console.for_user(quiet=True)).warn)
-    sent = [problem.without_cells() for problem in console.problems]
+    sent = [problem.without_cells() for problem in (*console.problems, *found)]
     reply: Payload = {SITE: _Site(name=name, names=names, problems=sent).model_dump_json()}
     if question["counts"]:
         tally = rows.count(layout, settings.threshold, edges_to_send(layout, score_bins))

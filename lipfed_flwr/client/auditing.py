@@ -19,9 +19,12 @@ def handle(policy: Policy, request: AuditRequest) -> Named | Scored:
     assert policy.node is not None
     settings = policy.node.applied_to(AuditSettings.model_validate_json(request.description))
     console = Console(logging.getLogger("flwr").info)
-    rows = read_scores(Path(str(settings.data)), settings, console, node=policy.node.name)
+    sites, found = read_scores(Path(str(settings.data)), settings, console, node=policy.node.name)
+    [rows] = sites.values()
     if isinstance(request, AuditNames):
-        return Named(names=rows.names(), problems=console.problems)
+        names = rows.names()
+        names.span = names.span if policy.score_bins != 0 else None
+        return Named(names=names, problems=[*console.problems, *found])
     layout = TypeAdapter(Layout).validate_json(request.layout)
     own = replace(layout, clients=[policy.node.name])
     return Scored(tally=rows.count(own, settings.threshold, policy.score_edges(layout)))

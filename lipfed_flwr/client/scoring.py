@@ -3,22 +3,26 @@
 import json
 import logging
 import shlex
+from contextlib import suppress
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 from scipy.special import softmax
 from torch import nn
 
 from lipfed_flwr.client.workspace import Workspace
-from lipfed_flwr.core.errors import RefusalError, RunError
+from lipfed_flwr.core.errors import InputError, RefusalError, RunError
 from lipfed_flwr.core.requests import ModelRequest, Score, Train, Validate
 from lipfed_flwr.core.site_model import SiteModel, SiteReport
 from lipfed_flwr.core.types import Floats, Indices, Payload, Weights
+from lipfed_flwr.data.examples import Examples, Split
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import has_site_models, sharing_of
 from lipfed_flwr.metrics.tally import count_rows
 from lipfed_flwr.privacy.replies import Scored, Validated
 from lipfed_flwr.storage.site_models import SiteModelFile, file_at_node, file_in_run, split_state
+from lipfed_flwr.storage.trained_on import file_checksums, remember
 from lipfed_flwr.training.class_weights import balanced_weights
 from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, logits_of, outcomes
 from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
@@ -69,6 +73,8 @@ def score(run: Workspace, request: Score | Train, model: nn.Module) -> Scored:
     )
     if isinstance(request, Score):
         reply.spent = run.policy.spent(run.run_id, run.state(client).folder)
+    if is_last and not run.node and run.settings.dataset in ("table", "images"):
+        _remember_data(run, client)
     if is_last and has_site_models(run.settings.method):
         _store(run, client, model, site)
         report: Payload = {"notes": site.notes, "threshold": site.threshold}
@@ -77,6 +83,18 @@ def score(run: Workspace, request: Score | Train, model: nn.Module) -> Scored:
             report |= _changes(examples.labels, unshifted, decisions, len(layout.labels))
         reply.site = SiteReport.model_validate_json(json.dumps(report, default=np.generic.item))
     return reply
+
+
+def _remember_data(run: Workspace, client: int) -> None:
+    """A private run keeps nothing of single rows, and an audit would never meet shifted ones."""
+    own, files, sides = run.settings, set[str](), dict[str, Examples]()
+    is_shifted = own.noise_std or own.blur_std or own.contrast or own.resolution
+    if not (own.is_private or is_shifted):
+        sides = {side: run.data.examples(client, side) for side in get_args(Split)}
+    if client == 0 and (run.task.table or not sides):
+        with suppress(OSError, InputError):  # the data may be gone by now
+            files = file_checksums(str(own.data))
+    remember(run.state(client).folder, run.task, files, sides)
 
 
 def validate(run: Workspace, request: Validate, model: nn.Module) -> Validated:

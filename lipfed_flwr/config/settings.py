@@ -1,7 +1,7 @@
 """A run's settings as a whole, and an audit's."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field
 from pydantic.fields import FieldInfo
@@ -11,7 +11,6 @@ from lipfed_flwr.config.options import checked_options
 from lipfed_flwr.config.sections import (
     AUDIT,
     RUN,
-    USUAL_THRESHOLD,
     DataSettings,
     EngineSettings,
     ReportSettings,
@@ -71,8 +70,14 @@ class AuditSettings(Settings):
     prediction: str | None = setting(
         AUDIT, None, "The column with the predicted label. Unset: it follows from the scores."
     )
+    score_scale: Literal["probability", "percent", "logit", "points"] | None = setting(
+        AUDIT,
+        None,
+        "What the scores are. Points only put the cases in order, so they have no calibration. "
+        "Unset: probability.",
+    )
     threshold: float | None = setting(
-        AUDIT, None, f"Scores from this up count as positive. Unset: {USUAL_THRESHOLD}.", ge=0, le=1
+        AUDIT, None, "Scores from this up count as positive. Unset: a probability of a half."
     )
 
 

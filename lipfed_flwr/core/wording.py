@@ -105,8 +105,14 @@ _STOPPING = {
     "be a class of its own. Set label-threshold to cut it in two.",
     "reversed-labels": "Its labels look reversed: what goes with one label {where} goes with the "
     "other here. Check how it codes '{label}'.",
-    "reversed-scores": "The model's outputs look reversed: they are higher for '{no}' than for "
-    "'{yes}' (AUC {auc}). Check how the labels are coded, and which label the scores are for.",
+    "reversed-scores": "The model's outputs look reversed: they do clearly worse than guessing "
+    "({figure}). Check how the labels and predictions are coded, and set positive to the label that "
+    "the scores are for.",
+    "confidence": "No score in '{column}' is under a half, so they look like confidences in the "
+    "predicted label. Give the probability of '{yes}', which is 1 minus the confidence where '{no}' "
+    "was predicted. Or leave out score, and set prediction.",
+    "score-sum": "The probabilities in {columns} do not add up to 1 in {rows} rows. List every "
+    "class's column in score, also that of a class that no row has.",
     "lost-site": "It has fewer than {least} {what}, so it would be in no figure. Complete its data, "
     "or remove it.",
     "site-in-subfolder": "It is a folder of tables, which are not read. If it is a site, put its "

@@ -16,7 +16,7 @@ from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.names import Names, positions, vocabulary
 
-MAX_GROUPS = 2000
+MAX_GROUPS, MAX_SUBGROUPS = 2000, 100_000
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,14 @@ def group_names(labels: Sequence[str], attributes: dict[str, list[str]]) -> list
         )
     named = [[f"{name}={value}" for value in values] for name, values in attributes.items()]
     return [", ".join(parts) for parts in product(labels, *named)]
+
+
+def check_subgroups(sites: int, groups: int) -> None:
+    if sites * groups > MAX_SUBGROUPS:
+        raise InputError(
+            f"{sites:,} sites times {groups:,} groups make {sites * groups:,} subgroups, and the limit "
+            f"is {MAX_SUBGROUPS:,}. Check client-column, label and group-by, or merge sites or groups."
+        )
 
 
 def group_indices(labels: Indices, attributes: Sequence[tuple[Indices, int]]) -> Indices:

@@ -3,23 +3,32 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
-from pydantic import BaseModel
+import numpy as np
+from pydantic import BaseModel, FiniteFloat
 
-from lipfed_flwr.config.settings import AuditSettings
+from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.config.settings import AuditSettings, Settings
 from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.data.grouping import group_names, parse_group_by, values_of
-from lipfed_flwr.data.names import key_of, vocabulary
+from lipfed_flwr.data.checks.surveys import check_names
+from lipfed_flwr.data.grouping import check_subgroups, group_names, parse_group_by, values_of
+from lipfed_flwr.data.names import vocabulary
+from lipfed_flwr.data.outputs import classes_named, is_no_and_yes, label_places, other_scales
+from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.scale import Scale
 
 
 class NamesFound(BaseModel):
-    """The labels and `group-by` values that occur in some rows, without their counts."""
+    """The labels and `group-by` values in some rows, with their counts, and bounds on the scores."""
 
-    labels: list[str]
-    attributes: dict[str, list[str]]
+    labels: dict[str, int]
+    attributes: dict[str, dict[str, int]]
+    span: tuple[FiniteFloat, FiniteFloat] | None = None
 
 
 def layout_of(task: Task, positive: str | None) -> Layout:
@@ -30,7 +39,61 @@ def layout_of(task: Task, positive: str | None) -> Layout:
         pairs = (part.split("=") for group in task.groups for part in group.split(", ")[1:])
         for column, value in dict.fromkeys(map(tuple, pairs)):
             attributes.setdefault(column, []).append(value)
-    return Layout(task.clients, task.labels, attributes, positive_index(task.labels, positive))
+    return _layout(task.clients, task.labels, attributes, positive)
+
+
+def _layout(
+    sites: list[str], labels: list[str], attributes: dict[str, list[str]], positive: str | None
+) -> Layout:
+    is_clear = is_positive_clear(labels, positive)
+    return Layout(sites, labels, attributes, positive_index(labels, positive), is_clear)
+
+
+def is_positive_clear(labels: list[str], positive: str | None) -> bool:
+    """Tell whether it was named, or is plain from labels such as no and yes, or a number's cut."""
+    return positive is not None or len(labels) != 2 or is_no_and_yes(labels) or ">" in labels[1]
+
+
+def check_can_be_judged(task: Task, settings: Settings) -> None:
+    """Refuse a new run whose figures could not be made, or would be about the wrong label."""
+    check_subgroups(len(task.clients), len(task.groups))
+    _check_threshold(task.labels, settings, 0.5)
+
+
+def _check_threshold(labels: list[str], settings: Settings, even: float | None) -> None:
+    """`even` is the threshold that treats both labels alike."""
+    if settings.threshold not in (None, even) and not is_positive_clear(labels, settings.positive):
+        raise InputError(
+            f"threshold is about the positive label, which could be '{labels[0]}' or '{labels[1]}'. "
+            "Set positive to the one that the model should detect."
+        )
+
+
+def problems_in(
+    sites: list[str],
+    found: Sequence[NamesFound],
+    settings: AuditSettings,
+    labels_given: bool = False,
+) -> list[Problem]:
+    """Check an audit's sites against each other, as a run's are."""
+    attributes = parse_group_by(settings.group_by)
+    labels = vocabulary(Counter(names.labels) for names in found)
+    if len(labels) <= MAX_CLASSES:  # or the layout refuses them
+        values = values_of(attributes, [names.attributes for names in found])
+        check_subgroups(len(sites), len(group_names(labels, values)))
+    surveys = [
+        Survey(
+            site, Counter(own.labels), attributes={c: Counter(v) for c, v in own.attributes.items()}
+        )
+        for site, own in zip(sites, found, strict=True)
+    ]
+    scores, unwanted = split_list(settings.score), {"site-column"}
+    unwanted |= {"measurement"} if labels_given or len(scores) > 2 else set()
+    problems = check_names(surveys, settings.label or "label", attributes)
+    if spans := {site: own.span for site, own in zip(sites, found, strict=True) if own.span}:
+        rows = {survey.site: survey.labels.total() for survey in surveys}
+        problems += other_scales(spans, rows, settings.score_scale or "probability", scores[0])
+    return [problem for problem in problems if problem.code not in unwanted]
 
 
 def agree_on_layout(
@@ -41,6 +104,8 @@ def agree_on_layout(
 ) -> Layout:
     """`labels` are a run's own. Without them, they are those that were found."""
     labels = labels or vocabulary(Counter(names.labels) for names in found)
+    if len(columns := split_list(settings.score)) > 1 and len(labels) <= MAX_CLASSES:
+        labels = vocabulary([Counter(classes_named(columns, labels))])
     if len(labels) < 2:
         raise InputError(
             f"Every row has the label '{listing(labels)}', and an audit needs at least two. Check "
@@ -52,8 +117,14 @@ def agree_on_layout(
             "label, or set label-threshold to cut a number in two."
         )
     attributes = values_of(parse_group_by(settings.group_by), [names.attributes for names in found])
-    group_names(labels, attributes)  # refuses too many
-    return Layout(sites, labels, attributes, positive_index(labels, settings.positive))
+    check_subgroups(len(sites), len(group_names(labels, attributes)))
+    if columns and len(columns) < len(labels) > 2:
+        classes_named(columns, labels)  # refuses them
+    scale = Scale(settings.score_scale or "probability")
+    if not scale.gives_probabilities and (ends := [x for own in found for x in own.span or ()]):
+        scale = replace(scale, low=min(ends), high=max(*ends, min(ends) + 2**-20))
+    _check_threshold(labels, settings, scale.from_unit(0.5) if scale.gives_probabilities else None)
+    return replace(_layout(sites, labels, attributes, settings.positive), scale=scale)
 
 
 def positive_index(labels: list[str], positive: str | None) -> int:
@@ -65,12 +136,11 @@ def positive_index(labels: list[str], positive: str | None) -> int:
             f"positive goes with two labels, and there are {len(labels)}: {listing(labels)}. Leave it "
             "out, or correct the labels."
         )
-    spellings = [key_of(positive)]
+    spellings = [positive]
     with suppress(ValueError):
         spellings.append(f"{float(positive):.15g}")
-    keys = [key_of(label) for label in labels]
-    if not (known := [spelling for spelling in spellings if spelling in keys]):
+    if (place := max(label_places(np.array([name], object), labels)[0] for name in spellings)) < 0:
         raise InputError(
             f"positive is '{positive}', which is no label. Choose from: {listing(labels)}."
         )
-    return keys.index(known[0])
+    return int(place)

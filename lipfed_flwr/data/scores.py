@@ -1,30 +1,35 @@
 """A table of a model's outputs: from its rows to the counts of an audit. It needs no PyTorch."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
+from scipy.special import softmax
 
+from lipfed_flwr.config.audit import TOPS
 from lipfed_flwr.config.fields import split_list
-from lipfed_flwr.config.sections import USUAL_THRESHOLD
 from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
-from lipfed_flwr.core.problems import Problems
+from lipfed_flwr.core.problems import Problem, Problems
 from lipfed_flwr.data.grouping import group_indices, parse_group_by
 from lipfed_flwr.data.layouts import NamesFound
-from lipfed_flwr.data.names import Names, key_of, positions, vocabulary
+from lipfed_flwr.data.names import Names, key_of, positions, tally, vocabulary
+from lipfed_flwr.data.outputs import classes_named, known_predictions, span_of
 from lipfed_flwr.data.splitting import number_people
 from lipfed_flwr.data.tables.finding import Source, find_sites, site_at_node
+from lipfed_flwr.data.tables.people import is_named_like_id
 from lipfed_flwr.data.tables.reading.values import Kind
 from lipfed_flwr.data.tables.site import Site
 from lipfed_flwr.metrics.layout import Layout
-from lipfed_flwr.metrics.tally import Floats, Integers, Tally, count_rows
+from lipfed_flwr.metrics.tally import Floats, Tally, count_rows
+
+_FEWEST_ROWS, _OTHER_COLUMNS, _ROUNDING = 3, 16, 1e-4
 
 
 @dataclass(frozen=True)
@@ -42,30 +47,37 @@ class ScoredRows:
     @staticmethod
     def joined(parts: Sequence["ScoredRows"]) -> "ScoredRows":
         if not any(len(part.sites) for part in parts):
-            raise InputError(
-                "No row has both a label and a model's output. Check the columns' names."
-            )
+            cause = "No row has both a label and a model's output. Check the columns' names."
+            raise InputError(cause).sent_as(cause)
+        if any(part.people is not None for part in parts):
+            parts = [
+                replace(p, people=np.full(len(p.sites), "", object)) if p.people is None else p
+                for p in parts
+            ]
         return _combined(parts, np.concatenate)
 
     def where(self, chosen: NDArray[Any]) -> "ScoredRows":
         return _combined([self], lambda arrays: arrays[0][chosen])
 
     def names(self) -> NamesFound:
-        attributes = {column: distinct(values) for column, values in self.attributes.items()}
-        return NamesFound(labels=distinct(self.labels), attributes=attributes)
+        attributes = {column: tally(values) for column, values in self.attributes.items()}
+        span = None if self.scores is None else span_of(self.scores)
+        return NamesFound.model_construct(
+            labels=tally(self.labels), attributes=attributes, span=span
+        )
 
     def count(self, layout: Layout, threshold: float | None, edges: Floats | None) -> Tally:
         """Without `edges`, the scores only make the decisions."""
-        labels, scores = positions(self.labels, layout.labels), self._scores_for(layout)
+        labels, scores = positions(self.labels, layout.labels), self.scores_for(layout)
         if (labels < 0).any():
             raise InputError(
                 f"The model knows the labels {listing(layout.labels)}, but the data also has "
                 f"{listing(distinct(self.labels[labels < 0]))}. Spell them alike, or remove those rows."
             )
         if self.predictions is not None:
-            predictions = _known_predictions(self.predictions, layout)
+            predictions = known_predictions(self.predictions, labels, self.sites, layout.labels)
         elif scores is not None and layout.is_binary:
-            is_positive = scores >= (USUAL_THRESHOLD if threshold is None else threshold)
+            is_positive = scores >= (0.5 if threshold is None else layout.scale.to_unit(threshold))
             predictions = np.where(is_positive, layout.positive, 1 - layout.positive)
         else:
             predictions = np.argmax(np.asarray(scores), axis=1)
@@ -80,20 +92,16 @@ class ScoredRows:
             edges=edges,
         )
 
-    def _scores_for(self, layout: Layout) -> Floats | None:
-        """Return the positive label's scores or, with more labels, a column for each."""
+    def scores_for(self, layout: Layout) -> Floats | None:
+        """Return the positive label's scores or, with more labels, a column for each. All are 0 to 1."""
         if self.scores is None:
             return None
         if len(self.score_names) == 1 and layout.is_binary:
-            return self.scores[:, 0]
-        owners = [_label_named_in(name, layout.labels) for name in self.score_names]
-        if sorted(owners) != list(range(len(layout.labels))):
-            raise InputError(
-                f"There are {len(layout.labels)} labels: {listing(layout.labels)}. So score needs a "
-                f"column for each, whose name ends in that label, as in p_{layout.labels[0]}. Or set "
-                "prediction in its place. If there should be two labels, correct the others."
-            )
-        ordered = self.scores[:, np.argsort(owners)]
+            return np.asarray(layout.scale.to_unit(self.scores[:, 0]))
+        owners = np.array(classes_named(self.score_names, layout.labels), dtype=object)
+        ordered: Floats = self.scores[:, np.argsort(positions(owners, layout.labels))]
+        are_logits = layout.scale.name == "logit"
+        ordered = softmax(ordered, axis=1) if are_logits else layout.scale.to_unit(ordered)
         return ordered[:, layout.positive] if layout.is_binary else ordered
 
 
@@ -109,31 +117,21 @@ def distinct(names: Names) -> list[str]:
     return vocabulary([Counter(names)])
 
 
-def _label_named_in(column: str, labels: list[str]) -> int:
-    """Return the place of the longest label that ends a name such as p_cat or p(cat), or -1."""
-    fitting = [
-        (len(label), index)
-        for index, label in enumerate(labels)
-        if re.search(rf"(?<![^\W_]){re.escape(key_of(label))}[)\]]?$", key_of(column))
-    ]
-    return max(fitting, default=(0, -1))[1]
-
-
-def _known_predictions(predictions: Names, layout: Layout) -> Integers:
-    """Among many labels a model may name one that no row has, which is an error like any other."""
-    places = positions(predictions, layout.labels)
-    if (places < 0).mean() > (0 if layout.is_binary else 0.05):
-        raise InputError(
-            f"The predictions include {listing(distinct(predictions[places < 0]), 4)}, but the labels "
-            f"are {listing(layout.labels)}. Spell them alike. For probabilities, set score instead."
-        )
-    return places
+def by_site(parts: Sequence[ScoredRows]) -> dict[str, ScoredRows]:
+    """Join the parts of each site, which may come from several files, and put the sites in order."""
+    if not (parts := [part for part in parts if len(part.sites)]):
+        ScoredRows.joined(parts)  # refuses
+    names = vocabulary([Counter(part.sites[0] for part in parts)])
+    found: dict[str, list[ScoredRows]] = {key_of(name): [] for name in names}
+    for part in parts:
+        found[key_of(part.sites[0])].append(part)
+    return {name: ScoredRows.joined(found[key_of(name)]) for name in names}
 
 
 def read_scores(
     source: Source, settings: AuditSettings, console: Console, node: str | None = None
-) -> ScoredRows:
-    """Read a model's outputs at all sites, or at one node."""
+) -> tuple[dict[str, ScoredRows], list[Problem]]:
+    """Read a model's outputs at all sites, or at one node. The problems are the sites' own."""
     outputs, problems = [settings.prediction, *split_list(settings.score)], Problems()
     source = _used_columns(source, settings, outputs)
     if node:
@@ -142,36 +140,89 @@ def read_scores(
     else:
         found = find_sites(source, settings, problems, outputs, console=console)
         sites = [site.read() for site in console.progress(found, "Reading files")]
-    rows = ScoredRows.joined([scored_rows(site, settings) for site in sites])
+    parts, own = zip(*(scored_rows(site, settings) for site in sites), strict=True)
     problems.tell(console.warn)
-    return rows
+    return by_site(parts), [problem for each in own for problem in each]
 
 
 def _used_columns(source: Source, settings: AuditSettings, outputs: list[str | None]) -> Source:
-    """Refuse a column with two roles, and spare a DataFrame's other columns from being read."""
+    """Refuse a column with two roles, and spare from being read what cannot tell a row's person."""
     names = [settings.label, settings.client_column, settings.id_column, *outputs]
     names += [attribute.name for attribute in parse_group_by(settings.group_by)]
     keys = Counter(key_of(name) for name in names if name)
     if twice := [name for name, times in keys.items() if times > 1]:
         raise InputError(f"The column '{twice[0]}' is named in two settings. Give it one role.")
-    if isinstance(source, Path):
-        return source
-    used = source.loc[:, [key_of(str(name)) in keys for name in source.columns]]
-    return used if len(used.columns) >= len(keys) else source  # the message then lists them all
+    if isinstance(source, Path) or not keys.keys() <= {key_of(str(n)) for n in source.columns}:
+        return source  # the message then lists all its columns
+    if any(name is not None and name not in source for name in source.index.names):
+        source = source.reset_index(allow_duplicates=True)
+    others = [] if settings.id_column else _telling([*map(str, source.columns)], keys)
+    is_used = [
+        key_of(str(name)) in keys or (str(name) in others and _may_repeat(column))
+        for name, column in source.items()
+    ]
+    return source.loc[:, is_used]
 
 
-def scored_rows(site: Site, settings: AuditSettings) -> ScoredRows:
-    """Return the rows that can be used. The site is left with those alone."""
+def _may_repeat(column: "pd.Series[Any]") -> bool:
+    return column.dtype.kind not in "iufM" or column.duplicated().sum() > len(column) / 500
+
+
+def _telling(columns: list[str], used: Collection[str]) -> list[str]:
+    """Return where to look for people: in a wide table, at its two ends and in what is named so."""
+    others, half = [name for name in columns if key_of(name) not in used], _OTHER_COLUMNS // 2
+    return [
+        n for k, n in enumerate(others) if not half <= k < len(others) - half or is_named_like_id(n)
+    ]
+
+
+def _find_people(site: Site, settings: AuditSettings, outputs: list[str]) -> None:
+    """One output stands for the features. Alone it tells people only if many rows repeat with their
+    label: a model with few inputs has ties too, and so has one that is often certain.
+    """
+    used = [settings.label, settings.client_column, *(a.name for a in site.roles.attributes)]
+    names, keys = site.sheet.names, {key_of(name or "") for name in (*used, *outputs)}
+    passed_over = {n for n in names if key_of(n) not in keys} - set(_telling(names, keys))
+    site.find_people([*passed_over, *outputs[1:]])
+    if outputs and [*map(key_of, site.person or ())] == [key_of(outputs[0])]:
+        pairs = pd.DataFrame({"id": site.ids(site.rows), "label": site.label_names(site.rows)})
+        sizes = pairs["id"].value_counts()
+        if len(pairs.drop_duplicates()) > 1.05 * len(sizes) or (sizes > 1).mean() < 0.25:
+            site.person = []
+
+
+def scored_rows(site: Site, settings: AuditSettings) -> tuple[ScoredRows, list[Problem]]:
+    """Return the rows that can be used, and what is wrong with them. The site is left with those."""
     score_names, predictions, scores = split_list(settings.score), None, None
+    in_file, top = len(site.rows), TOPS.get(settings.score_scale or "probability")
     site.keep_labelled()
+    is_stray = in_file < _FEWEST_ROWS and not len(site.rows)
     if settings.prediction:
         site.keep_those_with("prediction", _predictions(site, settings.prediction) != "")
     for name in score_names:
-        site.keep_those_with("score", np.isfinite(_scores(site, name)))
+        site.keep_those_with("score", np.isfinite(_scores(site, name, top)))
     if settings.prediction:
         predictions = _predictions(site, settings.prediction)
     if score_names:
-        scores = np.column_stack([_scores(site, name) for name in score_names])
+        scores = np.column_stack([_scores(site, name, top) for name in score_names])
+    found: list[Problem] = []
+    if is_stray:
+        site.sheet.problems.add("stray-site", site.name)
+    elif len(site.rows) < min(in_file, _FEWEST_ROWS) and (
+        in_file >= _FEWEST_ROWS or not len(site.rows)
+    ):
+        what = "rows with a label and a model's output"
+        found.append(Problem("lost-site", site.name, facts={"least": _FEWEST_ROWS, "what": what}))
+        site.rows = site.rows[:0]
+    if not len(site.rows):
+        return ScoredRows(np.empty(0, object), np.empty(0, object), {}), found
+    _find_people(site, settings, [*score_names, *filter(None, [settings.prediction])])
+    found += site.own_problems([] if top else score_names)
+    if top and scores is not None and len(score_names) > 1:
+        tolerance = max(0.02, 0.005 * len(score_names))  # as after rounding to two places
+        if off := np.count_nonzero(abs(scores.sum(axis=1) / top - 1) > tolerance):
+            facts = {"columns": listing(score_names), "rows": f"{off:,}"}
+            found.append(Problem("score-sum", site.name, facts=facts))
     rows, people = site.rows, site.ids(site.rows)
     if people is not None and len(nameless := rows[people == ""]):
         site.sheet.problems.add("no-id", site.sheet.place(nameless[0]), len(nameless))
@@ -183,7 +234,7 @@ def scored_rows(site: Site, settings: AuditSettings) -> ScoredRows:
         predictions,
         scores,
         score_names,
-    )
+    ), found
 
 
 def _predictions(site: Site, name: str) -> Names:
@@ -198,13 +249,18 @@ def _predictions(site: Site, name: str) -> Names:
     return names[np.where(np.isnan(values), 2, is_above)]
 
 
-def _scores(site: Site, name: str) -> Floats:
-    column = site.sheet.column(name, "score")
-    values = site.sheet.numbers(column, site.rows, Kind.NUMBER)
-    if len(outside := np.flatnonzero((values < 0) | (values > 1))):
-        raise InputError(
-            f"{site.sheet.place(site.rows[outside[0]])}, column '{name}': the score "
-            f"{values[outside[0]]:g} is not between 0 and 1. Give probabilities, not percentages or "
-            "logits, or set prediction instead."
+def _scores(site: Site, name: str, top: int | None) -> Floats:
+    """A score that only rounding has put outside its range counts as its end."""
+    values = site.sheet.numbers(site.sheet.column(name, "score"), site.rows, Kind.NUMBER)
+    if not top:
+        return values
+    if len(outside := np.flatnonzero(abs(values / top - 0.5) > 0.5 + _ROUNDING)):
+        cause = (
+            f"is not between 0 and {top}. If all sites give percentages, logits or points, set "
+            "score-scale. Otherwise convert it, or add it to missing-values."
         )
-    return values
+        raise InputError(
+            f"Site {site.name}, {site.sheet.place(site.rows[outside[0]])}, column '{name}': the score "
+            f"{values[outside[0]]:.8g} {cause}"
+        ).sent_as(f"a score in '{name}' {cause}")
+    return values.clip(0, top)

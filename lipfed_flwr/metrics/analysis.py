@@ -13,6 +13,7 @@ from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.findings import Comparison, Findings, find, worst_subgroup_interval
 from lipfed_flwr.metrics.intervals import Figure, Z, ratio, wilson_interval
 from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.mistakes import worse_than_guessing
 from lipfed_flwr.metrics.performance import label_rates, performance
 
 Row = dict[str, Any]
@@ -35,7 +36,24 @@ class Analysis:
 
     @cached_property
     def causes(self) -> dict[Comparison, Cause]:
-        return {found: cause_of(found, self.evidence) for found in self.findings.at_clients}
+        return {
+            found: Cause("reversed")
+            if found.client in self.reversed
+            else cause_of(found, self.evidence)
+            for found in self.findings.at_clients
+        }
+
+    @cached_property
+    def reversed(self) -> dict[int | None, str]:
+        """The figure that is worse than a guess, by client. None stands for all of them together."""
+        clients = range(len(self.layout.clients))
+        found: dict[int | None, str | None]
+        found = {k: worse_than_guessing(self.evidence, slice(k, k + 1)) for k in clients}
+        # One large site can turn the pooled figure round.
+        is_sound = (f["auc"].low > 0.5 or f["balanced_accuracy"].low > 0.5 for f in self.by_client)
+        if (pooled := worse_than_guessing(self.evidence)) and clients[1:] and not any(is_sound):
+            return {None: pooled}
+        return {client: figure for client, figure in found.items() if figure}
 
     @cached_property
     def moved_thresholds(self) -> dict[int, MovedThreshold]:
@@ -44,6 +62,7 @@ class Analysis:
         for found in self.findings.at_clients:
             labels.setdefault(found.client, set()).add(found.label)
         one_sided = {client: min(each) for client, each in labels.items() if len(each) == 1}
+        one_sided = {k: label for k, label in one_sided.items() if k not in self.reversed}
         moved = {k: moved_threshold(k, label, self.evidence) for k, label in one_sided.items()}
         return {client: each for client, each in moved.items() if each}
 
@@ -71,11 +90,20 @@ class Analysis:
         is_off = (errors > -ndtri(_CALIBRATION_LEVEL / len(value))) & (np.abs(value - 1) >= 0.1)
         return list(map(int, np.flatnonzero(is_off)))
 
+    def _named(self, figures: dict[str, Figure]) -> dict[str, Figure]:
+        """While it is unclear which label is positive, a figure is named after its label."""
+        layout = self.layout
+        if layout.is_positive_clear or not layout.is_binary:
+            return figures
+        yes, no = layout.labels[layout.positive], layout.labels[1 - layout.positive]
+        names = {"sensitivity": f"tpr:{yes}", "specificity": f"tpr:{no}", "ppv": f"precision:{yes}"}
+        return {names.get(metric, metric): figure for metric, figure in figures.items()}
+
     def site_rows(self) -> list[Row]:
         return [
             {"client": client, "metric": metric} | figure._asdict()
             for client, figures in zip(self.layout.clients, self.by_client, strict=True)
-            for metric, figure in figures.items()
+            for metric, figure in self._named(figures).items()
         ]
 
     def category_rows(self) -> list[Row]:
@@ -83,7 +111,8 @@ class Analysis:
         for (column, category), strata in self.layout.categories().items():
             rates = label_rates(self.evidence, strata=strata)
             tprs = map(Figure.of_share, rates.value, rates.size)
-            figures = [(m, None, each) for m, each in self.by_category[column, category].items()]
+            named = self._named(self.by_category[column, category])
+            figures = [(metric, None, each) for metric, each in named.items()]
             by_label = [("tpr", *each) for each in zip(self.layout.labels, tprs, strict=True)]
             for metric, label, figure in (*figures, *by_label):
                 names = {"column": column, "category": category, "metric": metric, "label": label}
@@ -120,17 +149,24 @@ class Analysis:
         worst = worst_subgroup_interval(self.evidence)
         at_clients = list(map(self._client_finding, findings.at_clients))
         left_open = [each.gap.high for each in findings.largest_open.values()]
+        has_positive = layout.is_binary and layout.is_positive_clear
+        turned = [k for k in range(len(layout.clients)) if self.reversed.keys() & {k, None}]
         summary = counts.metrics() | {
             "sampling_floor": counts.sampling_floor(),
             "subgroups_too_small": counts.too_small,
             "worst_subgroup_interval": None if math.isnan(worst[0]) else list(worst),
-            "positive": layout.labels[layout.positive] if layout.is_binary else None,
-            "pooled": {metric: figure._asdict() for metric, figure in self.pooled.items()},
+            "positive": layout.labels[layout.positive] if has_positive else None,
+            "pooled": {name: figure._asdict() for name, figure in self._named(self.pooled).items()},
             "findings": [row for row in at_clients if "group" in row],
             "label_findings": [row for row in at_clients if "label" in row],
             "group_findings": [self._category_finding(found) for found in findings.in_categories],
             "largest_gap_not_ruled_out": max(left_open, default=None),
             "detectable_gap": findings.detectable,
+            "reversed_clients": [layout.clients[k] for k in turned],
+            "not_judged": [
+                {"client": layout.clients[k], "label": layout.labels[label]}
+                for k, label in findings.not_judged
+            ],
         }
         return dict(_without_nan(summary))
 
@@ -144,11 +180,10 @@ class Analysis:
             row["group"] = layout.groups[found.label * layout.shape[2] + found.stratum]
         row |= {"cause": self.causes[found].name} | _sizes(found) | {"moved_threshold": None}
         if moved:
-            row["moved_threshold"] = {
-                "threshold": moved.threshold,
-                "sensitivity": moved.after[layout.positive].value,
-                "specificity": moved.after[1 - layout.positive].value,
-            }
+            yes, no = moved.after[layout.positive], moved.after[1 - layout.positive]
+            after = self._named({"sensitivity": yes, "specificity": no})
+            row["moved_threshold"] = {"threshold": moved.threshold}
+            row["moved_threshold"] |= {name: figure.value for name, figure in after.items()}
         return row
 
     def _category_finding(self, found: Comparison) -> Row:

@@ -22,7 +22,7 @@ from lipfed_flwr.metrics.tally import Floats, Integers
 
 @dataclass(frozen=True)
 class Cause:
-    name: Literal["threshold", "separation", "unclear"] = "unclear"
+    name: Literal["threshold", "separation", "reversed", "unclear"] = "unclear"
     auc: float = math.nan
     auc_elsewhere: float = math.nan
     has_lower_auc: bool = False
@@ -60,6 +60,9 @@ def cause_of(finding: Comparison, evidence: Evidence) -> Cause:
 
     other_label = client, 1 - label, strata
     other = Gaps.between(evidence.elsewhere[other_label], evidence.cells[other_label])
+    if not finding.is_like_for_like:
+        whole = client, 1 - label, None
+        other = Gaps.between(evidence.labels_elsewhere[whole], evidence.by_label[whole])
     curve = _tpr_by_threshold(evidence.bins[0][client][:, strata].sum(axis=1), evidence)
     order = np.lexsort((-curve[label], curve[1 - label]))
     matched = np.interp(other.ours, curve[1 - label][order], curve[label][order])
@@ -100,7 +103,10 @@ def moved_threshold(client: int, label: int, evidence: Evidence) -> MovedThresho
     after = list(map(Figure.of_share, right / now.count, now.size))
     if after[label].value <= now.value[label]:
         return None
-    threshold = float(edges[fitted(halves.sum(axis=1))])
+    edge, scale = fitted(halves.sum(axis=1)), evidence.layout.scale
+    if not scale.gives_probabilities:  # points are far apart, so name the lowest that counts
+        edge += int(np.append(halves.any(axis=(0, 1)), True)[edge:].argmax())
+    threshold = scale.from_unit(float(edges[edge]))
     return MovedThreshold(threshold, now.value.tolist(), after, elsewhere.tolist())
 
 

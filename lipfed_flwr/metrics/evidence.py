@@ -103,6 +103,12 @@ class Evidence:
         return Rate(total.correct, total.count, total.count * self._design_effects[1])
 
     @cached_property
+    def labels_elsewhere(self) -> Rate:
+        if self.reference:
+            return self.reference.by_label.sum(axis=0)[None]
+        return self.by_label.sum(axis=0) - self.by_label
+
+    @cached_property
     def cells_within_labels(self) -> Rate:
         """The cells, for combining a client's strata: their weights add up to the label's."""
         extra = np.fmax(1, ratio(self.by_label.weight, self.cells.weight.sum(axis=2)))

@@ -9,7 +9,7 @@ from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.gaps import Gaps
 from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Figure, holm, worst_interval
 
-_Subject = tuple[int, int | None, int | None, tuple[str, str] | None]
+_Subject = tuple[int, int | None, int | None, tuple[str, str] | None, bool]
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Comparison:
     stratum: int | None
     """None for all of the client's strata together."""
     category: tuple[str, str] | None
+    is_like_for_like: bool
+    """If not, most of the client's rows are in strata that the others lack, so strata are ignored."""
     rate: float
     other_rate: float
     """Both are weighted so that they have the same mix of strata, or of clients."""
@@ -43,6 +45,10 @@ class Findings:
     """For "clients" and "categories": what is no finding, but could have the largest gap."""
     detectable: float
     """The gap that would probably have been found in the median subgroup of every label."""
+    not_judged: list[tuple[int, ...]]
+    """Each client and label that has too few rows for any comparison with other clients."""
+    unmatched: list[int]
+    """The clients that could not be compared like for like."""
 
 
 def find(evidence: Evidence, min_gap: float) -> Findings:
@@ -55,20 +61,28 @@ def find(evidence: Evidence, min_gap: float) -> Findings:
     subgroups = Gaps.between(cells[..., None], elsewhere[..., None])
     is_tested = evidence.judged & (elsewhere.count >= least)
     tests: list[tuple[Gaps, tuple[int, ...], _Subject]]
-    tests = [(subgroups, i, (i[1], i[0], i[2], None)) for i in _places(is_tested)]
+    tests = [(subgroups, i, (i[1], i[0], i[2], None, True)) for i in _places(is_tested)]
 
     if evidence.layout.shape[2] > 1:
         # A gap in all of a client's strata can be plain though each alone is too small to show it.
         rows = (cells.count * (elsewhere.count > 0)).sum(axis=2)
         has_rows = (rows >= least) & (elsewhere.count.sum(axis=2) >= least)
         whole = Gaps.between(evidence.cells_within_labels, elsewhere)
-        tests += [(whole, i, (i[1], i[0], None, None)) for i in _places(has_rows)]
+        own, others = evidence.by_label, evidence.labels_elsewhere
+        unmatched = (cells.count * (elsewhere.count < np.minimum(least, cells.count / 2))).sum(
+            axis=2
+        )
+        is_apart = (2 * unmatched >= own.count) | ~has_rows
+        is_apart &= (own.count >= least) & (others.count >= least)
+        tests += [(whole, i, (i[1], i[0], None, None, True)) for i in _places(has_rows & ~is_apart)]
+        crude = Gaps.between(own[..., None], others[..., None])
+        tests += [(crude, i, (i[1], i[0], None, None, False)) for i in _places(is_apart)]
     for category, strata in evidence.layout.categories().items():
         ours, theirs = (cells[:, :, mask].sum(axis=2).transposed() for mask in (strata, ~strata))
         both = (ours.count > 0) & (theirs.count > 0)
         has_rows = np.minimum((ours.count * both).sum(1), (theirs.count * both).sum(1)) >= least
         gaps = Gaps.between(ours, theirs)
-        tests += [(gaps, i, (i[0], None, None, category)) for i in _places(has_rows)]
+        tests += [(gaps, i, (i[0], None, None, category, True)) for i in _places(has_rows)]
 
     adjusted = holm([gaps.p_value[i] for gaps, i, _ in tests])
     compared = [
@@ -89,6 +103,8 @@ def find(evidence: Evidence, min_gap: float) -> Findings:
     detectable = subgroups.detectable(SIGNIFICANCE / max(len(tests), 1))
     by_label = (detectable[:, y][is_tested[:, y]] for y in range(len(evidence.layout.labels)))
     typical = [float(np.median(gaps)) for gaps in by_label if gaps.size]
+    tested, occurs = {(c.client, c.label) for c in compared}, evidence.cells.count.any(axis=(0, 2))
+    has_rows = evidence.tally.count.any(axis=1)
     return Findings(
         at_clients,
         [c for c in found if c.category],
@@ -96,6 +112,8 @@ def find(evidence: Evidence, min_gap: float) -> Findings:
         len(tests),
         {"categories" if c.category else "clients": c for c in rest},
         max(*typical, min_gap) if typical else math.nan,
+        [cell for cell in _places(np.outer(has_rows, occurs)) if cell not in tested],
+        sorted({c.client or 0 for c in compared if not c.is_like_for_like}),
     )
 
 

@@ -8,6 +8,8 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
+from lipfed_flwr.metrics.scale import Scale
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -22,6 +24,9 @@ class Layout:
     """The values of each `group-by` column."""
     positive: int = 1
     """With two labels, the place of the one that the scores are for."""
+    is_positive_clear: bool = True
+    """If not, it is only the second in order, and no figure is called a sensitivity."""
+    scale: Scale = field(default_factory=Scale)
 
     @property
     def is_binary(self) -> bool:

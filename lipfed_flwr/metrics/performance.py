@@ -65,6 +65,8 @@ def _observed_over_expected(evidence: Evidence, clients: Any, strata: Any, effec
     edges, sums = evidence.tally.edges, evidence.tally.score_sums
     if evidence.bins is None or edges is None or sums is None:
         return Figure()
+    if not evidence.layout.scale.gives_probabilities:
+        return Figure()
     is_whole = evidence.whole[clients][:, strata]
     bins = np.einsum("klab,ka->lb", evidence.bins[0][clients][:, :, strata], is_whole)
     rows, positives = bins.sum(axis=0), bins[evidence.layout.positive]

@@ -10,10 +10,11 @@ import pandas as pd
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.split import VALIDATION_FRACTION
-from lipfed_flwr.core.errors import clients_named
-from lipfed_flwr.core.text import METRIC_TITLES
+from lipfed_flwr.core.errors import clients_named, listing
+from lipfed_flwr.core.text import METRIC_TITLES, MISSING
 from lipfed_flwr.metrics.intervals import Estimate, holm, wilson_interval
 from lipfed_flwr.metrics.seeds import paired_variances, sampling_variances, size_over_seeds
+from lipfed_flwr.reporting.sites.alerts import reversed_sites
 from lipfed_flwr.storage.stored_run import StoredRun
 from lipfed_flwr.storage.stored_sweep import Run, StoredSweep
 
@@ -68,6 +69,13 @@ class Variant:
         if run.summary.get("privacy"):
             return 1
         return float(VALIDATION_FRACTION * (1 - share) if is_validation else share)
+
+    @cached_property
+    def reversed(self) -> list[str]:
+        """The sites that look reversed in any of the runs. Made-up sites cannot be."""
+        runs = [run for run in self.runs.values() if not run.task.is_dealt]
+        runs = [run for run in runs if not catalog.DATASETS[run.setting("dataset")].is_public]
+        return [r.task.clients[k] for r in runs for k in reversed_sites(r.analysis, r.summary)]
 
     @cached_property
     def sampling(self) -> pd.DataFrame:
@@ -126,6 +134,8 @@ class Difference:
     @property
     def levels_down(self) -> str:
         """Did the gap narrow `only`, or `mostly`, because better subgroups got worse? Else `no`."""
+        if np.isnan(self.discrepancy.mean) or obstacle([self.variant, self.baseline]):
+            return MISSING
         if not (self.discrepancy.mean < 0 and self.upper_end < -_NOTABLE_FALL):
             return "no"
         if self.lower_end < -self.upper_end / 10:
@@ -189,7 +199,7 @@ class ComparedSweep(StoredSweep[Run]):
         adjusted = dict(
             zip(tests, zip(*map(holm, np.transpose(p_values)), strict=True), strict=True)
         )
-        for each in found:
+        for each in () if obstacle(self.variants) else found:
             each.p_value, each.worst_p_value = adjusted[each.name]
         return found
 
@@ -210,6 +220,22 @@ def missing_from(variants: Iterable[Variant]) -> list[str]:
     """Return the clients that any of the runs went on without."""
     runs = (run for variant in variants for run in variant.runs.values())
     return list(dict.fromkeys(name for run in runs for name in run.summary["missing_clients"]))
+
+
+def obstacle(variants: Sequence[Variant]) -> str | None:
+    """Return why no method may be called better or worse than another, if that is so."""
+    if sites := dict.fromkeys(site for variant in variants for site in variant.reversed):
+        return (
+            f"The labels look reversed at {listing(sites)}, so there is no verdict on the methods: "
+            "one that follows the reversal would seem to win. Check how they are coded there."
+        )
+    runs = (run for variant in variants for run in variant.runs.values())
+    if len({tuple(np.flatnonzero(~r.counts.count.any(axis=1))) for r in runs}) > 1:
+        return (
+            "The runs did not all score the same sites, so there is no verdict on the methods: one "
+            "that lacks a hard site would seem to win."
+        )
+    return None
 
 
 def paired_with(
@@ -244,7 +270,7 @@ def _figures(run: StoredRun) -> "pd.Series[float]":
 
 def caveats(variants: Sequence[Variant]) -> list[str]:
     """Return what must be said wherever these variants' figures appear."""
-    lines = []
+    lines = [*filter(None, [obstacle(variants)])]
     if small := max((variant.too_small for variant in variants), default=0):
         lines.append(
             f"Up to {small} subgroups a run are too small to judge, and are left out of the "

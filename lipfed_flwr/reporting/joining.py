@@ -13,7 +13,7 @@ from lipfed_flwr.core.types import Floats
 from lipfed_flwr.metrics.evidence import Evidence, Rate
 from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Estimate, holm, ratio, smoothed_spread
 from lipfed_flwr.metrics.tally import RESAMPLES
-from lipfed_flwr.reporting.comparison import Variant, caveats, distinct, paired_with
+from lipfed_flwr.reporting.comparison import Variant, caveats, distinct, obstacle, paired_with
 from lipfed_flwr.reporting.tables import Table, estimate_text
 
 ALONE = "local"
@@ -61,8 +61,9 @@ def site_gains(variants: Sequence[Variant]) -> list[Gain]:
     by_site: dict[str, list[tuple[Gain, str]]] = defaultdict(list)
     for gain in gains:
         by_site[gain.site] += [(gain, metric) for metric in METRICS]
+    is_open = bool(gains and obstacle(variants))
     for tests in by_site.values():
-        adjusted = holm([gain.changes[metric].p_value for gain, metric in tests])
+        adjusted = holm([np.nan if is_open else g.changes[metric].p_value for g, metric in tests])
         for (gain, metric), p_value in zip(tests, adjusted.tolist(), strict=True):
             gain.p_values[metric] = p_value
     return gains
@@ -166,7 +167,9 @@ def joining_verdict(gains: Sequence[Gain]) -> list[str]:
             if sites := [_with_figures(gain) for gain in own if gain.answer == answer]:
                 parts.append(f"{verb} {listing(sites, most=5)}")
         text = f"the data cannot tell if {name} helped or hurt any site."
-        if parts:
+        if all(np.isnan(gain.changes["accuracy"].mean) for gain in own):
+            text = f"no site has enough test cases to judge {name}."
+        elif parts:
             text = f"{name} {'; and '.join(parts)}."
             if unclear := sum(gain.answer == "unclear" for gain in own):
                 text += f" For {unclear} of the {len(own)} sites the data cannot tell."

@@ -50,7 +50,7 @@ def audit_page(
     """Return the entries of the summary that are sentences, and the whole page."""
     settings = summary["settings"]
     terms = Terms(analysis.layout, *map(settings.get, ("label", "client-column", "positive")))
-    answer = Answer(analysis, terms, summary.get("site_warnings", {}))
+    answer = Answer(analysis, terms, summary)
     step = after_audit(answer, summary, run.settings if run else None)
     facts = [answer.size()]
     if summary["data"]:
@@ -61,7 +61,9 @@ def audit_page(
         facts.append(f"the model after round {summary['round']}")
     if "threshold" in settings:
         positive = terms.label(analysis.layout.positive)
-        facts.append(f"a score of {settings['threshold']:g} or more counts as {positive}")
+        facts.append(
+            f"a score of {terms.score(settings['threshold'])} or more counts as {positive}"
+        )
     title = "Does the model work equally well everywhere?"
     verdict, limits = answer.opening(), answer.limits()
     overview = Overview(title, verdict, summary["warnings"], "; ".join(facts), step, limits=limits)

@@ -24,7 +24,7 @@ def terms_of(run: StoredRun) -> Terms:
 
 
 def answer_of(run: StoredRun) -> Answer:
-    return Answer(run.analysis, terms_of(run), run.summary["site_warnings"])
+    return Answer(run.analysis, terms_of(run), run.summary)
 
 
 def run_overview(run: StoredRun) -> Overview:

@@ -15,10 +15,12 @@ from lipfed_flwr.reporting.comparison import (
     Variant,
     caveats,
     distinct,
+    obstacle,
 )
 from lipfed_flwr.reporting.joining import ALONE, Gain, joining_table, joining_verdict, site_gains
 from lipfed_flwr.reporting.overview import Overview
 from lipfed_flwr.reporting.run_overview import terms_of
+from lipfed_flwr.reporting.sites.alerts import not_judged
 from lipfed_flwr.reporting.sites.terms import worst_sentence
 from lipfed_flwr.reporting.tables import differences_table, summary_table
 from lipfed_flwr.reporting.tuning import assigned, trials_table, tuning_verdict
@@ -69,7 +71,7 @@ def _mismatches(sweep: AnySweep) -> list[str]:
 
 
 def _verdict(sweep: AnySweep, gains: list[Gain]) -> list[str]:
-    lines = []
+    lines = [blocked] if (blocked := obstacle(sweep.variants)) else []
     if failures := sweep.failures:
         total = len(sweep.layout.trained_slots())
         lines.append(
@@ -79,12 +81,12 @@ def _verdict(sweep: AnySweep, gains: list[Gain]) -> list[str]:
     # Conditions that share their FedAvg runs are told together.
     for start in distinct(_start(sweep, variant) for variant in sweep.variants):
         paired = [each for each in distinct(sweep.paired) if each.baseline.name == start.name]
-        lines += _condition_verdict(start, paired)
-    lines += tuning_verdict(sweep.tuning, sweep.layout) if sweep.tuning else []
+        lines += [] if blocked else _condition_verdict(start, paired)
+    lines += tuning_verdict(sweep.tuning, sweep.layout) if sweep.tuning and not blocked else []
     if own := [f"{m} has {assigned(values)}" for m, values in sweep.layout.method_settings.items()]:
         lines.append(f"The methods' settings differ: {'; '.join(own)}.")
     if sweep.variants:
-        lines += joining_verdict(gains)
+        lines += [] if blocked else joining_verdict(gains)
         if len(sweep.layout.seeds) == 1:
             lines.append("There is one seed, so there is no interval over seeds. Add more seeds.")
         if BASELINE not in sweep.layout.methods:
@@ -93,7 +95,7 @@ def _verdict(sweep: AnySweep, gains: list[Gain]) -> list[str]:
         if not (is_public or ALONE in sweep.layout.methods):
             lines.append(f"Add {ALONE} to the methods to see whether joining helped each site.")
         lines += caveats(sweep.variants)
-    return lines
+    return list(dict.fromkeys(lines))
 
 
 def _start(sweep: AnySweep, variant: Variant) -> Variant:
@@ -103,13 +105,25 @@ def _start(sweep: AnySweep, variant: Variant) -> Variant:
 
 
 def _condition_verdict(start: Variant, paired: list[Difference]) -> list[str]:
-    lines = [
-        f"With {start.name}, accuracy is {percent(start.estimate('accuracy').mean)} and the "
-        f"subgroup discrepancy is {number(start.estimate('subgroup_discrepancy').mean)}, where "
-        f"sampling alone would give about {number(start.estimate('sampling_floor').mean)}. "
-        + _worst_subgroup(start),
+    run, discrepancy = start.first, start.estimate("subgroup_discrepancy").mean
+    lines = [why] if (why := " ".join(not_judged(run.analysis, terms_of(run), run.summary))) else []
+    text = f"With {start.name}, accuracy is {percent(start.estimate('accuracy').mean)}"
+    if is_missing(discrepancy):
+        has_sites = len(run.task.clients) > 1
+        advice = " Score every row with folds, merge sites or groups, or lower min-subgroup-size."
+        return [
+            "Nothing could be judged about the methods' gaps between sites: no group has "
+            f"{run.evidence.min_size} test cases at each of two sites.{advice if has_sites else ''}",
+            f"{text}.",
+        ]
+    lines += [
+        f"{text} and the subgroup discrepancy is {number(discrepancy)}, where sampling alone would "
+        f"give about {number(start.estimate('sampling_floor').mean)}. {_worst_subgroup(start)}",
         _sweep_findings(start),
     ]
+    if unmeasured := [each.variant.name for each in paired if is_missing(each.discrepancy.mean)]:
+        lines.insert(0, f"Could not be judged, for lack of a discrepancy: {listing(unmeasured)}.")
+    paired = [each for each in paired if not is_missing(each.discrepancy.mean)]
     lower = [difference for difference in paired if difference.discrepancy.mean < 0]
     helped = [difference for difference in lower if difference.levels_down != "only"]
     if helped:
@@ -153,8 +167,8 @@ def _sweep_findings(variant: Variant) -> str:
         times.update(dict.fromkeys([*names, *map(terms.compared, findings.in_categories)], 1))
     if not times:
         return (
-            f"No run of {variant.name} found a gap beyond chance. Each run's own report says how "
-            "large a gap it could have missed."
+            f"No run of {variant.name} found a gap beyond chance in what it could judge. Each run's "
+            "own report says how large a gap it could have missed."
         )
     each = (f"{name} (in {n} of {len(variant.runs)})" for name, n in times.most_common())
     return f"Runs of {variant.name} found these to be served worse: {listing(each, most=6)}."

@@ -126,7 +126,8 @@ Darker is better. A fair model has columns of one shade. The worst subgroup is o
 _BODY = """
 <div class="lipfed"><h1>{{ overview.title }}</h1><p class="note">{{ overview.subtitle }}</p>
 <div class="answer">{% for line in overview.verdict %}<p>{{ line }}</p>{% endfor %}</div>
-{% for warning in overview.warnings %}<p class="warning"><b>Warning.</b> {{ warning }}</p>{% endfor %}
+{% for warning in overview.warnings %}<p class="warning">
+{%- if not warning.startswith("Accepted: ") %}<b>Warning.</b> {% endif %}{{ warning }}</p>{% endfor %}
 {% if overview.step %}<section><h2>Next step</h2>
 <p>{{ overview.step.text }}</p><pre>{{ overview.step.command }}</pre></section>{% endif %}
 
@@ -163,10 +164,11 @@ that has slid along the same curve is a matter of the threshold. A lower curve i
 {% else %}It is the mean over the labels, each against the rest.{% endif %}
 {% if curves.left_out %}There is no room here for {{ curves.left_out }} more.{% endif %}</p>
 {{ panels(curves, "roc", "False alarms", "Detected", "100%") }}</section>
+{% if answer.analysis.layout.scale.gives_probabilities %}
 <section><h2>Calibration: do the probabilities come true?</h2>
 <p class="note">Cases are sorted into bands by their score. On the diagonal, the predicted share is
 the observed one. Above it the model predicts too little, and below it too much.</p>
-{{ panels(curves, "calibration", "Predicted", "Observed", curves.top) }}</section>
+{{ panels(curves, "calibration", "Predicted", "Observed", curves.top) }}</section>{% endif %}
 {% endif %}
 
 <section><h2>Who is served how well</h2>{{ heat_map(heat) }}</section>

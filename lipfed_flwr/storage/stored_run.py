@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,8 @@ class StoredRun:
             else:
                 tally = Tally(**migrations.counts(self.path, shape))
         layout = layout_of(self.task, self.setting("positive"))
+        # The figures keep the names with which they were stored.
+        layout = replace(layout, is_positive_clear=self.summary.get("positive", "") is not None)
         return Evidence(layout, tally, *map(self.setting, ("min_subgroup_size", "hide_below")))
 
     @cached_property

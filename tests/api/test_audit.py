@@ -125,9 +125,9 @@ def test_no_finding_says_what_could_have_been_missed():
         assert small.summary[name] > 0.15 and large.summary[name] < 0.05
 
 
-def test_repeated_rows_make_no_findings_once_people_are_named():
+def test_repeated_rows_make_findings_only_if_they_are_taken_for_different_people():
     table = pd.concat([scores(400).reset_index(names="person")] * 30)
-    assert found(audit(table)) and not found(audit(table, id_column="person"))
+    assert found(audit(table, accept="same-person")) and not found(audit(table, id_column="person"))
 
 
 def test_the_first_label_can_be_the_positive_one():
@@ -215,7 +215,7 @@ def test_hidden_subgroups_leave_no_trace_in_the_figures():
         ({"risk": np.nan}, {}, "No row has"),
         ({"died": "no"}, {}, "at least two"),
         ({"died": lambda t: t.index % 3}, {}, "a column for each"),
-        ({"said": 1}, {"prediction": "said"}, "predictions include 1, but the labels are no, yes"),
+        ({"said": 2}, {"prediction": "said"}, "predictions include 2, but the labels are no, yes"),
         ({"said": "no"}, {"prediction": "said", "threshold": 0.2}, "Leave out one"),
         ({}, {"positive": "dead"}, "no label. Choose from: no, yes"),
         ({}, {"score": "risc"}, "Did you mean 'risk'"),
@@ -265,7 +265,6 @@ def test_a_run_has_the_audits_files_and_is_audited_as_its_predictions_are(run):
     expected = audit(outputs, label="outcome", client_column="site", positive="ill", group_by="sex")
     pd.testing.assert_frame_equal(result.sites, expected.sites, atol=1e-3)
     assert "without a label: 5" in words(result)
-    assert "flatter" in words(lipfed_flwr.audit(run, data=run.settings["data"], quiet=True))
 
 
 def test_one_new_site_is_compared_with_the_sites_of_the_run(run):
@@ -295,9 +294,9 @@ def test_a_run_on_images_is_audited_on_folders_and_hides_small_counts(tmp_path):
     run = lipfed_flwr.run(data=image_folders(tmp_path / "a"), hide_below=5, quiet=True, **settings)
     assert pd.read_csv(run.path / "subgroups.csv")["count"].isna().all()
     assert lipfed_flwr.load(run.path).subgroups["tpr"].isna().all()
-    new = image_folders(tmp_path / "b")
+    new, old = image_folders(tmp_path / "b"), {"accept": "trained-on", "quiet": True}
     for data, sites in ((new, ["clinic", "lab"]), (new / "lab", ["lab"])):
-        cells = lipfed_flwr.audit(run, data=data, hide_below=0, quiet=True).subgroups
+        cells = lipfed_flwr.audit(run, data=data, hide_below=0, **old).subgroups
         assert cells.groupby("client")["count"].sum().to_dict() == dict.fromkeys(sites, 20)
 
 
@@ -307,7 +306,7 @@ def test_stored_results_of_every_format_report(tmp_path):
     )
     figures = old.sites.groupby("metric")["value"].count()
     assert (
-        figures["sensitivity"] == 3 and figures["auc"] == 0 and "Sensitivity" in old._repr_html_()
+        figures["sensitivity"] == 3 and figures["auc"] == 0 and "outcome = ill" in old._repr_html_()
     )
     stored = lipfed_flwr.load(CHECKOUT / "tests/formats/1-audit/audit")
     assert found(stored)[0] == ("Oslo", "yes", "threshold") and len(stored.sites) == 28

@@ -45,8 +45,8 @@ def assert_kept_at_the_site(lab, caplog, marker=MARKER):
         (RUN | {"split_column": "part"}, "part", MARKER, "cannot use its data"),
         (RUN | {"label": "age", "label_threshold": 50}, "age", MARKER, "cannot be read"),
         (AUDIT, "risk", MARKER, "column 'risk' cannot be read"),
-        (AUDIT, "risk", "271828", "cannot use its data"),
-        ({"label": "outcome", "prediction": "guess"}, "guess", MARKER, "cannot use its data"),
+        (AUDIT, "risk", "271828", "score-scale"),
+        ({"label": "outcome", "prediction": "guess"}, "guess", MARKER, "predictions"),
     ],
 )
 def test_a_bad_cell_stays_at_the_site(settings, column, cell, told, tmp_path, caplog):

@@ -32,11 +32,11 @@ def test_intervals_cover_the_true_change(metric, resample):
 
 
 def test_a_sweep_tells_who_was_helped_and_who_was_hurt(table, no_engine, no_charts, no_run_reports):
-    """At one site the outcome runs the other way. Another has too few rows for its 200 columns."""
+    """At one site the outcome has another cause. Another has too few rows for its 200 columns."""
     random = np.random.default_rng(0)
     site = np.repeat(["large", "other way", "small", "tiny"], [3000, 500, 400, 20])
     x = random.normal(size=(len(site), 200))
-    outcome = (x.sum(axis=1) > 0) ^ (site == "other way")
+    outcome = np.where(site == "other way", x[:, 0], x.sum(axis=1)) > 0
     frame = pd.DataFrame(x.round(2)).add_prefix("x").assign(site=site, outcome=outcome)
     frame.to_csv("p.csv", index=False)
     settings = table | {"local_epochs": 5, "learning_rate": 0.2}

@@ -8,9 +8,9 @@ from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.engine import Engine
 from lipfed_flwr.core.errors import listing
-from lipfed_flwr.core.problems import Problem
+from lipfed_flwr.core.problems import Problem, confirmed
 from lipfed_flwr.core.requests import AuditCounts, AuditNames
-from lipfed_flwr.data.layouts import agree_on_layout
+from lipfed_flwr.data.layouts import agree_on_layout, problems_in
 from lipfed_flwr.metrics.checking import one_clients_tally
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Tally
@@ -25,10 +25,10 @@ def gather_counts(
     attendance = Attendance(engine, settings, sites, console, first_step="in the audit")
     sent = settings.changed(out=None, data_dir=None).model_dump_json()
     found = attendance.ask_all(AuditNames(description=sent), Named.read)
-    for site, reply in zip(sites, found, strict=True):
-        for problem in reply.problems:
-            console.warn(replace(problem, site=site))
-    layout = agree_on_layout(sites, [reply.names for reply in found], settings)
+    names = [reply.names for reply in found]
+    own = [replace(p, site=site) for site, r in zip(sites, found, strict=True) for p in r.problems]
+    console.warn(*confirmed([*own, *problems_in(sites, names, settings)], settings.accepted))
+    layout = agree_on_layout(sites, names, settings)
     request = AuditCounts(description=sent, layout=TypeAdapter(Layout).dump_json(layout).decode())
     tallies = attendance.ask_all(request, lambda reply: one_clients_tally(scores_in(reply), layout))
     silent = [site for site, each in zip(sites, tallies, strict=True) if each.bins is None]

@@ -3,13 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.causes import MovedThreshold
 from lipfed_flwr.metrics.findings import Comparison, worst_subgroup_interval
+from lipfed_flwr.reporting.sites import alerts
 from lipfed_flwr.reporting.sites.terms import (
     Terms,
     counted,
@@ -31,7 +34,18 @@ _CAUSES = {
 class Answer:
     analysis: Analysis
     terms: Terms
-    site_warnings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    summary: Mapping[str, Any]
+
+    @cached_property
+    def reversed(self) -> list[int]:
+        return alerts.reversed_sites(self.analysis, self.summary)
+
+    def _alerts(self) -> list[list[str]]:
+        return [
+            alerts.reversal(self.analysis, self.terms, self.reversed),
+            alerts.falls(self.summary, self.terms),
+            alerts.not_judged(self.analysis, self.terms, self.summary),
+        ]
 
     def opening(self) -> list[str]:
         """Return the paragraphs that a reader must not miss."""
@@ -40,7 +54,7 @@ class Answer:
         at_sites, in_categories = (each[0].gap.value if each else 0 for each in gaps)
         if in_categories > at_sites:
             parts.reverse()
-        parts += [self._overall() + self._calibration(), self._worst()]
+        parts = [*self._alerts(), *parts, self._overall() + self._calibration(), self._worst()]
         return [" ".join(sentences) for sentences in parts if sentences]
 
     def size(self) -> str:
@@ -56,7 +70,7 @@ class Answer:
         for client in self._flagged():
             own = [found for found in analysis.findings.at_clients if found.client == client]
             lines = [f"{self._gap(found)} {self._cause(found)}".strip() for found in own]
-            if moved := analysis.moved_thresholds.get(client):
+            if client not in self.reversed and (moved := analysis.moved_thresholds.get(client)):
                 lines.append(self._moved(client, moved))
             lines += [f"Check the data first: {text}" for text in self.warnings_about(client)]
             sites[self.terms.site(client)] = lines
@@ -67,18 +81,13 @@ class Answer:
 
     def warnings_about(self, client: int | None) -> Sequence[str]:
         assert client is not None
-        return self.site_warnings.get(self.analysis.layout.clients[client], ())
+        name = self.analysis.layout.clients[client]
+        codes = {problem["code"] for problem in self.summary["problems"] if problem["site"] == name}
+        return () if codes == {"same-person"} else self.summary["site_warnings"].get(name, ())
 
     def limits(self) -> list[str]:
         """Return what was left out of the figures, or makes them less exact."""
         evidence, findings, lines = self.analysis.evidence, self.analysis.findings, []
-        present = (evidence.tally.count > 0).sum()
-        if small := evidence.counts.too_small - evidence.hidden.sum():
-            lines.append(
-                f"Too small to judge: {small} of {present} subgroups, with fewer than "
-                f"{evidence.min_size} cases (min-subgroup-size). They cannot be a finding or the "
-                "worst subgroup, and are left out of the discrepancies."
-            )
         if evidence.hidden.any():
             lines.append(
                 f"Subgroups of fewer than {evidence.hide_below} people are hidden (hide-below). "
@@ -95,6 +104,8 @@ class Answer:
                 f"Not listed: {counted(findings.too_small_to_matter, 'gap')} beyond chance, but "
                 f"under the {100 * self.analysis.min_gap:g} points that count as mattering (min-gap)."
             )
+        if not self.analysis.layout.scale.gives_probabilities:
+            lines.append("Points are no probabilities, so there is no calibration.")
         edges = evidence.tally.edges
         if edges is not None and len(edges) <= _COARSE_BINS:
             lines.append(
@@ -109,8 +120,7 @@ class Answer:
 
     def _sites(self) -> list[str]:
         evidence, findings = self.analysis.evidence, self.analysis.findings
-        sites, flagged = int(evidence.tally.count.any(axis=1).sum()), self._flagged()
-        if flagged:
+        if flagged := self._flagged():
             largest, names = findings.at_clients[0], joined(list(map(self.terms.site, flagged)))
             where = (
                 "There,"
@@ -126,11 +136,16 @@ class Answer:
             if doubted := [self.terms.site(k) for k in flagged if self.warnings_about(k)]:
                 lines.append(f"The data of {joined(doubted)} may be at fault: see its warnings.")
             return [line for line in lines if line]
-        if "clients" not in findings.largest_open:
-            reason = "there is only one" if sites == 1 else "no group has enough cases at two"
-            return [f"Sites cannot be compared: {reason}."]
+        if "clients" not in findings.largest_open or self.reversed or self.analysis.reversed:
+            return []
         start = f"No site was found where any group is served worse than {self._elsewhere()}."
-        start += " That does not prove them equal."
+        if any(self._alerts()[2]) or self.summary.get("clients_scored", math.inf) < len(
+            evidence.cells.count
+        ):
+            start = f"Of what could be judged, no group is clearly served worse than {self._elsewhere()}."
+        elif self.summary.get("falls"):
+            start = "That fall does not single out any site's subgroup."
+        start += " That does not prove the sites equal."
         if findings.detectable < findings.largest_open["clients"].gap.high:
             start += (
                 " In a subgroup of typical size, a gap under "
@@ -154,8 +169,11 @@ class Answer:
             f"gets {found.rate:.1%} of the {self.terms.cases(found.label, found.stratum)} right, "
             f"against {found.other_rate:.1%} {self._elsewhere()}"
         )
-        if found.stratum is None:
-            text += f", for the same mix of {joined(list(self.terms.layout.attributes))}"
+        columns = joined([*self.terms.layout.attributes] or [""])
+        if not found.is_like_for_like:
+            text += f", whatever their {columns}"
+        elif found.stratum is None:
+            text += f", for the same mix of {columns}"
         return text
 
     def _gap(self, found: Comparison) -> str:
@@ -171,7 +189,8 @@ class Answer:
             return "Without the model's scores, the cause cannot be told."
         sites: dict[str, dict[str, None]] = {}
         for found, cause in self.analysis.causes.items():
-            sites.setdefault(cause.name, {})[self.terms.site(found.client)] = None
+            if found.client not in self.reversed:
+                sites.setdefault(cause.name, {})[self.terms.site(found.client)] = None
         times = Counter(site for names in sites.values() for site in names)
         if len(sites) > 1:  # a site whose cause is known is not also called unclear
             sites["unclear"] = {s: None for s in sites.get("unclear", ()) if times[s] == 1}
@@ -183,6 +202,8 @@ class Answer:
 
     def _cause(self, found: Comparison) -> str:
         cause = self.analysis.causes[found]
+        if found.client in self.reversed:
+            return "The site looks reversed."
         if math.isnan(cause.auc):
             return ""
         aucs = f"AUC {cause.auc:.2f} here, {cause.auc_elsewhere:.2f} elsewhere"
@@ -214,7 +235,7 @@ class Answer:
             for label in (yes, 1 - yes)
         ]
         return (
-            f"A threshold of {moved.threshold:.3g} for the whole site would change its "
+            f"A threshold of {self.terms.score(moved.threshold, 3)} for the whole site would change its "
             f"{changes[0]}, and its {changes[1]}. Elsewhere they are {moved.elsewhere[yes]:.1%} and "
             f"{moved.elsewhere[1 - yes]:.1%}."
         )
@@ -273,8 +294,14 @@ class Answer:
         pooled, layout = self.analysis.pooled, self.analysis.layout
         if math.isnan(pooled["balanced_accuracy"].value):
             return []
-        if layout.is_binary:
-            yes = layout.positive
+        yes = layout.positive
+        if self.terms.is_positive_doubtful:
+            text = (
+                f"Over all sites, the model gets {pooled['specificity'].value:.1%} of the "
+                f"{self.terms.cases(1 - yes)} right, and {pooled['sensitivity'].value:.1%} of the "
+                f"{self.terms.cases(yes)}."
+            )
+        elif layout.is_binary:
             text = (
                 f"Over all sites, the model detects {pooled['sensitivity'].value:.1%} of the "
                 f"{self.terms.cases(yes)} (sensitivity), and rightly clears "
@@ -286,8 +313,8 @@ class Answer:
         lines, auc = [text], pooled["auc"]
         if not math.isnan(auc.value):
             lines.append(f"Its AUC is {auc.value:.2f}, where 0.5 is guessing and 1 is perfect.")
-        if layout.is_binary and self.terms.is_positive_doubtful:
-            lines.append(f"If {self.terms.label(0)} is what the model should detect, set positive.")
+        if self.terms.is_positive_doubtful:
+            lines.append("Set positive to the label that the model should detect.")
         if usual := self.analysis.usual_prediction():
             lines.append(
                 f"It answers {self.terms.label(usual[0])} for {usual[1]:.1%} of all cases, which "
@@ -300,7 +327,7 @@ class Answer:
     def _worst(self) -> list[str]:
         evidence = self.analysis.evidence
         if not evidence.judged.any():
-            return ["No subgroup is large enough to judge."]
+            return []
         tpr = np.where(evidence.judged, evidence.cells.value, np.inf)
         client, label, stratum = map(int, np.unravel_index(tpr.argmin(), tpr.shape))
         place = f"{self.terms.cases(label, stratum)} at {self.terms.site(client)}"

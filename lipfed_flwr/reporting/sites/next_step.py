@@ -7,16 +7,29 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lipfed_flwr.config import catalog
-from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.config.audit import READING
+from lipfed_flwr.config.fields import spelled, split_list
+from lipfed_flwr.config.flags import HOW_IT_IS_SAVED
 from lipfed_flwr.config.sections import DataSettings, ReportSettings
+from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.reporting.sites.answer import Answer
 
 # From the measurements in docs/choosing.md: levelup is for sites that differ by added noise.
 METHODS_TO_TRY = "local,fedavg,adapt"
 METHODS_FOR_NOISE = "fedavg,adapt,levelup"
 _COMPARE = "To see whether other ways of training do better, compare them."
+_CHECK_CODING = "Check how the labels and outputs are coded, correct them, and repeat this."
 _ADAPT = "A site that is served worse can adapt the model to its own data."
-_COLUMNS = ("label", "label-threshold", "client-column", "positive", "group-by")
+_FOR_A_RUN: tuple[str, ...] = (
+    "label",
+    "label-threshold",
+    "client-column",
+    "positive",
+    "group-by",
+    "id-column",
+)
+_FOR_A_RUN += ("accept", "min-gap", "min-subgroup-size", "hide-below", *map(spelled, READING))
+_NOT_INHERITED = {"accept": None, "sheet": None, "threshold": None}
 _FIELDS = DataSettings.model_fields | ReportSettings.model_fields
 _DEFAULTS = {spelled(name): field.default for name, field in _FIELDS.items()}
 
@@ -33,31 +46,55 @@ def after_audit(
     settings, analysis = summary["settings"], answer.analysis
     source, at_clients = summary["data"] or "SCORES.csv", analysis.findings.at_clients
 
-    def again(data: str = source, **changes: str) -> str:
-        if "round" in summary:  # the user's own Flower app
-            words = (f"{n.replace('-', '_')}={v!r}" for n, v in changes.items() if n != "score")
-            return f"Audited({', '.join(['strategy, rounds=ROUNDS', *words])})"
-        if summary.get("deployed"):
-            pairs = (f"{name}={json.dumps(value)}" for name, value in (settings | changes).items())
-            return shlex.join(["flwr", "run", ".", "--run-config", " ".join(pairs)])
-        start = [summary["run"], "--data", data] if run else [data]
-        own = {n: v for n, v in settings.items() if v != (run or _DEFAULTS).get(n)}
-        return _command("audit", *start, **own | changes)
+    usual = _DEFAULTS | (
+        {n: v for n, v in run.items() if v != "auto"} | _NOT_INHERITED if run else {}
+    )
+    own = {name: value for name, value in settings.items() if value != usual.get(name)}
+    # Other data must be checked for the model's own rows.
+    elsewhere = own | {"accept": _without("trained-on", own.get("accept"))}
 
-    if _misses_one_label(answer) and not settings.get("prediction"):
+    def again(data: str = source, **changes: Any) -> str:
+        given = (own if data == source else elsewhere) | changes
+        if "round" in summary:  # the user's own Flower app
+            given = (
+                {"labels": summary["labels"]}
+                | given
+                | dict.fromkeys(["label", "client-column", "score"])
+            )
+            words = (f"{n.replace('-', '_')}={v!r}" for n, v in given.items() if v is not None)
+            start = f"strategy, rounds={summary['round']}"
+            return f"Audited({', '.join([start, *words])})"
+        if summary.get("deployed"):
+            given = own | changes | {"num-clients": len(analysis.layout.clients)}
+            pairs = (f"{n}={_toml(v)}" for n, v in given.items() if v is not None)
+            return shlex.join(["flwr", "run", ".", "--run-config", " ".join(pairs)])
+        if run:
+            return _command("audit", summary["run"], data=data, site=summary.get("site"), **given)
+        return _command("audit", data, **given)
+
+    if answer.reversed or analysis.reversed:
+        return NextStep(
+            _CHECK_CODING,
+            again("CORRECTED_DATA", accept=_without("reversed-", elsewhere["accept"])),
+        )
+    if summary.get("falls"):
+        text = "Find out how this data differs from the run's, and correct it or train on data like it."
+        return NextStep(text, again("CORRECTED_DATA"))
+    can_move = analysis.layout.scale.gives_probabilities and not settings.get("prediction")
+    if can_move and _misses_one_label(answer):
         text = "Choose the threshold at which the model will be used, and audit it there."
-        return NextStep(text, again(threshold=_prevalence(answer)))
+        return NextStep(text, again(**_even_threshold(answer, is_free=bool(run))))
     if at_clients and analysis.layout.is_binary and analysis.evidence.bins is None:
         return NextStep("Add the model's probabilities, to learn the cause.", again(score="COLUMN"))
     if at_clients or analysis.findings.in_categories:
         if run and at_clients and _can_adapt(run, summary):
             text = f"{_advice(answer, _ADAPT)} SITE_DATA is that site's labelled data."
-            return NextStep(
-                text, _command("adapt", summary["run"], data="SITE_DATA", out="SITE.safetensors")
-            )
+            kept = {spelled(n): elsewhere.get(spelled(n)) for n in ("accept", *HOW_IT_IS_SAVED)}
+            kept |= {"data": "SITE_DATA", "out": "SITE.safetensors"}
+            return NextStep(text, _command("adapt", summary["run"], **kept))
+        columns = {name: elsewhere.get(name) for name in _FOR_A_RUN}
         if run:
-            return _compare(answer, Path(summary["run"]), run, data="ALL_SITES_DATA")
-        columns = {name: settings[name] for name in _COLUMNS if name in settings}
+            return _compare(answer, Path(summary["run"]), run, data="ALL_SITES_DATA", **columns)
         command = _command(
             "compare", dataset="table", data="TRAINING_DATA", **columns, methods=METHODS_TO_TRY
         )
@@ -73,13 +110,24 @@ def after_audit(
 
 def after_run(answer: Answer, path: Path, settings: Mapping[str, Any]) -> NextStep:
     findings, dataset = answer.analysis.findings, catalog.DATASETS[settings["dataset"]]
+    if answer.reversed:
+        accept = _without("reversed-", settings["accept"]) or "auto"
+        data = None if dataset.is_public or dataset.is_function else "CORRECTED_DATA"
+        file, out = str(path / "settings.toml"), f"{path}-corrected"
+        return NextStep(_CHECK_CODING, _command("run", file, data=data, accept=accept, out=out))
     if findings.at_clients or findings.in_categories or dataset.is_public or dataset.is_function:
         return _compare(answer, path, settings)
+    kept = {name: settings[name] for name in ("accept", "sheet") if name in answer.summary["given"]}
     text = "Before the model is used on a new site or on later cases, audit it there."
-    return NextStep(text, _command("audit", str(path), data="NEW_DATA"))
+    return NextStep(text, _command("audit", str(path), data="NEW_DATA", **kept))
 
 
-def _compare(answer: Answer, path: Path, settings: Mapping[str, Any], **changes: str) -> NextStep:
+def _compare(answer: Answer, path: Path, settings: Mapping[str, Any], **changes: Any) -> NextStep:
+    is_elsewhere = (
+        answer.summary["deployed"] and not catalog.DATASETS[settings["dataset"]].is_public
+    )
+    if is_frame(settings["data"]) or is_elsewhere:  # the run's folder cannot name it
+        changes.setdefault("data", "TRAINING_DATA")
     methods = METHODS_TO_TRY if settings["noise-std"] == "auto" else METHODS_FOR_NOISE
     command = _command(
         "compare", str(path / "settings.toml"), **changes, methods=methods, out=f"{path}-compared"
@@ -111,12 +159,32 @@ def _misses_one_label(answer: Answer) -> bool:
     return bool(answer.analysis.usual_prediction()) and answer.analysis.pooled["auc"].low > 0.5
 
 
-def _prevalence(answer: Answer) -> str:
-    """For calibrated scores, this threshold weighs the two labels' errors alike."""
-    counts = answer.analysis.evidence.by_label.count.sum(axis=0)
-    return f"{counts[answer.analysis.layout.positive] / counts.sum():.2g}"
+def _even_threshold(answer: Answer, is_free: bool) -> dict[str, str]:
+    """For calibrated scores, the prevalence weighs the two labels' errors alike.
+
+    A threshold needs a positive label: the one that the scores are for or, if `is_free`, the rarer.
+    """
+    layout, counts = answer.analysis.layout, answer.analysis.evidence.by_label.count.sum(axis=0)
+    is_doubtful = answer.terms.is_positive_doubtful
+    positive = int(counts.argmin()) if is_doubtful and is_free else layout.positive
+    named = {"positive": layout.labels[positive]} if is_doubtful else {}
+    return named | {"threshold": f"{layout.scale.from_unit(counts[positive] / counts.sum()):.2g}"}
 
 
-def _command(name: str, *words: str, **flags: Any) -> str:
-    pairs = (word for flag, value in flags.items() for word in (f"--{flag}", str(value)))
-    return shlex.join(["lipfed", name, *words, *pairs])
+def _without(code: str, accept: str | None) -> str | None:
+    kept = [entry for entry in split_list(accept) if not entry.startswith((code, "auto"))]
+    return DataSettings.model_validate({"accept": kept}).accept or None
+
+
+def _toml(value: Any) -> str:
+    """Flower ends a value at the first quotation mark, even an escaped one."""
+    text = json.dumps(value, ensure_ascii=False)
+    return '"' + text[1:-1].replace('\\"', "\\u0022") + '"' if isinstance(value, str) else text
+
+
+def _command(name: str, *paths: str, **flags: Any) -> str:
+    """A leading dash would make a flag of a path or a value."""
+    words = [f"./{path}" if path.startswith("-") else path for path in paths]
+    for flag, value in ((flag, str(value)) for flag, value in flags.items() if value is not None):
+        words += [f"--{flag}={value}"] if value.startswith("-") else [f"--{flag}", value]
+    return shlex.join(["lipfed", name, *words])

@@ -42,6 +42,11 @@ _METRICS = {
     ),
     "accuracy": ("Accuracy", "The share it gets right. It depends on how common each label is."),
 }
+_WITHOUT_A_POSITIVE = {
+    "sensitivity": ("Right, of the {yes}", "The share of them that the model gets right."),
+    "specificity": ("Right, of the {no}", "The share of them that the model gets right."),
+    "ppv": ("Right, of those called {label}", "It is higher where {yes} are more common."),
+}
 
 
 @dataclass(frozen=True)
@@ -61,10 +66,10 @@ def parts_of(analysis: Analysis, terms: Terms) -> list[Part]:
     findings, masks = analysis.findings, analysis.layout.categories()
     parts = [Part("All sites", "pooled", analysis.pooled, set(), ALL, ALL)]
     for k, figures in enumerate(analysis.by_client):
-        flagged = {terms.metric(found.label) for found in findings.at_clients if found.client == k}
+        flagged = {terms.key(found.label) for found in findings.at_clients if found.client == k}
         parts.append(Part(terms.site(k), "site", figures, flagged, slice(k, k + 1), ALL))
     for name, figures in analysis.by_category.items():
-        flagged = {terms.metric(f.label) for f in findings.in_categories if f.category == name}
+        flagged = {terms.key(f.label) for f in findings.in_categories if f.category == name}
         parts.append(Part(" = ".join(name), "category", figures, flagged, ALL, masks[name]))
     return parts
 
@@ -72,9 +77,10 @@ def parts_of(analysis: Analysis, terms: Terms) -> list[Part]:
 def forest_plots(parts: list[Part], terms: Terms) -> list[dict[str, Any]]:
     """Return a plot for each metric that has any figure. Places are per cent of its width."""
     yes = terms.layout.positive
-    words = {"yes": terms.cases(yes), "no": terms.cases(1 - yes)}
+    words = {"yes": terms.cases(yes), "no": terms.cases(1 - yes), "label": terms.label(yes)}
+    titles = _METRICS | (_WITHOUT_A_POSITIVE if terms.is_positive_doubtful else {})
     plots = []
-    for metric, (title, meaning) in _METRICS.items():
+    for metric, (title, meaning) in titles.items():
         figures = np.array([part.figures.get(metric, Figure()) for part in parts])
         if np.isnan(figures).all():
             continue
@@ -88,7 +94,7 @@ def forest_plots(parts: list[Part], terms: Terms) -> list[dict[str, Any]]:
         ]
         labels = [f"{t:g}" if is_ratio or metric == "auc" else f"{100 * t:g}%" for t in ticks]
         plots.append(
-            {"title": title, "meaning": meaning.format(**words), "marks": marks}
+            {"title": title.format(**words), "meaning": meaning.format(**words), "marks": marks}
             | {"ticks": list(zip(_placed(ticks, ticks), labels, strict=True)), "line": places[0, 0]}
         )
     return plots

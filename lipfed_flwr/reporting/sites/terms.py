@@ -3,11 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from lipfed_flwr.data.layouts import is_positive_clear
 from lipfed_flwr.metrics.findings import Comparison
 from lipfed_flwr.metrics.intervals import Figure
 from lipfed_flwr.metrics.layout import Layout
-
-_PLAINLY_POSITIVE = {"1", "yes", "y", "true", "positive", "pos"}
 
 
 @dataclass(frozen=True)
@@ -20,8 +19,7 @@ class Terms:
     @property
     def is_positive_doubtful(self) -> bool:
         """Whether the second label counts as positive only because none was named."""
-        second = self.layout.labels[-1].casefold()
-        return not (self.positive or second in _PLAINLY_POSITIVE or " > " in second)
+        return not is_positive_clear(self.layout.labels, self.positive)
 
     def site(self, client: int | None) -> str:
         """A site that is only a number gets its column's name, as in "region 5"."""
@@ -52,7 +50,18 @@ class Terms:
     def metric(self, label: int) -> str:
         if not self.layout.is_binary:
             return "rate of right answers"
+        if self.is_positive_doubtful:
+            return f"rate of right answers for {self.label(label)}"
+        return self.key(label)
+
+    def key(self, label: int) -> str:
+        """Return the name under which `performance` has a label's TPR, if there are two."""
         return "sensitivity" if label == self.layout.positive else "specificity"
+
+    def score(self, value: float, digits: int = 6) -> str:
+        unit = {"percent": "%", "points": " points", "logit": " (logit)"}
+        digits = digits if self.layout.scale.gives_probabilities else 6
+        return f"{value:.{digits}g}{unit.get(self.layout.scale.name, '')}"
 
 
 def joined(parts: list[str], most: int = 6) -> str:
