@@ -60,7 +60,7 @@ def outputs_for(
     accept: list[str],
     problems: Problems,
     console: Console,
-    each_batch: Callable[[NDArray[np.float32]], None] = lambda features: None,
+    each_batch: Callable[[Indices, NDArray[np.float32]], None] = lambda at, features: None,
 ) -> pd.DataFrame:
     """Apply the models to a sheet's rows, or else to the images at `source`. The index is the row."""
     task, path = models.task, source if isinstance(source, Path) else Path()
@@ -87,7 +87,7 @@ def outputs_for(
 
     probabilities, decisions = np.empty((len(rows), len(task.labels))), np.full(len(rows), -1)
     for at, features in batches:
-        each_batch(features)
+        each_batch(at, features)
         probabilities[at], decisions[at] = models.apply(features, sites[at])
     if (decisions < 0).all():
         raise InputError(

@@ -91,7 +91,9 @@ def _are_grades(sites: Sequence[ColumnProfile]) -> bool:
     are_few = all(site.distinct <= MAX_CODES for site in sites) and 0 < len(names) <= MAX_CODES
     named = sum(site.categories.total() for site in sites)
     are_named = named >= 0.9 * sum(site.kinds.total() for site in sites)
-    return are_few and are_named and sum(site.kinds[Kind.TEXT] for site in sites) > 1
+    # A site with nothing but text has other codes, which are refused as text among numbers.
+    are_mixed = all(site.kinds[Kind.NUMBER] or site.kinds[Kind.TEXT] < 5 for site in sites)
+    return are_few and are_named and are_mixed and sum(site.kinds[Kind.TEXT] for site in sites) > 1
 
 
 def _column(sites: Sequence[ColumnProfile], is_code: bool) -> NumberColumn | CategoryColumn:
