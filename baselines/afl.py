@@ -22,9 +22,8 @@ class AFL(declarations.AFL, FedAvg):
         mixture = self.state.setdefault("mixture", self.shares.copy())
         present = [update.client for update in updates]
         mass = mixture[present].sum()
-        # These are 1, unless a part such as LipFed makes a client count as larger.
-        factors = np.array([update.size for update in updates]) / self.setup.sizes[present]
-        model = self.average(updates, factors * (mixture if mass > 0 else self.shares)[present])
+        weights = (mixture if mass > 0 else self.shares)[present]
+        model = self.average(updates, self.factors(updates) * weights)
 
         losses = np.array([update.loss for update in updates])
         mixture[present] = project(mixture[present] + self.options.step * losses, total=mass)

@@ -115,6 +115,7 @@ class FedFV:
         )
         tau: int = Field(1, ge=0, description="Rounds for which an absent client is still spared.")
 
+    takes_site_weights: ClassVar[bool] = False
     has_server_rule = True
     asks_for = ("cross-entropy",)
 
@@ -195,6 +196,7 @@ class FCFL:
         )
 
     trains_locally = False
+    takes_server_momentum: ClassVar[bool] = False  # it would leave the directions that spare all
     needs_sgd = True  # the step is the direction that the linear program found, and no other
     has_server_rule = True
     has_exact_reply = True
@@ -215,6 +217,7 @@ class DRFA:
             0.01, ge=0, description="Step size of the client weights, for a whole round."
         )
 
+    takes_site_weights: ClassVar[bool] = False
     has_server_rule = True
     has_exact_reply = True
 
@@ -281,7 +284,9 @@ class Ditto:
 
 class Local:
     shares: ClassVar[Literal["models", "nothing", "rows"]] = "nothing"
+    takes_server_momentum: ClassVar[bool] = False
 
 
 class Pooled:
     shares: ClassVar[Literal["models", "nothing", "rows"]] = "rows"
+    takes_server_momentum: ClassVar[bool] = False

@@ -31,7 +31,7 @@ class DRFARule(FedAvg):
         self.state["mixture"] = self.shares.copy()
 
     def instruct(self, client: int) -> Payload:
-        # A share of the round, and not a step's number, since clients take unequal numbers of steps.
+        # A share of the round, and not a step's number, since clients may take unequal numbers of steps.
         moment = np.random.default_rng([*b"drfa", self.settings.seed, self.round]).random()
         return {MOMENT: moment} | {k: v for k, v in self.state.items() if k.startswith(SNAPSHOT)}
 
@@ -68,13 +68,14 @@ class DRFA(declarations.DRFA, Method):
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
-        self._to_go = turn.received[MOMENT] * turn.settings.local_epochs * len(turn.examples)
+        length = turn.planned_steps or turn.settings.local_epochs * len(turn.examples)
+        self._to_go = turn.received[MOMENT] * length  # in steps, or else in examples
         self._snapshot: dict[str, Tensor] = {}
 
     def transform_batch(self, batch: Batch) -> Batch:
         if self._to_go < 0 and not self._snapshot:  # the moment fell in the step before
             self._snapshot = deepcopy(self.turn.model.state_dict())
-        self._to_go -= len(batch.labels)
+        self._to_go -= 1 if self.turn.planned_steps else len(batch.labels)
         return batch
 
     def reply(self) -> Payload:

@@ -41,7 +41,8 @@ class FairFedRule(FedAvg):
         if (known := ~np.isnan(gaps)).any():
             weights[present[known]] -= self.options.beta * (gaps[known] - gaps[known].mean())
             weights.clip(min=0, out=weights)
-        return self.average(updates, (weights if weights[present].any() else self.shares)[present])
+        used = (weights if weights[present].any() else self.shares)[present]
+        return self.average(updates, self.factors(updates) * used)
 
 
 def _scores(

@@ -25,7 +25,7 @@ class FedMinMaxRule(FedAvg):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._group_shares = setup.group_sizes.sum(axis=0) / setup.group_sizes.sum()
+        self._group_shares = setup.counted_group_sizes.sum(axis=0) / setup.sizes.sum()
         self.state["mixture"] = self._group_shares.copy()
 
     def instruct(self, client: int) -> Payload:
@@ -34,7 +34,8 @@ class FedMinMaxRule(FedAvg):
         return {"fedminmax.weights": weights}
 
     def aggregate(self, updates: list[Update]) -> Weights:
-        sizes = np.array([update.group_sizes for update in updates])
+        counted = self.setup.sizes / self.setup.group_sizes.sum(axis=1)  # 1, if sites count by size
+        sizes = np.array([update.group_sizes * counted[update.client] for update in updates])
         losses = np.array([update.group_losses for update in updates])
         known, step = sizes.sum(axis=0) > 0, self.options.step
         if step and known.any():

@@ -18,4 +18,7 @@ class Local(declarations.Local, Method):
 
 
 class Pooled(declarations.Pooled, Method):
-    """One model makes `local-epochs` passes a round over all the sites' training rows, shuffled."""
+    """One model makes `local-epochs` passes a round over all the sites' training rows, shuffled.
+
+    With `site-weights = equal`, each round draws those rows anew, as many from every site.
+    """

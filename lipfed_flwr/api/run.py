@@ -36,7 +36,8 @@ def run(
         resume: A run folder to continue. True continues `out`, or starts there.
         quiet: Print nothing.
         **settings: Override the file. `method` and `model` also take a class or a function, and
-            `data` a DataFrame. That is not stored, so pass it again to resume.
+            `data` a DataFrame. That is not stored, so pass it again to resume. `method` also takes
+            a Flower Strategy or a `functools.partial` of one, and a tuple of parts to join.
 
     Raises:
         InputError: A setting or a file cannot be used. Nothing was trained.

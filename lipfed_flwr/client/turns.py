@@ -1,6 +1,7 @@
 """A client's work on the model: its turn in a round, and its closing steps after the last."""
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 from torch import nn
@@ -8,24 +9,26 @@ from torch import nn
 from lipfed_flwr.client.scoring import class_weights, score, stored_state
 from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core.errors import RunError
-from lipfed_flwr.core.payload import CORRECT, CROSS_ENTROPY, asked_in, pack, unpack
+from lipfed_flwr.core.payload import CORRECT, CROSS_ENTROPY, asked_in, pack, unpack, view_of
+from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.core.requests import ClosingStep, Train
 from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.types import Payload, Weights
 from lipfed_flwr.data.views import Subset
 from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE
+from lipfed_flwr.methods.recipe import STEPS, TO_SCORE, drawn_equally
 from lipfed_flwr.privacy.replies import Reply, Scored, Trained
 from lipfed_flwr.storage.site_models import joined_state
 from lipfed_flwr.training.hooks import Turn
 from lipfed_flwr.training.loop import seed_torch, train_to_finite
 from lipfed_flwr.training.optimizers import scheduled
 from lipfed_flwr.training.threshold import binned, threshold_for
-from lipfed_flwr.training.weights import get_weights, update_weights
+from lipfed_flwr.training.weights import get_weights, update_weights, with_weights
 
 
 def train(run: Workspace, request: Train, model: nn.Module) -> Trained:
-    scored = score(run, request, model) if request.score else Scored()
+    scored = score(run, request, _to_score(request, model)) if request.score else Scored()
     turn = begin_turn(run, request, model)
     trained, payload = take_turn(turn)
     if state := state_after(turn):
@@ -38,6 +41,13 @@ def train(run: Workspace, request: Train, model: nn.Module) -> Trained:
         tally=scored.tally,
         predicted=scored.predicted,
     )
+
+
+def _to_score(request: Train, model: nn.Module) -> nn.Module:
+    """Return the last round's model, which may differ from the one to train from."""
+    sent = {key: value for key, value in request.payload.items() if key.startswith(TO_SCORE)}
+    arrays = {key.removeprefix(TO_SCORE): view_of(cast(bytes, sent[key])) for key in sent}
+    return with_weights(model, arrays) if arrays else model
 
 
 def take_closing_step(run: Workspace, request: ClosingStep, model: nn.Module) -> Reply:
@@ -55,17 +65,24 @@ def take_closing_step(run: Workspace, request: ClosingStep, model: nn.Module) ->
 def begin_turn(run: Workspace, request: Train | ClosingStep, model: nn.Module) -> Turn:
     """`model` is the global one, and all that a private client releases is measured on that."""
     client, round, settings = request.client, request.round, run.settings
-    received, private = unpack(request.payload), run.private_statistics(client)
+    received = unpack({k: v for k, v in request.payload.items() if not k.startswith(TO_SCORE)})
+    steps, private = received.pop(STEPS, None), run.private_statistics(client)
     due = min(round, settings.rounds)  # a closing step has no budget of its own
     released = private.of_round(due, model, asked_in(received)) if private else None
     examples, held_out = run.examples.for_training(client)
     if sharing_of(settings.method) == "rows":
         examples = run.examples.pooled()
+        if settings.site_weights == "equal":
+            sizes = [int(run.shared_sizes(k).sum()) for k in range(len(run.task.clients))]
+            examples = Subset(
+                examples, drawn_equally(sizes, stream(settings.seed, "pooled", round))
+            )
     state, site = stored_state(run, request)
     if isinstance(request, Train):  # a closing step starts from the full learning rate
         settings = scheduled(settings, round)
     turn = Turn(settings, run.task, client, round, model, examples, received, state, released)
     turn.site, turn.held_out, turn.class_weights = site, held_out, class_weights(run, request)
+    turn.planned_steps = steps
     return turn
 
 
@@ -90,7 +107,7 @@ def take_turn(turn: Turn) -> tuple[Weights, Payload]:
     reply = _statistics_for_rule(turn)
     hooks = [part(turn) for part in parts]
     if all(part.trains_locally for part in parts):
-        train_to_finite(turn, hooks)
+        train_to_finite(turn, hooks, turn.planned_steps)
     trained = get_weights(turn.model)
     turn.site.weights |= {name: trained[name] for name in own}
     for hook in hooks:

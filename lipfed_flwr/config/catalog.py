@@ -54,8 +54,15 @@ def _is_on(switch: Any) -> bool:
 
 def _training(model: str, rounds: int, batch_size: int, **others: Any) -> dict[str, Any]:
     """For the paper's data sets, the values are those of its Tables 2 and 3."""
-    usual = {"local_epochs": 5, "learning_rate": 0.01, "momentum": 0.9, "weight_decay": 5e-4}
-    return usual | {"model": model, "rounds": rounds, "batch_size": batch_size} | others
+    usual: dict[str, Any] = {
+        "local_epochs": 5,
+        "learning_rate": 0.01,
+        "momentum": 0.9,
+        "weight_decay": 5e-4,
+    }
+    usual |= {"local_steps": 0, "site_weights": "size", "server_momentum": 0.0}
+    length = {"model": model, "rounds": rounds, "batch_size": batch_size, "schedule": "constant"}
+    return usual | length | others
 
 
 _SHIFTS = {"noise_std", "noise_clip", "noise_fresh", "blur_std", "contrast", "resolution"}
@@ -72,7 +79,10 @@ _DIGITS: dict[str, Any] = {"num_clients": 10, "noise_std": "0.4,0.5,0.7,1.0,1.5"
 _FACES: dict[str, Any] = {"num_clients": 10, "image_size": 48}
 _ACS = _training("logistic", 10, 128, learning_rate=0.001, momentum=0, weight_decay=0)
 _ACS |= {"states": "DE,HI,ID,ME,MT,NE,NH,NM,RI,WV"}
-_AUTHORS_NOISE = {"noise_clip": True, "noise_fresh": True}
+_AUTHORS = {"site_weights": "equal"}
+_AUTHORS_NOISE = _AUTHORS | {"noise_clip": True, "noise_fresh": True}
+_RECIPE: dict[str, Any] = {"local_steps": None, "server_momentum": 0.8, "schedule": "falling"}
+"""For users' own data. `docs/training.md` gives the reasons."""
 
 _BUILT_IN = {
     "sample": Dataset(
@@ -111,23 +121,24 @@ _BUILT_IN = {
         "lipfed_flwr.data.datasets.acs:open_acs",
         _ACS,
         _DRAWN | {"states", "group_by", "schema_file", "profile"},
-        authors={"model": "authors-acs"},
+        authors=_AUTHORS | {"model": "authors-acs"},
     ),
     "acs-employment": Dataset(
         "lipfed_flwr.data.datasets.acs:open_acs",
         _ACS,
         _DRAWN | {"states", "group_by", "schema_file", "profile"},
-        authors={"model": "authors-acs"},
+        authors=_AUTHORS | {"model": "authors-acs"},
     ),
     "table": Dataset(
         "lipfed_flwr.data.tables.user_table:open_table",
-        _training("logistic", 15, 128, local_epochs=1, learning_rate=0.05, weight_decay=1e-4),
+        _training("logistic", 15, 128, local_epochs=1, learning_rate=0.05, weight_decay=1e-4)
+        | _RECIPE,
         _TABLE | _DRAWN | _PARTITION | {"noise_std", "noise_fresh"},
         needs=("data", "label"),
     ),
     "images": Dataset(
         "lipfed_flwr.data.images.user_images:UserImages",
-        _training("vgg", 20, 32, local_epochs=2, image_size=48),
+        _training("vgg", 20, 32, local_epochs=2, image_size=48, site_weights="equal") | _RECIPE,
         _OWN | IMAGE_LIST | {"data", "path_column", "image_size", "pixel_range"},
         needs=("data",),
     ),
@@ -135,7 +146,7 @@ _BUILT_IN = {
 DATASETS = _Datasets(_BUILT_IN)
 FUNCTION = Dataset(
     "lipfed_flwr.data.datasets.function:FunctionData",
-    _training("mlp", 20, 32, local_epochs=2),
+    _training("mlp", 20, 32, local_epochs=2) | _RECIPE,
     _OWN | {"group_by", "id_column"},
     is_function=True,
 )

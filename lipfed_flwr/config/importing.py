@@ -1,13 +1,16 @@
 """From the name of a method, model or data source to its code, ours or the user's."""
 
 import importlib
+import inspect
 import os
 import re
 import sys
+import zlib
 from collections.abc import Iterable
+from functools import partial
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from lipfed_flwr.config import catalog
@@ -47,6 +50,44 @@ def name_of(value: Any) -> Any:
     if getattr(sys.modules["__main__"], name, None) is value:  # the name follows a redefinition
         del _given[MAIN + name]
     return MAIN + name
+
+
+def method_name(value: Any) -> Any:
+    """Return the name of a method, of a tuple of parts, or of a Strategy with its arguments."""
+    if isinstance(value, tuple | list):
+        return "+".join(str(method_name(part)) for part in value)
+    if isinstance(value, partial):
+        kind, arguments = value.func, dict(enumerate(value.args)) | value.keywords
+    elif hasattr(value, "aggregate_evaluate") and not isinstance(value, type):
+        kind, arguments = type(value), vars(value)
+    else:
+        return name_of(value)
+    # The name tells two apart in a table, and keeps a sweep from taking one's runs for the other's.
+    usual = {name: each.default for name, each in inspect.signature(kind).parameters.items()}
+    shown = [
+        f"_{name}_{given}"
+        for name, given in arguments.items()
+        if isinstance(given, int | float) and given != usual.get(str(name), given)
+    ]
+    checksum = zlib.crc32(repr(_content((kind, arguments))).encode()) % 2**16
+    name = MAIN + re.sub(r"\W+", "_", f"{kind.__name__}{''.join(shown)[:60]}_{checksum:04x}")
+    _given[name] = value
+    return name
+
+
+def _content(value: Any, depth: int = 5) -> Any:
+    """Return what an object holds and what its functions do, without their places in memory."""
+    if isinstance(value, CodeType):
+        return value.co_code, _content(value.co_consts, depth)
+    if isinstance(value, tuple | list | dict):
+        return [_content(v, depth) for v in (value.items() if isinstance(value, dict) else value)]
+    if isinstance(value, FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return depth and _content((value.__code__, value.__defaults__, cells), depth - 1)
+    if inner := getattr(value, "__dict__", None):
+        own = {k: v for k, v in inner.items() if k[:1] != "_"} if isinstance(value, type) else inner
+        return depth and _content(own, depth - 1)
+    return re.sub(r" at 0x\w+", "", repr(value))
 
 
 def forget_user_modules() -> None:

@@ -298,7 +298,24 @@ class TrainingSettings(SeedSettings):
         "package.module:function.",
     )
     rounds: int = setting(TRAINING, ..., "Rounds of federated training.", ge=1, le=10_000)
-    local_epochs: int = setting(TRAINING, ..., "Passes over a client's data per round.", ge=1)
+    local_epochs: int = setting(TRAINING, ..., "Passes over the training data per round.", ge=1)
+    local_steps: int | None = setting(
+        TRAINING,
+        None,
+        "Steps a round, the same at every site. 0 has each site make local-epochs passes over its "
+        "own rows. Unset: on your own data the sites share those steps equally, and on the public sets 0.",
+        ge=0,
+    )
+    site_weights: Literal["size", "equal"] = setting(
+        TRAINING, ..., "Whether a site counts in the average by its training rows, or all alike."
+    )
+    server_momentum: float = setting(
+        TRAINING,
+        ...,
+        "The share of a round's step that the next starts with. 0 is off.",
+        ge=0,
+        lt=1,
+    )
     batch_size: int = setting(TRAINING, ..., "Examples per training step.", ge=1)
     learning_rate: float = setting(TRAINING, ..., "Step size of the optimizer.", gt=0)
     momentum: float = setting(
@@ -308,8 +325,11 @@ class TrainingSettings(SeedSettings):
     optimizer: Literal["sgd", "adam", "adamw"] = setting(
         TRAINING, "sgd", "The clients' optimizer. Adam and AdamW have other default learning rates."
     )
-    schedule: Literal["constant", "cosine"] = setting(
-        TRAINING, "constant", "cosine lowers the learning rate towards 0 over the rounds."
+    schedule: Literal["constant", "falling", "cosine"] = setting(
+        TRAINING,
+        ...,
+        "falling holds the learning rate for 8 rounds, and then lowers it as 8 / round. cosine "
+        "lowers it towards 0 over the rounds.",
     )
     augment: Annotated[str | None, BeforeValidator(values.augmentations)] = setting(
         TRAINING, None, "Random changes to training images, from flip,shift,colour. Unset: none."

@@ -1,14 +1,14 @@
 """Loading a method by name, and joining its parts: `afl+lipfed` needs no class of its own."""
 
-from dataclasses import replace
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from lipfed_flwr.config.options import method_classes
-from lipfed_flwr.core.errors import InputError, RefusalError
+from lipfed_flwr.core.errors import RefusalError
+from lipfed_flwr.methods import flower_rules
 from lipfed_flwr.methods.fedavg import FedAvg, Setup
 from lipfed_flwr.methods.method import Method, Strategy
+from lipfed_flwr.methods.momentum import RestartingMomentum
+from lipfed_flwr.methods.recipe import with_site_weights
 from lipfed_flwr.methods.traits import Sharing, Traits, check_can_be_joined, check_suits_run
 
 
@@ -24,6 +24,8 @@ def traits_of(part: type[Method]) -> Traits:
     return Traits.of(part)._replace(
         needs_sgd=part.needs_sgd or getattr(part.server_rule, "needs_sgd", False),
         has_server_rule=part.server_rule is not None,
+        takes_site_weights=getattr(part.server_rule, "takes_site_weights", True)
+        and getattr(part, "takes_site_weights", True),
         has_exact_reply=replies and not part.replies_under_privacy,
         gives_logits=part.training_logits is not Method.training_logits,
     )
@@ -46,41 +48,37 @@ def check_can_be_deployed(method: str) -> None:
 
 
 def with_client_weights(setup: Setup) -> Setup:
-    """Give the clients the sizes that the parts want them to count as. The total stays."""
-    parts = load_parts(setup.settings.method)
-    factors = [f for part in parts if (f := part.client_weights(setup)) is not None]
-    is_unweighted = setup.settings.profile == "authors"
-    if not (factors or is_unweighted):
-        return setup
-    sizes = setup.group_sizes.sum(axis=1)
-    weights = np.ones_like(sizes) if is_unweighted else sizes
-    weights = weights * np.prod(np.asarray(factors, dtype=np.float64), axis=0)
-    if not (np.isfinite(weights) & (weights > 0)).all():
-        raise InputError("client_weights must return a number above 0 for each client.")
-    counted = np.rint(weights * sizes.sum() / weights.sum()).clip(min=1)
-    return replace(setup, counted_sizes=counted.astype(np.int64))
+    factors = (part.client_weights(setup) for part in load_parts(setup.settings.method))
+    return with_site_weights(setup, [each for each in factors if each is not None])
 
 
 def check_can_be_private(method: str) -> None:
     check_suits_run(map(traits_of, load_parts(method)), is_private=True)
 
 
-def build_strategy(setup: Setup) -> Strategy:
+def build_rule(setup: Setup) -> Strategy:
+    """Return a fresh server rule, without the parts that wrap it."""
     parts = load_parts(setup.settings.method)
     rule = next((part.server_rule for part in parts if part.server_rule is not None), FedAvg)
-    # Flower's own Strategy classes take no `Setup`.
-    strategy = rule(setup) if issubclass(rule, FedAvg) else rule()
+    is_ours = isinstance(rule, type) and issubclass(rule, FedAvg)
+    return cast(type[FedAvg], rule)(setup) if is_ours else flower_rules.build(rule, setup)
+
+
+def build_strategy(setup: Setup) -> Strategy:
+    parts, rule = load_parts(setup.settings.method), build_rule(setup)
+    strategy = flower_rules.sparing_buffers(rule, setup)
     for part in parts:
         strategy = part.wrap(strategy, setup)
+    suits = flower_rules.takes_momentum(rule) and all(p.takes_server_momentum for p in parts)
+    if setup.settings.server_momentum and suits:
+        strategy = RestartingMomentum(strategy, setup, setup.settings.server_momentum)
     return strategy
 
 
 def _as_method(name: str, found: Any) -> type[Method]:
     if isinstance(found, type) and issubclass(found, Method):
         return found
-    if isinstance(found, type) and issubclass(found, Strategy):
-        return type(found.__name__, (Method,), {"server_rule": found})  # a server rule alone
-    raise InputError(
-        f"{name} is not a method. It must be a subclass of lipfed_flwr.Method, "
-        "of lipfed_flwr.FedAvg or of flwr.server.strategy.Strategy."
+    flower_rules.check_is_rule(name, found)
+    return type(
+        name.partition(":")[2] or found.__name__, (flower_rules.Alone,), {"server_rule": found}
     )

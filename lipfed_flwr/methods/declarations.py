@@ -5,7 +5,7 @@ They lie apart so that the help and a dry run can read them without PyTorch. Lip
 """
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import BaseModel, Field
 
@@ -37,7 +37,10 @@ class LevelUp:
             0.75, ge=0, le=10, description="A group's weight is its risk to this power. 0 is off."
         )
         momentum: float = Field(
-            0.5, ge=0, lt=1, description="Server momentum, in rounds in which a client imitates."
+            0.5,
+            ge=0,
+            lt=1,
+            description="Server momentum in rounds in which a client imitates, if server-momentum is 0.",
         )
 
     asks_for = ("bounded",)
@@ -51,6 +54,8 @@ class LevelUp:
                 "levelup has server momentum of its own, and that of fedavgm would add to it. "
                 "Leave fedavgm out, or set levelup-momentum to 0."
             )
+        if settings.server_momentum and settings.levelup_momentum not in (0, 0.5):
+            warn("levelup-momentum has no effect beside server-momentum. Set that to 0.")
         if settings.rounds < cls.FIRST_ROUND:
             warn(
                 f"levelup starts in round {cls.FIRST_ROUND}, so it has no effect here. Raise rounds."
@@ -70,5 +75,7 @@ class Adapt:
 class FedAvgM:
     class Options(BaseModel):
         momentum: Annotated[float, Search(0.1, 0.95)] = Field(
-            0.5, ge=0, lt=1, description="Server momentum."
+            0.5, ge=0, lt=1, description="Server momentum, in place of server-momentum."
         )
+
+    takes_server_momentum: ClassVar[bool] = False

@@ -59,11 +59,20 @@ class Setup:
     group_sizes: NDArray[np.int64]
     """Training examples, clients by groups. With privacy on they are noisy."""
     counted_sizes: NDArray[np.int64] | None = None
-    """The size that each client counts as, if a part has `client_weights`."""
+    """The size that each client counts as, if `site-weights` or `client_weights` changes that."""
 
     @property
     def sizes(self) -> NDArray[np.int64]:
         return self.group_sizes.sum(axis=1) if self.counted_sizes is None else self.counted_sizes
+
+    @property
+    def counted_group_sizes(self) -> Floats:
+        """`group_sizes` in the mix that is trained on, where a site may count as less or more."""
+        return np.asarray(self.group_sizes * (self.sizes / self.group_sizes.sum(axis=1))[:, None])
+
+    @property
+    def clients_per_round(self) -> int:
+        return max(1, int(self.settings.fraction_fit * len(self.group_sizes) + 0.5))
 
 
 @dataclass(frozen=True)
@@ -127,6 +136,10 @@ class FedAvg(Strategy):
     needs_losses: ClassVar[bool] = False
     needs_accuracies: ClassVar[bool] = False
     needs_sgd: ClassVar[bool] = False
+    takes_server_momentum: ClassVar[bool] = True
+    """False for a rule with momentum of its own."""
+    takes_site_weights: ClassVar[bool] = True
+    """False for a rule that ignores `update.size`."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -166,6 +179,10 @@ class FedAvg(Strategy):
                 total = np.max(list(arrays), axis=0)
             averaged[name] = np.asarray(total, dtype=current.dtype)
         return averaged
+
+    def factors(self, updates: Sequence[Update]) -> Floats:
+        """Return 1 for each update, unless a part such as LipFed makes its client count as larger."""
+        return np.array([update.size / self.setup.sizes[update.client] for update in updates])
 
     def delta(self, update: Update) -> Floats:
         """Return d_k = w - w_k over the trainable parameters, as one vector."""

@@ -50,6 +50,9 @@ class Method(TrainingHooks):
     needs_sgd: ClassVar[bool] = False
     """Declares that its mathematics holds for SGD alone, so that a run with Adam refuses it."""
 
+    takes_server_momentum: ClassVar[bool] = True
+    """False leaves out `server-momentum`, for a method that has its own or that it does not suit."""
+
     trains_locally: ClassVar[bool] = True
     """False skips local training, for a rule that works from `reply`. Then it joins no other part."""
 
@@ -85,7 +88,7 @@ class Method(TrainingHooks):
 
     @classmethod
     def client_weights(cls, setup: Setup) -> ArrayLike | None:
-        """Return a factor above 0 on each client's size, as every server rule sees it, or None."""
+        """Return a factor above 0 on each client's size, in place of `site-weights`, or None."""
         return None
 
     @classmethod
@@ -149,6 +152,7 @@ class Method(TrainingHooks):
             examples=self.turn.examples if examples is None else examples,
             settings=self.turn.settings.changed(**settings),
             steps=0,
+            planned_steps=steps,
         )
         if len(turn.examples):
             seed_torch(turn)

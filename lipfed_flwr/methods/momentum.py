@@ -1,8 +1,11 @@
-"""Server momentum (Hsu, Qi and Brown 2019), around any server rule, and FedAvgM."""
+"""Momentum around any server rule: that of `server-momentum`, and FedAvgM's (Hsu et al. 2019)."""
+
+from typing import Any
 
 import numpy as np
 from flwr.common import (
     FitIns,
+    FitRes,
     Parameters,
     Scalar,
     ndarrays_to_parameters,
@@ -30,13 +33,14 @@ class ServerMomentum(StrategyWrapper):
         super().__init__(strategy)
         self.momentum = momentum
         self._setup = setup
-        self._start = setup.initial_model
+        self._model = self._start = setup.initial_model
 
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         arrays = parameters_to_ndarrays(parameters)
-        self._start = start = dict(zip(self._setup.initial_model, arrays, strict=True))
+        self._model = dict(zip(self._setup.initial_model, arrays, strict=True))
+        self._start = start = dict(self._model)
         if self.momentum and self.state:
             for name in self._setup.trainable:
                 start[name] = np.asarray(start[name] + self.momentum * self.state[f"step/{name}"])
@@ -49,6 +53,29 @@ class ServerMomentum(StrategyWrapper):
             self.state[f"step/{name}"] = start - self.state.get(f"start/{name}", start)
             self.state[f"start/{name}"] = start
         return {}
+
+
+class RestartingMomentum(ServerMomentum):
+    """Nesterov's: clients start from y[t] = w[t] + momentum (w[t] - w[t-1]).
+
+    If their training, w[t] - y[t-1], went against that step, the model has overshot, and the step is
+    left out (O'Donoghue and Candes 2015). Without that a table's risks would swing to the end.
+    """
+
+    def aggregate_fit(
+        self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: list[Any]
+    ) -> tuple[Parameters | None, dict[str, Scalar]]:
+        parameters, logged = self.strategy.aggregate_fit(server_round, results, failures)
+        if parameters is not None:
+            new = dict(zip(self._model, parameters_to_ndarrays(parameters), strict=True))
+            steps = {name: new[name] - self._model[name] for name in self._setup.trainable}
+            # BLAS would split the sum by its thread count, which differs between launchers.
+            overlap = sum(
+                ((new[n] - self._start[n]) * s).sum(dtype=float) for n, s in steps.items()
+            )
+            kept = steps.items() if overlap >= 0 else ()
+            self.state = {f"step/{n}": np.asarray(s, self._model[n].dtype) for n, s in kept}
+        return parameters, logged
 
 
 class FedAvgM(declarations.FedAvgM, Method):

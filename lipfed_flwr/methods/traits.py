@@ -1,6 +1,6 @@
 """What decides whether a method's parts go together and suit a run. It needs no PyTorch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 from lipfed_flwr.config.options import declared_classes
@@ -19,6 +19,8 @@ class Traits(NamedTuple):
     has_server_rule: bool = False
     has_exact_reply: bool = False
     gives_logits: bool = False
+    takes_server_momentum: bool = True
+    takes_site_weights: bool = True
 
     @classmethod
     def of(cls, part: Any) -> Self:
@@ -70,6 +72,19 @@ def check_suits_run(parts: Iterable[Traits], is_private: bool, optimizer: str = 
                 f"The mathematics of {part.name} holds for SGD alone, and optimizer is "
                 f"{optimizer}. Set optimizer to sgd, or choose another method."
             )
+
+
+def warn_of_unused(part: Traits, settings: Settings, warn: Callable[[str], None]) -> None:
+    """Name what a part or a server rule leaves out, though the user or LipFed asks for it."""
+    parts = settings.method.split("+")
+    is_asked = "server_momentum" in settings.given or any(":" in name for name in parts)
+    if settings.server_momentum and is_asked and not part.takes_server_momentum:
+        warn(
+            f"{part.name} runs without server-momentum, which does not suit it or could add to its "
+            "own. A class that should get it sets takes_server_momentum = True."
+        )
+    if "lipfed" in parts and settings.lipfed_barrier == "round" and not part.takes_site_weights:
+        warn(f"{part.name} ignores the sites' weights, so only LipFed's margins on the groups act.")
 
 
 def declared_risks(settings: Settings, num_labels: int) -> set[str]:

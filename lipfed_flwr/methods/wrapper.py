@@ -52,6 +52,9 @@ class StrategyWrapper(Strategy):
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
         replies, plain = self._separated(results)
         added = self.collect(server_round, replies)
+        # Flower's secure aggregation gives every result the same object, which holds the sum.
+        if len(results) > 1 and all(r.parameters is results[0][1].parameters for _, r in results):
+            self._check_summed(list(replies))
         if sizes := self._counted_sizes(server_round, {p.cid: r.num_examples for p, r in plain}):
             plain = [(p, replace(r, num_examples=sizes[p.cid])) for p, r in plain]
         parameters, logged = self.strategy.aggregate_fit(server_round, plain, failures)
@@ -71,6 +74,9 @@ class StrategyWrapper(Strategy):
         self, server_round: int, parameters: Parameters
     ) -> tuple[float, dict[str, Scalar]] | None:
         return self.strategy.evaluate(server_round, parameters)
+
+    def _check_summed(self, clients: list[str]) -> None:
+        """Raise an error if the wrapper would lose its effect on models that are already summed."""
 
     def _counted_sizes(self, round: int, sizes: dict[str, Any]) -> dict[str, Any]:
         """Return the numbers of examples that the Strategy inside should see, if they differ."""

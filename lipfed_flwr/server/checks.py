@@ -11,7 +11,7 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.layouts import positive_index
-from lipfed_flwr.methods.traits import Traits, check_can_be_joined, check_suits_run
+from lipfed_flwr.methods.traits import Traits, check_can_be_joined, check_suits_run, warn_of_unused
 from lipfed_flwr.server.start_from import check_can_start_from
 from lipfed_flwr.server.tracker import check_tracker
 
@@ -62,6 +62,7 @@ def check_part(part: Any, settings: Settings, task: Task, console: Console) -> N
     """Check a method's class, or a built-in one's declaration."""
     if hasattr(part, "check"):
         part.check(settings, task, console.warn)
+    warn_of_unused(Traits.of(part), settings, console.warn)
     if Traits.of(part).shares == "rows" and settings.fraction_fit < 1:
         console.warn(
             f"{settings.method} ignores fraction-fit, so it makes more passes than others."

@@ -26,17 +26,21 @@ from lipfed_flwr.core.types import Weights
 from lipfed_flwr.core.version import __version__
 from lipfed_flwr.data.examples import FederatedData
 from lipfed_flwr.data.loading import open_data
+from lipfed_flwr.methods import flower_rules
 from lipfed_flwr.methods.composition import (
+    build_rule,
     build_strategy,
     load_parts,
     traits_of,
     with_client_weights,
 )
-from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.methods.fedavg import FedAvg, Setup
 from lipfed_flwr.methods.method import Method
-from lipfed_flwr.methods.traits import check_suits_run
+from lipfed_flwr.methods.traits import Traits, check_suits_run, warn_of_unused
 from lipfed_flwr.server.checks import check_fits_data, check_part
 from lipfed_flwr.server.first_model import first_model
+from lipfed_flwr.server.strategy import first_config
+from lipfed_flwr.storage import migrations
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.resuming import check_can_go_on
 from lipfed_flwr.storage.run_folder import CHECKPOINTS, read_summary, stored_task
@@ -119,6 +123,8 @@ def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = F
     _check_method(plan, console)
     if resumes:
         _check_can_resume(settings, task)
+        if warning := migrations.warning_on_resuming(settings):
+            console.warn(warning)
     return replace(plan, problems=console.problems)
 
 
@@ -163,15 +169,33 @@ def _check_method(plan: Plan, console: Console) -> None:
                 part.check_model(_as_trained(settings, task, first), settings, task, console.warn)
             _warn_if_idle(part, plan, first, console)
         sizes = np.ones((len(task.clients), len(task.groups)), dtype=np.int64)
-        build_strategy(plan.setup(sizes, first))
+        build_strategy(setup := plan.setup(sizes, first))
+        _check_rule(setup, parts, console)
     except InputError:
         raise
     except Exception as error:  # a user's method can raise anything
         raise InputError(
             f"The method '{settings.method}' cannot be set up: {type(error).__name__}: {error}. "
             "A subclass of lipfed_flwr.FedAvg is built from a Setup, and any other Strategy from "
-            "no arguments."
+            "no arguments but initial_parameters. Give it others with functools.partial."
         ) from error
+
+
+def _check_rule(setup: Setup, parts: Sequence[type[Method]], console: Console) -> None:
+    rule = build_rule(setup)
+    traits = Traits(
+        type(rule).__name__,
+        takes_server_momentum=flower_rules.takes_momentum(rule),
+        takes_site_weights=flower_rules.takes_weights(rule),
+    )
+    warn_of_unused(traits, setup.settings, console.warn)
+    if not isinstance(rule, FedAvg):
+        is_alone = any(issubclass(part, flower_rules.Alone) for part in parts)
+        # A method of the user's own may read what the Strategy sends.
+        is_unread = is_alone and setup.settings.method.count(":") == 1
+        flower_rules.check(
+            rule, setup, first_config(rule, setup) if is_unread else (), console.warn
+        )
 
 
 def _overrides(part: type[Method], name: str) -> bool:

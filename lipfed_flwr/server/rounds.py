@@ -16,6 +16,7 @@ from lipfed_flwr.core.site_model import SiteReport
 from lipfed_flwr.core.types import Floats, Payload, Scalar, Weights
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import sharing_of
+from lipfed_flwr.methods.recipe import STEPS, TO_SCORE, planned_steps
 from lipfed_flwr.metrics.counts import SubgroupCounts
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.tally import Tally
@@ -102,6 +103,7 @@ class RoundLoop:
         self.setup = plan.setup(start.group_sizes if start else np.array(sizes), first)
         if plan.settings.start_from and not start:
             warn_if_rows_were_seen(plan.settings, plan.task, console)
+        self._steps = planned_steps(self.setup, sharing_of(plan.settings.method))
         self.runner = StrategyRunner(self.setup)
         self.model = self.runner.initial_model()
         if start and self.runner.is_restorable:
@@ -152,28 +154,29 @@ class RoundLoop:
         current = common[0]["tensors"]
         fits = self.runner.requests(round, current)
         is_due = self.round > 0 and self.round % self._settings.evaluate_every == 0
-        # Clients can score the model as they receive it, unless the Strategy sends them another.
-        on_receipt = is_due and all(fit.parameters.tensors == current for fit in fits.values())
-        scores = self.score() if is_due and not on_receipt else None
 
         requests: dict[int, Train | Score] = {}
         for client, fit in fits.items():
-            own: Payload = {"tensors": fit.parameters.tensors, "payload": fit.config}
+            payload = fit.config | ({STEPS: self._steps} if self._steps else {})
+            if is_due:  # a client may train from another model, as under momentum
+                pairs = zip(self.model, current, fit.parameters.tensors, strict=True)
+                payload |= {TO_SCORE + name: kept for name, kept, sent in pairs if kept != sent}
+            own: Payload = {"tensors": fit.parameters.tensors, "payload": payload}
             best_turn = int(self._best.last_turns[client]) if self._best else 0
             requests[client] = Train(
-                **common[client] | own, round=round, score=on_receipt, best_turn=best_turn
+                **common[client] | own, round=round, score=is_due, best_turn=best_turn
             )
-        if on_receipt:
+        if is_due:
             requests |= {k: Score(**common[k]) for k in self._clients if k not in fits}
         replies = self._ask(requests, round)
-        scores = self._scores(replies) if on_receipt else scores
+        scores = self._scores(replies) if is_due else None
 
         trained = {client: reply for client, reply in replies.items() if isinstance(reply, Trained)}
         missing = [client for client in sorted(fits) if client not in trained]
         logged: dict[str, Scalar] = {}
         # If only absent clients were drawn, the model stays.
         if (trained or not missing) and not self._shares_nothing:
-            self.model, logged = self.runner.aggregate(round, trained)
+            self.model, logged = self.runner.aggregate(round, trained, missing)
         self.round = round
         for client in trained:
             self._last_turns[client] = round if trained[client].keeps_state else 0
@@ -222,10 +225,7 @@ class RoundLoop:
             return None
         budget = Budget.of(self._settings)  # noise can take a rare label's count to almost 0
         least, labels = budget.min_count if budget else 1, len(self.setup.task.labels)
-        # Labels are balanced in the mix that is trained on, where a site may count as less or more.
-        sizes = self.setup.group_sizes
-        counted = sizes * (self.setup.sizes / sizes.sum(axis=1))[:, None]
-        return balanced_weights(counted, labels, least)
+        return balanced_weights(self.setup.counted_group_sizes, labels, least)
 
     def _common(self) -> dict[int, Payload]:
         """Return, for each client, the fields of a `ModelRequest` with the current model."""

@@ -15,7 +15,7 @@ from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.core.types import Scalar, Weights
 from lipfed_flwr.methods.composition import build_strategy, sharing_of
 from lipfed_flwr.methods.fedavg import FedAvg, Setup
-from lipfed_flwr.methods.wrapper import StrategyWrapper
+from lipfed_flwr.methods.wrapper import Strategy, StrategyWrapper
 from lipfed_flwr.privacy.replies import Trained
 from lipfed_flwr.training.weights import all_finite
 
@@ -41,7 +41,7 @@ class StrategyRunner:
         return {int(proxy.cid): fit for proxy, fit in chosen}
 
     def aggregate(
-        self, round: int, replies: Mapping[int, Trained]
+        self, round: int, replies: Mapping[int, Trained], missing: Sequence[int] = ()
     ) -> tuple[Weights, dict[str, Scalar]]:
         """Return the next model, and the numbers to log."""
         results: list[tuple[ClientProxy, FitRes]] = []
@@ -50,9 +50,11 @@ class StrategyRunner:
             size = int(self._setup.sizes[client])
             fit = FitRes(Status(Code.OK, "Success"), model, size, reply.payload)
             results.append((_Handle(client), fit))
-        aggregated, logged = self.strategy.aggregate_fit(round, results, [])
+        failures: list[Any] = [RunError(f"Client {client} is missing.") for client in missing]
+        aggregated, logged = self.strategy.aggregate_fit(round, results, failures)
         if aggregated is None:
-            raise RunError("the server rule gave no model.")
+            cause = ", since not all of its clients replied" if missing else ""
+            raise RunError(f"the server rule gave no model{cause}.")
         return self._checked(aggregated), logged
 
     def states(self) -> list[Weights]:
@@ -77,12 +79,16 @@ class StrategyRunner:
         return model
 
 
+def first_config(strategy: Strategy, setup: Setup) -> dict[str, Scalar]:
+    """Return all that a spare Strategy would send beside the model in round one."""
+    first = Parameters([to_bytes(array) for array in setup.initial_model.values()], _NUMPY)
+    strategy.initialize_parameters(_Participants(setup, 0))
+    chosen = strategy.configure_fit(1, first, _Participants(setup, 1))
+    return {name: value for _, fit in chosen for name, value in fit.config.items()}
+
+
 def statistics_asked_for(setup: Setup) -> set[str]:
-    """Return what the method would ask for in round one, from a spare copy of its Strategy."""
-    requests = StrategyRunner(setup).requests(
-        1, [to_bytes(a) for a in setup.initial_model.values()]
-    )
-    return {name for request in requests.values() for name in asked_in(request.config)}
+    return asked_in(first_config(build_strategy(setup), setup))
 
 
 class _Handle(ClientProxy):
@@ -105,12 +111,9 @@ class _Participants(SimpleClientManager):
 
     def __init__(self, setup: Setup, round: int) -> None:
         super().__init__()
-        self._generator, total = (
-            stream(setup.settings.seed, "participants", round),
-            len(setup.task.clients),
-        )
-        number = max(1, int(setup.settings.fraction_fit * total + 0.5))
-        chosen = sorted(self._generator.permutation(total)[:number].tolist())
+        self._generator = stream(setup.settings.seed, "participants", round)
+        order = self._generator.permutation(len(setup.task.clients))
+        chosen = sorted(order[: setup.clients_per_round].tolist())
         if sharing_of(setup.settings.method) == "rows":
             chosen = [0]  # it trains for all
         self.clients = {str(client): _Handle(client) for client in chosen}

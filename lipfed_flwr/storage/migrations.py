@@ -16,6 +16,8 @@ from safetensors import SafetensorError, safe_open
 
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import by_setting_name, defaults_for
+from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.problems import Problem, notice, summary_of
 from lipfed_flwr.core.task import Task
 
@@ -26,6 +28,11 @@ _OLD_DEFAULTS: dict[str, tuple[Any, Callable[[Table], bool]]] = {
     "dirichlet-test": (False, lambda table: table.get("partition") == "dirichlet"),
     "lipfed-preset": ("tuned", lambda table: True),
     "accept": (_UNDETECTED, lambda table: table.get("dataset") in ("table", "images")),
+    "local-steps": (0, lambda table: True),
+    "site-weights": ("size", lambda table: table.get("profile") != "authors"),
+    "server-momentum": (0.0, lambda table: True),
+    "schedule": ("constant", lambda table: True),
+    "lipfed-group-slack": (0.7, lambda table: True),
 }
 """A setting's value before it existed or got another default, and the settings that had it.
 
@@ -53,6 +60,37 @@ def settings(table: Table) -> Table:
 def for_a_new_run(values: Table) -> Table:
     """An old run goes on with its own split and features. A new one from its file gets sound ones."""
     return values | {"accept": "auto"} if values.get("accept") == _UNDETECTED else values
+
+
+def warning_on_resuming(run: Settings) -> str | None:
+    if not _has_old_rule(run):
+        return None
+    return (
+        f"This run began under an earlier release, whose {run.method} weighted the sites in another "
+        "way. It goes on with today's, so start a new run for a result that can be repeated."
+    )
+
+
+def check_rules_are_not_mixed(runs: Sequence[Settings]) -> None:
+    """Refuse to put a run of today's `lift` or `adapt` beside one of release 0.2.0."""
+    old = [run for run in runs if _has_old_rule(run)]
+    if old and any(_rule_has_changed(run) and run not in old for run in runs):
+        raise InputError(
+            f"The run in {old[0].folder} is of an earlier release, whose {old[0].method} weighted "
+            "the sites in another way, so new runs could not be compared with it. Repeat the "
+            "command with a new out."
+        )
+
+
+def _rule_has_changed(run: Settings) -> bool:
+    parts = run.method.split("+")
+    return "adapt" in parts or ("lipfed" in parts and run.lipfed_barrier == "round")
+
+
+def _has_old_rule(run: Settings) -> bool:
+    """A run that was given more rounds has its first settings in `earlier`."""
+    files = (*run.folder.glob("settings.toml"), *run.folder.glob("earlier/*/settings.toml"))
+    return _rule_has_changed(run) and any(b"server-momentum" not in f.read_bytes() for f in files)
 
 
 def old_defaults(folder: Path) -> Table:

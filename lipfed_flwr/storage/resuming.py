@@ -136,7 +136,7 @@ def refused_changes(before: Settings, now: Settings, may_grow: bool) -> list[str
             changes.append(change)
         elif before.dp_total_epsilon:
             changes.append(f"{change}, but dp-total-epsilon is divided among the first number")
-        elif before.schedule != "constant":
+        elif before.schedule == "cosine":
             changes.append(
                 f"{change}, but the {before.schedule} schedule spans the first number (start-from "
                 "trains on in a new run)"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lipfed_flwr.config.importing import forget_user_modules, name_of
+from lipfed_flwr.config.importing import forget_user_modules, method_name, name_of
 from lipfed_flwr.config.resolve import (
     PATH_SETTINGS,
     absolute_path,
@@ -30,7 +30,10 @@ def given_settings(
 
     The options of the file's method go if it is replaced. A sweep sees to that itself.
     """
-    values = {name: name_of(value) for name, value in by_setting_name(values).items()}
+    values = {
+        name: (method_name if name == "method" else name_of)(value)
+        for name, value in by_setting_name(values).items()
+    }
     forget_user_modules()
     stored = {} if file is None else _given_in(Path(file).expanduser())
     if for_sweep:

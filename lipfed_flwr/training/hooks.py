@@ -55,6 +55,8 @@ class Turn:
     """The training examples that a part keeps out of `examples`, if there are any."""
     steps: int = 0
     """Optimiser steps taken so far in this turn."""
+    planned_steps: int | None = None
+    """The steps that the turn will take. None: `local-epochs` passes over `examples`."""
     _streams: dict[str, np.random.Generator] = field(init=False, default_factory=dict, repr=False)
     _losses: GroupLosses | None = field(init=False, default=None, repr=False)
 
@@ -167,6 +169,10 @@ class TrainingHooks:
     def reply(self) -> Payload:
         """Return what the server should get beside the trained model. Called after training."""
         return {}
+
+    def _margins_for(self, batch: Batch) -> Tensor | None:
+        """Return what to subtract from the batch's logits in the cross-entropy, or None."""
+        return None
 
     def _rate_factor(self) -> float:
         """Return a factor on this step's learning rate."""

@@ -60,7 +60,9 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks], steps: int | None = None) 
             given = [own for hook in hooks if (own := hook.training_logits(batch)) is not None]
             logits = given[0] if given else model(batch.features)
         logits = logits.to(parameters[0].dtype)  # so that every loss term is in full precision
-        step = Step(batch, logits, cross_entropy(logits, batch.labels, reduction="none"))
+        margins = [own for hook in hooks if (own := hook._margins_for(batch)) is not None]
+        shifted = logits - margins[0] if margins else logits
+        step = Step(batch, logits, cross_entropy(shifted, batch.labels, reduction="none"))
         loss = weighted_loss(step, hooks, class_weights)
         for hook in hooks:
             if (term := hook.loss_term(step)) is not None:
@@ -96,11 +98,15 @@ def weighted_loss(
     return (weights.to(step.losses.dtype) * step.losses).mean()
 
 
+def batch_starts(size: int, batch_size: int) -> range:
+    """A last batch of one example joins the one before it: BatchNorm cannot train on one."""
+    return range(0, max(1, size - (batch_size > 1)), batch_size)
+
+
 def _batches(turn: Turn, is_endless: bool = False) -> Iterator[Batch]:
     settings, size = turn.settings, len(turn.examples)
     generator = turn.random("shuffle")
-    # A last batch of one example joins the one before it: BatchNorm cannot train on one.
-    starts = range(settings.batch_size, size - (settings.batch_size > 1), settings.batch_size)
+    starts = batch_starts(size, settings.batch_size)[1:]
     for local_epoch in count() if is_endless else range(settings.local_epochs):
         epoch = (turn.round - 1) * settings.local_epochs + local_epoch
         for batch in turn.examples.batches(np.split(generator.permutation(size), starts), epoch):

@@ -12,17 +12,21 @@ from torch.optim.adamw import adamw
 from lipfed_flwr.config.sections import TrainingSettings
 
 AnySettings = TypeVar("AnySettings", bound=TrainingSettings)
+_ROUNDS_AT_FULL_RATE = 8
 
 
 def scheduled(settings: AnySettings, round: int) -> AnySettings:
-    """Return the settings with this round's learning rate. Under `cosine`, in round r of R:
+    """Return the settings with this round's learning rate. In round r of R its factor is
 
-    rate = learning-rate (1 + cos(pi (r - 1) / R)) / 2
+    falling: min(1, 8 / r),    cosine: (1 + cos(pi (r - 1) / R)) / 2
     """
-    if settings.schedule == "constant":
-        return settings
-    factor = (1 + math.cos(math.pi * (round - 1) / settings.rounds)) / 2
-    return settings.changed(learning_rate=settings.learning_rate * factor)
+    factor = {
+        "constant": 1,
+        "falling": min(1, _ROUNDS_AT_FULL_RATE / round),
+        "cosine": (1 + math.cos(math.pi * (round - 1) / settings.rounds)) / 2,
+    }[settings.schedule]
+    rate = settings.learning_rate * factor
+    return settings if factor == 1 else settings.changed(learning_rate=rate)
 
 
 def clip_gradients(gradients: list[Tensor], max_norm: float) -> None:

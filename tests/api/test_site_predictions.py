@@ -176,7 +176,9 @@ def test_what_privacy_refuses(private, settings, complaint):
 
 
 def test_with_privacy_on_statistics_come_from_the_global_model(private):
-    loop = round_loop("a", **private, method="fedbn+afl", model="site_parts:normalised")
+    loop = round_loop(
+        "a", **private, method="fedbn+afl", model="site_parts:normalised", server_momentum=0
+    )
     models = [result.model for result in loop]
     fits = [(k, r) for k, q, r in loop._attendance._engine.traffic if q.kind is Kind.FIT]
     w = models[0]

@@ -55,7 +55,7 @@ def test_dry_run_and_compare_take_a_frame(frame, capsys):
     path = lipfed_flwr.compare(data=frame, methods="fedavg", seeds=[0], **settings).path
     assert len(lipfed_flwr.compare(resume=path, data=frame, seeds=[0, 1]).runs) == 2
     with pytest.raises(InputError, match="does not apply to the dataset sample"):
-        lipfed_flwr.run(data=frame)
+        lipfed_flwr.run(dataset="sample", data=frame)
 
 
 def test_keep_passes_columns_on_as_they_are(frame, capsys):

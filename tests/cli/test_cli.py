@@ -35,7 +35,7 @@ def test_help_lists_every_setting(capsys):
         ("run --method nowhere:Mine", "nowhere"),
         ("run --method json:loads", "json:loads"),
         ("run --method __main__:Mine", "Mine"),
-        ("run --method flwr.server.strategy:FedAdam", "FedAdam"),
+        ("run --method flwr.server.strategy:QFedAvg", "QFedAvg"),
         ("run --method fairfed", "fairfed"),
         ("run --model json:loads", "json:loads"),
         ("run --dataset MNIST", "'mnist'"),

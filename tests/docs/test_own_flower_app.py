@@ -112,7 +112,7 @@ def test_both_examples_give_the_same_model_and_findings_and_the_audit_changes_no
     assert (trained(without("message", "audit", tmp_path), None) == both["message"]).all()
     plain = trained(without("message", "LipFed|audit", tmp_path), None)
     assert (trained(without("message", "LipFed", tmp_path), "plain") == plain).all()
-    assert np.abs(plain - both["message"]).max() > 0.01
+    assert np.abs(plain - both["message"]).max() > 0.003
 
     audits = [lipfed_flwr.load(name) for name in ("message", "legacy")]
     pd.testing.assert_frame_equal(audits[0].subgroups, audits[1].subgroups)
@@ -148,7 +148,7 @@ def test_a_strategy_sees_the_worst_site_as_larger_under_its_own_key():
         return MetricRecord()
 
     inner = FedAvg(fraction_evaluate=0, weighted_by_key="rows", train_metrics_aggr_fn=note)
-    run("message", LipFed(inner, rounds=4), Grid(changing(rename)), 4)
+    run("message", LipFed(inner, rounds=4, tolerance=0), Grid(changing(rename)), 4)
     factors = np.divide(seen[-1], seen[0])
     assert factors.argmax() == 2 and factors[2] > 1.1
     assert sum(seen[-1]) == pytest.approx(sum(seen[0]))

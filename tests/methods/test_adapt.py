@@ -30,6 +30,7 @@ MARGINS = np.arange(100) / 100 - 0.895, np.arange(100) / 100 - 0.495
 def sites(tmp_path_factory):
     hospitals().to_csv(file := tmp_path_factory.mktemp("sites") / "h.csv", index=False)
     table = {"dataset": "table", "data": file, "label": "ill", "client_column": "site"}
+    table["accept"] = "reversed-labels"
     return table | {"method": "adapt", "rounds": 4, "learning_rate": 0.1, "adapt_steps": 30}
 
 
@@ -162,13 +163,22 @@ def test_on_small_sites_it_is_fedavg(table):
     assert adapt.predict("p.csv").equals(fedavg.predict("p.csv"))
 
 
-def test_large_sites_count_alike_and_so_do_their_labels(sites):
-    loop = round_loop("a", **sites, class_weight="balanced")
-    assert loop.setup.sizes / loop.setup.sizes[0] == pytest.approx([1, 1, 1, 1, 0.16], abs=0.01)
+def test_a_site_with_under_fifty_rows_of_a_label_moves_only_for_the_sensitivity(sites, tmp_path):
+    rows = hospitals().query("site != 'Reversed'")
+    pd.concat([rows.query("site != 'Low'"), rows.query("site == 'Low'")[:100]]).to_csv(
+        "few.csv", index=False
+    )
+    settings = sites | {"data": "few.csv", "adapt_steps": 0}
+    assert notes(run(settings, "a"))["Low"]["offset"] == "too few rows"
+    assert notes(run(settings, "b", threshold="sensitivity=0.9"))["Low"]["offset"] > 0
+
+
+def test_where_sites_count_alike_so_do_their_labels(sites):
+    loop = round_loop("a", **sites, class_weight="balanced", site_weights="equal")
     next(iter(loop))
     weights = loop._attendance._engine.traffic[-1][1].class_weights
     labels = [examples(k, "train", **sites).labels for k in range(5)]
-    share = np.average([each.mean() for each in labels], weights=[1, 1, 1, 1, 0.16])
+    share = np.average([each.mean() for each in labels])
     assert weights == pytest.approx([0.5 / (1 - share), 0.5 / share], abs=0.005)
 
 

@@ -349,5 +349,5 @@ def test_two_server_rules_are_refused_with_the_reason(method):
 
 
 def test_a_stock_flower_strategy_can_be_the_server_rule(fedavg, tmp_path):
-    stock = final_model(tmp_path, **TINY, method="flwr.server.strategy:FedAvg")
+    stock = final_model(tmp_path, **STEPS, method="flwr.server.strategy:FedAvg")
     assert distance(fedavg, stock) < 1e-6

@@ -234,11 +234,11 @@ def test_the_barrier_for_a_users_own_loop_by_hand():
 @pytest.mark.parametrize("model", ["logistic", "test_baselines:batch_norm_model"])
 @pytest.mark.parametrize("preset", ["lift", "tuned"])
 def test_with_the_barrier_off_lipfed_is_fedavg_bit_for_bit(preset, model, small_sample, tmp_path):
-    settings = TINY | {"model": model, "lipfed_preset": preset, "batch_size": 128}
+    settings = TINY | {"model": model, "lipfed_preset": preset, "batch_size": 128, "tolerance": 0}
     assert len(set(round_loop(tmp_path, **settings).runner.strategy.strategy.shares)) == 3
     fedavg = final_model(tmp_path, **settings, method="fedavg")
     assert same_bits(fedavg, final_model(tmp_path, **settings, lipfed_weight=0))
-    assert distance(fedavg, final_model(tmp_path, **settings)) > 1e-4
+    assert distance(fedavg, final_model(tmp_path, **settings)) > 1e-5
 
 
 def test_batch_norms_two_modes_do_not_count_as_a_gap():

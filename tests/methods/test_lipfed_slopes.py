@@ -9,15 +9,19 @@ import torch
 from flwr.common import FitRes, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server.strategy import DifferentialPrivacyServerSideFixedClipping
 from flwr.server.strategy import FedAvg as StockFedAvg
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from support import TINY, distance, final_model
 from test_lipfed import Everyone
 
 from lipfed_flwr import LipFed, LipFedBarrier, dry_run
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.payload import pack, unpack
-from lipfed_flwr.methods.lipfed.strategy import GROUP_FACTORS
+from lipfed_flwr.methods.lipfed.method import margins_from
+from lipfed_flwr.methods.lipfed.strategy import MARGINS, WEIGHT
 
-BY_HAND = {"rounds": 4, "tolerance": 0.1, "lipfed_slack": 0.1, "lipfed_group_slack": 0.4}
+BY_HAND = {"rounds": 4, "tolerance": 0.1, "lipfed_group_slack": 0.5}
 # With equal variances the references are the other client's risks, so C is 0 and (0.1 + 0.5) / 2.
 GOOD, BAD = [0.1, 0.2], [0.2, 0.7]
 
@@ -30,70 +34,95 @@ def result(cid, risks, model, size=10):
     return SimpleNamespace(cid=cid), FitRes(None, parameters, size, metrics)
 
 
+def asked(strategy, round, *cids):
+    model = ndarrays_to_parameters([np.full(1, 0.5)])
+    return [fit.config for _, fit in strategy.configure_fit(round, model, Everyone(*cids))]
+
+
 def share_of_second(strategy, round, first, second, sizes=(10, 10)):
+    asked(strategy, round, "a", "b")
     results = [result("a", first, 0, sizes[0]), result("b", second, 1, sizes[1])]
     return parameters_to_ndarrays(strategy.aggregate_fit(round, results, [])[0])[0].item()
+
+
+def after_one_round(first, second, inner=None, **changes):
+    strategy = LipFed(inner or StockFedAvg(), **BY_HAND | changes)
+    assert share_of_second(strategy, 1, first, second) == pytest.approx(0.5)
+    return strategy
 
 
 @pytest.mark.parametrize(
     ("changes", "factor"),
     [
-        ({}, 0.4 / 0.1),  # the bound is 0.3 + 0.1
-        ({"tolerance": 0.6}, 0.6 / 0.3),
-        ({"lipfed_weight": 2}, 1 + 2 * 3),
+        ({}, 0.4 / 0.1),  # the bound is 4/3 of 0.3
+        ({"lipfed_slack": 0.3}, 0.6 / 0.3),
+        ({"tolerance": 0.9}, 0.9 / 0.6),
+        ({"tolerance": 0.9, "lipfed_weight": 2}, 2),
+        ({"lipfed_weight": 50}, 4),
         ({"lipfed_weight": 0}, 1),
         ({"lipfed_warmup_rounds": 2}, 1),
         ({"lipfed_preset": "tuned", "lipfed_warmup_rounds": 0}, 1),
     ],
 )
-def test_the_worse_served_client_counts_more(changes, factor):
-    strategy = LipFed(StockFedAvg(), **BY_HAND | changes)
-    share = share_of_second(strategy, 2, GOOD, BAD, sizes=(3, 1))
+def test_the_worse_served_client_counts_more_whatever_it_reports_in_that_round(changes, factor):
+    share = share_of_second(after_one_round(GOOD, BAD, **changes), 2, BAD, GOOD, sizes=(3, 1))
     assert share == pytest.approx(factor / (3 + factor))
 
 
-@pytest.mark.parametrize("second", [GOOD, [math.nan, math.nan]])
-def test_without_a_known_gap_the_sizes_stay(second):
-    strategy = LipFed(StockFedAvg(), **BY_HAND)
+@pytest.mark.parametrize(
+    "second", [GOOD, [math.nan, math.nan], [0.8, 0.7]], ids=["same", "unknown", "reversed"]
+)
+def test_without_a_gap_to_trust_the_sizes_stay(second):
+    strategy = after_one_round(GOOD, second)
+    assert not any(unpack(config)[MARGINS].any() for config in asked(strategy, 2, "a", "b"))
     assert share_of_second(strategy, 2, GOOD, second, sizes=(3, 1)) == 0.25
-    assert all(
-        (each[GROUP_FACTORS] == 1).all() for each in strategy.instruct(3, ["a", "b"]).values()
-    )
+
+
+@given(arrays(float, (5, 3), elements=st.floats(0, 1) | st.just(math.nan)), st.floats(0.01, 100))
+def test_no_weight_is_over_four_times_another(risks, weight):
+    strategy = LipFed(StockFedAvg(), rounds=4, tolerance=0, lipfed_weight=weight)
+    strategy.aggregate_fit(1, [result(str(k), own, 0) for k, own in enumerate(risks)], [])
+    sent = [unpack(config) for config in asked(strategy, 2, *"01234", "new")]
+    assert all(0.25 <= each[WEIGHT] <= 1 and np.isfinite(each[MARGINS]).all() for each in sent)
 
 
 def test_one_rounds_risks_count_half():
-    strategy = LipFed(StockFedAvg(), **BY_HAND)
-    assert share_of_second(strategy, 1, GOOD, BAD) == 0.5  # an untrained model's risks say nothing
-    assert share_of_second(strategy, 2, GOOD, GOOD) == pytest.approx(2.5 / 3.5)  # C is 0.15
+    strategy = after_one_round(GOOD, BAD, tolerance=0.45)
+    share_of_second(strategy, 2, GOOD, GOOD)
+    assert share_of_second(strategy, 3, GOOD, GOOD) == pytest.approx(1.5 / 2.5)  # C is 0.15
 
 
 def test_flowers_privacy_wrapper_keeps_the_weights_that_its_noise_is_for():
     private = DifferentialPrivacyServerSideFixedClipping(StockFedAvg(), 0, 10, 2)
-    private.current_round_params = [np.full(1, 0.5)]
-    assert share_of_second(LipFed(private, **BY_HAND), 2, GOOD, BAD) == pytest.approx(0.5)
+    assert share_of_second(after_one_round(GOOD, BAD, private), 2, GOOD, BAD) == pytest.approx(0.5)
 
 
-def test_a_badly_served_client_favours_its_hardest_group():
-    strategy = LipFed(StockFedAvg(), **BY_HAND)
-    results = [result("a", GOOD, 0), result("b", BAD, 1)]
-    assert strategy.aggregate_fit(2, results, [])[1] == {"constraint_held": 0.5}
-    configs = [r.config for _, r in strategy.configure_fit(3, None, Everyone("a", "b", "new"))]
-    hard = 1 + (0.3 / 0.4) * (0.7 - 0.2) / 0.4
-    factors = np.array([unpack(config)[GROUP_FACTORS] for config in configs])
-    assert factors == pytest.approx(np.array([[1, 1], [1, hard], [1, 1]]))
+def test_each_client_trains_with_a_margin_on_its_harder_group():
+    configs = asked(after_one_round(GOOD, BAD), 2, "a", "b", "new")
+    # exp(margin) is (0.5 + largest risk - least risk) / 0.5. The new client has its references.
+    margins = np.array([unpack(config)[MARGINS] for config in configs])
+    assert np.exp(margins) == pytest.approx(np.array([[1, 1.2], [1, 2], [1, 1.6]]))
 
     labels = torch.tensor([0, 0, 0, 1])
-    barrier = LipFedBarrier(torch.nn.Linear(1, 2), [(torch.zeros(4, 1), labels)], configs[1], 2)
-    logits = torch.tensor([[0.0, math.log(3)]] * 4)
-    losses, weights = np.log([4, 4, 4, 4 / 3]), np.array([1, 1, 1, hard])
-    total = losses.mean() + barrier(logits, labels).item()
-    assert total == pytest.approx(np.average(losses, weights=weights))
+    batches = [(torch.zeros(4, 1), labels)]
+    barriers = [LipFedBarrier(torch.nn.Linear(1, 2), batches, config, 2) for config in configs]
+    logits = torch.tensor([[0.0, math.log(4)]] * 4)  # odds of 4, which the margin makes 2
+    total = np.log([5, 5, 5, 5 / 4]).mean() + barriers[1](logits, labels).item()
+    assert total == pytest.approx(np.log([3, 3, 3, 3 / 2]).mean())
+    assert [barrier.weighted(399) for barrier in barriers] == [100, 399, 100]
+
+
+def test_a_margin_compares_the_labels_within_an_attributes_value():
+    by_group = np.array([1, 2, 3, 10, 20, 30])  # two labels by three wards
+    margins = margins_from({MARGINS: by_group}, 2, torch.device("cpu"))
+    assert margins.tolist() == [[1, 10], [2, 20], [3, 30]] * 2
 
 
 def test_afl_follows_the_factors_too(tmp_path):
-    """Without a step, AFL's weights are FedAvg's."""
+    """Without a step, its weights are FedAvg's."""
     alone = final_model(tmp_path, **TINY, method="lipfed")
-    assert distance(alone, final_model(tmp_path, **TINY, method="afl+lipfed", afl_step=0)) < 1e-6
+    joined = final_model(tmp_path, **TINY, method="afl+lipfed", afl_step=0)
+    assert distance(alone, joined) < 1e-6
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def matrix(weights):
 
 
 def test_local_pooled_and_ditto_by_hand(table):
-    settings = table | WHOLE_BATCHES | {"rounds": 3, "learning_rate": 0.5}
+    settings = table | WHOLE_BATCHES | {"rounds": 3, "learning_rate": 0.5, "server_momentum": 0}
     data = [rows(table, k) for k in range(3)]
     every = [np.concatenate(column) for column in zip(*data, strict=True)]
     shared = np.zeros((2, 2))

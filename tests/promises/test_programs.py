@@ -215,17 +215,20 @@ def test_predict_reads_a_file_that_is_saved_in_another_way(capsys, no_reports):
 
 
 OWN = {"method": "users_parts:Everything", "model": "users_parts:linear"}
+BY_EPOCHS = {"local_steps": 0}  # the method checks that a turn sees each row once
 
 
 def test_a_users_method_gets_all_that_was_released(no_reports):
     SEEN.clear()
-    run = trained(out="run", max_gradient_norm=0.5, **OWN)
+    run = trained(out="run", max_gradient_norm=0.5, **OWN | BY_EPOCHS)
     assert f"Checked {SITES}, {GROUPS}, {GROUPS} and (4,)." in run.summary["warnings"]
     assert len(set(SEEN.values())) == 6  # a random stream for each client and round
 
     run = lipfed_flwr.run(resume="run", rounds=3, quiet=True)
     assert run.rounds["total"].tolist() == [1, 3, 6] and run.rounds["turns"].tolist() == [1, 2, 3]
-    plain = trained(method="fedavg", model=OWN["model"], max_gradient_norm=0.5, rounds=3)
+    plain = trained(
+        method="fedavg", model=OWN["model"], max_gradient_norm=0.5, rounds=3, **BY_EPOCHS
+    )
     assert distance(weights(run), weights(plain)) < 1e-5
     assert isinstance(run.model[0], torch.nn.BatchNorm1d)
 
@@ -250,13 +253,13 @@ def test_bad_input_and_a_failed_run_have_their_errors_and_exit_codes(no_reports)
         trained(seed=13, out="refused", **OWN)
     assert not Path("refused").exists()
     with pytest.raises(RunError, match="the seed is unlucky"):
-        trained(seed=14, out="failed", **OWN)
+        trained(seed=14, out="failed", **OWN | BY_EPOCHS)
     failed = lipfed_flwr.load("failed")
     assert failed.status == "failed" and "unlucky" in failed.summary["error"]
-    words = ["run", str(FILE), "--group-by", "auto", *flags(OWN), "--seed"]
+    words = ["run", str(FILE), "--group-by", "auto", *flags(OWN | BY_EPOCHS), "--seed"]
     assert (main([*words, "13"]), main([*words, "14"])) == (2, 1)
 
-    settings = {"model": OWN["model"], "group_by": "auto", "rounds": 1}
+    settings = {"model": OWN["model"], "group_by": "auto", "rounds": 1} | BY_EPOCHS
     sweep = lipfed_flwr.compare(FILE, methods=[OWN["method"]], seeds=[14, 0], **settings)
     [(name, reason)] = sweep.failures.items()
     assert name == "users_parts~Everything/seed-14" and "unlucky" in reason

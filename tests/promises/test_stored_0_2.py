@@ -35,6 +35,11 @@ def assert_predicts(model, name, rows=ROWS):
     assert found["p(ill)"].tolist() == pytest.approx(expected["p(ill)"], abs=1e-5)
 
 
+def assert_goes_on_under_todays_lift(run, name):
+    assert run.predict(ROWS)["p(ill)"].tolist() == pytest.approx(EXPECTED[name]["p(ill)"], abs=0.03)
+    assert any("earlier release" in warning for warning in run.summary["warnings"])
+
+
 def assert_has_its_stored_figures(result, folder):
     summary = json.loads((STORED / folder / "summary.json").read_text("utf-8"))
     for key in ("accuracy", "subgroup_discrepancy", "worst_subgroup_tpr", "positive"):
@@ -61,7 +66,7 @@ def test_a_run_with_site_models_opens_predicts_and_takes_another_round():
     assert_has_its_stored_figures(run, "run")
     assert_predicts(run, "run")
     assert main(["report", "run"]) == 0 and "Süd" in Path("run/report.html").read_text("utf-8")
-    assert_predicts(lipfed_flwr.run(resume="run", rounds=3, quiet=True), "run, round 3")
+    assert_goes_on_under_todays_lift(lipfed_flwr.run(resume="run", rounds=3), "run, round 3")
     assert_predicts(lipfed_flwr.load("run/earlier/round-2"), "run")
 
 
@@ -69,7 +74,7 @@ def test_a_stopped_private_run_resumes_and_pays_for_no_round_twice(no_reports):
     assert lipfed_flwr.load("private").status == "interrupted"
     before = releases("private/client-state/0")
     run = lipfed_flwr.run(resume="private", quiet=True)
-    assert_predicts(run, "private, finished")
+    assert_goes_on_under_todays_lift(run, "private, finished")
     after = releases("private/client-state/0")
     assert before.items() < after.items()
     assert sum(entry["epsilon"] for entry in after.values()) == 25.5

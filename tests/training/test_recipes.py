@@ -93,7 +93,7 @@ def test_the_cosine_reaches_methods_and_rules_but_not_closing_steps(table):
 
 
 def test_two_cosine_rounds_are_a_round_at_the_rate_and_one_at_half(table, tmp_path):
-    settings = table | {"method": "fedavg", "batch_size": 1000}
+    settings = table | {"method": "fedavg", "batch_size": 1000, "server_momentum": 0}
     cosine = lipfed_flwr.run(**settings, schedule="cosine", learning_rate=0.4)
     first = lipfed_flwr.run(**settings | {"rounds": 1}, learning_rate=0.4)
     second = lipfed_flwr.run(**settings | {"rounds": 1}, learning_rate=0.2, start_from=first.path)

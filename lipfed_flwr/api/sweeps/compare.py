@@ -29,6 +29,7 @@ from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.migrations import check_rules_are_not_mixed
 from lipfed_flwr.storage.resuming import Resume, folder_to_resume, is_complete, relocated
 from lipfed_flwr.storage.settings_file import given_settings
 from lipfed_flwr.storage.sweep_layout import COMPARISON, FIGURES, TABLES, Slot, SweepLayout
@@ -47,7 +48,7 @@ def compare(
     file: str | os.PathLike[str] | None = None,
     /,
     *,
-    methods: str | Iterable[str | type] | None = None,
+    methods: str | Iterable[Any] | None = None,
     seeds: str | Iterable[int] | None = None,
     vary: Vary = None,
     method_settings: MethodSettings = None,
@@ -64,7 +65,7 @@ def compare(
     Args:
         file, on_round, quiet, **settings: As for `run`. With `folds`, each method and seed is
             cross-validated.
-        methods: Names or classes. By default FedAvg and LipFed.
+        methods: Each as `run` takes its `method`. By default FedAvg and LipFed.
         seeds: By default 0, 1 and 2.
         vary: Settings and their values. All that is repeated for each combination, though a
             method is not trained again for another method's setting.
@@ -123,6 +124,8 @@ def compare(
         slots = layout.trained_slots()
         every = [_settings_of(slot, layout, path) for slot in slots]
         runs = [run for run in every if not is_complete(run)]
+        if runs:
+            check_rules_are_not_mixed(every)
         if runs or any(map(has_moved, every)):
             check_same_code(every)
             by_split = defaultdict(list)  # no one split need show every row

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lipfed_flwr.config.fields import spelled, split_list
-from lipfed_flwr.config.importing import name_of
+from lipfed_flwr.config.importing import method_name, name_of
 from lipfed_flwr.config.options import option_fields, readable_options
 from lipfed_flwr.config.resolve import (
     by_setting_name,
@@ -30,10 +30,12 @@ _PER_RUN = ("method", "seed", "fold", "out")
 _MAY_BE_OWN = names_in(RUN, TRAINING) - {*_PER_RUN, "dataset", "evaluate_on", "accept"}
 
 
-def method_names(methods: str | Iterable[str | type]) -> list[str]:
+def method_names(methods: Any) -> list[str]:
     if isinstance(methods, Iterable) and not isinstance(methods, str):
-        methods = [name_of(method) for method in methods]
-    return [core_settings({"method": name}).method for name in split_list(name_of(methods))]
+        methods = [method_name(method) for method in methods]
+    else:
+        methods = method_name(methods)
+    return [core_settings({"method": name}).method for name in split_list(methods)]
 
 
 def seed_numbers(seeds: str | Iterable[int]) -> list[int]:

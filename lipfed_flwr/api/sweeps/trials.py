@@ -23,8 +23,9 @@ from lipfed_flwr.core.text import METRIC_TITLES
 from lipfed_flwr.metrics.objectives import is_constant, score
 from lipfed_flwr.reporting.tuning import trial_line
 from lipfed_flwr.server.plan import make_plans
+from lipfed_flwr.storage.migrations import check_rules_are_not_mixed
 from lipfed_flwr.storage.resuming import is_complete
-from lipfed_flwr.storage.run_folder import TRIALS
+from lipfed_flwr.storage.run_folder import SWEEP, TRIALS
 from lipfed_flwr.storage.stored_tuning import Trial, Tuning
 from lipfed_flwr.storage.sweep_layout import Table, folder_name
 
@@ -47,6 +48,9 @@ class Trials:
             if trial.score is not None
             for run in self._runs(method, number)
         ]
+        if not (self._path / SWEEP).exists():  # then each method's winner is still to run
+            winners = [run.changed(out=str(self._path)) for run in first]
+            check_rules_are_not_mixed([*started, *winners])
         check_same_code(started)
         check_same_data(started, self._console)
         make_plans([*first, *(run.changed(evaluate_on="test") for run in first)], _QUIET)

@@ -54,7 +54,7 @@ def tune(
     file: str | os.PathLike[str] | None = None,
     /,
     *,
-    methods: str | Iterable[str | type] | None = None,
+    methods: str | Iterable[Any] | None = None,
     trials: int | None = None,
     seeds: str | Iterable[int] | None = None,
     objective: str | None = None,

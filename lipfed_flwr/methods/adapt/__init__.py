@@ -1,1 +1,1 @@
-"""adapt: sites count alike, finish the model on their own data, and match their thresholds."""
+"""adapt: sites finish the shared model on their own data, and match their thresholds."""

@@ -1,5 +1,6 @@
-"""adapt as a method: the clients' weights, and the three exchanges after the last round."""
+"""adapt as a method: the three exchanges after the last round."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from lipfed_flwr.methods import declarations
 from lipfed_flwr.methods.adapt import finishing
 from lipfed_flwr.methods.adapt.offsets import (
     MIN_ROWS_OF_A_LABEL,
+    MIN_ROWS_TO_MATCH,
     Margins,
     Target,
     correct_at,
@@ -27,22 +29,15 @@ from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
 from lipfed_flwr.training.weights import get_weights, with_weights
 
-FULL_WEIGHT_FROM = 100
 TOO_FEW = "too few rows"
 _LOGITS, _COUNTS, _CORRECT = "adapt.logits", "adapt.counts", "adapt.correct"
 
 
 class Adapt(declarations.Adapt, Method):
-    """Sites count alike. After the last round each may finish the model and move its threshold."""
+    """After the last round each site may finish the model and move its threshold."""
 
     has_site_models = True
     replies_under_privacy = True  # it then sends only what `turn.released` held
-
-    @classmethod
-    def client_weights(cls, setup: Setup) -> Floats:
-        """A site counts as min(n, 100) rows, so that neither large nor tiny sites drown the rest."""
-        sizes = setup.group_sizes.sum(axis=1)
-        return np.asarray(sizes.clip(max=FULL_WEIGHT_FROM) / sizes)
 
     @classmethod
     def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:
@@ -129,9 +124,12 @@ class Adapt(declarations.Adapt, Method):
     def shift(self, target: Target | None) -> None:
         """Move the site's threshold towards the target, if its rows show a clear gap."""
         turn, margins = self.turn, self._margins(None)
-        if target is None or not has_enough(margins):
+        may_match = bool(turn.site.weights) or min(map(len, margins)) >= MIN_ROWS_TO_MATCH
+        if target is None or not (has_enough(margins) and (may_match or target.least_sensitivity)):
             turn.site.notes["offset"] = TOO_FEW
             return
+        if not may_match:  # it moves only as far as the sensitivity needs
+            target = replace(target, variances=np.inf)
         held_out = self._margins(turn.state[_LOGITS]) if _LOGITS in turn.state else margins
         # What a site's own model gains from knowing its mix of labels, the offset may give back.
         before = (

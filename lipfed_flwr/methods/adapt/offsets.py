@@ -17,6 +17,8 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.types import Floats, Indices
 
 MIN_ROWS_OF_A_LABEL = 20
+MIN_ROWS_TO_MATCH = 50
+"""With fewer of a label, matching the TPRs costs a site more accuracy than it closes of the gap."""
 PRIOR_SD = 0.5
 MIN_GAIN = 4.0
 """The fall in J that a gap of two standard errors gives. A smaller one could be luck."""

@@ -43,7 +43,8 @@ class LevelUpStrategy(StrategyWrapper):
             self._clients(), settings.levelup_power, settings.levelup_keep
         )
         self._imitated_share = float(self._imitation.chances.sum(axis=1).mean())
-        self._momentum.momentum = settings.levelup_momentum if self._imitated_share else 0
+        is_on = self._imitated_share and not settings.server_momentum
+        self._momentum.momentum = settings.levelup_momentum if is_on else 0
 
     def instruct(self, round: int, clients: list[str]) -> dict[str, Payload]:
         imitation, state = self._imitation, self.state

@@ -43,22 +43,6 @@ class BarrierShape:
     """With privacy on, references are means of clipped risks, so a client clips its own alike."""
 
 
-class RoundBarrier:
-    """mean((f[g] - 1) loss): the barrier's tangent at the round's risks, with f from `Slopes`.
-
-    f is scaled to a mean of 1 over the client's examples, so that the step's size stays.
-    """
-
-    def __init__(
-        self, factors: NDArray[np.float64], sizes: NDArray[np.int64], device: torch.device
-    ) -> None:
-        excess = factors / np.average(factors, weights=sizes) - 1
-        self._excess = torch.tensor(excess, dtype=torch.float32).to(device)
-
-    def __call__(self, losses: Tensor, groups: Tensor) -> Tensor:
-        return losses.float() @ (self._excess[groups] / len(groups))
-
-
 class Barrier:
     """weight * psi(C - tolerance) for one client in one round, with C from Equation 6:
 

@@ -10,13 +10,14 @@ from torch import Tensor
 from lipfed_flwr.config.options import Declaration
 from lipfed_flwr.core.payload import CROSS_ENTROPY
 from lipfed_flwr.core.types import Floats, Payload
+from lipfed_flwr.data.examples import Batch
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.group_report import Report, check_report
 from lipfed_flwr.methods.lipfed import options
 from lipfed_flwr.methods.lipfed import strategy as server
-from lipfed_flwr.methods.lipfed.barrier import Barrier, BarrierShape, RoundBarrier
+from lipfed_flwr.methods.lipfed.barrier import Barrier, BarrierShape
 from lipfed_flwr.methods.lipfed.strategy import (
-    GROUP_FACTORS,
+    MARGINS,
     PREFIX,
     REFERENCES,
     SHAPE,
@@ -36,7 +37,9 @@ class LipFed(options.LipFed, Method):
     @classmethod
     def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:
         own = {name: setup.settings.options[name] for name in Declaration.of(LipFed).fields}
-        return server.LipFed(strategy, rounds=setup.settings.rounds, **own)
+        wrapped = server.LipFed(strategy, rounds=setup.settings.rounds, **own)
+        wrapped.num_labels = len(setup.task.labels)
+        return wrapped
 
     @classmethod
     def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:
@@ -49,14 +52,14 @@ class LipFed(options.LipFed, Method):
         in_training = turn.training_mode_losses() if REFERENCES in turn.received else None
         # A private client has been measured for its release, and needs this only for BatchNorm.
         losses = turn.received_model_losses() if in_training or not turn.released else None
-        self._barrier: Barrier | RoundBarrier | None = None
-        if GROUP_FACTORS in turn.received:
-            self._barrier = RoundBarrier(
-                turn.received[GROUP_FACTORS], turn.group_sizes, turn.device
-            )
-        elif REFERENCES in turn.received:
+        self._margins = margins_from(turn.received, len(turn.task.labels), turn.device)
+        self._barrier: Barrier | None = None
+        if REFERENCES in turn.received:
             clip = turn.settings.dp_loss_clip if turn.released else math.inf
             self._barrier = barrier_from(turn.received, losses, in_training, turn.device, clip)
+
+    def _margins_for(self, batch: Batch) -> Tensor | None:
+        return None if self._margins is None else self._margins[batch.groups]
 
     def loss_term(self, step: Step) -> Tensor | None:
         return self._barrier(step.losses, step.batch.groups) if self._barrier else None
@@ -67,6 +70,14 @@ class LipFed(options.LipFed, Method):
             return Report.noisy(turn.released, self.options.risk).payload(PREFIX)
         variances = turn.examples.group_variances(len(turn.task.groups))
         return exact_reply(turn.received, turn.received_model_losses(), variances, self._barrier)
+
+
+def margins_from(received: Payload, num_labels: int, device: torch.device) -> Tensor | None:
+    """Return, groups by labels, the margins of the groups that differ from each in the label alone."""
+    if MARGINS not in received:
+        return None
+    by_attributes = torch.tensor(received[MARGINS], dtype=torch.float32).view(num_labels, -1).T
+    return by_attributes.repeat(num_labels, 1).to(device)
 
 
 def barrier_from(
@@ -94,10 +105,10 @@ def exact_reply(
     received: Payload,
     losses: GroupLosses,
     variances: Floats,
-    barrier: Barrier | RoundBarrier | None,
+    barrier: Barrier | None,
 ) -> Payload:
     """Return all that LipFed sends to the server. Subgroups that are too small send zeros."""
-    steps_held, steps = barrier.step_counts() if isinstance(barrier, Barrier) else (0, 0)
+    steps_held, steps = barrier.step_counts() if barrier else (0, 0)
     exact = Report.exact(losses, variances, _shape(received).risk)
     return exact.payload(PREFIX) | {STEPS_HELD: steps_held, STEPS: steps}
 

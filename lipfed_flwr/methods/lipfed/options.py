@@ -83,7 +83,7 @@ class LipFedOptions(BaseModel):
         0.02, ge=1e-6, description="The bound's least distance from the worst client's C."
     )
     group_slack: float = Field(
-        0.7, ge=1e-6, description="The same for a client's hardest group. Less favours it more."
+        0.2, ge=1e-6, description="The same for a client's hardest group. Less favours it more."
     )
     t: float = Field(5.0, ge=1e-3, le=1e6, description="The barrier's t in round 1.")
     t_growth: float = Field(1.1, ge=1, le=10, description="Factor on t per round.")

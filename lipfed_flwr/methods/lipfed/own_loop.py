@@ -1,5 +1,6 @@
 """LipFed's client side, for a training loop of the user's own."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,9 +12,9 @@ from torch.nn.functional import cross_entropy
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.payload import pack_reply, unpack
 from lipfed_flwr.data.examples import Batch, feature_variances
-from lipfed_flwr.methods.lipfed.barrier import Barrier, RoundBarrier
-from lipfed_flwr.methods.lipfed.method import barrier_from, exact_reply
-from lipfed_flwr.methods.lipfed.strategy import GROUP_FACTORS, PREFIX, REFERENCES, SHAPE
+from lipfed_flwr.methods.lipfed.barrier import Barrier
+from lipfed_flwr.methods.lipfed.method import barrier_from, exact_reply, margins_from
+from lipfed_flwr.methods.lipfed.strategy import IS_WEIGHTED, PREFIX, REFERENCES, SHAPE, WEIGHT
 from lipfed_flwr.training.evaluation import Outcomes, outcomes, training_mode_copy
 from lipfed_flwr.training.statistics import GroupLosses
 
@@ -73,26 +74,36 @@ class LipFedBarrier:
         with torch.random.fork_rng(devices=[]):
             self._variances = feature_variances(measuring(), num_classes)
         self._losses, device = _summed(in_eval, num_classes), next(model.parameters()).device
-        self._barrier: Barrier | RoundBarrier | None = None
-        if GROUP_FACTORS in self._received:
-            self._barrier = RoundBarrier(self._received[GROUP_FACTORS], self._losses.size, device)
-        elif REFERENCES in self._received:
+        self._margins = margins_from(self._received, num_classes, device)
+        self._barrier: Barrier | None = None
+        self._is_weighted = False
+        if REFERENCES in self._received:
             shifted = _summed(in_training, num_classes) if in_training else None
             self._barrier = barrier_from(self._received, self._losses, shifted, device)
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Return the term to add to this batch's loss. It is 0 until there are references."""
+        logits = logits.float()
+        if self._margins is not None:
+            return cross_entropy(logits - self._margins[0], labels) - cross_entropy(logits, labels)
         if self._barrier is None:
             return logits.new_zeros(())
-        term = self._barrier(cross_entropy(logits.float(), labels, reduction="none"), labels)
-        if isinstance(self._barrier, RoundBarrier):
-            return term
+        term = self._barrier(cross_entropy(logits, labels, reduction="none"), labels)
         return term - term.detach() + self._barrier.last_value()  # the value, for users who log it
+
+    def weighted(self, num_examples: int) -> int:
+        """Return the number of examples to reply with: times this round's weight, which is at most 1.
+
+        It is needed under secure aggregation, where the server gets only the sum. Call it before
+        `metrics`.
+        """
+        self._is_weighted = True
+        return math.ceil(num_examples * float(self._received.get(WEIGHT, 1)))
 
     def metrics(self) -> dict[str, Any]:
         """Return the subgroup statistics, for the reply's `MetricRecord` or the metrics of `fit`."""
         reply = exact_reply(self._received, self._losses, self._variances, self._barrier)
-        return pack_reply(reply, self._received)
+        return pack_reply(reply | {IS_WEIGHTED: int(self._is_weighted)}, self._received)
 
 
 def _summed(parts: list[Outcomes], num_classes: int) -> GroupLosses:

@@ -30,6 +30,15 @@ def reference_risks(
     return np.divide(weighted, total, out=np.full_like(total, np.nan), where=total > 0)
 
 
+def without_the_misled(risks: NDArray[np.float64], num_labels: int) -> NDArray[np.float64]:
+    """Forget the bounded risks of clients at which the model does worse than guessing. This is ours.
+
+    Their labels may be wrong, and serving them better would then harm all others.
+    """
+    means = np.nansum(risks, axis=1) / np.maximum((~np.isnan(risks)).sum(axis=1), 1)
+    return np.where((means > 1 - 1 / num_labels)[:, None], np.nan, risks)
+
+
 def capped_references(references: NDArray[np.float64], margin: float) -> NDArray[np.float64]:
     """Hold no group to a reference far worse than its client's other groups have. This is ours.
 

@@ -11,13 +11,8 @@ import numpy as np
 from lipfed_flwr.core.types import Floats
 from lipfed_flwr.methods.lipfed.options import LipFedOptions
 
-
-def relative_slopes(values: Floats, bound: float, weight: float) -> Floats:
-    """Return the slopes of -ln(bound - v) as multiples of the least, with the excess times weight:
-
-    1 + weight (v - min v) / (bound - v)
-    """
-    return np.asarray(1 + weight * (values - values.min()) / (bound - values))
+MAX_FACTOR = 4.0
+"""No client's factor is over this many times another's, so that none can take the model over."""
 
 
 @dataclass(frozen=True)
@@ -25,32 +20,41 @@ class Slopes:
     """For risks and references of clients by groups, which are NaN where they are unknown."""
 
     risks: Floats
+    references: Floats
     constraints: Floats
     """C[k] = mean over g of max(R[k, g] - ref[k, g], 0), or 0 with nothing to compare."""
     bound: float
-    """max(tolerance, largest C + slack). It gives way so that every logarithm exists."""
+    """B = max(tolerance, largest C + slack, 4/3 largest C). It gives way, so every logarithm exists."""
     options: LipFedOptions
 
     @classmethod
     def of(cls, risks: Floats, references: Floats, options: LipFedOptions) -> "Slopes":
         gaps = np.maximum(risks - references, 0)
         constraints = np.nansum(gaps, axis=1) / np.maximum((~np.isnan(gaps)).sum(axis=1), 1)
-        bound = max(options.tolerance, constraints.max() + options.slack)
-        return cls(risks, constraints, bound, options)
+        worst = constraints.max()
+        bound = max(options.tolerance, worst + max(options.slack, worst / (MAX_FACTOR - 1)))
+        return cls(risks, references, constraints, bound, options)
 
     def client_factors(self) -> Floats:
-        """Return the factor on each client's size in the average."""
-        return relative_slopes(self.constraints, self.bound, self.options.weight)
+        """Return the slopes of -ln(B - C) as multiples of the least, with the excess times weight:
 
-    def group_factors(self, client: int) -> Floats:
-        """Return the factor on each group's loss, from a second barrier on the client's own risks.
-
-        Without it, a model that favours the worst clients gives up on their hardest group. Its weight
-        is C / bound times the first's, so a well-served client trains almost as under FedAvg.
+        m[k] = min(4, 1 + weight (C[k] - least C) / (B - C[k]))
         """
-        risks, options = self.risks[client], self.options
-        if np.isnan(risks).all():
-            return np.ones(len(risks))
-        risks = np.nan_to_num(risks, nan=np.nanmean(risks))
-        weight = options.weight * self.constraints[client] / self.bound
-        return relative_slopes(risks, risks.max() + options.group_slack, weight)
+        excess = (self.constraints - self.constraints.min()) / (self.bound - self.constraints)
+        return np.asarray(np.minimum(1 + self.options.weight * excess, MAX_FACTOR))
+
+    def group_margins(self) -> Floats:
+        """Return what training takes off the logit of each group's label, from a second barrier:
+
+            d[k, g] = -s ln(largest R[k] + group-slack - R[k, g]),   s = (max C / (3 (B - max C)))^2
+
+        Without it, a model that favours the worst clients gives up on their hardest group. s is 1
+        when the bound gives way, and near 0 while all gaps are small, so the risks stay calibrated.
+        """
+        risks = np.where(np.isnan(self.risks), self.references, self.risks)
+        known = np.maximum((~np.isnan(risks)).sum(axis=1, keepdims=True), 1)
+        risks = np.where(np.isnan(risks), np.nansum(risks, axis=1, keepdims=True) / known, risks)
+        worst, options = self.constraints.max(), self.options
+        strength = min(options.weight, 1) * (worst / (self.bound - worst) / (MAX_FACTOR - 1)) ** 2
+        margins = -strength * np.log(risks.max(axis=1, keepdims=True) + options.group_slack - risks)
+        return np.asarray(margins - margins.min(axis=1, keepdims=True))

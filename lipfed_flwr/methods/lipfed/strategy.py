@@ -11,21 +11,27 @@ from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.options import Declaration, options_of
 from lipfed_flwr.config.resolve import by_setting_name, resolve_settings
 from lipfed_flwr.core.errors import InputError, RunError
-from lipfed_flwr.core.payload import VARIANCES, asking_for
+from lipfed_flwr.core.payload import BOUNDED, VARIANCES, asking_for
 from lipfed_flwr.core.types import Floats, Payload, Scalar
 from lipfed_flwr.methods.app_wrapper import AppWrapper, MessageStrategy, Strategy
 from lipfed_flwr.methods.fedavg import FedAvg
 from lipfed_flwr.methods.group_report import Report
 from lipfed_flwr.methods.lipfed.barrier import BarrierShape
 from lipfed_flwr.methods.lipfed.options import LipFedOptions
-from lipfed_flwr.methods.lipfed.references import capped_references, reference_risks
+from lipfed_flwr.methods.lipfed.references import (
+    capped_references,
+    reference_risks,
+    without_the_misled,
+)
 from lipfed_flwr.methods.lipfed.slopes import Slopes
 
 PREFIX = "lipfed."
 # From the server.
-SHAPE, REFERENCES, GROUP_FACTORS = PREFIX + "shape", PREFIX + "references", PREFIX + "factors"
+SHAPE, REFERENCES = PREFIX + "shape", PREFIX + "references"
+WEIGHT, MARGINS = PREFIX + "weight", PREFIX + "margins"
 # From a client, beside its report. A private client leaves them out.
 STEPS_HELD, STEPS = PREFIX + "steps-held", PREFIX + "steps"
+IS_WEIGHTED = PREFIX + "is-weighted"  # its number of examples has its weight in it already
 
 _MAX_REPORT_AGE = 3
 _MAX_T = 1e12  # t grows without bound, and would overflow float32 in a long run
@@ -35,6 +41,7 @@ class LipFed(AppWrapper):
     """Adds LipFed to any Flower Strategy, which goes on doing the aggregation.
 
     Under the default preset it tells that Strategy that worse-served clients have more examples.
+    Those weights are fixed before the round and sent with it, so a client can apply its own.
 
     Clients send their statistics with the training reply, so the references are at least one round
     old. `state` has three rows by client id: its latest risks, its variances, and their round.
@@ -55,6 +62,8 @@ class LipFed(AppWrapper):
 
     Options = LipFedOptions
     prefix = PREFIX
+    num_labels: int | None = None
+    """Unset: the groups are the labels."""
 
     def __init__(
         self, strategy: Strategy | MessageStrategy, /, *, rounds: int, **settings: Any
@@ -69,9 +78,13 @@ class LipFed(AppWrapper):
         is_own_app = not isinstance(self._inside[-1], FedAvg)  # our runs have warned already
         if is_own_app and (warning := self._options.warning()):
             self._console.warn(warning)
+        self._weights: dict[str, float] = {}
+        self._have_weighted: set[str] = set()
+        # Flower's privacy wrappers size their noise for the weights that they expect.
+        self._has_weights = self._options.barrier == "round" and not self._has_flowers_privacy
 
     def instruct(self, round: int, clients: list[str]) -> dict[str, Payload]:
-        options = self._options
+        options, self._weights = self._options, {}
         common = asking_for(options.risk, VARIANCES) | {
             SHAPE: json.dumps(asdict(self._shape(round)))
         }
@@ -79,12 +92,15 @@ class LipFed(AppWrapper):
             return dict.fromkeys(clients, common)
         if options.barrier == "round":
             slopes = self._slopes(clients)
-            factors = map(slopes.group_factors, range(len(clients)))
-            return {k: common | {GROUP_FACTORS: f} for k, f in zip(clients, factors, strict=True)}
+            factors = slopes.client_factors() if self._has_weights else np.ones(len(clients))
+            self._weights = dict(zip(clients, (factors / factors.max()).tolist(), strict=True))
+            pairs = zip(clients, slopes.group_margins(), strict=True)
+            return {k: common | {WEIGHT: self._weights[k], MARGINS: own} for k, own in pairs}
         _, references = self._risks_and_references(clients)
         return {k: common | {REFERENCES: own} for k, own in zip(clients, references, strict=True)}
 
     def collect(self, round: int, replies: dict[str, Payload]) -> dict[str, Scalar]:
+        self._have_weighted = {k for k, reply in replies.items() if reply.get(IS_WEIGHTED)}
         for client, reply in replies.items():
             if not reply:
                 raise RunError(
@@ -108,14 +124,21 @@ class LipFed(AppWrapper):
         held, steps = (sum(r.get(key, 0) for r in replies.values()) for key in (STEPS_HELD, STEPS))
         return {"constraint_held": held / steps} if steps else {}
 
+    def _check_summed(self, clients: list[str]) -> None:
+        if self._has_weights and self._options.weight and set(clients) - self._have_weighted:
+            raise InputError(
+                "The clients' models arrive already summed, as under SecAgg+, so the server cannot "
+                "weight them. In fit, take size = barrier.weighted(len(loader.dataset)) before "
+                "barrier.metrics(), and return that as the number of examples."
+            )
+
     def _counted_sizes(self, round: int, sizes: dict[str, Any]) -> dict[str, Any]:
-        # Flower's privacy wrappers size their noise for the weights that they expect.
-        is_allowed = self._options.barrier == "round" and not self._has_flowers_privacy
-        if not (is_allowed and self._is_on(round) and any(sizes.values())):
-            return {}
         clients = sorted(sizes)  # so that the order of the replies changes no bit
+        weights = [1 if k in self._have_weighted else self._weights.get(k, 1) for k in clients]
+        if set(weights) <= {1} or not any(sizes.values()):
+            return {}
         own = np.array([sizes[client] for client in clients])
-        counted = own * self._slopes(clients).client_factors()
+        counted = own * weights
         return dict(zip(clients, (counted * (own.sum() / counted.sum())).tolist(), strict=True))
 
     def _is_on(self, round: int) -> bool:
@@ -158,6 +181,8 @@ class LipFed(AppWrapper):
         clients = sorted({*self.state, *asked}, key=lambda cid: (len(cid), cid))
         unknown = np.full_like(next(iter(self.state.values())), np.nan)
         risks, variances, _ = np.stack([self.state.get(cid, unknown) for cid in clients], axis=1)
+        if self._options.barrier == "round" and self._options.risk == BOUNDED:
+            risks = without_the_misled(risks, self.num_labels or risks.shape[1])
         references = reference_risks(risks, variances, self._options.weighting)
         if margin := self._options.reference_margin:
             references = capped_references(references, margin)
