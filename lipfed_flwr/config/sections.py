@@ -78,6 +78,12 @@ class PrivacySettings(Section):
     dp_loss_clip: float = setting(
         PRIVACY, 5.0, "The most cross-entropy that one record can add to a sum.", gt=0, le=1e4
     )
+    secure_aggregation: bool | None = setting(
+        PRIVACY,
+        None,
+        "Mask the sites' updates, so that the server sees only their sum. Unset: on in a "
+        "deployment on the sites' own data.",
+    )
 
     @field_validator("dp_epsilon", "dp_total_epsilon")
     @classmethod
