@@ -12,6 +12,7 @@ import lipfed_flwr
 
 SETTINGS = {"dataset": "table", "label": "day30", "client_column": "site", "method": "fedavg"}
 TRAINING = {"model": "mlp", "local_epochs": 3, "learning_rate": 0.1, "engine": "local"}
+WAYS = {"as-different-people": {"accept": "same-person", "drop_columns": "patient"}, "default": {}}
 
 
 def measure(table: pd.DataFrame, out: Path, patients: int, rounds: int, seeds: int) -> pd.DataFrame:
@@ -19,9 +20,9 @@ def measure(table: pd.DataFrame, out: Path, patients: int, rounds: int, seeds: i
     seen = table.sample(patients, random_state=0)
     repeated, unseen = pd.concat([seen] * 3), table.drop(seen.index)
     rows = []
-    for setting in ("drop_columns", "id_column"):
+    for setting, given in WAYS.items():
         for seed in range(seeds):
-            own = {setting: "patient", "seed": seed, "out": out / f"{setting}-{seed}"}
+            own = given | {"seed": seed, "out": out / f"{setting}-{seed}"}
             run = lipfed_flwr.run(
                 data=repeated, rounds=rounds, quiet=True, **SETTINGS, **TRAINING, **own
             )
@@ -33,7 +34,6 @@ def measure(table: pd.DataFrame, out: Path, patients: int, rounds: int, seeds: i
                     "reported": deaths["correct"].sum() / deaths["count"].sum(),
                     "unseen": found.mean(),
                     "interval_width": (deaths["high"] - deaths["low"]).mean(),
-                    "warned": "Set id-column" in " ".join(run.summary["warnings"]),
                 }
             )
     return pd.DataFrame(rows)
