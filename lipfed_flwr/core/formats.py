@@ -56,9 +56,9 @@ def refuse_unread(
     files: Iterable[Path], read: Collection[Path] = (), formats: Collection[str] = _UNREAD
 ) -> None:
     """Refuse data in another format, unless it is a namesake of something that is `read`."""
-    known = {_stem(path) for path in read}
+    known = {name for path in read for name in _names(path)}
     for path in files:
-        if _stem(path) not in known and (name := unread_format(path)) in formats:
+        if known.isdisjoint(_names(path)) and (name := unread_format(path)) in formats:
             cause = (
                 f"is in the {name} format, which is not read. Save tables as CSV, Excel, Parquet or "
                 "Stata files, and images as PNG or TIFF, which keep 16 bits. Unpack an archive. If "
@@ -67,8 +67,10 @@ def refuse_unread(
             raise InputError(f"{path} {cause}").sent_as(f"a file of its data {cause}")
 
 
-def _stem(path: Path) -> str:
-    return re.sub(r"(\.[a-z]\w*)+$", "", path.name.casefold())
+def _names(path: Path) -> tuple[str, str]:
+    """Return the name with and without its suffix, in lower case."""
+    name = path.name.casefold().removesuffix(".gz")
+    return name, Path(name).stem
 
 
 def files_below(folder: Path, depth: int = 6) -> Iterator[Path]:

@@ -124,6 +124,13 @@ def test_sites_of_any_readable_format_share_a_folder(tmp_path):
     assert [p.count for p in problems if p.code == "not-a-table"] == [4]
 
 
+def test_a_dot_in_the_names_hides_no_site(tmp_path):
+    patients().to_csv(tmp_path / "St.Mary.csv")
+    (tmp_path / "St.Luke.sav").touch()
+    with pytest.raises(InputError, match="SPSS"):
+        task_of(tmp_path, label="outcome")
+
+
 def test_a_site_that_came_as_a_folder_does_not_vanish(tmp_path):
     folder = one_file_per_site(tmp_path / "sites")
     for name in ("old/North.csv", "East/export.csv"):

@@ -12,6 +12,15 @@ import lipfed_flwr
 from experiments.common.local_deployment import STEPS, LocalDeployment, has_nginx
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(500)]
+# What a run learns of the registered nodes while none is online.
+LIST_NODES = """
+import sys
+from flwr.superlink.grid import HttpGrid
+from lipfed_flwr.engines.flower.link import Link
+
+grid = HttpGrid(f"127.0.0.1:{sys.argv[1]}", False, open(sys.argv[2], "rb").read(), token="unused")
+print(sorted(node.name for node in Link(grid).registered()))
+"""
 
 
 def test_through_the_proxy_sites_control_nothing_and_train_the_simulated_model(tmp_path):
@@ -44,6 +53,13 @@ def test_through_the_proxy_sites_control_nothing_and_train_the_simulated_model(t
 
         for name in "01":
             lab.register(name)
+        variables = {
+            "CODE": LIST_NODES,
+            "PORT": str(lab.local_port),
+            "CA": str(lab.server / "ca.crt"),
+        }
+        assert "['0', '1']" in lab.must("server", 'python -c "$CODE" "$PORT" "$CA"', **variables)
+        for name in "01":
             lab.start_node(name, runs_bundles=name == "1")
         run = lab.start_run(settings | {"out": tmp_path / "out"})
         assert stranger.wait(120) != 0
