@@ -1,5 +1,6 @@
 """From checked settings to finished run folders with their reports. It imports PyTorch."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -72,4 +73,5 @@ def report_on(path: Path, console: Console) -> None:
         if stored_task(path):
             write_report(Run(path))
     except Exception as error:  # the results are safe, and must not be lost to a picture
-        console.warn(f"The report could not be written ({error}). Try `lipfed report {path}`.")
+        place = shlex.quote(str(path))
+        console.warn(f"The report could not be written ({error}). Try `lipfed report {place}`.")

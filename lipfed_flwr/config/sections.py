@@ -328,8 +328,8 @@ class TrainingSettings(SeedSettings):
     schedule: Literal["constant", "falling", "cosine"] = setting(
         TRAINING,
         ...,
-        "falling holds the learning rate for 8 rounds, and then lowers it as 8 / round. cosine "
-        "lowers it towards 0 over the rounds.",
+        "falling holds the learning rate for half of the rounds, and then lowers it evenly. cosine "
+        "lowers it from the start.",
     )
     augment: Annotated[str | None, BeforeValidator(values.augmentations)] = setting(
         TRAINING, None, "Random changes to training images, from flip,shift,colour. Unset: none."

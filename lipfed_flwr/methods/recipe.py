@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.errors import InputError, clients_named
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.traits import Sharing
@@ -42,6 +43,17 @@ def with_site_weights(setup: Setup, factors: Sequence[ArrayLike]) -> Setup:
         raise InputError("client_weights must return a number above 0 for each client.")
     counted = np.rint(weights * sizes.sum() / weights.sum()).clip(min=1)
     return replace(setup, counted_sizes=counted.astype(np.int64))
+
+
+def warning_of_tiny_sites(setup: Setup) -> str | None:
+    sizes = setup.group_sizes.sum(axis=1)
+    is_tiny = (sizes < setup.settings.batch_size) & (setup.sizes > 10 * sizes)
+    if setup.settings.site_weights != "equal" or not is_tiny.any():
+        return None
+    return (
+        f"With less than a batch of training rows, {clients_named(compress(setup.task.clients, is_tiny))} "
+        "will count as much as any other site, and may be learnt by heart. Compare site-weights = size."
+    )
 
 
 def drawn_equally(sizes: Sequence[int], random: np.random.Generator) -> Indices:

@@ -43,10 +43,12 @@ from lipfed_flwr.server.strategy import first_config
 from lipfed_flwr.storage import migrations
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.resuming import check_can_go_on
-from lipfed_flwr.storage.run_folder import CHECKPOINTS, read_summary, stored_task
+from lipfed_flwr.storage.run_folder import CHECKPOINTS, SETTINGS, read_summary, stored_task
+from lipfed_flwr.storage.settings_file import read_settings_file
 from lipfed_flwr.training.device import choose_device, fresh_torch_state
 from lipfed_flwr.training.gpus import training_bytes
 from lipfed_flwr.training.models import build_model
+from lipfed_flwr.training.optimizers import scheduled
 from lipfed_flwr.training.own_models import are_probabilities
 from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, HeadOnly
 from lipfed_flwr.training.weights import get_weights, trainable_names
@@ -118,13 +120,11 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
 def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = False) -> Plan:
     """Check what remains once the data is open."""
     settings = check_fits_data(settings, task, console)
-    needed = _check_model(settings, task, console)
+    needed = _check_model(settings, task)
     plan = Plan(settings, task, [], resumes, needed, _code(settings))
     _check_method(plan, console)
     if resumes:
-        _check_can_resume(settings, task)
-        if warning := migrations.warning_on_resuming(settings):
-            console.warn(warning)
+        _check_can_resume(settings, task, console)
     return replace(plan, problems=console.problems)
 
 
@@ -139,7 +139,7 @@ def _code(settings: Settings) -> dict[str, str]:
     return versions | code_checksums([settings.model, *settings.method.split("+")])
 
 
-def _check_can_resume(settings: Settings, task: Task) -> None:
+def _check_can_resume(settings: Settings, task: Task, console: Console) -> None:
     path = settings.folder
     if (stored := stored_task(path)) is None:
         return
@@ -155,6 +155,17 @@ def _check_can_resume(settings: Settings, task: Task) -> None:
         raise InputError(f"{path / CHECKPOINTS} is empty or gone. Restore it, or start a new run.")
     if latest and latest[0].round > settings.rounds:
         raise InputError(f"The run in {path} has trained {latest[0].round} rounds. Raise rounds.")
+    if warning := migrations.warning_on_resuming(settings):
+        console.warn(warning)
+    done, length = latest[0].round if latest else 0, read_settings_file(path / SETTINGS)["rounds"]
+    rates = {
+        scheduled(each, done).learning_rate for each in (settings, settings.changed(rounds=length))
+    }
+    if len(rates) > 1:
+        console.warn(
+            f"The learning rate fell as in a run of {length} rounds, and from round {done + 1} falls as "
+            f"in one of {settings.rounds}. So a new run of that length would differ from this one."
+        )
 
 
 def _check_method(plan: Plan, console: Console) -> None:
@@ -213,7 +224,7 @@ def _warn_if_idle(part: type[Method], plan: Plan, first: Weights, console: Conso
 
 
 @fresh_torch_state()
-def _check_model(settings: Settings, task: Task, console: Console) -> int:
+def _check_model(settings: Settings, task: Task) -> int:
     """Try the model on a batch, and return the memory that training it takes."""
     batch_size = min(settings.batch_size, 2)
     wanted = (batch_size, len(task.labels))
@@ -232,9 +243,9 @@ def _check_model(settings: Settings, task: Task, console: Console) -> int:
         if logits.shape != wanted:
             raise ValueError(f"its output has the shape {tuple(logits.shape)}, not {wanted}")
         if are_probabilities(logits):
-            console.warn(
-                f"The model '{settings.model}' returns probabilities, but the loss needs logits, so "
-                "it will train badly. Remove its last softmax or sigmoid."
+            raise InputError(
+                f"The model '{settings.model}' returns probabilities, but the loss and the predicted "
+                "risks need logits. Remove its last softmax or sigmoid."
             )
         if settings.is_private:
             _check_keeps_examples_apart(model, task)

@@ -16,7 +16,7 @@ from lipfed_flwr.core.site_model import SiteReport
 from lipfed_flwr.core.types import Floats, Payload, Scalar, Weights
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import sharing_of
-from lipfed_flwr.methods.recipe import STEPS, TO_SCORE, planned_steps
+from lipfed_flwr.methods.recipe import STEPS, TO_SCORE, planned_steps, warning_of_tiny_sites
 from lipfed_flwr.metrics.counts import SubgroupCounts
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.tally import Tally
@@ -103,6 +103,8 @@ class RoundLoop:
         self.setup = plan.setup(start.group_sizes if start else np.array(sizes), first)
         if plan.settings.start_from and not start:
             warn_if_rows_were_seen(plan.settings, plan.task, console)
+        if warning := warning_of_tiny_sites(self.setup):
+            console.warn(warning)
         self._steps = planned_steps(self.setup, sharing_of(plan.settings.method))
         self.runner = StrategyRunner(self.setup)
         self.model = self.runner.initial_model()

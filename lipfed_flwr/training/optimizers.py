@@ -12,17 +12,16 @@ from torch.optim.adamw import adamw
 from lipfed_flwr.config.sections import TrainingSettings
 
 AnySettings = TypeVar("AnySettings", bound=TrainingSettings)
-_ROUNDS_AT_FULL_RATE = 8
 
 
 def scheduled(settings: AnySettings, round: int) -> AnySettings:
     """Return the settings with this round's learning rate. In round r of R its factor is
 
-    falling: min(1, 8 / r),    cosine: (1 + cos(pi (r - 1) / R)) / 2
+    falling: min(1, 2 (R - r + 1) / R),    cosine: (1 + cos(pi (r - 1) / R)) / 2
     """
     factor = {
         "constant": 1,
-        "falling": min(1, _ROUNDS_AT_FULL_RATE / round),
+        "falling": min(1, 2 * (settings.rounds - round + 1) / settings.rounds),
         "cosine": (1 + math.cos(math.pi * (round - 1) / settings.rounds)) / 2,
     }[settings.schedule]
     rate = settings.learning_rate * factor

@@ -86,10 +86,10 @@ def test_no_weight_is_over_four_times_another(risks, weight):
     assert all(0.25 <= each[WEIGHT] <= 1 and np.isfinite(each[MARGINS]).all() for each in sent)
 
 
-def test_one_rounds_risks_count_half():
-    strategy = after_one_round(GOOD, BAD, tolerance=0.45)
+def test_one_rounds_risks_count_a_fifth():
+    strategy = after_one_round(GOOD, BAD, tolerance=0.48)
     share_of_second(strategy, 2, GOOD, GOOD)
-    assert share_of_second(strategy, 3, GOOD, GOOD) == pytest.approx(1.5 / 2.5)  # C is 0.15
+    assert share_of_second(strategy, 3, GOOD, GOOD) == pytest.approx(2 / 3)  # C is 0.24
 
 
 def test_flowers_privacy_wrapper_keeps_the_weights_that_its_noise_is_for():

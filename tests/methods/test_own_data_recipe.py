@@ -112,7 +112,7 @@ def test_the_rounds_by_hand_with_one_exchange_each(uneven, weights, shares):
         turns = traffic[3 * round - 3 : 3 * round]
         for _, request, response in turns:
             assert flat(request.tensors) == pytest.approx(start, abs=1e-5)
-            assert response.metrics["rate"] == pytest.approx(0.05 * min(1, 8 / round))
+            assert response.metrics["rate"] == pytest.approx(0.05 * min(1, (11 - round) / 5))
         new = np.average([flat(response.tensors) for *_, response in turns], 0, shares)
         restarts += (has_overshot := (new - start) @ (new - kept) < 0)
         kept, start = new, new + (0 if has_overshot else 0.8) * (new - kept)
@@ -173,13 +173,38 @@ def test_a_momentum_that_a_method_leaves_out_is_named_if_it_was_given(uneven, ca
         assert capsys.readouterr().out.count("server-momentum,") == len(given)
 
 
-def test_more_rounds_give_the_bits_and_scores_of_a_longer_run(uneven):
-    settings = uneven | {"method": "lipfed", "lipfed_warmup_rounds": 1, "fraction_fit": 0.7}
-    whole = lipfed_flwr.run(**settings | {"rounds": 10, "out": "whole"})
-    short = lipfed_flwr.run(**settings | {"out": "short"})
-    # A round's row has the scores of the model that would be kept, and not of the next start.
-    assert short.metrics["accuracy"] == whole.rounds["accuracy"][2]
-    assert model_bytes(lipfed_flwr.run(resume="short", rounds=10).path) == model_bytes(whole.path)
+def test_a_stopped_run_has_the_bits_of_a_whole_one(uneven):
+    settings = uneven | {"method": "lipfed", "tolerance": 0, "fraction_fit": 0.7, "rounds": 8}
+    whole = lipfed_flwr.run(**settings, out="whole")
+    with pytest.raises(ZeroDivisionError):
+        lipfed_flwr.run(**settings, out="cut", on_round=lambda run, round, _: 1 / (round - 5))
+    resumed = lipfed_flwr.run(resume="cut")
+    assert model_bytes(resumed.path) == model_bytes(whole.path)
+    assert resumed.summary["warnings"] == whole.summary["warnings"]
+
+
+def test_a_rounds_scores_are_of_the_model_that_would_be_kept(uneven):
+    runs = (lipfed_flwr.run(**uneven | {"rounds": n, "schedule": "constant"}) for n in (2, 3))
+    short, longer = (run.rounds[["accuracy", "worst_subgroup_tpr"]][:2] for run in runs)
+    assert short.equals(longer)
+
+
+def test_a_finished_sweep_takes_more_rounds_and_says_that_fresh_runs_differ(uneven, capsys):
+    del uneven["method"]
+    [run] = lipfed_flwr.compare(methods="fedavg", seeds=[0], out="sweep", **uneven).runs.values()
+    before = run.summary["warnings"]
+    grown, fresh = lipfed_flwr.compare(resume="sweep", rounds=6, seeds=[0, 1]).runs.values()
+    assert len(grown.rounds) == len(fresh.rounds) == 6
+    assert len(grown.summary["warnings"]) == len(before) + 1
+    assert "new out" in capsys.readouterr().out
+
+
+def test_a_tiny_site_with_an_equal_share_is_named(uneven):
+    rows = pd.read_csv("p.csv")
+    rows[:-30].to_csv("p.csv", index=False)
+    runs = [lipfed_flwr.run(**uneven, site_weights=each) for each in ("size", "equal")]
+    [warning] = set(runs[1].summary["warnings"]) - set(runs[0].summary["warnings"])
+    assert "Small" in warning and "site-weights" in warning
 
 
 def test_nodes_follow_the_run_config_as_a_comparison_does(uneven, no_waiting):

@@ -1,5 +1,7 @@
 """Users' models in the forms that people write them."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -84,8 +86,10 @@ def test_one_logit_is_that_of_the_second_label(settings, tmp_path, no_reports):
 
 
 @pytest.mark.parametrize("name", ["softmax", "sigmoid", "log_softmax", "one_logit"])
-def test_probabilities_get_a_warning(name, settings):
-    assert len(plan_for(**settings(name)).problems) == (name in ("softmax", "sigmoid"))
+def test_only_a_model_that_gives_probabilities_is_refused(name, settings):
+    gives_them = name in ("softmax", "sigmoid")
+    with pytest.raises(InputError, match=name) if gives_them else nullcontext():
+        assert plan_for(**settings(name)).problems == []
 
 
 def test_a_tuple_is_refused_with_the_remedy(settings):

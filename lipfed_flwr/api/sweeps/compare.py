@@ -126,6 +126,7 @@ def compare(
         runs = [run for run in every if not is_complete(run)]
         if runs:
             check_rules_are_not_mixed(every)
+            _warn_if_rates_differ(every, console)
         if runs or any(map(has_moved, every)):
             check_same_code(every)
             by_split = defaultdict(list)  # no one split need show every row
@@ -181,6 +182,18 @@ def _settings_of(slot: Slot, layout: SweepLayout, path: Path) -> Settings:
     own = {"method": slot.method, "seed": slot.seed, "fold": slot.fold, "out": path / slot.folder}
     given = [*layout.given, *slot.varied, *layout.method_settings.get(slot.method, ())]
     return run_settings(layout.table(slot.method, slot.key), layout.methods, given, **own)
+
+
+def _warn_if_rates_differ(runs: list[Settings], console: Console) -> None:
+    def has_grown(run: Settings) -> bool:
+        is_growing = folder.status_of(run.folder) == "completed" and not is_complete(run)
+        return is_growing or (run.folder / folder.EARLIER).is_dir()
+
+    if len({has_grown(run) for run in runs if run.schedule == "falling"}) > 1:
+        console.warn(
+            "Only some of these runs were given more rounds, so their learning rates fell in another "
+            "way than the others'. For figures to publish, repeat the sweep with a new out."
+        )
 
 
 def _stored_layout(path: Path) -> SweepLayout | None:

@@ -55,6 +55,6 @@ class Slopes:
         known = np.maximum((~np.isnan(risks)).sum(axis=1, keepdims=True), 1)
         risks = np.where(np.isnan(risks), np.nansum(risks, axis=1, keepdims=True) / known, risks)
         worst, options = self.constraints.max(), self.options
-        strength = min(options.weight, 1) * (worst / (self.bound - worst) / (MAX_FACTOR - 1)) ** 2
+        strength = options.weight * (worst / (self.bound - worst) / (MAX_FACTOR - 1)) ** 2
         margins = -strength * np.log(risks.max(axis=1, keepdims=True) + options.group_slack - risks)
         return np.asarray(margins - margins.min(axis=1, keepdims=True))

@@ -34,6 +34,7 @@ STEPS_HELD, STEPS = PREFIX + "steps-held", PREFIX + "steps"
 IS_WEIGHTED = PREFIX + "is-weighted"  # its number of examples has its weight in it already
 
 _MAX_REPORT_AGE = 3
+_NEW_RISKS_SHARE = 0.2
 _MAX_T = 1e12  # t grows without bound, and would overflow float32 in a long run
 
 
@@ -147,11 +148,11 @@ class LipFed(AppWrapper):
         return bool(self.state and options.weight and round > max(options.warmup_rounds, 1))
 
     def _steadied(self, client: str, risks: Floats) -> Floats:
-        """Return the mean of new and remembered risks, or sites would take turns at being worst."""
+        """Mix the new risks into the remembered ones, or sites would take turns at being worst."""
         old = self.state[client][0] if client in self.state else None
         if self._options.barrier != "round" or old is None or old.shape != risks.shape:
             return risks
-        return np.where(np.isnan(old), risks, (old + risks) / 2)
+        return np.where(np.isnan(old), risks, old + _NEW_RISKS_SHARE * (risks - old))
 
     def _sound_risks(self, client: str, report: Report) -> Floats:
         """One impossible number, as from noise that an app adds, would spoil every reference."""
