@@ -90,7 +90,9 @@ def audit(
     for names in found if run else ():  # a run's scores are known to be probabilities
         names.span = None
     problems += problems_in([*sites], found, resolved, labels_given=bool(run))
-    console.warn(*confirmed(problems, resolved.accepted))
+    # Rows that the model trained on are told together with a reversal of their labels.
+    late = [problem for problem in problems if problem.code == "trained-on"]
+    console.warn(*confirmed([p for p in problems if p not in late], resolved.accepted))
     if run and (own := audit_run.names_of(run, resolved)):
         found.append(own)
     layout, rows = (
@@ -105,7 +107,8 @@ def audit(
     facts = {"data": str(source) if isinstance(source, Path) else None}
     facts |= {"site": site} if site else {}
     compare = new.compared if run else None
-    result = finish(layout, tally, resolved, console.problems, facts, run, reference, compare)
+    problems = [*late, *console.problems]
+    result = finish(layout, tally, resolved, problems, facts, run, reference, compare)
     Console.for_user(quiet).say(str(result))
     return result
 
@@ -124,7 +127,7 @@ def finish(
     evidence = Evidence(layout, tally, settings.min_subgroup_size, settings.hide_below, reference)
     analysis = Analysis(evidence, settings.min_gap)
     if "round" not in facts:  # after the training of a user's own app, a stop would lose the audit
-        problems = [*problems, *confirmed(_mistakes(analysis, settings, run), settings.accepted)]
+        problems = confirmed([*_mistakes(analysis, settings, run), *problems], settings.accepted)
     is_undecided = settings.score and settings.threshold is None and not settings.prediction
     if layout.is_binary and is_undecided:
         settings = settings.changed(threshold=layout.scale.from_unit(0.5))

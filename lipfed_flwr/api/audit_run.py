@@ -31,7 +31,7 @@ from lipfed_flwr.data.loading import refuse_new_inputs
 from lipfed_flwr.data.names import Names, key_of, positions, tidy
 from lipfed_flwr.data.scores import ScoredRows, by_site, distinct, scored_rows
 from lipfed_flwr.data.splitting import SIDE_NAMES
-from lipfed_flwr.data.tables.encoding import cells_of, encode
+from lipfed_flwr.data.tables.encoding import cells_of
 from lipfed_flwr.data.tables.finding import Source, find_sites, is_folder
 from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.data.tables.reading.sheet import Sheet
@@ -41,7 +41,7 @@ from lipfed_flwr.metrics.falls import find_falls
 from lipfed_flwr.metrics.intervals import Figure
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.performance import largest_effect, performance
-from lipfed_flwr.storage.trained_on import TrainedOn, file_checksums, gap_places, in_batches, sketch
+from lipfed_flwr.storage.trained_on import TrainedOn, file_checksums, gap_places, sketch
 
 _Part = tuple[ScoredRows, Indices, list[Problem]]
 """One site's rows in one file, their sketches, and their problems."""
@@ -122,18 +122,14 @@ class NewData:
         self, models: Serving, sheet: Sheet | None, source: Path, console: Console
     ) -> tuple[pd.DataFrame, Indices]:
         """Return the model's outputs, and each row's sketch."""
-        task, accept, parts = self._run.task, self._settings.accepted, list[Indices]()
+        accept, parts = self._settings.accepted, list[Indices]()
 
-        def note(features: Features) -> None:
-            parts.extend([] if task.table else [sketch(features, task)])
+        def note(at: Indices, features: Features) -> None:
+            parts.append(np.column_stack([at, sketch(features, self._run.task)]))
 
         outputs = outputs_for(models, sheet, source, accept, self._problems, console, note)
-        if sheet and task.table:  # whose batches come site by site
-            encoded = encode(sheet, np.arange(len(outputs)), task.table)
-            parts = [
-                sketch(encoded.features(rows), task) for rows in in_batches(len(outputs), task)
-            ]
-        return outputs, np.concatenate(parts)
+        sketches = np.concatenate(parts)
+        return outputs, sketches[np.argsort(sketches[:, 0]), 1:]
 
     def _of_tables(self, models: Serving, data: Source) -> Iterator[_Part]:
         """One new site's own file may lack the run's columns for the site and the person."""

@@ -13,6 +13,7 @@ from lipfed_flwr.config.split import VALIDATION_FRACTION
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import METRIC_TITLES, MISSING
 from lipfed_flwr.metrics.intervals import Estimate, holm, wilson_interval
+from lipfed_flwr.metrics.objectives import is_constant
 from lipfed_flwr.metrics.seeds import paired_variances, sampling_variances, size_over_seeds
 from lipfed_flwr.reporting.sites.alerts import reversed_sites
 from lipfed_flwr.storage.stored_run import StoredRun
@@ -136,6 +137,9 @@ class Difference:
         """Did the gap narrow `only`, or `mostly`, because better subgroups got worse? Else `no`."""
         if np.isnan(self.discrepancy.mean) or obstacle([self.variant, self.baseline]):
             return MISSING
+        is_idle = all(is_constant(run.evidence) for run in self.variant.runs.values())
+        if self.discrepancy.mean < 0 and is_idle:
+            return "only"
         if not (self.discrepancy.mean < 0 and self.upper_end < -_NOTABLE_FALL):
             return "no"
         if self.lower_end < -self.upper_end / 10:

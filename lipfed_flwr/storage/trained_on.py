@@ -47,11 +47,6 @@ def sketch(features: Features, task: Task) -> Indices:
     return np.column_stack([checksums.astype(np.int64), gaps])
 
 
-def in_batches(rows: int, task: Task) -> list[Indices]:
-    size = _FEATURES_IN_A_BATCH // int(np.prod(task.input_shape)) + 1
-    return np.split(np.arange(rows), range(size, rows, size))
-
-
 def total_of(rows: Indices, labels: Indices) -> int:
     """Return one checksum for some labelled rows, whatever their order."""
     return int(hash_array(rows[:, 0] << 16 | labels).sum())
@@ -76,11 +71,11 @@ def file_checksums(data: str) -> set[str]:
 
 def remember(folder: Path, task: Task, files: set[str], sides: dict[str, Examples]) -> None:
     """Store one client's record. `sides` has its train and evaluate examples, or nothing."""
-    places = gap_places(task.table)
+    size, places = _FEATURES_IN_A_BATCH // np.prod(task.input_shape) + 1, gap_places(task.table)
     arrays, gaps, total = dict[str, Indices](), np.zeros(len(places), np.int64), 0
     for side, examples in sides.items():
         parts = []
-        for rows in in_batches(len(examples), task):
+        for rows in np.split(np.arange(len(examples)), range(size, len(examples), size)):
             parts.append(sketch(features := examples.features(rows, None), task))
             gaps += (features[:, [*places.values()]] > 0).sum(axis=0) if places else 0
         total += total_of(found := np.concatenate(parts), examples.labels)

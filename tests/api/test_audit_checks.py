@@ -272,8 +272,9 @@ def test_images_are_recognised_by_their_content(tmp_path):
     for k, file in enumerate(image_folders(tmp_path / "b", "L").glob("*/*/*")):
         if "clinic" in file.parts:
             picture(file.parent.name, 1000 + k, mode="L").save(file)
+    assert stops(on, run, "b") == {("trained-on", "lab")}
     (tmp_path / "b/empty").mkdir()
-    assert stops(on, run, "b") == {("trained-on", "lab"), ("lost-site", "empty")}
+    assert stops(on, run, "b") == {("lost-site", "empty")}
 
 
 def test_a_fall_in_auc_calibration_or_filled_cells_is_the_answer(run):

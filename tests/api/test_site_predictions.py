@@ -148,7 +148,7 @@ def test_a_listed_images_site_is_in_its_row(table, tmp_path, capsys):
         assert found["site"].tolist() == left["site"].tolist()
         assert "used for 10 rows. There is no model for the site East" in capsys.readouterr().err
 
-        audit = lipfed_flwr.audit(result, data=source, quiet=True)
+        audit = lipfed_flwr.audit(result, data=source, accept="trained-on", quiet=True)
         scores = left.assign(p=alone["p(up)"], said=alone["prediction"])
         columns = {"label": "outcome", "client_column": "site", "score": "p", "prediction": "said"}
         expected = lipfed_flwr.audit(scores, **columns, quiet=True)

@@ -86,6 +86,9 @@ def test_a_model_of_images_trains_and_predicts_from_a_list(tmp_path, monkeypatch
         result = run.predict(source, keep="outcome,patient")
         assert result["patient"].astype(int).tolist() == table["patient"].drop([1, 2]).tolist()
         assert (result["outcome"] == result["prediction"]).all()
-        assert lipfed_flwr.audit(run, data=source).subgroups["correct"].sum() == 38
+        assert (
+            lipfed_flwr.audit(run, data=source, accept="trained-on").subgroups["correct"].sum()
+            == 38
+        )
     with pytest.raises(InputError, match="images have none"):
         run.predict("scans", keep="patient")

@@ -358,7 +358,7 @@ def test_the_audit_of_an_app_equals_that_of_its_scores_in_one_table(labels, sett
 def test_a_site_may_keep_its_scores_and_noisy_counts_are_refused(capsys):
     audit, sent = audit_of(scored(["a", "b"]), ["a", "b"], bins=0)
     assert not any(re.search("bins|score", name) for each in sent for name in each)
-    assert "no AUC" in audit.summary["warnings"][0]
+    assert "no-score-bins" in [problem["code"] for problem in audit.summary["problems"]]
 
     def noise(metrics):
         if name := next((name for name in metrics if name.endswith(".correct")), None):

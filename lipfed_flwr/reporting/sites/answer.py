@@ -54,7 +54,14 @@ class Answer:
         at_sites, in_categories = (each[0].gap.value if each else 0 for each in gaps)
         if in_categories > at_sites:
             parts.reverse()
-        parts = [*self._alerts(), *parts, self._overall() + self._calibration(), self._worst()]
+        # That sites are alike says little if the model hardly tells the cases apart anywhere.
+        chance = 1 / len(self.analysis.layout.labels)
+        is_idle = (
+            self.analysis.usual_prediction()
+            or self.analysis.pooled["balanced_accuracy"].low < chance
+        )
+        parts.insert(0 if is_idle and not any(gaps) else 2, self._overall() + self._calibration())
+        parts = [*self._alerts(), *parts, self._worst()]
         return [" ".join(sentences) for sentences in parts if sentences]
 
     def size(self) -> str:
@@ -144,7 +151,7 @@ class Answer:
         ):
             start = f"Of what could be judged, no group is clearly served worse than {self._elsewhere()}."
         elif self.summary.get("falls"):
-            start = "That fall does not single out any site's subgroup."
+            start = "No site stands out from the others in that fall."
         start += " That does not prove the sites equal."
         if findings.detectable < findings.largest_open["clients"].gap.high:
             start += (
