@@ -10,10 +10,11 @@ from lipfed_flwr.config.split import can_show_no_gap
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.data.layouts import positive_index
+from lipfed_flwr.data.layouts import check_can_be_judged, positive_index
 from lipfed_flwr.methods.traits import Traits, check_can_be_joined, check_suits_run, warn_of_unused
 from lipfed_flwr.server.start_from import check_can_start_from
 from lipfed_flwr.server.tracker import check_tracker
+from lipfed_flwr.storage.run_folder import stored_task
 
 
 def needs_a_trial(settings: Settings, task: Task) -> bool:
@@ -51,6 +52,8 @@ def check_fits_data(settings: Settings, task: Task, console: Console) -> Setting
             f"threshold goes with two labels, and the data has {len(task.labels)}. Leave it out, or "
             "try class-weight = balanced."
         )
+    if not (settings.out and stored_task(settings.folder)):  # a stored run must still resume
+        check_can_be_judged(task, settings)
     check_tracker(settings)
     if settings.augment and len(task.input_shape) != 3:
         raise InputError("augment changes images, and this data has none. Leave it out.")

@@ -42,7 +42,8 @@ def matrix(weights):
 
 
 def test_local_pooled_and_ditto_by_hand(table):
-    settings = table | WHOLE_BATCHES | {"rounds": 3, "learning_rate": 0.5, "server_momentum": 0}
+    settings = table | WHOLE_BATCHES | {"rounds": 3, "learning_rate": 0.5}
+    settings |= {"server_momentum": 0, "schedule": "constant"}
     data = [rows(table, k) for k in range(3)]
     every = [np.concatenate(column) for column in zip(*data, strict=True)]
     shared = np.zeros((2, 2))
@@ -84,7 +85,7 @@ def test_ditto_without_pull_is_local_and_leaves_fedavg_alone(table):
 
 def test_local_shares_nothing(table):
     settings = table | {"method": "local", "class_weight": "balanced", "batch_size": 8}
-    settings |= {"threshold": "sensitivity=0.9"}
+    settings |= {"threshold": "sensitivity=0.9", "positive": "well"}
     first = run(settings, "a")
     changed = patients(90)[["site", "age", "outcome"]]
     changed.loc[(changed["site"] == "Süd") & (changed["age"] < 45), "outcome"] = "ill"
@@ -128,7 +129,9 @@ def test_held_out_rows_are_not_trained_on(table):
 
 
 def test_closing_exchanges_and_what_sites_report(table):
-    result = run(table, "a", method=f"lipfed+{FINISH}", threshold="sensitivity=0.7")
+    result = run(
+        table, "a", method=f"lipfed+{FINISH}", threshold="sensitivity=0.7", positive="well"
+    )
     for k, (site, name) in enumerate(zip(site_models(result), result.task.clients, strict=True)):
         told = result.summary["site_models"][name]
         notes = {"closings": 1, "total": 15, "took": "<b>all</b>", "threshold seen": site.threshold}
@@ -161,7 +164,11 @@ def test_site_models_survive_a_kill(table, monkeypatch, stop_at):
     """The run stops in round 2, in each closing step and in the last scoring."""
     from lipfed_flwr.engines.local import LocalEngine
 
-    settings = table | {"method": f"ditto+{FINISH}", "threshold": "sensitivity=0.7"}
+    settings = table | {
+        "method": f"ditto+{FINISH}",
+        "threshold": "sensitivity=0.7",
+        "positive": "well",
+    }
     whole, answer, kinds = run(settings, "a"), LocalEngine.answer, []
 
     def dying(self, client, request):
