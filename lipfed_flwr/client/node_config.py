@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import quote
 
 from platformdirs import user_state_path
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, ValidationError
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
@@ -21,6 +21,7 @@ from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
 from lipfed_flwr.core.files import TABLE_FILE
 from lipfed_flwr.core.formats import is_parquet_folder
 from lipfed_flwr.core.version import __version__
+from lipfed_flwr.privacy.consent import known_consents
 
 _OVERRIDES = {"device", "threads", "columns", "sheet", "decimal", "date_order", "encoding"}
 SPLIT_KEYS = ("id_column", "split_column", "test_after", "test_fraction")
@@ -48,6 +49,8 @@ class NodeConfig(BaseModel):
     state_dir: Path | None = None
     allow_code: str | None = None
     dp_limit: float | None = Field(default=None, gt=0, strict=True)
+    secure_aggregation: StrictBool | Literal["auto"] = "auto"
+    secure_consent: Annotated[str | None, AfterValidator(known_consents)] = None
     score_bins: int | None = Field(default=None, ge=0, strict=True)
     device: Literal["auto", "cpu", "cuda"] | None = None
     threads: int | None = Field(default=None, ge=1, le=256)

@@ -22,7 +22,7 @@ from lipfed_flwr.storage.settings_file import read_settings_file
 Resume = bool | str | os.PathLike[str]
 
 _WITHOUT_EFFECT = {"out", "parallel_clients", "data_dir", "ray_address", "device", "engine"}
-_WITHOUT_EFFECT |= {"tracker", *names_in(FAULTS)}
+_WITHOUT_EFFECT |= {"tracker", "secure_aggregation", *names_in(FAULTS)}
 _WITHOUT_EFFECT |= {"encoding", "accept"}  # the data's checksum tells if they have any
 # These may move. What the files hold is checked, and not where they are.
 DATA_PATHS = ("data", "schema_file")
