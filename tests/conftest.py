@@ -14,6 +14,13 @@ os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 import pytest
 from hypothesis import settings
 
+from lipfed_flwr.config import catalog
+
+# Made-up sites are tiny. In this process nothing is hidden, unless a test takes `ten_people`.
+USUAL = {name: catalog.DATASETS[name].defaults["hide_below"] for name in ("table", "images")}
+for name in USUAL:
+    catalog.DATASETS[name].defaults["hide_below"] = 0
+
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -43,6 +50,13 @@ def no_progress(monkeypatch):
 def one_core(monkeypatch):
     """Clients stay in this process, where a test can watch them, unless it sets parallel-clients."""
     monkeypatch.setattr("lipfed_flwr.engines.forked.usable_cores", lambda: 1)
+
+
+@pytest.fixture
+def ten_people(monkeypatch):
+    """Give runs, audits and a `Lab`'s nodes the `hide-below` that users get."""
+    for name, usual in USUAL.items():
+        monkeypatch.setitem(catalog.DATASETS[name].defaults, "hide_below", usual)
 
 
 @pytest.fixture

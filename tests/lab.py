@@ -8,6 +8,7 @@ from flwr.app import Context, RecordDict
 
 from lipfed_flwr.api.flower_run import run_on
 from lipfed_flwr.client_app import app
+from lipfed_flwr.config import catalog
 from lipfed_flwr.config.resolve import run_config_defaults
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.engines.flower.client_app import client_for
@@ -32,6 +33,7 @@ class Lab:
     def start(self, config, node=None):
         """Start a node. With the id of an earlier one, it restarts as under authentication."""
         config = {"state_dir": self._state_dir} | config
+        config = {"hide_below": catalog.DATASETS["table"].defaults["hide_below"]} | config
         plain = {
             name.replace("_", "-"): value if isinstance(value, int | float) else str(value)
             for name, value in config.items()

@@ -15,6 +15,7 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import Checked, default_data_dir
 from lipfed_flwr.config.sections import MAX_CLIENTS
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.config.split import check_split
 from lipfed_flwr.config.values import ColumnAndLimit, Encoding
 from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
@@ -51,6 +52,7 @@ class NodeConfig(BaseModel):
     dp_limit: float | None = Field(default=None, gt=0, strict=True)
     secure_aggregation: StrictBool | Literal["auto"] = "auto"
     secure_consent: Annotated[str | None, AfterValidator(known_consents)] = None
+    hide_below: int = Field(default=catalog.FEWEST_PEOPLE, ge=0, strict=True)
     score_bins: int | None = Field(default=None, ge=0, strict=True)
     device: Literal["auto", "cpu", "cuda"] | None = None
     threads: int | None = Field(default=None, ge=1, le=256)
@@ -109,6 +111,11 @@ class NodeConfig(BaseModel):
         base = self.state_dir.expanduser() if self.state_dir else user_state_path("lipfed-flwr")
         return base.absolute() / f"site-{quote(self.name, safe='')}"
 
+    def fewest_people(self, run: Settings) -> int:
+        """Return the `hide-below` in force. Only a public set's node does without the usual one."""
+        is_own = self.data or "hide_below" in self.model_fields_set
+        return max(run.hide_below, self.hide_below if is_own else 0)
+
     def applied_to(self, run: Checked) -> Checked:
         """Return a run's settings with this node's own paths. No path of the run's is ever opened."""
         self._check_has_data(run.dataset)
@@ -117,6 +124,7 @@ class NodeConfig(BaseModel):
             "data": str(self.data.expanduser().absolute()) if self.data else None,
             "data_dir": str(Path(data_dir).absolute()),
             "out": None,
+            "hide_below": self.fewest_people(run),
         }
         if self.dp_limit is not None:  # read another way, records could cross the split
             own |= {"columns": self.columns, "sheet": self.sheet, "encoding": self.encoding}

@@ -35,19 +35,23 @@ class Policy:
     """None in a simulation, whose server has the data itself."""
     budget: Budget | None = None
     """With one, statistics of the training rows leave only with noise, and through the ledger."""
+    hide_below: int = 0
+    """The fewest people that a named value or a described group may have."""
 
     @classmethod
-    def for_audit(cls, node: NodeConfig) -> Self:
+    def for_audit(cls, node: NodeConfig, asked: Settings) -> Self:
         if node.dp_limit is not None:
             raise RefusalError(
                 "it has a dp-limit, and an audit's counts are exact. To take part, start it without one."
             )
-        return cls(node)
+        return cls(node, hide_below=node.fewest_people(asked))
 
     @classmethod
     def for_run(cls, node: NodeConfig | None, asked: Settings, run: str) -> Self:
         """`asked` are the server's settings, before the node has applied its own."""
-        policy = cls(node, Budget.of(asked))
+        policy = cls(
+            node, Budget.of(asked), node.fewest_people(asked) if node else asked.hide_below
+        )
         if node:
             _check_privacy(node, asked)
         if asked.sensitivity and policy.score_bins in (0, 1):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from lipfed_flwr.client import auditing
 from lipfed_flwr.client.node_config import NodeConfig
 from lipfed_flwr.client.policy import Policy
+from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.requests import AuditRequest, RunRequest
 from lipfed_flwr.core.types import Arrays
@@ -26,7 +27,9 @@ class Site:
         if isinstance(request, AuditRequest):
             if not self._node:
                 raise RefusalError("it is simulated, and holds no scores. Use `lipfed audit`.")
-            policy = Policy.for_audit(self._node)
+            policy = Policy.for_audit(
+                self._node, AuditSettings.model_validate_json(request.description)
+            )
             return policy.passed(auditing.handle(policy, request))
 
         # These import PyTorch, which an audit does without.

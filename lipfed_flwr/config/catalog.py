@@ -60,7 +60,7 @@ def _training(model: str, rounds: int, batch_size: int, **others: Any) -> dict[s
         "momentum": 0.9,
         "weight_decay": 5e-4,
     }
-    usual |= {"local_steps": 0, "site_weights": "size", "server_momentum": 0.0}
+    usual |= {"local_steps": 0, "site_weights": "size", "server_momentum": 0.0, "hide_below": 0}
     length = {"model": model, "rounds": rounds, "batch_size": batch_size, "schedule": "constant"}
     return usual | length | others
 
@@ -83,6 +83,9 @@ _AUTHORS = {"site_weights": "equal"}
 _AUTHORS_NOISE = _AUTHORS | {"noise_clip": True, "noise_fresh": True}
 _RECIPE: dict[str, Any] = {"local_steps": None, "server_momentum": 0.8, "schedule": "falling"}
 """For users' own data. `docs/training.md` gives the reasons."""
+FEWEST_PEOPLE = 10
+"""The usual `hide-below` where rows are people's records."""
+_OF_PEOPLE = _RECIPE | {"hide_below": FEWEST_PEOPLE}
 
 _BUILT_IN = {
     "sample": Dataset(
@@ -132,13 +135,13 @@ _BUILT_IN = {
     "table": Dataset(
         "lipfed_flwr.data.tables.user_table:open_table",
         _training("logistic", 15, 128, local_epochs=1, learning_rate=0.05, weight_decay=1e-4)
-        | _RECIPE,
+        | _OF_PEOPLE,
         _TABLE | _DRAWN | _PARTITION | {"noise_std", "noise_fresh"},
         needs=("data", "label"),
     ),
     "images": Dataset(
         "lipfed_flwr.data.images.user_images:UserImages",
-        _training("vgg", 20, 32, local_epochs=2, image_size=48, site_weights="equal") | _RECIPE,
+        _training("vgg", 20, 32, local_epochs=2, image_size=48, site_weights="equal") | _OF_PEOPLE,
         _OWN | IMAGE_LIST | {"data", "path_column", "image_size", "pixel_range"},
         needs=("data",),
     ),

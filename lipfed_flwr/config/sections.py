@@ -66,6 +66,13 @@ class SeedSettings(Section):
 
 
 class PrivacySettings(Section):
+    hide_below: int = setting(
+        PRIVACY,
+        ...,
+        "Nothing that leaves a site, or is in a shareable file, names a value or describes a group "
+        "that fewer people share. Unset: 10 for your own tables and images and in audits, else 0.",
+        ge=0,
+    )
     dp_epsilon: float | None = setting(
         PRIVACY, None, "Laplace budget per round for the shared statistics. Unset: no noise."
     )
@@ -435,7 +442,7 @@ class EngineSettings(Section):
         return address
 
 
-class ReportSettings(Section):
+class ReportSettings(PrivacySettings):
     """How scores become decisions and findings, and where those are written."""
 
     out: str | None = setting(RUN, None, "The run folder. Unset: a fresh one under ./runs.")
@@ -457,9 +464,6 @@ class ReportSettings(Section):
     )
     min_gap: float = setting(
         REPORT, 0.02, "A smaller gap in TPR is not a finding. 0.02 is 2 points.", ge=0, lt=1
-    )
-    hide_below: int = setting(
-        REPORT, 0, "Hide subgroups of fewer people than this, and any smaller count.", ge=0
     )
     positive: str | None = setting(
         REPORT,

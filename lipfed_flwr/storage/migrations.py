@@ -28,6 +28,7 @@ _OLD_DEFAULTS: dict[str, tuple[Any, Callable[[Table], bool]]] = {
     "dirichlet-test": (False, lambda table: table.get("partition") == "dirichlet"),
     "lipfed-preset": ("tuned", lambda table: True),
     "accept": (_UNDETECTED, lambda table: table.get("dataset") in ("table", "images")),
+    "hide-below": (0, lambda table: True),
     "local-steps": (0, lambda table: True),
     "site-weights": ("size", lambda table: table.get("profile") != "authors"),
     "server-momentum": (0.0, lambda table: True),

@@ -18,7 +18,7 @@ PYPROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
 NAMES = {spelled(name) for name, _ in resolve_settings({})}
 
 
-def test_the_run_config_and_the_reference_are_in_step():
+def test_the_run_config_and_the_reference_are_in_step(ten_people):
     for path, content in generated_files(CHECKOUT).items():
         assert path.read_text() == content, "Run `python -m lipfed_flwr.cli.reference`."
     run_config = dict(PYPROJECT["tool"]["flwr"]["app"]["config"])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lipfed_flwr.config import catalog
+from lipfed_flwr.config import catalog
 from lipfed_flwr.config.audit import READING
 from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.flags import HOW_IT_IS_SAVED
@@ -32,6 +33,7 @@ _FOR_A_RUN += ("accept", "min-gap", "min-subgroup-size", "hide-below", *map(spel
 _NOT_INHERITED = {"accept": None, "sheet": None, "threshold": None}
 _FIELDS = DataSettings.model_fields | ReportSettings.model_fields
 _DEFAULTS = {spelled(name): field.default for name, field in _FIELDS.items()}
+_DEFAULTS["hide-below"] = catalog.FEWEST_PEOPLE
 
 
 class NextStep(NamedTuple):
@@ -173,7 +175,7 @@ def _even_threshold(answer: Answer, is_free: bool) -> dict[str, str]:
 
 def _without(code: str, accept: str | None) -> str | None:
     kept = [entry for entry in split_list(accept) if not entry.startswith((code, "auto"))]
-    return DataSettings.model_validate({"accept": kept}).accept or None
+    return DataSettings.model_validate({"accept": kept, "hide_below": 0}).accept or None
 
 
 def _toml(value: Any) -> str:
