@@ -194,11 +194,11 @@ def test_tables_rewrites_a_stale_table(tmp_path, monkeypatch):
     assert (tmp_path / "README.md").read_text() == expected
 
 
-def test_repeated_patients_are_warned_of_unless_id_column_is_set(tmp_path):
+def test_repeated_patients_widen_the_intervals_by_default(tmp_path):
     table = patients().drop(columns=["site", "seen"]).assign(regl=range(240))
     table["day30"] = (table.pop("outcome") == "ill").astype(int)
     result = repeated_patients.measure(table, tmp_path, patients=150, rounds=1, seeds=1)
-    assert result["warned"].tolist() == [True, False] and result["unseen"].between(0, 1).all()
+    assert result["interval_width"].is_monotonic_increasing and result["unseen"].between(0, 1).all()
 
 
 def test_audit_targets_measures_every_scenario(capsys):
