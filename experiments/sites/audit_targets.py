@@ -1,15 +1,19 @@
 """Measure the audit's error rates and coverage on made-up sites. docs/audit.md has the results.
 
-python -m experiments.sites.audit_targets [--trials 1000]
+python -m experiments.sites.audit_targets [--trials 1000] [--only WORD]
 """
 
 import argparse
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
+import pandas as pd
 from scipy.special import expit, ndtr
 
+import lipfed_flwr
+from lipfed_flwr.core.problems import StopError
 from lipfed_flwr.metrics.causes import cause_of, moved_threshold
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.findings import find, worst_subgroup_interval
@@ -113,6 +117,49 @@ def sweep(random, seeds, test_share, gain=0.0):
     return {"accuracy covered": level.low <= ndtr(1) <= level.high, name: change.p_value < 0.05}
 
 
+def patients(random, rows, digits=1):
+    """Patients at five alike sites, with their true risks. Fewer digits make fewer distinct rows."""
+    age, crp = random.integers(20, 90, rows), random.gamma(4, 5, rows).round(digits)
+    risk = expit((age - 55) / 15 + (crp - 20) / 8 + random.normal(size=rows) / 10)
+    table = {"site": random.integers(5, size=rows), "age": age, "crp": crp, "risk": risk.round(4)}
+    return pd.DataFrame(table | {"died": (random.random(rows) < risk).astype(int)})
+
+
+def whole_audit(random, visits=1, named=False, sex=False):
+    """The command itself, on equal sites. With `sex`, the first records none."""
+    table = patients(random, 600)
+    if named:
+        table["patient"] = table.index
+    if sex:
+        table["sex"] = np.where(table["site"] == 0, "", random.choice(["F", "M"], len(table)))
+    table = table.loc[table.index.repeat(random.geometric(1 / visits, len(table)))]
+    columns = {"label": "died", "client_column": "site", "group_by": "sex" if sex else None}
+    try:
+        summary = lipfed_flwr.audit(table, score="risk", quiet=True, **columns).summary
+    except StopError:
+        return {"stop": True}
+    found = any(summary[key] for key in ("findings", "label_findings", "group_findings"))
+    return {"stop": False, "any finding": found}
+
+
+def new_data(random):
+    """A run is audited on more patients like its own, and on a fifth of its own."""
+    digits = random.choice([0, 1, 2])
+    old, new = (patients(random, 1000, digits).drop(columns="risk") for _ in range(2))
+    for table in (old, new):
+        table["crp"] = table["crp"].mask(random.random(1000) < 0.05)
+    settings = {"label": "died", "client_column": "site", "method": "fedavg", "engine": "local"}
+    result = {}
+    with tempfile.TemporaryDirectory() as folder:
+        run = lipfed_flwr.run(
+            data=old, rounds=3, out=folder, quiet=True, parallel_clients=1, **settings
+        )
+        for name, table in (("old rows stop", old[::5]), ("new rows stop", new)):
+            summary = lipfed_flwr.audit(run, data=table, accept="trained-on", quiet=True).summary
+            result[name] = any(problem["accepted"] for problem in summary["problems"])
+    return result | {"any fall": bool(summary["falls"])}
+
+
 def scenarios() -> Iterator[tuple[str, Trial]]:
     for sites, labels in ((10, 2), (10, 10), (50, 10)):
         for size in (20, 100, 500, None):
@@ -130,6 +177,11 @@ def scenarios() -> Iterator[tuple[str, Trial]]:
     for size, prevalence in ((60, 0.4), (300, 0.07), (1000, 0.3)):
         name = f"coverage of figures, {size} rows, {prevalence:.0%} positive"
         yield name, partial(figures, size=size, prevalence=prevalence)
+    yield "whole audit, a row a patient", whole_audit
+    yield "whole audit, 5 rows a patient, with an ID", partial(whole_audit, visits=5, named=True)
+    yield "whole audit, 5 rows a patient, without one", partial(whole_audit, visits=5)
+    yield "whole audit, no sex at one site", partial(whole_audit, sex=True)
+    yield "a run on new data", new_data
     yield "cause: scores shifted", partial(causes, shift=0.7)
     yield "cause: scores closer", partial(causes, separation=1.0)
     for seeds, share, gain in ((3, 0.2, 0), (20, 0.2, 0), (5, 1, 0), (5, 1, 0.2)):
@@ -150,9 +202,11 @@ def measure(trial: Trial, trials: int) -> dict[str, float]:
 def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1000)
-    trials = parser.parse_args(words).trials
-    for name, trial in scenarios():
-        outcomes = ", ".join(f"{what} {mean:.1%}" for what, mean in measure(trial, trials).items())
+    parser.add_argument("--only", default="", help="Only the lines whose names hold this.")
+    options = parser.parse_args(words)
+    for name, trial in (each for each in scenarios() if options.only in each[0]):
+        means = measure(trial, options.trials)
+        outcomes = ", ".join(f"{what} {mean:.1%}" for what, mean in means.items())
         print(f"{name}: {outcomes}", flush=True)
 
 

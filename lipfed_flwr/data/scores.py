@@ -54,7 +54,7 @@ class ScoredRows:
                 replace(p, people=np.full(len(p.sites), "", object)) if p.people is None else p
                 for p in parts
             ]
-        return _combined(parts, np.concatenate)
+        return _combined(parts, np.concatenate) if parts[1:] else parts[0]
 
     def where(self, chosen: NDArray[Any]) -> "ScoredRows":
         return _combined([self], lambda arrays: arrays[0][chosen])
@@ -82,9 +82,10 @@ class ScoredRows:
         else:
             predictions = np.argmax(np.asarray(scores), axis=1)
         values = [(positions(self.attributes[c], v), len(v)) for c, v in layout.attributes.items()]
+        starts = np.flatnonzero(np.append(True, self.sites[1:] != self.sites[:-1]))
         return count_rows(
             layout,
-            positions(self.sites, layout.clients),
+            positions(self.sites[starts], layout.clients).repeat(np.diff([*starts, len(labels)])),
             group_indices(labels, values),
             predictions,
             None if edges is None else scores,
@@ -176,14 +177,14 @@ def _telling(columns: list[str], used: Collection[str]) -> list[str]:
     ]
 
 
-def _find_people(site: Site, settings: AuditSettings, outputs: list[str]) -> None:
+def _find_people(site: Site, settings: AuditSettings, outputs: list[str], has_ties: bool) -> None:
     """One output stands for the features. Alone it tells people only if many rows repeat with their
     label: a model with few inputs has ties too, and so has one that is often certain.
     """
     used = [settings.label, settings.client_column, *(a.name for a in site.roles.attributes)]
     names, keys = site.sheet.names, {key_of(name or "") for name in (*used, *outputs)}
     passed_over = {n for n in names if key_of(n) not in keys} - set(_telling(names, keys))
-    site.find_people([*passed_over, *outputs[1:]])
+    site.find_people([*passed_over, *outputs[1 if has_ties else 0 :]])
     if outputs and [*map(key_of, site.person or ())] == [key_of(outputs[0])]:
         pairs = pd.DataFrame({"id": site.ids(site.rows), "label": site.label_names(site.rows)})
         sizes = pairs["id"].value_counts()
@@ -216,7 +217,8 @@ def scored_rows(site: Site, settings: AuditSettings) -> tuple[ScoredRows, list[P
         site.rows = site.rows[:0]
     if not len(site.rows):
         return ScoredRows(np.empty(0, object), np.empty(0, object), {}), found
-    _find_people(site, settings, [*score_names, *filter(None, [settings.prediction])])
+    has_ties = scores is None or len(np.unique(scores[:, 0])) < len(scores)
+    _find_people(site, settings, [*score_names, *filter(None, [settings.prediction])], has_ties)
     found += site.own_problems([] if top else score_names)
     if top and scores is not None and len(score_names) > 1:
         tolerance = max(0.02, 0.005 * len(score_names))  # as after rounding to two places

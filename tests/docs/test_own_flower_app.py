@@ -355,6 +355,21 @@ def test_the_audit_of_an_app_equals_that_of_its_scores_in_one_table(labels, sett
     assert [len(each) for each in sent[:6]] == [1] * 3 + [0] * 3  # counts leave a site only once
 
 
+def test_other_codes_stop_the_first_round_and_a_reversed_site_is_the_answer():
+    table = scored(["a", "b"]).query("site != 'west'")
+    at_east = table["site"] == "east"
+    with pytest.raises(RunError, match="other-codes:sex"):
+        audit_of(
+            table.assign(sex=table["sex"].mask(at_east, table["sex"] + "x")),
+            [*"ab"],
+            group_by="sex",
+        )
+    turned = table.assign(y=table["y"].where(at_east, table["y"].map({"a": "b", "b": "a"})))
+    assert (
+        "Zürich" in audit_of(turned, [*"ab"], accept="same-person")[0].summary["reversed_clients"]
+    )
+
+
 def test_a_site_may_keep_its_scores_and_noisy_counts_are_refused(capsys):
     audit, sent = audit_of(scored(["a", "b"]), ["a", "b"], bins=0)
     assert not any(re.search("bins|score", name) for each in sent for name in each)
