@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.problems import Problem
@@ -39,11 +40,12 @@ def known_predictions(
     It is another spelling if a common label is never predicted at that site.
     """
     places = label_places(predictions, labels)
-    for site in dict.fromkeys(sites[places < 0].tolist()):
-        own, is_here = places[sites == site], sites == site
-        is_unmatched = ~np.isin(true[is_here], own)
-        if len(labels) == 2 or min((own < 0).sum(), is_unmatched.sum()) > max(2, 0.05 * len(own)):
-            unknown = listing(vocabulary([tally(predictions[is_here][own < 0])]), 4)
+    members = pd.Series(places).groupby(sites).indices if (places < 0).any() else {}
+    for site, rows in members.items():
+        own = places[rows]
+        doubts = min((own < 0).sum(), np.isin(true[rows], own, invert=True).sum())
+        if (own < 0).any() and (len(labels) == 2 or doubts > max(2, 0.05 * len(own))):
+            unknown = listing(vocabulary([tally(predictions[rows][own < 0])]), 4)
             advice = "Spell them alike. For probabilities, set score instead."
             raise InputError(
                 f"At site {site}, the predictions include {unknown}, but the labels are "

@@ -20,7 +20,7 @@ from lipfed_flwr.core.problems import Problem, Problems
 from lipfed_flwr.data.grouping import group_indices, parse_group_by
 from lipfed_flwr.data.layouts import NamesFound
 from lipfed_flwr.data.names import Names, key_of, positions, tally, vocabulary
-from lipfed_flwr.data.outputs import classes_named, known_predictions, span_of
+from lipfed_flwr.data.outputs import classes_named, known_predictions, label_places, span_of
 from lipfed_flwr.data.splitting import number_people
 from lipfed_flwr.data.tables.finding import Source, find_sites, site_at_node
 from lipfed_flwr.data.tables.people import is_named_like_id
@@ -244,11 +244,11 @@ def _predictions(site: Site, name: str) -> Names:
     column = site.sheet.column(name, "prediction")
     if site.roles.threshold is None:
         return column.names(site.rows)
+    names, cells = np.array([*site.roles.threshold_labels, ""], object), column.names(site.rows)
+    if ((classes := label_places(cells, ["0", "1"])) >= 0)[cells != ""].all():
+        return names[classes]
     values = site.sheet.numbers(column, site.rows, Kind.NUMBER)
-    are_classes = np.isin(values[~np.isnan(values)], (0, 1)).all()
-    is_above = values > (0.5 if are_classes else site.roles.threshold)
-    names = np.array([*site.roles.threshold_labels, ""], dtype=object)
-    return names[np.where(np.isnan(values), 2, is_above)]
+    return names[np.where(np.isnan(values), 2, values > site.roles.threshold)]
 
 
 def _scores(site: Site, name: str, top: int | None) -> Floats:

@@ -116,6 +116,7 @@ class TrainedOn:
         train, test = (
             np.concatenate([a[s] for a in self.by_client]) for s in ("train", "evaluate")
         )
+        test = np.unique(test, axis=0)
         is_hit, chance = np.isin(test[:, 0], train), np.ones(len(rows))
         for gaps in np.unique(rows[:, 1]):
             alike = np.array([test[:, 1] == gaps, test[:, 1] >= gaps])

@@ -156,6 +156,8 @@ def test_rounding_and_true_for_yes_change_nothing():
     expected = audit(TABLE, **SAID).subgroups
     for said in (TABLE["said"] == "yes", (TABLE["said"] == "yes") * 1):
         assert audit(TABLE.assign(said=said), **SAID).subgroups.equals(expected)
+    cut = TABLE.assign(died=np.where(TABLE["died"] == "yes", 90, 10), said=TABLE["said"] == "yes")
+    assert audit(cut, label_threshold=50, **SAID).subgroups["tpr"].equals(expected["tpr"])
     stretched = TABLE.assign(risk=RISK.mask(RISK > 0.99, 1.0000001).mask(RISK < 0.01, -1e-9))
     assert audit(stretched).subgroups.equals(expected)
 
