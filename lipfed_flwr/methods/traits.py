@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
+from lipfed_flwr.config import catalog
 from lipfed_flwr.config.options import declared_classes
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError, RefusalError
@@ -77,7 +78,8 @@ def check_suits_run(parts: Iterable[Traits], is_private: bool, optimizer: str = 
 def warn_of_unused(part: Traits, settings: Settings, warn: Callable[[str], None]) -> None:
     """Name what a part or a server rule leaves out, though the user or LipFed asks for it."""
     parts = settings.method.split("+")
-    is_asked = "server_momentum" in settings.given or any(":" in name for name in parts)
+    usual = catalog.DATASETS[settings.dataset].defaults["server_momentum"]
+    is_asked = settings.server_momentum != usual or any(":" in name for name in parts)
     if settings.server_momentum and is_asked and not part.takes_server_momentum:
         warn(
             f"{part.name} runs without server-momentum, which does not suit it or could add to its "
