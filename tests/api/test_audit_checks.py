@@ -312,3 +312,22 @@ def test_a_sweep_gives_no_verdict_on_a_reversed_site_or_on_missing_figures():
 
     tiny = lipfed_flwr.compare(data=patients(90), methods="fedavg,local", **settings)
     assert "No method" not in str(tiny) and tiny.differences["levels_down"].tolist() == ["n/a"]
+
+
+def test_the_command_to_compare_methods_keeps_the_people_and_the_reading():
+    table = scores(1600, shift=-1.5).round(3).assign(who=lambda t: t.index // 2)
+    table.to_csv("s.csv", index=False, sep=";", decimal=",", encoding="cp1251")
+    kept = {"id_column": "who", "missing_values": "-1,-9", "decimal": "comma", "encoding": "cp1251"}
+    command = (
+        audit("s.csv", **kept).summary["next_step"]["command"].replace("TRAINING_DATA", "s.csv")
+    )
+    short = ["--methods=fedavg", "--seeds=0", "--rounds=1", "--out=sweep", "--quiet"]
+    assert main([*shlex.split(command)[1:], *short]) == 0
+    [run] = lipfed_flwr.load("sweep").runs.values()
+    assert {name: run.setting(name) for name in kept} == kept
+
+
+@pytest.mark.parametrize("threshold", [0.2, "sensitivity=0.8"])
+def test_a_runs_threshold_needs_a_clear_positive_label(threshold):
+    with pytest.raises(InputError, match="Set positive"):
+        lipfed_flwr.run(data=patients(90), threshold=threshold, **RUN)
