@@ -194,6 +194,7 @@ def test_predict_reads_a_file_that_is_saved_in_another_way(capsys, no_reports):
     table = pd.concat([rows.assign(outcome=["ill", "well", "well"])] * 20).assign(site="one")
     table.assign(dose=table["dose"] + np.arange(60) / 100).to_csv("train.csv", index=False)
     settings = {"data": "train.csv", "label": "outcome", "client_column": "site", "rounds": 1}
+    settings["accept"] = "label-copy,same-person"
     run = lipfed_flwr.run(dataset="table", out="run", device="cpu", quiet=True, **settings)
     expected = run.predict(rows)
     assert list(expected) == ["row", "prediction", "p(ill)", "p(well)"]
