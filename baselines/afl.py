@@ -1,6 +1,7 @@
 """Agnostic federated learning (Mohri, Sivek and Suresh 2019)."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lipfed_flwr import FedAvg, Update, Weights
 
@@ -16,15 +17,17 @@ class AFL(declarations.AFL, FedAvg):
     lambda starts at the clients' shares of the data. Absent clients keep their entries.
     """
 
-    needs_losses = True
+    needs_losses = needs_only_sums = True
+
+    def summed_weights(self, updates: list[Update]) -> ArrayLike:
+        mixture, present = self.state.get("mixture", self.shares), [u.client for u in updates]
+        return self.factors(updates) * (mixture if mixture[present].any() else self.shares)[present]
 
     def aggregate(self, updates: list[Update]) -> Weights:
+        model = self.average(updates, self.summed_weights(updates))
         mixture = self.state.setdefault("mixture", self.shares.copy())
         present = [update.client for update in updates]
         mass = mixture[present].sum()
-        weights = (mixture if mass > 0 else self.shares)[present]
-        model = self.average(updates, self.factors(updates) * weights)
-
         losses = np.array([update.loss for update in updates])
         mixture[present] = project(mixture[present] + self.options.step * losses, total=mass)
         return model

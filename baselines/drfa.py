@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -26,6 +27,8 @@ class DRFARule(FedAvg):
     and 0 outside it. U is the next round's clients: lambda is not needed until they have replied.
     """
 
+    needs_only_sums = weighs_by_replies = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.state["mixture"] = self.shares.copy()
@@ -35,14 +38,21 @@ class DRFARule(FedAvg):
         moment = np.random.default_rng([*b"drfa", self.settings.seed, self.round]).random()
         return {MOMENT: moment} | {k: v for k, v in self.state.items() if k.startswith(SNAPSHOT)}
 
-    def aggregate(self, updates: list[Update]) -> Weights:
+    def summed_weights(self, updates: list[Update]) -> NDArray[np.float64]:
+        return self._next_mixture(updates)[[update.client for update in updates]]
+
+    def _next_mixture(self, updates: list[Update]) -> NDArray[np.float64]:
         mixture, present = self.state["mixture"], [update.client for update in updates]
         if self.options.step and any(key.startswith(SNAPSHOT) for key in self.state):
             ascent = np.zeros_like(mixture)
             ascent[present] = [u.reply[LOSS] * len(mixture) / len(updates) for u in updates]
             floor = TOTAL_FLOOR / len(mixture)
-            mixture[:] = project(mixture + self.options.step * ascent, floor=floor)
+            return project(mixture + self.options.step * ascent, floor=floor)
+        return mixture
 
+    def aggregate(self, updates: list[Update]) -> Weights:
+        self.state["mixture"] = mixture = self._next_mixture(updates)
+        present = [update.client for update in updates]
         snapshots = [
             replace(update, weights={name: update.reply[SNAPSHOT + name] for name in self.model})
             for update in updates
@@ -56,6 +66,7 @@ class DRFA(declarations.DRFA, Method):
     """A client sends its snapshot s_k, and its loss under the last round's averaged snapshot."""
 
     server_rule = DRFARule
+    needs_only_sums, model_replies = True, (SNAPSHOT,)
 
     @classmethod
     def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:

@@ -26,9 +26,18 @@ class FairFedRule(FedAvg):
     none, it compares accuracies. u starts at the clients' shares of the data, and stays at 0 or more.
     """
 
-    needs_accuracies = True
+    needs_accuracies = needs_only_sums = weighs_by_replies = True
+
+    def summed_weights(self, updates: list[Update]) -> NDArray[np.float64]:
+        weights, present = self._next_weights(updates), [update.client for update in updates]
+        return self.factors(updates) * (weights if weights[present].any() else self.shares)[present]
 
     def aggregate(self, updates: list[Update]) -> Weights:
+        model = self.average(updates, self.summed_weights(updates))
+        self.state["weights"] = self._next_weights(updates)
+        return model
+
+    def _next_weights(self, updates: list[Update]) -> NDArray[np.float64]:
         sizes = np.array([update.group_sizes for update in updates])
         correct = np.nan_to_num(sizes * np.array([update.group_accuracies for update in updates]))
         positive = declarations.positive_label(self.settings, self.setup.task)
@@ -36,13 +45,12 @@ class FairFedRule(FedAvg):
         gaps = np.abs(_scores(correct, sizes, positive) - pooled)
         gaps = np.where(np.isnan(gaps[:, 0]), gaps[:, 1], gaps[:, 0])
 
-        weights = self.state.setdefault("weights", self.shares.copy())
+        weights = self.state.get("weights", self.shares).copy()
         present = np.array([update.client for update in updates])
         if (known := ~np.isnan(gaps)).any():
             weights[present[known]] -= self.options.beta * (gaps[known] - gaps[known].mean())
             weights.clip(min=0, out=weights)
-        used = (weights if weights[present].any() else self.shares)[present]
-        return self.average(updates, self.factors(updates) * used)
+        return weights
 
 
 def _scores(

@@ -21,7 +21,7 @@ class FedMinMaxRule(FedAvg):
     reported keeps its entry.
     """
 
-    needs_losses = True
+    needs_losses = needs_only_sums = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -1,5 +1,7 @@
 """GIFAIR-FL, the global form with one client per group (Yue, Nouiehed and Al Kontar 2023)."""
 
+from typing import ClassVar
+
 import numpy as np
 
 from lipfed_flwr import FedAvg, Method, Payload, Update, Weights
@@ -16,7 +18,7 @@ class GIFAIRRule(FedAvg):
     use each client's latest loss, and leave out clients that have sent none yet.
     """
 
-    needs_losses = True
+    needs_losses = needs_only_sums = True
 
     def instruct(self, client: int) -> Payload:
         losses = self.state.setdefault("losses", np.full(len(self.shares), np.nan))
@@ -32,6 +34,7 @@ class GIFAIRRule(FedAvg):
 
 class GIFAIR(declarations.GIFAIR, Method):
     server_rule = GIFAIRRule
+    site_instructions: ClassVar = {"gifair.scale": (0.25, 2)}
 
     def correct_gradients(self) -> None:
         # Scaling the loss instead would let the clipping undo it.

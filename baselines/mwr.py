@@ -34,6 +34,8 @@ class MWRRule(FedAvg):
     I_y in proportion to 1 / mean_k P_k(y),   P_k(y) = k's mean predicted probability of y
     """
 
+    needs_only_sums = True
+
     def instruct(self, client: int) -> Payload:
         return dict(self.state) or {MEASURE: self.round > self.options.warmup_rounds}
 
@@ -53,6 +55,7 @@ class MWR(declarations.MWR, Method):
     """
 
     server_rule = MWRRule
+    needs_only_sums = True
 
     @classmethod
     def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:

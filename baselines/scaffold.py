@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from lipfed_flwr import FedAvg, Method, Payload, Setup, Turn, Update, Weights
 
@@ -12,6 +13,12 @@ CONTROL = "scaffold.control."
 
 class ScaffoldRule(FedAvg):
     """Averages the models by size, and keeps c = sum_k p_k c_k over all clients, present or not."""
+
+    needs_only_sums = True
+
+    def summed_weights(self, updates: list[Update]) -> ArrayLike:
+        sizes = [update.size for update in updates]
+        return np.stack([sizes, sizes, self.shares[[update.client for update in updates]]])
 
     def instruct(self, client: int) -> Payload:
         return dict(self.state)
@@ -29,6 +36,7 @@ class Scaffold(declarations.Scaffold, Method):
     """Each gradient gains c - c_k. After training, c_k <- c_k - c + (w - w_k) / (lr A)."""
 
     server_rule = ScaffoldRule
+    needs_only_sums, model_replies = True, (CONTROL,)
     replies_under_privacy = True  # the variates are the model update, rescaled, and as unprotected
 
     @classmethod

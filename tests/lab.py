@@ -13,6 +13,18 @@ from lipfed_flwr.config.resolve import run_config_defaults
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.engines.flower.client_app import client_for
 from lipfed_flwr.engines.flower.link import Link, Registration
+from lipfed_flwr.privacy import roster
+
+
+def pin_rosters(state_dir, sites):
+    """Give these sites keys for secure sums, and each the roster of all."""
+    folders = {site: state_dir / f"site-{site}" for site in sites}
+    for folder in folders.values():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / roster.PRIVATE_KEY).write_bytes(roster.new_key())
+    keys = {site: roster.public_key(roster.read_key(folder)) for site, folder in folders.items()}
+    for folder in folders.values():
+        (folder / roster.ROSTER).write_text(roster.Roster(keys).text)
 
 
 class LabLink(Link):

@@ -1,4 +1,4 @@
-"""Write what the server, or a site, needs for a deployment. Nothing is overwritten."""
+"""Write what the server, or a site, needs for a deployment. Only a roster is ever replaced."""
 
 from pathlib import Path
 
@@ -8,7 +8,8 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 
 USAGE = """DIR --address HOST:PORT --sites NAMES [--local-port PORT]
-       lipfed setup SITE_DIR --data PATH"""
+       lipfed setup SITE_DIR --data PATH
+       lipfed setup SITE_DIR --roster FILE"""
 
 
 def add_arguments(parser: Parser, words: list[str]) -> None:
@@ -20,6 +21,8 @@ def add_arguments(parser: Parser, words: list[str]) -> None:
     server.add_argument("--local-port", metavar="PORT", type=int, help=text)
     site = parser.add_argument_group("At a site, on the folder that it was given")
     site.add_argument("--data", metavar="PATH", help="Its table, or its folder of images.")
+    text = "Pin all sites' keys for secure aggregation: their sum.pub files, joined."
+    site.add_argument("--roster", metavar="FILE", help=text)
 
 
 def main(
@@ -28,17 +31,22 @@ def main(
     sites: str | None = None,
     local_port: int | None = None,
     data: str | None = None,
+    roster: str | None = None,
 ) -> None:
     from lipfed_flwr.deployment.folders import LINK
-    from lipfed_flwr.deployment.setup import set_up_server, set_up_site
+    from lipfed_flwr.deployment.setup import pin_roster, set_up_server, set_up_site
 
     path = Path(folder).expanduser().resolve()
-    if not (data or (path / LINK).exists()):
+    if not (data or roster or (path / LINK).exists()):
         set_up_server(path, address, split_list(sites), local_port, Console())
     elif address or sites or local_port:
         raise InputError(
             "--address, --sites and --local-port go with the folder that holds `server`, and --data "
             "with a site's own. See `lipfed setup --help`."
         )
+    elif roster:
+        if data:
+            raise InputError("Give --data first, and --roster once all sites have done that.")
+        pin_roster(path, Path(roster).expanduser(), Console())
     else:
         set_up_site(path, data, Console())

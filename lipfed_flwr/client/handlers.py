@@ -1,10 +1,11 @@
 """Which function answers each request of a run, and the two that come before the first round."""
 
 from lipfed_flwr.client.scoring import score, validate
-from lipfed_flwr.client.turns import take_closing_step, train
+from lipfed_flwr.client.turns import measure, take_closing_step, train
 from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core.requests import (
     ClosingStep,
+    Measure,
     Prepare,
     RunRequest,
     Score,
@@ -29,6 +30,8 @@ def handle(run: Workspace, request: RunRequest, arrays: Arrays) -> Reply:
     match request:
         case Train():
             return train(run, request, model)
+        case Measure():
+            return measure(run, request, model)
         case Score():
             return score(run, request, model)
         case Validate():

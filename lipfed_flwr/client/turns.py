@@ -6,19 +6,23 @@ from typing import cast
 import numpy as np
 from torch import nn
 
+from lipfed_flwr.client.masked_turn import HISTORY, MaskedTurn
 from lipfed_flwr.client.scoring import class_weights, score, stored_state
 from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.core.payload import CORRECT, CROSS_ENTROPY, asked_in, pack, unpack, view_of
 from lipfed_flwr.core.randomness import stream
-from lipfed_flwr.core.requests import ClosingStep, Train
+from lipfed_flwr.core.requests import ClosingStep, Measure, Train
 from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.types import Payload, Weights
 from lipfed_flwr.data.views import Subset
 from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE
+from lipfed_flwr.methods.method import Method
 from lipfed_flwr.methods.recipe import STEPS, TO_SCORE, drawn_equally
+from lipfed_flwr.methods.summing import model_replies
 from lipfed_flwr.privacy.replies import Reply, Scored, Trained
+from lipfed_flwr.privacy.terms import split_off
 from lipfed_flwr.storage.site_models import joined_state
 from lipfed_flwr.training.hooks import Turn
 from lipfed_flwr.training.loop import seed_torch, train_to_finite
@@ -28,19 +32,38 @@ from lipfed_flwr.training.weights import get_weights, update_weights, with_weigh
 
 
 def train(run: Workspace, request: Train, model: nn.Module) -> Trained:
+    is_shared = sharing_of(run.settings.method) != "nothing"
+    if run.sum_rules and not request.secure:
+        run.sum_rules.allow_plain("the request is not for a secure sum")
     scored = score(run, request, _to_score(request, model)) if request.score else Scored()
     turn = begin_turn(run, request, model)
-    trained, payload = take_turn(turn)
-    if state := state_after(turn):
-        run.state(turn.client).save(turn.round, state, request.last_turn, request.best_turn)
-    return Trained(
-        model=[] if sharing_of(run.settings.method) == "nothing" else list(trained.values()),
-        size=int(run.shared_sizes(turn.client).sum()),
-        payload=pack(payload),
-        keeps_state=bool(state),
-        tally=scored.tally,
-        predicted=scored.predicted,
-    )
+    secure = MaskedTurn(run, request, turn) if request.secure and is_shared else None
+    turn.state.pop(HISTORY, None)
+
+    def trained() -> Trained:
+        weights, payload = take_turn(turn)
+        if state := state_after(turn):
+            state |= {HISTORY: np.array(list(secure.exchange.encode()))} if secure else {}
+            run.state(turn.client).save(turn.round, state, request.last_turn, request.best_turn)
+        if secure:
+            return secure.masked(weights, payload, keeps_state=bool(state))
+        sent = list(weights.values()) if is_shared else []
+        return Trained(model=sent, payload=pack(payload), keeps_state=bool(state))
+
+    reply = secure.once(trained) if secure else trained()
+    reply.size = int(run.shared_sizes(turn.client).sum())
+    reply.tally, reply.predicted = scored.tally, scored.predicted
+    return reply
+
+
+def measure(run: Workspace, request: Measure, model: nn.Module) -> Reply:
+    """Return what a turn's reply would tell of the received model. Nothing trains or is kept."""
+    seed_torch(turn := begin_turn(run, request, model))
+    parts, reply = _load_own_parameters(turn)[0], _statistics_for_rule(turn)
+    for part in parts:
+        reply |= part(turn).reply()
+    _, statistics = split_off(reply, model_replies(turn.settings.method, model.state_dict()))
+    return Reply(payload=pack(statistics))
 
 
 def _to_score(request: Train, model: nn.Module) -> nn.Module:
@@ -62,7 +85,7 @@ def take_closing_step(run: Workspace, request: ClosingStep, model: nn.Module) ->
     return Reply(payload=pack(payload))
 
 
-def begin_turn(run: Workspace, request: Train | ClosingStep, model: nn.Module) -> Turn:
+def begin_turn(run: Workspace, request: Train | Measure | ClosingStep, model: nn.Module) -> Turn:
     """`model` is the global one, and all that a private client releases is measured on that."""
     client, round, settings = request.client, request.round, run.settings
     received = unpack({k: v for k, v in request.payload.items() if not k.startswith(TO_SCORE)})
@@ -78,7 +101,7 @@ def begin_turn(run: Workspace, request: Train | ClosingStep, model: nn.Module) -
                 examples, drawn_equally(sizes, stream(settings.seed, "pooled", round))
             )
     state, site = stored_state(run, request)
-    if isinstance(request, Train):  # a closing step starts from the full learning rate
+    if not isinstance(request, ClosingStep):  # a closing step starts from the full learning rate
         settings = scheduled(settings, round)
     turn = Turn(settings, run.task, client, round, model, examples, received, state, released)
     turn.site, turn.held_out, turn.class_weights = site, held_out, class_weights(run, request)
@@ -101,9 +124,7 @@ def state_after(turn: Turn) -> Weights:
 def take_turn(turn: Turn) -> tuple[Weights, Payload]:
     """Train for a round, and return the trained model and the reply."""
     seed_torch(turn)
-    parts = load_parts(turn.settings.method)
-    own = [name for part in parts for name in part.own_parameters(turn.model)]
-    update_weights(turn.model, {n: a for n, a in turn.site.weights.items() if n in own})
+    parts, own = _load_own_parameters(turn)
     reply = _statistics_for_rule(turn)
     hooks = [part(turn) for part in parts]
     if all(part.trains_locally for part in parts):
@@ -115,6 +136,13 @@ def take_turn(turn: Turn) -> tuple[Weights, Payload]:
     for hook in hooks:
         hook.after_training()
     return trained, reply
+
+
+def _load_own_parameters(turn: Turn) -> tuple[list[type[Method]], list[str]]:
+    parts = load_parts(turn.settings.method)
+    own = [name for part in parts for name in part.own_parameters(turn.model)]
+    update_weights(turn.model, {n: a for n, a in turn.site.weights.items() if n in own})
+    return parts, own
 
 
 def _fit_threshold(run: Workspace, turn: Turn) -> Payload:

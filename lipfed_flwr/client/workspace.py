@@ -14,6 +14,7 @@ from lipfed_flwr.client.failures import without_data
 from lipfed_flwr.client.models import Models
 from lipfed_flwr.client.node_config import NodeConfig
 from lipfed_flwr.client.policy import Policy
+from lipfed_flwr.client.sum_rules import SumRules
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.config.settings import Settings
@@ -24,7 +25,8 @@ from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Examples, FederatedData
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.sites import open_site
-from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private
+from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private, sharing_of
+from lipfed_flwr.methods.summing import why_not_summed
 from lipfed_flwr.privacy.release import PrivateStatistics
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.client_state import ClientState
@@ -55,8 +57,14 @@ class Workspace:
         self.device = choose_device(settings.device)
         make_repeatable(settings.threads)
         use_kernels(settings.cpu_kernels)
+        self.sum_rules = None
         if node:
             check_can_be_deployed(settings.method)
+        if node and sharing_of(settings.method) == "models":
+            self.sum_rules = SumRules(node, settings)
+            if cause := why_not_summed(settings.method):
+                self.sum_rules.allow_plain(cause)
+            self.sum_rules.check_run(run.task.clients if run.task else None)
         if self.policy.budget:
             check_can_be_private(settings.method)
         if settings.model.startswith(catalog.TIMM):

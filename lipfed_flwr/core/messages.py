@@ -47,6 +47,10 @@ class Hello(BaseModel):
     version: str
     dataset: str | None = None
     """`table` or `images`, if it has data of its own."""
+    roster: str | None = None
+    """The fingerprint of the roster that it has pinned."""
+    allows_plain: bool = False
+    """Whether it consents to runs without secure aggregation."""
     gpu_share: float = 0
     workers_by_cpus: int = 0
     """In a simulation, what Ray gives a worker and how many fit. Flower hides both from apps."""

@@ -92,6 +92,15 @@ class Train(ModelRequest):
     """Whether to score the received model first, which saves an exchange."""
     best_turn: int = 0
     """With `patience`: a turn whose state must be kept."""
+    secure: str | None = None
+    """Under secure aggregation, the JSON of the sum's `Terms`."""
+
+
+class Measure(ModelRequest):
+    """Asks for a turn's statistics before it, where the weights of a secure sum follow from them."""
+
+    ask: Literal["measure"] = "measure"
+    round: int
 
 
 class Score(ModelRequest):
@@ -112,7 +121,7 @@ class ClosingStep(ModelRequest):
     step: str
 
 
-RunRequest = SurveyData | Prepare | Train | Score | Validate | ClosingStep
+RunRequest = SurveyData | Prepare | Train | Measure | Score | Validate | ClosingStep
 AuditRequest = AuditNames | AuditCounts
 _ANY: TypeAdapter[RunRequest | AuditRequest] = TypeAdapter(
     Annotated[RunRequest | AuditRequest, Field(discriminator="ask")],

@@ -17,6 +17,7 @@ LINK, NODE, PROXY = "link.toml", "node.toml", "nginx.conf"
 AUTHORITY, AUTHORITY_KEY = "ca.crt", "ca.key"
 CERTIFICATE, SERVER_KEY = "server.crt", "server.key"
 NODE_KEY, PUBLIC_KEY = "node.key", "node.pub"
+ROSTER_LINE = "sum.pub"
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:]+)\]|([A-Za-z0-9][A-Za-z0-9.-]*)):([0-9]{1,5})")
 
 

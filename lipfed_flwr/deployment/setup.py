@@ -4,23 +4,29 @@ import os
 import re
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import tomli_w
+from platformdirs import user_cache_path
 
 from lipfed_flwr.client.node_config import NodeConfig, package_version
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.files import read_small_text, write_atomically
 from lipfed_flwr.deployment import folders, keys, templates
 from lipfed_flwr.deployment.folders import AUTHORITY, AUTHORITY_KEY, LINK, NODE, Link
+from lipfed_flwr.privacy import roster
 
 _LOCAL_PORT, _LONGEST_NAME = 8000, 60
 _STEPS_AT_A_SITE = """\
 Install lipfed-flwr {release}. Then, in this folder, as the user who will run the node:
 
     lipfed setup . --data YOUR_FILE
-    (send node.pub to the server's operator, and never node.key)
+    (send node.pub and sum.pub to the server's operator, and never a .key)
+    lipfed setup . --roster THE_ROSTER_THAT_COMES_BACK
+    (compare its fingerprint with the other sites)
     lipfed check .
     lipfed start .
 """
@@ -72,21 +78,63 @@ def set_up_site(folder: Path, data: str | None, console: Console) -> None:
     elif not path:
         raise InputError("Give the site's table, or its folder of images, with --data.")
     else:
+        if any(folder.glob(f"state/*/{roster.PRIVATE_KEY}")):  # the server could know it
+            raise InputError(
+                f"{folder} has a state, but no {NODE}. Restore that file. If the state came with "
+                "the folder, delete it."
+            )
         # A node that ran before keeps its state, since a new ledger would forget what it spent.
         earlier = NodeConfig(site=site).folder
         state = earlier.parent if earlier.exists() else folder / "state"
         config = NodeConfig.parse({"site": site, "data": path, "state-dir": state})
     state = (folder / (config.state_dir or config.folder.parent).expanduser()).absolute()
-    service = templates.service("node", folder, [] if state.is_relative_to(folder) else [state])
+    cache = folder / (config.data_dir or user_cache_path()).expanduser()
+    places = dict.fromkeys([state, user_cache_path(), cache])  # timm downloads to the user's cache
+    service = templates.service("node", folder, [p for p in places if not p.is_relative_to(folder)])
 
     values = config.model_dump(mode="json", by_alias=True, exclude_none=True)
     _write(folder / NODE, tomli_w.dumps(values), console)
     _write_pair(folder / folders.NODE_KEY, folder / folders.PUBLIC_KEY, keys.new_node_key, console)
     _write(folder / "lipfed-node.service", service, console)
+    for place in places:  # systemd opens only what exists
+        with suppress(OSError):
+            place.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _write(
+        (own := state / config.folder.name) / roster.PRIVATE_KEY, roster.new_key(), console, 0o600
+    )
+    line = roster.Roster({config.name: roster.public_key(roster.read_key(own))})
+    write_atomically(folder / folders.ROSTER_LINE, line.text)
     console.say(keys.describe(folder / AUTHORITY))
     console.say(
-        f"Send {folder / folders.PUBLIC_KEY} to the server's operator. Once it is registered, run: "
-        f"lipfed start {shlex.quote(str(folder))}"
+        f"Send {folder / folders.PUBLIC_KEY} and {folders.ROSTER_LINE} to the server's operator. With "
+        f"the roster that comes back, run: lipfed setup {shlex.quote(str(folder))} --roster FILE"
+    )
+
+
+def pin_roster(folder: Path, file: Path, console: Console) -> None:
+    """Replace the site's roster, if the new one has its key under its name."""
+    config = folders.read_node_config(folder)
+    own = folder / (config.state_dir or config.folder.parent).expanduser() / config.folder.name
+    try:
+        pinned = roster.Roster.parse(read_small_text(file, "roster", megabytes=1))
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(
+            f"{file} is no roster: {error}. It is all sites' {folders.ROSTER_LINE}, joined."
+        ) from None
+    if not (own / roster.PRIVATE_KEY).exists():
+        raise InputError(f"{folder} has no key for sums yet. First run `lipfed setup` on it.")
+    if pinned.keys.get(config.name) != roster.public_key(roster.read_key(own)):
+        raise InputError(
+            f"{file} does not have this site's key under the name {config.name}. Send "
+            f"{folder / folders.ROSTER_LINE} to the server's operator again."
+        )
+    write_atomically(own / roster.ROSTER, pinned.text, durable=True)
+    console.say(
+        f"Pinned the roster of {', '.join(pinned.keys)}, with the fingerprint {pinned.fingerprint}. "
+        "Compare that with each of those sites, and not through the server. Then run: lipfed start "
+        f"{shlex.quote(str(folder))}"
     )
 
 

@@ -63,7 +63,7 @@ def _run_server(folder: Path, address: str, port: int, console: Console) -> None
         f"--ssl-ca-certfile {folders.AUTHORITY} --ssl-certfile {folders.CERTIFICATE} "
         f"--ssl-keyfile {folders.SERVER_KEY}"
     )
-    with _running(superlink) as link, _running(f"nginx -p . -c {folders.PROXY} -e stderr") as proxy:
+    with _running(superlink) as link, _running(f"nginx -p . -c {folders.PROXY}") as proxy:
         is_ready = False
         while link.poll() is None and proxy.poll() is None:
             if not is_ready and (is_ready := _is_open(port)):

@@ -13,9 +13,16 @@ PROGRAMS = Path(sysconfig.get_path("scripts"))
 STATUS_PATH, STATUS_FILE = "/lipfed/status", "proxy/status.conf"
 # All that a registered node asks of Flower 1.42. Registering is not among it.
 _NODE_CALLS = (
-    "activate-node|deactivate-node|send-node-heartbeat|pull-messages|push-messages|get-run|get-fab|"
-    "pull-object|push-object|confirm-message-received"
+    "activate-node|deactivate-node|send-node-heartbeat|pull-messages|get-run|get-fab|pull-object|"
+    "confirm-message-received"
 )
+_UPLOADS = "push-messages|push-object"
+# NoNewPrivileges keeps CUDA from making its device files after a reboot. `+` runs a command outside
+# the sandbox, and `-` lets it fail on a machine without the driver.
+_PREPARE_GPUS = """\
+ExecStartPre=-+/usr/bin/nvidia-smi -L
+ExecStartPre=-+/usr/bin/nvidia-modprobe -u -c 0
+"""
 
 
 def proxy_config(host: str, port: int, local_port: int) -> str:
@@ -35,30 +42,46 @@ http {{
     fastcgi_temp_path proxy/temp;
     scgi_temp_path proxy/temp;
     uwsgi_temp_path proxy/temp;
+    # The SuperLink reads a whole body before it checks the sender's key.
+    limit_conn_zone $binary_remote_addr zone=senders:1m;
+    limit_conn_zone $binary_remote_addr zone=uploaders:1m;
+    limit_conn_zone $server_port zone=uploads:64k;
 
     server {{
         listen {listen} ssl;
         ssl_protocols TLSv1.3;
         ssl_certificate {CERTIFICATE};
         ssl_certificate_key {SERVER_KEY};
-        client_max_body_size 1g;
+        client_max_body_size 256k;
+        client_header_timeout 15s;
+        limit_conn senders 256;
+
+        proxy_ssl_verify on;
+        proxy_ssl_name localhost;
+        proxy_ssl_trusted_certificate {AUTHORITY};
+        # No message touches the disk.
+        proxy_http_version 1.1;
+        proxy_request_buffering off;
+        proxy_buffering off;
 
         location / {{ deny all; }}
 
         # The release and the time, for `lipfed check`.
         location = {STATUS_PATH} {{ include {STATUS_FILE}; }}
 
+        # The path is written anew, so that the SuperLink sees the one that was matched.
         location ~ ^/v1/fleet/({_NODE_CALLS})$ {{
             limit_except POST {{ deny all; }}
-            # The path is written anew, so that the SuperLink sees the one that was matched.
             proxy_pass https://127.0.0.1:{local_port}/v1/fleet/$1;
-            proxy_ssl_verify on;
-            proxy_ssl_name localhost;
-            proxy_ssl_trusted_certificate {AUTHORITY};
-            # No message touches the disk.
-            proxy_http_version 1.1;
-            proxy_request_buffering off;
-            proxy_buffering off;
+        }}
+
+        # A node uploads two pieces of 5 MB at a time, and tries again after a 503.
+        location ~ ^/v1/fleet/({_UPLOADS})$ {{
+            limit_except POST {{ deny all; }}
+            client_max_body_size 16m;
+            limit_conn uploaders 16;
+            limit_conn uploads 128;
+            proxy_pass https://127.0.0.1:{local_port}/v1/fleet/$1;
         }}
     }}
 }}
@@ -80,15 +103,17 @@ StartLimitIntervalSec=0
 
 [Service]
 User={getpass.getuser()}
-ExecStart={command}
+{_PREPARE_GPUS if what == "node" else ""}ExecStart={command}
 Restart=always
 RestartSec=10
 SuccessExitStatus=130
+# If memory runs out in one request, that alone fails.
+OOMPolicy=continue
 NoNewPrivileges=true
 PrivateTmp=true
 ProtectSystem=strict
 ProtectHome=read-only
-ReadWritePaths={" ".join(map(_quoted, [folder, *also_writes]))}
+ReadWritePaths={" ".join([_quoted(folder), *(_quoted(path, "-") for path in also_writes)])}
 # Behind an outbound proxy:
 # Environment=HTTPS_PROXY=http://proxy.example.org:3128
 
@@ -97,10 +122,10 @@ WantedBy=multi-user.target
 """
 
 
-def _quoted(path: Path) -> str:
+def _quoted(path: Path, prefix: str = "") -> str:
     if re.search(r"""[\x00-\x1f"'\\]""", str(path)):
         raise InputError(
             f"A service file cannot name {str(path)!r}. Choose a path without quotes, backslashes "
             "or line breaks."
         )
-    return f'"{str(path).replace("%", "%%")}"'
+    return f'"{prefix}{str(path).replace("%", "%%")}"'

@@ -30,6 +30,7 @@ from lipfed_flwr.training.optimizers import scheduled
 
 # What a server rule can ask for, and the key of its sums in the reply.
 SUMS_FOR_RULE = {CROSS_ENTROPY: "group-loss-sums", CORRECT: "group-correct"}
+SQUARED_LENGTH = "squared-length"
 
 
 class _ReplyWeights(Mapping[str, NDArray[Any]]):
@@ -140,6 +141,13 @@ class FedAvg(Strategy):
     """False for a rule with momentum of its own."""
     takes_site_weights: ClassVar[bool] = True
     """False for a rule that ignores `update.size`."""
+    needs_only_sums: ClassVar[bool] = False
+    """Declares that `aggregate` reads the models only through their mean by `summed_weights`.
+    Secure aggregation refuses a class that overrides `aggregate` without it."""
+    weighs_by_replies: ClassVar[bool] = False
+    """Whether `summed_weights` reads this round's statistics, which then take an exchange first."""
+    needs_lengths: ClassVar[bool] = False
+    """Whether the rule calls `squared_length`, which sites then send beside a secure sum."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -166,6 +174,14 @@ class FedAvg(Strategy):
         """Return the next global model. The updates are in the order of the clients."""
         return self.average(updates, [update.size for update in updates])
 
+    def summed_weights(self, updates: list[Update]) -> ArrayLike:
+        """Return how much each client counts in a secure sum, before the updates have models.
+
+        Three rows give the parameters, the buffers and `model_replies` weights of their own. It must
+        leave `state` as it is. `aggregate` then gets the weighted mean as every update's model.
+        """
+        return [update.size for update in updates]
+
     def average(self, updates: Sequence[Update], weights: ArrayLike) -> Weights:
         """Average the clients' models in float64. Integer buffers take their maximum."""
         shares = np.asarray(weights, dtype=np.float64)
@@ -187,6 +203,12 @@ class FedAvg(Strategy):
     def delta(self, update: Update) -> Floats:
         """Return d_k = w - w_k over the trainable parameters, as one vector."""
         return self._flatten(self.model) - self._flatten(update.weights)
+
+    def squared_length(self, update: Update) -> float:
+        """Return |d_k|^2."""
+        if self.settings.secure_aggregation:
+            return abs(float(update.reply[SQUARED_LENGTH]))
+        return float(np.square(self.delta(update)).sum())
 
     def descend(self, direction: Floats, updates: Sequence[Update]) -> Weights:
         """Return w - direction. Buffers are averaged: a step could make a variance negative."""

@@ -47,6 +47,17 @@ class Method(TrainingHooks):
     """Declares that `reply` and `closing_step` return no exact statistic, and none that is measured
     on a site's own model. Without it a private run refuses a method that has either."""
 
+    needs_only_sums: ClassVar[bool] = False
+    """Declares that `reply` and `closing_step` return only a few statistics, and that `wrap` reads no
+    single update. Secure aggregation refuses a class that overrides one of them without it."""
+
+    model_replies: ClassVar[tuple[str, ...]] = ()
+    """Prefixes of `reply`'s keys that go on with the name of an array of the model, and have its
+    shape. Secure aggregation masks those entries, and the server rule gets their mean."""
+
+    site_instructions: ClassVar[Mapping[str, tuple[float, float]]] = {}
+    """The entries of `turn.received` that may differ by site in a secure sum, with their limits."""
+
     needs_sgd: ClassVar[bool] = False
     """Declares that its mathematics holds for SGD alone, so that a run with Adam refuses it."""
 

@@ -79,6 +79,8 @@ class RestartingMomentum(ServerMomentum):
 
 
 class FedAvgM(declarations.FedAvgM, Method):
+    needs_only_sums = True
+
     @classmethod
     def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:
         return ServerMomentum(strategy, setup, setup.settings.fedavgm_momentum)

@@ -5,7 +5,7 @@ payload. No module that this one imports needs PyTorch.
 """
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, NonNegativeInt, SkipValidation
 
@@ -78,6 +78,9 @@ class Trained(Scored):
     """Its scores, if they were asked for, are those of the model that the client received."""
 
     keeps_state: bool
+    counters: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field(default_factory=list)
+    summed: list[str] = Field(default_factory=list)
+    """In a secure sum: BatchNorm's counts of steps, and the payload's keys that are in the vector."""
     size: int = Field(default=0, exclude=True)
     model: SkipValidation[Sequence[Any]] = Field(default=(), exclude=True)
     """Arrays at the site. The server keeps them as the bytes that came."""

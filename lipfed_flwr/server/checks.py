@@ -20,7 +20,11 @@ from lipfed_flwr.storage.run_folder import stored_task
 def needs_a_trial(settings: Settings, task: Task) -> bool:
     """Tell whether only building the model and the method, as `plan.py` does, can check a run."""
     is_known = settings.model in catalog.TABLE_MODELS and is_built_in(settings.method)
-    return not (task.table and is_known) or settings.device == "cuda"
+    return (
+        not (task.table and is_known)
+        or settings.device == "cuda"
+        or bool(settings.secure_aggregation)
+    )
 
 
 def check_as_declared(settings: Settings, task: Task, console: Console) -> None:

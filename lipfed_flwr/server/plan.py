@@ -36,6 +36,7 @@ from lipfed_flwr.methods.composition import (
 )
 from lipfed_flwr.methods.fedavg import FedAvg, Setup
 from lipfed_flwr.methods.method import Method
+from lipfed_flwr.methods.summing import check_can_be_summed
 from lipfed_flwr.methods.traits import Traits, check_suits_run, warn_of_unused
 from lipfed_flwr.server.checks import check_fits_data, check_part
 from lipfed_flwr.server.first_model import first_model
@@ -172,6 +173,8 @@ def _check_method(plan: Plan, console: Console) -> None:
     settings, task = plan.settings, plan.task
     parts = load_parts(settings.method)
     check_suits_run(map(traits_of, parts), settings.is_private, settings.optimizer)
+    if settings.secure_aggregation:
+        check_can_be_summed(settings.method)
     first = first_model(settings, task)
     try:
         for part in parts:

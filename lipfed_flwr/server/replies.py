@@ -16,10 +16,11 @@ from lipfed_flwr.core.payload import (
 )
 from lipfed_flwr.core.requests import Train
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.core.types import Indices, Payload
+from lipfed_flwr.core.types import Indices, Payload, Scalar
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE, Setup
+from lipfed_flwr.methods.summing import model_replies
 from lipfed_flwr.metrics.checking import one_clients_tally
 from lipfed_flwr.privacy.replies import Prepared, Scored, Trained, scores_in
 
@@ -39,21 +40,30 @@ def read_scored(response: Response, setup: Setup) -> Scored:
 
 
 def read_trained(response: Response, request: Train, setup: Setup) -> Trained:
-    if sharing_of(setup.settings.method) != "nothing":
+    if sharing_of(setup.settings.method) != "nothing" and not request.secure:
         _check_model(response.tensors, setup)
     reply, sizes = Trained.read(response), setup.group_sizes[request.client]
     if response.num_examples != sizes.sum():
         raise ValueError(
             f"it counts {response.num_examples} examples, after {sizes.sum()} at the start"
         )
-    check_finite(payload := unpack(reply.payload))
-    _check_report(payload, asked_in(request.payload), sizes)
-    for part in load_parts(setup.settings.method):
-        part.check_reply(payload, request.client, setup)
+    check_payload(reply.payload, request, setup)
     reply.tally, reply.model = None, response.tensors
     if request.score:
         _add_tally(reply, response, setup)
     return reply
+
+
+def check_payload(packed: dict[str, Scalar], request: Train, setup: Setup) -> Payload:
+    check_finite(payload := unpack(packed))
+    _check_report(payload, asked_in(request.payload), setup.group_sizes[request.client])
+    method, model = setup.settings.method, setup.initial_model
+    # The methods' checks get stand-ins for the entries that are masked.
+    masked = model_replies(method, model) if setup.settings.secure_aggregation else {}
+    stand_ins = {key: model[name] for key, name in masked.items()}
+    for part in load_parts(method):
+        part.check_reply(payload | stand_ins, request.client, setup)
+    return payload
 
 
 def check_finite(payload: Payload) -> None:

@@ -28,6 +28,7 @@ from lipfed_flwr.server.first_model import first_model, is_loaded
 from lipfed_flwr.server.patience import is_lower, mean_loss
 from lipfed_flwr.server.plan import Plan
 from lipfed_flwr.server.replies import read_prepared, read_scored, read_trained
+from lipfed_flwr.server.secure_sum import SecureSum
 from lipfed_flwr.server.spool import Spool
 from lipfed_flwr.server.start_from import warn_if_rows_were_seen
 from lipfed_flwr.server.strategy import StrategyRunner
@@ -170,7 +171,10 @@ class RoundLoop:
             )
         if is_due:
             requests |= {k: Score(**common[k]) for k in self._clients if k not in fits}
-        replies = self._ask(requests, round)
+        if self._settings.secure_aggregation and not self._shares_nothing:
+            replies = SecureSum(self.setup, self.runner, self._attendance).ask(requests, round)
+        else:
+            replies = self._ask(requests, round)
         scores = self._scores(replies) if is_due else None
 
         trained = {client: reply for client, reply in replies.items() if isinstance(reply, Trained)}

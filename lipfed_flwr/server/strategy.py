@@ -12,9 +12,9 @@ from flwr.server.criterion import Criterion
 from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.core.payload import asked_in, to_bytes
 from lipfed_flwr.core.randomness import stream
-from lipfed_flwr.core.types import Scalar, Weights
+from lipfed_flwr.core.types import Floats, Payload, Scalar, Weights
 from lipfed_flwr.methods.composition import build_strategy, sharing_of
-from lipfed_flwr.methods.fedavg import FedAvg, Setup
+from lipfed_flwr.methods.fedavg import FedAvg, Setup, Update
 from lipfed_flwr.methods.wrapper import Strategy, StrategyWrapper
 from lipfed_flwr.privacy.replies import Trained
 from lipfed_flwr.training.weights import all_finite
@@ -30,6 +30,7 @@ class StrategyRunner:
             self._layers.append(self._layers[-1].strategy)
         # Flower's own Strategy classes keep their state anywhere, so theirs cannot be saved.
         self.is_restorable = isinstance(self._layers[-1], FedAvg)
+        self.weighs_by_replies = getattr(self._layers[-1], "weighs_by_replies", False)
 
     def initial_model(self) -> Weights:
         own = self.strategy.initialize_parameters(_Participants(self._setup, 0))
@@ -39,6 +40,16 @@ class StrategyRunner:
         offered = Parameters(list(model), _NUMPY)
         chosen = self.strategy.configure_fit(round, offered, _Participants(self._setup, round))
         return {int(proxy.cid): fit for proxy, fit in chosen}
+
+    def summed_weights(self, round: int, replies: Mapping[int, Payload]) -> Floats:
+        """Return these clients' three rows of weights in a secure sum, once they have requests."""
+        *wrappers, rule = self._layers
+        sizes = {str(client): int(self._setup.sizes[client]) for client in replies}
+        for wrapper in wrappers:
+            sizes = wrapper._counted_sizes(round, sizes) or sizes
+        updates = [Update(k, sizes[str(k)], {}, reply) for k, reply in replies.items()]
+        weights = rule.summed_weights(updates) if isinstance(rule, FedAvg) else [*sizes.values()]
+        return np.broadcast_to(np.asarray(weights, dtype=np.float64), (3, len(replies)))
 
     def aggregate(
         self, round: int, replies: Mapping[int, Trained], missing: Sequence[int] = ()

@@ -57,6 +57,8 @@ class Turn:
     """Optimiser steps taken so far in this turn."""
     planned_steps: int | None = None
     """The steps that the turn will take. None: `local-epochs` passes over `examples`."""
+    own_seed: int | None = None
+    """A node's secret for this turn's random draws, so that the server cannot repeat them."""
     _streams: dict[str, np.random.Generator] = field(init=False, default_factory=dict, repr=False)
     _losses: GroupLosses | None = field(init=False, default=None, repr=False)
 
@@ -129,7 +131,9 @@ class Turn:
     def random(self, purpose: str) -> np.random.Generator:
         """Return this turn's generator for a purpose. It follows from the seed, client and round."""
         if purpose not in self._streams:
-            self._streams[purpose] = stream(self.settings.seed, purpose, self.client, self.round)
+            self._streams[purpose] = stream(
+                self.own_seed or self.settings.seed, purpose, self.client, self.round
+            )
         return self._streams[purpose]
 
 

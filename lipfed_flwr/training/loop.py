@@ -21,7 +21,7 @@ from lipfed_flwr.training.weights import all_finite, get_weights
 
 def seed_torch(turn: Turn) -> None:
     """For dropout, and whatever else a model or a hook draws from PyTorch's global generator."""
-    seed = derive_seed(turn.settings.seed, "torch", turn.client, turn.round)
+    seed = derive_seed(turn.own_seed or turn.settings.seed, "torch", turn.client, turn.round)
     torch.default_generator.manual_seed(seed)
     if turn.device.type == "cuda":
         torch.cuda.manual_seed(seed)

@@ -15,7 +15,8 @@ from lipfed_flwr.client.failures import fault_for
 from lipfed_flwr.client.node_config import NodeConfig, is_simulated, package_version, this_node
 from lipfed_flwr.client.request_log import RequestLog
 from lipfed_flwr.core.messages import Hello
-from lipfed_flwr.engines.flower.link import error_from
+from lipfed_flwr.engines.flower.link import chunk_large_entries, error_from
+from lipfed_flwr.privacy.roster import Roster
 
 
 @lru_cache(maxsize=1)
@@ -47,6 +48,8 @@ def keep_log(message: Message, context: Context, call_next: ClientAppCallable) -
     kind = message.metadata.message_type
     log.asked("hello" if kind == MessageType.QUERY else kind, _values_in(message))
     log.sending(_values_in(reply := plain_errors(message, context, call_next)))
+    if reply.has_content():
+        chunk_large_entries(reply.content)
     return reply
 
 
@@ -74,7 +77,11 @@ def say_hello(message: Message, context: Context, call_next: ClientAppCallable) 
         version=package_version(),
         dataset=node.own_dataset if node else None,
     )
-    if node is None:
+    if node:
+        roster = Roster.pinned_in(node.folder)
+        hello.roster = roster.fingerprint if roster else None
+        hello.allows_plain = node.secure_aggregation is False
+    else:
         import ray
 
         own = ray.get_runtime_context().get_assigned_resources()

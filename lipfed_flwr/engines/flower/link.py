@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from flwr.app import Error, Message, RecordDict
+from flwr.app import Array, ArrayRecord, Error, Message, RecordDict
 from flwr.common import EvaluateIns, FitIns, GetPropertiesIns, Parameters
 from flwr.common.constant import ErrorCode
 from flwr.compat.common import recorddict_compat as compat
@@ -25,6 +25,7 @@ _FAR_TOO_LONG = (
     "to be expected, set round-deadline."
 )
 _CODES = {Cause.RAISED: 1000, Cause.REFUSED: 1001, Cause.MACHINE: 1002}  # beyond Flower's own
+_CHUNKED, _MOST_BYTES_IN_AN_ENTRY = "chunked.", 4096
 _TRACEBACK = "\n--- traceback ---\n"  # it travels in the reply, as Ray passes logs on too late
 
 
@@ -174,10 +175,25 @@ def _encoded(request: Request) -> RecordDict:
     return RecordDict()
 
 
+def chunk_large_entries(content: RecordDict) -> None:
+    """Flower uploads arrays in pieces of 5 MB, but all metrics in one, which the proxy limits."""
+    for name, record in list(content.config_records.items()):
+        arrays = ArrayRecord()
+        for key, value in list(record.items()):
+            if isinstance(value, bytes) and len(value) > _MOST_BYTES_IN_AN_ENTRY:
+                arrays[key], record[key] = Array("uint8", (len(value),), "bytes", value), b""
+        if arrays:
+            content[_CHUNKED + name] = arrays
+
+
 def _decoded(reply: Message, kind: Kind) -> Response | Fault:
     if reply.has_error():
         return fault_from(reply.error)
     try:
+        for name, arrays in reply.content.array_records.items():
+            if name.startswith(_CHUNKED):
+                record = reply.content.config_records[name.removeprefix(_CHUNKED)]
+                record.update({key: array.data for key, array in arrays.items()})
         if kind is Kind.FIT:
             fit = compat.recorddict_to_fitres(reply.content, keep_input=False)
             return Response(fit.metrics, fit.parameters.tensors, fit.num_examples)

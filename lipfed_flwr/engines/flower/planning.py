@@ -7,7 +7,8 @@ from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.config.split import require_fold
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.messages import Hello
 from lipfed_flwr.core.requests import SurveyData
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.sites import agree_on_task, check_data_can_be_deployed
@@ -18,7 +19,8 @@ from lipfed_flwr.engines.flower.deployed import (
     check_nodes,
     gather_sites,
 )
-from lipfed_flwr.methods.composition import check_can_be_deployed
+from lipfed_flwr.methods.composition import check_can_be_deployed, sharing_of
+from lipfed_flwr.methods.summing import check_can_be_summed, why_not_summed
 from lipfed_flwr.privacy.replies import Surveyed
 from lipfed_flwr.server.attendance import Attendance
 from lipfed_flwr.server.plan import Plan, plan_run, without_paths
@@ -41,10 +43,12 @@ def plan_deployment(
         _check_schema_is_the_same(settings, task, console)
         # Whether a site may be absent is for the quorum to decide.
         check_nodes(registry.wait_for(1, settings.node_wait, allows_broken=True), is_public)
+        settings = _with_secure_sum_settled(settings, registry, task.clients, console)
         engine = DeployedEngine(registry, task.clients, is_public)
     else:
         sites = gather_sites(registry, settings, settings.node_wait, console)
         settings = settings.changed(num_clients=len(sites))
+        settings = _with_secure_sum_settled(settings, registry, sites, console)
         engine = DeployedEngine(registry, sites, is_public)
         console.say(f"Checking the data at {len(sites)} sites")
         run = RunDescription(run=secrets.token_hex(8), settings=without_paths(settings))
@@ -52,6 +56,32 @@ def plan_deployment(
         replies = Attendance(engine, settings, sites, console).ask_all(request, Surveyed.read)
         task = agree_on_task(settings, [reply.survey for reply in replies], console.warn)
     return engine, plan_run(settings, task, console, resumes)
+
+
+def _with_secure_sum_settled(
+    settings: Settings, registry: NodeRegistry, sites: list[str], console: Console
+) -> Settings:
+    """On own data `auto` is on, unless it cannot work and every site has consented to go without."""
+    method, is_on = settings.method, settings.secure_aggregation
+    is_public = catalog.DATASETS[settings.dataset].is_public
+    if sharing_of(method) == "nothing":
+        return settings
+    answers = registry.refresh().values()
+    hellos = [h for h in answers if isinstance(h, Hello) and (is_public or h.site in sites)]
+    if is_on is None:
+        can_work = len(sites) > 2 and all(h.roster for h in hellos) and not why_not_summed(method)
+        is_on = not is_public and (can_work or not all(h.allows_plain for h in hellos))
+    if not is_on:
+        console.say("No secure aggregation: the server gets each site's own update.")
+        return settings.changed(secure_aggregation=False)
+    check_can_be_summed(method)
+    if len(rosters := {h.roster: h.site for h in hellos if h.roster}) > 1:
+        raise InputError(
+            f"The sites {listing(rosters.values())} have pinned different rosters. Give all the same "
+            "file, for `lipfed setup SITE_DIR --roster FILE`."
+        )
+    console.say("Secure aggregation: the server gets only the sum of the sites' updates.")
+    return settings.changed(secure_aggregation=True)
 
 
 def _check_schema_is_the_same(settings: Settings, task: Task, console: Console) -> None:

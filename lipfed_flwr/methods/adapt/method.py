@@ -37,6 +37,7 @@ class Adapt(declarations.Adapt, Method):
     """After the last round each site may finish the model and move its threshold."""
 
     has_site_models = True
+    needs_only_sums = True
     replies_under_privacy = True  # it then sends only what `turn.released` held
 
     @classmethod

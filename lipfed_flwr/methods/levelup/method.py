@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -36,6 +36,8 @@ class LevelUp(declarations.LevelUp, Method):
     """
 
     replies_under_privacy = True
+    needs_only_sums = True
+    site_instructions: ClassVar = {NOISE_STDS: (0, math.inf)}
 
     @classmethod
     def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:

@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from lipfed_flwr.methods.lipfed.strategy import (
     SHAPE,
     STEPS,
     STEPS_HELD,
+    WEIGHT,
 )
 from lipfed_flwr.methods.method import Method, Strategy
 from lipfed_flwr.training.hooks import Step, Turn
@@ -33,6 +35,8 @@ class LipFed(options.LipFed, Method):
     """Each client minimises cross-entropy + psi(C - tolerance), the paper's Equation 7."""
 
     replies_under_privacy = True
+    needs_only_sums = True
+    site_instructions: ClassVar = {WEIGHT: (0, 1), MARGINS: (0, 10), REFERENCES: (0, math.inf)}
 
     @classmethod
     def wrap(cls, strategy: Strategy, setup: Setup) -> Strategy:

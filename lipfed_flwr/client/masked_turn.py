@@ -1,0 +1,149 @@
+"""A client's turn under secure aggregation: what it checks, masks and keeps for a retry."""
+
+import secrets
+from collections.abc import Callable
+
+import numpy as np
+from filelock import FileLock
+
+from lipfed_flwr.client.sum_rules import SumRules
+from lipfed_flwr.client.workspace import Workspace
+from lipfed_flwr.core.errors import RefusalError
+from lipfed_flwr.core.files import write_atomically
+from lipfed_flwr.core.payload import pack, unpack
+from lipfed_flwr.core.requests import Train
+from lipfed_flwr.core.types import Payload, Weights
+from lipfed_flwr.methods.composition import load_parts
+from lipfed_flwr.methods.fedavg import SQUARED_LENGTH
+from lipfed_flwr.methods.summing import model_replies, site_instructions
+from lipfed_flwr.privacy import masks
+from lipfed_flwr.privacy.consent import DOMINANT_SITE, PART_OF_ROSTER
+from lipfed_flwr.privacy.replies import Trained
+from lipfed_flwr.privacy.roster import public_key, read_key, simulated_key
+from lipfed_flwr.privacy.terms import (
+    BUFFERS,
+    PARAMETERS,
+    REPLIES,
+    Terms,
+    counters_in,
+    digest_of,
+    split_off,
+)
+from lipfed_flwr.storage.checksummed_file import DamagedError, read_checksummed, write_checksummed
+from lipfed_flwr.training.hooks import Turn
+from lipfed_flwr.training.weights import get_weights, trainable_names
+
+HISTORY = "secure.exchange"
+"""In a client's state: the exchange that made it."""
+_VECTOR = "run.vector"
+
+
+class MaskedTurn:
+    """Building one checks the request, before any training."""
+
+    def __init__(self, run: Workspace, request: Train, turn: Turn) -> None:
+        self._run, self._turn, self._start = run, turn, get_weights(turn.model)
+        self._terms = terms = Terms.model_validate_json(str(request.secure))
+        if request.steps_done or turn.client not in terms.members:
+            raise RefusalError("the request is not one of a secure sum that it is in.")
+        self._place = terms.members.index(turn.client)
+        own, common = split_off(unpack(request.payload), site_instructions(run.settings.method))
+        if digest_of(own) != terms.instructions[self._place]:
+            raise RefusalError("its instructions are not those that the other sites were told of.")
+        if rules := run.sum_rules:
+            self._check(rules, own)
+            self._key, roster = read_key(rules.node.folder), rules.roster.keys
+            self._keys = [roster[run.task.clients[member]] for member in terms.members]
+            if self._keys[self._place] != public_key(self._key):
+                raise RefusalError(
+                    "its place in the sum has another key in the roster than its own."
+                )
+            turn.own_seed = secrets.randbits(128) if rules.has_own_randomness else None
+        else:
+            self._key = simulated_key(turn.client)
+            self._keys = [public_key(simulated_key(member)) for member in terms.members]
+
+        # Each site hashes what it will really train from. If two differ, the sum is noise.
+        history, backbone = turn.state.pop(HISTORY, None), run.models.backbone
+        self.exchange = digest_of(
+            {
+                "request": request.model_dump(exclude={"client", "last_turn", "best_turn"}),
+                "payload": common,
+                "model": self._start,
+                "backbone": backbone.weights if backbone and rules else None,
+                "history": history if terms.same_history else None,
+                "roster": rules.roster.fingerprint if rules else None,
+            }
+        )
+
+    def _check(self, rules: SumRules, own: Payload) -> None:
+        method, shares = self._run.settings.method, self._terms.shares
+        rules.check_weights(shares)
+        if not self._terms.same_history:
+            rules.allow(PART_OF_ROSTER, "the sites last trained in different rounds")
+        for name, (low, high) in site_instructions(method).items():
+            if name in own and np.any((own[name] < low) | (own[name] > high)):
+                rules.allow(DOMINANT_SITE, f"its {name} is not from {low:g} to {high:g}")
+        are_alike = self._turn.planned_steps and np.allclose(
+            *shares[[PARAMETERS, REPLIES]], 1e-9, 0
+        )
+        if model_replies(method, self._start) and not are_alike:
+            rules.allow_plain(
+                f"{method} takes a second sum of the updates, in which other weights or the sites' "
+                "own numbers of steps set them apart"
+            )
+
+    def once(self, take_turn: Callable[[], Trained]) -> Trained:
+        """Let only one vector leave under an exchange's masks. A retry gets the same one again."""
+        if not (node := self._run.node):
+            return take_turn()
+        file = self._run.state(self._turn.client).folder / "masked-reply.safetensors"
+        mark = node.folder / "exchanges" / self.exchange  # it outlasts the run's folder
+        mark.parent.mkdir(exist_ok=True)
+        with FileLock(mark.with_name(".lock")):
+            if not mark.exists():
+                reply = take_turn()
+                arrays = {_VECTOR: reply.model[0]}
+                config = {
+                    k: v.hex() if isinstance(v, bytes) else [v] for k, v in reply.payload.items()
+                }
+                facts = {"exchange": self.exchange, "reply": reply.model_dump(), "payload": config}
+                write_checksummed(file, arrays, facts)
+                write_atomically(mark, "", durable=True)
+                return reply
+            try:
+                arrays, facts = read_checksummed(file)
+            except DamagedError:
+                facts = {}
+        if facts.get("exchange") != self.exchange:
+            raise RefusalError(
+                "it has answered this exchange, and no longer has that reply. Resume."
+            )
+        payload = {
+            k: bytes.fromhex(v) if isinstance(v, str) else v[0] for k, v in facts["payload"].items()
+        }
+        return Trained(**facts["reply"], model=[arrays[_VECTOR]], payload=payload)
+
+    def masked(self, trained: Weights, payload: Payload, keeps_state: bool) -> Trained:
+        method, trainable = self._run.settings.method, trainable_names(self._turn.model)
+        counters = counters_in(self._start)
+        starts = split_off(self._start, counters)[1]
+        like = model_replies(method, self._start)
+        summed, payload = split_off(payload, like)
+        rows = dict.fromkeys(starts, BUFFERS) | dict.fromkeys(trainable, PARAMETERS)
+        rows |= dict.fromkeys(summed, REPLIES)
+        starts |= {key: np.zeros_like(self._start[like[key]]) for key in summed}
+        shares = self._terms.shares[:, self._place]
+        vector = masks.encoded(trained | summed, starts, {n: shares[r] for n, r in rows.items()})
+        peers = (key for place, key in enumerate(self._keys) if place != self._place)
+        masks.add_masks(vector, self._key, peers, self.exchange.encode())
+        if any(getattr(part.server_rule, "needs_lengths", False) for part in load_parts(method)):
+            changes = (np.subtract(trained[n], starts[n], dtype=float) for n in trainable)
+            payload[SQUARED_LENGTH] = sum(np.square(change).sum() for change in changes)
+        return Trained(
+            model=[vector],
+            payload=pack(payload),
+            keeps_state=keeps_state,
+            counters=[int(trained[name]) for name in counters],
+            summed=list(summed),
+        )
