@@ -44,7 +44,7 @@ class Lab:
 
     def start(self, config, node=None):
         """Start a node. With the id of an earlier one, it restarts as under authentication."""
-        config = {"state_dir": self._state_dir} | config
+        config = {"state_dir": self._state_dir, "secure_aggregation": False} | config
         config = {"hide_below": catalog.DATASETS["table"].defaults["hide_below"]} | config
         plain = {
             name.replace("_", "-"): value if isinstance(value, int | float) else str(value)

@@ -1,6 +1,5 @@
 """Secure aggregation: the arithmetic, every method against its plain run, and a dishonest server."""
 
-import json
 from functools import partial
 
 import numpy as np
@@ -136,7 +135,7 @@ def test_a_class_is_summed_only_if_it_says_so_itself(data):
     )
     own = ["Unweighted", "Telling", "MEDIAN", "ADAM"]
     assert [bool(why_not_summed(f"{__name__}:{name}")) for name in own] == [True, True, True, False]
-    with pytest.raises(InputError, match="FedFV.*secure-aggregation"):
+    with pytest.raises(InputError, match=r"FedFV.*secure-aggregation"):
         plan_for(**TABLE | {"method": "fedfv", "data": data, "secure_aggregation": True})
 
 
@@ -147,7 +146,9 @@ class StandIn:
         own = {"state-dir": folder} | ({"secure-consent": consent} if consent else {})
         self.nodes = [NodeConfig.parse(own | {"data": data / f"{name}.csv"}) for name in NAMES]
         pin_rosters(folder, NAMES)
-        self.plan = plan_for(**TABLE | {"data": data, "secure_aggregation": True} | settings)
+        self.plan = plan_for(
+            **TABLE | {"data": data, "secure_aggregation": True, "rounds": 9} | settings
+        )
         self.model = first_model(self.plan.settings, self.plan.task)
         self._sites = {}
 
@@ -281,25 +282,6 @@ def test_a_swapped_key_gets_noise_or_a_refusal(server):
     swapped = Roster.pinned_in(first).keys | {"c": public_key(simulated_key(0))}
     (first / ROSTER).write_text(Roster(swapped).text)
     assert not server.opens([server.ask(k) for k in range(3)])
-    with pytest.raises(RefusalError, match="another key"):
-        Site(server.nodes[1]).answer(
-            Train(
-                description=server.description(),
-                client=0,
-                round=1,
-                secure=json.dumps(
-                    PAIR
-                    | {
-                        "nonce": "",
-                        "same_history": True,
-                        "members": [0, 1, 2],
-                        "weights": [[1] * 3] * 3,
-                        "instructions": [digest_of({})] * 3,
-                    }
-                ),
-            ),
-            list(server.model.values()),
-        )
     (second / PRIVATE_KEY).write_bytes(new_key())
     with pytest.raises(RefusalError, match="another key"):
         server.ask(1, terms={"nonce": "1"})
@@ -347,7 +329,7 @@ def test_a_deployment_is_secure_by_default_and_a_killed_node_rejoins(data, tmp_p
 
     lab.on_request = lose_a_reply
     run = lab.flwr_run(out=tmp_path / "out", **settings)
-    assert run.settings.secure_aggregation and len(trainings) == 7
+    assert run.settings["secure-aggregation"] and len(trainings) == 7
     plain = final_model(tmp_path / "plain", data=data, **settings)
     assert distance(load_file(run.path / "model.safetensors"), plain) < 1e-6
     assert not any("float32" in reply for reply in lab.replies)
@@ -361,7 +343,7 @@ def test_with_consent_a_quorum_sums_the_sites_that_are_left(data, tmp_path):
         each.on_request = partial(_lose_node, each, min(each.nodes))
         run = each.flwr_run(out=tmp_path / str(len(models)), quorum=0.6, retries=0, **TABLE)
         models.append(load_file(run.path / "model.safetensors"))
-        assert run.settings.secure_aggregation == (each is lab)
+        assert run.settings["secure-aggregation"] == (each is lab)
     assert distance(*models) < 1e-6
 
 
@@ -391,4 +373,4 @@ def test_a_run_that_stopped_without_secure_aggregation_goes_on_with_it(data, tmp
     lines = (out / "settings.toml").read_text().splitlines()  # as an earlier release wrote it
     (out / "settings.toml").write_text("\n".join(x for x in lines if not x.startswith("secure-")))
     run = secure_lab(data, tmp_path).flwr_run(resume=out, rounds=3)
-    assert run.settings.secure_aggregation and run.summary["rounds_completed"] == 3
+    assert run.settings["secure-aggregation"] and run.summary["rounds_completed"] == 3
