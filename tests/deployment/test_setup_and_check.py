@@ -16,6 +16,7 @@ from lipfed_flwr.cli import main
 from lipfed_flwr.client.node_config import package_version
 from lipfed_flwr.config import importing
 from lipfed_flwr.deployment import checks
+from lipfed_flwr.privacy.roster import Roster, new_key, public_key, simulated_key
 
 SERVER, SITE = Path("lab/server"), Path("lab/site-a")
 RUN = 'dataset="table" label="outcome" method="fedavg"'
@@ -25,6 +26,7 @@ RUN = 'dataset="table" label="outcome" method="fedavg"'
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(importing, "_allowed", None)
     patients(60)[["age", "outcome"]].assign(risk=0.5).to_csv("a.csv", index=False)
 
@@ -37,9 +39,40 @@ def test_private_keys_are_made_where_they_stay_and_only_their_owner_reads_them()
     set_up()
     assert not any(b"PRIVATE" in file.read_bytes() for file in SITE.iterdir())
     assert main(["setup", str(SITE), "--data", "a.csv"]) == 0
-    private = [f for f in Path("lab").glob("*/*") if b"PRIVATE" in f.read_bytes()]
-    assert {file.name for file in private} == {"ca.key", "server.key", "node.key"}
+    private = [f for f, content in contents(Path("lab")).items() if b"PRIVATE" in content]
+    assert {file.name for file in private} == {"ca.key", "server.key", "node.key", "sum.key"}
     assert {file.stat().st_mode & 0o777 for file in private} == {0o600}
+
+
+def roster_text(*others):
+    lines = Roster({name: public_key(simulated_key(k)) for k, name in enumerate(others)}).text
+    return (SITE / "sum.pub").read_text("utf-8") + lines
+
+
+def pin(text):
+    Path("roster.toml").write_text(text, "utf-8")
+    return main(["setup", str(SITE), "--roster", "roster.toml"])
+
+
+def test_a_site_pins_only_a_sound_roster_that_has_its_own_key(capsys):
+    set_up()
+    assert main(["setup", str(SITE), "--data", "a.csv"]) == 0
+    good, own = roster_text("b", "c"), roster_text()
+    another = f'a = "{public_key(simulated_key(9)).hex()}"\n'
+    weak, twice = f'd = "{"00" * 32}"\n', own.replace("a =", "d =")
+    for bad in (good.replace(own, another), good + weak, good + twice, good + own, good + "d = 1"):
+        assert pin(bad) == 2 and not Roster.pinned_in(SITE / "state/site-a")
+    assert pin("\n".join(reversed(good.splitlines()))) == 0
+    assert Roster.parse(good).fingerprint in capsys.readouterr().out
+    assert pin(roster_text("b")) == 0
+    assert list(Roster.pinned_in(SITE / "state/site-a").keys) == ["a", "b"]
+
+
+def test_a_key_for_sums_that_came_with_the_folder_is_refused():
+    set_up()
+    (SITE / "state/site-a").mkdir(parents=True)
+    (SITE / "state/site-a/sum.key").write_bytes(new_key())
+    assert main(["setup", str(SITE), "--data", "a.csv"]) == 2
 
 
 def test_setting_up_again_adds_what_is_missing_and_overwrites_nothing():
@@ -93,8 +126,8 @@ def test_a_sites_name_stays_text():
     [site] = Path("lab").glob("site-*")
     assert main(["setup", str(site), "--data", "a.csv"]) == 0
     assert tomllib.loads((site / "node.toml").read_text("utf-8"))["site"] == name
-    holders = {file.name for file in Path("lab").glob("*/*") if b"$(reboot)" in file.read_bytes()}
-    assert holders == {"link.toml", "node.toml"}
+    holders = {f.name for f, content in contents(Path("lab")).items() if b"$(reboot)" in content}
+    assert holders == {"link.toml", "node.toml", "sum.pub"}
 
 
 def test_a_node_that_ran_before_keeps_its_ledger(tmp_path):
@@ -135,6 +168,7 @@ def proxy(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Proxy) as server:
         set_up(f"127.0.0.1:{server.server_port}")
         assert main(["setup", str(SITE), "--data", "a.csv"]) == 0
+        assert pin(roster_text("b", "c")) == 0
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(SERVER / "server.crt", SERVER / "server.key")
         server.socket = context.wrap_socket(server.socket, server_side=True)
