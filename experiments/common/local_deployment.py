@@ -31,6 +31,8 @@ STEPS = {
         "set up site": 'lipfed setup "$SITE',
         "point flwr": "export FLWR_HOME",
         "register": "flwr supernode register",
+        "make roster": "cat $SUM_KEYS",
+        "pin roster": 'lipfed setup "$SITE" --roster',
         "check": "lipfed check",
         "start node": 'lipfed start "$SITE',
         "start Flower's node": "flower-supernode",
@@ -105,6 +107,13 @@ class LocalDeployment:
         self.must(
             "server", f"{STEPS['point flwr']}\n{STEPS['register']}", PUBLIC_KEY=key, NAME=name
         )
+
+    def pin_roster(self, names: Sequence[str]) -> None:
+        for name in names:
+            shutil.copy(self.folder / name / "site/sum.pub", self.folder / f"server/{name}.pub")
+        self.must("server", STEPS["make roster"], SUM_KEYS="*.pub")
+        for name in names:
+            self.must(name, STEPS["pin roster"], ROSTER=str(self.server.with_name("roster.toml")))
 
     def start_node(self, name: str, runs_bundles: bool = False) -> Process:
         step = STEPS["start Flower's node" if runs_bundles else "start node"]

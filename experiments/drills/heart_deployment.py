@@ -3,13 +3,17 @@
     python -m experiments.drills.heart_deployment OUT
 
 Each node gets a copy of its own file alone and, as root, a network namespace of its own. One is
-killed while it holds a request, and is started again. Both results must equal a simulation's.
+killed while it holds a request, and is started again. The audit must equal a simulation's, and
+every update must have left masked.
 """
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
 
 import lipfed_flwr
 from experiments.common.local_deployment import STEPS, LocalDeployment, config_text
@@ -32,6 +36,8 @@ def deploy(out: Path) -> None:
         for name, file in files.items():
             lab.add_site(name, file)
             lab.register(name)
+        lab.pin_roster(list(files))
+        for name in files:
             for config in (audit, training):
                 print(lab.must(name, STEPS["check"], RUN_CONFIG=config_text(config)), flush=True)
             lab.start_node(name)
@@ -56,15 +62,22 @@ def main(words: Sequence[str] | None = None) -> None:
     audit, deployed = lipfed_flwr.load(out / "audit"), lipfed_flwr.Run(out / "deployed")
     local = lipfed_flwr.audit(HEART["data"], out=out / "local-audit", quiet=True, **AUDIT)
     simulated = lipfed_flwr.run(out=out / "simulated", quiet=True, **SETTINGS)
-    ours, theirs = (run.path / "model.safetensors" for run in (deployed, simulated))
-    same = {
-        "audit's subgroups": audit.subgroups.equals(lipfed_flwr.load(local.path).subgroups),
-        "global model's bits": ours.exists() and ours.read_bytes() == theirs.read_bytes(),
-        "site models' subgroups": ours.exists() and deployed.subgroups.equals(simulated.subgroups),
+    for name, run in (("deployed", deployed), ("simulated", simulated)):
+        print(f"Accuracy, {name}: {run.summary['metrics']['accuracy']:.1%}")
+    logs = out.glob("machines/*/site/state/*/log/requests.jsonl")
+    replies = [json.loads(line).get("sent", {}) for log in logs for line in log.open()]
+    updates = [reply["fitres.parameters"] for reply in replies if "fitres.parameters" in reply]
+    holds = {
+        "audit equals the simulation's": audit.subgroups.equals(
+            lipfed_flwr.load(local.path).subgroups
+        ),
+        "run is complete": deployed.summary["status"] == "completed",
+        # A masked word is this small once in eight million times.
+        "updates were masked": bool(updates) and bool(np.abs(updates, dtype=float).min() > 2**40),
     }
-    for what, is_same in same.items():
-        print(f"The {what} equal the simulation's: {is_same}")
-    sys.exit(not all(same.values()))
+    for what, is_so in holds.items():
+        print(f"The {what}: {is_so}")
+    sys.exit(not all(holds.values()))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,14 @@ import lipfed_flwr
 from experiments.common.local_deployment import STEPS, LocalDeployment, has_nginx
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(500)]
+ANNOUNCE_A_BODY = """
+import http.client, os, ssl, sys
+trusted = ssl.create_default_context(cafile='site/ca.crt')
+for call, size in zip(sys.argv[1::2], sys.argv[2::2]):
+    proxy = http.client.HTTPSConnection(os.environ['ADDRESS'], context=trusted, timeout=30)
+    proxy.request('POST', '/v1/fleet/' + call, headers={'Content-Length': size})
+    print(proxy.getresponse().status)
+"""
 # What a run learns of the registered nodes while none is online.
 LIST_NODES = """
 import sys
@@ -27,10 +35,16 @@ def test_through_the_proxy_sites_control_nothing_and_train_the_simulated_model(t
     if not has_nginx():
         pytest.skip("needs nginx")
     settings = TINY | {"method": "scaffold+lipfed", "rounds": 1, "num_clients": 2}
-    settings |= {"lipfed_warmup_rounds": 0}
+    settings |= {"lipfed_warmup_rounds": 0, "local_steps": 2, "secure_aggregation": True}
+    own = {
+        "num_partitions": 2,
+        "secure_aggregation": True,
+        "secure_consent": "two-sites,repeatable",
+    }
     with LocalDeployment(tmp_path, ["0", "1", "stranger"]) as lab:
-        site = lab.add_site("0", partition_id=0, num_partitions=2)
-        lab.add_site("1", partition_id=1, num_partitions=2)
+        site = lab.add_site("0", partition_id=0, **own)
+        lab.add_site("1", partition_id=1, **own)
+        lab.pin_roster("01")
         lab.add_site("stranger", partition_id=0, num_partitions=2)
         stranger = lab.start_node("stranger", runs_bundles=True)
 
@@ -43,6 +57,8 @@ def test_through_the_proxy_sites_control_nothing_and_train_the_simulated_model(t
             assert code != 0 and "403" in output, output
         for path in ("register-node", "start-run"):
             assert f'"POST /v1/control/{path} HTTP/1.1", host' in lab.log("server")  # nginx's line
+        announce = f'python -c "{ANNOUNCE_A_BODY}" pull-messages 300000 push-object 17000000'
+        assert lab.must("0", announce).split() == ["413", "413"]
         if lab.is_isolated:
             connect = "exec 3<>/dev/tcp/{}/{}".format
             assert lab.shell("0", connect(*lab.address.split(":")))[0] == 0
@@ -72,5 +88,6 @@ def test_through_the_proxy_sites_control_nothing_and_train_the_simulated_model(t
     assert same_bits(deployed, final_model(tmp_path / "simulated", **settings))
     for k in "01":
         assert list(tmp_path.glob(f"{k}/.local/state/lipfed-flwr/site-{k}/runs/*/1.safetensors"))
+        assert list(tmp_path.glob(f"{k}/.local/state/lipfed-flwr/site-{k}/runs/*/masked-reply.*"))
     # Only Flower's own node unpacks the code that a run brings.
     assert [bool(list((tmp_path / k).rglob("client_app.py"))) for k in "01"] == [False, True]
