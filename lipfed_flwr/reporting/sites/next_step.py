@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lipfed_flwr.config import catalog
-from lipfed_flwr.config import catalog
 from lipfed_flwr.config.audit import READING
 from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.flags import HOW_IT_IS_SAVED
