@@ -64,7 +64,8 @@ http {{
         proxy_request_buffering off;
         proxy_buffering off;
 
-        location / {{ deny all; }}
+        # Without a limit here, the answer to a large request is 403 too.
+        location / {{ client_max_body_size 0; deny all; }}
 
         # The release and the time, for `lipfed check`.
         location = {STATUS_PATH} {{ include {STATUS_FILE}; }}

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from lipfed_flwr.core.messages import Cause, Fault, Response
-from lipfed_flwr.core.requests import ClosingStep, ModelRequest, Request
+from lipfed_flwr.core.requests import ClosingStep, ModelRequest, Request, Train
 from lipfed_flwr.engines.flower.link import Address
 
 _LEAST_SECONDS, _TIMES_THE_LONGEST, _MOST_DOUBLINGS = 600, 10, 2
@@ -20,6 +20,7 @@ class Deadlines:
     def __init__(self) -> None:
         self._longest: dict[Hashable, float] = {}
         self._misses: Counter[Address] = Counter()
+        self._tries: dict[int, tuple[str, float]] = {}
 
     def seconds(self, node: Address, request: Request) -> float | None:
         if (longest := self._longest.get((node, _work(request)))) is None:
@@ -28,6 +29,11 @@ class Deadlines:
         return max(_LEAST_SECONDS, _TIMES_THE_LONGEST * longest) * factor
 
     def note(self, node: Address, request: Request, answer: Response | Fault, took: float) -> None:
+        if isinstance(request, Train) and request.secure:
+            # A retry may get the stored reply at once, so the time of all the tries counts.
+            terms, before = self._tries.get(request.client, ("", 0))
+            took += before if terms == request.secure else 0
+            self._tries[request.client] = request.secure, took
         if isinstance(answer, Fault):
             self._misses[node] += answer.cause is Cause.LATE
         elif isinstance(request, ModelRequest):

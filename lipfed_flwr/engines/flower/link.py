@@ -180,8 +180,9 @@ def chunk_large_entries(content: RecordDict) -> None:
     for name, record in list(content.config_records.items()):
         arrays = ArrayRecord()
         for key, value in list(record.items()):
-            if isinstance(value, bytes) and len(value) > _MOST_BYTES_IN_AN_ENTRY:
-                arrays[key], record[key] = Array("uint8", (len(value),), "bytes", value), b""
+            if isinstance(value, bytes | str) and len(value) > _MOST_BYTES_IN_AN_ENTRY:
+                data = value.encode() if isinstance(value, str) else value
+                arrays[key], record[key] = Array("uint8", (len(data),), "bytes", data), value[:0]
         if arrays:
             content[_CHUNKED + name] = arrays
 
@@ -193,7 +194,8 @@ def _decoded(reply: Message, kind: Kind) -> Response | Fault:
         for name, arrays in reply.content.array_records.items():
             if name.startswith(_CHUNKED):
                 record = reply.content.config_records[name.removeprefix(_CHUNKED)]
-                record.update({key: array.data for key, array in arrays.items()})
+                for key, array in arrays.items():
+                    record[key] = array.data.decode() if record[key] == "" else array.data
         if kind is Kind.FIT:
             fit = compat.recorddict_to_fitres(reply.content, keep_input=False)
             return Response(fit.metrics, fit.parameters.tensors, fit.num_examples)
