@@ -103,6 +103,14 @@ def test_the_first_turn_after_a_start_is_never_cut_off(node):
     assert node.ask(TRAIN, DAY) == (None, DAY)
 
 
+def test_a_stored_reply_after_a_restart_does_not_shorten_the_deadline(node):
+    masked = Train(client=0, round=1, secure="one")
+    node.ask(masked, 7200)
+    node.started = "again"
+    node.ask(masked, 10)
+    assert node.ask(Train(client=0, round=2, secure="two"), 7200) == (None, 7200)
+
+
 def test_a_lost_message_is_noticed_even_in_the_first_round(node):
     cause, waited = node.ask(TRAIN, LOST)
     assert cause is Cause.LOST and 300 < waited < 340

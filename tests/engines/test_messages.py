@@ -4,15 +4,19 @@ import io
 
 import numpy as np
 import pytest
+from flwr.app import Message, RecordDict
+from flwr.common import Code, EvaluateRes, Status
+from flwr.compat.common.recorddict_compat import evaluateres_to_recorddict
 from pydantic import ValidationError
 
 from lipfed_flwr.client.node_config import NodeConfig
 from lipfed_flwr.client.policy import Policy
-from lipfed_flwr.core.messages import Response
+from lipfed_flwr.core.messages import Kind, Response
 from lipfed_flwr.core.payload import to_bytes, view_of
 from lipfed_flwr.core.problems import Problem, notice
 from lipfed_flwr.core.requests import ClosingStep, Prepare, Score, Train, read_request
 from lipfed_flwr.core.site_model import SiteReport
+from lipfed_flwr.engines.flower import link
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.replies import Prepared, Scored, Validated
 
@@ -62,3 +66,17 @@ def test_under_privacy_no_note_and_no_validation_loss_leaves(budget):
     site = policy.passed(Scored(site=SiteReport(threshold=0.3, notes={"rows": 7}))).site
     assert (site.threshold, site.notes) == (0.3, {} if budget else {"rows": 7})
     assert policy.passed(Validated(loss=0.5)).loss == (None if budget else 0.5)
+
+
+def test_large_metrics_travel_as_arrays_which_flower_uploads_in_pieces(no_waiting):
+    metrics = {
+        "variates": bytes(range(256)) * 1000,
+        "survey": "Zürich" * 50_000,
+        "none": b"",
+        "n": 1,
+    }
+    content = evaluateres_to_recorddict(EvaluateRes(Status(Code.OK, ""), 0.0, 0, dict(metrics)))
+    link.chunk_large_entries(content)
+    assert max(len(record.deflate()) for record in content.config_records.values()) < 1000
+    reply = Message(content, reply_to=Message(RecordDict(), 1, "evaluate"))
+    assert link._decoded(reply, Kind.EVALUATE).metrics == metrics

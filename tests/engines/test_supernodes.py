@@ -35,11 +35,16 @@ def test_through_the_proxy_sites_control_nothing_and_train_the_simulated_model(t
     if not has_nginx():
         pytest.skip("needs nginx")
     settings = TINY | {"method": "scaffold+lipfed", "rounds": 1, "num_clients": 2}
-    settings |= {"lipfed_warmup_rounds": 0, "local_steps": 2, "secure_aggregation": True}
+    settings |= {
+        "lipfed_warmup_rounds": 0,
+        "local_steps": 2,
+        "noise_std": "0",
+        "secure_aggregation": True,
+    }
     own = {
         "num_partitions": 2,
         "secure_aggregation": True,
-        "secure_consent": "two-sites,repeatable",
+        "secure_consent": "two-sites,dominant-site,repeatable",
     }
     with LocalDeployment(tmp_path, ["0", "1", "stranger"]) as lab:
         site = lab.add_site("0", partition_id=0, **own)
