@@ -121,6 +121,8 @@ _STOPPING = {
     "node or, if it has left, run `flwr supernode unregister {node}`.",
     "trained-on": "The run was trained on this data, so the figures would flatter it. Give it cases "
     "that it has not seen. Its own report has those of its test data.",
+    "started-on": "The model of start-from was trained on rows that this run would score, which would "
+    "flatter it. Give both runs the same split-column, or an id-column, or leave out start-from.",
     "split-as-sites": "The folders {folders} would be taken for sites. Lay the images out as "
     "SITE/train/LABEL or, if there are no sites, set num-clients.",
 }

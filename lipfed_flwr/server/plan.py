@@ -39,6 +39,7 @@ from lipfed_flwr.methods.method import Method
 from lipfed_flwr.methods.traits import Traits, check_suits_run, warn_of_unused
 from lipfed_flwr.server.checks import check_fits_data, check_part
 from lipfed_flwr.server.first_model import first_model
+from lipfed_flwr.server.start_from import check_rows_are_new
 from lipfed_flwr.server.strategy import first_config
 from lipfed_flwr.storage import migrations
 from lipfed_flwr.storage.checkpoints import Checkpoints
@@ -102,11 +103,13 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
     for settings in runs:
         stored = stored_task(settings.folder) if resumes else None
         deciding = settings.model_dump_json(include=_DECIDE_THE_DATA)
-        data_key = f"{settings.is_private} {deciding} {stored}"
+        data_key = f"{settings.is_private} {deciding} {stored} {settings.start_from}"
         if data_key not in opened:
             data_console = console.for_one_run()
             data = open_data(settings, data_console)
             task = data.resumed_task(stored) if stored else data.task()
+            if settings.start_from and not stored:
+                data_console.warn(*check_rows_are_new(settings, task, data))
             opened[data_key] = task, data_console.problems, data.num_rows
         task, problems, rows = opened[data_key]
         kept = [] if settings.is_private else problems  # they hold exact counts

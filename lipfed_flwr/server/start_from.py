@@ -1,18 +1,24 @@
 """Whether a run may start from the model of an earlier one."""
 
+from itertools import compress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.resolve import core_settings
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
-from lipfed_flwr.core.problems import Problem
+from lipfed_flwr.core.problems import Problem, confirmed
 from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.examples import FederatedData
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.client_state import ClientState
 from lipfed_flwr.storage.stored_run import StoredRun
+from lipfed_flwr.storage.trained_on import TrainedOn, sketch
 
 _MAY_FLATTER = "start-from-may-flatter"
 
@@ -22,6 +28,27 @@ def check_can_start_from(settings: Settings, task: Task) -> StoredRun:
     _check_same_split(earlier, settings, task)
     _check_fits(earlier, settings, task)
     return earlier
+
+
+def check_rows_are_new(settings: Settings, task: Task, data: FederatedData) -> list[Problem]:
+    """Find the sites whose scored rows the earlier run trained on, as in a file that has grown."""
+    earlier = check_can_start_from(settings, task)
+    record = TrainedOn.read(earlier.path, len(earlier.task.clients))
+    if settings.is_private or not record.by_client:
+        return []
+    scored = [data.examples(task, k, "evaluate") for k in range(len(task.clients))]
+    rows = [sketch(e.features(at, None), task) for e in scored for at in _batches(len(e))]
+    ends = np.cumsum([*map(len, scored)])
+    parts = np.split(np.arange(ends[-1]), ends[:-1])
+    are_old = record.old_parts(
+        np.concatenate(rows), np.concatenate([e.labels for e in scored]), parts
+    )
+    found = (Problem("started-on", site) for site in compress(task.clients, are_old))
+    return confirmed(found, settings.accepted)
+
+
+def _batches(rows: int) -> list[Indices]:
+    return np.split(np.arange(rows), range(256, rows, 256))
 
 
 def warn_if_rows_were_seen(settings: Settings, task: Task, console: Console) -> None:

@@ -77,6 +77,18 @@ def test_a_grown_file_gets_a_warning_that_lasts_and_is_passed_on(table):
     assert may_flatter(lipfed_flwr.run(**settings, start_from="second"))
 
 
+def test_a_shuffled_copy_of_the_earlier_runs_rows_stops_it(table):
+    rows = patients(400)[["site", "age", "dose", "outcome"]]
+    rows.to_csv("p.csv", index=False)
+    rows[::-1].to_csv("copy.csv", index=False)
+    lipfed_flwr.run(**table, out="earlier")
+    again = {"data": "copy.csv", "start_from": "earlier", "schema_file": "earlier/schema.toml"}
+    with pytest.raises(InputError, match="started-on"):
+        plan_for(**table | again, out="unused")
+    patients(400, seed=1)[[*rows]].to_csv("copy.csv", index=False)
+    assert not plan_for(**table | again, out="unused").problems
+
+
 def test_a_public_test_set_is_safe_under_any_seed(tmp_path, small_sample):
     earlier = lipfed_flwr.run(**TINY | {"rounds": 1}, out=tmp_path / "earlier")
     settings = TINY | {"rounds": 1, "seed": 1, "start_from": earlier.path}

@@ -50,7 +50,9 @@ def person_columns(columns: Sequence[Column], label: Column, rows: Indices) -> l
             return [column]
     if equal := _equal_rows([column for column, _ in repeating], label, rows):
         return equal
-    return next(([column] for column, ids in likely if ids.fix(others, label, 0.995)), [])
+    # A pile of ties, as of scores at 0 and 1, fixes the label too.
+    spread = ((column, ids) for column, ids in likely if ids.share_with_repeats >= 0.25)
+    return next(([column] for column, ids in spread if ids.fix(others, label, 0.995)), [])
 
 
 class _Ids:
@@ -63,6 +65,7 @@ class _Ids:
         self.people = np.count_nonzero(sizes)
         self.repeats = len(self._rows) - self.people
         are_enough = self.people >= _MIN_PEOPLE and self.repeats >= _MIN_REPEATS
+        self.share_with_repeats = np.count_nonzero(sizes > 1) / max(self.people, 1)
         self.may_be_people = are_enough and sizes.max() <= _MOST_ROWS_EACH
 
     def fix(self, others: Sequence[Column], label: Column, share: float) -> bool:
