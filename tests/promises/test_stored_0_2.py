@@ -122,7 +122,9 @@ def test_a_deployed_run_goes_on_from_its_nodes_state_and_adds_to_their_logs(no_r
     assert_predicts(lipfed_flwr.load("deployed"), "deployed", NO_SITE)
     before = (log := Path("state/site-north/log/requests.jsonl")).read_bytes()
     assert_predicts(nodes().flwr_run(resume="deployed", rounds=3), "deployed, round 3", NO_SITE)
-    assert_predicts(lipfed_flwr.load(NORTHS_MODEL), "north's model, round 3", NO_SITE)
+    later = Path(NORTHS_MODEL).with_name("site-model-3-rounds.safetensors")
+    assert_predicts(lipfed_flwr.load(later), "north's model, round 3", NO_SITE)
+    assert_predicts(lipfed_flwr.load(NORTHS_MODEL), "north's model", NO_SITE)
     assert log.read_bytes().startswith(before) and log.stat().st_size > len(before)
 
 

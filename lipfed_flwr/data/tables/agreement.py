@@ -13,7 +13,7 @@ from lipfed_flwr.core.schema import (
     NumberColumn,
     Schema,
 )
-from lipfed_flwr.data.checks.overlap import MAX_CODES
+from lipfed_flwr.data.checks.overlap import MAX_CODES, MIN_ROWS
 from lipfed_flwr.data.grouping import values_of
 from lipfed_flwr.data.names import key_of, vocabulary
 from lipfed_flwr.data.survey import ColumnProfile, Kind, Profile
@@ -91,8 +91,8 @@ def _are_grades(sites: Sequence[ColumnProfile]) -> bool:
     are_few = all(site.distinct <= MAX_CODES for site in sites) and 0 < len(names) <= MAX_CODES
     named = sum(site.categories.total() for site in sites)
     are_named = named >= 0.9 * sum(site.kinds.total() for site in sites)
-    # A site with nothing but text has other codes, which are refused as text among numbers.
-    are_mixed = all(site.kinds[Kind.NUMBER] or site.kinds[Kind.TEXT] < 5 for site in sites)
+    # A site with only text has other codes. If it is too small to show that, its text is refused.
+    are_mixed = all(s.kinds[Kind.NUMBER] or not 5 <= s.kinds[Kind.TEXT] < MIN_ROWS for s in sites)
     return are_few and are_named and are_mixed and sum(site.kinds[Kind.TEXT] for site in sites) > 1
 
 
