@@ -2,6 +2,8 @@
 
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
@@ -84,10 +86,8 @@ class MaskedTurn:
         for name, (low, high) in site_instructions(method).items():
             if name in own and np.any((own[name] < low) | (own[name] > high)):
                 rules.allow(DOMINANT_SITE, f"its {name} is not from {low:g} to {high:g}")
-        are_alike = self._turn.planned_steps and np.allclose(
-            *shares[[PARAMETERS, REPLIES]], 1e-9, 0
-        )
-        if model_replies(method, self._start) and not are_alike:
+        are_alike = np.allclose(shares[PARAMETERS], shares[REPLIES], rtol=1e-9, atol=0)
+        if model_replies(method, self._start) and not (are_alike and self._turn.planned_steps):
             rules.allow_plain(
                 f"{method} takes a second sum of the updates, in which other weights or the sites' "
                 "own numbers of steps set them apart"
@@ -102,27 +102,16 @@ class MaskedTurn:
         mark.parent.mkdir(exist_ok=True)
         with FileLock(mark.with_name(".lock")):
             if not mark.exists():
-                reply = take_turn()
-                arrays = {_VECTOR: reply.model[0]}
-                config = {
-                    k: v.hex() if isinstance(v, bytes) else [v] for k, v in reply.payload.items()
-                }
-                facts = {"exchange": self.exchange, "reply": reply.model_dump(), "payload": config}
-                write_checksummed(file, arrays, facts)
+                _store(file, reply := take_turn(), self.exchange)
                 write_atomically(mark, "", durable=True)
                 return reply
-            try:
+            with suppress(DamagedError):
                 arrays, facts = read_checksummed(file)
-            except DamagedError:
-                facts = {}
-        if facts.get("exchange") != self.exchange:
-            raise RefusalError(
-                "it has answered this exchange, and no longer has that reply. Resume."
-            )
-        payload = {
-            k: bytes.fromhex(v) if isinstance(v, str) else v[0] for k, v in facts["payload"].items()
-        }
-        return Trained(**facts["reply"], model=[arrays[_VECTOR]], payload=payload)
+                if facts["exchange"] == self.exchange:
+                    vector, payload = arrays.pop(_VECTOR), facts["payload"]
+                    payload |= {key: array.tobytes() for key, array in arrays.items()}
+                    return Trained(**facts["reply"], model=[vector], payload=payload)
+        raise RefusalError("it has answered this exchange, and no longer has that reply. Resume.")
 
     def masked(self, trained: Weights, payload: Payload, keeps_state: bool) -> Trained:
         method, trainable = self._run.settings.method, trainable_names(self._turn.model)
@@ -147,3 +136,12 @@ class MaskedTurn:
             counters=[int(trained[name]) for name in counters],
             summed=list(summed),
         )
+
+
+def _store(file: Path, reply: Trained, exchange: str) -> None:
+    arrays = {
+        k: np.frombuffer(v, np.uint8) for k, v in reply.payload.items() if isinstance(v, bytes)
+    }
+    scalars = split_off(reply.payload, arrays)[1]
+    facts = {"exchange": exchange, "reply": reply.model_dump(), "payload": scalars}
+    write_checksummed(file, arrays | {_VECTOR: reply.model[0]}, facts)

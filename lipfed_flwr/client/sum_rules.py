@@ -78,6 +78,8 @@ class SumRules:
         if not (self.insists or settings.secure_aggregation):
             return
         roster = self.roster.keys
+        if sites and len(set(sites)) < len(sites):
+            raise RefusalError("the run names a site twice, which would count twice in the sum.")
         if sites and (strangers := set(sites) - roster.keys()):
             raise RefusalError(f"its roster lacks {listing(sorted(strangers))}. Pin a new one.")
         if absent := sites and roster.keys() - set(sites):

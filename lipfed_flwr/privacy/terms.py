@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
-from lipfed_flwr.core.types import Floats, Weights
+from lipfed_flwr.core.types import Floats, Payload, Weights
 
 PARAMETERS, BUFFERS, REPLIES = range(3)
 
@@ -26,7 +26,7 @@ class Terms(BaseModel):
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
-        lengths = {len(set(self.members)), *map(len, [self.instructions, *self.weights])}
+        lengths = {len(set(self.members)), len(self.instructions), *map(len, self.weights)}
         if lengths != {len(self.members)} or len(self.weights) != 3:
             raise ValueError("each member comes once, and has its weights and instructions")
         if not all(map(any, self.weights)):
@@ -44,17 +44,14 @@ def digest_of(entries: Mapping[str, Any]) -> str:
     def described(value: Any) -> list[Any]:
         if isinstance(value, bytes):
             return [hashlib.sha256(value).hexdigest()]
-        return [
-            value.dtype.str,
-            value.shape,
-            hashlib.sha256(np.ascontiguousarray(value)).hexdigest(),
-        ]
+        content = np.ascontiguousarray(value).data
+        return [value.dtype.str, value.shape, hashlib.sha256(content).hexdigest()]
 
     text = json.dumps(entries, sort_keys=True, default=described)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def split_off(entries: Mapping[str, Any], names: Collection[str]) -> tuple[Weights, Weights]:
+def split_off(entries: Mapping[str, Any], names: Collection[str]) -> tuple[Payload, Payload]:
     """Return the entries with these names, and the others."""
     named = {name: value for name, value in entries.items() if name in names}
     return named, {name: value for name, value in entries.items() if name not in names}

@@ -1,5 +1,6 @@
 """Secure aggregation: the arithmetic, every method against its plain run, and a dishonest server."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -259,6 +260,17 @@ HUGE = {"lipfed.margins": np.full(2, 99.0)}
 def test_a_node_refuses_whatever_weakens_the_sum_and_names_the_line(change, line, server):
     with pytest.raises(RefusalError, match=line):
         server.ask(0, **change)
+
+
+@pytest.mark.parametrize(
+    ("sites", "cause"), [("abcb", "twice"), ("abcd", "lacks d"), ("ab", "part-of-roster")]
+)
+def test_a_node_refuses_a_run_whose_sites_are_not_its_roster(sites, cause, server):
+    server.plan = replace(
+        server.plan, task=server.plan.task.model_copy(update={"clients": [*sites]})
+    )
+    with pytest.raises(RefusalError, match=cause):
+        server.ask(0)
 
 
 def test_a_closing_step_that_could_carry_a_model_is_refused(server):
