@@ -63,7 +63,7 @@ def main(words: Sequence[str] | None = None) -> None:
     local = lipfed_flwr.audit(HEART["data"], out=out / "local-audit", quiet=True, **AUDIT)
     simulated = lipfed_flwr.run(out=out / "simulated", quiet=True, **SETTINGS)
     for name, run in (("deployed", deployed), ("simulated", simulated)):
-        print(f"Accuracy, {name}: {run.summary['metrics']['accuracy']:.1%}")
+        print(f"Accuracy, {name}: {run.rounds['accuracy'].iloc[-1]:.1%}")
     logs = out.glob("machines/*/site/state/*/log/requests.jsonl")
     replies = [json.loads(line).get("sent", {}) for log in logs for line in log.open()]
     updates = [reply["fitres.parameters"] for reply in replies if "fitres.parameters" in reply]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from lab import Lab
+from lab import Lab, pin_rosters
 from made_up import image_folders
 from safetensors.torch import load_file, save_file
 from support import distance, model_bytes, plan_for, round_loop
@@ -157,11 +157,12 @@ def test_a_new_site_adapts_only_the_head_of_a_frozen_run(tiny, monkeypatch):
 
 
 def test_nodes_get_the_backbone_from_the_server_once(tiny, tmp_path, no_waiting, computed):
-    settings = tiny | {"method": "ditto", "freeze_backbone": True}
+    settings = tiny | {"method": "ditto", "freeze_backbone": True, "secure_aggregation": True}
     simulated = lipfed_flwr.run(**settings)
     computed.clear()
+    pin_rosters(tmp_path / "state", ["clinic", "lab"])
     nodes = [{"data": tmp_path / "scans" / s, "data_dir": tmp_path / s} for s in ("clinic", "lab")]
-    lab, sent = Lab(tmp_path / "state", *nodes), []
+    lab, sent = Lab(tmp_path / "state", *(n | {"secure_consent": "repeatable"} for n in nodes)), []
     lab.on_request = lambda node, message: not sent.append("run.backbone" in repr(message.content))
     del settings["data"]
     deployed = lab.flwr_run(**settings, num_clients=2, out=tmp_path / "deployed")
