@@ -98,6 +98,7 @@ class DRFA(declarations.DRFA, Method):
         turn = self.turn
         if not any(key.startswith(SNAPSHOT) for key in turn.received):
             return 0.0  # in the first round, where the server does not read it
+        turn.require_enough_people()
         model = deepcopy(turn.model)
         model.load_state_dict(
             {name: torch.tensor(turn.received[SNAPSHOT + name]) for name in model.state_dict()}

@@ -108,6 +108,7 @@ class FCFL(declarations.FCFL, Method):
 
     def reply(self) -> Payload:
         turn, model = self.turn, self.turn.model.eval()
+        turn.require_enough_people()
         # The four groups are (label, attribute): (0, 0), (0, 1), (1, 0), (1, 1).
         counted = np.ones((2, 2))
         counted[1 - turn.positive] = self.options.metric == "parity"
@@ -136,7 +137,9 @@ class FCFL(declarations.FCFL, Method):
 
         loss, gap = sums.cpu().numpy()
         reply = {LOSS: float(loss[0]), LOSS + GRADIENT: loss[1:]}
-        if sizes.min() >= MIN_ROWS:
+        is_counted, side = counted.ravel()[turn.examples.groups] > 0, turn.examples.groups % 2
+        are_enough = all(turn.fewest.are_enough(is_counted & (side == a)) for a in (0, 1))
+        if sizes.min() >= MIN_ROWS and are_enough:
             gap *= np.sign(gap[0])
             reply |= {DISPARITY: min(float(gap[0]), 1.0), DISPARITY + GRADIENT: gap[1:]}
         return reply

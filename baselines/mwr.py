@@ -72,6 +72,7 @@ class MWR(declarations.MWR, Method):
         if IMPORTANCE in turn.received:
             self._weights = torch.tensor(self._label_factors(), device=turn.device)
         elif turn.received[MEASURE]:
+            turn.require_enough_people()
             self._reply[PROBABILITIES] = np.exp(self._log_probabilities()).mean(axis=0)
 
     def _log_probabilities(self) -> NDArray[np.float64]:

@@ -1,5 +1,6 @@
 """A SuperLink's Grid, played in this process. Its nodes run the real ClientApp."""
 
+import json
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,6 +28,16 @@ def pin_rosters(state_dir, sites):
         (folder / roster.ROSTER).write_text(roster.Roster(keys).text)
 
 
+def study_of(message):
+    """Return the lines with which a node agrees to a run, and leaves all else to it."""
+    asked = {k: v for record in message.content.config_records.values() for k, v in record.items()}
+    settings = json.loads(asked.get("run.description", "{}"))
+    settings, keys = settings.get("settings", settings), ["label", "label_threshold", "group_by"]
+    if catalog.DATASETS["table"].defaults["hide_below"]:
+        keys += ["id_column", "missing_values", "accept"]
+    return {k.replace("_", "-"): settings[k] for k in keys if settings.get(k) is not None}
+
+
 class LabLink(Link):
     def registered(self):
         return list(self.grid.registrations.values())
@@ -37,6 +48,8 @@ class Lab:
         self._state_dir, self._ids = state_dir, count(1)
         self.nodes, self.said, self.replies, self._waiting = {}, [], [], {}
         self.registrations = {}
+        self.agrees = True
+        """Whether the nodes agree to each run's study, beside what their own configs say."""
         self.on_request = lambda node, message: True
         """Return False, and the request is never answered."""
         for config in configs:
@@ -75,7 +88,14 @@ class Lab:
         if self.on_request(node, message):
             client_for.cache_clear()  # a SuperNode starts a process for every message
             self._waiting[message_id] = app(
-                message, Context(1, node, self.nodes[node][0], RecordDict(), {})
+                message,
+                Context(
+                    1,
+                    node,
+                    (study_of(message) if self.agrees else {}) | self.nodes[node][0],
+                    RecordDict(),
+                    {},
+                ),
             )
             self.replies.append(repr(self._waiting[message_id]))
         return [message_id]

@@ -92,14 +92,21 @@ class LocalDeployment:
             self.kill(name)
         self._stack.close()
 
-    def add_site(self, name: str, data: Path | None = None, **node_config: Any) -> Path:
+    def add_site(
+        self,
+        name: str,
+        data: Path | None = None,
+        study: dict[str, Any] | None = None,
+        **node_config: Any,
+    ) -> Path:
         """Hand a site its folder, and a copy of its data or else a config. Return the folder."""
         site = self.folder / name / "site"
         shutil.copytree(self.server.with_name(f"site-{name}"), site)
         if node_config:
             keys = {key.replace("_", "-"): value for key, value in node_config.items()}
             (site / "node.toml").write_text(tomli_w.dumps(keys))
-        self.must(name, STEPS["set up site"], DATA=shutil.copy(data, site.parent) if data else "")
+        copy = shutil.copy(data, site.parent) if data else ""
+        self.must(name, STEPS["set up site"], DATA=copy, RUN_CONFIG=config_text(study or {}))
         return site
 
     def register(self, name: str) -> None:

@@ -34,7 +34,7 @@ def deploy(out: Path) -> None:
     with LocalDeployment(out / "machines", list(files)) as lab:
         print("Each machine has a network namespace" if lab.is_isolated else "All are on loopback")
         for name, file in files.items():
-            lab.add_site(name, file)
+            lab.add_site(name, file, study=training | audit)
             lab.register(name)
         lab.pin_roster(list(files))
         for name in files:

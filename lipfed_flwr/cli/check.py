@@ -12,7 +12,7 @@ USAGE = "SITE_DIR [--run-config CONFIG]"
 
 def add_arguments(parser: Parser, words: list[str]) -> None:
     parser.add_argument("folder", metavar="SITE_DIR")
-    text = "That of the planned run or audit, as for `flwr run`. The data is checked against it."
+    text = "That of the planned run or audit, as for `flwr run`. Shows what would leave the site."
     parser.add_argument("--run-config", metavar="CONFIG", help=text)
 
 

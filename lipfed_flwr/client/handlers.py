@@ -53,8 +53,10 @@ def prepare(run: Workspace, request: Prepare) -> Prepared:
             run.models.store_backbone(request.backbone)
         run.data.source.check(run.task)
     run.check_data_is_unchanged(request.client)
+    sizes = run.shared_sizes(request.client)
     return Prepared(
-        group_sizes=run.shared_sizes(request.client).tolist(),
+        group_sizes=sizes.groups.tolist(),
+        rest=sizes.total - int(sizes.groups.sum()),
         device=describe_device(run.device),
         slower_because=why_slower(run.device, run.settings, run.settings.model),
         problems=run.console.problems,

@@ -9,15 +9,24 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import quote
 
 from platformdirs import user_state_path
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    ValidationError,
+)
 
+from lipfed_flwr.client.study import check_study, known_groups
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.resolve import Checked, default_data_dir
+from lipfed_flwr.config.resolve import Checked, default_data_dir, is_unset
 from lipfed_flwr.config.sections import MAX_CLIENTS
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.config.split import check_split
-from lipfed_flwr.config.values import ColumnAndLimit, Encoding
+from lipfed_flwr.config.values import ColumnAndLimit, Encoding, known_problems
 from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
 from lipfed_flwr.core.files import TABLE_FILE
 from lipfed_flwr.core.formats import is_parquet_folder
@@ -61,6 +70,14 @@ class NodeConfig(BaseModel):
     encoding: Encoding = None
     decimal: Literal["point", "comma"] | None = None
     date_order: Literal["day-first", "month-first"] | None = None
+    label: str | None = None
+    label_threshold: Annotated[
+        float | None, BeforeValidator(lambda v: None if is_unset(v) else v)
+    ] = None
+    group_by: Annotated[str | None, AfterValidator(known_groups)] = None
+    client_column: str | None = None
+    missing_values: str | None = None
+    accept: Annotated[str | None, AfterValidator(known_problems)] = None
     id_column: str | None = None
     split_column: str | None = None
     test_after: ColumnAndLimit = None
@@ -119,6 +136,8 @@ class NodeConfig(BaseModel):
     def applied_to(self, run: Checked) -> Checked:
         """Return a run's settings with this node's own paths. No path of the run's is ever opened."""
         self._check_has_data(run.dataset)
+        if not catalog.DATASETS[run.dataset].is_public:
+            check_study(dict(self), run, self.fewest_people(run))
         data_dir = self.data_dir.expanduser() if self.data_dir else default_data_dir()
         own = self.model_dump(include={*_OVERRIDES, *SPLIT_KEYS}, exclude_none=True) | {
             "data": str(self.data.expanduser().absolute()) if self.data else None,

@@ -13,6 +13,7 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import RefusalError, RunError
+from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.types import Floats
 from lipfed_flwr.data.survey import ColumnProfile, Kind, Survey
 from lipfed_flwr.metrics.layout import Layout
@@ -99,7 +100,7 @@ class Policy:
             case Named() | Prepared():
                 # Problems hold exact counts. A simulation's server has found the same ones itself.
                 are_sent = self.node and not self.budget
-                reply.problems = [p.without_cells() for p in reply.problems] if are_sent else []
+                reply.problems = self._told(reply.problems) if are_sent else []
             case Validated() if self.budget:
                 reply.loss = None
             case Scored(site=site) if site and self.budget:
@@ -122,7 +123,13 @@ class Policy:
                 "it is only in that node's log."
             ) from None
 
+    def _told(self, problems: list[Problem]) -> list[Problem]:
+        return [problem.without_cells(self.hide_below) for problem in problems]
+
     def _thin_out(self, survey: Survey) -> None:
+        for problem in survey.problems:
+            logging.getLogger("flwr").info("%s", problem)
+        survey.problems = self._told(survey.problems)
         if self.budget:  # in a file without a header they would be a record
             survey.column_names = []
         if survey.profile:

@@ -15,6 +15,7 @@ from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.core.requests import ClosingStep, Measure, Train
 from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.types import Payload, Weights
+from lipfed_flwr.data.fewest import Fewest, rounded
 from lipfed_flwr.data.views import Subset
 from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE
@@ -51,7 +52,7 @@ def train(run: Workspace, request: Train, model: nn.Module) -> Trained:
         return Trained(model=sent, payload=pack(payload), keeps_state=bool(state))
 
     reply = secure.once(trained) if secure else trained()
-    reply.size = int(run.shared_sizes(turn.client).sum())
+    reply.size = run.shared_sizes(turn.client).total
     reply.tally, reply.predicted = scored.tally, scored.predicted
     return reply
 
@@ -96,7 +97,7 @@ def begin_turn(run: Workspace, request: Train | Measure | ClosingStep, model: nn
     if sharing_of(settings.method) == "rows":
         examples = run.examples.pooled()
         if settings.site_weights == "equal":
-            sizes = [int(run.shared_sizes(k).sum()) for k in range(len(run.task.clients))]
+            sizes = [len(run.examples.of(k, "train")) for k in range(len(run.task.clients))]
             examples = Subset(
                 examples, drawn_equally(sizes, stream(settings.seed, "pooled", round))
             )
@@ -150,14 +151,17 @@ def _fit_threshold(run: Workspace, turn: Turn) -> Payload:
     assert turn.settings.sensitivity is not None
     examples = run.examples.of(turn.client, "train")
     positives = Subset(examples, np.flatnonzero(examples.labels == turn.positive))
+    few = Fewest(run.policy.hide_below, positives.people)
     shared = turn.logits(turn.model, positives)
     own = turn.logits(turn.site_model(), positives) if turn.site.weights else shared
     scores = {"site": turn.site.scores(own, turn.positive)}
     if sharing_of(turn.settings.method) == "nothing":
-        turn.site.threshold = threshold_for(turn.settings.sensitivity, binned(scores["site"]))
+        turn.site.threshold = threshold_for(
+            turn.settings.sensitivity, binned(scores["site"], None, few)
+        )
         return {}
     scores["global"] = SiteModel().scores(shared, turn.positive)
-    return {name: binned(each, run.policy.score_bins) for name, each in scores.items()}
+    return {name: binned(each, run.policy.score_bins, few) for name, each in scores.items()}
 
 
 def _statistics_for_rule(turn: Turn) -> Payload:
@@ -171,10 +175,10 @@ def _statistics_for_rule(turn: Turn) -> Payload:
         loss = released.client_means.get(CROSS_ENTROPY)
     else:
         losses = turn.received_model_losses()
-        sizes, counts = losses.size * losses.shared, losses.measured * losses.shared
+        sizes, counts = rounded(losses.size, losses.least) * losses.shared, losses.told
         sums = {
-            CROSS_ENTROPY: losses.loss_sum * losses.shared,
-            CORRECT: losses.correct * losses.shared,
+            CROSS_ENTROPY: losses.as_told(losses.loss_sum),
+            CORRECT: losses.as_told(losses.correct).round(),  # or its fraction would tell the count
         }
         loss = losses.client_mean(losses.loss_sum) if CROSS_ENTROPY in asked else None
     report: Payload = {"group-sizes": sizes, "group-counts": counts}

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Examples, FederatedData
+from lipfed_flwr.data.fewest import Fewest, rounded
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.sites import open_site
 from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private, sharing_of
@@ -38,6 +40,11 @@ from lipfed_flwr.training.prepared import PreparedData
 from lipfed_flwr.training.pretrained.network import require_timm
 
 _VALUES_IN_A_FINGERPRINT = 2**26
+
+
+class Sizes(NamedTuple):
+    groups: Indices
+    total: int
 
 
 class Workspace:
@@ -79,7 +86,7 @@ class Workspace:
 
     def _set_up(self, task: Task, shared: Path | None, opened: FederatedData | None) -> None:
         self.task, settings = task, self.settings
-        self._sizes: dict[int, Indices] = {}
+        self._sizes: dict[int, Sizes] = {}
         source = (lambda: opened) if opened else self.open_source
         self.data = with_validation = PreparedData(source, task, self.device, shared)
         if settings.patience and settings.evaluate_on == "test":
@@ -112,14 +119,19 @@ class Workspace:
         )
         return PrivateStatistics(self.settings, self.task, examples, budget, ledger, noise)
 
-    def shared_sizes(self, client: int) -> Indices:
-        """Return the training examples per group, as the server may know them."""
+    def shared_sizes(self, client: int) -> Sizes:
+        """Return the training examples, as the server may know them."""
         if client not in self._sizes:
+            least = self.policy.hide_below
             if private := self.private_statistics(client):
-                self._sizes[client] = private.sizes
+                groups, total = rounded(private.sizes, least), int(private.sizes.sum())
             else:
                 examples, _ = self.examples.for_training(client)
-                self._sizes[client] = examples.group_sizes(len(self.task.groups))
+                groups = Fewest(least, examples.people).counts(
+                    examples.groups, len(self.task.groups)
+                )
+                total = len(examples)
+            self._sizes[client] = Sizes(groups, max(rounded(total, least), least))
         return self._sizes[client]
 
     def check_data_is_unchanged(self, client: int) -> None:

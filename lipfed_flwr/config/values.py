@@ -22,13 +22,13 @@ def is_frame(data: Any) -> bool:
     return isinstance(data, str) and bool(re.fullmatch(FRAME + "[0-9a-f]{16}", data))
 
 
-def _joined(value: Any) -> Any:
+def as_name_list(value: Any) -> Any:
     if not isinstance(value, list | tuple):
         return value
     return ",".join('"' + i.replace('"', '""') + '"' if "," in i else i for i in split_list(value))
 
 
-NameList = Annotated[str | None, BeforeValidator(_joined)]
+NameList = Annotated[str | None, BeforeValidator(as_name_list)]
 
 
 def levels(lowest: float, highest: float) -> BeforeValidator:

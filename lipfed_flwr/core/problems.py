@@ -25,14 +25,28 @@ class Problem:
     place: str | None = None
     """Where the first of them is. That can be a cell, or the name of a patient's file."""
     accepted: bool = False
+    quotes_few: bool = False
+    """Whether its facts hold values that may be fewer people's than `hide-below` allows."""
+    rounded_to: int = 0
+    """If set, `count` has been rounded down to a multiple of this."""
 
     def __post_init__(self) -> None:
         if self.code not in KINDS:
             raise ValueError(f"'{self.code[:40]}' is no kind of problem")
 
-    def without_cells(self) -> "Problem":
+    def without_cells(self, hide_below: int = 0) -> "Problem":
         """Return what may leave a site."""
-        return replace(self, place=None, facts={} if KINDS[self.code].quotes_cells else self.facts)
+        facts = {} if KINDS[self.code].quotes_cells or self.quotes_few else self.facts
+        return replace(self.shareable(hide_below), place=None, facts=facts)
+
+    def shareable(self, hide_below: int) -> "Problem":
+        """Return it without a place, a rare value or an exact count, if anything is hidden."""
+        if hide_below <= max(self.rounded_to, 1):
+            return self
+        own = replace(self, place=None, facts={} if self.quotes_few else self.facts)
+        if self.count is None:
+            return own
+        return replace(own, count=self.count - self.count % hide_below, rounded_to=hide_below)
 
     def is_among(self, accept: Collection[str]) -> bool:
         """Tell whether the entries of `accept` name it: by its code, and perhaps its column or site."""
@@ -46,9 +60,12 @@ class Problem:
             text = KINDS[self.code].text.format(column=self.column, **self.facts)
         except KeyError:
             about = f"{self.code}:{self.column}" if self.column else self.code
-            return f"A problem ({about}) that may quote a cell is only in its node's log."
+            return f"A problem ({about}) that may quote a cell is told only where the data is."
         if self.count is None:
             return text
+        if self.rounded_to:
+            about = f"at least {self.count:,}" if self.count else f"fewer than {self.rounded_to}"
+            return f"{text}: {about}."
         where = f" ({'first: ' if self.count > 1 else ''}{self.place})" if self.place else ""
         return f"{text}: {self.count:,}{where}."
 
@@ -147,8 +164,9 @@ def sentences_by_site(problems: list[Problem]) -> dict[str, list[str]]:
     return {site: summed_up(own) for site, own in found.items()}
 
 
-def summary_of(problems: list[Problem]) -> dict[str, Any]:
+def summary_of(problems: list[Problem], hide_below: int = 0) -> dict[str, Any]:
     """Return a summary's entries on problems: in words, and as values for programs."""
+    problems = [problem.shareable(hide_below) for problem in problems]
     kinds = {(p.code, p.site, p.column): p.accepted for p in problems if p.code != NOTICE}
     return {
         "warnings": summed_up(problems),

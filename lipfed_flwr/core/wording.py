@@ -62,7 +62,8 @@ _OPEN = {
     "real difference.",
     "site-column": "The column '{column}' has other values at every site, so the model can tell the "
     "site from it.",
-    "unused-column": "The column '{column}' is empty, or has no value twice, so it is not used.",
+    "unused-column": "The column '{column}' is empty, or too few people share each of its values, "
+    "so it is not used.",
     "many-categories": "Only the {most} commonest values of the column '{column}' are used.",
     "several-answers": "The column '{column}' has cells such as 1,2, which are taken as several "
     "answers. List it in categorical to confirm that, or set decimal to comma if they are numbers.",

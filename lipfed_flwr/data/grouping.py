@@ -14,7 +14,7 @@ from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.names import Names, positions, vocabulary
+from lipfed_flwr.data.names import MISSING_NAME, RARE_NAME, Names, positions, vocabulary
 
 MAX_GROUPS, MAX_SUBGROUPS = 2000, 100_000
 
@@ -44,6 +44,10 @@ def values_of(
     for attribute in attributes:
         values = vocabulary(Counter(tally[attribute.name]) for tally in tallies)
         bands = attribute.bands if attribute.cuts else []
+        if RARE_NAME in values:  # it goes last, unless the named values will have to do
+            values.remove(RARE_NAME)
+            are_two = len(values) == 2 and all(len(t[attribute.name]) <= 2 for t in tallies)
+            values += [] if (MISSING_NAME in values if bands else are_two) else [RARE_NAME]
         found[attribute.name] = bands + [value for value in values if value not in bands]
     return found
 

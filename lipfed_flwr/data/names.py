@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 Names = NDArray[np.object_]
 INVISIBLE = "[\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u200e\u200f\u2060\ufeff]"
 MISSING_NAME = "missing"
+RARE_NAME = "(rare)"
+"""Stands for all the values of a `group-by` column that no site may name."""
 MISSING_WORDS = {"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", r"\n"}
 NO_VALUE_MARKS = {".", "#value!", "#div/0!", "#ref!", "#num!", "#null!"}
 """What SAS, Stata and spreadsheets write where they have no value."""
@@ -52,10 +54,10 @@ def vocabulary(tallies: Iterable[Counter[str]], most: int | None = None) -> list
 
 
 def positions(names: Names, vocabulary: list[str]) -> NDArray[np.int64]:
-    """Return each name's place in the vocabulary, or -1."""
+    """Return each name's place in the vocabulary, or else that of `RARE_NAME`, or -1."""
     places = {key_of(name): index for index, name in enumerate(vocabulary)}
-    cells = names.tolist()
-    found = {name: places.get(key_of(name), -1) for name in set(cells)}
+    cells, other = names.tolist(), places.get(RARE_NAME, -1)
+    found = {name: places.get(key_of(name), other) for name in set(cells)}
     return np.fromiter(map(found.__getitem__, cells), np.int64, len(cells))
 
 

@@ -94,7 +94,18 @@ def split_site(
     for side in (Side.TRAIN, scored):
         if side not in sides:
             raise _empty_side(site, side, settings)
-    return rows[sides == Side.TRAIN], rows[sides == scored]
+    least, train = settings.hide_below, rows[sides == Side.TRAIN]
+    if least and count_people(site.ids, len(rows)) < least:
+        raise too_few_people(f"Site {site.name}", least)
+    if (
+        least
+        and count_people(site.ids if site.ids is None else site.ids[train], len(train)) < least // 2
+    ):
+        cause = (
+            f"would train on fewer than {least // 2} people (half of hide-below). Change the split."
+        )
+        raise InputError(f"Site {site.name} {cause}").sent_as(f"it {cause}")
+    return train, rows[sides == scored]
 
 
 def deal_out(whole: SiteRows, settings: SplitSettings) -> dict[str, Indices]:
@@ -239,6 +250,15 @@ def number_people(ids: Names | None) -> Indices | None:
     return np.where(ids == "", len(ids) + np.arange(len(ids)), people)
 
 
+def count_people(ids: Names | None, rows: int) -> int:
+    return rows if ids is None else len(set(ids) - {""}) + int((ids == "").sum())
+
+
+def too_few_people(site: str, least: int) -> InputError:
+    cause = f"has fewer than {least} people with a label, which it needs to take part (hide-below)."
+    return InputError(f"{site} {cause}").sent_as(f"it {cause}")
+
+
 def note_people_on_both_sides(parts: Iterable[Sequence[Any]], problems: Problems) -> None:
     """`parts` has each site's training and scored IDs. Only the user knows if sites share them."""
     pairs = [(set(train), set(held)) for train, held in parts]
@@ -248,4 +268,4 @@ def note_people_on_both_sides(parts: Iterable[Sequence[Any]], problems: Problems
 
 
 def min_site_size(settings: SplitSettings) -> int:
-    return max(3 if settings.evaluate_on == "test" else 4, settings.folds or 0)
+    return max(3 if settings.evaluate_on == "test" else 4, settings.folds or 0, settings.hide_below)

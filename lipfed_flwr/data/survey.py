@@ -36,6 +36,8 @@ class ColumnProfile:
     is_signed: bool = False
     """Whether many of its numbers are negative."""
     is_identifier: bool = False
+    has_rare: bool = False
+    """Whether it has values that too few people share to be in `categories`."""
 
 
 @dataclass
@@ -44,8 +46,10 @@ class Profile:
     labels: Counter[str]
     attributes: dict[str, Counter[str]]
     columns: dict[str, ColumnProfile]
+    rows: int
     people: int
     linked_label: str
+    has_rare_labels: bool = False
 
 
 @dataclass
@@ -54,6 +58,7 @@ class Survey:
 
     site: str
     labels: Counter[str] = field(default_factory=Counter)
+    has_rare_labels: bool = False
     column_names: list[str] = field(default_factory=list)
     profile: Profile | None = None
     """A table's aggregates."""

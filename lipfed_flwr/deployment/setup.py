@@ -7,11 +7,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 from platformdirs import user_cache_path
 
 from lipfed_flwr.client.node_config import NodeConfig, package_version
+from lipfed_flwr.client.study import COUNTING, STUDY, known_groups, lines_to_add
+from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.config.resolve import by_setting_name, checked, is_unset
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import read_small_text, write_atomically
@@ -64,8 +69,8 @@ def set_up_server(
     console.say(f"Give each site its folder, and run: lipfed start {shlex.quote(str(server))}")
 
 
-def set_up_site(folder: Path, data: str | None, console: Console) -> None:
-    """Add what only the site can know: its key, and its own paths."""
+def set_up_site(folder: Path, data: str | None, study: dict[str, Any], console: Console) -> None:
+    """Add what only the site can know: its key, its own paths, and the study that it agrees to."""
     if (site := folders.read_link(folder).site) is None:
         raise InputError(f"{folder} is the server's folder. Name the one above it: {folder.parent}")
     path = Path(data).expanduser().absolute() if data else None
@@ -93,7 +98,12 @@ def set_up_site(folder: Path, data: str | None, console: Console) -> None:
     service = templates.service("node", folder, [p for p in places if not p.is_relative_to(folder)])
 
     values = config.model_dump(mode="json", by_alias=True, exclude_none=True)
+    agreed = _agreeing_to(study, config, folder / NODE)
     _write(folder / NODE, tomli_w.dumps(values), console)
+    if agreed:
+        with open(folder / NODE, "a", encoding="utf-8") as file:
+            file.write(f"\n{agreed}")
+        console.say(f"Agreed to, in {folder / NODE}:\n{agreed.strip()}")
     _write_pair(folder / folders.NODE_KEY, folder / folders.PUBLIC_KEY, keys.new_node_key, console)
     _write(folder / "lipfed-node.service", service, console)
     for place in places:  # systemd opens only what exists
@@ -109,6 +119,21 @@ def set_up_site(folder: Path, data: str | None, console: Console) -> None:
         f"Send {folder / folders.PUBLIC_KEY} and {folders.ROSTER_LINE} to the server's operator. With "
         f"the roster that comes back, run: lipfed setup {shlex.quote(str(folder))} --roster FILE"
     )
+
+
+def _agreeing_to(study: dict[str, Any], config: NodeConfig, file: Path) -> str:
+    """Return the lines that the node's file lacks for a run with these settings."""
+    asked = {
+        n: v for n, v in by_setting_name(study).items() if n in STUDY + COUNTING and not is_unset(v)
+    }
+    run = checked(Settings, asked | {"dataset": "table"})
+    known_groups(run.group_by)
+    lines = dict(lines_to_add(dict(config), run, config.hide_below))
+    if lines.keys() & set(map(spelled, config.model_fields_set)):
+        raise InputError(
+            f"{file} has another study. To change it, put in:\n{tomli_w.dumps(lines)}".strip()
+        )
+    return tomli_w.dumps(lines)
 
 
 def pin_roster(folder: Path, file: Path, console: Console) -> None:

@@ -28,8 +28,7 @@ class Report:
 
     @classmethod
     def exact(cls, losses: GroupLosses, variances: NDArray[np.float64], risk: Risk) -> Self:
-        shared = losses.shared
-        return cls(losses.measured * shared, losses.risk_sum(risk) * shared, variances * shared)
+        return cls(losses.told, losses.as_told(losses.risk_sum(risk)), variances * losses.shared)
 
     @classmethod
     def noisy(cls, released: Released, risk: Risk) -> Self:

@@ -12,6 +12,7 @@ from lipfed_flwr.config.sections import PrivacySettings
 from lipfed_flwr.core.payload import BOUNDED, CORRECT, CROSS_ENTROPY, VARIANCES
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.examples import Examples
+from lipfed_flwr.data.fewest import rounded
 from lipfed_flwr.privacy import queries
 from lipfed_flwr.privacy.budget import Budget, bounds
 from lipfed_flwr.privacy.laplace import Noise
@@ -54,7 +55,8 @@ class PrivateStatistics:
                 max=MAX_SPREAD
             )
         return Released(
-            counts=self.sizes * (self.sizes >= self.budget.min_count),
+            counts=rounded(self.sizes, self.settings.hide_below)
+            * (self.sizes >= self.budget.min_count),
             means=means,
             client_means={
                 n: float(np.clip(sums[n].sum() / total, _FLOOR, limits[n])) for n in sums

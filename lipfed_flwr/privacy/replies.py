@@ -54,6 +54,8 @@ class Prepared(Reply):
     slower_because: str
     problems: list[Problem]
     group_sizes: list[NonNegativeInt]
+    rest: NonNegativeInt = Field(default=0, lt=2**40)
+    """What `hide-below` has taken off the groups' sizes, as far as the rounded total shows it."""
 
 
 class Validated(Reply):

@@ -83,4 +83,7 @@ class ClosingExchanges:
                 for model in models
             )
             if self.threshold is None:
-                raise RunError("no training row has the positive label. Leave out threshold.")
+                raise RunError(
+                    "no site trains on enough people with the positive label (hide-below). Give "
+                    "threshold a probability."
+                )

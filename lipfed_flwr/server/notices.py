@@ -49,9 +49,13 @@ def say_what_is_shared(loop: RoundLoop, is_simulated: bool, console: Console) ->
         warn_if_noise_is_too_large(loop.setup, budget, console)
         return
     small, present = ((sizes > 0) & (sizes < MIN_SHARED_SIZE)).sum(), (sizes > 0).sum()
+    few = f"{MIN_SHARED_SIZE} training examples"
+    if settings.hide_below > MIN_SHARED_SIZE:  # an empty one cannot be told from a small one
+        small = sum(own.group_sizes.count(0) for own in loop.properties.values())
+        present, few = sizes.size, f"{settings.hide_below} people to train on"
     if small and settings.method != "fedavg":
         console.warn(
-            f"{small} of {present} subgroups have fewer than {MIN_SHARED_SIZE} training examples. They "
+            f"{small} of {present} subgroups have fewer than {few}. They "
             "share no statistics, so methods that work on subgroups, such as LipFed, cannot see them."
         )
 

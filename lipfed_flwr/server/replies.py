@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lipfed_flwr.config.catalog import FEWEST_PEOPLE
 from lipfed_flwr.core.messages import Response
 from lipfed_flwr.core.payload import (
     CORRECT,
@@ -17,6 +18,7 @@ from lipfed_flwr.core.payload import (
 from lipfed_flwr.core.requests import Train
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices, Payload, Scalar
+from lipfed_flwr.data.fewest import rounded
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE, Setup
@@ -27,7 +29,7 @@ from lipfed_flwr.privacy.replies import Prepared, Scored, Trained, scores_in
 
 def read_prepared(response: Response, task: Task) -> Prepared:
     reply = Prepared.read(response)
-    if not check_counts(vars(reply), "group_sizes", len(task.groups)).any():
+    if not (check_counts(vars(reply), "group_sizes", len(task.groups)).any() or reply.rest):
         raise ValueError("it has no training examples")
     return reply
 
@@ -43,7 +45,11 @@ def read_trained(response: Response, request: Train, setup: Setup) -> Trained:
     if sharing_of(setup.settings.method) != "nothing" and not request.secure:
         _check_model(response.tensors, setup)
     reply, sizes = Trained.read(response), setup.group_sizes[request.client]
-    if response.num_examples != sizes.sum():
+    # A run may have begun before its nodes rounded their counts.
+    if response.num_examples not in (
+        total := int(sizes.sum()),
+        max(rounded(total, FEWEST_PEOPLE), FEWEST_PEOPLE),
+    ):
         raise ValueError(
             f"it counts {response.num_examples} examples, after {sizes.sum()} at the start"
         )

@@ -14,6 +14,7 @@ from lipfed_flwr.core.payload import to_bytes
 from lipfed_flwr.core.requests import Prepare, Score, Train, Validate
 from lipfed_flwr.core.site_model import SiteReport
 from lipfed_flwr.core.types import Floats, Payload, Scalar, Weights
+from lipfed_flwr.data.fewest import with_rest
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import sharing_of
 from lipfed_flwr.methods.recipe import STEPS, TO_SCORE, planned_steps, warning_of_tiny_sites
@@ -100,7 +101,7 @@ class RoundLoop:
             round=None,
             needs_all=start is None or engine.is_simulated,
         )
-        sizes = [properties.group_sizes for properties in self.properties.values()]
+        sizes = [with_rest(own.group_sizes, own.rest) for own in self.properties.values()]
         self.setup = plan.setup(start.group_sizes if start else np.array(sizes), first)
         if plan.settings.start_from and not start:
             warn_if_rows_were_seen(plan.settings, plan.task, console)
@@ -230,7 +231,10 @@ class RoundLoop:
         if self._settings.class_weight == "none" or self._shares_nothing:
             return None
         budget = Budget.of(self._settings)  # noise can take a rare label's count to almost 0
-        least, labels = budget.min_count if budget else 1, len(self.setup.task.labels)
+        least, labels = (
+            max(budget.min_count if budget else 1, self._settings.hide_below),
+            len(self.setup.task.labels),
+        )
         return balanced_weights(self.setup.counted_group_sizes, labels, least)
 
     def _common(self) -> dict[int, Payload]:

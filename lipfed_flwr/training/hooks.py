@@ -17,6 +17,7 @@ from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Floats, Payload
 from lipfed_flwr.data.examples import Batch, Examples
+from lipfed_flwr.data.fewest import NO_RULE, Fewest
 from lipfed_flwr.data.layouts import positive_index
 from lipfed_flwr.training.augmentation import augmented
 from lipfed_flwr.training.evaluation import (
@@ -26,7 +27,7 @@ from lipfed_flwr.training.evaluation import (
     outcomes,
     training_mode_copy,
 )
-from lipfed_flwr.training.statistics import GroupLosses, Released
+from lipfed_flwr.training.statistics import GroupLosses, Released, too_few_for_a_mean
 from lipfed_flwr.training.weights import get_weights, trainable_parameters, with_weights
 
 
@@ -77,6 +78,16 @@ class Turn:
         return self.examples.group_sizes(len(self.task.groups))
 
     @property
+    def fewest(self) -> Fewest:
+        """`hide-below` on `examples`. What a reply says of some of them has to pass it."""
+        return Fewest(self.settings.hide_below, self.examples.people)
+
+    def require_enough_people(self) -> None:
+        """Refuse the turn if a mean over all of `examples` would describe too few people."""
+        if not self.fewest.are_enough(np.ones(len(self.examples), bool)):
+            raise too_few_for_a_mean(self.settings.hide_below)
+
+    @property
     def positive(self) -> int:
         """With two labels, the place of the positive one."""
         return positive_index(self.task.labels, self.settings.positive)
@@ -99,7 +110,9 @@ class Turn:
             if self.steps:
                 raise RuntimeError("The received model must be measured before training starts.")
             batches = self.examples.in_order(EVALUATION_BATCH_SIZE, self._measured_rows)
-            self._losses = self._measure(self.model, batches)
+            self._losses = self._measure(
+                self.model, batches, few=self.fewest.among(self._measured_rows)
+            )
         return self._losses
 
     def training_mode_losses(self) -> GroupLosses | None:
@@ -118,10 +131,14 @@ class Turn:
         return self._measure(self.model if copy is None else copy, batches, copy is not None)
 
     def _measure(
-        self, model: nn.Module, batches: Iterable[Batch], training: bool = False
+        self,
+        model: nn.Module,
+        batches: Iterable[Batch],
+        training: bool = False,
+        few: Fewest = NO_RULE,
     ) -> GroupLosses:
         result = outcomes(model, batches, training)
-        return GroupLosses.of(result.losses, result.correct, result.groups, self.group_sizes)
+        return GroupLosses.of(result.losses, result.correct, result.groups, self.group_sizes, few)
 
     @cached_property
     def _measured_rows(self) -> NDArray[np.int64]:

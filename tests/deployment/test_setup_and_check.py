@@ -28,7 +28,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(importing, "_allowed", None)
-    patients(60)[["age", "outcome"]].assign(risk=0.5).to_csv("a.csv", index=False)
+    patients(120)[["age", "outcome"]].assign(risk=0.5).to_csv("a.csv", index=False)
 
 
 def set_up(address="127.0.0.1:8443", sites="a"):
@@ -167,7 +167,7 @@ def proxy(monkeypatch):
     monkeypatch.setattr(checks, "is_registered", lambda *arguments: True)
     with HTTPServer(("127.0.0.1", 0), Proxy) as server:
         set_up(f"127.0.0.1:{server.server_port}")
-        assert main(["setup", str(SITE), "--data", "a.csv"]) == 0
+        assert main(["setup", str(SITE), "--data", "a.csv", "--label", "outcome"]) == 0
         assert pin(roster_text("b", "c")) == 0
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(SERVER / "server.crt", SERVER / "server.key")
@@ -212,7 +212,8 @@ def test_check_refuses_another_servers_certificate(proxy, capsys):
         (RUN, ""),
         ('label="outcome" score="risk"', ""),
         ('label="outcome" score="age"', "not between 0 and 1"),
-        (RUN.replace("outcome", "died"), "has no column 'died'"),
+        (RUN.replace("outcome", "died"), "not agreed to the run's label"),
+        ('label="outcome" score="chance"', "has no column 'chance'"),
         (RUN + ' model="mine:build"', "has not allowed"),
     ],
 )
@@ -227,3 +228,28 @@ def test_check_quotes_a_bad_cell_and_accepts_a_site_with_one_label(age, cause, p
     Path("a.csv").write_text(f"age,outcome\n{rows}{age},ill\n")
     failed = failures(capsys, "--run-config", RUN)
     assert cause in failed if cause else not failed
+
+
+def test_setup_adds_the_study_to_node_toml_and_changes_no_line(proxy, capsys):
+    before = (SITE / "node.toml").read_text()
+    run = 'label="outcome" group-by="age:40:60" missing-values="age=0" rounds=3 accept="label-copy"'
+    assert main(["setup", str(SITE), "--run-config", run]) == 0
+    after = (SITE / "node.toml").read_text()
+    added = {"group-by": "age:40:60", "missing-values": "age=0"}
+    assert tomllib.loads(after) == tomllib.loads(before) | added and after.startswith(before)
+    assert main(["setup", str(SITE), "--label", "risk"]) == 2
+    assert 'label = "risk"' in capsys.readouterr().err
+    assert (SITE / "node.toml").read_text() == after
+
+
+@pytest.mark.parametrize(("least", "wards"), [(10, "a, b, c"), (3, "a, b, c, hospice")])
+def test_the_page_lists_the_names_that_the_node_would_send(least, wards, proxy, capsys):
+    table = patients(200)[["age", "ward", "outcome"]]
+    table.loc[:7, "ward"] = "hospice"
+    table.assign(name=[f"Person {k}" for k in range(200)]).to_csv("a.csv", index=False)
+    node = SITE / "node.toml"
+    node.write_text(node.read_text().replace("hide-below = 10", f"hide-below = {least}"))
+    assert main(["check", str(SITE), "--run-config", RUN + " hide-below=0"]) == 0
+    page = capsys.readouterr().out
+    assert f"'ward': {wards}\n" in page and "Person" not in page
+    assert f"fewer than {least} people" in page and f"127.0.0.1:{proxy.server_port}" in page

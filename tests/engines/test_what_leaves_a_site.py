@@ -1,21 +1,29 @@
-"""No cell in an error or a warning, the node's own log, and what a run ships to the sites."""
+"""No name or small group in a reply, no cell in an error, the node's log, and what a run ships."""
 
 import errno
 import io
 import json
+import re
 import shutil
+import tomllib
 import zipfile
+from contextlib import nullcontext
 
+import numpy as np
 import pandas as pd
 import pytest
-from lab import Lab
+from lab import Lab, pin_rosters
 from made_up import image_list, patients
 from support import CHECKOUT
 
 from lipfed_flwr import InputError, RunError
 from lipfed_flwr.client import handlers, turns
+from lipfed_flwr.client.node_config import NodeConfig
 from lipfed_flwr.client_app import app
 from lipfed_flwr.config import catalog, importing
+from lipfed_flwr.config.audit import audit_settings
+from lipfed_flwr.config.resolve import by_setting_name, resolve_settings
+from lipfed_flwr.core.errors import RefusalError
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "no_waiting")
 MARKER = "Marker-Jane-Doe"
@@ -41,7 +49,7 @@ def assert_kept_at_the_site(lab, caplog, marker=MARKER):
 @pytest.mark.parametrize(
     ("settings", "column", "cell", "told"),
     [
-        (RUN, "age", MARKER, "line 5, column 'age' cannot be read as a number"),
+        (RUN, "age", MARKER, "column 'age' cannot be read as a number"),
         (RUN | {"split_column": "part"}, "part", MARKER, "cannot use its data"),
         (RUN | {"label": "age", "label_threshold": 50}, "age", MARKER, "cannot be read"),
         (AUDIT, "risk", MARKER, "column 'risk' cannot be read"),
@@ -184,3 +192,80 @@ def test_a_run_ships_code_and_no_stray_file(tmp_path):
     shutil.copy(CHECKOUT / "pyproject.toml", tmp_path)
     shipped = zipfile.ZipFile(io.BytesIO(build_fab_from_disk(tmp_path))).namelist()
     assert set(shipped) == needed | {".info/CONTENT"}
+
+
+SITES = {"Aarau": 260, "Biel": 200, "Chur": 70}
+STUDY = {"label": "outcome", "group-by": "sex,origin"}
+PRIVATE_WORDS = re.compile(r"Patient-|7700\d{4}|Hospice|Faroese|Marfan", re.IGNORECASE)
+
+
+def clinic(people, seed):
+    """Visits with names and record numbers. Two people have 12 each, and what only they share."""
+    table = patients(people, seed).drop(columns=["site", "seen"])
+    number = np.arange(people)
+    table["name"] = [f"Patient-{seed}-{k}" for k in number]
+    table["mrn"] = 77_000_000 + 1000 * seed + number
+    table["origin"] = np.select([number < 2, number % 16 == 5], ["Faroese", "Abroad"], "Swiss")
+    table["note"] = np.where(number < 2, "Marfan", np.where(number % 2, "seen", "sent"))
+    table["ward"] = table["ward"].mask(number < 7, "Hospice")
+    table["hiv"] = (number < 3).astype(int)
+    table["risk"] = (1 - table["age"] / 100).round(2)
+    return table.loc[table.index.repeat(np.where(number < 2, 12, 1 + number % 3))]
+
+
+def clinics(tmp_path, **own):
+    for seed, (site, people) in enumerate(SITES.items()):
+        clinic(people, seed).to_csv(tmp_path / f"{site}.csv", index=False)
+    pin_rosters(tmp_path, SITES)
+    own |= STUDY | {"hide_below": 10, "secure_aggregation": True}
+    lab = Lab(tmp_path, *({"data": tmp_path / f"{site}.csv"} | own for site in SITES))
+    lab.agrees = False
+    return lab
+
+
+@pytest.mark.parametrize(
+    ("asked", "line"),
+    [
+        ({"label": "hiv"}, {"label": "hiv"}),
+        ({"label_threshold": 1}, {"label-threshold": 1}),
+        ({"group-by": "name"}, {"group-by": "sex,origin,name"}),
+        ({"group-by": "sex:1", "score": "risk"}, {"group-by": "sex,origin,sex:1"}),
+        ({"accept": "label-copy,same-person"}, {"accept": "same-person"}),
+        ({"id_column": "age"}, {"id-column": "age"}),
+        ({"missing_values": "mrn=77000001"}, {"missing-values": "mrn=77000001"}),
+        ({"client_column": "mrn"}, {"client-column": "mrn"}),
+        ({"test_after": "age=20"}, {"test-after": "age=20"}),
+        ({"columns": "outcome,sex,origin"}, {"columns": "outcome,sex,origin"}),
+    ],
+)
+def test_a_node_refuses_another_study_and_names_the_line_to_add(asked, line):
+    given = by_setting_name(STUDY | asked | {"hide_below": 0})
+    run = audit_settings(given) if "score" in given else resolve_settings(given)
+    node = {"data": "a.csv"} | STUDY
+    with pytest.raises(RefusalError) as refusal:
+        NodeConfig.parse(node).applied_to(run)
+    assert tomllib.loads(str(refusal.value).partition("\n")[2]) == line
+    assert NodeConfig.parse(node | line).applied_to(run).hide_below == 10
+
+
+@pytest.mark.parametrize(
+    ("by", "is_allowed"),
+    [("AGE:60", True), ("age:60:40", True), (None, True), ("age", False), ("age:40:41", False)],
+)
+def test_a_run_may_join_a_nodes_bands_and_not_cut_them(by, is_allowed):
+    node = NodeConfig.parse({"data": "a.csv", "label": "ill", "group-by": "sex,age:40:60"})
+    with nullcontext() if is_allowed else pytest.raises(RefusalError, match="group-by"):
+        assert node.applied_to(resolve_settings({"label": "ill", "group_by": by})).group_by == by
+
+
+@pytest.mark.parametrize(
+    ("part", "cause"),
+    [
+        ('[columns]\nname = { type = "category", values = ["Patient-0-1"] }', "'name'"),
+        ('[columns]\nage = { type = "number", range = [0, 9] }\n[spellings.mrn]\n1 = ""', "'mrn'"),
+    ],
+)
+def test_a_node_refuses_a_schema_that_looks_for_a_person(part, cause, tmp_path):
+    (schema := tmp_path / "schema.toml").write_text(f'labels = ["ill", "well"]\n{part}')
+    with pytest.raises(RunError, match=cause):
+        clinics(tmp_path, id_column="mrn").flwr_run(out=tmp_path / "run", schema_file=schema, **RUN)

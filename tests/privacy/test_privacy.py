@@ -242,10 +242,13 @@ def statistics_in(reply):
     """Return all that a client sent, but for its model, its test counts and what is not about data."""
     values = unpack(reply.metrics)
     values |= json.loads(values.pop("run.reply"))
+    values |= (
+        {"group_sizes": [*values["group_sizes"], values.pop("rest")]} if "rest" in values else {}
+    )
     values |= {"examples": reply.num_examples} if reply.tensors else {}
     assert not values.pop("problems", None) and not values.pop("site", None)
     others = {"run.scores.count", "run.scores.correct", "predicted"}
-    others |= {"device", "slower_because", "keeps_state", "spent"}
+    others |= {"device", "slower_because", "keeps_state", "spent", "counters"}
     return {name: value for name, value in values.items() if name not in others}
 
 

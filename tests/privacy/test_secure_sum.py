@@ -144,7 +144,8 @@ class StandIn:
     """A server that makes its own requests, to three nodes that have pinned their roster."""
 
     def __init__(self, data, folder, consent=None, **settings):
-        own = {"state-dir": folder} | ({"secure-consent": consent} if consent else {})
+        own = {"state-dir": folder, "label": "outcome", "hide-below": 0}
+        own |= {"secure-consent": consent} if consent else {}
         self.nodes = [NodeConfig.parse(own | {"data": data / f"{name}.csv"}) for name in NAMES]
         pin_rosters(folder, NAMES)
         self.plan = plan_for(

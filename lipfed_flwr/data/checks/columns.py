@@ -14,7 +14,7 @@ from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.schema import CategoryColumn, ColumnSchema, Schema
 from lipfed_flwr.data.checks.overlap import MAX_CODES, MIN_ROWS, Difference, Summary, difference
-from lipfed_flwr.data.names import MISSING_NAME, key_of, respelled, tally
+from lipfed_flwr.data.names import MISSING_NAME, RARE_NAME, key_of, respelled, tally
 from lipfed_flwr.data.survey import Kind, Profile, Survey
 
 _MAX_PEERS, _MANY = 20, 10**9
@@ -109,22 +109,28 @@ def problems_of(
 
 def of_names(names: Mapping[str, int], missing: str = MISSING_NAME) -> Summary:
     rows, filled = sum(names.values()), {n: c for n, c in names.items() if n != missing and c}
-    return Summary(rows, sum(filled.values()), filled, len(filled))
+    has_rare = RARE_NAME in names
+    return Summary(rows, sum(filled.values()), filled, len(filled) + has_rare, has_rare=has_rare)
 
 
 def of_profile(profile: Profile, schema: Schema) -> dict[str, Summary]:
-    rows, found = profile.labels.total(), {}
+    found = {}
     for name, rule in schema.columns.items():
         if not rule.width:
             continue
         column = profile.columns[key_of(name)]
-        filled = rows - column.kinds[Kind.MISSING]
-        own = found[name] = Summary(rows, filled, column.categories, column.distinct)
+        filled = column.kinds.total() - column.kinds[Kind.MISSING]
+        own = found[name] = Summary(profile.rows, filled, column.categories, column.distinct)
+        own.has_rare = column.has_rare
+        are_rare_codes = column.has_rare and column.distinct <= MAX_CODES
+        if are_rare_codes and not column.numbers:
+            own.rows = 0  # all of them, so it is not known to be empty
         if not isinstance(rule, CategoryColumn):
             own.filled, own.mean, own.is_date = column.numbers, column.mean, rule.type == "date"
             own.std = math.sqrt(column.squared_deviations / max(column.numbers, 1))
             own.is_signed = column.is_signed
-            if column.distinct > min(MAX_CODES, column.numbers / 3) or not column.is_whole:
+            are_many = column.distinct > min(MAX_CODES, column.numbers / 3)
+            if (are_many or not column.is_whole) and not are_rare_codes:
                 own.counts = {}  # a few rows of a measurement are no codes
     return found
 

@@ -19,16 +19,18 @@ from lipfed_flwr.data.survey import Profile, Survey
 FALSE_STOPS = 0.002
 """The chance that a test stops data in which no site has a link between features and label."""
 _MAX_SITES_COMPARED, _MOST_GRADES, _FULL_WEIGHT_FROM = 200, 12, 200
-_MIN_ERRORS, _SHARE_OF_ERRORS = 30, 0.05
+_MIN_ERRORS, SHARE_OF_ERRORS = 30, 0.05
 
 
 def check_labels(surveys: Sequence[Survey]) -> Iterator[Problem]:
     """Find sites with one class, and labels that may be another site's in other words."""
     keys = {survey.site: frozenset(map(key_of, survey.labels)) for survey in surveys}
-    if single := [site for site, labels in keys.items() if len(labels) == 1]:
+    with_rare = {survey.site for survey in surveys if survey.has_rare_labels}
+    if single := [s for s, labels in keys.items() if len(labels) == 1 and s not in with_rare]:
         yield Problem("one-label", facts={"sites": listing(single)})
     sites_with = Counter(label for labels in keys.values() for label in labels)
-    if len(keys) > 1 and (lone := sorted(label for label, n in sites_with.items() if n == 1)):
+    lone = sorted(label for label, n in sites_with.items() if n == 1)
+    if len(keys) > 1 and (lone := [n for n in lone if all(n in keys[s] for s in with_rare)]):
         yield Problem("lone-label", facts={"labels": listing(lone)})
     # With many labels, small sites can miss each other's by chance.
     kinds = {
@@ -56,21 +58,22 @@ def check_is_no_measurement(column: str, counts: Mapping[str, int]) -> Iterator[
 
 def find_copies(profiles: Mapping[str, Profile], schema: Schema) -> Iterator[Problem]:
     """Find the columns that alone get nearly every label right, at all sites or at one."""
+    profiles = {site: profile for site, profile in profiles.items() if profile.labels.total()}
     guessing = {site: p.labels.total() - max(p.labels.values()) for site, p in profiles.items()}
-    in_people = {s: guessing[s] * p.people / p.labels.total() for s, p in profiles.items()}
+    in_people = {s: guessing[s] * p.people / p.rows for s, p in profiles.items()}
     for name in (name for name, rule in schema.columns.items() if rule.width):
         errors = {site: p.columns[key_of(name)].label_errors for site, p in profiles.items()}
         total = sum(guessing.values())
         if (
             sum(in_people.values()) >= _MIN_ERRORS / 3
-            and sum(errors.values()) <= _SHARE_OF_ERRORS * total
+            and sum(errors.values()) <= SHARE_OF_ERRORS * total
         ):
             yield Problem("label-copy", column=name)
             continue
         for site in profiles:
             if (
                 in_people[site] >= _MIN_ERRORS
-                and errors[site] <= _SHARE_OF_ERRORS / 2 * guessing[site]
+                and errors[site] <= SHARE_OF_ERRORS / 2 * guessing[site]
             ):
                 yield Problem("label-copy", site, name)
 
@@ -95,7 +98,7 @@ def find_reversed(profiles: Mapping[str, Profile], schema: Schema, label: str) -
     if len(schema.labels) != 2 or len(links) < 2 or not features:
         return
     r = np.array([[own.get(feature, np.nan) for feature in features] for own in links.values()])
-    people = np.array([profile.people for profile in profiles.values()])
+    people = np.array([max(profile.people, 1) for profile in profiles.values()])
     # One large site that is reversed must not outvote the rest.
     weights = people.clip(max=_FULL_WEIGHT_FROM)[:, None] * ~np.isnan(r)
     r = np.nan_to_num(r)

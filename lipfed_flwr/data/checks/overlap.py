@@ -37,6 +37,8 @@ class Summary:
     std: float = math.nan
     is_date: bool = False
     is_signed: bool = False
+    has_rare: bool = False
+    """Whether it has other values, which too few people share to be named."""
 
     def __post_init__(self) -> None:
         self.counts: dict[str, float] = {}
@@ -77,6 +79,9 @@ def _in_codes(own: Summary, other: Summary) -> Difference | None:
 
 def _share_only_in(first: Summary, second: Summary) -> float:
     """Return the share of rows with codes that the second lacks, unless chance could explain that."""
+    are_apart = first.counts.keys().isdisjoint(second.counts)
+    if second.has_rare and not (are_apart and min(len(first.counts), len(second.counts)) > 1):
+        return 0
     lone = sum(count for key, count in first.counts.items() if key not in second.counts)
     share = lone / max(first.filled, 1)
     is_common = lone >= min(5, first.filled)

@@ -9,7 +9,7 @@ from lipfed_flwr.data.checks import labels
 from lipfed_flwr.data.checks.columns import compare_sites, of_names, of_profile
 from lipfed_flwr.data.checks.names import check_missing_words, check_spellings
 from lipfed_flwr.data.grouping import Attribute
-from lipfed_flwr.data.names import MISSING_NAME, key_of
+from lipfed_flwr.data.names import MISSING_NAME, RARE_NAME, key_of
 from lipfed_flwr.data.survey import Survey
 
 
@@ -26,7 +26,8 @@ def check_names(
     found += check_spellings("labels", list(everyone))
     named = [attribute.name for attribute in attributes if not attribute.cuts]
     for name in named:
-        values = {value for survey in surveys for value in survey.attributes[name]} - {MISSING_NAME}
+        values = {value for survey in surveys for value in survey.attributes[name]}
+        values -= {MISSING_NAME, RARE_NAME}
         found += check_spellings(f"values of '{name}'", sorted(values))
     if not are_real:
         return found
@@ -35,13 +36,14 @@ def check_names(
     columns = {s.site: {name: of_names(s.attributes[name]) for name in named} for s in surveys}
     if len(everyone) <= 4 and all(problem.code != "other-labels" for problem in of_labels):
         for survey in surveys:
-            columns[survey.site][label] = of_names(survey.labels, missing="")
+            columns[survey.site][label] = own = of_names(survey.labels, missing="")
+            own.has_rare = survey.has_rare_labels
     return [*found, *compare_sites(columns)]
 
 
 def _is_a_grade(problem: Problem, surveys: Sequence[Survey]) -> bool:
     """One site may have 1, 2 and 9 of a scale that others have more of."""
-    if problem.code != "missing-code" or problem.facts["value"] != "9":
+    if problem.code != "missing-code" or problem.facts.get("value") != "9":
         return False
     columns = (s.profile.columns.get(key_of(problem.column or "")) for s in surveys if s.profile)
     return any(column and column.distinct > 4 for column in columns)

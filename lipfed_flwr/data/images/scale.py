@@ -14,6 +14,7 @@ from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.types import Floats
+from lipfed_flwr.data.fewest import Fewest
 from lipfed_flwr.data.survey import Survey
 
 Range = tuple[float, float]
@@ -44,6 +45,25 @@ def joint_range(ranges: Floats | Sequence[Range]) -> Range | None:
     return float(np.nanmin(ranges)), float(np.nanmax(ranges))
 
 
+def shared_range(ranges: Floats, few: Fewest) -> Range | None:
+    """Return a site's range as it may be told: what enough people's images reach, rounded."""
+    if not few.hides:
+        return joint_range(ranges)
+    if not few.are_enough(is_deep := ~np.isnan(ranges[:, 0])):
+        return None
+    (lows, highs), few = ranges[is_deep].T, few.among(is_deep)
+    low, high = sorted((-few.highest_shared(-lows), few.highest_shared(highs)))
+    # A sensor's usual top must stay the top.
+    top = next((top for top in _USUAL_TOPS if high <= top), math.inf)
+    low, high = _outwards(low, high)
+    return low, min(high, top)
+
+
+def _outwards(low: float, high: float) -> Range:
+    step = 10.0 ** (math.floor(math.log10(high - low or 10)) - 1)
+    return math.floor(low / step) * step, (math.floor(high / step) + 1) * step
+
+
 def compare_ranges(surveys: Sequence[Survey]) -> Iterator[Problem]:
     ranges = {survey.site: survey.pixel_range for survey in surveys if survey.pixel_range}
     for site, own in ranges.items():
@@ -62,9 +82,7 @@ def agree_on_range(surveys: Sequence[Survey]) -> Range | None:
     top = next((top for top in _USUAL_TOPS if high <= top), 0)
     if low >= 0 and top and (high - low >= top / 4 or any(s.has_8_bit_images for s in surveys)):
         return 0, top
-    # Rounded outwards, so that most seeds share one decoded copy.
-    step = 10.0 ** (math.floor(math.log10(high - low or 10)) - 1)
-    return math.floor(low / step) * step, (math.floor(high / step) + 1) * step
+    return _outwards(low, high)  # so that most seeds share one decoded copy
 
 
 def compare_new_images(

@@ -21,7 +21,14 @@ from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.checks.labels import check_labels
 from lipfed_flwr.data.checks.surveys import check_names
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
-from lipfed_flwr.data.grouping import group_names, known_groups, parse_group_by, values_of
+from lipfed_flwr.data.fewest import Fewest
+from lipfed_flwr.data.grouping import (
+    Attribute,
+    group_names,
+    known_groups,
+    parse_group_by,
+    values_of,
+)
 from lipfed_flwr.data.images.decoding import decode_files, sound_rows
 from lipfed_flwr.data.images.examples import ImageExamples, Images
 from lipfed_flwr.data.images.scale import (
@@ -30,6 +37,7 @@ from lipfed_flwr.data.images.scale import (
     compare_ranges,
     given_range,
     joint_range,
+    shared_range,
 )
 from lipfed_flwr.data.images.shifts import Pixels, Shift
 from lipfed_flwr.data.images.sources import (
@@ -39,6 +47,7 @@ from lipfed_flwr.data.images.sources import (
     lacks_site_folders,
 )
 from lipfed_flwr.data.names import (
+    RARE_NAME,
     Names,
     natural_order,
     numbered,
@@ -48,13 +57,16 @@ from lipfed_flwr.data.names import (
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.splitting import (
     SiteRows,
+    count_people,
     deal_out,
     min_site_size,
     note_people_on_both_sides,
     number_people,
     split_site,
+    too_few_people,
 )
 from lipfed_flwr.data.survey import Survey
+from lipfed_flwr.data.tables.profile import named_values
 from lipfed_flwr.data.tables.user_table import (
     is_to_be_dealt,
     table_rules,
@@ -141,14 +153,17 @@ class UserImages(FederatedData):
             site, (start, rows) = self._sites[name], clients[name]
             known = self._to_split(site, rows, rows - start)
             assert known.copies is not None
-            if len(set(known.copies)) < (least := min_site_size(self._settings)):
-                facts = {"least": str(least), "what": "different usable images"}
+            least, people = min_site_size(self._settings), count_people(known.ids, len(rows))
+            if len(set(known.copies)) < least or people < self._settings.hide_below:
+                facts = {"least": str(least), "what": "people with different usable images"}
                 lost.append(Problem("lost-site", site.name, facts=facts))
                 continue
             parts = split_site(known, self._settings, self._problems)
             if site.ids is None and site.sides is None:
                 parts = _following_other_sites(parts, known.copies, sides)
             splits[site.name] = [rows[part] for part in parts]
+        if not splits and self._settings.hide_below > 1:
+            raise too_few_people("Every site", self._settings.hide_below)
         if not splits:
             _check_classes([], self._settings)
         self._console.warn(*confirmed(lost, self._settings.accepted))
@@ -196,27 +211,40 @@ class UserImages(FederatedData):
         return [self._survey(name, train, held) for name, (train, held) in self._splits.items()]
 
     def _survey(self, name: str, train: Indices, held: Indices) -> Survey:
-        def tally(names: Names) -> Counter[str]:
-            counts = Counter(names[train])
+        def rule_for(rows: Indices) -> Fewest:
+            people = None if self._ids is None else number_people(self._ids[rows])
+            return Fewest(self._settings.hide_below, people)
+
+        def tally(names: Names, attribute: Attribute) -> Counter[str]:
+            counts = named_values(attribute, names[train], rule_for(train))
             if self._settings.folds:  # so that all folds have the same groups
-                counts.update(dict.fromkeys(names[held], 0))
+                counts.pop(RARE_NAME, None)
+                both = np.concatenate([train, held])
+                counts.update(
+                    dict.fromkeys(named_values(attribute, names[both], rule_for(both)), 0)
+                )
             return counts
 
+        labels, by = (
+            tally(self._label_names, Attribute("")),
+            parse_group_by(self._settings.group_by),
+        )
         return Survey(
             name,
-            tally(self._label_names),
-            attributes={column: tally(names) for column, names in self._attributes.items()},
+            labels,
+            has_rare_labels=labels.pop(RARE_NAME, None) is not None,
+            attributes={a.name: tally(self._attributes[a.name], a) for a in by},
             has_split_folders=self._sites[name].sides is not None
             and not self._settings.path_column,
             problems=self._sites[name].problems,
             is_grey=bool(self._decoded.is_grey[train].all()),
-            pixel_range=joint_range(self._decoded.ranges[train]),
+            pixel_range=shared_range(self._decoded.ranges[train], rule_for(train)),
             has_8_bit_images=bool(np.isnan(self._decoded.ranges[train]).any()),
         )
 
     def check(self, task: Task) -> None:
         self._pixels(task)
-        where = "the schema lacks" if self._settings.schema_file else "no training image has"
+        where = "the schema lacks" if self._settings.schema_file else "no site names"
         for name, parts in self._splits.items():
             for rows in parts:
                 is_known = self._groups(task, rows) >= 0
@@ -271,6 +299,11 @@ def images_task(
     is_dealt: bool = False,
 ) -> Task:
     labels, attributes = _names(settings, surveys)
+    if len(labels) < 2 and any(survey.has_rare_labels for survey in surveys):
+        raise InputError(
+            "Fewer than two labels are shared by enough people at one site to be named (hide-below). "
+            "Add images, or list them in a table and their labels in a schema-file."
+        )
     _check_classes(labels, settings)
     problems: list[Problem] = []
     if not settings.is_private:
@@ -308,7 +341,9 @@ def _names(
     rules = table_rules(settings)
     if schema := rules.fixed_schema():
         return schema.labels, schema.groups
-    if rules.roles.threshold is not None and len(labels) > 1:
+    if rules.roles.threshold is not None and (
+        len(labels) > 1 or any(survey.has_rare_labels for survey in surveys)
+    ):
         labels = rules.roles.threshold_labels
     return labels, values_of(rules.roles.attributes, [survey.attributes for survey in surveys])
 

@@ -53,6 +53,14 @@ def agree_on_schema(profiles: Sequence[Profile], roles: Roles) -> tuple[Schema, 
 
 def _labels(profiles: Sequence[Profile], roles: Roles) -> list[str]:
     labels = vocabulary(profile.labels for profile in profiles)
+    if len(labels) < 2 and any(profile.has_rare_labels for profile in profiles):
+        if roles.threshold is not None:
+            return roles.threshold_labels
+        raise InputError(
+            f"Fewer than two values of '{roles.label}' are shared by enough people at one site to be "
+            "named (hide-below). List the labels in a schema-file, or cut a number in two with "
+            "label-threshold."
+        )
     if len(labels) < 2:
         raise InputError(
             f"Every training row has the label '{labels[0]}', so there is nothing to learn. "

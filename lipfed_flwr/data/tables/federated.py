@@ -13,17 +13,23 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError, listing
 from lipfed_flwr.core.problems import Problem, Problems, confirmed
 from lipfed_flwr.core.randomness import derive_seed
-from lipfed_flwr.core.schema import Schema
+from lipfed_flwr.core.schema import CategoryColumn, Schema
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.grouping import group_indices
-from lipfed_flwr.data.names import key_of, positions, tally
+from lipfed_flwr.data.names import key_of, positions
 from lipfed_flwr.data.partition import check_sites
-from lipfed_flwr.data.splitting import min_site_size, note_people_on_both_sides, number_people
+from lipfed_flwr.data.splitting import (
+    count_people,
+    min_site_size,
+    note_people_on_both_sides,
+    number_people,
+)
 from lipfed_flwr.data.survey import Kind, Survey
 from lipfed_flwr.data.tables.encoding import Encoded, encode
 from lipfed_flwr.data.tables.new_data import check_new_rows, without_stops
+from lipfed_flwr.data.tables.people import is_identifier, is_named_like_id
 from lipfed_flwr.data.tables.profile import name_every_group, profile_site
 from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.site import Site
@@ -95,15 +101,15 @@ class FederatedTable(FederatedData):
         if self._settings.schema_file and self._rules.fixed_schema() != stored.table:
             return self.task()
         self.check(stored)
-        clients = [name for name in self._readers if len(self._site(name).rows) >= self._least]
+        clients = [name for name in self._readers if self._is_large_enough(self._site(name))]
         return stored.model_copy(update={"clients": clients})
 
     def surveys(self) -> list[Survey]:
         sites = self._usable(self._console.progress(self._readers, "Reading sites"))
         if not sites:
-            raise InputError(
-                f"No site has the {self._least} labelled rows that it needs. "
-                "Check label and client-column."
+            cause = f"the {self._least} people with a label that it needs (hide-below)"
+            raise InputError(f"No site has {cause}. Check label and client-column.").sent_as(
+                f"it lacks {cause}."
             )
         return [self._survey(site) for site in self._console.progress(sites, "Summarising sites")]
 
@@ -111,8 +117,8 @@ class FederatedTable(FederatedData):
         survey = Survey(site.name, column_names=site.sheet.names)
         if not self._settings.is_private:
             train, _ = self._split(site)
-            survey.labels = tally(site.label_names(train))
             survey.profile = profile = profile_site(site, train)
+            survey.labels, survey.has_rare_labels = profile.labels.copy(), profile.has_rare_labels
             if self._settings.folds:
                 name_every_group(profile, site)
             survey.attributes = profile.attributes
@@ -120,17 +126,23 @@ class FederatedTable(FederatedData):
             survey.problems = [*site.own_problems(numbers)]
         return survey
 
+    def _is_large_enough(self, site: Site) -> bool:
+        rows, least = len(site.rows), self._settings.hide_below
+        return rows >= self._least and (
+            not least or count_people(site.ids(site.rows), rows) >= least
+        )
+
     def _usable(self, names: Iterable[str]) -> list[Site]:
         sites, lost = [], []
         for site in map(self._site, names):
-            if len(site.rows) >= self._least:
+            if self._is_large_enough(site):
                 sites.append(site)
             elif self._rows_in_file[site.name] <= 2 and (
                 not len(site.rows) or _TOTAL.search(site.name)
             ):
                 self._problems.add("stray-site", site.name)
             else:
-                facts = {"least": str(self._least), "what": "rows with a label"}
+                facts = {"least": str(self._least), "what": "people with a label"}
                 lost.append(Problem("lost-site", site.name, facts=facts))
         if sites:
             self._console.warn(*confirmed(lost, self._settings.accepted))
@@ -152,6 +164,8 @@ class FederatedTable(FederatedData):
         for setting, name in self._settings.split_columns.items():
             if key_of(name) in map(key_of, schema.columns):  # the server knows no node's own
                 raise RefusalError(f"'{name}' is its {setting}. Remove it from the schema.")
+        for site in sites if self._settings.hide_below > 1 else ():
+            _check_names_no_one(site, schema)
         if self._settings.id_column:
             ids = ([site.ids(rows) for rows in self._split(site)] for site in sites)
             note_people_on_both_sides(ids, self._problems)
@@ -195,7 +209,16 @@ class FederatedTable(FederatedData):
             for a in self._rules.roles.attributes
         ]
         known = np.all([labels >= 0, *(indices >= 0 for indices, _ in attributes)], axis=0)
-        where = "no training row has" if self._rules.makes_schema else "the schema lacks"
+        where = "no site names" if self._rules.makes_schema else "the schema lacks"
+        is_named = self._rules.makes_schema and self._settings.hide_below > 1
+        if is_named and known.mean() < 0.5 and rows is self._split(site)[0]:
+            cause = (
+                "have a label or group that too few people share to be named (hide-below). List "
+                "them in a schema-file, or cut a number with label-threshold or as in age:40:60."
+            )
+            raise InputError(f"Most training rows of site {site.name} {cause}").sent_as(
+                f"most of its training rows {cause}"
+            )
         if not known.any():
             raise InputError(
                 f"Site {site.name} is left without rows to train or to score on: they have a label "
@@ -208,3 +231,22 @@ class FederatedTable(FederatedData):
         people = number_people(site.ids(rows[known]))
         encoded = encode(site.sheet, rows[known], schema)
         return TableExamples(labels[known], groups[known], encoded, people=people)
+
+
+def _check_names_no_one(site: Site, schema: Schema) -> None:
+    """A schema that lists names as a feature's values would have the update tell who is here."""
+    person, settings = set(map(key_of, site.person or ())), site.sheet.settings
+    for name, spellings in schema.spellings.items():
+        if key_of(name) in person and "" in spellings.values():
+            raise RefusalError(f"'{name}' tells its people apart. Remove it from [spellings].")
+    for name, rule in schema.columns.items():
+        is_listed = isinstance(rule, CategoryColumn) and rule.width and is_named_like_id(name)
+        if not is_listed or Problem("identifier", column=name).is_among(settings.accepted):
+            continue
+        # With privacy on, no row may decide about the others.
+        column = None if settings.is_private else site.sheet.column(name, "a feature")
+        if column and (person == {key_of(name)} or is_identifier(column, site.rows)):
+            raise RefusalError(
+                f"The column '{name}' looks like names or IDs at site {site.name}, and would be a "
+                f"feature. List it in drop-columns, or add identifier:{name} to accept."
+            )

@@ -33,7 +33,7 @@ def check_new_rows(sheet: Sheet, sites: Mapping[str, Indices], task: Task) -> It
         cells = cells_of(sheet, rows, name, rule := task.table.columns[name])
         _count_unusable(sheet, rows, name, rule, cells)
         if rule.type == "number" and (codes := [*find_missing_codes(name, cells, rule)]):
-            yield from codes
+            yield from (replace(problem, quotes_few=True) for problem in codes)
             continue
         expected = {key_of(site) for column in (name, "") for site in task.unlike.get(column, ())}
         for site, places in parts.items():
@@ -41,7 +41,8 @@ def check_new_rows(sheet: Sheet, sites: Mapping[str, Indices], task: Task) -> It
             if expected.isdisjoint({"", key_of(site)}) and (kind := difference(own, usual)):
                 differing[site][name] = kind, own, usual, _WHERE
     for site, columns in differing.items():
-        yield from problems_of(site or None, columns, known)
+        for problem in problems_of(site or None, columns, known):
+            yield replace(problem, quotes_few="own" in problem.facts)
 
 
 def without_stops(problem: Problem) -> Problem:

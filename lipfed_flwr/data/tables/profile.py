@@ -1,8 +1,10 @@
 """What a site tells the server about its training rows, so that the sites can agree on a schema.
 
-A profile holds counts and moments. A category that only one row or person has is not named in it.
+A profile holds counts and moments, under the rule of `fewest.py`. Even without that, a category that
+only one row or person has is not named.
 """
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -12,8 +14,11 @@ import pandas as pd
 from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.schema import MAX_CATEGORIES
 from lipfed_flwr.core.types import Floats, Indices, Marks
+from lipfed_flwr.data.checks.labels import SHARE_OF_ERRORS
 from lipfed_flwr.data.checks.overlap import MAX_CODES, MIN_ROWS
-from lipfed_flwr.data.names import key_of, numbered, tally
+from lipfed_flwr.data.fewest import Fewest, merged, rounded
+from lipfed_flwr.data.grouping import Attribute
+from lipfed_flwr.data.names import MISSING_NAME, RARE_NAME, Names, key_of, numbered, tally
 from lipfed_flwr.data.splitting import number_people
 from lipfed_flwr.data.survey import ColumnProfile, Profile
 from lipfed_flwr.data.tables.people import is_identifier
@@ -21,40 +26,70 @@ from lipfed_flwr.data.tables.reading.values import Column, Kind
 from lipfed_flwr.data.tables.site import Site
 
 _MIN_NAMED_COUNT, _MAX_CELLS, _MOST_LINKS = 2, 10**6, 5
+_MOST_TOLD_BY_MOMENTS, _FARTHEST = 4, 10
 
 
 def profile_site(site: Site, train: Indices) -> Profile:
-    names = site.label_names(train)
+    names, few = site.label_names(train), _rule_for(site, train)
     labels, unused = numbered(names), site.roles.not_features
-    people = number_people(site.ids(train))
-    columns = [column for key, column in site.sheet.columns.items() if key not in unused]
-    return Profile(
+    named, attributes = _groups(site, train)
+    has_rare_labels = named.pop(RARE_NAME, None) is not None
+    are_linked = labels.max() == 1 and not has_rare_labels
+    people = rounded(int(few.people_in(np.zeros_like(train))[0]), few.least)
+    profile = Profile(
         site.sheet.source,
-        tally(names),
-        {a.name: tally(site.attribute_names(a, train)) for a in site.roles.attributes},
+        named,
+        attributes,
         {
-            key_of(column.name): _profile_column(site, column, train, labels, people)
-            for column in columns
+            key_of(column.name): _profile_column(site, column, train, labels, few, are_linked)
+            for key, column in site.sheet.columns.items()
+            if key not in unused
         },
-        len(train) if people is None else len(np.unique(people)),
-        names[labels.argmax()],
+        rounded(len(train), few.least),
+        people,
+        next((name for name in named if key_of(name) == key_of(names[labels.argmax()])), ""),
+        has_rare_labels,
     )
+    for column in profile.columns.values() if few.hides else ():
+        _blur(column, profile, len(labels) - np.bincount(labels).max(), few.least)
+    return profile
 
 
 def name_every_group(profile: Profile, site: Site) -> None:
     """Add the other rows' labels and groups, uncounted, so that all folds score every row."""
-    profile.labels.update(dict.fromkeys(tally(site.label_names(site.rows)), 0))
-    for attribute in site.roles.attributes:
-        names = tally(site.attribute_names(attribute, site.rows))
-        profile.attributes[attribute.name].update(dict.fromkeys(names, 0))
+    labels, attributes = _groups(site, site.rows)
+    profile.labels.update(dict.fromkeys(labels.keys() - {RARE_NAME}, 0))
+    for name, values in attributes.items():
+        profile.attributes[name].pop(RARE_NAME, None)
+        profile.attributes[name].update(dict.fromkeys(values, 0))
+
+
+def named_values(attribute: Attribute, names: Names, few: Fewest) -> Counter[str]:
+    """Count a `group-by` column's values. The server knows the bands, so none of them is rare."""
+    named = few.named(names)
+    if attribute.cuts and (MISSING_NAME in named or MISSING_NAME not in names):
+        named.pop(RARE_NAME, None)
+    return named
+
+
+def _rule_for(site: Site, rows: Indices) -> Fewest:
+    return Fewest(site.sheet.settings.hide_below, number_people(site.ids(rows)))
+
+
+def _groups(site: Site, rows: Indices) -> tuple[Counter[str], dict[str, Counter[str]]]:
+    few, by = _rule_for(site, rows), site.roles.attributes
+    values = {a.name: named_values(a, site.attribute_names(a, rows), few) for a in by}
+    return few.named(site.label_names(rows)), values
 
 
 def _profile_column(
-    site: Site, column: Column, rows: Indices, labels: Indices, people: Indices | None
+    site: Site, column: Column, rows: Indices, labels: Indices, few: Fewest, are_linked: bool
 ) -> ColumnProfile:
     cells, is_code = column.codes[rows], key_of(column.name) in site.roles.categorical
-    kinds = Counter(dict(enumerate(np.bincount(column.text_kinds[cells]).tolist())))
-    profile = ColumnProfile(column.name, kinds, distinct=0, unit=column.unit)
+    kinds, people = np.bincount(column.text_kinds[cells], minlength=len(Kind)), few.people
+    told = Counter(dict(enumerate(few.counts(column.text_kinds[cells]).tolist())))
+    unit = column.unit if told[Kind.NUMBER] or not few.hides else ""
+    profile = ColumnProfile(column.name, told, distinct=0, unit=unit)
     is_kept = is_code or Problem("identifier", column=column.name).is_among(
         site.sheet.settings.accepted
     )
@@ -66,31 +101,66 @@ def _profile_column(
     profile.may_be_lists = column.may_be_lists and not has_decimal_comma
     kind = Kind.DATE if kinds[Kind.DATE] > kinds[Kind.NUMBER] else Kind.NUMBER
     values = column.values(kind)[0][cells]
-    known = values[~np.isnan(values)]
-    if len(known) >= _MIN_NAMED_COUNT and not is_code:
-        profile.numbers, profile.mean = len(known), float(known.sum() / len(known))
-        profile.squared_deviations = float(np.square(known - profile.mean).sum())
+    known = values[is_known := ~np.isnan(values)]
+    if len(known) >= _MIN_NAMED_COUNT and not is_code and few.are_enough(is_known):
+        profile.numbers, profile.mean, profile.squared_deviations = _moments(
+            known, few.among(is_known)
+        )
         profile.is_whole = bool((known == np.rint(known)).all())
         profile.is_signed = bool(np.mean(known < 0) >= 0.1)
 
     has_values = len(known) and kinds[kind]
     is_text = is_code or profile.may_be_lists or kinds[Kind.TEXT] or not has_values
     codes = numbered(column.names(rows)) if is_text else _ranks(values)
-    firsts = slice(None) if people is None else ~pd.DataFrame({0: codes, 1: people}).duplicated()
-    sizes = np.bincount(codes[firsts])  # of people
+    sizes = few.people_in(codes)
     profile.distinct = len(sizes) - bool(kinds[Kind.MISSING] if is_text else len(known) < len(rows))
     profile.label_errors = _label_errors(codes, labels, sizes > 1, are_ordered=not is_text)
     if (is_text or profile.distinct <= MAX_CODES) and not profile.is_identifier:
-        named = tally(column.names(rows[sizes[codes] >= _MIN_NAMED_COUNT]))
+        named = tally(column.names(rows[sizes[codes] >= max(_MIN_NAMED_COUNT, few.least)]))
+        named = merged(named, few.least) if few.hides else named
         profile.categories = Counter(dict(named.most_common(2 * MAX_CATEGORIES)))
-    if labels.max() == 1 and is_text:
+    if are_linked and is_text:
         for code in np.argsort(-sizes)[:_MOST_LINKS]:
-            if sizes[code] >= MIN_ROWS and (name := column.names(rows[codes == code][:1])[0]):
+            is_common = sizes[code] >= max(MIN_ROWS, few.least) and few.are_enough(codes != code)
+            if is_common and (name := column.names(rows[codes == code][:1])[0]):
                 profile.links[key_of(name)] = _correlation(codes == code, labels)
-    elif labels.max() == 1 and len(known) >= MIN_ROWS:  # ranks, which no outlier can turn
-        is_known = ~np.isnan(values)
+    elif are_linked and len(known) >= MIN_ROWS and (profile.squared_deviations or not few.hides):
+        # Of ranks, which no outlier can turn.
         profile.links[""] = _correlation(codes[is_known], labels[is_known])
     return profile
+
+
+def _moments(values: Floats, few: Fewest) -> tuple[int, float, float]:
+    """Return the count, the mean and the sum of squared deviations, as they may be told."""
+    are_few = few.hides and len(pd.unique(values)) <= _MOST_TOLD_BY_MOMENTS
+    if are_few:  # their exact moments would give each one's count
+        distinct, codes = np.unique(values, return_inverse=True)
+        values = distinct.repeat(few.counts(codes))
+    if are_few or not few.hides:
+        mean = float(values.sum() / max(len(values), 1))
+        return len(values), mean, float(np.square(values - mean).sum())
+    # Or one far value, or a few among zeros, could be read from the moments.
+    distances = abs(values - (median := np.median(values)))
+    reach = _FARTHEST * max(few.highest_shared(distances), -few.highest_shared(-distances))
+    values, count = values.clip(median - reach, median + reach), rounded(len(values), few.least)
+    if not reach:
+        return count, float(median), 0.0
+    digits = 1 - math.floor(math.log10(std := float(values.std())))
+    return count, round(float(values.mean()), digits), count * round(std, digits) ** 2
+
+
+def _blur(column: ColumnProfile, profile: Profile, guessing: int, least: int) -> None:
+    """Make the rest of a column's figures too coarse to count people. A guess errs `guessing` times."""
+    named = len(column.categories.keys() - {""})
+    column.has_rare = column.distinct > named
+    is_code = column.distinct <= MAX_CODES
+    column.distinct = named + column.has_rare if is_code else -rounded(-column.distinct, least)
+    is_copy = column.label_errors <= SHARE_OF_ERRORS * guessing
+    most = profile.labels.total() - max(profile.labels.values(), default=0)
+    errors = rounded(column.label_errors, least) or (0 if is_copy else least)
+    column.label_errors = min(errors, most)
+    step = min(least / max(profile.people, 1), 0.25)
+    column.links = {name: round(step * round(r / step), 3) for name, r in column.links.items()}
 
 
 def _correlation(values: Indices | Marks, labels: Indices) -> float:

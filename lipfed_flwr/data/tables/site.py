@@ -13,9 +13,10 @@ from lipfed_flwr.config.sections import SplitSettings, TableSettings
 from lipfed_flwr.core.problems import Problem, Problems
 from lipfed_flwr.core.types import Indices, Marks
 from lipfed_flwr.data.checks.missing_codes import find_missing_codes
+from lipfed_flwr.data.fewest import Fewest
 from lipfed_flwr.data.grouping import Attribute, parse_group_by
 from lipfed_flwr.data.names import MISSING_NAME, Names, key_of, numbered
-from lipfed_flwr.data.splitting import SiteRows, deal_out, split_site
+from lipfed_flwr.data.splitting import SiteRows, deal_out, number_people, split_site
 from lipfed_flwr.data.tables.people import person_columns
 from lipfed_flwr.data.tables.reading.sheet import Sheet
 from lipfed_flwr.data.tables.reading.values import Kind
@@ -97,7 +98,9 @@ class Site:
         ):
             values = column.values(Kind.NUMBER)[0][column.codes[self.rows]]
             for problem in find_missing_codes(column.name, values):
-                yield replace(problem, site=self.name)
+                has_it = values == float(problem.facts["value"])
+                few = Fewest(self.sheet.settings.hide_below, number_people(self.ids(self.rows)))
+                yield replace(problem, site=self.name, quotes_few=not few.are_enough(has_it))
 
     def label_names(self, rows: Indices) -> Names:
         """Return each row's label, or "" where it has none."""

@@ -120,7 +120,9 @@ class Adapt(declarations.Adapt, Method):
         if not has_enough(margins := self._margins(self.turn.state.get(_LOGITS))):
             return nothing
         [correct] = correct_at(margins, np.zeros(1))
-        return {_COUNTS: np.array([len(each) for each in margins]), _CORRECT: correct.astype(float)}
+        told = self.turn.fewest.counts(1 * (self.turn.examples.labels == self.turn.positive), 2)
+        correct = (correct * told / [len(each) for each in margins]).round()
+        return {_COUNTS: told, _CORRECT: correct} if told.all() else nothing
 
     def shift(self, target: Target | None) -> None:
         """Move the site's threshold towards the target, if its rows show a clear gap."""

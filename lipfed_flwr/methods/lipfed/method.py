@@ -73,7 +73,9 @@ class LipFed(options.LipFed, Method):
         if turn.released:  # the counts of steps are exact, so they stay here
             return Report.noisy(turn.released, self.options.risk).payload(PREFIX)
         variances = turn.examples.group_variances(len(turn.task.groups))
-        return exact_reply(turn.received, turn.received_model_losses(), variances, self._barrier)
+        # Steps on batches of so few would count people.
+        counted = self._barrier if turn.settings.batch_size >= turn.settings.hide_below else None
+        return exact_reply(turn.received, turn.received_model_losses(), variances, counted)
 
 
 def margins_from(received: Payload, num_labels: int, device: torch.device) -> Tensor | None:

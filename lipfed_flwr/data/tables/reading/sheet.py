@@ -103,7 +103,7 @@ class Sheet:
             code, (setting, styles) = column.codes[bad[0]], _STYLES[kind]
             where = f"{self.place(bad[0])}, column '{column.name}'"
             start = f"{where}: '{column.texts[code][:40]}'"
-            sendable = f"{where} cannot be read as a {kind.name.lower()}."
+            sendable = f"a cell of column '{column.name}' cannot be read as a {kind.name.lower()}."
             if column.readings(kind)[1][code]:
                 raise InputError(
                     f"{start} can be read in two ways. Set {setting} to {' or '.join(styles)}, "

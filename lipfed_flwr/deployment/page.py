@@ -1,0 +1,114 @@
+"""The page that a data-protection officer signs. It follows from the policy that the node enforces."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import date
+from textwrap import TextWrapper
+
+from lipfed_flwr.client.node_config import NodeConfig, package_version
+from lipfed_flwr.client.policy import Policy
+from lipfed_flwr.client.study import COUNTING, STUDY
+from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.config.settings import AuditSettings, Settings
+from lipfed_flwr.data.names import RARE_NAME, natural_order
+
+Named = Mapping[str, Iterable[str]]
+_ITEM = TextWrapper(100, "- ", "  ", break_on_hyphens=False, break_long_words=False)
+
+
+def page(
+    policy: Policy, settings: Settings, named: Named, updates: list[str], people: str, server: str
+) -> str:
+    """`named` has the names in the node's real first reply, and `people` how it tells people apart."""
+    node, trains = policy.node, not isinstance(settings, AuditSettings)
+    assert node is not None
+    lists = {k: sorted(set(v) - {"", RARE_NAME}, key=natural_order) for k, v in named.items()}
+    sent = [f"{what}: {', '.join(names)}" for what, names in lists.items() if names]
+    sections = {
+        "The study": _study(node, settings),
+        "Who receives it": _recipients(server, trains),
+        "What leaves this site": [*_what_leaves(policy, settings, trains), *updates],
+        "The names from the data that are sent": sent or ["None."],
+        "How single people are protected": [*_protection(policy.hide_below, trains), people],
+        "What it can still reveal": _what_is_left(trains),
+        "What else the node would agree to": _limits(node),
+    }
+    lines = [f"What will leave site {node.name} (lipfed-flwr {package_version()}, {date.today()})"]
+    for heading, items in sections.items():
+        lines += ["", heading, *map(_ITEM.fill, items)]
+    return "\n".join([*lines, "", "Approved by (name, date, signature): " + "_" * 50])
+
+
+def _study(node: NodeConfig, settings: Settings) -> Iterator[str]:
+    if isinstance(settings, AuditSettings):
+        yield f"An audit of a model's outputs, the column '{settings.score or settings.prediction}'."
+    else:
+        yield f"Training a {settings.model} model by {settings.method}, in {settings.rounds} rounds."
+    cut = "" if settings.label_threshold is None else f", above {settings.label_threshold:g} or not"
+    yield f"Data: {node.data}. Outcome: {settings.label or 'the folder that an image is in'}{cut}."
+    by = f" and by {settings.group_by}" if settings.group_by else ""
+    yield f"People are grouped by outcome{by}."
+
+
+def _recipients(server: str, trains: bool) -> Iterator[str]:
+    yield f"Whoever can log in to the server at {server}, and whoever they give the results to."
+    if trains:
+        yield "The other sites get the shared model, and all sites' names and averages together."
+
+
+def _what_leaves(policy: Policy, settings: Settings, trains: bool) -> Iterator[str]:
+    yield "No row or image is sent."
+    yield "The site's name, software and device, and the kind of any warning or error."
+    if policy.budget:
+        yield f"Training rows: each group's size, spread and mean error, with noise: {policy.budget}."
+    elif trains:
+        yield "Training rows: each group's size, spread and, in each round, mean error."
+        yield (
+            "Training rows: each column's mean, spread, kinds of cell and link with the outcome, "
+            "and how often each name below occurs."
+            if settings.dataset == "table"
+            else "Training images: whether they are grey, and their range of brightness."
+        )
+    rows = "Test rows" if trains else "All rows"
+    yield f"{rows}: each group's size, and its right and wrong predictions, without noise."
+    if policy.score_bins != 0:
+        rows += ", and training rows with the outcome" if trains and settings.sensitivity else ""
+        yield f"{rows}: how many lie in each range of the model's scores, and summaries of those."
+
+
+def _protection(least: int, trains: bool) -> Iterator[str]:
+    if least <= 1:
+        yield "NOT AT ALL: hide-below is off, so a name or a count can be one person's."
+        return
+    yield (
+        f"No value is named, and no group is described, that fewer than {least} people share. The "
+        "server cannot lower that number."
+    )
+    if trains:
+        yield f"Counts of training rows are rounded to a multiple of {least}."
+
+
+def _what_is_left(trains: bool) -> Iterator[str]:
+    if trains:
+        yield (
+            "No least group size and no noise covers the model or its updates. They can reveal a "
+            "record, or that someone took part. Treat them as personal data."
+        )
+    yield "What a whole group shares, such as an outcome, is then known of each of its members."
+    yield "That a column has rare values, and that the model erred on only one or two of a group."
+    yield (
+        "The protection holds for one run. A server that compares many runs, or sends models made "
+        "for the purpose, can work out facts about single people. An agreement has to forbid that."
+    )
+
+
+def _limits(node: NodeConfig) -> Iterator[str]:
+    keys = (*STUDY, *COUNTING, "dp_limit", "allow_code")
+    agreed = [f"{spelled(k)} = {value}" for k in keys if (value := getattr(node, k)) is not None]
+    yield f"node.toml has {'; '.join(agreed) or 'no study'}. Other outcomes and groups are refused."
+    more = "runs and audits, also without noise"
+    yield (
+        f"While it runs, it joins any number of such {'private runs' if node.dp_limit else more}. "
+        "They may use any column of its file, so take out those that the study does not need."
+    )
+    yield f"Each request and reply is logged in {node.folder / 'log'}."
+    yield "Stopping the node withdraws the site, but not what has been sent."
