@@ -234,7 +234,9 @@ class DataSettings(SplitSettings):
     """All that decides the clients' examples."""
 
     dataset: Annotated[str, AfterValidator(values.known_dataset)] = setting(
-        RUN, "sample", f"The data set: {', '.join(catalog.DATASETS)}, or package.module:function."
+        RUN,
+        "sample",
+        f"The data set: {', '.join(catalog.DATASETS)}, or package.module:function. With data, it follows from what is there.",
     )
     profile: Literal["authors"] | None = setting(
         DATA,
