@@ -91,6 +91,9 @@ def _pairs(keys: NDArray[Any], rows: Indices) -> tuple[Indices, Indices]:
 
 def _stays(column: Column, pairs: tuple[Indices, Indices], rows: Indices, share: float) -> bool:
     """Tell whether the pairs agree in a column, in this share of those that chance would not explain."""
+    step = len(pairs[0]) // 200 + 1  # a few pairs rule most columns out
+    if np.mean(column.codes[pairs[0][::step]] == column.codes[pairs[1][::step]]) < 0.6:
+        return False
     agreed = np.mean(column.codes[pairs[0]] == column.codes[pairs[1]])
     chance = np.square(np.bincount(column.codes[rows]) / len(rows)).sum()
     is_clear = len(pairs[0]) * -np.log(chance) > 12

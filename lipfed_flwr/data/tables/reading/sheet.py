@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pyarrow import compute
 
 from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.sections import TableSettings
@@ -199,9 +200,20 @@ def frame_cells(frame: pd.DataFrame, source: str) -> list[Named]:
             codes, distinct = column.factorize()
         except (TypeError, pa.ArrowException):
             codes, distinct = column.astype(str).factorize()
-        texts = pd.array([*map(records.cell_text, distinct.tolist()), ""], dtype=TEXT)
+        texts = pd.array(pa.concat_arrays([_cell_texts(distinct), pa.array([""])]), dtype=TEXT)
         cells.append((tidy(str(name)), texts[codes]))
     return cells
+
+
+def _cell_texts(values: "pd.Index[Any]") -> Any:
+    """Arrow writes most numbers as `cell_text` would, and ten times as fast."""
+    if values.dtype != np.float64:
+        return pa.array(map(records.cell_text, values.tolist()), pa.string())
+    numbers = values.to_numpy()
+    is_usual = (numbers != np.rint(numbers)) & (abs(numbers) >= 1e-4) & (abs(numbers) < 1e9)
+    usual = compute.binary_join_element_wise(pa.array(numbers).cast(pa.string()), "e0", "")
+    others = _cell_texts(values[~is_usual].astype(object))
+    return compute.replace_with_mask(usual, ~is_usual, others)
 
 
 def _named(
