@@ -28,7 +28,7 @@ def known_groups(group_by: str | None) -> str | None:
 def check_study(node: Mapping[str, Any], run: TableSettings, hide_below: int) -> None:
     if lines := dict(lines_to_add(node, run, hide_below)):
         raise RefusalError(
-            f"it has not agreed to the run's {', '.join(lines)}. To agree, put in node.toml:\n"
+            f"it has not agreed to the run's {', '.join(lines)}. To agree, set in node.toml:\n"
             + tomli_w.dumps(lines).strip()
         )
 

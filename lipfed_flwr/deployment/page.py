@@ -27,7 +27,7 @@ def page(
         "The study": _study(node, settings),
         "Who receives it": _recipients(server, trains),
         "What leaves this site": [*_what_leaves(policy, settings, trains), *updates],
-        "The names from the data that are sent": sent or ["None."],
+        "The only words from the data that are sent": sent or ["None."],
         "How single people are protected": [*_protection(policy.hide_below, trains), people],
         "What it can still reveal": _what_is_left(trains),
         "What else the node would agree to": _limits(node),
@@ -44,7 +44,8 @@ def _study(node: NodeConfig, settings: Settings) -> Iterator[str]:
     else:
         yield f"Training a {settings.model} model by {settings.method}, in {settings.rounds} rounds."
     cut = "" if settings.label_threshold is None else f", above {settings.label_threshold:g} or not"
-    yield f"Data: {node.data}. Outcome: {settings.label or 'the folder that an image is in'}{cut}."
+    outcome = f"the column '{settings.label}'" if settings.label else "the folder of each image"
+    yield f"Data: {node.data}. Outcome: {outcome}{cut}."
     by = f" and by {settings.group_by}" if settings.group_by else ""
     yield f"People are grouped by outcome{by}."
 
@@ -52,7 +53,7 @@ def _study(node: NodeConfig, settings: Settings) -> Iterator[str]:
 def _recipients(server: str, trains: bool) -> Iterator[str]:
     yield f"Whoever can log in to the server at {server}, and whoever they give the results to."
     if trains:
-        yield "The other sites get the shared model, and all sites' names and averages together."
+        yield "The other sites get the shared model, and the words and averages of all sites, pooled."
 
 
 def _what_leaves(policy: Policy, settings: Settings, trains: bool) -> Iterator[str]:
@@ -64,7 +65,7 @@ def _what_leaves(policy: Policy, settings: Settings, trains: bool) -> Iterator[s
         yield "Training rows: each group's size, spread and, in each round, mean error."
         yield (
             "Training rows: each column's mean, spread, kinds of cell and link with the outcome, "
-            "and how often each name below occurs."
+            "and how often each word below occurs."
             if settings.dataset == "table"
             else "Training images: whether they are grey, and their range of brightness."
         )
@@ -90,11 +91,11 @@ def _protection(least: int, trains: bool) -> Iterator[str]:
 def _what_is_left(trains: bool) -> Iterator[str]:
     if trains:
         yield (
-            "No least group size and no noise covers the model or its updates. They can reveal a "
+            "The model and its updates are outside that protection. They can reveal a "
             "record, or that someone took part. Treat them as personal data."
         )
     yield "What a whole group shares, such as an outcome, is then known of each of its members."
-    yield "That a column has rare values, and that the model erred on only one or two of a group."
+    yield "The server learns that a column has rare values, and each group's exact number of errors."
     yield (
         "The protection holds for one run. A server that compares many runs, or sends models made "
         "for the purpose, can work out facts about single people. An agreement has to forbid that."
@@ -111,4 +112,5 @@ def _limits(node: NodeConfig) -> Iterator[str]:
         "They may use any column of its file, so take out those that the study does not need."
     )
     yield f"Each request and reply is logged in {node.folder / 'log'}."
+    yield "A change to node.toml or to the data calls for a new page."
     yield "Stopping the node withdraws the site, but not what has been sent."

@@ -97,7 +97,7 @@ def set_up_site(folder: Path, data: str | None, study: dict[str, Any], console: 
     places = dict.fromkeys([state, user_cache_path(), cache])  # timm downloads to the user's cache
     service = templates.service("node", folder, [p for p in places if not p.is_relative_to(folder)])
 
-    values = config.model_dump(mode="json", by_alias=True, exclude_none=True)
+    values = config.model_dump(mode="json", by_alias=True, exclude_unset=True)
     agreed = _agreeing_to(study, config, folder / NODE)
     _write(folder / NODE, tomli_w.dumps(values), console)
     if agreed:

@@ -86,9 +86,12 @@ def test_other_rare_codes_at_each_site_are_not_taken_for_another_coding(opened):
     assert opened(table).task().table.columns["ecg"].width == 1
 
 
-def test_a_label_that_no_site_can_name_stops_with_the_way_out(opened):
-    with pytest.raises(InputError, match=r"'outcome'.*schema-file"):
-        opened(patients(90).assign(outcome=["ill"] * 8 + ["well"] * 82)).task()
+@pytest.mark.parametrize(
+    "outcome", [["well"] * 8 + ["ill"] * 600, ["well", "ill"] * 154 + [f"k{n}" for n in range(300)]]
+)
+def test_labels_that_no_site_can_name_stop_with_the_way_out(outcome, opened):
+    with pytest.raises(InputError, match=r"hide-below.*schema-file"):
+        opened(patients(608).assign(outcome=outcome)).task()
 
 
 @pytest.mark.parametrize(("people", "may_join"), [(9, False), (10, True)])

@@ -248,7 +248,7 @@ def test_the_page_lists_the_names_that_the_node_would_send(least, wards, proxy, 
     table.loc[:7, "ward"] = "hospice"
     table.assign(name=[f"Person {k}" for k in range(200)]).to_csv("a.csv", index=False)
     node = SITE / "node.toml"
-    node.write_text(node.read_text().replace("hide-below = 10", f"hide-below = {least}"))
+    node.write_text(node.read_text() + f"hide-below = {least}\n")
     assert main(["check", str(SITE), "--run-config", RUN + " hide-below=0"]) == 0
     page = capsys.readouterr().out
     assert f"'ward': {wards}\n" in page and "Person" not in page

@@ -21,7 +21,7 @@ from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.checks.labels import check_labels
 from lipfed_flwr.data.checks.surveys import check_names
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
-from lipfed_flwr.data.fewest import Fewest
+from lipfed_flwr.data.fewest import Fewest, check_most_are_named
 from lipfed_flwr.data.grouping import (
     Attribute,
     group_names,
@@ -248,6 +248,8 @@ class UserImages(FederatedData):
         for name, parts in self._splits.items():
             for rows in parts:
                 is_known = self._groups(task, rows) >= 0
+                if rows is parts[0] and not self._settings.schema_file:
+                    check_most_are_named(name, is_known, self._settings.hide_below)
                 for row in rows[~is_known]:
                     self._problems.add(
                         "unknown-group", self._files[row], what="images", where=where

@@ -17,6 +17,7 @@ from lipfed_flwr.core.schema import CategoryColumn, Schema
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
+from lipfed_flwr.data.fewest import check_most_are_named
 from lipfed_flwr.data.grouping import group_indices
 from lipfed_flwr.data.names import key_of, positions
 from lipfed_flwr.data.partition import check_sites
@@ -210,15 +211,8 @@ class FederatedTable(FederatedData):
         ]
         known = np.all([labels >= 0, *(indices >= 0 for indices, _ in attributes)], axis=0)
         where = "no site names" if self._rules.makes_schema else "the schema lacks"
-        is_named = self._rules.makes_schema and self._settings.hide_below > 1
-        if is_named and known.mean() < 0.5 and rows is self._split(site)[0]:
-            cause = (
-                "have a label or group that too few people share to be named (hide-below). List "
-                "them in a schema-file, or cut a number with label-threshold or as in age:40:60."
-            )
-            raise InputError(f"Most training rows of site {site.name} {cause}").sent_as(
-                f"most of its training rows {cause}"
-            )
+        if self._rules.makes_schema and rows is self._split(site)[0]:
+            check_most_are_named(site.name, known, self._settings.hide_below)
         if not known.any():
             raise InputError(
                 f"Site {site.name} is left without rows to train or to score on: they have a label "
