@@ -2,12 +2,12 @@
 
     python -m experiments.benchmarks.secure_round
 
-Each node trains for one epoch on 2,000 images. The CPU time is that of the server, the proxy and
-all nodes together, from the end of the first round to the end of the last.
+Each node trains for one epoch on 2,000 images. `seconds` needs a quiet machine. So does the CPU time
+of all processes, since Flower's keep polling while they wait. That of the nodes' turns does not: it covers
+training, masking, storing the reply and handing it to the SuperNode.
 """
 
 import argparse
-import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,19 +20,20 @@ import psutil
 import lipfed_flwr
 from experiments.common.local_deployment import LocalDeployment
 from experiments.common.paths import RESULTS
-from lipfed_flwr.storage.run_folder import SUMMARY, read_summary
+from lipfed_flwr.storage.run_folder import CHECKPOINTS, SUMMARY, read_summary
 
 SETTINGS = {"method": "fedavg", "model": "resnet18", "local_epochs": 1, "batch_size": 64}
 SETTINGS |= {"evaluate_every": 1000, "divide_test": True}
 
 
-def cpu_seconds() -> float:
-    """Of all that this process has started, with their children that have ended."""
-    total = 0.0
-    for process in psutil.Process(os.getpid()).children(recursive=True):
+def cpu_seconds() -> pd.Series:
+    """Of what this process has started, with their children that have ended."""
+    used = pd.Series({"cpu_of_turns": 0.0, "cpu_of_all": 0.0})
+    for process in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            total += sum(process.cpu_times()[:4])
-    return total
+            is_turn = "multiprocessing.forkserver" in " ".join(process.cmdline())
+            used += [sum(process.cpu_times()[:4]) * counts for counts in (is_turn, True)]
+    return used
 
 
 def has_trained(out: Path, rounds: int) -> bool:
@@ -55,15 +56,13 @@ def main(words: Sequence[str] | None = None) -> None:
             lab.start_node(site)
         for kind in ("plain", "secure"):
             own = {"rounds": options.rounds, "secure_aggregation": kind == "secure"}
-            run, used = lab.start_run(SETTINGS | own | {"out": folder / kind}), []
-            for rounds in (1, options.rounds):
-                lab.wait_until(partial(has_trained, folder / kind, rounds), "run", 3600)
-                used.append(cpu_seconds())
+            run = lab.start_run(SETTINGS | own | {"out": (out := folder / kind)})
+            lab.wait_until((out / CHECKPOINTS).exists, "run", 3600)  # the first is before round one
+            before = cpu_seconds()
+            lab.wait_until(partial(has_trained, out, options.rounds), "run", 3600)
+            rows[kind] = (cpu_seconds() - before) / options.rounds
             run.wait()
-            rows[kind] = {
-                "seconds": lipfed_flwr.Run(folder / kind).rounds["seconds"].iloc[1:].mean(),
-                "cpu_seconds": (used[1] - used[0]) / (options.rounds - 1),
-            }
+            rows[kind]["seconds"] = lipfed_flwr.Run(out).rounds["seconds"].mean()
     table = pd.DataFrame(rows).T
     table.round(1).to_csv(options.csv, index_label="round")
     print(f"{table}\nSecure over plain:\n{table.loc['secure'] / table.loc['plain']}")
