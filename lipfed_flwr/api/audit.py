@@ -22,7 +22,7 @@ from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.mistakes import holds_confidences
 from lipfed_flwr.metrics.performance import ALL
-from lipfed_flwr.metrics.tally import Tally, bins_for, fitted_edges
+from lipfed_flwr.metrics.tally import Tally, bins_for, fitted_edges, standard_edges
 from lipfed_flwr.reporting.page import audit_page
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.stored_audit import tables_of
@@ -86,7 +86,8 @@ def audit(
             )
         sites, problems = read_scores(source, resolved, console)
 
-    found, labels = [rows.names() for rows in sites.values()], run.task.labels if run else None
+    fewest, labels = resolved.hide_below, run.task.labels if run else None
+    found = [rows.names(fewest) for rows in sites.values()]
     for names in found if run else ():  # a run's scores are known to be probabilities
         names.span = None
     problems += problems_in([*sites], found, resolved, labels_given=bool(run))
@@ -99,9 +100,14 @@ def audit(
         agree_on_layout([*sites], found, resolved, labels),
         ScoredRows.joined([*sites.values()]),
     )
-    scores = rows.scores_for(layout)
-    edges = None if scores is None else fitted_edges(scores, bins_for(layout))
-    tally = rows.count(layout, resolved.threshold, edges)
+    edges = None if rows.scores is None else standard_edges(bins_for(layout))
+    if fewest < 2 and (scores := rows.scores_for(layout)) is not None:
+        edges = fitted_edges(scores, bins_for(layout))
+    elif fewest > 1 and not run:
+        every, rows = rows, rows.without_rare_labels(layout.labels, fewest)
+        if rows is not every:
+            console.warn(f"Rows are left out whose label no {fewest} people at a site share.")
+    tally = rows.count(layout, resolved.threshold, edges, fewest)
     _warn_about_people(rows, resolved, console)
     reference = audit_run.reference_for(run, layout, resolved) if run else None
     facts = {"data": str(source) if isinstance(source, Path) else None}

@@ -75,6 +75,7 @@ class NewData:
         self._columns = run.task.table.used_columns if run.task.table else []
         self._gaps: Counter[tuple[str, str]] = Counter()
         """Missing cells, by the key of the site and the column."""
+        self._rows: Counter[str] = Counter()
 
     def read(
         self, data: Source, own_site: str | None
@@ -178,6 +179,7 @@ class NewData:
 
     def _count_gaps(self, site: Site) -> None:
         rules = self._run.task.table.columns if self._run.task.table else {}
+        self._rows[key_of(site.name)] += len(site.rows)
         for name in self._columns:
             cells = cells_of(site.sheet, site.rows, name, rules[name])
             is_missing = cells == "" if isinstance(rules[name], CategoryColumn) else np.isnan(cells)
@@ -214,9 +216,12 @@ class NewData:
         now = {c: np.array([self._gaps[key_of(site), c] for site in places]) for c in gaps}
         before, after = (
             partial(_filled, old, rows, gaps),
-            partial(_filled, new, new.tally.count.sum(1), now),
+            partial(_filled, new, np.array([self._rows[key_of(site)] for site in places]), now),
         )
-        falls += find_falls("filled", before, after, places)
+        for fall in find_falls("filled", before, after, places):
+            # An exact share would tell a site's rows, and so those of its hidden subgroups.
+            rough = {when: round(20 * fall[when]) / 20 for when in ("before", "now")}
+            falls.append(fall | rough if new.fewest else fall)
         lacking += ["filled"] if len(gaps) < len(self._columns) else []
         return {"falls": falls, "not_compared": lacking}
 
@@ -283,4 +288,4 @@ def reference_for(run: Run, layout: Layout, settings: AuditSettings) -> Evidence
     is_alike = own.layout.groups == layout.groups and own.layout.positive == layout.positive
     if len(layout.clients) > 1 or not is_alike or settings.threshold is not None:
         return None
-    return replace(own, hide_below=settings.hide_below)
+    return replace(own, hide_below=max(own.hide_below, settings.hide_below))

@@ -108,6 +108,7 @@ class Audited(EvaluationWrapper):
         if round not in (1, self._rounds):
             return None
         sent = self._settings.model_dump(include={"group_by", "id_column", "threshold", "accept"})
+        sent["hide_below"] = self._settings.hide_below
         sent["positive"] = self._settings.positive and str(self._positive)
         return {QUESTION: json.dumps({"settings": sent, "counts": round == self._rounds})}
 
@@ -210,12 +211,12 @@ def _widened(tally: Tally, own: Layout, whole: Layout) -> Tally:
         np.zeros(own.shape[2], int), [(positions(a, b), len(b)) for a, b in pairs]
     )
     groups, width = (size * np.arange(labels)[:, None] + strata).ravel(), labels * size
-    axes = {
-        "score_sums": (strata, size),
-        "repeats": (np.append(groups, width + np.arange(labels + 1)), width + labels + 1),
-    }
+    levels = np.append(groups, width + np.arange(labels + 1)), width + labels + 1
+    axes = {"score_sums": (strata, size), "repeats": levels, "effects": levels}
     wide: Payload = {}
-    for name, array in replace(tally, edges=None).arrays().items():
+    for name, array in (
+        replace(tally, edges=None, fewest=None, rest=None, own=None).arrays().items()
+    ):
         places, length = axes.get(name, (groups, width))
         wide[name] = np.zeros((1, length, *array.shape[2:]), array.dtype)
         np.add.at(wide[name][0], places, array[0])
@@ -229,6 +230,7 @@ def audit_counts(
     site: str | int,
     *,
     score_bins: int | None = None,
+    hide_below: int | None = None,
 ) -> dict[str, Any]:
     """Return a client's part of an audit, to go among the metrics of its evaluation.
 
@@ -243,6 +245,7 @@ def audit_counts(
         config: The config that the evaluation received.
         site: This site's name in the report.
         score_bins: The most score bins to send. 0 sends none, and there is then no AUC.
+        hide_below: Nothing that is sent describes fewer people, whatever the server asks. Unset: 10.
 
     Raises:
         InputError: The batches or the model's outputs cannot be used.
@@ -255,13 +258,17 @@ def audit_counts(
     if not (name := tidy(str(site))):
         raise InputError("site is empty. Give this site a name.")
     question, problems = json.loads(config[QUESTION]), Problems()
-    settings = audit_settings(question["settings"] | {"label": "label"})
+    asked = question["settings"]
+    fewest = max(audit_settings({"hide_below": hide_below}).hide_below, asked.get("hide_below", 0))
+    settings = audit_settings(asked | {"label": "label", "hide_below": fewest})
     table, scores = _scored(model, batches)
     own = replace(find_sites(table, settings, problems)[0].read(), name=name)
     rows, found = scored_rows(own, settings)
+    if lost := [problem for problem in found if problem.code == "lost-site"]:
+        raise InputError(f"Site {name} needs {lost[0].facts['least']} people for an audit.")
     labels = [str(label) for label in range(scores.shape[1])]
     rows = replace(rows, scores=scores[own.rows], score_names=labels)
-    seen = rows.names()
+    seen = rows.names(fewest)
     names = NamesFound(labels=dict.fromkeys(labels, 0) | seen.labels, attributes=seen.attributes)
     layout = agree_on_layout([name], [names], settings, labels)
     if settings.threshold is not None and not layout.is_binary:
@@ -270,7 +277,7 @@ def audit_counts(
     sent = [problem.without_cells() for problem in (*console.problems, *found)]
     reply: Payload = {SITE: _Site(name=name, names=names, problems=sent).model_dump_json()}
     if question["counts"]:
-        tally = rows.count(layout, settings.threshold, edges_to_send(layout, score_bins))
+        tally = rows.count(layout, settings.threshold, edges_to_send(layout, score_bins), fewest)
         reply |= {PREFIX + key: array for key, array in tally.arrays().items()}
     return pack_reply(reply, config)
 

@@ -22,9 +22,11 @@ def handle(policy: Policy, request: AuditRequest) -> Named | Scored:
     sites, found = read_scores(Path(str(settings.data)), settings, console, node=policy.node.name)
     [rows] = sites.values()
     if isinstance(request, AuditNames):
-        names = rows.names()
+        names = rows.names(policy.hide_below)
         names.span = names.span if policy.score_bins != 0 else None
         return Named(names=names, problems=[*console.problems, *found])
     layout = TypeAdapter(Layout).validate_json(request.layout)
     own = replace(layout, clients=[policy.node.name])
-    return Scored(tally=rows.count(own, settings.threshold, policy.score_edges(layout)))
+    if (fewest := policy.hide_below) > 1:
+        rows = rows.without_rare_labels(layout.labels, fewest)
+    return Scored(tally=rows.count(own, settings.threshold, policy.score_edges(layout), fewest))

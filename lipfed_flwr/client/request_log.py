@@ -24,7 +24,8 @@ class RequestLog:
 
     def asked(self, kind: str, values: Mapping[str, Any]) -> None:
         """A run's description is long and seldom changes, so each has a file of its own."""
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (self._folder.parent, self._folder):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         values = dict(values)
         if str(values.get("run.ask")).startswith("audit"):
             kind = "audit"

@@ -15,11 +15,11 @@ from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core.errors import InputError, RefusalError, RunError
 from lipfed_flwr.core.requests import ModelRequest, Score, Train, Validate
 from lipfed_flwr.core.site_model import SiteModel, SiteReport
-from lipfed_flwr.core.types import Floats, Indices, Payload, Weights
+from lipfed_flwr.core.types import Floats, Marks, Payload, Weights
 from lipfed_flwr.data.examples import Examples, Split
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import has_site_models, sharing_of
-from lipfed_flwr.metrics.tally import count_rows
+from lipfed_flwr.metrics.hiding import count_for_sending, people_by
 from lipfed_flwr.privacy.replies import Scored, Validated
 from lipfed_flwr.storage.site_models import SiteModelFile, file_at_node, file_in_run, split_state
 from lipfed_flwr.storage.trained_on import file_checksums, remember
@@ -58,19 +58,32 @@ def score(run: Workspace, request: Score | Train, model: nn.Module) -> Scored:
     logits = logits_of(own, examples, request.model_round)
     decisions = site.decide(logits, layout.positive)
     edges = run.policy.score_edges(layout) if is_last else None
-    tally = count_rows(
+    tally = count_for_sending(
         replace(layout, clients=[""]),
         np.zeros_like(examples.groups),
         examples.groups,
         decisions,
         None if edges is None else softmax(logits.astype(np.float64), axis=1),
         examples.people,
+        fewest=run.policy.hide_below,
         edges=edges,
         resample=is_last and run.policy.sends_resamples,
     )
-    reply = Scored(
-        tally=tally, predicted=np.bincount(decisions, minlength=len(layout.labels)).tolist()
-    )
+    is_shown = tally.count[0, examples.groups] > 0
+
+    def told(labels: np.ndarray, rows: Marks) -> list[int | None]:
+        """Count the rows of the subgroups that are sent, by label. None stands for a few people."""
+        rows, size = rows & is_shown, len(layout.labels)
+        people = people_by(
+            labels[rows], None if examples.people is None else examples.people[rows], size
+        )
+        is_few = (people > 0) & (people < run.policy.hide_below)
+        if tally.fewest is not None:  # a hidden label's zero would pass for a fact
+            is_few |= np.bincount(labels[is_shown], minlength=size) == 0
+        counts = np.bincount(labels[rows], minlength=size).tolist()
+        return [None if few else n for few, n in zip(is_few, counts, strict=True)]
+
+    reply = Scored(tally=tally, predicted=[n or 0 for n in told(decisions, is_shown)])
     if isinstance(request, Score):
         reply.spent = run.policy.spent(run.run_id, run.state(client).folder)
     if is_last and not run.node and run.settings.dataset in ("table", "images"):
@@ -80,7 +93,9 @@ def score(run: Workspace, request: Score | Train, model: nn.Module) -> Scored:
         report: Payload = {"notes": site.notes, "threshold": site.threshold}
         if site.offsets is not None:
             unshifted = replace(site, offsets=None).decide(logits, layout.positive)
-            report |= _changes(examples.labels, unshifted, decisions, len(layout.labels))
+            was_right, is_right = unshifted == examples.labels, decisions == examples.labels
+            changed = {"gained": is_right & ~was_right, "missed": was_right & ~is_right}
+            report |= {name: told(examples.labels, rows) for name, rows in changed.items()}
         reply.site = SiteReport.model_validate_json(json.dumps(report, default=np.generic.item))
     return reply
 
@@ -102,7 +117,8 @@ def validate(run: Workspace, request: Validate, model: nn.Module) -> Validated:
     if not run.settings.patience:
         raise RefusalError("without patience it has set no validation rows aside.")
     examples = run.examples.of(request.client, "validation")
-    if len(examples) < MIN_SHARED_SIZE:
+    people = len(examples if examples.people is None else np.unique(examples.people))
+    if len(examples) < MIN_SHARED_SIZE or people < run.policy.hide_below:
         return Validated()
     own, weights = stored_state(run, request)[1].weights, class_weights(run, request)
     model = with_weights(model, own) if own else model
@@ -111,12 +127,6 @@ def validate(run: Workspace, request: Validate, model: nn.Module) -> Validated:
     if not np.isfinite(loss := float((factors * losses).mean())):
         raise RunError(f"its validation loss is {loss}. Lower learning-rate.")
     return Validated(loss=loss)
-
-
-def _changes(labels: Indices, before: Indices, after: Indices, num_labels: int) -> Payload:
-    was_right, is_right = before == labels, after == labels
-    changed = {"gained": is_right & ~was_right, "missed": was_right & ~is_right}
-    return {n: np.bincount(labels[r], minlength=num_labels).tolist() for n, r in changed.items()}
 
 
 def _store(run: Workspace, client: int, model: nn.Module, site: SiteModel) -> None:

@@ -59,10 +59,11 @@ def decode_text(
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that takes the place of `path` if the block succeeds."""
+def replacing(path: Path, mode: int = 0o600) -> Iterator[Path]:
+    """Yield a temporary file that takes the place of `path` if the block succeeds."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
+        temporary.touch(mode)
         yield temporary
         temporary.replace(path)
     except OSError as error:

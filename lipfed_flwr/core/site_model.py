@@ -56,14 +56,15 @@ class SiteReport(BaseModel):
 
     threshold: float | None = Field(default=None, ge=0, le=1)
     notes: Notes = {}
-    gained: list[NonNegativeInt] | None = None
-    missed: list[NonNegativeInt] | None = None
-    """Per label, the scored rows that the site's offsets put right, and those they put wrong."""
+    gained: list[NonNegativeInt | None] | None = None
+    missed: list[NonNegativeInt | None] | None = None
+    """Per label, the scored rows that the site's offsets put right, and those they put wrong.
+    None stands for fewer people than `hide-below`."""
 
     def check(self, count: Indices, correct: Indices) -> None:
         """Raise `ValueError` unless this fits the site's rows and correct decisions per label."""
         if self.gained is None and self.missed is None:
             return
         for rows, most in ((self.gained, correct), (self.missed, count - correct)):
-            if rows is None or len(rows) != len(most) or (rows > most).any():
+            if rows is None or len(rows) != len(most) or ([n or 0 for n in rows] > most).any():
                 raise ValueError("its cases gained and missed do not fit its scores")

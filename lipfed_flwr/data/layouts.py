@@ -106,6 +106,14 @@ def agree_on_layout(
     labels = labels or vocabulary(Counter(names.labels) for names in found)
     if len(columns := split_list(settings.score)) > 1 and len(labels) <= MAX_CLASSES:
         labels = vocabulary([Counter(classes_named(columns, labels))])
+    shared = f"shared by {settings.hide_below} people at any site (hide-below)"
+    if len(labels) < 2 and settings.hide_below > 1:
+        raise InputError(
+            f"An audit needs at least two labels, but no label other than '{listing(labels)}' is "
+            f"{shared}. Check label and label-threshold, or gather more cases."
+            if labels
+            else f"No value of '{settings.label}' is {shared}. Check label and label-threshold."
+        )
     if len(labels) < 2:
         raise InputError(
             f"Every row has the label '{listing(labels)}', and an audit needs at least two. Check "
@@ -117,6 +125,11 @@ def agree_on_layout(
             "label, or set label-threshold to cut a number in two."
         )
     attributes = values_of(parse_group_by(settings.group_by), [names.attributes for names in found])
+    if empty := [column for column, values in attributes.items() if not values]:
+        raise InputError(
+            f"No value of '{empty[0]}' is {shared}. Leave it out of group-by, or cut a number into "
+            "bands, as in age:40:60."
+        )
     check_subgroups(len(sites), len(group_names(labels, attributes)))
     if columns and len(columns) < len(labels) > 2:
         classes_named(columns, labels)  # refuses them

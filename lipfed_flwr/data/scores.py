@@ -1,7 +1,7 @@
 """A table of a model's outputs: from its rows to the counts of an audit. It needs no PyTorch."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,8 +26,9 @@ from lipfed_flwr.data.tables.finding import Source, find_sites, site_at_node
 from lipfed_flwr.data.tables.people import is_named_like_id
 from lipfed_flwr.data.tables.reading.values import Kind
 from lipfed_flwr.data.tables.site import Site
+from lipfed_flwr.metrics.hiding import count_for_sending, people_by
 from lipfed_flwr.metrics.layout import Layout
-from lipfed_flwr.metrics.tally import Floats, Tally, count_rows
+from lipfed_flwr.metrics.tally import Floats, Tally
 
 _FEWEST_ROWS, _OTHER_COLUMNS, _ROUNDING = 3, 16, 1e-4
 
@@ -47,7 +48,10 @@ class ScoredRows:
     @staticmethod
     def joined(parts: Sequence["ScoredRows"]) -> "ScoredRows":
         if not any(len(part.sites) for part in parts):
-            cause = "No row has both a label and a model's output. Check the columns' names."
+            cause = (
+                "No row has both a label and a model's output, or no site has them for as many people "
+                "as hide-below asks. Check the columns' names."
+            )
             raise InputError(cause).sent_as(cause)
         if any(part.people is not None for part in parts):
             parts = [
@@ -59,14 +63,31 @@ class ScoredRows:
     def where(self, chosen: NDArray[Any]) -> "ScoredRows":
         return _combined([self], lambda arrays: arrays[0][chosen])
 
-    def names(self) -> NamesFound:
-        attributes = {column: tally(values) for column, values in self.attributes.items()}
+    def names(self, fewest: int = 0) -> NamesFound:
+        columns = [self.labels, *self.attributes.values()]
+        labels, *values = self._shared(columns, fewest) if fewest > 1 else map(tally, columns)
         span = None if self.scores is None else span_of(self.scores)
-        return NamesFound.model_construct(
-            labels=tally(self.labels), attributes=attributes, span=span
-        )
+        attributes = dict(zip(self.attributes, values, strict=True))
+        return NamesFound.model_construct(labels=labels, attributes=attributes, span=span)
 
-    def count(self, layout: Layout, threshold: float | None, edges: Floats | None) -> Tally:
+    def _shared(self, columns: list[Names], fewest: int) -> Iterator[Counter[str]]:
+        """Yield the names that `fewest` people share. A total would tell the rows of a small
+        subgroup, so only those of the others are counted."""
+        people, cells, found = number_people(self.people), np.zeros(len(self.labels), int), []
+        for column in columns:
+            codes, spellings = pd.factorize(column)
+            names = vocabulary([Counter(dict(zip(spellings, np.bincount(codes), strict=True)))])
+            found.append((names, places := positions(np.asarray(spellings), names)[codes]))
+            cells = pd.factorize(cells * len(names) + places)[0] if found[1:] else places
+        is_shown = people_by(cells, people)[cells] >= fewest
+        for names, places in found:
+            rows = np.bincount(places[is_shown], minlength=len(names)).clip(fewest).tolist()
+            shared = np.flatnonzero(people_by(places, people) >= fewest)
+            yield Counter({names[place]: rows[place] for place in shared})
+
+    def count(
+        self, layout: Layout, threshold: float | None, edges: Floats | None, fewest: int = 0
+    ) -> Tally:
         """Without `edges`, the scores only make the decisions."""
         labels, scores = positions(self.labels, layout.labels), self.scores_for(layout)
         if (labels < 0).any():
@@ -83,15 +104,36 @@ class ScoredRows:
             predictions = np.argmax(np.asarray(scores), axis=1)
         values = [(positions(self.attributes[c], v), len(v)) for c, v in layout.attributes.items()]
         starts = np.flatnonzero(np.append(True, self.sites[1:] != self.sites[:-1]))
-        return count_rows(
+        is_named = np.all([places >= 0 for places, _ in values], axis=0) if values else None
+        return count_for_sending(
             layout,
             positions(self.sites[starts], layout.clients).repeat(np.diff([*starts, len(labels)])),
-            group_indices(labels, values),
+            group_indices(labels, [(places.clip(0), size) for places, size in values]),
             predictions,
             None if edges is None else scores,
             number_people(self.people),
+            fewest=fewest,
             edges=edges,
+            is_named=is_named,
         )
+
+    def without_rare_labels(self, labels: list[str], fewest: int) -> "ScoredRows":
+        """Leave out the rows whose label no site could name. Predicting such a label is an error."""
+        places = positions(self.labels, labels)
+        if not (is_rare := places < 0).any():
+            return self
+        if is_rare.sum() > max(len(places) / 10, 2 * fewest) or is_rare.all():
+            cause = (
+                f"Many rows have a label that fewer than {fewest} people at their site share "
+                "(hide-below). Check label, merge labels, or set label-threshold to cut a number."
+            )
+            raise InputError(cause).sent_as(cause)
+        rows, rare = self.where(~is_rare), distinct(self.labels[is_rare])
+        if rows.predictions is None:
+            return rows
+        wrong = np.array(labels, object)[places[~is_rare] - 1]
+        is_said = positions(rows.predictions, rare) >= 0
+        return replace(rows, predictions=np.where(is_said, wrong, rows.predictions))
 
     def scores_for(self, layout: Layout) -> Floats | None:
         """Return the positive label's scores or, with more labels, a column for each. All are 0 to 1."""
@@ -219,13 +261,18 @@ def scored_rows(site: Site, settings: AuditSettings) -> tuple[ScoredRows, list[P
         return ScoredRows(np.empty(0, object), np.empty(0, object), {}), found
     has_ties = scores is None or len(np.unique(scores[:, 0])) < len(scores)
     _find_people(site, settings, [*score_names, *filter(None, [settings.prediction])], has_ties)
+    ids, fewest = site.ids(site.rows), settings.hide_below
+    if (len(site.rows) if ids is None else len(set(ids) - {""}) + (ids == "").sum()) < fewest:
+        what, site.rows = "people with a label and a model's output (hide-below)", site.rows[:0]
+        lost = Problem("lost-site", site.name, facts={"least": fewest, "what": what})
+        return ScoredRows(np.empty(0, object), np.empty(0, object), {}), [lost]
     found += site.own_problems([] if top else score_names)
     if top and scores is not None and len(score_names) > 1:
         tolerance = max(0.02, 0.005 * len(score_names))  # as after rounding to two places
         if off := np.count_nonzero(abs(scores.sum(axis=1) / top - 1) > tolerance):
             facts = {"columns": listing(score_names), "rows": f"{off:,}"}
             found.append(Problem("score-sum", site.name, facts=facts))
-    rows, people = site.rows, site.ids(site.rows)
+    rows, people = site.rows, ids
     if people is not None and len(nameless := rows[people == ""]):
         site.sheet.problems.add("no-id", site.sheet.place(nameless[0]), len(nameless))
     return ScoredRows(

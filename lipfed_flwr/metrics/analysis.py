@@ -123,12 +123,16 @@ class Analysis:
         """Return a table with a row per subgroup. Counts are NaN where `hide_below` hides them."""
         evidence, cells = self.evidence, self.evidence.cells
         low, high = wilson_interval(cells.value * cells.size, cells.size)
-        parts = np.array([cells.correct, cells.count - cells.correct])
-        is_hidden = evidence.hidden | ((parts > 0) & (parts < evidence.hide_below)).any(axis=0)
+        is_hidden, rates = evidence.hidden, cells.value
+        if evidence.tally.rounded is not None:
+            is_rounded = evidence.tally.rounded.reshape(rates.shape) > 0
+            steps = 10 ** np.ceil(np.log10(np.maximum(cells.count, 100)))
+            rates = np.where(is_rounded, np.rint(rates * steps) / steps, rates)
+            is_hidden = is_hidden | is_rounded
         counts = {"count": cells.count, "correct": cells.correct}
         if is_hidden.any():
             counts = {name: np.where(is_hidden, np.nan, each) for name, each in counts.items()}
-        figures = {"tpr": cells.value, "low": low, "high": high, "judged": evidence.judged}
+        figures = {"tpr": rates, "low": low, "high": high, "judged": evidence.judged}
         clients, groups = self.layout.clients, self.layout.groups
         names = {"client": [c for c in clients for _ in groups], "group": groups * len(clients)}
         return names | {name: array.ravel() for name, array in (counts | figures).items()}

@@ -100,7 +100,8 @@ def moved_threshold(client: int, label: int, evidence: Evidence) -> MovedThresho
         * halves[:, half].sum(axis=1)
         for half in (0, 1)
     )
-    after = list(map(Figure.of_share, right / now.count, now.size))
+    binned = halves.sum(axis=(1, 2))
+    after = list(map(Figure.of_share, right / binned, now.size * binned / now.count))
     if after[label].value <= now.value[label]:
         return None
     edge, scale = fitted(halves.sum(axis=1)), evidence.layout.scale

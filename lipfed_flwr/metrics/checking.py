@@ -14,7 +14,11 @@ def one_clients_tally(arrays: Mapping[str, Any], layout: Layout) -> Tally:
     _, labels, strata = layout.shape
     groups, size = labels * strata, np.size(arrays.get("edges", 0)) - 1
     shapes: dict[str, tuple[int, ...]] = {"count": (groups,), "correct": (groups,)}
+    optional: dict[str, tuple[int, ...]]
     optional = {"repeats": (groups + labels + 1, 4), "resamples": (groups, 2, RESAMPLES)}
+    optional |= {"fewest": (), "rest": (labels + 1, 2), "effects": (groups + labels + 1, 2)}
+    if size:
+        optional |= {"own": (3,), "spreads": (groups, size), "rival_spreads": (groups, size)}
     shapes |= {name: shape for name, shape in optional.items() if name in arrays}
     if size:
         shapes["bins"] = (groups, 2, size)
@@ -22,7 +26,7 @@ def one_clients_tally(arrays: Mapping[str, Any], layout: Layout) -> Tally:
     sums = {name: np.asarray(arrays[name]) for name in shapes}
     for name, array in sums.items():
         if array.shape != (1, *shapes[name]) or array.dtype.kind not in (
-            "if" if "sums" in name else "i"
+            "if" if name.endswith(("sums", "effects", "spreads", "own")) else "i"
         ):
             raise ValueError(f"'{name}' is not {np.prod(shapes[name])} whole numbers")
         if not ((array >= 0) & (array < 2**53)).all():
@@ -30,9 +34,11 @@ def one_clients_tally(arrays: Mapping[str, Any], layout: Layout) -> Tally:
 
     tally = Tally(**sums, edges=standard_edges(size) if size else None)
     by_stratum = tally.count.reshape(labels, strata).sum(axis=0)
-    if not tally.count.any():
+    if not (tally.count.any() or np.any(sums.get("fewest", 0) > 1)):
         raise ValueError("it counts no test examples")
-    if (tally.correct > tally.count).any():
+    if tally.own is not None and tally.own[0, 0] > tally.own[0, 1]:
+        raise ValueError("its AUC is over 1")
+    if (tally.correct > tally.count).any() or (np.diff(sums.get("rest", [0])) > 0).any():
         raise ValueError("'correct' is more than its examples allow")
     if tally.edges is not None and tally.bins is not None:
         is_standard = len(tally.edges) == size + 1 and np.allclose(tally.edges, arrays["edges"])

@@ -23,13 +23,16 @@ class SubgroupCounts:
     count: Indices
     correct: NDArray[Any]
     min_size: int = 1
-    hidden: Marks | None = None
-    """Cells that are not judged either, since their figures must not be shown."""
+    rest: tuple[Any, Any] = (0, 0)
+    """Each client's rows, and correct ones, that count towards its accuracy but are in no cell."""
 
     @property
     def judged(self) -> Marks:
-        is_large = self.count >= max(self.min_size, 1)
-        return is_large if self.hidden is None else is_large & ~self.hidden
+        return self.count >= max(self.min_size, 1)
+
+    @property
+    def sizes(self) -> Indices:
+        return np.asarray(self.count.sum(axis=1) + self.rest[0])
 
     @property
     def too_small(self) -> int:
@@ -42,7 +45,7 @@ class SubgroupCounts:
 
     @property
     def client_accuracy(self) -> Floats:
-        return ratio(self.correct.sum(axis=1), self.count.sum(axis=1))
+        return ratio(self.correct.sum(axis=1) + self.rest[1], self.sizes)
 
     @property
     def group_gaps(self) -> Floats:
@@ -68,7 +71,7 @@ class SubgroupCounts:
     def metrics_with(self, correct: NDArray[Any]) -> dict[str, Floats]:
         """Return the five figures for each of several draws of `correct`, along its first axis."""
         tpr = np.where(self.judged, ratio(correct, self.count), np.nan)
-        accuracies = _known(ratio(correct.sum(axis=2), self.count.sum(axis=1)))
+        accuracies = _known(ratio(correct.sum(axis=2) + self.rest[1], self.sizes))
         return {
             "accuracy": accuracies.mean(axis=1),
             "subgroup_discrepancy": np.median(_known(_ranges(tpr, axis=1)), axis=1),

@@ -8,33 +8,37 @@ from lipfed_flwr.metrics.tally import Floats, Integers
 _CALIBRATION_POINTS, _ROWS_PER_POINT = 10, 40
 
 
-def auc(own: Integers, rivals: Integers, design_effect: float = 1.0) -> Figure:
-    """Return the chance that a row of `own` scores above one of `rivals`. A tie counts half.
+def auc(own: Integers, rivals: Integers) -> tuple[float, float]:
+    """Return the chance that a row of `own` scores above one of `rivals`, and its effective size.
 
-    Both are [labels, bins], and the result is the mean over the labels that have rows. The interval
-    is Wilson's, at the size that gives DeLong's variance. That variance is too small with few rows,
-    and zero at an AUC of 1, so it counts as at least Hanley and McNeil's.
+    Both are [labels, bins], and the result is the mean over the labels that have rows. A tie counts
+    half. The size is that at which a share has DeLong's variance. That variance is too small with few
+    rows, and zero at an AUC of 1, so it counts as at least Hanley and McNeil's.
     """
     present = own.any(axis=1) & rivals.any(axis=1)
     if not present.any():
-        return Figure()
+        return np.nan, 0
     own, rivals, labels = own[present], rivals[present], int(present.sum())
     m, n = own.sum(axis=1), rivals.sum(axis=1)
     beats, is_beaten = _share_below(rivals), 1 - _share_below(own)
     each = (own * beats).sum(axis=1) / m
     from_own = (own * (beats - each[:, None]) ** 2).sum(axis=1) / np.maximum(m * (m - 1), 1)
     from_rivals = (rivals * (is_beaten - each[:, None]) ** 2).sum(1) / np.maximum(n * (n - 1), 1)
-    shape = (1 - each) / (2 - each) + each / (1 + each)
-    least = (1 + ((m + n) / 2 - 1) * shape) / (m * n)
+    # The labels share their rivals, so those errors are taken to add up in full.
+    variance = (np.sqrt(from_own.sum()) + np.sqrt(from_rivals).sum()) ** 2 / labels**2
     if labels == 1:
-        variance, size = from_own[0] + from_rivals[0], 1 / least[0]
-    else:  # the labels share their rivals, so those errors are taken to add up in full
-        variance = (np.sqrt(from_own.sum()) + np.sqrt(from_rivals).sum()) ** 2 / labels**2
-        size = labels**2 / least.sum() / 2
-    value = float(each.mean().clip(0, 1))
+        variance = from_own[0] + from_rivals[0]
+    value, size = float(each.mean().clip(0, 1)), least_variance_size(each, m, n)
     if variance > 1e-15:
         size = min(size, value * (1 - value) / variance)
-    return Figure.of_share(value, size / design_effect)
+    return value, size
+
+
+def least_variance_size(aucs: Floats | float, m: Integers, n: Integers) -> float:
+    """Return the size that gives Hanley and McNeil's variance, for m rows and n rivals a label."""
+    shape = (1 - aucs) / (2 - aucs) + aucs / (1 + aucs)
+    least = (1 + ((m + n) / 2 - 1) * shape) / (m * n)
+    return float(len(m) ** 2 / least.sum() / min(len(m), 2))
 
 
 def _share_below(bins: Integers) -> Floats:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
 
 from lipfed_flwr.metrics.counts import SubgroupCounts
-from lipfed_flwr.metrics.intervals import UPPER_QUANTILE, Z, ratio
+from lipfed_flwr.metrics.hiding import shown
+from lipfed_flwr.metrics.intervals import ratio
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Floats, Integers, Tally
 
@@ -52,28 +52,52 @@ class Rate:
 class Evidence:
     """What every figure, test and report reads. Arrays are [clients, labels, strata, ...].
 
-    A subgroup of fewer than `hide_below` people is taken out here, and so out of every total too.
+    They know the counts only as `hiding.shown` leaves them.
     """
 
     layout: Layout
-    tally: Tally
+    received: Tally
     min_size: int = 1
     hide_below: int = 0
     reference: "Evidence | None" = None
     """What to compare with in place of the other clients, where there is only one."""
 
     @cached_property
+    def fewest(self) -> int:
+        """The `hide-below` in force. A site may have a higher one than the server."""
+        own = self.received.fewest
+        fewest = max(self.hide_below, 0 if own is None else int(own.max()))
+        return fewest if fewest > 1 else 0
+
+    @cached_property
+    def tally(self) -> Tally:
+        return shown(self.received, self.layout, self.fewest)
+
+    @cached_property
+    def answered(self) -> NDArray[np.bool_]:
+        """The clients that sent counts, even if they had to hide them all."""
+        own = self.received.fewest
+        return np.asarray(self.received.count.any(axis=1) | (False if own is None else own > 0))
+
+    @cached_property
+    def rest(self) -> NDArray[Any]:
+        clients, labels, _ = self.layout.shape
+        return (
+            np.zeros((clients, labels + 1, 2), int) if self.tally.rest is None else self.tally.rest
+        )
+
+    @cached_property
     def counts(self) -> SubgroupCounts:
         """The source of the paper's five metrics."""
-        hidden = self.hidden.reshape(self.tally.count.shape)
-        return SubgroupCounts(self.tally.count, self.tally.correct, self.min_size, hidden)
+        count, correct = self.rest.sum(axis=1).T
+        return SubgroupCounts(self.tally.count, self.tally.correct, self.min_size, (count, correct))
 
     @cached_property
     def hidden(self) -> NDArray[np.bool_]:
-        people = self.tally.count
-        if self.tally.repeats is not None:
-            people = self.tally.repeats[:, : people.shape[1], 0]
-        return ((people > 0) & (people < self.hide_below)).reshape(self.layout.shape)
+        """The subgroups of under `fewest` people, who may be none."""
+        return np.asarray(
+            (self.cells.count == 0) & (self.fewest > 0) & self.answered[:, None, None]
+        )
 
     @cached_property
     def whole(self) -> NDArray[np.bool_]:
@@ -86,7 +110,7 @@ class Evidence:
 
     @cached_property
     def cells(self) -> Rate:
-        count, correct = self._shown(self.tally.count), self._shown(self.tally.correct)
+        count, correct = self._by_stratum(self.tally.count), self._by_stratum(self.tally.correct)
         return Rate(correct, count, count * self._design_effects[0].reshape(count.shape))
 
     @cached_property
@@ -99,8 +123,9 @@ class Evidence:
     @cached_property
     def by_label(self) -> Rate:
         """[clients, labels], allowing for people who are in several strata."""
-        total = self.cells.sum(axis=2)
-        return Rate(total.correct, total.count, total.count * self._design_effects[1])
+        total, rest = self.cells.sum(axis=2), self.rest[:, :-1]
+        count = total.count + rest[..., 0]
+        return Rate(total.correct + rest[..., 1], count, count * self._design_effects[1])
 
     @cached_property
     def labels_elsewhere(self) -> Rate:
@@ -111,7 +136,8 @@ class Evidence:
     @cached_property
     def cells_within_labels(self) -> Rate:
         """The cells, for combining a client's strata: their weights add up to the label's."""
-        extra = np.fmax(1, ratio(self.by_label.weight, self.cells.weight.sum(axis=2)))
+        total = self.cells.sum(axis=2)
+        extra = np.fmax(1, ratio(total.count * self._design_effects[1], total.weight))
         return Rate(self.cells.correct, self.cells.count, self.cells.weight * extra[..., None])
 
     @cached_property
@@ -125,16 +151,12 @@ class Evidence:
 
         Figures whose own design effect does not follow from the sums take this.
         """
-        if self.tally.repeats is None:
-            return np.ones(len(self.layout.clients))
-        groups = self.tally.count.shape[1]
-        effects = ratio(self.tally.repeats[..., 1], self._at_each_level(self.tally.count))
-        return np.asarray(np.nan_to_num(effects[:, groups:], nan=1).max(axis=1))
+        return np.asarray(self._effects[:, self.tally.count.shape[1] :, 1].max(axis=1))
 
     @cached_property
     def halves(self) -> Integers | None:
         """[clients, labels, strata, 2, bins]"""
-        return None if self.tally.bins is None else self._shown(self.tally.bins)
+        return None if self.tally.bins is None else self._by_stratum(self.tally.bins)
 
     @cached_property
     def bins(self) -> tuple[Integers, Integers] | None:
@@ -144,33 +166,20 @@ class Evidence:
         own = self.halves.sum(axis=3)
         if self.tally.rival_bins is None:
             return own, own[:, ::-1]
-        is_whole = np.expand_dims(self.whole, (1, 3))
-        return own * is_whole, self._shown(self.tally.rival_bins) * is_whole
+        return own, self._by_stratum(self.tally.rival_bins)
 
-    def _shown(self, array: Integers) -> Integers:
-        array = array.reshape(*self.layout.shape, *array.shape[2:]).copy()
-        array[self.hidden] = 0
-        return array
+    def _by_stratum(self, array: Integers) -> Integers:
+        return array.reshape(*self.layout.shape, *array.shape[2:])
 
-    def _at_each_level(self, cells: Integers) -> Integers:
-        by_label = cells.reshape(self.layout.shape).sum(axis=2)
-        return np.concatenate([cells, by_label, cells.sum(axis=1, keepdims=True)], axis=1)
+    @cached_property
+    def _effects(self) -> Floats:
+        if self.tally.effects is not None:
+            return np.fmax(1, self.tally.effects)
+        clients, labels, strata = self.layout.shape
+        ones = np.ones((clients, labels * (strata + 1) + 1, 2))
+        return ones if self.tally.repeats is None else self.tally.design_effects()
 
     @cached_property
     def _design_effects(self) -> list[Floats]:
-        """Return them for the groups, the labels and the whole clients.
-
-            d = sum((c - p m)^2) / (n p (1 - p)) * J / (J - 1) * (t / z)^2
-
-        The sum is over the J people, and Student's t allows for d being estimated from them. d is
-        kept between 1 and sum(m^2) / n, which also stands in where p is 0 or 1.
-        """
-        n = self._at_each_level(self.tally.count)
-        effects: Floats = np.ones(n.shape)
-        if self.tally.repeats is not None:
-            people, mm, mc, cc = np.moveaxis(self.tally.repeats, -1, 0)
-            p = ratio(self._at_each_level(self.tally.correct), n)
-            seen = ratio((cc - 2 * p * mc + p**2 * mm) * people, n * p * (1 - p) * (people - 1))
-            seen *= (stdtrit(np.maximum(people - 1, 1), UPPER_QUANTILE) / Z) ** 2
-            effects = np.fmax(1, np.fmin(seen, ratio(mm, n)))
-        return list(np.split(effects, [self.tally.count.shape[1], -1], axis=1))
+        """Those of the groups, the labels and the whole clients."""
+        return list(np.split(self._effects[..., 0], [self.tally.count.shape[1], -1], axis=1))

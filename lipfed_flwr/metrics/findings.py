@@ -72,6 +72,7 @@ def find(evidence: Evidence, min_gap: float) -> Findings:
         unmatched = (cells.count * (elsewhere.count < np.minimum(least, cells.count / 2))).sum(
             axis=2
         )
+        unmatched = unmatched + evidence.rest[:, :-1, 0]
         is_apart = (2 * unmatched >= own.count) | ~has_rows
         is_apart &= (own.count >= least) & (others.count >= least)
         tests += [(whole, i, (i[1], i[0], None, None, True)) for i in _places(has_rows & ~is_apart)]
@@ -103,8 +104,8 @@ def find(evidence: Evidence, min_gap: float) -> Findings:
     detectable = subgroups.detectable(SIGNIFICANCE / max(len(tests), 1))
     by_label = (detectable[:, y][is_tested[:, y]] for y in range(len(evidence.layout.labels)))
     typical = [float(np.median(gaps)) for gaps in by_label if gaps.size]
-    tested, occurs = {(c.client, c.label) for c in compared}, evidence.cells.count.any(axis=(0, 2))
-    has_rows = evidence.tally.count.any(axis=1)
+    tested = {(c.client, c.label) for c in compared}
+    occurs = (evidence.hidden | (cells.count > 0)).any(axis=(0, 2))
     return Findings(
         at_clients,
         [c for c in found if c.category],
@@ -112,7 +113,7 @@ def find(evidence: Evidence, min_gap: float) -> Findings:
         len(tests),
         {"categories" if c.category else "clients": c for c in rest},
         max(*typical, min_gap) if typical else math.nan,
-        [cell for cell in _places(np.outer(has_rows, occurs)) if cell not in tested],
+        [cell for cell in _places(np.outer(evidence.answered, occurs)) if cell not in tested],
         sorted({c.client or 0 for c in compared if not c.is_like_for_like}),
     )
 

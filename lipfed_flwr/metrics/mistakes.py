@@ -44,9 +44,12 @@ def holds_confidences(evidence: Evidence, clients: slice = ALL) -> bool:
     is_plain = layout.is_binary and layout.scale.name in ("probability", "percent")
     if not is_plain or evidence.bins is None or edges is None:
         return False
-    by_label = evidence.bins[0][clients].sum(axis=(0, 2))
+    by_label = (by_site := evidence.bins[0][clients]).sum(axis=(0, 2))
     rows = by_label.sum(axis=0)
-    if rows.sum() < _MIN_ROWS or rows[edges[:-1] < 0.5].any():
+    has_low = by_site[..., edges[:-1] < 0.5].any(axis=(1, 2, 3))
+    if (own := evidence.tally.own) is not None:  # merged bins do not tell
+        has_low = np.where(own[clients, 1] > 0, own[clients, 2] > 0, has_low)
+    if rows.sum() < _MIN_ROWS or has_low.any():
         return False
     expected = rows @ (1 - edges[:-1])
     are_many = by_label[1 - layout.positive].sum() > expected + 3 * np.sqrt(expected) + 3

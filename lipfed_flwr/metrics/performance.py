@@ -26,9 +26,15 @@ def largest_effect(evidence: Evidence, clients: Any = ALL) -> float:
 def area_under_roc(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) -> Figure:
     if evidence.bins is None:
         return Figure()
-    own, rivals = (bins[clients][:, :, strata].sum(axis=(0, 2)) for bins in evidence.bins)
-    labels = [evidence.layout.positive] if evidence.layout.is_binary else ALL
-    return auc(own[labels], rivals[labels], largest_effect(evidence, clients))
+    tally, layout = evidence.tally, evidence.layout
+    is_site = len(evidence.whole[clients]) == 1 and (strata is ALL or layout.shape[2] == 1)
+    if is_site and tally.own is not None and (told := tally.own[clients][0])[1]:
+        value, size = told[0] / told[1], told[1]  # from its rows, as merged bins are rough
+    else:
+        own, rivals = (bins[clients][:, :, strata].sum(axis=(0, 2)) for bins in evidence.bins)
+        labels = [layout.positive] if layout.is_binary else ALL
+        value, size = auc(own[labels], rivals[labels])
+    return Figure.of_share(value, size / largest_effect(evidence, clients))
 
 
 def performance(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) -> dict[str, Figure]:
@@ -41,8 +47,11 @@ def performance(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) -> di
     )
     rows = cells.count.sum(axis=(1, 2))
     effect = float(np.fmax(1, ratio(rows @ evidence.client_effects[clients], rows.sum())))
+    every, right = rates.count.sum(), rates.correct.sum()
+    if strata is ALL:
+        every, right = np.add([every, right], evidence.rest[clients, -1].sum(axis=0))
     figures = {
-        "accuracy": Figure.of_share(ratio(correct.sum(), count.sum()), count.sum() / effect),
+        "accuracy": Figure.of_share(ratio(right, every), every / effect),
         "balanced_accuracy": _balanced(rates, effect),
         "auc": area_under_roc(evidence, clients, strata),
     }

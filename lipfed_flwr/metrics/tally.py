@@ -10,8 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit
+from scipy.special import expit, stdtrit
 
+from lipfed_flwr.metrics.intervals import UPPER_QUANTILE, Z, ratio
 from lipfed_flwr.metrics.layout import Layout
 
 Integers = NDArray[np.int64]
@@ -27,7 +28,7 @@ class Tally:
     """Sums over rows, for K clients, L labels, A strata, G = L A groups and B score bins."""
 
     count: Integers
-    correct: Integers
+    correct: NDArray[Any]
     """Both [K, G]: the rows, and those whose predicted label is the true one."""
     repeats: Integers | None = None
     """[K, G + L + 1, 4], if people are known. For each group, each label and the whole client:
@@ -44,6 +45,38 @@ class Tally:
     resamples: Integers | None = None
     """[K, G, 2, RESAMPLES]: `count` and `correct` in random halves. The same rows fall into the
     same halves in every run, so a sweep can tell how much a difference owes to its test rows."""
+    fewest: Integers | None = None
+    """[K]: the `hide-below` under which a client counted. Only such counts have what follows."""
+    rest: NDArray[Any] | None = None
+    """[K, L + 1, 2]: `count` and `correct` of small subgroups, pooled by label and then by client."""
+    effects: Floats | None = None
+    """[K, G + L + 1, 2]: rounded `design_effects`, in place of `repeats`."""
+    spreads: Floats | None = None
+    rival_spreads: Floats | None = None
+    """Both [K, G, B]: for a merged bin, its rows times the variance of their bins' numbers."""
+    own: Floats | None = None
+    """[K, 3]: a client's AUC times its effective size, that size, and 1 if a score is under a half."""
+    rounded: Integers | None = None
+    """[K, G], after `hiding.shown`: nonzero where `correct` is not exact."""
+
+    def design_effects(self) -> Floats:
+        """Return [K, G + L + 1, 2]: the design effect d, and the largest that it could be.
+
+            d = sum((c - p m)^2) / (n p (1 - p)) * J / (J - 1) * (t / z)^2
+
+        The sum is over the J people, and Student's t allows for d being estimated from them. d is
+        kept between 1 and sum(m^2) / n, which also stands in where p is 0 or 1.
+        """
+        assert self.repeats is not None
+        labels = self.repeats.shape[1] - self.count.shape[1] - 1
+        n, (people, mm, mc, cc) = (
+            at_each_level(self.count, labels),
+            np.moveaxis(self.repeats, -1, 0),
+        )
+        p = ratio(at_each_level(self.correct, labels), n)
+        seen = ratio((cc - 2 * p * mc + p**2 * mm) * people, n * p * (1 - p) * (people - 1))
+        seen *= (stdtrit(np.maximum(people - 1, 1), UPPER_QUANTILE) / Z) ** 2
+        return np.fmax(1, np.stack([np.fmin(seen, ratio(mm, n)), ratio(mm, n)], axis=-1))
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         """Return what there is, by name. `Tally(**arrays)` is the way back."""
@@ -57,14 +90,16 @@ class Tally:
         merged: dict[str, Any] = {
             name: array.reshape(*array.shape[:-1], bins, step).sum(axis=-1)
             for name, array in self.arrays().items()
-            if name.endswith("bins")
+            if name.endswith(("bins", "spreads"))
         }
+        merged |= {name: a / step**2 for name, a in merged.items() if name.endswith("spreads")}
         return replace(self, edges=self.edges[::step], **merged)
 
     def __add__(self, other: "Tally") -> "Tally":
         """Add the counts of other people at the same clients, such as another fold's."""
         ours, theirs = _in_common([self, other])
-        return Tally(**{n: a if n == "edges" else a + theirs[n] for n, a in ours.items()})
+        ways = dict.fromkeys(("edges", "fewest", "effects"), np.maximum)
+        return Tally(**{n: ways.get(n, np.add)(a, theirs[n]) for n, a in ours.items()})
 
     @staticmethod
     def of_clients(tallies: Mapping[int, "Tally"], clients: int) -> "Tally":
@@ -82,6 +117,15 @@ def _in_common(tallies: Sequence[Tally]) -> list[dict[str, NDArray[Any]]]:
     """Keep what all have, in the coarsest bins: wider bins alone would lower a site's AUC."""
     bins = min((len(t.edges) - 1 for t in tallies if t.edges is not None), default=0)
     parts = [tally.coarsened(bins).arrays() for tally in tallies]
+    if any("effects" in part for part in parts):
+        for tally, part in zip(tallies, parts, strict=True):
+            if part.pop("repeats", None) is not None:
+                part["effects"] = tally.design_effects()
+    for name in ("fewest", "rest", "effects", "own", "spreads", "rival_spreads"):
+        sample = next((part[name] for part in parts if name in part), None)
+        for part in parts if sample is not None else ():
+            if name in ("fewest", "rest", "effects") or "bins" in part:
+                part.setdefault(name, np.zeros_like(sample))
     if levels := max(part["repeats"].shape[1] if "repeats" in part else 0 for part in parts):
         parts = [{"repeats": _one_row_each(part, levels)} | part for part in parts]
     common = set(parts[0]).intersection(*parts)
@@ -91,8 +135,12 @@ def _in_common(tallies: Sequence[Tally]) -> list[dict[str, NDArray[Any]]]:
 def _one_row_each(part: Mapping[str, NDArray[Any]], levels: int) -> Integers:
     """Return `repeats` for clients that know no people, so that those of the others are kept."""
     cells = np.stack([part["count"], part["count"], part["correct"], part["correct"]], axis=-1)
-    clients, groups, _ = cells.shape
-    by_label = cells.reshape(clients, levels - groups - 1, -1, 4).sum(axis=2)
+    return at_each_level(cells, levels - cells.shape[1] - 1)
+
+
+def at_each_level(cells: NDArray[Any], labels: int) -> NDArray[Any]:
+    """Add to [K, G, ...] its sums by label and by client."""
+    by_label = cells.reshape(len(cells), labels, -1, *cells.shape[2:]).sum(axis=2)
     return np.concatenate([cells, by_label, cells.sum(axis=1, keepdims=True)], axis=1)
 
 
@@ -150,8 +198,8 @@ def count_rows(
     shape, true = (clients, labels * strata), groups // strata
     cells, is_correct = sites * shape[1] + groups, predictions == true
     sums: dict[str, Any] = {
-        "count": _counted(cells, shape),
-        "correct": _counted(cells[is_correct], shape),
+        "count": counted(cells, shape),
+        "correct": counted(cells[is_correct], shape),
     }
     if people is not None:
         people = np.unique(people, return_inverse=True)[1]
@@ -165,12 +213,12 @@ def count_rows(
         units = np.arange(len(cells)) if people is None else people
         draws = np.random.default_rng(0).integers(2**RESAMPLES, size=len(cells))[units]
         halves = [(draws >> bit) & 1 == 1 for bit in range(RESAMPLES)]
-        each = [[_counted(cells[r], shape) for r in (half, half & is_correct)] for half in halves]
+        each = [[counted(cells[r], shape) for r in (half, half & is_correct)] for half in halves]
         sums["resamples"] = np.ascontiguousarray(np.transpose(each, (2, 3, 1, 0)))
     return Tally(**sums)
 
 
-def _counted(keys: Integers, shape: tuple[int, ...], weights: Any = None) -> NDArray[Any]:
+def counted(keys: Integers, shape: tuple[int, ...], weights: Any = None) -> NDArray[Any]:
     return np.bincount(keys, weights, minlength=math.prod(shape)).reshape(shape)
 
 
@@ -179,7 +227,7 @@ def _repeats(
 ) -> Integers:
     pairs, pair = np.unique(keys * len(people) + people, return_inverse=True)
     m, c = np.bincount(pair), np.bincount(pair, is_correct)
-    sums = [_counted(pairs // len(people), shape, w) for w in (None, m * m, m * c, c * c)]
+    sums = [counted(pairs // len(people), shape, w) for w in (None, m * m, m * c, c * c)]
     return np.stack(sums, axis=-1).astype(np.int64)
 
 
@@ -196,17 +244,17 @@ def _binned(
     sums = {"edges": edges}
     if layout.is_binary:
         own = scores if scores.ndim == 1 else scores[:, layout.positive]
-        sums["score_sums"] = _counted(site * strata + stratum, (clients, strata), own)
+        sums["score_sums"] = counted(site * strata + stratum, (clients, strata), own)
     else:
         own = scores[np.arange(len(cells)), true]
         rivals = [
             keyed(cells + (label - true) * strata, scores[:, label])[true != label]
             for label in range(labels)
         ]
-        sums["rival_bins"] = _counted(np.concatenate(rivals), (clients, labels * strata, size))
+        sums["rival_bins"] = counted(np.concatenate(rivals), (clients, labels * strata, size))
 
     keys, coins = keyed(cells, own), np.random.default_rng(0).integers(2, size=len(cells))
     # A person stays in one half. Other rows are sorted, so that their order in a file is no matter.
     halved = 2 * np.sort(keys) + coins if people is None else 2 * keys + coins[people]
-    bins = _counted(halved, (clients, labels * strata, size, 2))
+    bins = counted(halved, (clients, labels * strata, size, 2))
     return sums | {"bins": np.ascontiguousarray(bins.swapaxes(2, 3))}

@@ -234,7 +234,7 @@ def obstacle(variants: Sequence[Variant]) -> str | None:
             "one that follows the reversal would seem to win. Check how they are coded there."
         )
     runs = (run for variant in variants for run in variant.runs.values())
-    if len({tuple(np.flatnonzero(~r.counts.count.any(axis=1))) for r in runs}) > 1:
+    if len({tuple(np.flatnonzero(~r.evidence.answered)) for r in runs}) > 1:
         return (
             "The runs did not all score the same sites, so there is no verdict on the methods: one "
             "that lacks a hard site would seem to win."

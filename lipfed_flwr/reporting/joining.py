@@ -104,7 +104,7 @@ def _halves(evidence: Evidence, metric: str) -> Floats | None:
     """Return [count and correct, clients, classes, halves]."""
     if (resamples := evidence.tally.resamples) is None:
         return None
-    cells = resamples.reshape(*evidence.layout.shape, 2, -1) * ~evidence.hidden[..., None, None]
+    cells = resamples.reshape(*evidence.layout.shape, 2, -1)
     by_label: Floats = np.moveaxis(cells.sum(axis=2), 2, 0)
     return by_label if metric == "balanced_accuracy" else by_label.sum(axis=2, keepdims=True)
 

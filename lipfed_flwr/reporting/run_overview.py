@@ -75,12 +75,18 @@ def _result(run: StoredRun) -> list[str]:
 
 def _accuracy(run: StoredRun) -> str:
     metrics, counts, terms = run.metrics, run.counts, terms_of(run)
+    if not counts.sizes.any():
+        return (
+            f"No site has {run.evidence.fewest} test cases to report (hide-below). Set more aside."
+        )
     text = (
         f"Accuracy is {percent(metrics['accuracy'])} on average over the sites, and "
         f"{percent(metrics['worst_client_accuracy'])} at the worst one, "
         f"{terms.site(int(np.nanargmin(counts.client_accuracy)))}."
     )
-    sizes = counts.count.sum(axis=1)
+    sizes = counts.sizes
+    if few := [*map(terms.site, np.flatnonzero(run.evidence.answered & (sizes == 0)).tolist())]:
+        text += f" That leaves out sites with too few people to report: {listing(few)}."
     if tiny := [terms.site(k) for k, size in enumerate(sizes) if 0 < size < counts.min_size]:
         text += f" That includes sites with under {counts.min_size} cases: {listing(tiny)}."
     return text
@@ -154,7 +160,7 @@ def _shown(value: object) -> str:
 
 def _cases(by_label: Mapping[str, int | None]) -> str:
     """A count under `hide-below` is None."""
-    each = (f"{n or 'a few'} of '{label}'" for label, n in by_label.items() if n != 0)
+    each = (f"{n or 'at most a few'} of '{label}'" for label, n in by_label.items() if n != 0)
     return ", ".join(each) or "none"
 
 

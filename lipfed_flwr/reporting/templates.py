@@ -186,7 +186,8 @@ A <b>finding</b> is a gap of at least {{ min_gap }} points that chance does not 
 made {{ comparisons }} comparisons. If everyone were served equally well, there would be at most a 5%
 chance of any finding among them all. Each interval stands alone, so about one in twenty misses the
 true value.
-{%- if answer.analysis.evidence.tally.repeats is none %} Every row is taken to be a different person.
+{%- set tally = answer.analysis.evidence.tally %}
+{%- if tally.repeats is none and tally.effects is none %} Every row is taken to be a different person.
 {%- else %} Intervals and findings allow for one person having several rows.{% endif %}
 A gap shows that the model's errors differ, and not why the cases do.</p>
 <div class="tiles">{% for name, value in tiles.items() %}<div>{{ name }}<b>{{ value }}</b></div>

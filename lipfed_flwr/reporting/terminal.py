@@ -64,7 +64,6 @@ def _wrapped(text: str) -> str:
 def _tpr_text(run: StoredRun) -> str:
     counts, clients, groups = run.counts, run.task.clients, run.task.groups
     shown = sorted(counts.client_accuracy.argsort()[:_MAX_ROWS])
-    hidden = run.evidence.hidden.reshape(counts.count.shape)
     caption = "Share of each subgroup that the model gets right (TPR, %)."
     if not counts.judged.all():
         caption += " (n) is too small to judge, and - is empty or hidden."
@@ -72,15 +71,15 @@ def _tpr_text(run: StoredRun) -> str:
         caption += f" These are the worst {len(shown)} of {len(clients)} clients."
 
     def cell(k: int, g: int) -> str:
-        if not counts.count[k, g] or hidden[k, g]:
+        if not counts.count[k, g]:
             return "-"
         text = f"{100 * counts.correct[k, g] / counts.count[k, g]:.0f}"
         return text if counts.judged[k, g] else f"({text})"
 
     def overall(k: int) -> str:
-        if hidden[k].any():
-            return "-"
-        return f"{100 * counts.client_accuracy[k]:.0f}" if counts.count[k].any() else "missing"
+        if counts.sizes[k]:
+            return f"{100 * counts.client_accuracy[k]:.0f}"
+        return "-" if run.evidence.answered[k] else "missing"
 
     cells = [[*(cell(k, g) for g in range(len(groups))), overall(k)] for k in shown]
     return grid_text(caption, [clients[k] for k in shown], [*groups, "All"], cells)

@@ -4,6 +4,8 @@ import math
 from collections import defaultdict, deque
 from dataclasses import replace
 
+import numpy as np
+
 from lipfed_flwr.config.checksums import changed_code
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import clients_named, listing
@@ -106,10 +108,14 @@ class RoundProgress:
 
 
 def warn_if_collapsed(scores: Scores, labels: list[str], console: Console) -> None:
-    share = scores.predicted.max() / scores.predicted.sum()
+    cells, predicted = scores.evidence.cells.sum(axis=(0, 2)), scores.predicted
+    if len(labels) == 2:  # so that the warning tells no more than the figures
+        predicted = cells.correct + (cells.count - cells.correct)[::-1]
+    if np.count_nonzero(cells.count) < 2 and scores.evidence.fewest:
+        return
+    share = predicted.max() / cells.count.sum()
     # Where one label is nearly all of the data, a sound model predicts it nearly always.
-    truth = scores.counts.count.sum(axis=0).reshape(len(labels), -1).sum(axis=1)
-    true_share = truth[scores.predicted.argmax()] / truth.sum()
+    true_share = cells.count[predicted.argmax()] / cells.count.sum()
     if len(labels) == 2:
         # With a rare label, good scores may stay under the threshold. The report says so.
         auc = area_under_roc(scores.evidence)
@@ -117,7 +123,7 @@ def warn_if_collapsed(scores: Scores, labels: list[str], console: Console) -> No
             return
     if share >= _COLLAPSED_SHARE and 1 - share <= (1 - true_share) / 5:
         console.warn(
-            f"The model has collapsed: {share:.0%} of its predictions are "
-            f"'{labels[scores.predicted.argmax()]}'. It treats all clients alike, so its low "
+            f"The model has collapsed: nearly all of its predictions are "
+            f"'{labels[predicted.argmax()]}'. It treats all clients alike, so its low "
             "discrepancy means nothing. Train for longer, change learning-rate, or weaken the method."
         )

@@ -107,7 +107,8 @@ def _check_report(payload: Payload, asked: set[str], sizes: Indices) -> None:
 def _add_tally(reply: Scored, response: Response, setup: Setup) -> None:
     layout = layout_of(setup.task, setup.settings.positive)
     reply.tally = tally = one_clients_tally(scores_in(response), layout)
-    if tally.count.sum() != check_counts(vars(reply), "predicted", len(layout.labels)).sum():
+    lacking = tally.count.sum() - check_counts(vars(reply), "predicted", len(layout.labels)).sum()
+    if lacking < 0 or (lacking and tally.fewest is None):
         raise ValueError("it counts other test examples than it made predictions for")
     if reply.site:
         by_label = (a.reshape(len(layout.labels), -1).sum(1) for a in (tally.count, tally.correct))

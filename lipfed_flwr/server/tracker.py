@@ -35,6 +35,7 @@ def tracking(settings: ReportSettings) -> Iterator[Track]:
     def writer() -> Any:
         from torch.utils.tensorboard import SummaryWriter
 
+        path.mkdir(0o700, exist_ok=True)
         for file in path.glob(f"events.*{_SUFFIX}"):
             file.unlink()
         # `purge_step` tells a TensorBoard that is open to forget what the old file held.

@@ -29,7 +29,8 @@ class JoinedFolds(StoredRun):
     @cached_property
     def evidence(self) -> Evidence:
         first, *others = (fold.evidence for fold in self._folds)
-        return replace(first, tally=sum((other.tally for other in others), first.tally))
+        # A sum of the exact counts could tell what each fold's rounding hides.
+        return replace(first, received=sum((other.tally for other in others), first.tally))
 
     @cached_property
     def rounds(self) -> pd.DataFrame:

@@ -133,8 +133,7 @@ class Recorder:
         told = {self._task.clients[k]: s.model_dump(exclude_none=True) for k, s in sites.items()}
         for site in told.values():
             for name in site.keys() & {"gained", "missed"}:
-                counts = (None if 0 < n < self._settings.hide_below else n for n in site[name])
-                site[name] = dict(zip(self._task.labels, counts, strict=True))
+                site[name] = dict(zip(self._task.labels, site[name], strict=True))
         self._summary |= {"threshold": threshold} | ({"site_models": told} if told else {})
 
     def write(self, problems: list[Problem]) -> None:
@@ -156,11 +155,8 @@ class Recorder:
         else:
             write_atomically(self.path / folder.MODEL, save(model), durable=True)
         with replacing(self.path / folder.COUNTS) as temporary, temporary.open("wb") as file:
-            np.savez_compressed(file, **cast(dict[str, Any], evidence.tally.arrays()))
-        analysis, is_scored = (
-            Analysis(evidence, self._settings.min_gap),
-            evidence.tally.count.any(1),
-        )
+            np.savez_compressed(file, **cast(dict[str, Any], evidence.received.arrays()))
+        analysis, is_scored = Analysis(evidence, self._settings.min_gap), evidence.answered
         tables = tables_of(analysis)
         cells = tables["subgroups"][["client", "group", "count", "correct"]]
         if self._missing:

@@ -99,8 +99,10 @@ def mark_failed(path: Path, message: str) -> None:
 
 def append_log(path: Path, text: str) -> None:
     if (path / SUMMARY).exists():
-        with suppress(OSError), (path / LOG).open("a", encoding="utf-8") as file:
-            file.write(text)
+        with suppress(OSError):
+            (path / LOG).touch(0o600)
+            with (path / LOG).open("a", encoding="utf-8") as file:
+                file.write(text)
 
 
 def write_summary(path: Path, summary: dict[str, Any]) -> None:
@@ -128,7 +130,7 @@ def locked(path: Path, what: str = "run") -> Iterator[None]:
     """Keep other writers out of a folder. The lock ends with its process, however that ends."""
     lock = FileLock(path / ".lock", timeout=_SECONDS_FOR_A_KILLED_RUN_TO_GO)
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        path.mkdir(0o700, parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
         raise InputError(

@@ -74,7 +74,7 @@ def export(
 
 def _write(folder: Path, files: Mapping[str, bytes | str]) -> None:
     """While the mark is there the folder counts as free, so that a killed export can run again."""
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     (folder / _UNFINISHED).touch()
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -79,7 +79,7 @@ def _unpacked(file: Path, archive: Archive) -> bool:
             zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, ValueError
         ),
         zipfile.ZipFile(file).open(archive.member) if is_zip else gzip.open(file) as packed,
-        replacing(member) as temporary,
+        replacing(member, 0o666) as temporary,
         temporary.open("wb") as unpacked,
     ):
         shutil.copyfileobj(packed, unpacked)

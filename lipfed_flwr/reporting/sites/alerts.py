@@ -66,11 +66,11 @@ def not_judged(analysis: Analysis, terms: Terms, summary: Mapping[str, Any]) -> 
     absent = [p["site"] for p in summary["problems"] if p["code"] in _ABSENT and p["site"]]
     if absent := [*absent, *(summary.get("missing_clients", ()) if "round" in summary else ())]:
         lines.append(f"In no figure, and perhaps served worse than any here: {joined(absent)}.")
-    sites = int(evidence.tally.count.any(axis=1).sum())
+    sites = int(evidence.answered.sum())
     labels: dict[int, list[int]] = {}
     for client, label in findings.not_judged:
         labels.setdefault(client, []).append(label)
-    every = evidence.cells.count.any(axis=(0, 2)).sum()
+    every = (evidence.hidden | (evidence.cells.count > 0)).any(axis=(0, 2)).sum()
     whole = [client for client, own in labels.items() if len(own) == every]
     if len(whole) == sites or not every:
         few = f"no label has {evidence.min_size} cases both at one site and elsewhere"
@@ -85,9 +85,9 @@ def not_judged(analysis: Analysis, terms: Terms, summary: Mapping[str, Any]) -> 
         columns = joined([*analysis.layout.attributes])
         lines.append(
             f"{joined([*map(terms.site, findings.unmatched)])} could not be judged by {columns}, "
-            "having values that the other sites lack. Whole labels are compared there."
+            "having values that are rare, or that the other sites lack. Whole labels are compared there."
         )
-    if small := evidence.counts.too_small - evidence.hidden.sum():
+    if small := evidence.counts.too_small:
         lines.append(
             f"Too small to judge: {small} of {(evidence.tally.count > 0).sum()} subgroups, with fewer "
             f"than {evidence.min_size} cases (min-subgroup-size). They cannot be a finding or the "

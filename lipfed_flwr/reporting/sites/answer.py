@@ -66,7 +66,7 @@ class Answer:
 
     def size(self) -> str:
         evidence = self.analysis.evidence
-        sites = counted(int(evidence.tally.count.any(axis=1).sum()), "site")
+        sites = counted(int(evidence.answered.sum()), "site")
         if evidence.hidden.any():  # whoever knows the total could work out the rest
             return sites
         return f"{counted(int(evidence.cells.count.sum()), 'case')} at {sites}"
@@ -97,8 +97,13 @@ class Answer:
         evidence, findings, lines = self.analysis.evidence, self.analysis.findings, []
         if evidence.hidden.any():
             lines.append(
-                f"Subgroups of fewer than {evidence.hide_below} people are hidden (hide-below). "
-                "They are not judged, and the plots and pooled figures leave them out."
+                f"Subgroups of fewer than {evidence.fewest} people are hidden (hide-below), like empty "
+                "ones. They are not judged, and count in a site's rates only where that many are pooled."
+            )
+        if evidence.tally.rounded is not None and evidence.tally.rounded.any():
+            lines.append(
+                "Where a subgroup has few right or few wrong answers, their number is rounded by "
+                "about half a case, in every figure (hide-below)."
             )
         absent = (evidence.by_label.count == 0) & ~evidence.hidden.any(axis=2)
         absent &= evidence.by_label.count.any(axis=1, keepdims=True)

@@ -152,7 +152,7 @@ def _panel(analysis: Analysis, part: Part) -> dict[str, Any]:
         if layout.is_binary:
             figures = part.figures["specificity"].value, part.figures["sensitivity"].value
             panel["point"] = [round(100 - 100 * figure, 1) for figure in figures]
-    least = math.ceil(evidence.hide_below * effect)
+    least = math.ceil(evidence.fewest * effect)
     return panel | {"bands": calibration(positives, negatives, evidence.tally.edges, effect, least)}
 
 
