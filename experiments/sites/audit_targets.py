@@ -13,17 +13,19 @@ import pandas as pd
 from scipy.special import expit, ndtr
 
 import lipfed_flwr
+from lipfed_flwr.config.catalog import FEWEST_PEOPLE
 from lipfed_flwr.core.problems import StopError
 from lipfed_flwr.metrics.causes import cause_of, moved_threshold
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.findings import find, worst_subgroup_interval
+from lipfed_flwr.metrics.hiding import count_for_sending
 from lipfed_flwr.metrics.intervals import Estimate
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.performance import performance
 from lipfed_flwr.metrics.seeds import paired_variances, sampling_variances
-from lipfed_flwr.metrics.tally import Tally, count_rows
+from lipfed_flwr.metrics.tally import Tally, standard_edges
 
-MIN_GAP = 0.02
+MIN_GAP, FEWEST = 0.02, FEWEST_PEOPLE
 Trial = Callable[[np.random.Generator], dict[str, float]]
 
 
@@ -50,10 +52,10 @@ def cells(random, sites, labels, size, rate=0.85, drop=0.0, strata=1, visits=0):
         people = np.repeat(np.arange(len(cell)), random.geometric(1 / visits, len(cell)))
         site, group = np.unravel_index(cell[people], shape)
         predictions = (group // strata + (random.random(len(people)) > own[people])) % labels
-        tally = count_rows(layout, site, group, predictions, people=people)
+        tally = count_for_sending(layout, site, group, predictions, people=people, fewest=FEWEST)
     else:
         tally = Tally(count, random.binomial(count, rates))
-    evidence = Evidence(layout, tally, min_size=20)
+    evidence = Evidence(layout, tally, min_size=20, hide_below=FEWEST)
     found, (low, high) = find(evidence, MIN_GAP), worst_subgroup_interval(evidence)
     if drop:
         result = {"found": any((c.client, c.label) == (0, 0) for c in found.at_clients)}
@@ -69,7 +71,9 @@ def scored(random, sites, size, prevalence, shift=0.0, separation=2.0):
     signal = random.normal((label - 0.5) * np.where(site, 2, separation) - (site == 0) * shift)
     scores = expit(2 * signal + np.log(prevalence / (1 - prevalence)))
     layout = layout_of(sites, 2)
-    return Evidence(layout, count_rows(layout, site, label, signal > 0, scores), min_size=20)
+    rows = site, label, signal > 0, scores
+    tally = count_for_sending(layout, *rows, fewest=FEWEST, edges=standard_edges())
+    return Evidence(layout, tally, min_size=20)
 
 
 def figures(random, size, prevalence):
@@ -105,7 +109,9 @@ def sweep(random, seeds, test_share, gain=0.0):
         for margin, skill in zip(margins, (1, 1 + gain), strict=True):
             is_wrong = margin[test] + 0.03**0.5 * random.normal(size=len(test)) > skill
             label = test % 2
-            tally = count_rows(layout, test // 500, label, label ^ is_wrong, resample=True)
+            tally = count_for_sending(
+                layout, test // 500, label, label ^ is_wrong, fewest=FEWEST, resample=True
+            )
             pair.append(Evidence(layout, tally))
         runs.append(pair)
     accuracy = np.array([[run.counts.metrics()["accuracy"] for run in pair] for pair in runs])

@@ -269,7 +269,7 @@ def audit_counts(
     labels = [str(label) for label in range(scores.shape[1])]
     rows = replace(rows, scores=scores[own.rows], score_names=labels)
     seen = rows.names(fewest)
-    names = NamesFound(labels=dict.fromkeys(labels, 0) | seen.labels, attributes=seen.attributes)
+    names = seen.model_copy(update={"labels": dict.fromkeys(labels, 0) | seen.labels, "span": None})
     layout = agree_on_layout([name], [names], settings, labels)
     if settings.threshold is not None and not layout.is_binary:
         raise InputError("threshold goes with two labels. Leave it out.")

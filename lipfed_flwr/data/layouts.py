@@ -29,6 +29,8 @@ class NamesFound(BaseModel):
     labels: dict[str, int]
     attributes: dict[str, dict[str, int]]
     span: tuple[FiniteFloat, FiniteFloat] | None = None
+    fewest: int = 0
+    """A name that fewer people share is left out, and the rows of small subgroups are not counted."""
 
 
 def layout_of(task: Task, positive: str | None) -> Layout:
@@ -81,19 +83,36 @@ def problems_in(
     if len(labels) <= MAX_CLASSES:  # or the layout refuses them
         values = values_of(attributes, [names.attributes for names in found])
         check_subgroups(len(sites), len(group_names(labels, values)))
+    everywhere = {
+        a.name: sum((Counter(own.attributes[a.name]) for own in found), Counter[str]())
+        for a in attributes
+    }
+    # Of a few labels, a site that names only others has its own spelling.
+    common = sum((Counter(own.labels) for own in found if len(labels) > 4), Counter[str]())
     surveys = [
         Survey(
-            site, Counter(own.labels), attributes={c: Counter(v) for c, v in own.attributes.items()}
+            site,
+            _with_unnamed(own.labels, common, own.fewest),
+            attributes={
+                c: _with_unnamed(own.attributes[c], v, own.fewest) for c, v in everywhere.items()
+            },
         )
         for site, own in zip(sites, found, strict=True)
     ]
     scores, unwanted = split_list(settings.score), {"site-column"}
     unwanted |= {"measurement"} if labels_given or len(scores) > 2 else set()
+    unwanted |= {"one-label", "lone-label"} if any(own.fewest for own in found) else set()
     problems = check_names(surveys, settings.label or "label", attributes)
     if spans := {site: own.span for site, own in zip(sites, found, strict=True) if own.span}:
         rows = {survey.site: survey.labels.total() for survey in surveys}
         problems += other_scales(spans, rows, settings.score_scale or "probability", scores[0])
     return [problem for problem in problems if problem.code not in unwanted]
+
+
+def _with_unnamed(own: dict[str, int], everywhere: Counter[str], fewest: int) -> Counter[str]:
+    """A site may have a name that it does not send, unless many of its rows would have that."""
+    most, rows = 3 * fewest * everywhere.total(), sum(own.values())
+    return Counter({name: 1 for name, n in everywhere.items() if n * rows < most} | own)
 
 
 def agree_on_layout(
@@ -106,8 +125,9 @@ def agree_on_layout(
     labels = labels or vocabulary(Counter(names.labels) for names in found)
     if len(columns := split_list(settings.score)) > 1 and len(labels) <= MAX_CLASSES:
         labels = vocabulary([Counter(classes_named(columns, labels))])
-    shared = f"shared by {settings.hide_below} people at any site (hide-below)"
-    if len(labels) < 2 and settings.hide_below > 1:
+    fewest = max(names.fewest for names in found)
+    shared = f"shared by {fewest} people at any site (hide-below)"
+    if len(labels) < 2 and fewest:
         raise InputError(
             f"An audit needs at least two labels, but no label other than '{listing(labels)}' is "
             f"{shared}. Check label and label-threshold, or gather more cases."

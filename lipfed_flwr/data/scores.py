@@ -68,7 +68,9 @@ class ScoredRows:
         labels, *values = self._shared(columns, fewest) if fewest > 1 else map(tally, columns)
         span = None if self.scores is None else span_of(self.scores)
         attributes = dict(zip(self.attributes, values, strict=True))
-        return NamesFound.model_construct(labels=labels, attributes=attributes, span=span)
+        return NamesFound.model_construct(
+            labels=labels, attributes=attributes, span=span, fewest=fewest if fewest > 1 else 0
+        )
 
     def _shared(self, columns: list[Names], fewest: int) -> Iterator[Counter[str]]:
         """Yield the names that `fewest` people share. A total would tell the rows of a small

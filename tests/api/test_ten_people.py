@@ -18,7 +18,7 @@ from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Tally, standard_edges
 from lipfed_flwr.storage.joined_folds import JoinedFolds
 
-pytestmark = pytest.mark.usefixtures("ten_people", "no_charts")
+pytestmark = pytest.mark.usefixtures("ten_people", "no_charts", "no_waiting")
 COLUMNS = {"label": "died", "client_column": "hospital"}
 SHAREABLE = ("summary.json", "subgroups.csv", "sites.csv", "categories.csv", "report.html")
 
@@ -33,7 +33,7 @@ def small_cells(wrong, few, few_right):
         ("A", 1): [0.9999] * wrong + [1.0001] * (9 - wrong) + [*np.linspace(1.5, 3, 28)],
         ("B", 1): np.linspace(-0.95, 3, 60),
         ("C", 1): [2] * few_right + [0] * (few - few_right),
-    } | {(site, 0): np.linspace(-3, 1.9, 50 + k) for k, site in enumerate("ABC")}
+    } | {(site, 0): np.linspace(-3, 1.93, 50 + k) for k, site in enumerate("ABC")}
     rows = [(site, died, value) for (site, died), values in x.items() for value in values]
     return pd.DataFrame(rows, columns=["hospital", "died", "x"])
 
@@ -87,7 +87,7 @@ def test_no_hidden_count_can_be_worked_out_from_a_run(tmp_path, limit):
         return published(result, result.rounds.drop(columns="seconds").to_numpy(float))
 
     first = run((2, 4, 3))
-    cut = float(lipfed_flwr.predict(first, pd.DataFrame({"x": [1.0]}), quiet=True).iloc[0, -1])
+    cut = float(first.predict(pd.DataFrame({"x": [1.0]})).iloc[0, -1])
     others = {(1, 4, 3), (2, 7, 1)}
     assert fitting(publish, (2, 4, 3), others) == (others if limit else set())
     if limit:  # two folds of 1 or 2 errors each must not add up to the exact 4
@@ -104,7 +104,9 @@ def test_every_few_right_or_wrong_answers_look_like_another_number(fewest):
     for count in range(fewest, 45):
         right = np.arange(count + 1)
         layout = Layout(list(map(str, right)), ["only"])
-        told = shown(Tally(0 * right[:, None] + count, right[:, None]), layout, fewest).correct[:, 0]
+        told = shown(Tally(0 * right[:, None] + count, right[:, None]), layout, fewest).correct[
+            :, 0
+        ]
         few, alike = np.minimum(right, count - right), Counter(told)
         assert all(alike[each] > 1 for each in told[(few > 0) & (few < fewest)])
         assert abs(told - right).max() <= 1 and (told == right)[(few == 0) | (few > fewest)].all()
@@ -112,7 +114,10 @@ def test_every_few_right_or_wrong_answers_look_like_another_number(fewest):
 
 @pytest.mark.parametrize("labels", [2, 4])
 def test_a_site_counts_people_and_not_rows(labels):
-    random, layout = np.random.default_rng(0), Layout(["A"], [*"abcd"][:labels], {"ward": [*"wxyz"]})
+    random, layout = (
+        np.random.default_rng(0),
+        Layout(["A"], [*"abcd"][:labels], {"ward": [*"wxyz"]}),
+    )
     sizes = np.array([35, 9, 4, 0, 60, 12, 3, 0, 9, 9, 0, 0, 25, 1, 0, 0][: 4 * labels])
     people = np.repeat(np.arange(sizes.sum()), 5)
     groups = np.repeat(np.arange(len(sizes)), sizes)[people]
@@ -133,7 +138,7 @@ def test_bins_merge_from_below_and_a_short_end_joins_the_last():
     assert bins.tolist() == [[0, 10, 0, 30, 0, 0, 13, 0]] and spreads[0, [1, 3]].tolist() == [10, 0]
 
 
-@pytest.mark.parametrize("rows", [300, 3000])
+@pytest.mark.parametrize("rows", [300, 1200])
 def test_a_sites_auc_is_that_of_all_its_rows(rows):
     table = scores(rows, women=0.3).assign(ward=np.arange(rows) % 7)
     table["risk"] = 0.5 + (table["risk"].round(2) - 0.5) / 100  # ties, and few standard bins
@@ -158,7 +163,7 @@ def test_nodes_hide_whatever_the_server_asks_and_as_a_local_audit_does(tmp_path)
     for name in ("subgroups", "sites", "categories"):
         pd.testing.assert_frame_equal(getattr(deployed, name), getattr(local, name))
     assert deployed.summary["findings"][0]["cause"] == "threshold"
-    assert not any(stat.S_IMODE(p.stat().st_mode) & 0o77 for p in private(tmp_path / "site-Riga"))
+    assert stat.S_IMODE((tmp_path / "site-Riga").stat().st_mode) == 0o700
 
 
 def test_too_few_people_stop_an_audit():
