@@ -101,8 +101,9 @@ class Evidence:
 
     @cached_property
     def whole(self) -> NDArray[np.bool_]:
-        """[clients, strata] with no hidden subgroup. Only these have the true mix of labels."""
-        return np.asarray(~self.hidden.any(axis=1))
+        """[clients, strata] that have the true mix of labels, as none is hidden beside another."""
+        partial = self.tally.partial
+        return np.ones(self.layout.shape[::2], bool) if partial is None else partial == 0
 
     @cached_property
     def judged(self) -> NDArray[np.bool_]:

@@ -8,13 +8,20 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from lipfed_flwr.core.types import Marks
 from lipfed_flwr.metrics.curves import auc, least_variance_size
 from lipfed_flwr.metrics.layout import Layout
-from lipfed_flwr.metrics.tally import Floats, Integers, Tally, at_each_level, count_rows, counted
+from lipfed_flwr.metrics.tally import (
+    Floats,
+    Integers,
+    Tally,
+    at_each_level,
+    binned,
+    count_rows,
+    counted,
+)
 
 _QUANTILES, _WIDEST_AUC_STEP = 1024, 0.003
 
@@ -89,12 +96,20 @@ def count_for_sending(
     if scores is not None and edges is not None:
         own = scores[:, layout.positive] if layout.is_binary and scores.ndim > 1 else scores
         kept = slice(None) if is_shown.all() else is_shown
-        sums |= _merged_bins(layout, cells[kept], own[kept], of(kept), edges, fewest)
+        sums |= (first := binned(layout, cells[kept], own[kept], None, edges))
+        if people is not None:  # a person counts in the bin of one row
+            once = one_row_a_person((sites * strata + groups % strata)[kept], people[kept])
+            first = binned(layout, cells[kept][once], own[kept][once], None, edges)
+        bins, sums["spreads"] = merged(sums["bins"].sum(axis=2), first["bins"].sum(axis=2), fewest)
+        sums["bins"] = np.stack([bins, 0 * bins], axis=2)
         if layout.is_binary:
-            sums["score_sums"] *= is_sent.reshape(layout.shape).all(axis=1)
+            sums["score_sums"] = sums["score_sums"] * is_sent.reshape(layout.shape).all(axis=1)
+        else:
+            rivals = merged(sums["rival_bins"], first["rival_bins"], fewest)
+            sums["rival_bins"], sums["rival_spreads"] = rivals
         members = np.split(np.argsort(sites, kind="stable"), counted(sites, (clients,)).cumsum())
         is_common = people_by(levels[1], people, clients * labels).reshape(clients, -1) >= fewest
-        each_site = zip(members, is_common, by_label, is_sent.all(axis=1), strict=False)
+        each_site = zip(members, is_common, by_label, map(all, is_sent), strict=False)
         sums["own"] = np.array([_own(layout, true[r], own[r], fewest, *x) for r, *x in each_site])
     return Tally(count, exact.correct * is_sent, **sums)
 
@@ -106,38 +121,6 @@ def _rough_effects(tally: Tally, labels: int, fewest: int) -> Floats:
     is_rough = np.minimum(correct, count - correct) <= fewest
     effects[is_rough, 0] = effects[is_rough, 1]
     return np.asarray(2 ** (np.rint(8 * np.log2(effects)) / 8))
-
-
-def _merged_bins(
-    layout: Layout,
-    cells: Integers,
-    scores: Floats,
-    people: Integers | None,
-    edges: Floats,
-    fewest: int,
-) -> dict[str, NDArray[Any]]:
-    clients, labels, strata = layout.shape
-    shape = clients, labels * strata, len(edges) - 1
-    site, true, stratum = np.unravel_index(cells, layout.shape)
-
-    def binned(keys: Integers, values: Floats, owners: Integers | None) -> tuple[Integers, Floats]:
-        places = keys * shape[2] + np.searchsorted(edges[1:-1], values, side="right")
-        heads = counted(places[one_row_a_person(keys, owners)], shape)
-        return merged(counted(places, shape), heads, fewest)
-
-    sums = {"edges": edges}
-    if layout.is_binary:
-        sums["score_sums"] = counted(site * strata + stratum, (clients, strata), scores).astype(
-            float
-        )
-    else:
-        row, label = np.nonzero(true[:, None] != np.arange(labels))
-        keys, owners = cells[row] + (label - true[row]) * strata, people
-        rivals = binned(keys, scores[row, label], None if owners is None else owners[row])
-        sums |= dict(zip(("rival_bins", "rival_spreads"), rivals, strict=True))
-        scores = scores[np.arange(len(cells)), true]
-    bins, spreads = binned(cells, scores, people)
-    return sums | {"bins": np.stack([bins, 0 * bins], axis=2), "spreads": spreads}
 
 
 def merged(rows: Integers, heads: Integers, fewest: int) -> tuple[Integers, Floats]:
@@ -218,6 +201,8 @@ def shown(tally: Tally, layout: Layout, fewest: int) -> Tally:
     if tally.rest is not None:
         count, correct = np.moveaxis(tally.rest, -1, 0)
         arrays["rest"] = np.stack([count, _rounded(count, correct, fewest)[0]], axis=-1)
+    is_empty = arrays["count"].reshape(layout.shape) == 0
+    arrays["partial"] = (is_empty.any(axis=1) & ~is_empty.all(axis=1)).astype(np.int64)
     correct, is_rounded = _rounded(arrays["count"], arrays["correct"], fewest)
     return replace(Tally(**arrays), correct=correct, rounded=is_rounded.astype(np.int64))
 

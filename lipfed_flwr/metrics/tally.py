@@ -58,6 +58,8 @@ class Tally:
     """[K, 3]: a client's AUC times its effective size, that size, and 1 if a score is under a half."""
     rounded: Integers | None = None
     """[K, G], after `hiding.shown`: nonzero where `correct` is not exact."""
+    partial: Integers | None = None
+    """[K, A], likewise: nonzero where some labels are hidden, and others are not."""
 
     def design_effects(self) -> Floats:
         """Return [K, G + L + 1, 2]: the design effect d, and the largest that it could be.
@@ -76,7 +78,8 @@ class Tally:
         p = ratio(at_each_level(self.correct, labels), n)
         seen = ratio((cc - 2 * p * mc + p**2 * mm) * people, n * p * (1 - p) * (people - 1))
         seen *= (stdtrit(np.maximum(people - 1, 1), UPPER_QUANTILE) / Z) ** 2
-        return np.fmax(1, np.stack([np.fmin(seen, ratio(mm, n)), ratio(mm, n)], axis=-1))
+        largest = ratio(mm, n)
+        return np.asarray(np.fmax(1, np.stack([np.fmin(seen, largest), largest], axis=-1)))
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         """Return what there is, by name. `Tally(**arrays)` is the way back."""
@@ -208,7 +211,7 @@ def count_rows(
         sums["repeats"] = np.concatenate(parts, axis=1)
     if scores is not None:
         edges = standard_edges() if edges is None else edges
-        sums |= _binned(layout, cells, scores, people, edges)
+        sums |= binned(layout, cells, scores, people, edges)
     if resample:
         units = np.arange(len(cells)) if people is None else people
         draws = np.random.default_rng(0).integers(2**RESAMPLES, size=len(cells))[units]
@@ -231,7 +234,7 @@ def _repeats(
     return np.stack(sums, axis=-1).astype(np.int64)
 
 
-def _binned(
+def binned(
     layout: Layout, cells: Integers, scores: Floats, people: Integers | None, edges: Floats
 ) -> dict[str, NDArray[Any]]:
     clients, labels, strata = layout.shape

@@ -124,7 +124,7 @@ class Trials:
         if trial.score is None:
             raise RunError(
                 f"The validation data has too few labels, sites or rows for the objective {objective}. "
-                "Choose another objective or a lower min-subgroup-size, and a new out."
+                "Choose another objective or a lower min-subgroup-size or hide-below, and a new out."
             )
         trial.metrics = {name: _mean([run.metrics[name] for run in runs]) for name in METRIC_TITLES}
         trial.is_constant = any(is_constant(run.evidence) for run in runs)
