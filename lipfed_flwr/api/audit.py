@@ -141,7 +141,8 @@ def finish(
     summary = {"format_version": folder.FORMAT_VERSION, "kind": "audit", "status": "completed"}
     summary |= {"deployed": False, "run": str(run.path) if run else None} | facts
     summary |= {"settings": {name: value for name, value in used.items() if value is not None}}
-    summary |= analysis.summary() | summary_of([*problems]) | (compare(evidence) if compare else {})
+    summary |= analysis.summary() | summary_of([*problems], evidence.fewest)
+    summary |= compare(evidence) if compare else {}
     summary |= {"versions": {"lipfed-flwr": __version__}}
     tables = tables_of(analysis)
     words, page = audit_page(analysis, summary, tables["subgroups"], run)

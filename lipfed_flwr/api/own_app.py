@@ -274,7 +274,7 @@ def audit_counts(
     if settings.threshold is not None and not layout.is_binary:
         raise InputError("threshold goes with two labels. Leave it out.")
     problems.tell((console := Console.for_user(quiet=True)).warn)
-    sent = [problem.without_cells() for problem in (*console.problems, *found)]
+    sent = [problem.without_cells(fewest) for problem in (*console.problems, *found)]
     reply: Payload = {SITE: _Site(name=name, names=names, problems=sent).model_dump_json()}
     if question["counts"]:
         tally = rows.count(layout, settings.threshold, edges_to_send(layout, score_bins), fewest)

@@ -272,7 +272,8 @@ def scored_rows(site: Site, settings: AuditSettings) -> tuple[ScoredRows, list[P
     if top and scores is not None and len(score_names) > 1:
         tolerance = max(0.02, 0.005 * len(score_names))  # as after rounding to two places
         if off := np.count_nonzero(abs(scores.sum(axis=1) / top - 1) > tolerance):
-            facts = {"columns": listing(score_names), "rows": f"{off:,}"}
+            many = f"{off:,}" if fewest < 2 else "some"
+            facts = {"columns": listing(score_names), "rows": many}
             found.append(Problem("score-sum", site.name, facts=facts))
     rows, people = site.rows, ids
     if people is not None and len(nameless := rows[people == ""]):

@@ -137,7 +137,7 @@ class Recorder:
         self._summary |= {"threshold": threshold} | ({"site_models": told} if told else {})
 
     def write(self, problems: list[Problem]) -> None:
-        self._update(**summary_of(problems))
+        self._update(**summary_of(problems, self._settings.hide_below))
         extra = (key for row in self.rounds for key in row)
         columns = list(dict.fromkeys(["round", "seconds", *METRIC_TITLES, *extra]))
         write_atomically(self.path / folder.ROUNDS, csv_text(self.rounds, columns))
@@ -174,7 +174,11 @@ class Recorder:
             with suppress(OSError):  # on a full disk the status stays `interrupted`
                 self._remove(*folder.RESULT_FILES)
                 self._summary |= dict.fromkeys(METRIC_TITLES)
-                self._update(status="failed", error=message, **summary_of(problems))
+                self._update(
+                    status="failed",
+                    error=message,
+                    **summary_of(problems, self._settings.hide_below),
+                )
 
     def _keep_finished_result(self) -> None:
         copy = self.path / folder.EARLIER / f"round-{self._earlier['rounds_completed']}"
