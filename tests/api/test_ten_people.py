@@ -155,7 +155,10 @@ def test_nodes_hide_whatever_the_server_asks_and_as_a_local_audit_does(tmp_path)
     table = pd.concat([table, rare[:16].assign(sex="Rarity"), rare[16:].assign(died="Oddity")])
     table.to_csv(tmp_path / "all.csv", index=False)
     settings = COLUMNS | {"score": "risk", "group_by": "sex", "id_column": "person"}
-    nodes = [{"data": tmp_path / "all.csv", "site": site} for site in table["hospital"].unique()]
+    nodes = [
+        {"data": tmp_path / "all.csv", "site": site, "client_column": "hospital"}
+        for site in table["hospital"].unique()
+    ]
     lab = Lab(tmp_path, *nodes)
     deployed = lab.flwr_run(out=tmp_path / "a", hide_below=0, **settings)
     local = audit(table, **settings)
