@@ -50,9 +50,11 @@ def performance(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) -> di
     every, right = rates.count.sum(), rates.correct.sum()
     if strata is ALL:
         every, right = np.add([every, right], evidence.rest[clients, -1].sum(axis=0))
+    elif layout.is_binary:
+        every, right = count.sum(), correct.sum()
     figures = {
         "accuracy": Figure.of_share(ratio(right, every), every / effect),
-        "balanced_accuracy": _balanced(rates, effect),
+        "balanced_accuracy": _balanced(rates, effect, evidence.fewest),
         "auc": area_under_roc(evidence, clients, strata),
     }
     if not layout.is_binary:
@@ -90,11 +92,14 @@ def _observed_over_expected(evidence: Evidence, clients: Any, strata: Any, effec
     )
 
 
-def _balanced(rates: Rate, effect: float) -> Figure:
+def _balanced(rates: Rate, effect: float, fewest: int) -> Figure:
     """The mean TPR of the labels that occur. The distances to their limits add in quadrature."""
     rates = rates[rates.count > 0]
     if len(rates.count) < 2:
         return Figure()
     tpr, size = rates.value, np.minimum(rates.size, rates.count / effect)
+    few = np.minimum(rates.correct, rates.count - rates.correct)
+    # Rounding by half a case adds a quarter to a count's variance.
+    size = size / (1 + np.nan_to_num(ratio(0.25 * (few <= fewest), rates.correct * (1 - tpr))))
     down, up = (np.linalg.norm(end - tpr) / len(tpr) for end in wilson_interval(tpr * size, size))
     return Figure(float(tpr.mean()), float(tpr.mean() - down), float(tpr.mean() + up))

@@ -100,6 +100,11 @@ class Answer:
                 f"Subgroups of fewer than {evidence.fewest} people are hidden (hide-below), like empty "
                 "ones. They are not judged, and count in a site's rates only where that many are pooled."
             )
+        if evidence.layout.is_binary and not evidence.whole.all():
+            lines.append(
+                "Where one label is hidden, PPV and calibration leave out the other label's cases of "
+                "the same site and group too. A site's accuracy may then rest on one label."
+            )
         if evidence.tally.rounded is not None and evidence.tally.rounded.any():
             lines.append(
                 "Where a subgroup has few right or few wrong answers, their number is rounded by "
