@@ -195,7 +195,11 @@ def _data_for_run(
 
     columns = sent.profile.columns.values() if sent.profile else ()
     values = {column.name: column.categories for column in columns} | sent.attributes
-    named = {"Column headings": sent.column_names, "Outcomes": sent.labels, **_values(values)}
+    named = {
+        "Column headings": sent.column_names,
+        "Outcomes": (sent.profile or sent).labels,
+        **_values(values),
+    }
     updates = run.sum_rules.describe() if run.sum_rules else ["No model leaves."]
     people = _people(run.settings, sent.problems)
     keep(partial(page, run.policy, run.settings, named, updates, people))

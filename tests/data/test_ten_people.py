@@ -116,7 +116,7 @@ def test_a_list_of_images_counts_people(tmp_path):
     data = open_data(core_settings(given | {"data_dir": tmp_path}), Console.for_user(quiet=True))
     [survey] = data.surveys()
     assert dict(survey.attributes["sex"]) == {"M": 20, "(rare)": 0}
-    assert dict(survey.labels) == {"down": 20} and survey.has_rare_labels
+    assert dict(survey.labels) == {"down": 20, "up": 0}
 
 
 def test_a_pixel_range_is_not_that_of_a_few_people():

@@ -14,7 +14,7 @@ from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.schema import CategoryColumn, ColumnSchema, Schema
 from lipfed_flwr.data.checks.overlap import MAX_CODES, MIN_ROWS, Difference, Summary, difference
-from lipfed_flwr.data.names import MISSING_NAME, RARE_NAME, key_of, respelled, tally
+from lipfed_flwr.data.names import MISSING_NAME, key_of, respelled, tally
 from lipfed_flwr.data.survey import Kind, Profile, Survey
 
 _MAX_PEERS, _MANY = 20, 10**9
@@ -109,7 +109,7 @@ def problems_of(
 
 def of_names(names: Mapping[str, int], missing: str = MISSING_NAME) -> Summary:
     rows, filled = sum(names.values()), {n: c for n, c in names.items() if n != missing and c}
-    has_rare = RARE_NAME in names
+    has_rare = 0 in names.values()
     return Summary(rows, sum(filled.values()), filled, len(filled) + has_rare, has_rare=has_rare)
 
 

@@ -37,7 +37,7 @@ def check_names(
     if len(everyone) <= 4 and all(problem.code != "other-labels" for problem in of_labels):
         for survey in surveys:
             columns[survey.site][label] = own = of_names(survey.labels, missing="")
-            own.has_rare = survey.has_rare_labels
+            own.has_rare |= survey.has_rare_labels
     return [*found, *compare_sites(columns)]
 
 

@@ -217,7 +217,7 @@ class UserImages(FederatedData):
 
         def tally(names: Names, attribute: Attribute) -> Counter[str]:
             counts = named_values(attribute, names[train], rule_for(train))
-            if self._settings.folds:  # so that all folds have the same groups
+            if self._settings.folds or self._settings.hide_below > 1:  # so that no split loses one
                 counts.pop(RARE_NAME, None)
                 both = np.concatenate([train, held])
                 counts.update(

@@ -120,7 +120,7 @@ class FederatedTable(FederatedData):
             train, _ = self._split(site)
             survey.profile = profile = profile_site(site, train)
             survey.labels, survey.has_rare_labels = profile.labels.copy(), profile.has_rare_labels
-            if self._settings.folds:
+            if self._settings.folds or self._settings.hide_below > 1:
                 name_every_group(profile, site)
             survey.attributes = profile.attributes
             numbers = [c.name for c in profile.columns.values() if c.numbers > c.kinds[Kind.TEXT]]

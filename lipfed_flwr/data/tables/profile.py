@@ -56,7 +56,7 @@ def profile_site(site: Site, train: Indices) -> Profile:
 
 
 def name_every_group(profile: Profile, site: Site) -> None:
-    """Add the other rows' labels and groups, uncounted, so that all folds score every row."""
+    """Add the labels and groups that all rows allow to name, uncounted, so that no split loses one."""
     labels, attributes = _groups(site, site.rows)
     profile.labels.update(dict.fromkeys(labels.keys() - {RARE_NAME}, 0))
     for name, values in attributes.items():
