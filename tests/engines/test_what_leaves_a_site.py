@@ -8,10 +8,12 @@ import shutil
 import tomllib
 import zipfile
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from flwr.app import ArrayRecord
 from lab import Lab, pin_rosters
 from made_up import image_list, patients
 from support import CHECKOUT
@@ -24,6 +26,7 @@ from lipfed_flwr.config import catalog, importing
 from lipfed_flwr.config.audit import audit_settings
 from lipfed_flwr.config.resolve import by_setting_name, resolve_settings
 from lipfed_flwr.core.errors import RefusalError
+from lipfed_flwr.core.payload import view_of
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "no_waiting")
 MARKER = "Marker-Jane-Doe"
@@ -221,6 +224,88 @@ def clinics(tmp_path, **own):
     lab = Lab(tmp_path, *({"data": tmp_path / f"{site}.csv"} | own for site in SITES))
     lab.agrees = False
     return lab
+
+
+def test_the_server_receives_no_name_no_small_group_and_no_sites_update(tmp_path, monkeypatch):
+    received, updates, groups, take_turn = [], [], {}, turns.take_turn
+
+    def answer(message, context):
+        reply = app(message, context)
+        received.append((Path(context.node_config["data"]).stem, values_in(reply)))
+        return reply
+
+    def keep_update(turn):
+        weights, payload = take_turn(turn)
+        updates.extend(weights.values())
+        groups[turn.task.clients[turn.client]] = turn.examples
+        return weights, payload
+
+    monkeypatch.setattr("lab.app", answer)
+    monkeypatch.setattr(turns, "take_turn", keep_update)
+    lab, asked = clinics(tmp_path), STUDY | {"hide_below": 0}  # which the nodes do not follow
+    audit = lab.flwr_run(out=tmp_path / "audit", score="risk", **asked)
+    audited, run = len(received), {"rounds": 2, "lipfed_warmup_rounds": 1, "drop_columns": "risk"}
+    run |= {"method": "lipfed+adapt", "threshold": "sensitivity=0.8", "positive": "ill"}
+    run = lab.flwr_run(out=tmp_path / "run", **run | asked)
+    assert run.status == "completed" and len(audit.subgroups)
+
+    seen = set()
+    for number, (site, sent) in enumerate(received):
+        assert not PRIVATE_WORDS.search(str({k: v for k, v in sent.items() if k != "model"}))
+        for name, counts in counts_in(sent):
+            seen.add(name)
+            assert all(count == 0 or count >= 10 for count in counts), (site, name, counts)
+            is_of_training = number >= audited and not name.startswith("run.scores")
+            assert not (is_of_training and any(count % 10 for count in counts)), (site, name)
+        if "lipfed.counts" in sent:  # groups of ten rows may be one person's
+            rows = pd.DataFrame({"group": groups[site].groups, "person": groups[site].people})
+            people = rows.groupby("group")["person"].nunique()
+            assert set(np.flatnonzero(sent["lipfed.counts"])) == set(people.index[people >= 10])
+            assert people.min() < 10
+        for masked in sent.get("model", ()):
+            seen.add("model")
+            assert masked.dtype.kind in "iu" and np.median(abs(masked.astype(float))) > 2.0**59
+            assert not any(update.tobytes() in masked.tobytes() for update in updates)
+    assert seen >= {"model", "labels", "categories", "kinds", "group_sizes", "lipfed.counts"}
+    assert seen >= {"attributes", "adapt.counts", "global", "run.scores.count", "run.scores.bins"}
+
+    for file in (*run.path.glob("*.*"), *audit.path.glob("*.*")):
+        assert not PRIVATE_WORDS.search(file.read_bytes().decode("latin-1")), file
+    schema = run.task.table
+    assert schema.groups["origin"] == ["Abroad", "Swiss", "(rare)"]
+    assert schema.columns["ward"].values == ["a", "b", "c"] and schema.columns["hiv"].mean == 0
+    chur = groups["Chur"].groups % 3  # it has four people from abroad, whom it does not name
+    assert (chur == 0).any()
+
+
+def values_in(message):
+    """Return all that a reply holds, with its JSON and its arrays read."""
+    sent = {}
+    for kind, record in message.content.items():
+        if kind == "fitres.parameters":
+            sent["model"] = [view_of(array.data) for array in record.values()]
+            continue
+        for name, value in record.items():
+            value = value.data if isinstance(record, ArrayRecord) else value  # a large entry
+            if value not in (b"", ""):
+                sent[name.removesuffix(".npy")] = view_of(value) if name.endswith(".npy") else value
+    return sent | json.loads(sent.pop("run.reply", "{}"))
+
+
+def counts_in(value, name=""):
+    """Yield each list of numbers that counts rows or people, by its name."""
+    names = "labels attributes categories kinds numbers rows people count rest group_sizes global"
+    counting = {*names.split(), "num_examples", "lipfed.counts", "adapt.counts", "run.scores.count"}
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from counts_in(inner, name if name in counting else key)
+    elif name == "problems":
+        for problem in value:
+            yield from counts_in(problem)
+    elif name == "run.scores.bins":
+        yield name, value.sum(axis=-2).ravel().tolist()
+    elif name in counting and value is not None:
+        yield name, np.ravel(value).tolist()
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,10 @@ def _profile_column(
     kind = Kind.DATE if kinds[Kind.DATE] > kinds[Kind.NUMBER] else Kind.NUMBER
     values = column.values(kind)[0][cells]
     known = values[is_known := ~np.isnan(values)]
-    if len(known) >= _MIN_NAMED_COUNT and not is_code and few.are_enough(is_known):
+    is_measured = not (
+        is_code or (few.hides and profile.is_identifier)
+    )  # a mean of IDs is near one
+    if len(known) >= _MIN_NAMED_COUNT and is_measured and few.are_enough(is_known):
         profile.numbers, profile.mean, profile.squared_deviations = _moments(
             known, few.among(is_known)
         )
