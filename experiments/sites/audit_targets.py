@@ -25,7 +25,7 @@ from lipfed_flwr.metrics.performance import performance
 from lipfed_flwr.metrics.seeds import paired_variances, sampling_variances
 from lipfed_flwr.metrics.tally import Tally, standard_edges
 
-MIN_GAP, FEWEST = 0.02, FEWEST_PEOPLE
+MIN_GAP, RULE = 0.02, {"hide_below": FEWEST_PEOPLE}
 Trial = Callable[[np.random.Generator], dict[str, float]]
 
 
@@ -52,10 +52,12 @@ def cells(random, sites, labels, size, rate=0.85, drop=0.0, strata=1, visits=0):
         people = np.repeat(np.arange(len(cell)), random.geometric(1 / visits, len(cell)))
         site, group = np.unravel_index(cell[people], shape)
         predictions = (group // strata + (random.random(len(people)) > own[people])) % labels
-        tally = count_for_sending(layout, site, group, predictions, people=people, fewest=FEWEST)
+        tally = count_for_sending(
+            layout, site, group, predictions, people=people, fewest=RULE["hide_below"]
+        )
     else:
         tally = Tally(count, random.binomial(count, rates))
-    evidence = Evidence(layout, tally, min_size=20, hide_below=FEWEST)
+    evidence = Evidence(layout, tally, min_size=20, **RULE)
     found, (low, high) = find(evidence, MIN_GAP), worst_subgroup_interval(evidence)
     if drop:
         result = {"found": any((c.client, c.label) == (0, 0) for c in found.at_clients)}
@@ -72,7 +74,7 @@ def scored(random, sites, size, prevalence, shift=0.0, separation=2.0):
     scores = expit(2 * signal + np.log(prevalence / (1 - prevalence)))
     layout = layout_of(sites, 2)
     rows = site, label, signal > 0, scores
-    tally = count_for_sending(layout, *rows, fewest=FEWEST, edges=standard_edges())
+    tally = count_for_sending(layout, *rows, fewest=RULE["hide_below"], edges=standard_edges())
     return Evidence(layout, tally, min_size=20)
 
 
@@ -110,7 +112,12 @@ def sweep(random, seeds, test_share, gain=0.0):
             is_wrong = margin[test] + 0.03**0.5 * random.normal(size=len(test)) > skill
             label = test % 2
             tally = count_for_sending(
-                layout, test // 500, label, label ^ is_wrong, fewest=FEWEST, resample=True
+                layout,
+                test // 500,
+                label,
+                label ^ is_wrong,
+                fewest=RULE["hide_below"],
+                resample=True,
             )
             pair.append(Evidence(layout, tally))
         runs.append(pair)
@@ -141,7 +148,7 @@ def whole_audit(random, visits=1, named=False, sex=False):
     table = table.loc[table.index.repeat(random.geometric(1 / visits, len(table)))]
     columns = {"label": "died", "client_column": "site", "group_by": "sex" if sex else None}
     try:
-        summary = lipfed_flwr.audit(table, score="risk", quiet=True, **columns).summary
+        summary = lipfed_flwr.audit(table, score="risk", quiet=True, **columns | RULE).summary
     except StopError:
         return {"stop": True}
     found = any(summary[key] for key in ("findings", "label_findings", "group_findings"))
@@ -158,7 +165,7 @@ def new_data(random):
     result = {}
     with tempfile.TemporaryDirectory() as folder:
         run = lipfed_flwr.run(
-            data=old, rounds=3, out=folder, quiet=True, parallel_clients=1, **settings
+            data=old, rounds=3, out=folder, quiet=True, parallel_clients=1, **settings | RULE
         )
         for name, table in (("old rows stop", old[::5]), ("new rows stop", new)):
             summary = lipfed_flwr.audit(run, data=table, accept="trained-on", quiet=True).summary
@@ -209,7 +216,9 @@ def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1000)
     parser.add_argument("--only", default="", help="Only the lines whose names hold this.")
+    parser.add_argument("--hide-below", type=int, default=FEWEST_PEOPLE)
     options = parser.parse_args(words)
+    RULE["hide_below"] = options.hide_below
     for name, trial in (each for each in scenarios() if options.only in each[0]):
         means = measure(trial, options.trials)
         outcomes = ", ".join(f"{what} {mean:.1%}" for what, mean in means.items())

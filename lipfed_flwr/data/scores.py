@@ -81,9 +81,9 @@ class ScoredRows:
             names = vocabulary([Counter(dict(zip(spellings, np.bincount(codes), strict=True)))])
             found.append((names, places := positions(np.asarray(spellings), names)[codes]))
             cells = pd.factorize(cells * len(names) + places)[0] if found[1:] else places
-        is_shown = people_by(cells, people)[cells] >= fewest
+        is_shown = (people_by(cells, people) >= fewest)[cells]
         for names, places in found:
-            rows = np.bincount(places[is_shown], minlength=len(names)).clip(fewest).tolist()
+            rows = np.bincount(places, is_shown).astype(int).clip(fewest).tolist()
             shared = np.flatnonzero(people_by(places, people) >= fewest)
             yield Counter({names[place]: rows[place] for place in shared})
 
@@ -121,9 +121,9 @@ class ScoredRows:
 
     def without_rare_labels(self, labels: list[str], fewest: int) -> "ScoredRows":
         """Leave out the rows whose label no site could name. Predicting such a label is an error."""
-        places = positions(self.labels, labels)
-        if not (is_rare := places < 0).any():
+        if (positions(np.array([*set(self.labels.tolist())], object), labels) >= 0).all():
             return self
+        is_rare = (places := positions(self.labels, labels)) < 0
         if is_rare.sum() > max(len(places) / 10, 2 * fewest) or is_rare.all():
             cause = (
                 f"Many rows have a label that fewer than {fewest} people at their site share "

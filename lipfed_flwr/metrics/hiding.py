@@ -96,11 +96,12 @@ def count_for_sending(
     if scores is not None and edges is not None:
         own = scores[:, layout.positive] if layout.is_binary and scores.ndim > 1 else scores
         kept = slice(None) if is_shown.all() else is_shown
-        sums |= (first := binned(layout, cells[kept], own[kept], None, edges))
+        sums |= (first := binned(layout, cells[kept], own[kept], edges))
         if people is not None:  # a person counts in the bin of one row
             once = one_row_a_person((sites * strata + groups % strata)[kept], people[kept])
-            first = binned(layout, cells[kept][once], own[kept][once], None, edges)
-        bins, sums["spreads"] = merged(sums["bins"].sum(axis=2), first["bins"].sum(axis=2), fewest)
+            first = binned(layout, cells[kept][once], own[kept][once], edges)
+        both = [counted(each["bins"], (*shape, len(edges) - 1)) for each in (sums, first)]
+        bins, sums["spreads"] = merged(both[0], both[1], fewest)
         sums["bins"] = np.stack([bins, 0 * bins], axis=2)
         if layout.is_binary:
             sums["score_sums"] = sums["score_sums"] * is_sent.reshape(layout.shape).all(axis=1)
@@ -161,7 +162,7 @@ def _own(
     bins, labels = [], [layout.positive] if layout.is_binary else np.flatnonzero(is_common)
     for label in labels:
         column = scores if layout.is_binary else scores[:, label]
-        sides = [np.sort(column[true == label]), np.sort(column[true != label])]
+        sides = [np.sort(column.compress(rows)) for rows in (true == label, true != label)]
         places = np.linspace(0, 1, min(_QUANTILES, len(true)))
         cuts = np.sort(
             [side[np.rint(places * (len(side) - 1)).astype(int)] for side in sides], None

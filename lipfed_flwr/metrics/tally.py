@@ -211,7 +211,12 @@ def count_rows(
         sums["repeats"] = np.concatenate(parts, axis=1)
     if scores is not None:
         edges = standard_edges() if edges is None else edges
-        sums |= binned(layout, cells, scores, people, edges)
+        sums |= binned(layout, cells, scores, edges)
+        keys, coins = sums["bins"], np.random.default_rng(0).integers(2, size=len(cells))
+        # A person stays in one half. Other rows are sorted, so that their order is no matter.
+        halved = 2 * np.sort(keys) + coins if people is None else 2 * keys + coins[people]
+        bins = counted(halved, (*shape, len(edges) - 1, 2))
+        sums["bins"] = np.ascontiguousarray(bins.swapaxes(2, 3))
     if resample:
         units = np.arange(len(cells)) if people is None else people
         draws = np.random.default_rng(0).integers(2**RESAMPLES, size=len(cells))[units]
@@ -234,12 +239,11 @@ def _repeats(
     return np.stack(sums, axis=-1).astype(np.int64)
 
 
-def binned(
-    layout: Layout, cells: Integers, scores: Floats, people: Integers | None, edges: Floats
-) -> dict[str, NDArray[Any]]:
+def binned(layout: Layout, cells: Integers, scores: Floats, edges: Floats) -> dict[str, Any]:
+    """Return the sums that follow from the scores. `bins` is each row's place, not yet counted."""
     clients, labels, strata = layout.shape
     size = len(edges) - 1
-    site, true, stratum = np.unravel_index(cells, layout.shape)
+    site, true, stratum = np.indices(layout.shape).reshape(3, -1)
 
     def keyed(cell: Integers, values: Floats) -> Integers:
         return cell * size + np.searchsorted(edges[1:-1], values, side="right")
@@ -247,17 +251,13 @@ def binned(
     sums = {"edges": edges}
     if layout.is_binary:
         own = scores if scores.ndim == 1 else scores[:, layout.positive]
-        sums["score_sums"] = counted(site * strata + stratum, (clients, strata), own)
+        sums["score_sums"] = counted((site * strata + stratum)[cells], (clients, strata), own)
     else:
+        true = true[cells]
         own = scores[np.arange(len(cells)), true]
         rivals = [
             keyed(cells + (label - true) * strata, scores[:, label])[true != label]
             for label in range(labels)
         ]
         sums["rival_bins"] = counted(np.concatenate(rivals), (clients, labels * strata, size))
-
-    keys, coins = keyed(cells, own), np.random.default_rng(0).integers(2, size=len(cells))
-    # A person stays in one half. Other rows are sorted, so that their order in a file is no matter.
-    halved = 2 * np.sort(keys) + coins if people is None else 2 * keys + coins[people]
-    bins = counted(halved, (clients, labels * strata, size, 2))
-    return sums | {"bins": np.ascontiguousarray(bins.swapaxes(2, 3))}
+    return sums | {"bins": keyed(cells, own)}
