@@ -110,7 +110,7 @@ def count_for_sending(
             sums["rival_bins"], sums["rival_spreads"] = rivals
         members = np.split(np.argsort(sites, kind="stable"), counted(sites, (clients,)).cumsum())
         is_common = people_by(levels[1], people, clients * labels).reshape(clients, -1) >= fewest
-        each_site = zip(members, is_common, by_label, map(all, is_sent), strict=False)
+        each_site: Any = zip(members, is_common, by_label, map(all, is_sent), strict=False)
         sums["own"] = np.array([_own(layout, true[r], own[r], fewest, *x) for r, *x in each_site])
     return Tally(count, exact.correct * is_sent, **sums)
 
