@@ -4,7 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 import lipfed_flwr
+from experiments.common.paths import CHECKOUT
 
 DIGITS = ("mnist", "fashion-mnist")
 FACES = ("fer2013", "utkface")
@@ -34,6 +37,15 @@ REAL_SITES: dict[str, dict[str, Any]] = {
         "client_column": "regl",
         "evaluate_every": 15,
     },
+    "impact": {
+        "dataset": "table",
+        "data": "impact/impact.csv",
+        "label": "mort",
+        "client_column": "name",
+        "drop_columns": "type",
+        "categorical": "motor_score",
+        "evaluate_every": 15,
+    },
     "heart": {
         "dataset": "table",
         "data": "heart",
@@ -44,6 +56,8 @@ REAL_SITES: dict[str, dict[str, Any]] = {
         "missing_values": "chol=0",
     },
 }
+# IST with the labels of one country reversed: the largest, or one of middling size.
+REVERSED = {"ist-reversed-uk": "UK", "ist-reversed-poland": "POLA"}
 _SHORTER = {"rounds": 15, "local_epochs": 2, "learning_rate": 0.03}
 _REDUCED_DIGITS = _SHORTER | {"model": "lenet"}
 _REDUCED_FACES = {"rounds": 6, "local_epochs": 2, "model": "vgg"}
@@ -67,6 +81,8 @@ def settings_of(profile: str, data: str) -> dict[str, Any]:
     """Return what a profile sets. A data set's own defaults are the paper's Tables 2 and 3."""
     if profile == "tiny":
         return dict(_TINY)
+    if data in REVERSED:
+        return _with_a_site_reversed(data, settings_of(profile, "ist"))
     if sites := REAL_SITES.get(data):
         return sites | {"data": Path(os.environ.get("LIPFED_DATA_DIR", ""), sites["data"])}
     if data in AUTHORS:
@@ -77,6 +93,16 @@ def settings_of(profile: str, data: str) -> dict[str, Any]:
     # Scoring less often saves time, and changes no result.
     shorter = _REDUCED_DIGITS if data in DIGITS else _REDUCED_FACES if data in FACES else {}
     return {"dataset": data, "evaluate_every": 3} | shorter
+
+
+def _with_a_site_reversed(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    if not (file := CHECKOUT / "runs" / f"{name}.csv").exists():
+        rows, label = pd.read_csv(settings["data"], dtype=str, na_filter=False), settings["label"]
+        is_own = rows[settings["client_column"]] == REVERSED[name]
+        rows.loc[is_own, label] = rows.loc[is_own, label].map({"0": "1", "1": "0"})
+        file.parent.mkdir(exist_ok=True)
+        rows.to_csv(file, index=False)
+    return settings | {"data": file, "accept": "reversed-labels", "class_weight": "none"}
 
 
 def seconds_of(settings: lipfed_flwr.Settings) -> float:

@@ -12,8 +12,7 @@ BUDGETS = [*PAPER_BUDGETS, *({"dp_total_epsilon": epsilon} for epsilon in (1, 4,
 TUNED = [each for budget in [{}, *BUDGETS] for each in grid(DIGITS, ["lipfed"], **budget)]
 # Under the default preset the noise also moves each client's weight in the average.
 LIFT = [
-    Experiment(data, "lipfed", budget, seeds)
-    for data, seeds in {"authors-fashion-mnist": (0, 1, 2), "sample": (0, 1, 2, 3, 4)}.items()
+    Experiment("authors-fashion-mnist", "lipfed", budget)
     for budget in ({}, {"dp_epsilon": 1}, {"dp_total_epsilon": 1})
 ]
 EXPERIMENTS = TUNED + LIFT

@@ -1,4 +1,4 @@
-"""adapt and the other methods on real sites: the runs and the tables of docs/choosing.md.
+"""LipFed, adapt and the other methods on real sites: the runs and the tables of docs/choosing.md.
 
 Each other method gets three tries on validation data, and its best is then run on test data.
 """
@@ -6,22 +6,32 @@ Each other method gets three tries on validation data, and its best is then run 
 import argparse
 import sys
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
-from experiments.common.cells import COLUMNS, figures, floor, markdown
+from experiments.common.cells import COLUMNS, changes, figures, floor, markdown
+from experiments.common.profiles import REAL_SITES, REVERSED
 from experiments.common.results import Experiment, Results
+from lipfed_flwr.metrics.intervals import Estimate
+from lipfed_flwr.reporting.tables import estimate_text
 
-DATA = ("blood-cells", "digits", "ist", "acs-income", "gusto", "heart", "sample", "mnist")
+DATA = ("blood-cells", "digits", "ist", "acs-income", "gusto", "impact", "heart", "sample", "mnist")
 SEEDS, TUNING_SEEDS = (0, 1, 2, 3, 4), (100,)
 # The setting that each method is tuned on, with its default first. fedbn has none.
 GRIDS = {
     "ditto": ("ditto_strength", (0.1, 0.01, 1.0)),
     "afl": ("afl_step", (0.01, 0.1, 1.0)),
-    "lipfed": ("lipfed_weight", (1.0, 0.3, 3.0)),
     "levelup": ("levelup_power", (8.0, 2.0, 4.0)),
 }
-METHODS = ("fedavg", "local", "adapt", "fedbn", *GRIDS)
-# The runs of docs/training.md. Their settings were chosen on the validation data of seed 100.
+METHODS = ("fedavg", "lipfed", "pooled", "local", "adapt", "fedbn", *GRIDS)
+RISKS = [
+    Experiment(data, method, own, SEEDS)
+    for data, own in {"ist": {"class_weight": "none"}, "gusto": {}, "impact": {}}.items()
+    for method in ("fedavg", "lipfed")
+]
+WRONG_LABELS = [Experiment(data, m, seeds=SEEDS) for data in REVERSED for m in ("fedavg", "lipfed")]
+SMALL_SITES = [Experiment("heart", m, seeds=tuple(range(20))) for m in ("fedavg", "adapt")]
+# Pretrained networks. Their settings were chosen on the validation data of seed 100.
 RESNET = {"model": "timm:resnet18.a1_in1k", "optimizer": "adam"}
 _FROZEN = {"freeze_backbone": True, "image_size": 128}
 _WHOLE = {"image_size": 64, "learning_rate": 0.001, "rounds": 5, "local_epochs": 1}
@@ -33,8 +43,8 @@ PRETRAINED = [
 
 def tries(data: str, method: str) -> list[Experiment]:
     setting, values = GRIDS.get(method, ("", ()))
-    changes = ({"evaluate_on": "validation", setting: value} for value in values)
-    return [Experiment(data, method, each, TUNING_SEEDS) for each in changes]
+    tried = ({"evaluate_on": "validation", setting: value} for value in values)
+    return [Experiment(data, method, each, TUNING_SEEDS) for each in tried]
 
 
 def made_tries(results: Results, data: str, method: str) -> list[Experiment]:
@@ -50,35 +60,92 @@ def tuned(results: Results, data: str, method: str) -> Experiment:
             mean["accuracy"] + mean["worst_client_accuracy"] - mean["subgroup_discrepancy"]
         )
 
-    changes = {}
+    chosen = {}
     if best := max(made_tries(results, data, method), key=merit, default=None):
         setting, (default, *_) = GRIDS[method]
-        changes = {} if best.changes[setting] == default else {setting: best.changes[setting]}
-    return Experiment(data, method, changes, SEEDS)
+        chosen = {} if best.changes[setting] == default else {setting: best.changes[setting]}
+    return Experiment(data, method, chosen, SEEDS)
+
+
+def with_equal_sites(data: str, method: str) -> Experiment:
+    """Images have that by default."""
+    is_default = REAL_SITES.get(data, {}).get("dataset") == "images"
+    return Experiment(data, method, {} if is_default else {"site_weights": "equal"}, SEEDS)
+
+
+def shown(results: Results, data: str, method: str) -> list[Experiment]:
+    """FedAvg and pooled with equal sites tell what LipFed's barrier adds, and how much it could."""
+    if method == "pooled":
+        return [with_equal_sites(data, method)]
+    best, equal = tuned(results, data, method), with_equal_sites(data, method)
+    return [best, equal] if method == "fedavg" and equal != best else [best]
 
 
 def every_method(results: Results) -> str:
     rows = []
-    for data in DATA:
-        for method in METHODS:
-            if len(runs := results.runs(best := tuned(results, data, method))):
-                first = f"`{data}`, floor {floor(runs)}" if method == "fedavg" else ""
-                name = f"`{method}`" + (f", `{best.variant}`" if best.changes else "")
-                is_tuned = "yes" if made_tries(results, data, method) else ""
-                rows.append([first, name, is_tuned, str(len(runs)), *figures(runs)])
-    return markdown(["Data", "Method", "Tuned", "Seeds", *COLUMNS.values()], rows)
+    for data, method in product(DATA, METHODS):
+        for each in shown(results, data, method):
+            if len(runs := results.runs(each)):
+                is_first = method == "fedavg" and not each.changes
+                first = f"`{data}`, floor {floor(runs)}" if is_first else ""
+                name = f"`{method}`" + (f", `{each.variant}`" if each.changes else "")
+                name += ", tuned" if made_tries(results, data, method) else ""
+                rows.append([first, name, str(len(runs)), *figures(runs)])
+    return markdown(["Data", "Method", "Seeds", *COLUMNS.values()], rows)
+
+
+def barrier(results: Results) -> str:
+    """LipFed's paired change from FedAvg with the same recipe, and with equal weights."""
+    rows = []
+    for data in (name for name in DATA if name in REAL_SITES):
+        lipfed = results.runs(Experiment(data, "lipfed", seeds=SEEDS))
+        for place, each in enumerate(shown(results, data, "fedavg")):
+            weights = "equal" if each == with_equal_sites(data, "fedavg") else "by size"
+            cells = changes(lipfed, results.runs(each))
+            rows.append(["" if place else f"`{data}`", weights, *cells])
+    return markdown(["Data", "FedAvg's weights", *COLUMNS.values()], rows)
+
+
+def risks(results: Results) -> str:
+    rows = []
+    for each in RISKS:
+        mean = results.runs(each).mean(numeric_only=True)
+        shares = (f"{100 * mean[name]:.1f}" for name in ("observed_share", "mean_risk"))
+        scores = (f"{mean[name]:.4f}" for name in ("brier", "scikit_learn_brier"))
+        rows.append([f"`{each.data}`", f"`{each.method}`", *shares, *scores])
+    header = ["Observed (%)", "Mean risk (%)", "Brier score", "That of scikit-learn"]
+    return markdown(["Data", "Method", *header], rows)
+
+
+def wrong_labels(results: Results) -> str:
+    rows = []
+    for pair in zip(WRONG_LABELS[::2], WRONG_LABELS[1::2], strict=True):
+        fedavg, lipfed = (results.runs(each)["others_accuracy"] for each in pair)
+        columns = ((fedavg, ""), (lipfed, ""), (lipfed - fedavg, "+"))
+        cells = (estimate_text("accuracy", Estimate.of(values), sign) for values, sign in columns)
+        rows.append([REVERSED[pair[0].data], *cells])
+    return markdown(["Reversed", "`fedavg`", "`lipfed`", "Change"], rows)
+
+
+def small_sites(results: Results) -> str:
+    fedavg, adapt = map(results.runs, SMALL_SITES)
+    rows = [["`fedavg`", *figures(fedavg)], ["Change under `adapt`", *changes(adapt, fedavg)]]
+    return markdown([f"`heart`, {len(adapt)} splits", *COLUMNS.values()], rows)
 
 
 def headline(results: Results) -> str:
     rows = []
-    for data in ("blood-cells", "digits", "ist"):
-        for method in ("fedavg", "lipfed", "adapt"):
-            means = results.runs(Experiment(data, method, seeds=SEEDS))[list(COLUMNS)].mean()
+    for data, method in product(DATA[:3], ("fedavg", "lipfed", "pooled", "adapt")):
+        for each in shown(results, data, method):
+            if len(results.runs(each)) < len(SEEDS):
+                continue
             cells = [
                 f"{v:.2f}" if name == "subgroup_discrepancy" else f"{100 * v:.0f}"
-                for name, v in means.items()
+                for name, v in results.runs(each)[list(COLUMNS)].mean().items()
             ]
-            rows.append([f"`{data}`" if method == "fedavg" else "", f"`{method}`", *cells])
+            is_equal = method in ("fedavg", "pooled") and each == with_equal_sites(data, method)
+            first = f"`{data}`" if method == "fedavg" and not each.changes else ""
+            rows.append([first, f"`{method}`" + (", sites equal" if is_equal else ""), *cells])
     return markdown(["Data", "Method", *COLUMNS.values()], rows)
 
 
@@ -86,7 +153,7 @@ def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/experiments"), help="for the runs")
     parser.add_argument("--results", type=Path, help="for the tables (default: OUT/results)")
-    parser.add_argument("--data", nargs="+", choices=DATA, default=DATA)
+    parser.add_argument("--data", nargs="+", choices=[*DATA, *REVERSED], default=[*DATA, *REVERSED])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--profile", choices=("reduced", "tiny"), default="reduced")
     parser.add_argument("--engine", choices=("auto", "ray", "local"), default="auto")
@@ -102,9 +169,11 @@ def main(words: Sequence[str] | None = None) -> None:
 
     make(PRETRAINED if options.pretrained else [])
     for data in () if options.pretrained else options.data:
-        for method in options.methods:
+        for method in options.methods if data in DATA else ():
             make(tries(data, method))
-            make([tuned(results, data, method)])
+            make(shown(results, data, method))
+        others = (*RISKS, *WRONG_LABELS, *SMALL_SITES)
+        make([each for each in others if each.data == data and each.method in options.methods])
     if failures:
         sys.exit("\n".join(failures))
 
