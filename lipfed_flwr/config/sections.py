@@ -236,7 +236,8 @@ class DataSettings(SplitSettings):
     dataset: Annotated[str, AfterValidator(values.known_dataset)] = setting(
         RUN,
         "sample",
-        f"The data set: {', '.join(catalog.DATASETS)}, or package.module:function. With data, it follows from what is there.",
+        f"The data set: {', '.join(catalog.DATASETS)}, or package.module:function. "
+        "With data, it follows from what is there.",
     )
     profile: Literal["authors"] | None = setting(
         DATA,

@@ -37,7 +37,9 @@ def test_the_command_fixes_a_site_and_leaves_the_run_alone(train, capsys):
     run = train()
     before = contents(run.path)
     ROWS.query("site == 'Reversed'").drop(columns="site").to_csv("Reversed.csv", index=False)
-    assert main(["adapt", "run", "--data", "Reversed.csv", "--out", "r.safetensors"]) == 0
+    command = ["adapt", "run", "--data", "Reversed.csv", "--out", "r.safetensors"]
+    assert main(command) == 2 and not Path("r.safetensors").exists()
+    assert main([*command, "--accept", "reversed-labels"]) == 0
     assert "on 400 cases (finishing: 1.0" in capsys.readouterr().out
     assert (
         rates(run, "Reversed").max()
@@ -75,7 +77,9 @@ def test_images(tmp_path):
         (folder := tmp_path / "new" / label).mkdir(parents=True)
         for seed in range(30):
             picture(looks, seed).save(folder / f"{seed}.png")
-    model = lipfed_flwr.adapt(run, tmp_path / "new", out=tmp_path / "n.safetensors", quiet=True)
+    model = lipfed_flwr.adapt(
+        run, tmp_path / "new", out=tmp_path / "n.safetensors", accept="reversed-labels", quiet=True
+    )
     assert set(run.predict(tmp_path / "new/up")["prediction"]) == {"down"}
     assert set(model.predict(tmp_path / "new/up")["prediction"]) == {"up"}
 

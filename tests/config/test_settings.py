@@ -23,7 +23,7 @@ def test_the_run_config_and_the_reference_are_in_step():
         assert path.read_text() == content, "Run `python -m lipfed_flwr.cli.reference`."
     run_config = dict(PYPROJECT["tool"]["flwr"]["app"]["config"])
     assert run_config.pop("resume") is False
-    assert run_config.keys() == NAMES | {"score", "prediction", "threshold", "id-column"}
+    assert run_config.keys() == NAMES | {"score", "score-scale", "prediction"}
     assert dict(resolve_settings(run_config)) == dict(resolve_settings({}))
 
 

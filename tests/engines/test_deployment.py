@@ -250,7 +250,7 @@ def test_a_late_site_is_awaited_and_one_that_left_is_not(tmp_path, scored_sites,
     def sites_of(out, **settings):
         audit = lab.flwr_run(out=tmp_path / out, **AUDIT, **settings)
         told = {(p["code"], p["site"], p["accepted"]) for p in audit.summary["problems"]}
-        return audit.subgroups["client"].nunique(), told
+        return audit.subgroups["client"].nunique(), told - {("one-label", None, False)}
 
     assert sites_of("a", accept=f"absent-site:{name}") == (3, {("absent-site", name, True)})
 
@@ -456,7 +456,7 @@ def test_a_deployed_run_sends_score_bins_once_and_only_where_it_may(tmp_path, si
 @pytest.mark.parametrize("method", ["local", "ditto+site_parts:Finish"])
 def test_site_models_stay_at_the_nodes_and_predict_there(method, tmp_path, sites, capsys):
     settings = TABLE | {"method": method, "threshold": "sensitivity=0.8", "rounds": 2}
-    settings |= {"class_weight": "balanced"}
+    settings |= {"class_weight": "balanced", "positive": "ill"}
     deployed = Lab(tmp_path, *sites).flwr_run(out=tmp_path / "a", **settings)
     simulated = lipfed_flwr.run(out=tmp_path / "b", data=tmp_path / "sites", **settings)
     assert deployed.subgroups.equals(simulated.subgroups)

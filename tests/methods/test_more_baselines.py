@@ -281,6 +281,7 @@ def test_a_method_is_fedavg_in_its_limit_and_not_otherwise(method, limit, sites,
 
 def test_fcfl_without_a_disparity_and_with_a_flat_maximum_is_unweighted_fedsgd(sites, tmp_path):
     sites |= {"group_by": "ward", "momentum": 0, "weight_decay": 0, "learning_rate": 0.03}
+    sites |= {"schedule": "constant"}
     plain = final_model(tmp_path, **sites, method=f"{__name__}:Unweighted", server_momentum=0)
     nodes, limit = RecordingEngine(), {"fcfl_temperature": 1e9, "fcfl_cooling": 1}
     model = list(round_loop(tmp_path, nodes, **sites, **limit, method="fcfl"))[-1].model

@@ -98,7 +98,7 @@ def test_a_stored_sweep_opens_whole():
     rows = pd.DataFrame(
         {"age": [25, 85], "dose": [1.0, None], "sex": ["F", "M"], "ward": ["a", "b"]}
     )
-    assert run.predict(rows)["prediction"].tolist() == ["well", "ill"]
+    assert run.predict(rows, accept="other-scale:dose")["prediction"].tolist() == ["well", "ill"]
     assert main(["report", "."]) == main(["report", str(run.path)]) == 0
 
 
@@ -174,7 +174,9 @@ def test_a_run_on_untidy_data_opens_and_predicts(kind, monkeypatch):
     copy_here("1-untidy")
     monkeypatch.setenv("LIPFED_DATA_DIR", str(Path("cache").absolute()))
     rows = pd.read_csv("rows.csv", dtype=str, keep_default_na=False)[:-1]
-    found = lipfed_flwr.load(kind).predict(rows if kind == "table" else "scans")
+    found = lipfed_flwr.load(kind).predict(
+        rows if kind == "table" else "scans", accept="other-codes"
+    )
     stored = pd.read_csv(f"{kind}-predictions.csv")
     assert len(found) == len(stored) and found.iloc[:, -1].between(0, 1).all()
 
@@ -182,6 +184,7 @@ def test_a_run_on_untidy_data_opens_and_predicts(kind, monkeypatch):
 def test_a_schema_file_of_version_2_opens():
     copy_here("1-untidy")
     settings = {"dataset": "table", "data": "rows.csv", "label": "y", "client_column": "site"}
+    settings |= {"accept": "lost-site"}
     lipfed_flwr.dry_run(**settings, schema_file=FORMATS / "2-schema.toml", save_schema="now.toml")
     saved = tomllib.loads(Path("now.toml").read_text("utf-8"))
     assert saved["labels"] == ["no", "yes"] and saved["columns"]["dose"]["unit"] == "mg"

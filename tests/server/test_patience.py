@@ -29,6 +29,7 @@ def noisy(tmp_path, monkeypatch):
     rows[120:].to_csv("sites/b.csv", index=False)
     settings = {"dataset": "table", "data": "sites", "label": "ill", "split_column": "part"}
     settings |= {"learning_rate": 0.15, "local_epochs": 1}
+    settings |= {"schedule": "constant"}  # or a shorter run would have other rates
     return settings | {"model": "mlp", "batch_size": 16, "method": "fedavg", "rounds": 30}
 
 

@@ -62,7 +62,7 @@ class _Ids:
         is_filled = column.text_kinds[column.codes[rows]] > Kind.GAP
         self._column, self._rows = column, rows[is_filled]
         sizes = np.bincount(column.codes[self._rows], minlength=1)
-        self.people = np.count_nonzero(sizes)
+        self.people = int(np.count_nonzero(sizes))
         self.repeats = len(self._rows) - self.people
         are_enough = self.people >= _MIN_PEOPLE and self.repeats >= _MIN_REPEATS
         self.share_with_repeats = np.count_nonzero(sizes > 1) / max(self.people, 1)

@@ -192,7 +192,7 @@ def sheet_from_frame(
 def frame_cells(frame: pd.DataFrame, source: str) -> list[Named]:
     """Return each column's name, and its cells as text."""
     records.check_width(source, frame.shape[1])
-    cells = []
+    cells: list[Named] = []
     for name, column in frame.items():
         if str(column.dtype).lower() == "float32":
             column = column.astype(str).astype(float)  # 0.1 as float32 is not 0.1 as float64
@@ -200,12 +200,12 @@ def frame_cells(frame: pd.DataFrame, source: str) -> list[Named]:
             codes, distinct = column.factorize()
         except (TypeError, pa.ArrowException):
             codes, distinct = column.astype(str).factorize()
-        texts = pd.array(pa.concat_arrays([_cell_texts(distinct), pa.array([""])]), dtype=TEXT)
+        texts: Any = pd.array(pa.concat_arrays([_cell_texts(distinct), pa.array([""])]), dtype=TEXT)
         cells.append((tidy(str(name)), texts[codes]))
     return cells
 
 
-def _cell_texts(values: "pd.Index[Any]") -> Any:
+def _cell_texts(values: Any) -> Any:
     """Arrow writes most numbers as `cell_text` would, and ten times as fast."""
     if values.dtype != np.float64:
         return pa.array(map(records.cell_text, values.tolist()), pa.string())
