@@ -253,7 +253,8 @@ def test_flwr_run_runs_the_example_on_the_message_api(tmp_path, offline):
         "constraint_held" in printed and "'lipfed" not in printed
     )  # no metric of ours is averaged
     subgroups = lipfed_flwr.load(tmp_path / "audit").subgroups
-    assert subgroups.groupby("client")["count"].sum().to_dict() == {"0": 400, "1": 400}
+    assert subgroups["judged"].all()  # site 0 makes under ten errors, so its counts are hidden
+    assert subgroups["count"].fillna(0).tolist() == [0, 0, 200, 200]
 
 
 def test_flwr_run_gives_the_same_bits(tmp_path, offline):

@@ -248,7 +248,7 @@ def statistics_in(reply):
     values |= {"examples": reply.num_examples} if reply.tensors else {}
     assert not values.pop("problems", None) and not values.pop("site", None)
     others = {"run.scores.count", "run.scores.correct", "predicted"}
-    others |= {"device", "slower_because", "keeps_state", "spent", "counters"}
+    others |= {"device", "slower_because", "keeps_state", "spent", "counters", "summed"}
     return {name: value for name, value in values.items() if name not in others}
 
 
