@@ -49,8 +49,8 @@ class ScoredRows:
     def joined(parts: Sequence["ScoredRows"]) -> "ScoredRows":
         if not any(len(part.sites) for part in parts):
             cause = (
-                "No row has both a label and a model's output, or no site has them for as many people "
-                "as hide-below asks. Check the columns' names."
+                "No site has a label and a model's output for as many people as hide-below asks. Check "
+                "those columns and client-column, or join tiny sites into larger ones."
             )
             raise InputError(cause).sent_as(cause)
         if any(part.people is not None for part in parts):
