@@ -110,7 +110,7 @@ def _condition_verdict(start: Variant, paired: list[Difference]) -> list[str]:
     text = f"With {start.name}, accuracy is {percent(start.estimate('accuracy').mean)}"
     if is_missing(discrepancy):
         has_sites = len(run.task.clients) > 1
-        advice = " Score every row with folds, merge sites or groups, or lower min-subgroup-size and hide-below."
+        advice = " Merge sites or groups, use folds, or lower min-subgroup-size and hide-below."
         return [
             "Nothing could be judged about the methods' gaps between sites: no group has "
             f"{run.evidence.min_size} test cases at each of two sites.{advice if has_sites else ''}",
