@@ -161,6 +161,8 @@ class Recorder:
         cells = tables["subgroups"][["client", "group", "count", "correct"]]
         if self._missing:
             cells = cells.assign(missing=np.repeat(~is_scored, len(self._task.groups)))
+        if self._settings.hide_below > 1:  # a rounded rate stands for the counts that are left out
+            cells = cells.assign(tpr=tables["subgroups"]["tpr"])
         write_table(self.path / folder.SUBGROUPS, cells)
         write_table(self.path / folder.SITES, tables["sites"])
         write_table(self.path / folder.CATEGORIES, tables["categories"])

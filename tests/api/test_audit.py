@@ -212,7 +212,7 @@ def test_hidden_subgroups_leave_no_trace_in_the_figures():
     [
         ({"risk": lambda t: t["risk"] * 100}, {}, r"row \d+, column 'risk'.*not between 0 and 1"),
         ({"risk": "high"}, {}, "'high' is not a number"),
-        ({"risk": np.nan}, {}, "No row has"),
+        ({"risk": np.nan}, {}, "No site has a label"),
         ({"died": "no"}, {}, "at least two"),
         ({"died": lambda t: t.index % 3}, {}, "a column for each"),
         ({"said": 2}, {"prediction": "said"}, "predictions include 2, but the labels are no, yes"),
@@ -292,7 +292,7 @@ def test_a_sites_warnings_stand_beside_its_findings(tmp_path):
 def test_a_run_on_images_is_audited_on_folders_and_hides_small_counts(tmp_path):
     settings = {"dataset": "images", "image_size": 8, "rounds": 2, "model": "logistic"}
     run = lipfed_flwr.run(data=image_folders(tmp_path / "a"), hide_below=5, quiet=True, **settings)
-    assert pd.read_csv(run.path / "subgroups.csv")["count"].isna().all()
+    assert pd.read_csv(run.path / "subgroups.csv")[["count", "tpr"]].isna().all(axis=None)
     assert lipfed_flwr.load(run.path).subgroups["tpr"].isna().all()
     new, old = image_folders(tmp_path / "b"), {"accept": "trained-on", "quiet": True}
     for data, sites in ((new, ["clinic", "lab"]), (new / "lab", ["lab"])):
