@@ -70,9 +70,9 @@ def visits(people=80, seed=0):
     return table.loc[table.index.repeat(3)].reset_index(drop=True)
 
 
-def image_list(folder):
+def image_list(folder, per_label=10):
     """Write images to `scans`, and return the table that lists them, with two for each patient."""
-    files = sorted(image_folders(folder / "scans").glob("*/*/*.png"))
+    files = sorted(image_folders(folder / "scans", per_label=per_label).glob("*/*/*.png"))
     number = np.arange(len(files)) // 2
     table = {
         "file": [file.relative_to(folder).as_posix() for file in files],

@@ -11,8 +11,8 @@ def mean_loss(losses: Floats, sizes: Indices) -> float:
     """Return sum_k p_k L_k over the sites that have a loss, with p_k as in the models' average."""
     if not (is_known := ~np.isnan(losses)).any():
         raise RunError(
-            f"no site that answered has the {MIN_SHARED_SIZE} validation rows that patience needs. "
-            "Leave out patience."
+            f"no site that answered has the {MIN_SHARED_SIZE} validation rows that patience needs, and "
+            "as many people among them as hide-below asks. Leave out patience."
         )
     return float(np.average(losses[is_known], weights=sizes[is_known]))
 

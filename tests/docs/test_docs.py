@@ -25,11 +25,11 @@ NEEDS = {"tutorial.md": ["ist", "gusto", "heart"], "data-sets.md": ["acs"]}
 @pytest.fixture
 def users_folder(tmp_path, monkeypatch, no_engine, no_reports, small_sample):
     shutil.copytree(CHECKOUT / "docs/examples", tmp_path, dirs_exist_ok=True)
-    patients(120).to_csv(tmp_path / "patients.csv", index=False)
+    patients(240).to_csv(tmp_path / "patients.csv", index=False)
     patients(5, seed=1).drop(columns="outcome").to_csv(tmp_path / "new_patients.csv", index=False)
     parts = ["train"] * 9 + ["test"] * 3
     visits().assign(part=parts * 20).to_csv(tmp_path / "visits.csv", index=False)
-    image_list(tmp_path)
+    image_list(tmp_path, per_label=40)
     shutil.copytree(tmp_path / "scans/lab/up", tmp_path / "new_scans")
     scores(600).to_csv(tmp_path / "scores.csv", index=False)
     patients(seed=2).assign(site="East").to_csv(tmp_path / "new_site.csv", index=False)
@@ -45,7 +45,7 @@ def users_folder(tmp_path, monkeypatch, no_engine, no_reports, small_sample):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_of_a_page_work(page, users_folder, real_data, monkeypatch):
+def test_the_examples_of_a_page_work(page, users_folder, real_data, ten_people, monkeypatch):
     for needed in NEEDS.get(page.name, ()):
         (users_folder / needed).symlink_to(real_data(needed))
     if page.name == "training.md":

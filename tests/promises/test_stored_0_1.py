@@ -18,6 +18,7 @@ from lipfed_flwr.cli import main
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.training.models import build_model
 
+pytestmark = pytest.mark.usefixtures("ten_people")
 FORMATS = CHECKOUT / "tests/formats"
 SITES = ("north", "south")
 

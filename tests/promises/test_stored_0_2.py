@@ -13,6 +13,7 @@ import lipfed_flwr
 from lipfed_flwr import RunError
 from lipfed_flwr.cli import main
 
+pytestmark = pytest.mark.usefixtures("ten_people")
 STORED = CHECKOUT / "tests/formats/0.2.0"
 EXPECTED = json.loads((STORED / "expected.json").read_text("utf-8"))
 ROWS = pd.read_csv(STORED / "new.csv")
