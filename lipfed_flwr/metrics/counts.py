@@ -25,6 +25,7 @@ class SubgroupCounts:
     min_size: int = 1
     rest: tuple[Any, Any] = (0, 0)
     """Each client's rows, and correct ones, that count towards its accuracy but are in no cell."""
+    has_accuracy: Marks | bool = True
 
     @property
     def judged(self) -> Marks:
@@ -32,7 +33,8 @@ class SubgroupCounts:
 
     @property
     def sizes(self) -> Indices:
-        return np.asarray(self.count.sum(axis=1) + self.rest[0])
+        """The rows that each client's accuracy rests on."""
+        return np.asarray((self.count.sum(axis=1) + self.rest[0]) * self.has_accuracy)
 
     @property
     def too_small(self) -> int:

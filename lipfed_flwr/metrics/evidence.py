@@ -89,8 +89,16 @@ class Evidence:
     @cached_property
     def counts(self) -> SubgroupCounts:
         """The source of the paper's five metrics."""
-        count, correct = self.rest.sum(axis=1).T
-        return SubgroupCounts(self.tally.count, self.tally.correct, self.min_size, (count, correct))
+        tally, (count, correct) = self.tally, self.rest.sum(axis=1).T
+        rest = count, correct
+        return SubgroupCounts(tally.count, tally.correct, self.min_size, rest, self.has_accuracy)
+
+    @cached_property
+    def has_accuracy(self) -> NDArray[np.bool_]:
+        """A client that has to hide all labels but one has none: it would be that label's TPR."""
+        rows = self._by_stratum(self.tally.count).sum(axis=2) + self.rest[:, :-1, 0]
+        is_mixed = ((rows > 0).sum(axis=1) > 1) | (self.rest[:, -1, 0] > 0)
+        return np.asarray(is_mixed | (self.fewest == 0))
 
     @cached_property
     def hidden(self) -> NDArray[np.bool_]:

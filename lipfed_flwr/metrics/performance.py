@@ -49,7 +49,9 @@ def performance(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) -> di
     effect = float(np.fmax(1, ratio(rows @ evidence.client_effects[clients], rows.sum())))
     every, right = rates.count.sum(), rates.correct.sum()
     if strata is ALL:
-        every, right = np.add([every, right], evidence.rest[clients, -1].sum(axis=0))
+        counts = evidence.counts
+        rights = (counts.correct.sum(axis=1) + counts.rest[1]) * counts.has_accuracy
+        every, right = counts.sizes[clients].sum(), rights[clients].sum()
     elif layout.is_binary:
         every, right = count.sum(), correct.sum()
     figures = {

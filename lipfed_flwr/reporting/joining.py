@@ -97,7 +97,8 @@ def _classes(evidence: Evidence, metric: str) -> Rate:
     if metric == "balanced_accuracy":
         return evidence.by_label
     total = evidence.by_label.sum(axis=1)
-    return Rate(total.correct, total.count, total.count * evidence.client_effects)[:, None]
+    correct, count = (each * evidence.has_accuracy for each in (total.correct, total.count))
+    return Rate(correct, count, count * evidence.client_effects)[:, None]
 
 
 def _halves(evidence: Evidence, metric: str) -> Floats | None:

@@ -77,7 +77,8 @@ def _accuracy(run: StoredRun) -> str:
     metrics, counts, terms = run.metrics, run.counts, terms_of(run)
     if not counts.sizes.any():
         return (
-            f"No site has {run.evidence.fewest} test cases to report (hide-below). Set more aside."
+            "No site has enough test cases of two labels to report its accuracy (hide-below). Set "
+            "more aside."
         )
     text = (
         f"Accuracy is {percent(metrics['accuracy'])} on average over the sites, and "
@@ -86,7 +87,7 @@ def _accuracy(run: StoredRun) -> str:
     )
     sizes = counts.sizes
     if few := [*map(terms.site, np.flatnonzero(run.evidence.answered & (sizes == 0)).tolist())]:
-        text += f" That leaves out sites with too few people to report: {listing(few)}."
+        text += f" That leaves out sites with too few people of a label to report: {listing(few)}."
     if tiny := [terms.site(k) for k, size in enumerate(sizes) if 0 < size < counts.min_size]:
         text += f" That includes sites with under {counts.min_size} cases: {listing(tiny)}."
     return text

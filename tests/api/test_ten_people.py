@@ -185,3 +185,15 @@ def test_a_folder_that_was_there_keeps_its_mode_and_gets_private_files(tmp_path)
     folder, *files = private(audit(scores(300), out=tmp_path).path)
     assert stat.S_IMODE(folder.stat().st_mode) == 0o755
     assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
+
+
+def test_a_site_whose_deaths_are_hidden_has_no_accuracy_and_lifts_no_other():
+    table = scores(2000)
+    others = table[table["hospital"] != "Riga"]
+    riga = pd.DataFrame({"hospital": "Riga", "died": ["yes"] * 8 + ["no"] * 32})
+    riga["risk"] = np.linspace(0.01, 0.4, 40)[::-1]  # 80% right, and 100% of the survivors
+    found = audit(pd.concat([others, riga]))
+    accuracy = found.sites.query("metric == 'accuracy'").set_index("client")["value"]
+    assert np.isnan(accuracy["Riga"])
+    is_right = (others["risk"] >= 0.5) == (others["died"] == "yes")
+    assert found.summary["pooled"]["accuracy"]["value"] == pytest.approx(is_right.mean())

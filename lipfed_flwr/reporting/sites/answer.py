@@ -103,7 +103,7 @@ class Answer:
         if evidence.layout.is_binary and not evidence.whole.all():
             lines.append(
                 "Where one label is hidden, PPV and calibration leave out the other label's cases of "
-                "the same site and group too. A site's accuracy may then rest on one label."
+                "the same site and group too. A site that can show only one label has no accuracy."
             )
         if evidence.tally.rounded is not None and evidence.tally.rounded.any():
             lines.append(
