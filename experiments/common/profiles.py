@@ -84,7 +84,8 @@ def settings_of(profile: str, data: str) -> dict[str, Any]:
     if data in REVERSED:
         return _with_a_site_reversed(data, settings_of(profile, "ist"))
     if sites := REAL_SITES.get(data):
-        return sites | {"data": Path(os.environ.get("LIPFED_DATA_DIR", ""), sites["data"])}
+        place = Path(os.environ.get("LIPFED_DATA_DIR", ""), sites["data"])
+        return sites | {"data": place, "hide_below": 0}  # the data is public
     if data in AUTHORS:
         own = {"dataset": data.removeprefix("authors-"), "profile": "authors", "evaluate_every": 15}
         return own if profile == "paper" else own | _SHORTER
