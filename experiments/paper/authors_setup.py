@@ -16,6 +16,8 @@ from lipfed_flwr.storage.stored_tuning import Tuning
 
 SEEDS = (0, 1, 2, 3, 4)
 SEARCH = Tuning.read(RESULTS / "authors-tuning")
+# This is the default. Naming it keeps these rows apart from those of release 0.2.0's lift.
+WITH_MARGINS = {"lipfed_group_slack": 0.2}
 
 
 def winner(data: str, method: str) -> Experiment:
@@ -28,6 +30,7 @@ EXPERIMENTS = [
     for experiment in (
         Experiment(data, "fedavg", seeds=SEEDS),
         as_in_paper(data, "lipfed", len(SEEDS)),
+        Experiment(data, "lipfed", WITH_MARGINS, SEEDS),
         Experiment(data, "lipfed", seeds=SEEDS),
         *(winner(data, method) for method in ("lipfed", "afl", "term", "levelup")),
     )
@@ -45,6 +48,8 @@ def chosen() -> str:
 
 def name_of(experiment: Experiment) -> str:
     name = method_name(experiment)
+    if experiment.changes == WITH_MARGINS:
+        return f"{name}, with margins"
     is_searched = experiment.changes and experiment == winner(experiment.data, experiment.method)
     return f"{name}, searched" if is_searched else name
 
