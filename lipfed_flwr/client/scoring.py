@@ -19,7 +19,8 @@ from lipfed_flwr.core.types import Floats, Marks, Payload, Weights
 from lipfed_flwr.data.examples import Examples, Split
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import has_site_models, sharing_of
-from lipfed_flwr.metrics.hiding import count_for_sending, people_by
+from lipfed_flwr.metrics.hiding import count_for_sending
+from lipfed_flwr.metrics.people import people_by
 from lipfed_flwr.privacy.replies import Scored, Validated
 from lipfed_flwr.storage.site_models import SiteModelFile, file_at_node, file_in_run, split_state
 from lipfed_flwr.storage.trained_on import file_checksums, remember

@@ -13,6 +13,7 @@ import numpy as np
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.types import Floats, Indices, Marks
 from lipfed_flwr.data.names import RARE_NAME, Names, key_of, positions, tally, vocabulary
+from lipfed_flwr.metrics.people import people_by
 
 Count = TypeVar("Count", int, Indices)
 
@@ -42,10 +43,7 @@ class Fewest:
         return type(self)(self.least, None if self.people is None else self.people[rows])
 
     def people_in(self, cells: Indices, size: int = 0) -> Indices:
-        if self.people is not None:
-            span = int(self.people.max(initial=0)) + 1
-            cells = np.unique(cells * span + self.people) // span
-        return np.bincount(cells, minlength=size)
+        return people_by(cells, self.people, size)
 
     def are_enough(self, marks: Marks) -> bool:
         if not self.hides or self.people is None:

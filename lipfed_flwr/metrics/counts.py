@@ -1,6 +1,7 @@
 """How well a model serves each subgroup, from test counts alone."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,10 +32,15 @@ class SubgroupCounts:
     def judged(self) -> Marks:
         return self.count >= max(self.min_size, 1)
 
-    @property
+    @cached_property
     def sizes(self) -> Indices:
         """The rows that each client's accuracy rests on."""
         return np.asarray((self.count.sum(axis=1) + self.rest[0]) * self.has_accuracy)
+
+    @cached_property
+    def right(self) -> Floats:
+        """The correct ones among `sizes`."""
+        return np.asarray((self.correct.sum(axis=1) + self.rest[1]) * self.has_accuracy)
 
     @property
     def too_small(self) -> int:
@@ -47,7 +53,7 @@ class SubgroupCounts:
 
     @property
     def client_accuracy(self) -> Floats:
-        return ratio(self.correct.sum(axis=1) + self.rest[1], self.sizes)
+        return ratio(self.right, self.sizes)
 
     @property
     def group_gaps(self) -> Floats:

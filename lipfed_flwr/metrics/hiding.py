@@ -13,6 +13,7 @@ from scipy.special import ndtri
 from lipfed_flwr.core.types import Marks
 from lipfed_flwr.metrics.curves import auc, least_variance_size
 from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.people import one_row_a_person, people_by
 from lipfed_flwr.metrics.tally import (
     Floats,
     Integers,
@@ -24,17 +25,6 @@ from lipfed_flwr.metrics.tally import (
 )
 
 _QUANTILES, _WIDEST_AUC_STEP = 1024, 0.003
-
-
-def one_row_a_person(keys: Integers, people: Integers | None) -> Any:
-    """Return an index that picks each person's first row under each key."""
-    if people is None:
-        return slice(None)
-    return np.unique(keys * (people.max(initial=0) + 1) + people, return_index=True)[1]
-
-
-def people_by(keys: Integers, people: Integers | None, size: int = 0) -> Integers:
-    return np.bincount(keys[one_row_a_person(keys, people)], minlength=size)
 
 
 def count_for_sending(

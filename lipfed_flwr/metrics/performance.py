@@ -49,9 +49,7 @@ def performance(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) -> di
     effect = float(np.fmax(1, ratio(rows @ evidence.client_effects[clients], rows.sum())))
     every, right = rates.count.sum(), rates.correct.sum()
     if strata is ALL:
-        counts = evidence.counts
-        rights = (counts.correct.sum(axis=1) + counts.rest[1]) * counts.has_accuracy
-        every, right = counts.sizes[clients].sum(), rights[clients].sum()
+        every, right = evidence.counts.sizes[clients].sum(), evidence.counts.right[clients].sum()
     elif layout.is_binary:
         every, right = count.sum(), correct.sum()
     figures = {
