@@ -67,8 +67,8 @@ def _training(model: str, rounds: int, batch_size: int, **others: Any) -> dict[s
 
 _SHIFTS = {"noise_std", "noise_clip", "noise_fresh", "blur_std", "contrast", "resolution"}
 _PARTITION = {"partition", "dirichlet_alpha", "divide_test"}
-_DEALT = _SHIFTS | _PARTITION | {"dirichlet_test", "split_seed", "profile"}
-_DRAWN = {"test_fraction", "split_seed", "folds", "fold"}
+_DEALT = _SHIFTS | _PARTITION | {"dirichlet_test", "split_seed", "profile", "hold_out_sites"}
+_DRAWN = {"test_fraction", "split_seed", "folds", "fold", "hold_out_sites"}
 _OWN = _SHIFTS | _PARTITION | _DRAWN
 _TABLE = {"data", "label", "label_threshold", "client_column", "columns", "drop_columns", "sheet"}
 _TABLE |= {"categorical", "missing_values", "decimal", "date_order", "group_by", "schema_file"}

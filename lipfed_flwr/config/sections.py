@@ -85,6 +85,15 @@ class PrivacySettings(Section):
     dp_loss_clip: float = setting(
         PRIVACY, 5.0, "The most cross-entropy that one record can add to a sum.", gt=0, le=1e4
     )
+    dp_model_epsilon: float | None = setting(
+        PRIVACY,
+        None,
+        "The whole run's budget for the model, which then trains by DP-SGD. The statistics need a "
+        "budget too. Unset: the model is not private.",
+    )
+    dp_delta: float | None = setting(
+        PRIVACY, None, "The delta that goes with dp-model-epsilon. Unset: at most 1e-5.", gt=0, lt=1
+    )
     secure_aggregation: bool | None = setting(
         PRIVACY,
         None,
@@ -92,7 +101,7 @@ class PrivacySettings(Section):
         "deployment on the sites' own data.",
     )
 
-    @field_validator("dp_epsilon", "dp_total_epsilon")
+    @field_validator("dp_epsilon", "dp_total_epsilon", "dp_model_epsilon")
     @classmethod
     def _usable_budget(cls, epsilon: float | None) -> float | None:
         if epsilon is not None and not 1e-4 <= epsilon <= 1e12:
@@ -217,7 +226,17 @@ class SplitSettings(TableSettings, SeedSettings):
         "own are always dealt out.",
     )
     test_fraction: float = setting(
-        SPLIT, 0.2, "Share of each site's rows, or people, drawn for testing.", ge=0.01, le=0.9
+        SPLIT,
+        0.2,
+        "Share of each site's rows, or people, drawn for testing. 0 fits a final model on all rows.",
+        ge=0,
+        le=0.9,
+    )
+    hold_out_sites: NameList = setting(
+        SPLIT,
+        None,
+        "Sites that do not train, and are scored apart on all their rows: their names, a share of "
+        "the sites such as 0.2, or each for every site in turn.",
     )
     split_seed: int | None = setting(
         SPLIT,
