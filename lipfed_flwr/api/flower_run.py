@@ -17,13 +17,12 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.engine import Engine
 from lipfed_flwr.core.errors import InputError, RunError, listing
-from lipfed_flwr.core.gpu_memory import Gpu
 from lipfed_flwr.core.messages import Hello
 from lipfed_flwr.engines.flower.auditing import gather_counts
 from lipfed_flwr.engines.flower.deployed import DeployedEngine, NodeRegistry, gather_sites
 from lipfed_flwr.engines.flower.link import Link
 from lipfed_flwr.engines.flower.simulated import SimulatedEngine
-from lipfed_flwr.engines.ray.resources import advise_on_share
+from lipfed_flwr.engines.ray.resources import advise_on_share, gpus_for
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.resuming import (
     Resume,
@@ -127,17 +126,10 @@ def _with_dataset(given: dict[str, Any], resume: Resume, registry: NodeRegistry)
 
 def _check_gpu_share(hello: Hello, nodes: int, plan: "Plan", console: Console) -> None:
     """Without a share, the clients themselves say that the GPU is unused."""
-    if hello.gpu_share and (gpus := _gpus_for(plan)):
+    if hello.gpu_share and (gpus := gpus_for([plan])):
         most, own = min(hello.workers_by_cpus, nodes, len(plan.task.clients)), console.for_one_run()
         advise_on_share(hello.gpu_share, most, gpus, plan.training_bytes, own)
         plan.problems.extend(own.problems)
-
-
-def _gpus_for(plan: "Plan") -> list[Gpu]:
-    from lipfed_flwr.training.device import choose_device
-    from lipfed_flwr.training.gpus import visible_gpus
-
-    return visible_gpus() if choose_device(plan.settings.device).type == "cuda" else []
 
 
 def _one_client_per_node(

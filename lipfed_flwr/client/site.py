@@ -1,5 +1,6 @@
 """A site hands each request to its handler, and each reply to its policy."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from lipfed_flwr.client import auditing
@@ -45,7 +46,6 @@ class Site:
 
     def forget(self) -> None:
         """Free the examples of the last run, which would count as GPU memory in use."""
-        import torch
-
         self._last.clear()
-        torch.cuda.empty_cache()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()

@@ -62,7 +62,7 @@ class Workspace:
         # No bound method, whose cycle of references would keep an ended run's data alive.
         self.open_source = partial(_open_source, node, settings, self.console)
         self.device = choose_device(settings.device)
-        make_repeatable(settings.threads)
+        make_repeatable(settings.threads, self.device)
         use_kernels(settings.cpu_kernels)
         self.sum_rules = None
         if node:

@@ -7,13 +7,14 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
+import loky
 import psutil
-import torch
 
 from lipfed_flwr.core.engine import Answers
 from lipfed_flwr.core.errors import OUT_OF_MEMORY_ADVICE
@@ -26,24 +27,42 @@ _inherited: Answer
 """Set in a worker alone. It holds the examples, so it must come by the fork and not by pickling."""
 _IS_LINUX = sys.platform == "linux"
 _BYTES_OF_A_PROCESS = 200 * 2**20
+# A container's limit, under either version of cgroups. psutil tells the host's memory.
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _DIED = Fault(Cause.LOST, f"a worker process died. {OUT_OF_MEMORY_ADVICE}")
 
 
 def can_fork(threads: int) -> bool:
     """Neither CUDA nor OpenMP's threads survive a fork, and only Linux's libraries allow one."""
     is_allowed = _IS_LINUX and not multiprocessing.current_process().daemon
-    return is_allowed and threads == 1 and not torch.cuda.device_count()
+    return is_allowed and threads == 1 and not _has_usable_gpu()
+
+
+def _has_usable_gpu() -> bool:
+    if "torch" not in sys.modules:  # the plan has imported it, if the method needs it
+        return False
+    from lipfed_flwr.training.device import choose_device
+
+    return choose_device("auto").type == "cuda"
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
+    return int(loky.cpu_count())
+
+
+def free_memory() -> int:
+    free, own = psutil.virtual_memory().available, psutil.Process().memory_info().rss
+    for file in _MEMORY_LIMITS:
+        with suppress(OSError, ValueError):
+            free = min(free, int(Path(file).read_text()) - own)
+    return int(free)
 
 
 def worker_count(plan: Plan) -> int:
     """Return how many clients train at once: one per core, as far as the free memory goes."""
     if not can_fork(plan.settings.threads):
         return 1
-    room = psutil.virtual_memory().available // (_BYTES_OF_A_PROCESS + plan.training_bytes)
+    room = free_memory() // (_BYTES_OF_A_PROCESS + plan.training_bytes)
     wanted = plan.settings.parallel_clients or min(usable_cores(), room)
     return max(1, min(wanted, len(plan.task.clients)))
 
@@ -83,10 +102,28 @@ class Workers:
     def _start(self) -> ProcessPoolExecutor:
         others, context = multiprocessing.active_children(), multiprocessing.get_context("fork")
         self._pool = ProcessPoolExecutor(self._count, context, _become_worker, (self._answer,))
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        with (
+            _interrupts_put_off(),
+            warnings.catch_warnings(action="ignore", category=DeprecationWarning),
+        ):
             self._pool.submit(int)  # forks them all. Python warns of the libraries' idle threads.
-        self._processes = {*multiprocessing.active_children()} - {*others}
+            self._processes = {*multiprocessing.active_children()} - {*others}
         return self._pool
+
+
+@contextmanager
+def _interrupts_put_off() -> Iterator[None]:
+    """Python drops a KeyboardInterrupt that is raised in one of the libraries' hooks on a fork."""
+    is_main, caught = threading.current_thread() is threading.main_thread(), list[int]()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    handlers = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if caught:
+        signal.raise_signal(caught[0])
 
 
 def _become_worker(answer: Answer) -> None:
@@ -94,6 +131,7 @@ def _become_worker(answer: Answer) -> None:
     _inherited = answer
     gc.freeze()  # or a collection would write to every inherited object, and so copy its page
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

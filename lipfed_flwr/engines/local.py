@@ -2,8 +2,9 @@
 
 import io
 import logging
+import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -21,7 +22,6 @@ from lipfed_flwr.engines.forked import Workers, worker_count
 from lipfed_flwr.server.plan import Plan
 from lipfed_flwr.server.serve import serve
 from lipfed_flwr.storage.run_folder import append_log
-from lipfed_flwr.training.device import fresh_torch_state
 
 
 class LocalEngine:
@@ -74,12 +74,20 @@ def simulate(plans: Sequence[Plan], console: Console) -> Outcomes:
             how = f"{count} clients" if count > 1 else "one client"
             console.say(f"Using the local engine: {how} at a time")
         said, failure, engine = count, None, LocalEngine(plan.data, count)
-        with fresh_torch_state(), _logging_to_folder(plan), closing(engine):
+        with _own_torch_state(), _logging_to_folder(plan), closing(engine):
             try:
                 serve(engine, plan, console)
             except (InputError, RunError) as error:
                 failure = error
         yield failure
+
+
+def _own_torch_state() -> AbstractContextManager[None]:
+    if "torch" not in sys.modules:  # an exact method does without it
+        return nullcontext()
+    from lipfed_flwr.training.device import fresh_torch_state
+
+    return fresh_torch_state()
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Which device a client trains on."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -9,6 +11,12 @@ from lipfed_flwr.config.sections import EngineSettings
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.training.gpus import gpu_is_present, lacks_code_for_every_card, why_no_cuda
 from lipfed_flwr.training.kernels.fused import kernels_work, use_kernels
+
+_BACKENDS: Any = torch.backends
+_OPERATIONS = (
+    *(_BACKENDS.cuda.matmul, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn),
+    *(_BACKENDS.mkldnn.matmul, _BACKENDS.mkldnn.conv, _BACKENDS.mkldnn.rnn),
+)
 
 
 def choose_device(setting: str) -> torch.device:
@@ -44,29 +52,42 @@ def why_slower(device: torch.device, settings: EngineSettings, model: str) -> st
     return "\n".join(lines)
 
 
-def make_repeatable(threads: int) -> None:
+def make_repeatable(threads: int, device: torch.device) -> None:
     """Fix what would otherwise differ between launchers and change a result's bits."""
     torch.set_num_threads(threads)
+    _set_precisions(["ieee"] * len(_OPERATIONS))  # by default, a GPU's convolutions drop 13 bits
     torch.backends.cudnn.deterministic = True
     torch.backends.cudnn.benchmark = False
-    torch.backends.cudnn.allow_tf32 = False  # by default, convolutions on a GPU drop 13 bits
+    if device.type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.set_deterministic_debug_mode("warn")  # a user's layer may have no such form
+
+
+def _set_precisions(precisions: Sequence[str]) -> None:
+    """PyTorch has two sets of switches, and reading the older one raises if they disagree."""
+    products, convolutions, _, on_cpu, *_ = precisions
+    older = "medium" if on_cpu == "bf16" else "high" if products == "tf32" else "highest"
+    torch.set_float32_matmul_precision(older)
+    torch.backends.cudnn.allow_tf32 = convolutions == "tf32"
+    for operation, precision in zip(_OPERATIONS, precisions, strict=True):
+        operation.fp32_precision = precision
 
 
 @contextmanager
 def fresh_torch_state() -> Iterator[None]:
     """Give PyTorch a new process's settings, and afterwards give the caller its own back."""
     cudnn, threads, dtype = torch.backends.cudnn, torch.get_num_threads(), torch.get_default_dtype()
-    flags = cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32
-    precision = torch.get_float32_matmul_precision()
+    flags, mode = (cudnn.deterministic, cudnn.benchmark), torch.get_deterministic_debug_mode()
+    precisions = [operation.fp32_precision for operation in _OPERATIONS]
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
         torch.set_default_dtype(torch.float32)
-        torch.set_float32_matmul_precision("highest")
         with torch.random.fork_rng(devices=gpus), torch.enable_grad():
             yield
     finally:
-        cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32 = flags
+        cudnn.deterministic, cudnn.benchmark = flags
+        torch.set_deterministic_debug_mode(mode)
         torch.set_num_threads(threads)
         torch.set_default_dtype(dtype)
-        torch.set_float32_matmul_precision(precision)
+        _set_precisions(precisions)
         use_kernels(False)

@@ -19,8 +19,10 @@ import lipfed_flwr
 from lipfed_flwr import InputError, Method, RunError
 from lipfed_flwr.cli import main
 from lipfed_flwr.core.console import Console
+from lipfed_flwr.engines import forked
 from lipfed_flwr.engines.choice import uses_ray
 from lipfed_flwr.engines.forked import can_fork
+from lipfed_flwr.training.device import fresh_torch_state
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 linux_without_gpu = pytest.mark.skipif(not can_fork(1), reason="the local engine cannot fork here")
@@ -43,9 +45,48 @@ def test_auto_takes_the_local_engine_wherever_it_can_fork():
     assert chosen(images, round_deadline=9) == chosen(images, threads=2) == ("ray", "")
 
 
+@linux_without_gpu
+def test_a_card_that_pytorch_cannot_use_leaves_forking_on(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert can_fork(1)
+
+
+def test_a_containers_memory_limits_the_workers(monkeypatch, tmp_path):
+    plan, limit = plan_for(**TINY), tmp_path / "memory.max"
+    monkeypatch.setattr(forked, "can_fork", lambda threads: True)
+    monkeypatch.setattr(forked, "usable_cores", lambda: 2)
+    monkeypatch.setattr(forked, "_MEMORY_LIMITS", [limit])
+    limit.write_text("max\n")
+    assert forked.worker_count(plan) == 2
+    limit.write_text(f"{psutil.Process().memory_info().rss + 300 * 2**20}\n")
+    assert forked.worker_count(plan) == 1
+
+
+def test_an_interrupt_during_a_fork_is_raised_after_it():
+    steps = []
+    with pytest.raises(KeyboardInterrupt), forked._interrupts_put_off():
+        signal.raise_signal(signal.SIGINT)
+        steps.append("forked")
+    assert steps
+
+
+def test_a_run_leaves_the_callers_precision_as_either_of_pytorchs_switches_set_it(table):
+    backends = torch.backends
+    with fresh_torch_state():
+        backends.cudnn.conv.fp32_precision = "ieee"  # from now on, reading allow_tf32 raises
+        torch.set_float32_matmul_precision("medium")
+        assert lipfed_flwr.run(**table | {"rounds": 1}).status == "completed"
+        assert torch.get_float32_matmul_precision() == "medium"
+        assert (backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision) == (
+            "ieee",
+            "tf32",
+        )
+    assert backends.cudnn.allow_tf32 and torch.get_float32_matmul_precision() == "highest"
+
+
 def test_beside_a_gpu_auto_takes_the_local_engine_for_small_tables_alone(table, monkeypatch):
     small, images = plan_for(**table), plan_for(**TINY)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert chosen(small) == chosen(images, engine="local") == ("local", "")
     assert chosen(images) == chosen(replace(small, rows=10**8)) == ("ray", "")
     for name, value in {

@@ -72,7 +72,7 @@ def test_flwr_run_warns_of_too_small_a_share_before_it_trains(
     monkeypatch.setattr(ray, "cluster_resources", lambda: {"CPU": 6.0, "GPU": 1.0})
     for module in ("client.node_config", "engines.flower.client_app"):
         monkeypatch.setattr(f"lipfed_flwr.{module}.is_simulated", lambda: True)
-    monkeypatch.setattr(flower_run, "_gpus_for", lambda plan: [Gpu(4 * GB, 4 * GB)])
+    monkeypatch.setattr(flower_run, "gpus_for", lambda plans: [Gpu(4 * GB, 4 * GB)])
     lab = Lab(tmp_path, *({"partition_id": k, "num_partitions": 4} for k in range(4)))
     run = lab.flwr_run(out=tmp_path / "run", model="logistic", rounds=1, device="cpu")
     [warning] = [text for text in run.summary["warnings"] if "num-gpus" in text]

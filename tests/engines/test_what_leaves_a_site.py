@@ -199,7 +199,9 @@ def test_a_run_ships_code_and_no_stray_file(tmp_path):
 
 SITES = {"Aarau": 260, "Biel": 200, "Chur": 70}
 STUDY = {"label": "outcome", "group-by": "sex,origin"}
-PRIVATE_WORDS = re.compile(r"Patient-|7700\d{4}|Hospice|Faroese|Marfan", re.IGNORECASE)
+# A record number stands alone. Its digits also turn up by chance inside floats and checksums.
+RECORD_NUMBER = r"(?<![0-9a-f.])7700[0-2]\d{3}(?![0-9a-f])"
+PRIVATE_WORDS = re.compile(rf"Patient-|{RECORD_NUMBER}|Hospice|Faroese|Marfan", re.IGNORECASE)
 
 
 def clinic(people, seed):

@@ -132,3 +132,12 @@ def test_without_a_working_compiler_pytorch_takes_over(monkeypatch, broken):
     monkeypatch.setattr("lipfed_flwr.training.kernels.fused.load_kernel", load_kernel.__wrapped__)
     assert not kernels_work()
     assert_like_pytorch(lenet((1, 28, 28), 10), torch.randn(2, 1, 28, 28), fused=False)
+
+
+def test_a_second_process_loads_the_kernel_that_the_first_compiled(monkeypatch, tmp_path):
+    monkeypatch.setattr("lipfed_flwr.training.kernels.compiler._CACHE", tmp_path)
+    source = "long answer(void) { return N; }"
+    assert load_kernel.__wrapped__(source, N=6).size("answer") == 6
+    assert load_kernel.__wrapped__(source, N=7).size("answer") == 7
+    monkeypatch.setattr("lipfed_flwr.training.kernels.compiler._run", None)
+    assert load_kernel.__wrapped__(source, N=6).size("answer") == 6

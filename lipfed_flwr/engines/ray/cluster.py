@@ -2,20 +2,23 @@
 
 import os
 import socket
-import sys
 import time
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private.utils import get_num_cpus  # knows about a container's limits
 
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.engines.ray.resources import gpu_share, most_workers, nodes_for, share_out
+from lipfed_flwr.engines.forked import usable_cores
+from lipfed_flwr.engines.ray.resources import (
+    gpu_share,
+    gpus_for,
+    most_workers,
+    nodes_for,
+    share_out,
+)
 from lipfed_flwr.server.plan import Plan
-from lipfed_flwr.training.device import choose_device
-from lipfed_flwr.training.gpus import visible_gpus
 
 ClientResources = dict[str, Any]
 
@@ -27,10 +30,10 @@ def start_ray(plans: list[Plan], console: Console) -> tuple[int, ClientResources
     if address := plans[0].settings.ray_address:
         return _join(address, plans, clients, threads, console)
 
-    uses_gpu = any(choose_device(plan.settings.device).type == "cuda" for plan in plans)
-    gpus = visible_gpus() if uses_gpu else []
+    gpus = gpus_for(plans)
     needed = max(plan.training_bytes for plan in plans)
-    shares = share_out(clients, _cores(), threads, plans[0].settings.parallel_clients, gpus, needed)
+    at_once = plans[0].settings.parallel_clients
+    shares = share_out(clients, usable_cores(), threads, at_once, gpus, needed)
     line = f"Starting Flower's Ray engine: {shares.workers} clients at once"
     if gpus:
         free = ", ".join(f"{gpu.free / 1e9:.1f}" for gpu in gpus)
@@ -94,8 +97,3 @@ def _start_own(**resources: Any) -> None:
     os.environ |= dict.fromkeys(homes, os.environ["RAY_TMPDIR"])
     ray.init("local", include_dashboard=False, runtime_env={"env_vars": real}, **resources)
     os.environ |= real
-
-
-def _cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(int(get_num_cpus()), allowed)

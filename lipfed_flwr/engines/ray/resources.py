@@ -3,11 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.gpu_memory import Gpu
 from lipfed_flwr.engines.flower.simulated import MAX_NODES
+
+if TYPE_CHECKING:
+    from lipfed_flwr.server.plan import Plan
 
 _NODES_PER_WORKER = 8  # Flower hands each node one message every 0.1 s
 
@@ -18,6 +22,17 @@ class Resources:
     gpus_per_worker: float
     nodes: int
     """Flower's simulated nodes. They queue the requests for the workers."""
+
+
+def gpus_for(plans: Sequence["Plan"]) -> list[Gpu]:
+    """Return the GPUs that these runs would train on. Asking imports PyTorch, which takes seconds."""
+    devices = {plan.settings.device for plan in plans if plan.training_bytes} - {"cpu"}
+    if not devices:
+        return []
+    from lipfed_flwr.training.device import choose_device
+    from lipfed_flwr.training.gpus import visible_gpus
+
+    return visible_gpus() if any(choose_device(each).type == "cuda" for each in devices) else []
 
 
 def share_out(
