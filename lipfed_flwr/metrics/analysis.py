@@ -25,6 +25,8 @@ CATEGORY_COLUMNS = ["column", "category", "metric", "label", "value", "low", "hi
 class Analysis:
     evidence: Evidence
     min_gap: float
+    threshold: float | None = None
+    """The probability at which net benefit weighs false alarms against misses. Unset: a half."""
 
     @property
     def layout(self) -> Layout:

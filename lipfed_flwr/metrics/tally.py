@@ -56,6 +56,10 @@ class Tally:
     """Both [K, G, B]: for a merged bin, its rows times the variance of their bins' numbers."""
     own: Floats | None = None
     """[K, 3]: a client's AUC times its effective size, that size, and 1 if a score is under a half."""
+    fits: Floats | None = None
+    """[K, 5, 2], with two labels: what `risks.fits` makes of a client's rows."""
+    pairing: Floats | None = None
+    """[K, 2, 2 + RESAMPLES], beside `resamples`: what `pairing.sums` makes of a client's rows."""
     rounded: Integers | None = None
     """[K, G], after `hiding.shown`: nonzero where `correct` is not exact."""
     partial: Integers | None = None
