@@ -1,23 +1,48 @@
 """The examples that a client trains, validates and scores on."""
 
-from dataclasses import dataclass
-from typing import Literal
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from lipfed_flwr.client.models import Models
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.randomness import stream
-from lipfed_flwr.data.examples import Examples
+from lipfed_flwr.core.task import Task
+from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.views import Joined, Subset
 from lipfed_flwr.methods.composition import load_parts
-from lipfed_flwr.training.prepared import PreparedData
+
+if TYPE_CHECKING:
+    from lipfed_flwr.training.prepared import PreparedData
+
+
+@dataclass
+class PlainData:
+    """Stands for `PreparedData` where no tensors are wanted. It keeps the rows as they were read."""
+
+    open_source: Callable[[], FederatedData]
+    task: Task
+    _kept: dict[tuple[int, Split], Examples] = field(default_factory=dict)
+
+    @cached_property
+    def source(self) -> FederatedData:
+        return self.open_source()
+
+    def examples(self, client: int, split: Split) -> Examples:
+        if (client, split) not in self._kept:
+            self._kept[client, split] = self.source.examples(self.task, client, split)
+        return self._kept[client, split]
 
 
 @dataclass
 class SiteExamples:
-    data: PreparedData
-    with_validation: PreparedData
+    data: PreparedData | PlainData
+    with_validation: PreparedData | PlainData
     """With `patience`, the training and validation rows are those of `evaluate-on = validation`."""
     models: Models
 

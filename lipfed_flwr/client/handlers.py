@@ -1,11 +1,10 @@
 """Which function answers each request of a run, and the two that come before the first round."""
 
+from lipfed_flwr.client.closing import take_closing_step
 from lipfed_flwr.client.scoring import score, validate
-from lipfed_flwr.client.turns import measure, take_closing_step, train
 from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core.requests import (
     ClosingStep,
-    Measure,
     Prepare,
     RunRequest,
     Score,
@@ -15,7 +14,6 @@ from lipfed_flwr.core.requests import (
 )
 from lipfed_flwr.core.types import Arrays
 from lipfed_flwr.privacy.replies import Prepared, Reply, Surveyed
-from lipfed_flwr.training.device import describe_device, why_slower
 
 
 def handle(run: Workspace, request: RunRequest, arrays: Arrays) -> Reply:
@@ -28,16 +26,17 @@ def handle(run: Workspace, request: RunRequest, arrays: Arrays) -> Reply:
         run.check_data_is_unchanged(request.client)
     model = run.models.with_weights(arrays)
     match request:
-        case Train():
-            return train(run, request, model)
-        case Measure():
-            return measure(run, request, model)
         case Score():
             return score(run, request, model)
         case Validate():
             return validate(run, request, model)
         case ClosingStep():
             return take_closing_step(run, request, model)
+    from lipfed_flwr.client.turns import measure, train  # these import PyTorch
+
+    return (
+        train(run, request, model) if isinstance(request, Train) else measure(run, request, model)
+    )
 
 
 def survey(run: Workspace) -> Surveyed:
@@ -54,10 +53,11 @@ def prepare(run: Workspace, request: Prepare) -> Prepared:
         run.data.source.check(run.task)
     run.check_data_is_unchanged(request.client)
     sizes = run.shared_sizes(request.client)
+    device, slower_because = run.models.describe_device()
     return Prepared(
         group_sizes=sizes.groups.tolist(),
         rest=sizes.total - int(sizes.groups.sum()),
-        device=describe_device(run.device),
-        slower_because=why_slower(run.device, run.settings, run.settings.model),
+        device=device,
+        slower_because=slower_because,
         problems=run.console.problems,
     )

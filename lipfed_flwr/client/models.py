@@ -1,12 +1,12 @@
-"""A client's copies of the run's model."""
+"""A client's copies of the run's model, and its device. An exact method's need no PyTorch."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-
-import torch
-from torch import nn
+from typing import TYPE_CHECKING
 
 from lipfed_flwr.client.failures import without_data
 from lipfed_flwr.config.settings import Settings
@@ -15,21 +15,37 @@ from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Arrays
 from lipfed_flwr.storage.checksummed_file import DamagedError, read_checksummed
-from lipfed_flwr.training.models import model_maker
-from lipfed_flwr.training.pretrained.frozen import Backbone, HeadOnly
 from lipfed_flwr.training.weights import set_weights
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from lipfed_flwr.training.pretrained.frozen import Backbone
 
 
 @dataclass
 class Models:
     settings: Settings
     task: Task
-    device: torch.device
+    device: torch.device | None
+    """None for an exact method."""
     backbone_file: Path
+
+    def describe_device(self) -> tuple[str, str]:
+        """Return its name, and why it trains more slowly than this machine could."""
+        if not self.device:
+            return "cpu", ""
+        from lipfed_flwr.training.device import describe_device, why_slower
+
+        slower_because = why_slower(self.device, self.settings, self.settings.model)
+        return describe_device(self.device), slower_because
 
     def with_weights(self, arrays: Arrays) -> nn.Module:
         """Return a new one each time, so that nothing a client leaves in it can reach another."""
         if self.backbone:
+            from lipfed_flwr.training.pretrained.frozen import HeadOnly
+
             return HeadOnly(self.backbone, *arrays).to(self.device)
         with without_data():
             model = self._make()
@@ -42,8 +58,10 @@ class Models:
 
     @cached_property
     def backbone(self) -> Backbone | None:
-        if not self.settings.freeze_backbone:
+        if not (self.settings.freeze_backbone and self.device):
             return None
+        from lipfed_flwr.training.pretrained.frozen import Backbone
+
         try:
             weights, _ = read_checksummed(self.backbone_file)
         except DamagedError as error:
@@ -52,4 +70,18 @@ class Models:
 
     @cached_property
     def _make(self) -> Callable[[], nn.Module]:
+        from lipfed_flwr.training.models import model_maker
+
+        assert self.device
         return model_maker(self.settings, self.task, self.device)
+
+
+def prepared_device(settings: Settings) -> torch.device:
+    """Set PyTorch up for the run, and return the device."""
+    from lipfed_flwr.training.device import choose_device, make_repeatable
+    from lipfed_flwr.training.kernels.fused import use_kernels
+
+    device = choose_device(settings.device)
+    make_repeatable(settings.threads, device)
+    use_kernels(settings.cpu_kernels)
+    return device

@@ -1,15 +1,16 @@
 """Scoring a site's model on its test rows, and storing it once the run has ended."""
 
+from __future__ import annotations
+
 import json
 import logging
 import shlex
 from contextlib import suppress
 from dataclasses import replace
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 import numpy as np
 from scipy.special import softmax
-from torch import nn
 
 from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core.errors import InputError, RefusalError, RunError
@@ -25,9 +26,11 @@ from lipfed_flwr.privacy.replies import Scored, Validated
 from lipfed_flwr.storage.site_models import SiteModelFile, file_at_node, file_in_run, split_state
 from lipfed_flwr.storage.trained_on import file_checksums, remember
 from lipfed_flwr.training.class_weights import balanced_weights
-from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, logits_of, outcomes
 from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
-from lipfed_flwr.training.weights import get_weights, with_weights
+from lipfed_flwr.training.weights import get_logits, get_weights, with_weights
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 def stored_state(run: Workspace, request: ModelRequest) -> tuple[Weights, SiteModel]:
@@ -56,7 +59,7 @@ def score(run: Workspace, request: Score | Train, model: nn.Module) -> Scored:
     is_last, (_, site) = isinstance(request, Score) and request.in_full, stored_state(run, request)
     examples = run.examples.of(client, "evaluate")
     own = with_weights(model, site.weights) if site.weights else model
-    logits = logits_of(own, examples, request.model_round)
+    logits = get_logits(own, examples, request.model_round)
     decisions = site.decide(logits, layout.positive)
     edges = run.policy.score_edges(layout) if is_last else None
     tally = count_for_sending(
@@ -115,6 +118,8 @@ def _remember_data(run: Workspace, client: int) -> None:
 
 def validate(run: Workspace, request: Validate, model: nn.Module) -> Validated:
     """Return the mean cross-entropy of the site's model on its validation rows, unless they are few."""
+    from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, outcomes
+
     if not run.settings.patience:
         raise RefusalError("without patience it has set no validation rows aside.")
     examples = run.examples.of(request.client, "validation")

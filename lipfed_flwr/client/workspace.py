@@ -1,18 +1,20 @@
 """A run as one client process sees it: its policy, device, models, examples and folders."""
 
+from __future__ import annotations
+
 import logging
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from lipfed_flwr.client.examples import SiteExamples
+from lipfed_flwr.client.examples import PlainData, SiteExamples
 from lipfed_flwr.client.failures import without_data
-from lipfed_flwr.client.models import Models
+from lipfed_flwr.client.models import Models, prepared_device
 from lipfed_flwr.client.node_config import NodeConfig
 from lipfed_flwr.client.policy import Policy
 from lipfed_flwr.client.sum_rules import SumRules
@@ -29,17 +31,15 @@ from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.sites import open_site
 from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private, sharing_of
 from lipfed_flwr.methods.summing import why_not_summed
-from lipfed_flwr.privacy.release import PrivateStatistics
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.client_state import ClientState
 from lipfed_flwr.storage.run_folder import CLIENT_STATE, SUMMARY
-from lipfed_flwr.training.device import choose_device, make_repeatable
-from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE
-from lipfed_flwr.training.kernels.fused import use_kernels
-from lipfed_flwr.training.prepared import PreparedData
-from lipfed_flwr.training.pretrained.network import require_timm
 
-_VALUES_IN_A_FINGERPRINT = 2**26
+if TYPE_CHECKING:  # these import PyTorch, which an exact method does without
+    from lipfed_flwr.privacy.release import PrivateStatistics
+    from lipfed_flwr.training.prepared import PreparedData
+
+_VALUES_IN_A_FINGERPRINT, _VALUES_IN_A_BATCH = 2**26, 2**18
 
 
 class Sizes(NamedTuple):
@@ -61,9 +61,8 @@ class Workspace:
         self.console = Console(logging.getLogger("flwr").info if node else lambda _: None)
         # No bound method, whose cycle of references would keep an ended run's data alive.
         self.open_source = partial(_open_source, node, settings, self.console)
-        self.device = choose_device(settings.device)
-        make_repeatable(settings.threads, self.device)
-        use_kernels(settings.cpu_kernels)
+        self.is_exact = catalog.is_exact(settings.method)
+        self.device = None if self.is_exact else prepared_device(settings)
         self.sum_rules = None
         if node:
             check_can_be_deployed(settings.method)
@@ -75,6 +74,8 @@ class Workspace:
         if self.policy.budget:
             check_can_be_private(settings.method)
         if settings.model.startswith(catalog.TIMM):
+            from lipfed_flwr.training.pretrained.network import require_timm
+
             require_timm()
         if settings.ray_address and not (node or (settings.folder / SUMMARY).exists()):
             raise RefusalError(
@@ -88,20 +89,29 @@ class Workspace:
         self.task, settings = task, self.settings
         self._sizes: dict[int, Sizes] = {}
         source = (lambda: opened) if opened else self.open_source
-        self.data = with_validation = PreparedData(source, task, self.device, shared)
+        self.data = with_validation = self._prepared(source, shared)
         if settings.patience and settings.evaluate_on == "test":
             other, quiet = settings.changed(evaluate_on="validation"), Console(lambda _: None)
             source, apart = (
                 partial(_open_source, self.node, other, quiet),
                 shared and shared / "validation",
             )
-            with_validation = PreparedData(source, task, self.device, apart)
+            with_validation = self._prepared(source, apart)
         if self.node:
             backbone = self.state(0).folder / "backbone.safetensors"
         else:
             backbone = Checkpoints(settings.folder).first_model_file
         self.models = Models(settings, task, self.device, backbone)
         self.examples = SiteExamples(self.data, with_validation, self.models)
+
+    def _prepared(
+        self, source: Callable[[], FederatedData], shared: Path | None
+    ) -> PreparedData | PlainData:
+        if not self.device:
+            return PlainData(source, self.task)
+        from lipfed_flwr.training.prepared import PreparedData
+
+        return PreparedData(source, self.task, self.device, shared)
 
     def state(self, client: int) -> ClientState:
         if self.node:
@@ -112,6 +122,8 @@ class Workspace:
         """Return None if the policy lets exact statistics leave."""
         if not (budget := self.policy.budget):
             return None
+        from lipfed_flwr.privacy.release import PrivateStatistics
+
         ledger = self.policy.ledger(self.run_id, self.state(client).folder)
         examples, noise = (
             self.examples.of(client, "train"),
@@ -152,10 +164,15 @@ def fingerprint(parts: Iterable[Examples], task: Task) -> str:
 
 def _checksum(examples: Examples, task: Task) -> str:
     """A checksum, which stays with the client. Of very many features it takes a sample."""
-    step = math.ceil(len(examples) * math.prod(task.input_shape) / _VALUES_IN_A_FINGERPRINT)
+    width = math.prod(task.input_shape)
+    rows = np.arange(
+        0, len(examples), math.ceil(len(examples) * width / _VALUES_IN_A_FINGERPRINT) or 1
+    )
     checksum = zlib.crc32(examples.groups.tobytes())
     if examples.people is not None:
         checksum = zlib.crc32(examples.people.tobytes(), checksum)
-    for batch in examples.in_order(EVALUATION_BATCH_SIZE, np.arange(0, len(examples), step)):
-        checksum = zlib.crc32(batch.features.cpu().numpy().tobytes(), checksum)
+    for start in range(0, len(rows), size := max(_VALUES_IN_A_BATCH // width, 256)):
+        checksum = zlib.crc32(
+            examples.features(rows[start : start + size], None).tobytes(), checksum
+        )
     return f"{checksum:08x}"

@@ -193,6 +193,14 @@ METHODS = {
     "local": "baselines.references:Local",
     "pooled": "baselines.references:Pooled",
 }
+EXACT = {"regression", "mixed"}
+"""These fit by exchanging sums, and import no PyTorch."""
+
+
+def is_exact(method: object) -> bool:
+    return bool(EXACT & set(str(method).split("+")))
+
+
 DECLARATIONS = {
     name: re.sub(r"^(baselines|lipfed_flwr\.methods)\..*:", r"\1.declarations:", code)
     for name, code in METHODS.items()

@@ -26,7 +26,7 @@ from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.core.payload import CORRECT, CROSS_ENTROPY, asking_for, pack, unpack, view_of
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Floats, Payload, Weights
-from lipfed_flwr.training.optimizers import scheduled
+from lipfed_flwr.training.schedule import scheduled
 
 # What a server rule can ask for, and the key of its sums in the reply.
 SUMS_FOR_RULE = {CROSS_ENTROPY: "group-loss-sums", CORRECT: "group-correct"}

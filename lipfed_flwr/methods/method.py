@@ -1,14 +1,15 @@
 """The interface of a method: the same for ours, the baselines and a user's own."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from flwr.server.strategy import Strategy
 from numpy.typing import ArrayLike
-from torch import nn
 
 from lipfed_flwr.config.options import NoOptions, options_of
 from lipfed_flwr.config.settings import Settings
@@ -19,7 +20,9 @@ from lipfed_flwr.methods.closing import Closing
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.traits import Sharing
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
-from lipfed_flwr.training.loop import seed_torch, train_to_finite
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 class Method(TrainingHooks):
@@ -155,6 +158,8 @@ class Method(TrainingHooks):
             self.train(own := self.turn.site_model(), steps=200, learning_rate=0.001)
             self.turn.keep(own)
         """
+        from lipfed_flwr.training.loop import seed_torch, train_to_finite
+
         if unknown := settings.keys() - dict(self.turn.settings).keys():
             raise TypeError(f"There is no setting '{min(unknown)}'.")
         turn = replace(

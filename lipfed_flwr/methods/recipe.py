@@ -11,7 +11,7 @@ from lipfed_flwr.core.errors import InputError, clients_named
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.traits import Sharing
-from lipfed_flwr.training.loop import batch_starts
+from lipfed_flwr.training.schedule import batch_starts
 
 # Entries of a training request that are the round loop's, and that no method sees.
 STEPS, TO_SCORE = "recipe.steps", "recipe.to-score."

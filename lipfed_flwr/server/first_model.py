@@ -12,8 +12,6 @@ from lipfed_flwr.core.types import Weights
 from lipfed_flwr.server.start_from import check_can_start_from
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.checkpoints import Checkpoints
-from lipfed_flwr.training.models import build_model
-from lipfed_flwr.training.pretrained.network import pretrained_weights
 from lipfed_flwr.training.weights import get_weights
 
 
@@ -24,6 +22,9 @@ def is_loaded(settings: Settings) -> bool:
 
 def first_model(settings: Settings, task: Task) -> Weights:
     """Return the whole state dict. A run that has begun no longer looks at where it came from."""
+    from lipfed_flwr.training.models import build_model  # these import PyTorch
+    from lipfed_flwr.training.pretrained.network import pretrained_weights
+
     if is_loaded(settings) and (kept := Checkpoints(settings.folder).first_model()):
         return kept
     random = get_weights(build_model(settings, task))

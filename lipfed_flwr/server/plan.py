@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from pydantic import Field, InstanceOf
-from torch import nn
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.checksums import code_checksums
@@ -47,12 +45,8 @@ from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.resuming import check_can_go_on
 from lipfed_flwr.storage.run_folder import CHECKPOINTS, SETTINGS, read_summary, stored_task
 from lipfed_flwr.storage.settings_file import read_settings_file
-from lipfed_flwr.training.device import choose_device, fresh_torch_state
-from lipfed_flwr.training.gpus import training_bytes
-from lipfed_flwr.training.models import build_model
-from lipfed_flwr.training.optimizers import scheduled
-from lipfed_flwr.training.own_models import are_probabilities
-from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, HeadOnly
+from lipfed_flwr.training.linear import Linear
+from lipfed_flwr.training.schedule import scheduled
 from lipfed_flwr.training.weights import get_weights, trainable_names
 
 _DECIDE_THE_DATA = names_in(DATA, TABLES, SPLIT) | {"dataset", "seed", "evaluate_on", "accept"}
@@ -80,16 +74,16 @@ class Plan:
     def setup(self, group_sizes: NDArray[np.int64], first: Weights | None = None) -> Setup:
         first = first or first_model(self.settings, self.task)
         model = _as_trained(self.settings, self.task, first)
-        weights, trainable = {n: first[n] for n in model.state_dict()}, trainable_names(model)
+        weights, trainable = {n: first[n] for n in get_weights(model)}, trainable_names(model)
         return with_client_weights(Setup(self.settings, self.task, weights, trainable, group_sizes))
 
 
-def _as_trained(settings: Settings, task: Task, first: Weights) -> nn.Module:
-    """Return the model in the form that methods get it."""
-    if not settings.freeze_backbone:
-        return build_model(settings, task)
-    backbone = Backbone(first, settings, task.input_shape, torch.device("cpu"))
-    return HeadOnly(backbone, *(first[name] for name in HEAD))
+def _as_trained(settings: Settings, task: Task, first: Weights) -> Any:
+    if catalog.is_exact(settings.method):
+        return Linear(first)
+    from lipfed_flwr.server.model_trial import as_trained
+
+    return as_trained(settings, task, first)
 
 
 def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False) -> list[Plan]:
@@ -97,7 +91,9 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
     for settings in runs:
         require_data(settings)
         load_parts(settings.method)
-        if not settings.ray_address:
+        if not (settings.ray_address or catalog.is_exact(settings.method)):
+            from lipfed_flwr.training.device import choose_device
+
             choose_device(settings.device)
     opened: dict[str, tuple[Task, list[Problem], int | None]] = {}
     plans = []
@@ -123,8 +119,11 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
 
 def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = False) -> Plan:
     """Check what remains once the data is open."""
-    settings = check_fits_data(settings, task, console)
-    needed = _check_model(settings, task)
+    settings, needed = check_fits_data(settings, task, console), 0
+    if not catalog.is_exact(settings.method):
+        from lipfed_flwr.server.model_trial import check_model
+
+        needed = check_model(settings, task)
     plan = Plan(settings, task, [], resumes, needed, _code(settings))
     _check_method(plan, console)
     if resumes:
@@ -226,54 +225,4 @@ def _warn_if_idle(part: type[Method], plan: Plan, first: Weights, console: Conso
         console.warn(
             f"The model '{settings.model}' trains none of the layers that {part.__name__} keeps at each "
             f"site, so {part.__name__} changes nothing here."
-        )
-
-
-@fresh_torch_state()
-def _check_model(settings: Settings, task: Task) -> int:
-    """Try the model on a batch, and return the memory that training it takes."""
-    batch_size = min(settings.batch_size, 2)
-    wanted = (batch_size, len(task.labels))
-    try:
-        model = build_model(settings, task)
-        if not isinstance(model, nn.Module) or not trainable_names(model):
-            raise TypeError("it gave no torch.nn.Module with trainable parameters")
-        get_weights(model)
-        features = torch.zeros(batch_size, *task.input_shape)
-        logits = model(features)
-        if not isinstance(logits, torch.Tensor):
-            raise TypeError(
-                f"its output is a {type(logits).__name__}, not a tensor. Wrap it in a module whose "
-                "forward returns only the logits"
-            )
-        if logits.shape != wanted:
-            raise ValueError(f"its output has the shape {tuple(logits.shape)}, not {wanted}")
-        if are_probabilities(logits):
-            raise InputError(
-                f"The model '{settings.model}' returns probabilities, but the loss and the predicted "
-                "risks need logits. Remove its last softmax or sigmoid."
-            )
-        if settings.is_private:
-            _check_keeps_examples_apart(model, task)
-        return training_bytes(model, features, settings.batch_size)
-    except InputError:
-        raise
-    except Exception as error:  # a user's model can raise anything
-        raise InputError(
-            f"The model '{settings.model}' does not work here: {str(error).rstrip('.')}. It is "
-            f"called as function({task.input_shape}, {len(task.labels)}), and must return a module "
-            "that gives one logit per label."
-        ) from error
-
-
-@torch.no_grad()
-def _check_keeps_examples_apart(model: nn.Module, task: Task) -> None:
-    one = torch.rand(4, *task.input_shape, generator=torch.Generator().manual_seed(0))
-    other = torch.cat([one[:1], 3 - 5 * one[1:]])
-    is_apart = torch.allclose(model.eval()(one)[0], model(other)[0], atol=1e-5)
-    model.train()
-    if not is_apart:
-        raise InputError(
-            "With privacy on, a model in eval mode must give each example logits that follow from "
-            "that example alone, and this one does not. Let BatchNorm track running statistics."
         )

@@ -35,7 +35,6 @@ from lipfed_flwr.server.start_from import warn_if_rows_were_seen
 from lipfed_flwr.server.strategy import StrategyRunner
 from lipfed_flwr.storage.checkpoints import Best, Checkpoints, Progress
 from lipfed_flwr.training.class_weights import balanced_weights
-from lipfed_flwr.training.pretrained.frozen import backbone_of
 
 
 @dataclass(frozen=True)
@@ -88,9 +87,8 @@ class RoundLoop:
         checkpoints = Checkpoints(plan.settings.folder)
         if is_loaded(plan.settings) and not checkpoints.first_model_file.exists():
             checkpoints.save_first_model(first)
-        self._backbone = backbone_of(first) if plan.settings.freeze_backbone else {}
         backbone = None
-        if self._backbone and not engine.is_simulated:  # simulated clients read the run's folder
+        if plan.settings.freeze_backbone and not engine.is_simulated:  # others read the folder
             backbone = checkpoints.first_model_file.read_bytes()
         self.properties = self._attendance.ask(
             {
@@ -103,6 +101,7 @@ class RoundLoop:
         )
         sizes = [with_rest(own.group_sizes, own.rest) for own in self.properties.values()]
         self.setup = plan.setup(start.group_sizes if start else np.array(sizes), first)
+        self._backbone = {n: a for n, a in first.items() if n not in self.setup.initial_model}
         if plan.settings.start_from and not start:
             warn_if_rows_were_seen(plan.settings, plan.task, console)
         if warning := warning_of_tiny_sites(self.setup):

@@ -1,15 +1,15 @@
 """Where a method can step into a client's training."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
 
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.randomness import stream
@@ -19,16 +19,12 @@ from lipfed_flwr.core.types import Floats, Payload
 from lipfed_flwr.data.examples import Batch, Examples
 from lipfed_flwr.data.fewest import NO_RULE, Fewest
 from lipfed_flwr.data.layouts import positive_index
-from lipfed_flwr.training.augmentation import augmented
-from lipfed_flwr.training.evaluation import (
-    EVALUATION_BATCH_SIZE,
-    logits_of,
-    measured_rows,
-    outcomes,
-    training_mode_copy,
-)
 from lipfed_flwr.training.statistics import GroupLosses, Released, too_few_for_a_mean
-from lipfed_flwr.training.weights import get_weights, trainable_parameters, with_weights
+from lipfed_flwr.training.weights import get_logits, get_weights, trainable_parameters, with_weights
+
+if TYPE_CHECKING:  # an exact method's turn does without PyTorch
+    import torch
+    from torch import Tensor, nn
 
 
 @dataclass
@@ -102,10 +98,12 @@ class Turn:
 
     def logits(self, model: nn.Module, examples: Examples) -> NDArray[Any]:
         """Return a model's logits in eval mode, a row for each example."""
-        return logits_of(model, examples) if examples else np.zeros((0, len(self.task.labels)))
+        return get_logits(model, examples) if examples else np.zeros((0, len(self.task.labels)))
 
     def received_model_losses(self) -> GroupLosses:
         """Measure the global model on a fixed sample of the training data, before training."""
+        from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE
+
         if self._losses is None:
             if self.steps:
                 raise RuntimeError("The received model must be measured before training starts.")
@@ -117,6 +115,9 @@ class Turn:
 
     def training_mode_losses(self) -> GroupLosses | None:
         """Measure the same as training sees it, if BatchNorm or `augment` makes that differ."""
+        from lipfed_flwr.training.augmentation import augmented
+        from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, training_mode_copy
+
         copy, augment = training_mode_copy(self.model), self.settings.augment
         if copy is None and not augment:
             return None
@@ -137,11 +138,15 @@ class Turn:
         training: bool = False,
         few: Fewest = NO_RULE,
     ) -> GroupLosses:
+        from lipfed_flwr.training.evaluation import outcomes
+
         result = outcomes(model, batches, training)
         return GroupLosses.of(result.losses, result.correct, result.groups, self.group_sizes, few)
 
     @cached_property
     def _measured_rows(self) -> NDArray[np.int64]:
+        from lipfed_flwr.training.evaluation import measured_rows
+
         generator = stream(self.settings.seed, "measured", self.client)
         return measured_rows(self.examples.groups, generator)
 

@@ -1,0 +1,57 @@
+"""A client's closing steps, after the last round."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lipfed_flwr.client.turn_state import begin_turn, state_after
+from lipfed_flwr.client.workspace import Workspace
+from lipfed_flwr.core.payload import pack
+from lipfed_flwr.core.requests import ClosingStep
+from lipfed_flwr.core.site_model import SiteModel
+from lipfed_flwr.core.types import Payload
+from lipfed_flwr.data.fewest import Fewest
+from lipfed_flwr.data.views import Subset
+from lipfed_flwr.methods.composition import load_parts, sharing_of
+from lipfed_flwr.privacy.replies import Reply
+from lipfed_flwr.training.hooks import Turn
+from lipfed_flwr.training.threshold import binned, threshold_for
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def take_closing_step(run: Workspace, request: ClosingStep, model: nn.Module) -> Reply:
+    turn = begin_turn(run, request, model)
+    if not run.is_exact:
+        from lipfed_flwr.training.loop import seed_torch
+
+        seed_torch(turn)
+    if request.part is None:
+        payload = _fit_threshold(run, turn)
+    else:
+        payload = load_parts(turn.settings.method)[request.part](turn).closing_step(request.step)
+    run.state(turn.client).closing.save(
+        request.steps_done + 1, state_after(turn), request.steps_done
+    )
+    return Reply(payload=pack(payload))
+
+
+def _fit_threshold(run: Workspace, turn: Turn) -> Payload:
+    """Count the positive training rows by score, under the site's model and the global one."""
+    assert turn.settings.sensitivity is not None
+    examples = run.examples.of(turn.client, "train")
+    positives = Subset(examples, np.flatnonzero(examples.labels == turn.positive))
+    few = Fewest(run.policy.hide_below, positives.people)
+    shared = turn.logits(turn.model, positives)
+    own = turn.logits(turn.site_model(), positives) if turn.site.weights else shared
+    scores = {"site": turn.site.scores(own, turn.positive)}
+    if sharing_of(turn.settings.method) == "nothing":
+        turn.site.threshold = threshold_for(
+            turn.settings.sensitivity, binned(scores["site"], None, few)
+        )
+        return {}
+    scores["global"] = SiteModel().scores(shared, turn.positive)
+    return {name: binned(each, run.policy.score_bins, few) for name, each in scores.items()}
