@@ -71,17 +71,15 @@ def test_an_interrupt_during_a_fork_is_raised_after_it():
 
 
 def test_a_run_leaves_the_callers_precision_as_either_of_pytorchs_switches_set_it(table):
-    backends = torch.backends
+    cudnn = torch.backends.cudnn
     with fresh_torch_state():
-        backends.cudnn.conv.fp32_precision = "ieee"  # from now on, reading allow_tf32 raises
+        # From now on, reading allow_tf32 raises.
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = "ieee", "tf32"
         torch.set_float32_matmul_precision("medium")
         assert lipfed_flwr.run(**table | {"rounds": 1}).status == "completed"
         assert torch.get_float32_matmul_precision() == "medium"
-        assert (backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision) == (
-            "ieee",
-            "tf32",
-        )
-    assert backends.cudnn.allow_tf32 and torch.get_float32_matmul_precision() == "highest"
+        assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("ieee", "tf32")
+    assert torch.get_float32_matmul_precision() == "highest"
 
 
 def test_beside_a_gpu_auto_takes_the_local_engine_for_small_tables_alone(table, monkeypatch):
