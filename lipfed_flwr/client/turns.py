@@ -1,34 +1,27 @@
-"""A client's work on the model: its turn in a round, and its closing steps after the last."""
+"""A client's work on the model: its turn in a round."""
 
-from dataclasses import replace
 from typing import cast
 
 import numpy as np
 from torch import nn
 
 from lipfed_flwr.client.masked_turn import HISTORY, MaskedTurn
-from lipfed_flwr.client.scoring import class_weights, score, stored_state
+from lipfed_flwr.client.scoring import score
+from lipfed_flwr.client.turn_state import begin_turn, state_after
 from lipfed_flwr.client.workspace import Workspace
-from lipfed_flwr.core.errors import RunError
-from lipfed_flwr.core.payload import CORRECT, CROSS_ENTROPY, asked_in, pack, unpack, view_of
-from lipfed_flwr.core.randomness import stream
-from lipfed_flwr.core.requests import ClosingStep, Measure, Train
-from lipfed_flwr.core.site_model import SiteModel
+from lipfed_flwr.core.payload import CORRECT, CROSS_ENTROPY, asked_in, pack, view_of
+from lipfed_flwr.core.requests import Measure, Train
 from lipfed_flwr.core.types import Payload, Weights
-from lipfed_flwr.data.fewest import Fewest, rounded
-from lipfed_flwr.data.views import Subset
+from lipfed_flwr.data.fewest import rounded
 from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE
 from lipfed_flwr.methods.method import Method
-from lipfed_flwr.methods.recipe import STEPS, TO_SCORE, drawn_equally
+from lipfed_flwr.methods.recipe import TO_SCORE
 from lipfed_flwr.methods.summing import model_replies
 from lipfed_flwr.privacy.replies import Reply, Scored, Trained
 from lipfed_flwr.privacy.terms import split_off
-from lipfed_flwr.storage.site_models import joined_state
 from lipfed_flwr.training.hooks import Turn
 from lipfed_flwr.training.loop import seed_torch, train_to_finite
-from lipfed_flwr.training.optimizers import scheduled
-from lipfed_flwr.training.threshold import binned, threshold_for
 from lipfed_flwr.training.weights import get_weights, update_weights, with_weights
 
 
@@ -74,54 +67,6 @@ def _to_score(request: Train, model: nn.Module) -> nn.Module:
     return with_weights(model, arrays) if arrays else model
 
 
-def take_closing_step(run: Workspace, request: ClosingStep, model: nn.Module) -> Reply:
-    seed_torch(turn := begin_turn(run, request, model))
-    if request.part is None:
-        payload = _fit_threshold(run, turn)
-    else:
-        payload = load_parts(turn.settings.method)[request.part](turn).closing_step(request.step)
-    run.state(turn.client).closing.save(
-        request.steps_done + 1, state_after(turn), request.steps_done
-    )
-    return Reply(payload=pack(payload))
-
-
-def begin_turn(run: Workspace, request: Train | Measure | ClosingStep, model: nn.Module) -> Turn:
-    """`model` is the global one, and all that a private client releases is measured on that."""
-    client, round, settings = request.client, request.round, run.settings
-    received = unpack({k: v for k, v in request.payload.items() if not k.startswith(TO_SCORE)})
-    steps, private = received.pop(STEPS, None), run.private_statistics(client)
-    due = min(round, settings.rounds)  # a closing step has no budget of its own
-    released = private.of_round(due, model, asked_in(received)) if private else None
-    examples, held_out = run.examples.for_training(client)
-    if sharing_of(settings.method) == "rows":
-        examples = run.examples.pooled()
-        if settings.site_weights == "equal":
-            sizes = [len(run.examples.of(k, "train")) for k in range(len(run.task.clients))]
-            examples = Subset(
-                examples, drawn_equally(sizes, stream(settings.seed, "pooled", round))
-            )
-    state, site = stored_state(run, request)
-    if not isinstance(request, ClosingStep):  # a closing step starts from the full learning rate
-        settings = scheduled(settings, round)
-    turn = Turn(settings, run.task, client, round, model, examples, received, state, released)
-    turn.site, turn.held_out, turn.class_weights = site, held_out, class_weights(run, request)
-    turn.planned_steps = steps
-    return turn
-
-
-def state_after(turn: Turn) -> Weights:
-    """Return all that the client has to keep."""
-    site, parts = turn.site, load_parts(turn.settings.method)
-    is_used = site.weights or site.offsets is not None or site.notes
-    if is_used and not any(part.has_site_models for part in parts):
-        raise RunError("the method changes a site's model, so it must set has_site_models = True.")
-    if site.offsets is not None and np.shape(site.offsets) != (len(turn.task.labels),):
-        raise RunError("a site's offsets must be one number per label.")
-    is_own = sharing_of(turn.settings.method) == "nothing"  # otherwise the server sends it
-    return joined_state(turn.state, site if is_own else replace(site, threshold=None))
-
-
 def take_turn(turn: Turn) -> tuple[Weights, Payload]:
     """Train for a round, and return the trained model and the reply."""
     seed_torch(turn)
@@ -144,24 +89,6 @@ def _load_own_parameters(turn: Turn) -> tuple[list[type[Method]], list[str]]:
     own = [name for part in parts for name in part.own_parameters(turn.model)]
     update_weights(turn.model, {n: a for n, a in turn.site.weights.items() if n in own})
     return parts, own
-
-
-def _fit_threshold(run: Workspace, turn: Turn) -> Payload:
-    """Count the positive training rows by score, under the site's model and the global one."""
-    assert turn.settings.sensitivity is not None
-    examples = run.examples.of(turn.client, "train")
-    positives = Subset(examples, np.flatnonzero(examples.labels == turn.positive))
-    few = Fewest(run.policy.hide_below, positives.people)
-    shared = turn.logits(turn.model, positives)
-    own = turn.logits(turn.site_model(), positives) if turn.site.weights else shared
-    scores = {"site": turn.site.scores(own, turn.positive)}
-    if sharing_of(turn.settings.method) == "nothing":
-        turn.site.threshold = threshold_for(
-            turn.settings.sensitivity, binned(scores["site"], None, few)
-        )
-        return {}
-    scores["global"] = SiteModel().scores(shared, turn.positive)
-    return {name: binned(each, run.policy.score_bins, few) for name, each in scores.items()}
 
 
 def _statistics_for_rule(turn: Turn) -> Payload:

@@ -16,6 +16,7 @@ from lipfed_flwr.data.examples import Batch
 from lipfed_flwr.training.augmentation import augmented
 from lipfed_flwr.training.hooks import Step, TrainingHooks, Turn
 from lipfed_flwr.training.optimizers import clip_gradients, new_optimizer
+from lipfed_flwr.training.schedule import batch_starts
 from lipfed_flwr.training.weights import all_finite, get_weights
 
 
@@ -96,11 +97,6 @@ def weighted_loss(
         raise RunError("example_weights must return a tensor with one number per example.")
     weights = math.prod(factors[1:], start=factors[0])
     return (weights.to(step.losses.dtype) * step.losses).mean()
-
-
-def batch_starts(size: int, batch_size: int) -> range:
-    """A last batch of one example joins the one before it: BatchNorm cannot train on one."""
-    return range(0, max(1, size - (batch_size > 1)), batch_size)
 
 
 def _batches(turn: Turn, is_endless: bool = False) -> Iterator[Batch]:

@@ -1,8 +1,7 @@
-"""`optimizer` and `schedule`. An optimiser's state lasts for one turn."""
+"""`optimizer`. An optimiser's state lasts for one turn."""
 
-import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,22 +9,6 @@ from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 
 from lipfed_flwr.config.sections import TrainingSettings
-
-AnySettings = TypeVar("AnySettings", bound=TrainingSettings)
-
-
-def scheduled(settings: AnySettings, round: int) -> AnySettings:
-    """Return the settings with this round's learning rate. In round r of R its factor is
-
-    falling: min(1, 2 (R - r + 1) / R),    cosine: (1 + cos(pi (r - 1) / R)) / 2
-    """
-    factor = {
-        "constant": 1,
-        "falling": min(1, 2 * (settings.rounds - round + 1) / settings.rounds),
-        "cosine": (1 + math.cos(math.pi * (round - 1) / settings.rounds)) / 2,
-    }[settings.schedule]
-    rate = settings.learning_rate * factor
-    return settings if factor == 1 else settings.changed(learning_rate=rate)
 
 
 def clip_gradients(gradients: list[Tensor], max_norm: float) -> None:

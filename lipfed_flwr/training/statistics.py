@@ -1,16 +1,19 @@
 """The per-group aggregates of its training data that a client may share."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.payload import CROSS_ENTROPY
 from lipfed_flwr.core.types import Floats, Indices, Marks
 from lipfed_flwr.data.fewest import NO_RULE, Fewest, rounded
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Below this size a subgroup's mean comes close to one example's value, and its variance can be
 # zero, which would give it all the weight in every reference.
@@ -21,7 +24,7 @@ Risk = Literal["cross-entropy", "bounded"]
 
 def example_risks(losses: Tensor, risk: Risk) -> Tensor:
     """Turn each example's cross-entropy, -ln p, into the chosen risk: -ln p or 1 - p."""
-    return losses if risk == CROSS_ENTROPY else -torch.expm1(-losses)
+    return losses if risk == CROSS_ENTROPY else -(-losses).expm1()
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class GroupLosses:
     @classmethod
     def of(
         cls, losses: Tensor, correct: Tensor, groups: Tensor, size: Indices, few: Fewest = NO_RULE
-    ) -> "GroupLosses":
+    ) -> GroupLosses:
         """Sum up each measured example's cross-entropy and whether it was predicted correctly."""
         members = groups.cpu().numpy()
 

@@ -34,10 +34,11 @@ from lipfed_flwr.config.importing import allow_only
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.engines.flower.client_app import app
 
-_SECONDS_BETWEEN_LOOKS = 0.1
+_SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_KEPT_IDLE = 600
+_HANDLERS = ["lipfed_flwr.client.handlers", "lipfed_flwr.client.turns"]
 # Each worker is a copy of a process that has imported these, which saves seconds.
-_IMPORTED_ONCE = [__name__, "lipfed_flwr.client.numpy_client", "lipfed_flwr.client.turns"]
+_IMPORTED_ONCE = [__name__, "lipfed_flwr.client.numpy_client", *_HANDLERS]
 
 
 class _Worker:
@@ -46,61 +47,46 @@ class _Worker:
     def __init__(self, run: int, address: str, allowed: Sequence[str]) -> None:
         processes = multiprocessing.get_context("forkserver")
         processes.set_forkserver_preload(_IMPORTED_ONCE)
-        self.run, (self._pipe, theirs) = run, processes.Pipe()
-        self._process = processes.Process(
-            target=_work, args=(theirs, address, allowed, os.getpid())
-        )
-        self._process.start()
-        self._idle_since: float | None = time.monotonic()
-
-    def take(self, token: str) -> None:
-        self._idle_since = None
-        with suppress(OSError):  # it has died, which the SuperNode finds out
-            self._pipe.send_bytes(token.encode())
-
-    def is_over(self, next_run: int | None) -> bool:
-        """Tell whether it has died, or holds memory for a run that seems to have ended."""
-        with suppress(EOFError, OSError):
-            if self._pipe.poll():
-                self._pipe.recv_bytes()
-                self._idle_since = time.monotonic()
-        if self._idle_since is None:
-            return not self._process.is_alive()
-        is_stale = time.monotonic() > self._idle_since + _SECONDS_KEPT_IDLE
-        return is_stale or next_run not in (None, self.run) or not self._process.is_alive()
-
-    def end(self) -> None:
-        self._process.kill()
-        self._process.join()
+        self.run, (tokens, self.tokens) = run, processes.Pipe(duplex=False)
+        self.process = processes.Process(target=_work, args=(tokens, address, allowed, os.getpid()))
+        self.process.start()
 
 
 def answer_requests(address: str, allowed: Sequence[str], goes_on: Callable[[], bool]) -> None:
-    """Serve the SuperNode at this local address. A run may name only built-in and `allowed` code."""
-    wanted = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
-    workers: dict[int, _Worker] = {}
+    """Serve the SuperNode at this local address. A run may name only built-in and `allowed` code.
+
+    It offers one request at a time, so one worker is enough.
+    """
+    wanted, worker = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP]), None
     try:
         with RuntimeHttpClient.from_server_address(address, True, None, []) as node:
             while goes_on():
                 time.sleep(_SECONDS_BETWEEN_LOOKS)
-                with suppress(httpx.TransportError):  # the SuperNode is starting, or has ended
-                    offer = node.AcquireTask(wanted)
-                    run = offer.task.run_id if offer.token else None
-                    for over in [key for key, each in workers.items() if each.is_over(run)]:
-                        workers.pop(over).end()
-                    if run is not None:
-                        workers[run] = workers.get(run) or _Worker(run, address, allowed)
-                        workers[run].take(offer.token)
+                # The SuperNode may be starting or have ended, and the worker may just have ended.
+                with suppress(httpx.TransportError, BrokenPipeError):
+                    if not (offer := node.AcquireTask(wanted)).token:
+                        continue
+                    if not (
+                        worker and worker.run == offer.task.run_id and worker.process.is_alive()
+                    ):
+                        _end_workers()
+                        worker = _Worker(offer.task.run_id, address, allowed)
+                    worker.tokens.send_bytes(offer.token.encode())
     finally:
-        for worker in workers.values():
-            worker.end()
+        _end_workers()
 
 
-def _work(pipe: Connection, address: str, allowed: Sequence[str], parent: int) -> None:
+def _end_workers() -> None:
+    for process in multiprocessing.active_children():
+        process.kill()
+
+
+def _work(tokens: Connection, address: str, allowed: Sequence[str], parent: int) -> None:
     """If this process dies, the SuperNode misses its heartbeat and tells the server."""
     start_parent_process_monitor(parent)
     allow_only(allowed)
-    while True:
-        identity = [RuntimeTokenHttpInterceptor(pipe.recv_bytes().decode())]
+    while tokens.poll(_SECONDS_KEPT_IDLE):
+        identity = [RuntimeTokenHttpInterceptor(tokens.recv_bytes().decode())]
         with RuntimeHttpClient.from_server_address(address, True, None, identity) as node:
             heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(node))
             heartbeat.start()
@@ -108,7 +94,6 @@ def _work(pipe: Connection, address: str, allowed: Sequence[str], parent: int) -
             push_message(node, app(message, context), context)
             heartbeat.stop()
             push_task_output(node, context, SubStatus.COMPLETED, "")
-        pipe.send_bytes(b"")
 
 
 def is_registered(address: str, authority: Path, key: EllipticCurvePrivateKey) -> bool:
