@@ -215,7 +215,7 @@ def _widened(tally: Tally, own: Layout, whole: Layout) -> Tally:
     axes = {"score_sums": (strata, size), "repeats": levels, "effects": levels}
     wide: Payload = {}
     for name, array in (
-        replace(tally, edges=None, fewest=None, rest=None, own=None).arrays().items()
+        replace(tally, edges=None, fewest=None, rest=None, own=None, fits=None).arrays().items()
     ):
         places, length = axes.get(name, (groups, width))
         wide[name] = np.zeros((1, length, *array.shape[2:]), array.dtype)

@@ -386,7 +386,11 @@ class TrainingSettings(SeedSettings):
         TRAINING, False, "Train and send only the last layer of a timm model."
     )
     max_gradient_norm: float = setting(
-        TRAINING, 2.0, "Clip each step's gradient to this norm, for every method. 0 is off.", ge=0
+        TRAINING,
+        2.0,
+        "Clip each step's gradient to this norm, for every method. 0 is off. With "
+        "dp-model-epsilon it bounds each example's gradient instead.",
+        ge=0,
     )
     class_weight: Literal["none", "balanced"] = setting(
         TRAINING,

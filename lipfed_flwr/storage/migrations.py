@@ -147,6 +147,17 @@ def checkpoint_results(results: Table, folder: Path) -> Table:
     return results
 
 
+def ledger(content: Table) -> Table:
+    """Format 1 has only the statistics, which cost no delta."""
+    if content["format_version"] != 1:
+        return content
+    runs = {
+        run: {name: release | {"delta": 0} for name, release in releases.items()}
+        for run, releases in content["runs"].items()
+    }
+    return {"format_version": 2, "runs": runs}
+
+
 def files_of_the_user(folder: Path) -> tuple[str, ...]:
     """Release 0.1.0 wrote none of these, so one in such a run's folder must not be overwritten."""
     file = folder / "settings.toml"

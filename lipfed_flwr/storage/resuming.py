@@ -134,8 +134,9 @@ def refused_changes(before: Settings, now: Settings, may_grow: bool) -> list[str
         change = f"{spelled(name)} was {_shown(earlier)} and is now {_shown(value)}"
         if name != "rounds" or value < earlier:
             changes.append(change)
-        elif before.dp_total_epsilon:
-            changes.append(f"{change}, but dp-total-epsilon is divided among the first number")
+        elif before.dp_total_epsilon or before.dp_model_epsilon:
+            budget = "dp-total-epsilon" if before.dp_total_epsilon else "dp-model-epsilon"
+            changes.append(f"{change}, but {budget} is divided among the first number")
         elif before.schedule == "cosine":
             changes.append(
                 f"{change}, but the {before.schedule} schedule spans the first number (start-from "
