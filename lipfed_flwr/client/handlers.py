@@ -2,6 +2,7 @@
 
 from lipfed_flwr.client.closing import take_closing_step
 from lipfed_flwr.client.scoring import score, validate
+from lipfed_flwr.client.sums_turn import send_sums
 from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core.requests import (
     ClosingStep,
@@ -26,6 +27,8 @@ def handle(run: Workspace, request: RunRequest, arrays: Arrays) -> Reply:
         run.check_data_is_unchanged(request.client)
     model = run.models.with_weights(arrays)
     match request:
+        case Train() if run.is_exact:
+            return send_sums(run, request, model)
         case Score():
             return score(run, request, model)
         case Validate():

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from lipfed_flwr.client.failures import without_data
 from lipfed_flwr.config.settings import Settings
@@ -14,7 +14,9 @@ from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Arrays
+from lipfed_flwr.methods.exact.sums import ENTRIES
 from lipfed_flwr.storage.checksummed_file import DamagedError, read_checksummed
+from lipfed_flwr.training.linear import Linear
 from lipfed_flwr.training.weights import set_weights
 
 if TYPE_CHECKING:
@@ -43,6 +45,8 @@ class Models:
 
     def with_weights(self, arrays: Arrays) -> nn.Module:
         """Return a new one each time, so that nothing a client leaves in it can reach another."""
+        if not self.device:
+            return cast("nn.Module", Linear(dict(zip(ENTRIES, arrays, strict=True))))
         if self.backbone:
             from lipfed_flwr.training.pretrained.frozen import HeadOnly
 

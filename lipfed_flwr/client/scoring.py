@@ -26,6 +26,7 @@ from lipfed_flwr.privacy.replies import Scored, Validated
 from lipfed_flwr.storage.site_models import SiteModelFile, file_at_node, file_in_run, split_state
 from lipfed_flwr.storage.trained_on import file_checksums, remember
 from lipfed_flwr.training.class_weights import balanced_weights
+from lipfed_flwr.training.linear import Linear
 from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
 from lipfed_flwr.training.weights import get_logits, get_weights, with_weights
 
@@ -135,7 +136,7 @@ def validate(run: Workspace, request: Validate, model: nn.Module) -> Validated:
     return Validated(loss=loss)
 
 
-def _store(run: Workspace, client: int, model: nn.Module, site: SiteModel) -> None:
+def _store(run: Workspace, client: int, model: nn.Module | Linear, site: SiteModel) -> None:
     backbone = run.models.backbone
     if backbone and (run.node or sharing_of(run.settings.method) == "nothing"):
         # No global model lies beside this file to supply the rest.
@@ -145,7 +146,8 @@ def _store(run: Workspace, client: int, model: nn.Module, site: SiteModel) -> No
         file.write(file_in_run(run.settings.folder, client))
         return
     path = file_at_node(run.state(client).folder, run.settings.rounds)
-    file.standing_alone(get_weights(model), run.settings.as_table(), run.task).write(path)
+    shared = model.state_dict if isinstance(model, Linear) else get_weights(model)
+    file.standing_alone(shared, run.settings.as_table(), run.task).write(path)
     logging.getLogger("flwr").info(
         "This site's model is ready: lipfed predict %s INPUT", shlex.quote(str(path))
     )

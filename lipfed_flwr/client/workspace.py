@@ -30,6 +30,7 @@ from lipfed_flwr.data.fewest import Fewest, rounded
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.sites import open_site
 from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private, sharing_of
+from lipfed_flwr.methods.declarations import Regression
 from lipfed_flwr.methods.summing import why_not_summed
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.client_state import ClientState
@@ -62,6 +63,8 @@ class Workspace:
         # No bound method, whose cycle of references would keep an ended run's data alive.
         self.open_source = partial(_open_source, node, settings, self.console)
         self.is_exact = catalog.is_exact(settings.method)
+        if self.is_exact:
+            Regression.check_settings(settings)
         self.device = None if self.is_exact else prepared_device(settings)
         self.sum_rules = None
         if node:

@@ -31,6 +31,7 @@ class Dataset:
             name: False for name, value in self.authors.items() if value is True
         }
         defaults |= self.defaults | (self.authors if given.get("profile") == "authors" else {})
+        defaults |= _EXACT_FIT if is_exact(given.get("method")) else {}
         model = str(given.get("model", defaults["model"]))
         if model.startswith(TIMM) and "image_size" in defaults and not self.is_public:
             defaults["image_size"] = 224
@@ -83,6 +84,8 @@ _AUTHORS = {"site_weights": "equal"}
 _AUTHORS_NOISE = _AUTHORS | {"noise_clip": True, "noise_fresh": True}
 _RECIPE: dict[str, Any] = {"local_steps": None, "server_momentum": 0.8, "schedule": "falling"}
 """For users' own data. `docs/training.md` gives the reasons."""
+_EXACT_FIT: dict[str, Any] = {"model": "logistic", "rounds": 100, "evaluate_every": 100}
+_EXACT_FIT |= {"site_weights": "size", "server_momentum": 0.0, "schedule": "constant"}
 FEWEST_PEOPLE = 10
 """The usual `hide-below` where rows are people's records."""
 _OF_PEOPLE = _RECIPE | {"hide_below": FEWEST_PEOPLE}
@@ -172,6 +175,8 @@ METHODS = {
     "lipfed": "lipfed_flwr.methods.lipfed.method:LipFed",
     "levelup": "lipfed_flwr.methods.levelup.method:LevelUp",
     "adapt": "lipfed_flwr.methods.adapt.method:Adapt",
+    "regression": "lipfed_flwr.methods.exact.method:Regression",
+    "mixed": "lipfed_flwr.methods.exact.method:Mixed",
     "afl": "baselines.afl:AFL",
     "term": "baselines.term:TERM",
     "gifair": "baselines.gifair:GIFAIR",

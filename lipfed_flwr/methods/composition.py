@@ -2,6 +2,7 @@
 
 from typing import Any, cast
 
+from lipfed_flwr.config import catalog
 from lipfed_flwr.config.options import method_classes
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.methods import flower_rules
@@ -16,7 +17,8 @@ def load_parts(method: str) -> list[type[Method]]:
     """Return the parts of a method in a fixed order, so that `a+b` and `b+a` are the same."""
     parts = {name: _as_method(name, found) for name, found in method_classes(method).items()}
     check_can_be_joined({name: traits_of(part) for name, part in parts.items()})
-    return [parts[name] for name in sorted(parts)]
+    # An exact method comes first, since adapt works on the site models that it makes.
+    return [parts[name] for name in sorted(parts, key=lambda n: (n not in catalog.EXACT, n))]
 
 
 def traits_of(part: type[Method]) -> Traits:

@@ -11,6 +11,7 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.layouts import check_can_be_judged, positive_index
+from lipfed_flwr.methods.declarations import Regression
 from lipfed_flwr.methods.traits import Traits, check_can_be_joined, check_suits_run, warn_of_unused
 from lipfed_flwr.server.start_from import check_can_start_from
 from lipfed_flwr.server.tracker import check_tracker
@@ -41,6 +42,9 @@ def check_as_declared(settings: Settings, task: Task, console: Console) -> None:
 
 def check_fits_data(settings: Settings, task: Task, console: Console) -> Settings:
     """Return the settings with the data's number of clients."""
+    if catalog.is_exact(settings.method):  # before a model is made, which could be huge
+        Regression.check_settings(settings)
+        Regression.check_data(settings, task, console.warn)
     if settings.num_clients not in (None, len(task.clients)):
         raise InputError(
             f"num-clients is {settings.num_clients}, but the data has {len(task.clients)} sites, and "

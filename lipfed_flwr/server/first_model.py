@@ -9,6 +9,7 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Weights
+from lipfed_flwr.methods.exact.sums import empty_model
 from lipfed_flwr.server.start_from import check_can_start_from
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.checkpoints import Checkpoints
@@ -22,6 +23,8 @@ def is_loaded(settings: Settings) -> bool:
 
 def first_model(settings: Settings, task: Task) -> Weights:
     """Return the whole state dict. A run that has begun no longer looks at where it came from."""
+    if task.table and catalog.is_exact(settings.method):
+        return empty_model(task.table)
     from lipfed_flwr.training.models import build_model  # these import PyTorch
     from lipfed_flwr.training.pretrained.network import pretrained_weights
 

@@ -32,6 +32,7 @@ from lipfed_flwr.methods.composition import (
     traits_of,
     with_client_weights,
 )
+from lipfed_flwr.methods.declarations import Regression
 from lipfed_flwr.methods.fedavg import FedAvg, Setup
 from lipfed_flwr.methods.method import Method
 from lipfed_flwr.methods.summing import check_can_be_summed
@@ -91,7 +92,9 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
     for settings in runs:
         require_data(settings)
         load_parts(settings.method)
-        if not (settings.ray_address or catalog.is_exact(settings.method)):
+        if catalog.is_exact(settings.method):
+            Regression.check_settings(settings)
+        elif not settings.ray_address:
             from lipfed_flwr.training.device import choose_device
 
             choose_device(settings.device)

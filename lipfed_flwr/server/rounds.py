@@ -35,6 +35,7 @@ from lipfed_flwr.server.start_from import warn_if_rows_were_seen
 from lipfed_flwr.server.strategy import StrategyRunner
 from lipfed_flwr.storage.checkpoints import Best, Checkpoints, Progress
 from lipfed_flwr.training.class_weights import balanced_weights
+from lipfed_flwr.training.linear import Linear
 
 
 @dataclass(frozen=True)
@@ -122,11 +123,13 @@ class RoundLoop:
     @property
     def whole_model(self) -> Weights:
         """With a frozen backbone, `model` is only the part that trains."""
-        return self._backbone | self.model
+        return Linear(self.model).state_dict if self.runner.exact else self._backbone | self.model
 
     def __iter__(self) -> Iterator[RoundResult]:
         while self.round < self._settings.rounds:
             if self._best and self.round - self._best.round == self._settings.patience:
+                return
+            if self.runner.exact and self.runner.exact.has_converged:
                 return
             yield self._next_round()
 

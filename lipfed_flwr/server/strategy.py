@@ -14,6 +14,7 @@ from lipfed_flwr.core.payload import asked_in, to_bytes
 from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.core.types import Floats, Payload, Scalar, Weights
 from lipfed_flwr.methods.composition import build_strategy, sharing_of
+from lipfed_flwr.methods.exact.strategy import Newton
 from lipfed_flwr.methods.fedavg import FedAvg, Setup, Update
 from lipfed_flwr.methods.wrapper import Strategy, StrategyWrapper
 from lipfed_flwr.privacy.replies import Trained
@@ -31,6 +32,7 @@ class StrategyRunner:
         # Flower's own Strategy classes keep their state anywhere, so theirs cannot be saved.
         self.is_restorable = isinstance(self._layers[-1], FedAvg)
         self.weighs_by_replies = getattr(self._layers[-1], "weighs_by_replies", False)
+        self.exact = self._layers[-1] if isinstance(self._layers[-1], Newton) else None
 
     def initial_model(self) -> Weights:
         own = self.strategy.initialize_parameters(_Participants(self._setup, 0))

@@ -159,7 +159,7 @@ def test_the_sampler_learns_where_the_best_value_lies():
 @pytest.mark.parametrize("method", catalog.METHODS)
 def test_a_built_in_method_has_ranges_that_hold_its_defaults_and_that_it_accepts(method):
     ranges, defaults = ranges_of(method, 0.05), resolve_settings({}).as_table()
-    assert len(ranges) > 1 or not own_fields(method)
+    assert len(ranges) > 1 or not own_fields(method) or method in catalog.EXACT
     for name, each in ranges.items():
         assert defaults[name] in each
         assert [resolve_settings({name: v}).as_table()[name] for v in each.values] == each.values

@@ -185,7 +185,7 @@ def test_a_built_in_method_is_what_its_declaration_says(name):
     assert traits_of(part) == Traits.of(declared)
     settings = resolve_settings({"method": name, "model": "mlp", "dp_epsilon": 1})
     task = Task(clients=["a", "b"], labels=["x", "y"], groups=list("abcd"), input_shape=(3,))
-    if not traits_of(part).has_exact_reply:
+    if not (traits_of(part).has_exact_reply or name in catalog.EXACT):
         setup = Plan(settings, task, [], False, 0).setup(np.full((2, 4), 50))
         assert declared_risks(settings, 2) == statistics_asked_for(setup) - {"variances"}
 

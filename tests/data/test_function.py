@@ -167,7 +167,7 @@ def visits_by_sex():
     return Made(lambda n: {key: visits()[n][key] for key in ("x", "label", "sex")}, 120)
 
 
-@pytest.mark.parametrize("method", catalog.METHODS)
+@pytest.mark.parametrize("method", sorted(catalog.METHODS.keys() - catalog.EXACT))
 def test_every_method_trains(method):
     settings = CLINICS | {
         "dataset": "test_function:visits_by_sex",

@@ -92,7 +92,16 @@ def test_every_experiment_has_valid_settings_and_an_estimate(profile):
         settings = experiment.settings(profile) | {"method": experiment.method}
         assert seconds_of(resolve_settings(settings)) > 0
     without_rows = {*lipfed_flwr.config.catalog.METHODS} - {each.method for each in EXPERIMENTS}
-    assert without_rows == {"fairfed", "local", "pooled", "fedbn", "ditto", "adapt"}
+    assert without_rows == {
+        "fairfed",
+        "local",
+        "pooled",
+        "fedbn",
+        "ditto",
+        "adapt",
+        "regression",
+        "mixed",
+    }
 
 
 def test_the_paper_profile_is_table_3():

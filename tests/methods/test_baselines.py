@@ -322,7 +322,8 @@ def batch_norm_model(input_shape, num_classes):
 
 
 @pytest.mark.parametrize(
-    "method", sorted(catalog.METHODS.keys() - {"fairfed", "fcfl", "local", "pooled"})
+    "method",
+    sorted(catalog.METHODS.keys() - {"fairfed", "fcfl", "local", "pooled", *catalog.EXACT}),
 )
 def test_each_method_joins_lipfed_with_batch_norm_and_absent_unequal_clients(
     method, small_sample, tmp_path

@@ -132,7 +132,7 @@ def test_a_class_is_summed_only_if_it_says_so_itself(data):
     assert (
         set(filter(why_not_summed, catalog.METHODS))
         == EACH_UPDATE
-        == catalog.METHODS.keys() - tested
+        == catalog.METHODS.keys() - tested - catalog.EXACT
     )
     own = ["Unweighted", "Telling", "MEDIAN", "ADAM"]
     assert [bool(why_not_summed(f"{__name__}:{name}")) for name in own] == [True, True, True, False]

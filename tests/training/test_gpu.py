@@ -64,7 +64,7 @@ def train_on_meta(method, device="meta", sent="lipfed.references", **settings):
         return train(turn, hooks), turn
 
 
-@pytest.mark.parametrize("method", catalog.METHODS)
+@pytest.mark.parametrize("method", sorted(catalog.METHODS.keys() - catalog.EXACT))
 def test_a_step_of_every_method_needs_no_host_read_and_no_stray_tensor(method):
     loss, turn = train_on_meta(method)
     assert (loss.device.type, turn.steps) == ("meta", 2)
@@ -130,7 +130,9 @@ assert not any(map(torch._C._cuda_hasPrimaryContext, range(len(gpus)))), "a cont
 class TestOnARealGpu:
     pytestmark = needs_gpu
 
-    @pytest.mark.parametrize("method", sorted(catalog.METHODS.keys() - {"fairfed", "fcfl"}))
+    @pytest.mark.parametrize(
+        "method", sorted(catalog.METHODS.keys() - {"fairfed", "fcfl", *catalog.EXACT})
+    )
     def test_it_repeats_and_agrees_with_the_cpu(self, method, tmp_path):
         settings = TINY | {"model": "lenet", "method": method}
         cpu, gpu, again = (

@@ -12,6 +12,9 @@ from lipfed_flwr.api.results import Run, SavedSiteModel, load_model
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import write_atomically
+from lipfed_flwr.training.linear import Linear
+from lipfed_flwr.training.models import build_model
+from lipfed_flwr.training.weights import with_weights
 
 _LIBRARIES = ("onnx", "onnxruntime", "onnxscript")
 _UNFINISHED = ".unfinished-export"
@@ -53,7 +56,13 @@ def export(
     _check_is_free(folder)
     models = run._models(None)
     served = [*filter(None, [models.shared]), *map(models.load, models.own.values())]
-    graph, difference = to_onnx([model for model, _ in served], run.task.input_shape)
+    networks = [
+        with_weights(build_model(models.settings, run.task), m.weights)
+        if isinstance(m, Linear)
+        else m
+        for m, _ in served
+    ]
+    graph, difference = to_onnx(networks, run.task.input_shape)
 
     _check_is_free(folder)  # converting takes a while
     try:

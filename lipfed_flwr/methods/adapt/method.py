@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import logit
 
+from lipfed_flwr.config.catalog import is_exact
 from lipfed_flwr.core.payload import CORRECT, asking_for, check_counts, check_sums
 from lipfed_flwr.core.types import Floats, Indices, Payload
 from lipfed_flwr.data.partition import hold_out
@@ -83,7 +84,7 @@ class Adapt(declarations.Adapt, Method):
     def finish(self) -> None:
         """Finish on each half of the rows and judge on the other. If that helps, finish on all."""
         turn, labels = self.turn, self.turn.examples.labels
-        if not self.options.steps:
+        if not self.options.steps or is_exact(turn.settings.method):
             return
         # With two labels, finishing moves the threshold, so the site must be able to move it back.
         rarer = np.bincount(labels, minlength=2).min() if len(turn.task.labels) == 2 else np.inf
