@@ -71,9 +71,10 @@ class FairFed(declarations.FairFed, Method):
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
-        sizes = turn.group_sizes.reshape(2, 2)
-        if_independent = np.outer(sizes.sum(axis=1), sizes.sum(axis=0)) / sizes.sum()
-        weights = (if_independent / np.maximum(sizes, 1)).ravel()
+        noisy = turn.released if turn.settings.dp_model_epsilon else None
+        sizes = (noisy.counts if noisy else turn.group_sizes).reshape(2, 2)
+        if_independent = np.outer(sizes.sum(axis=1), sizes.sum(axis=0)) / max(sizes.sum(), 1)
+        weights = np.where(sizes > 0, if_independent / np.maximum(sizes, 1), 1).ravel()
         self._weights = torch.tensor(weights, device=turn.device)
 
     def example_weights(self, batch: Batch) -> Tensor | None:

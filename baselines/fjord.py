@@ -149,9 +149,13 @@ class FjORD(declarations.FjORD, Method):
         self._shapes = [narrowed(turn.model, width) for width in allowed]
         self._student: Tensor | None = None
 
+    def transform_batch(self, batch: Batch) -> Batch:
+        # Once a step: a private one asks for the logits of each example.
+        self._drawn = self._shapes[self.turn.random("fjord").integers(len(self._shapes))]
+        return batch
+
     def training_logits(self, batch: Batch) -> Tensor:
-        model, widest = self.turn.model, self._shapes[0]
-        drawn = self._shapes[self.turn.random("fjord").integers(len(self._shapes))]
+        model, widest, drawn = self.turn.model, self._shapes[0], self._drawn
         logits, self._student = submodel_logits(model, drawn, batch.features), None
         if not self.options.distil or drawn == widest:
             return logits

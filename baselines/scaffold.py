@@ -37,7 +37,9 @@ class Scaffold(declarations.Scaffold, Method):
 
     server_rule = ScaffoldRule
     needs_only_sums, model_replies = True, (CONTROL,)
-    replies_under_privacy = True  # the variates are the model update, rescaled, and as unprotected
+    replies_under_privacy = (
+        True  # the variates are the model update, rescaled, and as private as that
+    )
 
     @classmethod
     def check_reply(cls, reply: Payload, client: int, setup: Setup) -> None:

@@ -32,6 +32,7 @@ from lipfed_flwr.core.files import TABLE_FILE
 from lipfed_flwr.core.formats import is_parquet_folder
 from lipfed_flwr.core.version import __version__
 from lipfed_flwr.privacy.consent import known_consents
+from lipfed_flwr.privacy.ledger import Limit
 
 _OVERRIDES = {"device", "threads", "columns", "sheet", "decimal", "date_order", "encoding"}
 SPLIT_KEYS = ("id_column", "split_column", "test_after", "test_fraction")
@@ -59,6 +60,8 @@ class NodeConfig(BaseModel):
     state_dir: Path | None = None
     allow_code: str | None = None
     dp_limit: float | None = Field(default=None, gt=0, strict=True)
+    dp_limit_covers: Literal["all", "statistics"] = "all"
+    dp_delta_limit: float = Field(default=1e-4, gt=0, lt=1, strict=True)
     secure_aggregation: StrictBool | Literal["auto"] = "auto"
     secure_consent: Annotated[str | None, AfterValidator(known_consents)] = None
     hide_below: int = Field(default=catalog.FEWEST_PEOPLE, ge=0, strict=True)
@@ -81,7 +84,7 @@ class NodeConfig(BaseModel):
     id_column: str | None = None
     split_column: str | None = None
     test_after: ColumnAndLimit = None
-    test_fraction: float | None = Field(default=None, ge=0.01, le=0.9)
+    test_fraction: float | None = Field(default=None, ge=0, le=0.9)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -128,6 +131,12 @@ class NodeConfig(BaseModel):
         base = self.state_dir.expanduser() if self.state_dir else user_state_path("lipfed-flwr")
         return base.absolute() / f"site-{quote(self.name, safe='')}"
 
+    @property
+    def limit(self) -> Limit | None:
+        if self.dp_limit is None:
+            return None
+        return Limit(self.dp_limit, self.dp_delta_limit, self.dp_limit_covers == "all")
+
     def fewest_people(self, run: Settings) -> int:
         """Return the `hide-below` in force. Only a public set's node does without the usual one."""
         is_own = self.data or "hide_below" in self.model_fields_set
@@ -138,6 +147,10 @@ class NodeConfig(BaseModel):
         self._check_has_data(run.dataset)
         if not catalog.DATASETS[run.dataset].is_public:
             check_study(dict(self), run, self.fewest_people(run))
+        if self.test_fraction and run.test_fraction == 0:
+            raise RefusalError(
+                "the run trains on all rows, but its --node-config has test-fraction."
+            )
         data_dir = self.data_dir.expanduser() if self.data_dir else default_data_dir()
         own = self.model_dump(include={*_OVERRIDES, *SPLIT_KEYS}, exclude_none=True) | {
             "data": str(self.data.expanduser().absolute()) if self.data else None,

@@ -11,6 +11,7 @@ from lipfed_flwr.client.failures import is_out_of_gpu_memory
 from lipfed_flwr.client.node_config import SPLIT_KEYS, NodeConfig
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.config.private_training import check_can_train_privately, require_opacus
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import RefusalError, RunError
 from lipfed_flwr.core.problems import Problem
@@ -22,6 +23,7 @@ from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.laplace import Noise, SecureNoise, SeededNoise
 from lipfed_flwr.privacy.ledger import Ledger
 from lipfed_flwr.privacy.replies import Named, Prepared, Reply, Scored, Surveyed, Validated
+from lipfed_flwr.storage import migrations
 
 Sent = TypeVar("Sent", bound=Reply)
 _LEDGER = "ledger.json"
@@ -55,6 +57,9 @@ class Policy:
         )
         if node:
             _check_privacy(node, asked)
+        if asked.dp_model_epsilon:
+            check_can_train_privately(asked)
+            require_opacus()
         if asked.sensitivity and policy.score_bins in (0, 1):
             raise RefusalError(
                 "it sends no bins of scores, so threshold cannot aim at a sensitivity. Give "
@@ -66,6 +71,10 @@ class Policy:
             SecureNoise()  # which refuses if the node lacks OpenDP
             policy.ledger(run, node.folder).check_whole_run_fits()
         return policy
+
+    @property
+    def trains_privately(self) -> bool:
+        return bool(self.budget and self.budget.model)
 
     @property
     def score_bins(self) -> int | None:
@@ -82,9 +91,8 @@ class Policy:
     def ledger(self, run: str, client_folder: Path) -> Ledger:
         """A node has one ledger for all its runs. A simulated client's ends with the run."""
         assert self.budget is not None
-        if self.node:
-            return Ledger(self.node.folder / _LEDGER, run, self.budget.total, self.node.dp_limit)
-        return Ledger(client_folder / _LEDGER, run, self.budget.total, None)
+        folder, limit = (self.node.folder, self.node.limit) if self.node else (client_folder, None)
+        return Ledger(folder / _LEDGER, run, self.budget, limit, migrations.ledger)
 
     def spent(self, run: str, client_folder: Path) -> float | None:
         return self.ledger(run, client_folder).spent() if self.budget else None
@@ -152,6 +160,11 @@ def _check_privacy(node: NodeConfig, asked: Settings) -> None:
         raise RefusalError(
             f"it has a dp-limit of {node.dp_limit:g}, so it takes part in private runs alone. "
             "Set dp-total-epsilon or dp-epsilon."
+        )
+    if node.limit and node.limit.covers_model and not asked.dp_model_epsilon:
+        raise RefusalError(
+            "it has a dp-limit, and the run's model updates are not private. Set dp-model-epsilon. "
+            'If the limit is for the statistics alone, put in node.toml: dp-limit-covers = "statistics"'
         )
     if node.dp_limit is not None and asked.evaluate_on == "validation":
         raise RefusalError(

@@ -8,34 +8,44 @@ from lipfed_flwr.config.sections import PrivacySettings
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.payload import BOUNDED, CORRECT, CROSS_ENTROPY
 
+USUAL_DELTA = 1e-5
 _ONCE = 0.25
 _ONCE_SHARE_OF_TOTAL = 0.1
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Pure epsilon for one client's records. Releases compose by plain addition:
+    """Epsilon for one client's records. Releases compose by plain addition:
 
-    total = once (counts) + once (variances) + releases * per_round
+    total = once (counts) + once (variances) + releases * per_round + model
+
+    The statistics are purely private, so `delta` is the model's.
     """
 
     once: float
     per_round: float
     releases: int
-    total: float
+    statistics: float
     every: int
+    model: float = 0
+    delta: float = 0
 
     @classmethod
     def of(cls, settings: Settings) -> Self | None:
         """Return the run's budget, or None if privacy is off."""
-        releases = math.ceil(settings.rounds / settings.dp_every)
+        releases, model = math.ceil(settings.rounds / settings.dp_every), settings.dp_model_epsilon
+        rest = settings.dp_every, model or 0, (settings.dp_delta or USUAL_DELTA) if model else 0
         if total := settings.dp_total_epsilon:
             once = _ONCE_SHARE_OF_TOTAL * total
-            return cls(once, (total - 2 * once) / releases, releases, total, settings.dp_every)
+            return cls(once, (total - 2 * once) / releases, releases, total, *rest)
         if per_round := settings.dp_epsilon:
             total = rounded(2 * _ONCE + releases * per_round)
-            return cls(_ONCE, per_round, releases, total, settings.dp_every)
+            return cls(_ONCE, per_round, releases, total, *rest)
         return None
+
+    @property
+    def total(self) -> float:
+        return rounded(self.statistics + self.model) if self.model else self.statistics
 
     @property
     def min_count(self) -> float:
@@ -44,13 +54,32 @@ class Budget:
 
     def spent_by(self, round: int) -> float:
         """Return the most that a client can have spent once it has answered this round."""
-        return rounded(2 * self.once + math.ceil(round / self.every) * self.per_round)
+        return rounded(2 * self.once + math.ceil(round / self.every) * self.per_round + self.model)
 
     def __str__(self) -> str:
-        return (
+        statistics = (
             f"epsilon {self.per_round:.4g} a round in {self.releases} rounds, and {self.once:.4g} "
-            f"each for counts and variances: at most {self.total:.6g} in total"
+            f"each for counts and variances: at most {self.statistics:.6g} in total"
         )
+        if not self.model:
+            return statistics
+        return (
+            f"epsilon {self.total:.6g} and delta {self.delta:g} in all for each training record, of "
+            f"which {self.model:g} is for the model and {self.statistics:.6g} for the statistics"
+        )
+
+
+def outside_the_guarantee(settings: Settings) -> str:
+    """Say what depends on a record, leaves a site, and is not covered by the budget."""
+    if not settings.dp_model_epsilon:
+        return "Model updates are not differentially private."
+    parts = settings.method.split("+")
+    outside = [f"the {settings.evaluate_on} records, whose counts are exact"]
+    if {"adapt", "ditto"} & {*parts} or any(":" in part for part in parts):
+        outside.append("a model that a site trains for itself, and what its scores tell of it")
+    if settings.start_from:
+        outside.append("what the model of start-from had learnt before")
+    return f"Outside the guarantee: {'; '.join(outside)}. A person's records add up."
 
 
 def bounds(settings: PrivacySettings) -> dict[str, float]:
@@ -68,16 +97,19 @@ def privacy_summary(
 ) -> dict[str, Any]:
     """A client that has not said what it spent is taken to have answered the round under way."""
     if not (budget := Budget.of(settings)):
-        return {"dp_epsilon_spent": None, "privacy": None}
+        return {"dp_epsilon_spent": None, "dp_delta": None, "privacy": None}
     bound = max(budget.spent_by(min(done + 1, settings.rounds)), before)
     by_client = {name: spent.get(k, bound) for k, name in enumerate(clients)}
     privacy = {
         "noise": "secure" if is_deployed else "seeded",
         "epsilon_per_round": budget.per_round,
         "epsilon_total": budget.total,
+        "epsilon_model": budget.model or None,
+        "outside": outside_the_guarantee(settings),
         "spent_by_client": by_client,
     }
-    return {"dp_epsilon_spent": max(by_client.values()), "privacy": privacy}
+    most = max(by_client.values())
+    return {"dp_epsilon_spent": most, "dp_delta": budget.delta, "privacy": privacy}
 
 
 def rounded(epsilon: float) -> float:

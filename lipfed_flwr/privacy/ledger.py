@@ -1,83 +1,115 @@
 """A client's own record of all that it has released. `docs/privacy.md` defines the file."""
 
+import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from filelock import FileLock
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.files import write_atomically
-from lipfed_flwr.privacy.budget import rounded
+from lipfed_flwr.privacy.budget import Budget, rounded
 
-Values = dict[str, list[int]]
+Values = dict[str, Any]
+
+
+class Limit(NamedTuple):
+    """The most that all of a node's runs may spend."""
+
+    epsilon: float
+    delta: float = 0
+    covers_model: bool = True
 
 
 class _Release(BaseModel):
-    epsilon: float = Field(gt=0, allow_inf_nan=False)
+    epsilon: float = Field(ge=0, allow_inf_nan=False)
+    delta: float = Field(default=0, ge=0, lt=1)
+    """Above 0 for the model, and for nothing else."""
     values: Values
 
 
 class _Entries(BaseModel):
-    format_version: Literal[1]
+    format_version: Literal[2]
     runs: dict[str, dict[str, _Release]]
 
-    def spent(self, run: str | None = None) -> float:
-        runs = self.runs.values() if run is None else [self.runs.get(run, {})]
-        return math.fsum(release.epsilon for releases in runs for release in releases.values())
+
+def _spent(releases: Iterable[_Release], with_model: bool = True) -> tuple[float, float]:
+    counted = [each for each in releases if with_model or not each.delta]
+    return math.fsum(each.epsilon for each in counted), math.fsum(each.delta for each in counted)
 
 
+@dataclass(frozen=True)
 class Ledger:
-    """Charges one run's releases against that run's total, and all runs' against the node's limit."""
+    """Charges one run's releases against that run's budget, and all runs' against the node's limit."""
 
-    def __init__(self, path: Path, run: str, run_total: float, node_limit: float | None) -> None:
-        self._path, self._run = path, run
-        self._run_total, self._node_limit = run_total, node_limit
+    path: Path
+    run: str
+    budget: Budget
+    limit: Limit | None = None
+    migrated: Callable[[Values], Values] = dict
+    """Brings the file's content to today's form."""
 
     def spent(self) -> float:
-        """Return what this run has been charged."""
-        return rounded(self._read().spent(self._run))
+        """Return the epsilon that this run has been charged."""
+        return rounded(_spent(self._read().runs[self.run].values())[0])
+
+    def has(self, name: str) -> bool:
+        return name in self._read().runs[self.run]
 
     def check_whole_run_fits(self) -> None:
         """Refuse at the start a run that the node's limit would stop halfway."""
-        entries = self._read()
-        self._check_node_limit(entries, self._run_total - entries.spent(self._run))
+        entries, budget = self._read(), self.budget
+        with_model = bool(self.limit and self.limit.covers_model)
+        whole = (budget.total, budget.delta) if with_model else (budget.statistics, 0)
+        spent = _spent(entries.runs[self.run].values(), with_model)
+        self._check_limit(entries, whole[0] - spent[0], whole[1] - spent[1])
 
-    def release(self, name: str, epsilon: float, make: Callable[[], Values]) -> Values:
+    def release(
+        self, name: str, epsilon: float, make: Callable[[], Values], delta: float = 0
+    ) -> Values:
         """Return the stored release of this name. If there is none, charge, make and store it."""
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._path.with_suffix(".lock")):
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path.with_suffix(".lock")):
             entries = self._read()
-            releases = entries.runs.setdefault(self._run, {})
+            releases, most = entries.runs[self.run], self.budget.statistics
             if name not in releases:
-                if rounded(entries.spent(self._run) + epsilon) > rounded(self._run_total):
-                    raise RefusalError(
-                        f"it has spent this run's privacy budget, epsilon {self._run_total:g}."
-                    )
-                self._check_node_limit(entries, epsilon)
-                releases[name] = _Release(epsilon=epsilon, values=make())
+                spent = _spent(releases.values(), with_model=False)[0]
+                if not delta and rounded(spent + epsilon) > rounded(most):
+                    raise RefusalError(f"it has spent this run's privacy budget, epsilon {most:g}.")
+                if not delta or (self.limit and self.limit.covers_model):
+                    self._check_limit(entries, epsilon, delta)
+                releases[name] = _Release(epsilon=epsilon, delta=delta, values=make())
                 # On disk before it is sent: a crash may waste a charge, but never forgets one.
-                write_atomically(self._path, entries.model_dump_json() + "\n", durable=True)
+                text = entries.model_dump_json(exclude_defaults=True)
+                write_atomically(self.path, text + "\n", durable=True)
             return releases[name].values
 
-    def _check_node_limit(self, entries: _Entries, needed: float) -> None:
-        limit = self._node_limit
-        if limit is not None and rounded(entries.spent() + needed) > limit:
-            raise RefusalError(
-                f"the run needs epsilon {needed:.6g} more, but the node has spent "
-                f"{entries.spent():.6g} of its dp-limit of {limit:g}. Lower the run's budget, or "
-                "ask the node's operator."
-            )
+    def _check_limit(self, entries: _Entries, *needed: float) -> None:
+        if not (limit := self.limit):
+            return
+        releases = (each for run in entries.runs.values() for each in run.values())
+        names = ("epsilon", "dp-limit"), ("delta", "dp-delta-limit")
+        sums = zip(names, _spent(releases, limit.covers_model), needed, limit[:2], strict=True)
+        for (what, key), spent, more, most in sums:
+            if rounded(spent + more) > most:
+                raise RefusalError(
+                    f"the run needs {what} {more:.6g} more, but the node has spent {spent:.6g} of "
+                    f"its {key} of {most:g}. Lower the run's budget, or ask the node's operator."
+                )
 
     def _read(self) -> _Entries:
         try:
-            return _Entries.model_validate_json(self._path.read_bytes())
+            entries = _Entries.model_validate(self.migrated(json.loads(self.path.read_bytes())))
         except FileNotFoundError:
-            return _Entries(format_version=1, runs={})
-        except ValidationError:
+            entries = _Entries(format_version=2, runs={})
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise RefusalError(
-                f"its privacy ledger {self._path} is damaged, or from a later release. Restore it, "
+                f"its privacy ledger {self.path} is damaged, or from a later release. Restore it, "
                 "or upgrade. Deleting it forgets what has been spent."
             ) from None
+        entries.runs.setdefault(self.run, {})
+        return entries

@@ -358,7 +358,9 @@ def test_a_deployed_run_stops_for_a_late_site_and_resumes_with_or_without_it(tmp
 
 def test_a_nodes_ledger_spans_runs_and_its_limit_cannot_be_loosened(tmp_path, sites, private):
     def lab():
-        return Lab(tmp_path, sites[0] | {"dp_limit": 5}, *sites[1:])
+        return Lab(
+            tmp_path, sites[0] | {"dp_limit": 5, "dp_limit_covers": "statistics"}, *sites[1:]
+        )
 
     one, other = (lab().flwr_run(out=tmp_path / name, **private) for name in "ab")
     assert one.summary["privacy"]["noise"] == "secure" and one.summary["dp_epsilon_spent"] == 2

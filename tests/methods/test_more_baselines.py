@@ -220,7 +220,7 @@ def test_fjords_client_by_hand(distil, seen):
     client = FjORD(turn_with(model, {fjord.CAP: 0.4}, fjord_distil=distil))
     batch, units, terms = rows([1], [0]).batch(np.arange(1)), set(), set()
     for _ in range(20):
-        logits = client.training_logits(batch)
+        logits = client.training_logits(client.transform_batch(batch))
         units.add(round(logits[0, 0].item() / math.log(3)))
         if (term := client.loss_term(Step(batch, logits, None))) is not None:
             terms.add(term.item())

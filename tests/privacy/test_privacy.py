@@ -34,7 +34,7 @@ from lipfed_flwr.methods.lipfed.references import reference_risks
 from lipfed_flwr.privacy import laplace, queries
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.laplace import SecureNoise, SeededNoise
-from lipfed_flwr.privacy.ledger import Ledger
+from lipfed_flwr.privacy.ledger import Ledger, Limit
 from lipfed_flwr.privacy.queries import LEVELS, Query
 from lipfed_flwr.privacy.release import PrivateStatistics
 from lipfed_flwr.training.prepared import DenseExamples
@@ -59,7 +59,7 @@ def client(folder, features, labels, noise, limit=None, run="run", **settings):
     labels = torch.as_tensor(labels, dtype=torch.int64)
     examples = DenseExamples.of(Batch(torch.as_tensor(features).float(), labels, labels))
     budget = Budget.of(settings)
-    ledger = Ledger(folder / "ledger.json", run, budget.total, limit)
+    ledger = Ledger(folder / "ledger.json", run, budget, limit and Limit(limit))
     return PrivateStatistics(settings, TASK, examples, budget, ledger, noise)
 
 
@@ -145,7 +145,7 @@ def test_counts_and_variances_are_released_once_and_a_retry_gets_the_stored_rele
     assert (first.counts == second.counts).all()
     assert (first.means[VARIANCES] == second.means[VARIANCES]).all()
     assert (first.means[BOUNDED] != second.means[BOUNDED]).any()
-    assert Ledger(tmp_path / "ledger.json", "run", 0, None).spent() == 2.5
+    assert client(tmp_path, *records(), None).ledger.spent() == 2.5
 
 
 def test_between_releases_the_last_one_is_sent_again(tmp_path):

@@ -159,11 +159,15 @@ def test_a_nodes_keys_give_its_share_its_folders_and_its_limits(small_sample):
         nodes = [{"partition-id": k, "num-partitions": 2} | keys for k in (0, 1)]
         return Lab("unused", *nodes)
 
-    run = lab(data_dir="cache", state_dir="mine", dp_limit=51).flwr_run(**SAMPLE)
+    run = lab(
+        data_dir="cache", state_dir="mine", dp_limit=51, dp_limit_covers="statistics"
+    ).flwr_run(**SAMPLE)
     assert SEEN["turn"].data_dir == str(Path("cache").absolute())
     ledger = json.loads(Path("mine/site-1/ledger.json").read_text())
     assert list(ledger["runs"]) == [run.summary["run_id"]] and not Path("unused").exists()
     with pytest.raises(RunError, match="dp-limit"):
-        lab(state_dir="mine", dp_limit=51).flwr_run(**SAMPLE | {"out": "second"})
+        lab(state_dir="mine", dp_limit=51, dp_limit_covers="statistics").flwr_run(
+            **SAMPLE | {"out": "second"}
+        )
     with pytest.raises(RunError, match="mnist"):
         lab(dataset="mnist").flwr_run(**SAMPLE | {"out": "third"})

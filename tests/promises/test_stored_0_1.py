@@ -58,7 +58,8 @@ def test_a_stored_image_run_takes_more_rounds(no_reports):
 
 
 def nodes():
-    return Lab("state", *({"data": f"{site}.csv", "dp_limit": 30} for site in SITES))
+    limit = {"dp_limit": 30, "dp_limit_covers": "statistics"}
+    return Lab("state", *({"data": f"{site}.csv"} | limit for site in SITES))
 
 
 def releases(site):

@@ -134,9 +134,13 @@ def test_a_nodes_ledger_is_still_charged(no_reports):
     before = releases("state/site-north")  # 10.5 in all
     settings = {"dataset": "table", "label": "outcome", "schema_file": "schema.toml", "rounds": 1}
     with pytest.raises(RunError, match="dp-limit"):
-        nodes(dp_limit=20).flwr_run(out="refused", dp_total_epsilon=10.0, **settings)
+        nodes(dp_limit=20, dp_limit_covers="statistics").flwr_run(
+            out="refused", dp_total_epsilon=10.0, **settings
+        )
     assert releases("state/site-north") == before
-    run = nodes(dp_limit=20).flwr_run(out="allowed", dp_total_epsilon=9.0, **settings)
+    run = nodes(dp_limit=20, dp_limit_covers="statistics").flwr_run(
+        out="allowed", dp_total_epsilon=9.0, **settings
+    )
     after = releases("state/site-north")
     assert run.status == "completed" and before.items() < after.items()
     spent = run.summary["privacy"]["spent_by_client"]["north"]

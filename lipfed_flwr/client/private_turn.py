@@ -1,0 +1,96 @@
+"""A client's training under `dp-model-epsilon`: what it charges, and what it keeps for a retry."""
+
+import hashlib
+import secrets
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from lipfed_flwr.client.workspace import Workspace
+from lipfed_flwr.core.errors import RefusalError, RunError
+from lipfed_flwr.core.requests import Train
+from lipfed_flwr.privacy.accounting import mechanism_for
+from lipfed_flwr.privacy.consent import REPEATABLE
+from lipfed_flwr.privacy.ledger import Ledger, Values
+from lipfed_flwr.privacy.terms import Terms, digest_of
+from lipfed_flwr.storage.client_state import ClientState
+from lipfed_flwr.training import loop
+from lipfed_flwr.training.hooks import TrainingHooks, Turn
+from lipfed_flwr.training.private.steps import Mechanism, PrivateSteps
+from lipfed_flwr.training.weights import all_finite, get_weights, trainable_names, update_weights
+
+
+def train_privately(
+    run: Workspace, request: Train, turn: Turn, hooks: Sequence[TrainingHooks]
+) -> None:
+    """Train `turn.model` in place. A node does so once for each round, whatever it is asked."""
+    if request.steps_done:  # a closing step may have trained the site's own model without noise
+        raise RefusalError("a private turn cannot start from the state after a closing step.")
+    ledger = run.policy.ledger(run.run_id, run.state(turn.client).folder)
+    mechanism = _paid_for(run, turn, ledger)
+    if run.node:
+        _train_once(run, request, turn, hooks, mechanism, ledger)
+    else:  # a simulated turn repeats exactly
+        key = hashlib.sha256(turn.random("private steps").bytes(32)).digest()
+        loop.train(turn, hooks, private=PrivateSteps(mechanism, turn, hooks, key))
+    if not all_finite(get_weights(turn.model).values()):
+        raise RunError("the trained model is not finite. Lower learning-rate.")
+
+
+def _paid_for(run: Workspace, turn: Turn, ledger: Ledger) -> Mechanism:
+    """The first turn charges the whole budget, and fixes the steps that it pays for."""
+    settings, budget, statistics = (
+        run.settings,
+        run.policy.budget,
+        run.private_statistics(turn.client),
+    )
+    assert budget and statistics
+    size = int(statistics.sizes.sum())
+    # Under another method, a site's own model could become the one to send.
+    asked = {"method": settings.method, "planned_steps": turn.planned_steps}
+    stored = ledger.release(
+        "model",
+        budget.model,
+        lambda: asked | asdict(mechanism_for(settings, size, turn.planned_steps)),
+        budget.delta,
+    )
+    began_with = {name: stored.pop(name) for name in asked}
+    mechanism = Mechanism(**stored)
+    if began_with != asked or not 1 <= turn.round <= mechanism.rounds:
+        raise RefusalError(
+            f"its dp-model-epsilon pays for {mechanism.rounds} rounds of {mechanism.steps} steps "
+            f"of {began_with['method']}, and this turn is none of those. Start a new run."
+        )
+    return mechanism
+
+
+def _train_once(
+    run: Workspace,
+    request: Train,
+    turn: Turn,
+    hooks: Sequence[TrainingHooks],
+    mechanism: Mechanism,
+    ledger: Ledger,
+) -> None:
+    name, start = f"model, round {turn.round}", get_weights(turn.model)
+    kept = ClientState(run.state(turn.client).folder / "private-turns")
+    terms = request.secure and Terms.model_validate_json(request.secure)
+    summed_with = digest_of(terms.model_dump(include={"members", "weights"}) if terms else {})
+
+    def store() -> Values:
+        trained = get_weights(turn.model)
+        kept.save(turn.round, {n: trained[n] for n in trainable_names(turn.model)}, turn.round - 1)
+        return {"sum": summed_with}
+
+    if not ledger.has(name):
+        turn.own_seed = secrets.randbits(
+            128
+        )  # a record's augmentation must not follow from its place
+        steps = PrivateSteps(mechanism, turn, hooks, secrets.token_bytes(32))
+        loop.train(turn, hooks, private=steps)
+    # Of two requests at once, only the first to get here is stored, and both send that.
+    if ledger.release(name, 0, store)["sum"] != summed_with and run.sum_rules:
+        run.sum_rules.allow(
+            REPEATABLE, "it has put this round's update into a sum of other weights"
+        )
+    update_weights(turn.model, start | kept.after(turn.round))
+    turn.steps = mechanism.steps

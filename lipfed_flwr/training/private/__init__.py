@@ -1,0 +1,1 @@
+"""DP-SGD: the training steps of a run with `dp-model-epsilon`."""

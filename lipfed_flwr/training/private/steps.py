@@ -1,0 +1,159 @@
+"""A turn's private steps (Abadi et al. 2016). Each takes a Poisson sample B, and follows
+
+    g = (sum over i in B of w[i] g[i] min(1, C / |g[i]|) + N(0, (noise_multiplier C max w)^2)) / b
+
+C is `max-gradient-norm`, and b the expected size of B. Clipping would cancel a weight w[i] on the
+loss, so it comes afterwards. The optimiser and `correct_gradients` see g alone.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from lipfed_flwr.core.errors import RefusalError, RunError
+from lipfed_flwr.data.examples import Batch
+from lipfed_flwr.training.hooks import TrainingHooks, Turn
+from lipfed_flwr.training.private import gradients
+from lipfed_flwr.training.private.gradients import Gradient
+from lipfed_flwr.training.private.randomness import SecretStream
+
+_MADE_OF_KNOWN_LAYERS = ("logistic", "mlp", "lenet", "vgg", "authors-mnist", "authors-acs")
+_VALUES_AT_ONCE = 2**24
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    """All that the accountant needs. None of it follows from a site's exact size."""
+
+    noise_multiplier: float
+    sample_rate: float
+    batch_size: int
+    steps: int
+    """In each round."""
+    rounds: int
+
+
+def check_model(model: nn.Module, name: str, input_shape: tuple[int, ...]) -> None:
+    """Refuse a model that learns from the data in another way than by its gradients."""
+    model = deepcopy(model).train()
+    before = [buffer.clone() for buffer in model.buffers()]
+    if not (is_refused := any(isinstance(m, _BatchNorm) and m.training for m in model.modules())):
+        with torch.no_grad():
+            model(torch.rand(1, *input_shape).to(next(model.parameters())))
+        is_refused = not all(map(torch.equal, before, model.buffers()))
+    if is_refused:
+        raise RefusalError(
+            f"The model '{name}' has BatchNorm, or keeps other statistics of its examples, which "
+            "dp-model-epsilon cannot cover. Take a model with GroupNorm, such as vgg, or a timm "
+            "model with freeze-backbone."
+        )
+
+
+class PrivateSteps:
+    """Gives the training loop its batches and their gradients."""
+
+    def __init__(
+        self, mechanism: Mechanism, turn: Turn, hooks: Sequence[TrainingHooks], key: bytes
+    ) -> None:
+        self._mechanism, self._turn, self._hooks = mechanism, turn, hooks
+        self._secret, self._is_empty = SecretStream(key), False
+        self._sizes = [parameter.numel() for parameter in turn.parameters.values()]
+        settings = turn.settings
+        is_ours = settings.freeze_backbone or settings.model in _MADE_OF_KNOWN_LAYERS
+        if not is_ours:
+            check_model(turn.model, settings.model, turn.task.input_shape)
+        self._has_own_loss = any(map(_has_own_loss, hooks))
+        self._is_by_layers = is_ours and not self._has_own_loss
+        self._can_vmap = not (is_ours or self._has_own_loss) and self._vmap_works()
+        weights = self._group_weights()
+        self._largest = float(weights.max())
+        self._weights = weights / self._largest
+
+    def batches(self) -> Iterator[Batch]:
+        mechanism, turn = self._mechanism, self._turn
+        for step in range(mechanism.steps):
+            rows = self._secret.sample(len(turn.examples), mechanism.sample_rate)
+            self._is_empty = not len(rows)  # the step is taken all the same, on noise alone
+            if not self._is_by_layers:  # or dropout's masks would shift with the earlier batches
+                torch.manual_seed(self._secret.seed())
+            rows = np.zeros(1, np.int64) if self._is_empty else rows
+            epoch = (turn.round - 1) * mechanism.steps + step
+            yield turn.examples.batch(rows, epoch).to(turn.device)
+
+    def set_gradients(self, batch: Batch, loss_of: Callable[[Batch], Tensor]) -> None:
+        """`loss_of` gives a batch's loss with the hooks' terms, and without any weights."""
+        mechanism, turn = self._mechanism, self._turn
+        total = self._secret.normal(sum(self._sizes)).mul_(mechanism.noise_multiplier)
+        total = total.to(turn.device)
+        if not self._is_empty:
+            total += self.bounded_sum(batch, loss_of)
+        total *= turn.settings.max_gradient_norm * self._largest / mechanism.batch_size
+        for parameter, own in zip(turn.parameters.values(), total.split(self._sizes), strict=True):
+            assert parameter.grad is not None
+            parameter.grad.copy_(own.view(parameter.shape))
+
+    def bounded_sum(self, batch: Batch, loss_of: Callable[[Batch], Tensor]) -> Tensor:
+        """Return the sum in units of C max w, so that one record moves it by 1 at most."""
+        parts = [batch]
+        if not self._is_by_layers:
+            size = max(1, _VALUES_AT_ONCE // sum(self._sizes))
+            parts = [*map(Batch, *(tensor.split(size) for tensor in batch))]
+        clipped = partial(gradients.clipped_sum, clip=self._turn.settings.max_gradient_norm)
+        sums = (clipped(self.gradients(p, loss_of), self._weights[p.groups]) for p in parts)
+        return sum(sums, next(sums))
+
+    def gradients(self, batch: Batch, loss_of: Callable[[Batch], Tensor]) -> list[Gradient]:
+        model = self._turn.model
+        if not (self._is_by_layers or self._can_vmap):
+            return gradients.one_by_one(model, batch, loss_of)
+        given = (own for hook in self._hooks if (own := hook._margins_for(batch)) is not None)
+        if self._can_vmap:
+            return gradients.by_vmap(model, batch, next(given, None))
+        layers = (model.backbone, model.head) if self._turn.settings.freeze_backbone else model
+        return gradients.by_layers(layers, batch, next(given, None))  # type: ignore[arg-type]
+
+    def _one_of_each_group(self, value: float) -> Batch:
+        task, device = self._turn.task, self._turn.device
+        groups = torch.arange(len(task.groups), device=device)
+        features = torch.full((), value, device=device).expand(len(groups), *task.input_shape)
+        return Batch(features, groups // (len(task.groups) // len(task.labels)), groups)
+
+    def _group_weights(self) -> Tensor:
+        """The hooks are asked about no real example, so the largest weight is known in advance."""
+        batch, by_label = self._one_of_each_group(torch.nan), self._turn.class_weights
+        weights = torch.ones_like(batch.groups, dtype=torch.float64)
+        if by_label is not None:
+            weights *= torch.tensor(by_label).to(weights)[batch.labels]
+        for hook in self._hooks:
+            if (own := hook.example_weights(batch)) is not None:
+                weights *= own
+        if not (weights.isfinite().all() and weights.min() >= 0 and weights.max() > 0):
+            raise RunError(
+                "with dp-model-epsilon, example_weights must give numbers of 0 or more that follow "
+                "from an example's label and group alone."
+            )
+        return weights
+
+    def _vmap_works(self) -> bool:
+        """It does not for a recurrent layer, or a model that branches on its input."""
+        model = deepcopy(self._turn.model).train()
+        two = Batch(*(tensor[:2].clone() for tensor in self._one_of_each_group(0.0)))
+        try:
+            gradients.by_vmap(model, two, None)
+        except Exception:  # a user's model can raise anything
+            return False
+        # A layer that has two names does not get its parameters back.
+        return all(isinstance(each, nn.Parameter) for each in model.parameters())
+
+
+def _has_own_loss(hook: TrainingHooks) -> bool:
+    """`_idle_hooks` names the functions of a class that do nothing in this turn."""
+    own = (getattr(type(hook), name) for name in ("loss_term", "training_logits"))
+    idle = TrainingHooks.loss_term, TrainingHooks.training_logits, *getattr(hook, "_idle_hooks", ())
+    return any(each not in idle for each in own)
