@@ -104,6 +104,7 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
         stored = stored_task(settings.folder) if resumes else None
         deciding = settings.model_dump_json(include=_DECIDE_THE_DATA)
         data_key = f"{settings.is_private} {deciding} {stored} {settings.start_from}"
+        data_key += f" {catalog.is_exact(settings.method)}"  # its numbers are not clipped
         if data_key not in opened:
             data_console = console.for_one_run()
             data = open_data(settings, data_console)
