@@ -1,9 +1,12 @@
 """The terms of a regression's equation, and how they are made of a table's features."""
 
+import re
+
 import numpy as np
 
 from lipfed_flwr.core.schema import CategoryColumn, Schema
 from lipfed_flwr.core.types import Floats, Marks
+from lipfed_flwr.data.names import natural_order
 from lipfed_flwr.data.tables.encoding import MIN_INDICATOR_STD
 
 INTERCEPT, _GAP = "(intercept)", "(missing)"
@@ -32,7 +35,7 @@ class Terms:
         """The first value's place goes to the rows whose value the schema does not list."""
         places, shares = len(self.names) + np.arange(rule.width), np.array(rule.shares or 0.0)
         spreads = np.sqrt(shares * (1 - shares)).clip(MIN_INDICATOR_STD) if rule.shares else 1
-        first = next((at for at, value in enumerate(rule.values) if value), 0)
+        first = rule.values.index(first_value(rule.values))
         self.basis[places, places], self.centres[places] = spreads, shares
         self.basis[places, places[first]] = -spreads
         self.centres[places[first]] = 1 - shares.sum()
@@ -49,6 +52,15 @@ class Terms:
         matrix = np.diag(1 / self.scales)
         matrix[0] -= self.centres / self.scales
         return matrix
+
+
+def first_value(values: list[str]) -> str:
+    """Return the value that the others are compared with: a schema file's first, or the lowest."""
+    named = [value for value in values if value] or values
+    if named != sorted(named, key=natural_order):
+        return named[0]
+    # That order has a grade such as 1/2 after all plain numbers.
+    return min(named, key=lambda value: natural_order(re.sub(r"(?<=\d)[^\d.].*", "", value)))
 
 
 def independent(products: Floats, candidates: Marks) -> Marks:
