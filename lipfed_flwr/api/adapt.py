@@ -43,7 +43,7 @@ from lipfed_flwr.training.weights import get_weights
 # What describes the run's own sites, files or machine, and not the model.
 _NOT_INHERITED = {"dp-epsilon", "dp-total-epsilon", "evaluate-on", "device", "sheet", "noise-std"}
 _NOT_INHERITED |= {"blur-std", "contrast", "resolution", "data-dir", "schema-file"}
-_NOT_INHERITED |= {"partition", "divide-test"}
+_NOT_INHERITED |= {"partition", "divide-test", "dp-model-epsilon", "dp-delta"}
 _NOT_INHERITED |= {"split-column", "test-after", "test-fraction", "folds", "fold"}
 
 

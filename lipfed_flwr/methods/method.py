@@ -50,6 +50,10 @@ class Method(TrainingHooks):
     """Declares that `reply` and `closing_step` return no exact statistic, and none that is measured
     on a site's own model. Without it a private run refuses a method that has either."""
 
+    trains_privately: ClassVar[bool] = False
+    """Declares that the hooks treat each example by itself, and that nothing else of the shared model
+    or a reply follows from the training rows. `dp-model-epsilon` needs it, in the class itself."""
+
     needs_only_sums: ClassVar[bool] = False
     """Declares that `reply` and `closing_step` return only a few statistics, and that `wrap` reads no
     single update. Secure aggregation refuses a class that overrides one of them without it."""

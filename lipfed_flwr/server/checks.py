@@ -5,6 +5,7 @@ from typing import Any
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.options import declared_classes, is_built_in
+from lipfed_flwr.config.private_training import require_opacus
 from lipfed_flwr.config.settings import FIELDS, Settings
 from lipfed_flwr.config.split import can_show_no_gap
 from lipfed_flwr.core.console import Console
@@ -63,6 +64,8 @@ def check_fits_data(settings: Settings, task: Task, console: Console) -> Setting
     if not (settings.out and stored_task(settings.folder)):  # a stored run must still resume
         check_can_be_judged(task, settings)
     check_tracker(settings)
+    if settings.dp_model_epsilon:
+        require_opacus()
     if settings.augment and len(task.input_shape) != 3:
         raise InputError("augment changes images, and this data has none. Leave it out.")
     _warn_of_unused_settings(settings, console)
@@ -100,6 +103,7 @@ def _warn_of_unused_settings(settings: Settings, console: Console) -> None:
     """These are not errors, since a sweep may vary the setting that turns them on."""
     for name, is_on, switch in (
         ("dirichlet_alpha", settings.partition == "dirichlet", "partition = dirichlet"),
+        ("dp_delta", settings.dp_model_epsilon, "dp-model-epsilon"),
         ("dp_every", settings.is_private, "dp-epsilon or dp-total-epsilon"),
         ("dp_loss_clip", settings.is_private, "dp-epsilon or dp-total-epsilon"),
     ):

@@ -12,6 +12,7 @@ from lipfed_flwr.training.gpus import training_bytes
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.own_models import are_probabilities
 from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, HeadOnly
+from lipfed_flwr.training.private import steps
 from lipfed_flwr.training.weights import get_weights, trainable_names
 
 
@@ -47,6 +48,8 @@ def check_model(settings: Settings, task: Task) -> int:
                 f"The model '{settings.model}' returns probabilities, but the loss and the predicted "
                 "risks need logits. Remove its last softmax or sigmoid."
             )
+        if settings.dp_model_epsilon and not settings.freeze_backbone:
+            steps.check_model(model, settings.model, task.input_shape)
         if settings.is_private:
             _check_keeps_examples_apart(model, task)
         return training_bytes(model, features, settings.batch_size)
