@@ -5,17 +5,22 @@ import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from lipfed_flwr.api.models import stored_linear
 from lipfed_flwr.api.results import Run, SavedSiteModel, load_run
 from lipfed_flwr.config.resolve import core_settings
 from lipfed_flwr.config.sections import DataSettings
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.problems import Problem, Problems, confirmed
-from lipfed_flwr.core.site_model import SiteModel
+from lipfed_flwr.core.site_model import SiteModel, softmax
+from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.text import percent
+from lipfed_flwr.core.types import Weights
 from lipfed_flwr.data.checks.labels import auc_if_reversed
 from lipfed_flwr.data.examples import Examples, FederatedData
 from lipfed_flwr.data.images.user_images import UserImages
@@ -33,11 +38,12 @@ from lipfed_flwr.data.tables.finding import (
 from lipfed_flwr.data.tables.user_table import table_rules
 from lipfed_flwr.methods.adapt.method import Adapt
 from lipfed_flwr.methods.adapt.offsets import Target
+from lipfed_flwr.methods.exact.sums import VARIANCES, SiteFit
+from lipfed_flwr.storage.run_folder import MODEL
 from lipfed_flwr.storage.site_models import SiteModelFile
-from lipfed_flwr.training import device as devices
 from lipfed_flwr.training.class_weights import balanced_weights
 from lipfed_flwr.training.hooks import Turn
-from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, HeadOnly
+from lipfed_flwr.training.linear import Linear
 from lipfed_flwr.training.weights import get_weights
 
 # What describes the run's own sites, files or machine, and not the model.
@@ -64,7 +70,8 @@ def adapt(
 ) -> SavedSiteModel:
     """Adapt a run's global model to one site, as the method `adapt` does after its last round.
 
-    A fifth of the data is kept back, to print how the model does before and after.
+    After `regression` or `mixed` it fits the site's own part, and moves the threshold only if the run
+    had `adapt`. A fifth of the data is kept back, to print how the model does before and after.
 
     Args:
         run: A completed run on your own tables or images, of any method, or its folder.
@@ -93,7 +100,9 @@ def adapt(
             f"The run is on the data set {run.settings['dataset']}. Only a run with "
             "dataset = table or images can be adapted to a new site."
         )
-    console, model = Console.for_user(quiet), Run(run.path).model
+    if run.status != "completed" or not run.summary.get("has_global_model", True):
+        raise InputError(f"The run in {run.path} has no global model to adapt. Name another.")
+    console = Console.for_user(quiet)
     reading = {"columns": columns, "decimal": decimal, "date-order": date_order, "sheet": sheet}
     reading["encoding"] = encoding
     changes = dict.fromkeys(_NOT_INHERITED) | {k: v for k, v in reading.items() if v}
@@ -104,27 +113,54 @@ def adapt(
     source, site = _open(as_source(data), site, settings, console)
     source.check(task := run.task.model_copy(update={"clients": [site]}))
     console.warn(*confirmed(source.unlike_training(task), settings.accepted))
-    whole, device = get_weights(model), devices.choose_device(settings.device)
-    examples = source.examples(task, 0, "train")
-    if settings.freeze_backbone:
-        backbone = Backbone(whole, settings, task.input_shape, device)
-        model = HeadOnly(backbone, *(whole[name] for name in HEAD))
-        examples = backbone.attached(examples, "train", examples.are_fixed)
-    turn = Turn(settings, task, 0, settings.rounds + 1, model.to(device), examples)
+    examples, fit = source.examples(task, 0, "train"), run.summary.get("fit")
+    if fit:
+        model: Any = stored_linear(run.path / MODEL)
+        whole = get_weights(model)
+    else:
+        whole = get_weights(model := Run(run.path).model)
+        model, examples = _as_trained(model, whole, examples, settings, task)
+    turn = Turn(settings, task, 0, settings.rounds + 1, model, examples)
     turn.site.threshold = run.summary.get("threshold")
     if settings.class_weight == "balanced":
         turn.class_weights = balanced_weights(turn.group_sizes[None], len(task.labels))
 
     console.warn(*confirmed(_reversal(turn), settings.accepted))
     method = Adapt(turn)
-    method.finish()
-    if len(task.labels) == 2 and method.options.thresholds:
+    if fit:
+        _fit_own_part(turn, model, fit)
+    else:
+        method.finish()
+    moves_threshold = not fit or "adapt" in run.settings["method"].split("+")
+    if len(task.labels) == 2 and method.options.thresholds and moves_threshold:
         method.shift(_target(run, turn))
     file = SiteModelFile(site, turn.site, str(run.summary.get("run_id", "")), settings.rounds)
     file.standing_alone(whole, run.settings, run.task).write(path)
     _describe(turn, source.examples(task, 0, "evaluate"), console.say)
     console.say(f"\nTo use it: lipfed predict {shlex.quote(str(path.absolute()))} INPUT")
     return SavedSiteModel(path)
+
+
+def _as_trained(
+    model: Any, whole: Weights, examples: Examples, settings: Settings, task: Task
+) -> tuple[Any, Examples]:
+    from lipfed_flwr.training.device import choose_device  # these import PyTorch
+    from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, HeadOnly
+
+    device = choose_device(settings.device)
+    if settings.freeze_backbone:
+        backbone = Backbone(whole, settings, task.input_shape, device)
+        model = HeadOnly(backbone, *(whole[name] for name in HEAD))
+        examples = backbone.attached(examples, "train", examples.are_fixed)
+    return model.to(device), examples
+
+
+def _fit_own_part(turn: Turn, model: Linear, fit: dict[str, Any]) -> None:
+    """`regression` does not tell how much sites differ, so there the intercept has a wide prior."""
+    variances = np.square([fit["site_intercept_sd"] or 1.0, fit["site_slope_sd"]])
+    own = SiteFit(Linear(model.weights | {VARIANCES: variances}), turn.examples).own
+    turn.site.weights = own.state_dict
+    turn.site.notes["own part"] = "intercept and slopes" if variances[1] else "intercept"
 
 
 def _open(
@@ -169,9 +205,10 @@ def _target(run: Run, turn: Turn) -> Target | None:
 
 def _describe(turn: Turn, kept_back: Examples, say: Callable[[str], None]) -> None:
     unadapted = SiteModel(threshold=turn.site.threshold)
+    logits = [turn.logits(model, kept_back) for model in (turn.model, turn.site_model())]
     before, after = (
-        site.decide(turn.logits(model, kept_back), turn.positive) == kept_back.labels
-        for site, model in ((unadapted, turn.model), (turn.site, turn.site_model()))
+        site.decide(own, turn.positive) == kept_back.labels
+        for site, own in zip((unadapted, turn.site), logits, strict=True)
     )
     took = ", ".join(f"{name}: {value}" for name, value in turn.site.notes.items())
     say(f"Site {turn.task.clients[0]} adapted the model on {len(turn.examples):,} cases ({took}).")
@@ -179,6 +216,12 @@ def _describe(turn: Turn, kept_back: Examples, say: Callable[[str], None]) -> No
         f"On {len(kept_back):,} other cases, accuracy was {percent(before.mean())} before and is "
         f"{percent(after.mean())} now."
     )
+    if len(turn.task.labels) == 2 and turn.site.weights:
+        risks = [percent(softmax(own)[:, turn.positive].mean()) for own in logits]
+        say(
+            f"The mean risk of '{turn.task.labels[turn.positive]}' was {risks[0]} and is {risks[1]}, "
+            f"where {percent((kept_back.labels == turn.positive).mean())} had it."
+        )
     for index in np.unique(kept_back.labels):
         was, now = (each[kept_back.labels == index] for each in (before, after))
         say(

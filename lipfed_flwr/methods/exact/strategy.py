@@ -161,6 +161,7 @@ class Newton(FedAvg):
             "converged": self.has_converged,
             "site_intercept_sd": intercepts,
             "site_slope_sd": slopes,
+            "compared_with": self._terms.compared_with,
             "errors_by_person": bool(state["by_person"]),
             **{name: [*compress(self._terms.names, each)] for name, each in marks.items()},
         }

@@ -23,6 +23,7 @@ class Terms:
         size = 1 + schema.width
         self.names, self.basis = [INTERCEPT], np.eye(size)
         self.centres, self.scales = np.zeros(size), np.ones(size)
+        self.compared_with: dict[str, str] = {}
         # The features have all the numbers first.
         for name, rule in sorted(schema.columns.items(), key=lambda c: c[1].type == "category"):
             if not isinstance(rule, CategoryColumn):
@@ -35,7 +36,8 @@ class Terms:
         """The first value's place goes to the rows whose value the schema does not list."""
         places, shares = len(self.names) + np.arange(rule.width), np.array(rule.shares or 0.0)
         spreads = np.sqrt(shares * (1 - shares)).clip(MIN_INDICATOR_STD) if rule.shares else 1
-        first = rule.values.index(first_value(rule.values))
+        first = rule.values.index(_first_value(rule.values))
+        self.compared_with[name] = rule.values[first]
         self.basis[places, places], self.centres[places] = spreads, shares
         self.basis[places, places[first]] = -spreads
         self.centres[places[first]] = 1 - shares.sum()
@@ -54,7 +56,7 @@ class Terms:
         return matrix
 
 
-def first_value(values: list[str]) -> str:
+def _first_value(values: list[str]) -> str:
     """Return the value that the others are compared with: a schema file's first, or the lowest."""
     named = [value for value in values if value] or values
     if named != sorted(named, key=natural_order):
