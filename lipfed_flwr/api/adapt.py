@@ -46,6 +46,7 @@ from lipfed_flwr.training.hooks import Turn
 from lipfed_flwr.training.linear import Linear
 from lipfed_flwr.training.weights import get_weights
 
+_LEAST_INTERCEPT_SD = 0.3
 # What describes the run's own sites, files or machine, and not the model.
 _NOT_INHERITED = {"dp-epsilon", "dp-total-epsilon", "evaluate-on", "device", "sheet", "noise-std"}
 _NOT_INHERITED |= {"blur-std", "contrast", "resolution", "data-dir", "schema-file"}
@@ -156,8 +157,8 @@ def _as_trained(
 
 
 def _fit_own_part(turn: Turn, model: Linear, fit: dict[str, Any]) -> None:
-    """`regression` does not tell how much sites differ, so there the intercept has a wide prior."""
-    variances = np.square([fit["site_intercept_sd"] or 1.0, fit["site_slope_sd"]])
+    """A new site may differ in its intercept even if the run's sites did not, or it did not ask."""
+    variances = np.square([max(fit["site_intercept_sd"], _LEAST_INTERCEPT_SD), fit["site_slope_sd"]])
     own = SiteFit(Linear(model.weights | {VARIANCES: variances}), turn.examples).own
     turn.site.weights = own.state_dict
     turn.site.notes["own part"] = "intercept and slopes" if variances[1] else "intercept"
