@@ -1,9 +1,18 @@
 """Which function answers each request of a run, and the two that come before the first round."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
 from lipfed_flwr.client.closing import take_closing_step
+<<<<<<< HEAD
 from lipfed_flwr.client.scoring import score, validate
 from lipfed_flwr.client.sums_turn import send_sums
+=======
+from lipfed_flwr.client.scoring import score, score_together, validate
+>>>>>>> 87dcb63 (Train a simulation's dense clients in one step, and send a worker's clients in one message)
 from lipfed_flwr.client.workspace import Workspace
+from lipfed_flwr.core.payload import view_of
 from lipfed_flwr.core.requests import (
     ClosingStep,
     Prepare,
@@ -14,6 +23,7 @@ from lipfed_flwr.core.requests import (
     Validate,
 )
 from lipfed_flwr.core.types import Arrays
+from lipfed_flwr.methods.recipe import TO_SCORE
 from lipfed_flwr.privacy.replies import Prepared, Reply, Surveyed
 
 
@@ -40,6 +50,29 @@ def handle(run: Workspace, request: RunRequest, arrays: Arrays) -> Reply:
     return (
         train(run, request, model) if isinstance(request, Train) else measure(run, request, model)
     )
+
+
+def handle_stack(
+    run: Workspace, requests: Sequence[RunRequest], models: Sequence[Sequence[bytes]]
+) -> list[Reply]:
+    """Answer simulated clients. Those that are asked the same of the same model work together."""
+    from lipfed_flwr.client.turns import train_stack
+
+    alike: dict[object, list[int]] = defaultdict(list)
+    for place, (request, model) in enumerate(zip(requests, models, strict=True)):
+        is_scoring = isinstance(request, Score) and not request.in_full
+        to_score = (value for key, value in request.payload.items() if key.startswith(TO_SCORE))
+        together = is_scoring or isinstance(request, Train)
+        alike[(type(request), *model, *to_score) if together else place].append(place)
+    replies: dict[int, Reply] = {}
+    for places in alike.values():
+        own, arrays = [requests[k] for k in places], [*map(view_of, models[places[0]])]
+        if len(own) == 1:
+            replies[places[0]] = handle(run, own[0], arrays)
+        else:
+            answer: Any = train_stack if isinstance(own[0], Train) else score_together
+            replies |= zip(places, answer(run, own, run.models.with_weights(arrays)), strict=True)
+    return [replies[place] for place in range(len(requests))]
 
 
 def survey(run: Workspace) -> Surveyed:

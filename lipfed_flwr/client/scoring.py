@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 from scipy.special import softmax
@@ -16,12 +18,14 @@ from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core.errors import InputError, RefusalError, RunError
 from lipfed_flwr.core.requests import ModelRequest, Score, Train, Validate
 from lipfed_flwr.core.site_model import SiteModel, SiteReport
-from lipfed_flwr.core.types import Floats, Marks, Payload, Weights
+from lipfed_flwr.core.types import Floats, Indices, Marks, Payload, Weights
 from lipfed_flwr.data.examples import Examples, Split
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import has_site_models, sharing_of
 from lipfed_flwr.metrics.hiding import count_for_sending
+from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.people import people_by
+from lipfed_flwr.metrics.tally import Tally, counted
 from lipfed_flwr.privacy.replies import Scored, Validated
 from lipfed_flwr.storage.site_models import SiteModelFile, file_at_node, file_in_run, split_state
 from lipfed_flwr.storage.trained_on import file_checksums, remember
@@ -54,6 +58,70 @@ def class_weights(run: Workspace, request: ModelRequest) -> Floats | None:
     return request.class_weights
 
 
+def score_together(
+    run: Workspace, requests: Sequence[Score | Train], model: nn.Module
+) -> list[Scored]:
+    """Do as `score` for simulated clients that got the same model, before the run's last scoring."""
+    from lipfed_flwr.training.evaluation import outcomes_of_each
+
+    sites = [stored_state(run, request)[1] for request in requests]
+    if any(site.weights for site in sites):
+        return [score(run, request, model) for request in requests]
+    layout = layout_of(run.task, run.settings.positive)
+    examples = [run.examples.of(request.client, "evaluate") for request in requests]
+    whole = [(each, np.arange(len(each))) for each in examples]
+    found = outcomes_of_each(model, whole, requests[0].model_round)
+    decisions = np.concatenate(
+        [
+            site.decide(own.logits.numpy(), layout.positive)
+            for site, own in zip(sites, found, strict=True)
+        ]
+    )
+    rows = _Rows(examples, layout, run.policy.hide_below)
+    arrays = (tally := rows.counted(decisions)).arrays().items()
+    return [
+        _scored(run, request, Tally(**{name: a[k : k + 1] for name, a in arrays}), predicted)
+        for k, (request, predicted) in enumerate(
+            zip(requests, rows.told(tally, decisions), strict=True)
+        )
+    ]
+
+
+class _Rows:
+    """The scored rows of one site, or of several in a row."""
+
+    def __init__(self, sites: Sequence[Examples], layout: Layout, fewest: int) -> None:
+        self.layout, self.fewest = replace(layout, clients=[""] * len(sites)), fewest
+        self.sites = np.repeat(np.arange(len(sites)), [len(each) for each in sites])
+        self.groups, self.people = np.concatenate([each.groups for each in sites]), None
+        if any(each.people is not None for each in sites):
+            self.people = np.concatenate(
+                [np.arange(len(each)) if each.people is None else each.people for each in sites]
+            )
+
+    def counted(self, decisions: Indices, scores: Floats | None = None, **how: Any) -> Tally:
+        rows = self.sites, self.groups, decisions, scores, self.people
+        return count_for_sending(self.layout, *rows, fewest=self.fewest, **how)
+
+    def told(self, tally: Tally, labels: Indices, rows: Marks | bool = True) -> list[list[Any]]:
+        """Count each site's rows in subgroups that are sent, by label. None stands for a few people."""
+        is_shown, shape = tally.count[self.sites, self.groups] > 0, self.layout.shape[:2]
+        rows, keys = rows & is_shown, self.sites * shape[1] + labels
+        own = None if self.people is None else self.people[rows]
+        people = people_by(keys[rows], own, math.prod(shape)).reshape(shape)
+        is_few = (people > 0) & (people < self.fewest)
+        if tally.fewest is not None:  # a hidden label's zero would pass for a fact
+            is_few |= counted(keys[is_shown], shape) == 0
+        return np.where(is_few, np.array(None), counted(keys[rows], shape)).tolist()  # type: ignore[no-any-return]
+
+
+def _scored(run: Workspace, request: Score | Train, tally: Tally, predicted: list[Any]) -> Scored:
+    reply = Scored(tally=tally, predicted=[n or 0 for n in predicted])
+    if isinstance(request, Score) and run.policy.budget:
+        reply.spent = run.policy.spent(run.run_id, run.state(request.client).folder)
+    return reply
+
+
 def score(run: Workspace, request: Score | Train, model: nn.Module) -> Scored:
     """Count the decisions of the site's model. A run's last scoring also bins its scores."""
     client, layout = request.client, layout_of(run.task, run.settings.positive)
@@ -63,34 +131,11 @@ def score(run: Workspace, request: Score | Train, model: nn.Module) -> Scored:
     logits = get_logits(own, examples, request.model_round)
     decisions = site.decide(logits, layout.positive)
     edges = run.policy.score_edges(layout) if is_last else None
-    tally = count_for_sending(
-        replace(layout, clients=[""]),
-        np.zeros_like(examples.groups),
-        examples.groups,
-        decisions,
-        None if edges is None else softmax(logits.astype(np.float64), axis=1),
-        examples.people,
-        fewest=run.policy.hide_below,
-        edges=edges,
-        resample=is_last and run.policy.sends_resamples,
-    )
-    is_shown = tally.count[0, examples.groups] > 0
-
-    def told(labels: np.ndarray, rows: Marks) -> list[int | None]:
-        """Count the rows of the subgroups that are sent, by label. None stands for a few people."""
-        rows, size = rows & is_shown, len(layout.labels)
-        people = people_by(
-            labels[rows], None if examples.people is None else examples.people[rows], size
-        )
-        is_few = (people > 0) & (people < run.policy.hide_below)
-        if tally.fewest is not None:  # a hidden label's zero would pass for a fact
-            is_few |= np.bincount(labels[is_shown], minlength=size) == 0
-        counts = np.bincount(labels[rows], minlength=size).tolist()
-        return [None if few else n for few, n in zip(is_few, counts, strict=True)]
-
-    reply = Scored(tally=tally, predicted=[n or 0 for n in told(decisions, is_shown)])
-    if isinstance(request, Score):
-        reply.spent = run.policy.spent(run.run_id, run.state(client).folder)
+    scores = None if edges is None else softmax(logits.astype(np.float64), axis=1)
+    rows = _Rows([examples], layout, run.policy.hide_below)
+    resample = is_last and run.policy.sends_resamples
+    tally = rows.counted(decisions, scores, edges=edges, resample=resample)
+    reply = _scored(run, request, tally, rows.told(tally, decisions)[0])
     if is_last and not run.node and run.settings.dataset in ("table", "images"):
         _remember_data(run, client)
     if is_last and has_site_models(run.settings.method):
@@ -100,7 +145,9 @@ def score(run: Workspace, request: Score | Train, model: nn.Module) -> Scored:
             unshifted = replace(site, offsets=None).decide(logits, layout.positive)
             was_right, is_right = unshifted == examples.labels, decisions == examples.labels
             changed = {"gained": is_right & ~was_right, "missed": was_right & ~is_right}
-            report |= {name: told(examples.labels, rows) for name, rows in changed.items()}
+            report |= {
+                name: rows.told(tally, examples.labels, own)[0] for name, own in changed.items()
+            }
         reply.site = SiteReport.model_validate_json(json.dumps(report, default=np.generic.item))
     return reply
 

@@ -1,14 +1,16 @@
 """A site hands each request to its handler, and each reply to its policy."""
 
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lipfed_flwr.client import auditing
 from lipfed_flwr.client.node_config import NodeConfig
 from lipfed_flwr.client.policy import Policy
 from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.errors import RefusalError
-from lipfed_flwr.core.requests import AuditRequest, RunRequest
+from lipfed_flwr.core.messages import Response
+from lipfed_flwr.core.payload import view_of
+from lipfed_flwr.core.requests import AuditRequest, RunRequest, read_request
 from lipfed_flwr.core.types import Arrays
 from lipfed_flwr.privacy.replies import Reply
 
@@ -33,16 +35,34 @@ class Site:
             )
             return policy.passed(auditing.handle(policy, request))
 
-        # These import PyTorch, which an audit does without.
+        # An audit does without these slow imports.
         from lipfed_flwr.client.handlers import handle
-        from lipfed_flwr.client.workspace import Workspace
 
-        if not (run := self._last.get(request.description)):
-            self.forget()
-            run = Workspace(self._node, request.description, self._data)
-            self._last[request.description] = run
+        run = self._workspace(request.description)
         with run.policy.guarding_errors():
             return run.policy.passed(handle(run, request, model))
+
+    def answer_several(self, messages: list[Response], are_stacked: bool) -> list[Reply]:
+        from lipfed_flwr.client.handlers import handle_stack
+
+        if self._node:
+            raise RefusalError("it is one site, and takes one request at a time.")
+        requests: list[Any] = [read_request(each.metrics) for each in messages]
+        models = [each.tensors for each in messages]
+        if not are_stacked:
+            return [
+                self.answer(r, [*map(view_of, m)]) for r, m in zip(requests, models, strict=True)
+            ]
+        run = self._workspace(requests[0].description)
+        return [run.policy.passed(reply) for reply in handle_stack(run, requests, models)]
+
+    def _workspace(self, description: str) -> "Workspace":
+        from lipfed_flwr.client.workspace import Workspace
+
+        if description not in self._last:
+            self.forget()
+            self._last[description] = Workspace(self._node, description, self._data)
+        return self._last[description]
 
     def forget(self) -> None:
         """Free the examples of the last run, which would count as GPU memory in use."""

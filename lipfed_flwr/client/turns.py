@@ -1,14 +1,17 @@
 """A client's work on the model: its turn in a round."""
 
+from collections.abc import Sequence
+from copy import deepcopy
 from typing import cast
 
 import numpy as np
 from torch import nn
 
 from lipfed_flwr.client.masked_turn import HISTORY, MaskedTurn
-from lipfed_flwr.client.scoring import score
+from lipfed_flwr.client.scoring import score, score_together
 from lipfed_flwr.client.turn_state import begin_turn, state_after
 from lipfed_flwr.client.workspace import Workspace
+from lipfed_flwr.config.options import is_built_in
 from lipfed_flwr.core.payload import CORRECT, CROSS_ENTROPY, asked_in, pack, view_of
 from lipfed_flwr.core.requests import Measure, Train
 from lipfed_flwr.core.types import Payload, Weights
@@ -22,30 +25,75 @@ from lipfed_flwr.privacy.replies import Reply, Scored, Trained
 from lipfed_flwr.privacy.terms import split_off
 from lipfed_flwr.training.hooks import Turn
 from lipfed_flwr.training.loop import seed_torch, train_to_finite
+from lipfed_flwr.training.stack import can_be_stacked, train_together
 from lipfed_flwr.training.weights import get_weights, update_weights, with_weights
 
 
 def train(run: Workspace, request: Train, model: nn.Module) -> Trained:
-    is_shared = sharing_of(run.settings.method) != "nothing"
     if run.sum_rules and not request.secure:
         run.sum_rules.allow_plain("the request is not for a secure sum")
     scored = score(run, request, _to_score(request, model)) if request.score else Scored()
-    turn = begin_turn(run, request, model)
-    secure = MaskedTurn(run, request, turn) if request.secure and is_shared else None
-    turn.state.pop(HISTORY, None)
+    turn, secure = _begin(run, request, model)
 
     def trained() -> Trained:
-        weights, payload = take_turn(turn)
-        if state := state_after(turn):
-            state |= {HISTORY: np.array(list(secure.exchange.encode()))} if secure else {}
-            run.state(turn.client).save(turn.round, state, request.last_turn, request.best_turn)
-        if secure:
-            return secure.masked(weights, payload, keeps_state=bool(state))
-        sent = list(weights.values()) if is_shared else []
-        return Trained(model=sent, payload=pack(payload), keeps_state=bool(state))
+        return _reply(run, request, turn, secure, *take_turn(turn))
 
-    reply = secure.once(trained) if secure else trained()
-    reply.size = run.shared_sizes(turn.client).total
+    return _completed(run, request, secure.once(trained) if secure else trained(), scored)
+
+
+def train_stack(run: Workspace, requests: Sequence[Train], model: nn.Module) -> list[Trained]:
+    """Do as `train` for simulated clients that got the same model, in one step for all."""
+    first, method = requests[0], run.settings.method
+    scored = [Scored()] * len(requests)
+    if first.score:
+        scored = score_together(run, requests, _to_score(first, model))
+    # A user's method may read or change its model, so there each client has its own.
+    is_shared = is_built_in(method)
+    begun = [_begin(run, each, model if is_shared else deepcopy(model)) for each in requests]
+    turns, parts = [turn for turn, _ in begun], load_parts(method)
+    seed_torch(turns[0])
+    for turn in turns if is_shared else ():
+        turn.stack, turn.device = turns, turns[0].device
+    statistics = [_statistics_for_rule(turn) for turn in turns]
+    hooks = [[part(turn) for part in parts] for turn in turns]
+    if not (is_shared or all(can_be_stacked(turn.model) for turn in turns)):
+        return [train(run, request, deepcopy(model)) for request in requests]
+    trained = train_together(turns, hooks, [turn.planned_steps for turn in turns])
+    replies = []
+    for k, (request, (turn, secure)) in enumerate(zip(requests, begun, strict=True)):
+        reply = _reply(run, request, turn, secure, trained[k], statistics[k] | _ended(hooks[k]))
+        replies.append(_completed(run, request, reply, scored[k]))
+        turn.stack = ()  # or only a collection of garbage would free the turns
+    return replies
+
+
+def _begin(run: Workspace, request: Train, model: nn.Module) -> tuple[Turn, MaskedTurn | None]:
+    turn = begin_turn(run, request, model)
+    is_secure = request.secure and sharing_of(run.settings.method) != "nothing"
+    secure = MaskedTurn(run, request, turn) if is_secure else None
+    turn.state.pop(HISTORY, None)
+    return turn, secure
+
+
+def _reply(
+    run: Workspace,
+    request: Train,
+    turn: Turn,
+    secure: MaskedTurn | None,
+    weights: Weights,
+    payload: Payload,
+) -> Trained:
+    if state := state_after(turn):
+        state |= {HISTORY: np.array(list(secure.exchange.encode()))} if secure else {}
+        run.state(turn.client).save(turn.round, state, request.last_turn, request.best_turn)
+    if secure:
+        return secure.masked(weights, payload, keeps_state=bool(state))
+    sent = [] if sharing_of(run.settings.method) == "nothing" else list(weights.values())
+    return Trained(model=sent, payload=pack(payload), keeps_state=bool(state))
+
+
+def _completed(run: Workspace, request: Train, reply: Trained, scored: Scored) -> Trained:
+    reply.size = run.shared_sizes(request.client).total
     reply.tally, reply.predicted = scored.tally, scored.predicted
     return reply
 
@@ -77,11 +125,16 @@ def take_turn(turn: Turn) -> tuple[Weights, Payload]:
         train_to_finite(turn, hooks, turn.planned_steps)
     trained = get_weights(turn.model)
     turn.site.weights |= {name: trained[name] for name in own}
+    return trained, reply | _ended(hooks)
+
+
+def _ended(hooks: Sequence[Method]) -> Payload:
+    reply: Payload = {}
     for hook in hooks:
         reply |= hook.reply()
     for hook in hooks:
         hook.after_training()
-    return trained, reply
+    return reply
 
 
 def _load_own_parameters(turn: Turn) -> tuple[list[type[Method]], list[str]]:

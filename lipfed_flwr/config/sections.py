@@ -449,6 +449,13 @@ class EngineSettings(Section):
         "never changes a result.",
         ge=1,
     )
+    stack_clients: bool | None = setting(
+        MACHINE,
+        None,
+        "Train a simulation's clients together, in one step, where the method and the model allow "
+        "it. auto does so for dense models, and on a GPU times both ways for convolutions. It "
+        "changes a result's last bits.",
+    )
     cpu_kernels: bool = setting(
         MACHINE,
         True,

@@ -121,6 +121,14 @@ class ClosingStep(ModelRequest):
     step: str
 
 
+class Several(Request):
+    """Brings a simulation's worker the requests of several clients, as `core/several.py` joins them."""
+
+    kind = Kind.FIT
+    several: bytes
+    are_stacked: bool
+
+
 RunRequest = SurveyData | Prepare | Train | Measure | Score | Validate | ClosingStep
 AuditRequest = AuditNames | AuditCounts
 _ANY: TypeAdapter[RunRequest | AuditRequest] = TypeAdapter(

@@ -53,7 +53,10 @@ def uses_ray(plans: Sequence[Plan], console: Console) -> bool:
 
 
 def _is_small(plan: Plan) -> bool:
+    """One stack keeps a GPU as busy as several workers would."""
     settings = plan.settings
+    if plan.stack_size > 1 or catalog.is_exact(settings.method):
+        return True
     if plan.rows is None or settings.model not in catalog.MODELS:
         return False
     epochs = settings.rounds * settings.local_epochs * settings.fraction_fit

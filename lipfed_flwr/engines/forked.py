@@ -16,6 +16,7 @@ from pathlib import Path
 import loky
 import psutil
 
+from lipfed_flwr.config import catalog
 from lipfed_flwr.core.engine import Answers
 from lipfed_flwr.core.errors import OUT_OF_MEMORY_ADVICE
 from lipfed_flwr.core.messages import Cause, Fault, Response
@@ -26,6 +27,7 @@ Answer = Callable[[Request], Response | Fault]
 _inherited: Answer
 """Set in a worker alone. It holds the examples, so it must come by the fork and not by pickling."""
 _IS_LINUX = sys.platform == "linux"
+_FEWEST_ROWS_OF_AN_EXACT_FIT = 200_000  # with fewer, forking takes longer than it saves
 _BYTES_OF_A_PROCESS = 200 * 2**20
 # A container's limit, under either version of cgroups. psutil tells the host's memory.
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -60,11 +62,13 @@ def free_memory() -> int:
 
 def worker_count(plan: Plan) -> int:
     """Return how many clients train at once: one per core, as far as the free memory goes."""
+    is_exact, asked = catalog.is_exact(plan.settings.method), plan.settings.parallel_clients
+    if is_exact and not asked and (plan.rows or 0) < _FEWEST_ROWS_OF_AN_EXACT_FIT:
+        return 1
     if not can_fork(plan.settings.threads):
         return 1
     room = free_memory() // (_BYTES_OF_A_PROCESS + plan.training_bytes)
-    wanted = plan.settings.parallel_clients or min(usable_cores(), room)
-    return max(1, min(wanted, len(plan.task.clients)))
+    return max(1, min(asked or min(usable_cores(), room), plan.stacks))
 
 
 class Workers:

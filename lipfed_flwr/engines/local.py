@@ -16,7 +16,7 @@ from lipfed_flwr.core.engine import Answers, Outcomes
 from lipfed_flwr.core.errors import InputError, RunError
 from lipfed_flwr.core.messages import Cause, Fault, Kind, Response
 from lipfed_flwr.core.payload import to_bytes, view_of
-from lipfed_flwr.core.requests import ModelRequest, Request
+from lipfed_flwr.core.requests import Request
 from lipfed_flwr.data.examples import FederatedData
 from lipfed_flwr.engines.forked import Workers, worker_count
 from lipfed_flwr.server.plan import Plan
@@ -35,7 +35,7 @@ class LocalEngine:
         self._workers = Workers(at_once, self._answer) if at_once > 1 else None
 
     def ask(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
-        if self._workers and all(isinstance(each, ModelRequest) for each in requests.values()):
+        if self._workers and all(e.kind is not Kind.GET_PROPERTIES for e in requests.values()):
             return self._workers.ask(requests)
         return ((client, self.answer(client, requests[client])) for client in sorted(requests))
 
@@ -71,7 +71,8 @@ def simulate(plans: Sequence[Plan], console: Console) -> Outcomes:
     said = None
     for plan in plans:
         if (count := worker_count(plan)) != said:
-            how = f"{count} clients" if count > 1 else "one client"
+            clients = min(count * plan.stack_size, len(plan.task.clients))
+            how = f"{clients} clients" if clients > 1 else "one client"
             console.say(f"Using the local engine: {how} at a time")
         said, failure, engine = count, None, LocalEngine(plan.data, count)
         with _own_torch_state(), _logging_to_folder(plan), closing(engine):

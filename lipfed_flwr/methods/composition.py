@@ -4,6 +4,7 @@ from typing import Any, cast
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.options import method_classes
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.methods import flower_rules
 from lipfed_flwr.methods.fedavg import FedAvg, Setup
@@ -39,6 +40,14 @@ def sharing_of(method: str) -> Sharing:
 
 def has_site_models(method: str) -> bool:
     return any(part.has_site_models for part in load_parts(method))
+
+
+def only_weights(settings: Settings) -> bool:
+    """Tell whether the method does no more in a step than weight examples, so that it can be stacked."""
+    return all(
+        part.shares == "models" and part.trains_locally and not part._acts_on_steps(settings)
+        for part in load_parts(settings.method)
+    )
 
 
 def check_can_be_deployed(method: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from inspect import getattr_static
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -177,6 +178,13 @@ class Method(TrainingHooks):
         if len(turn.examples):
             seed_torch(turn)
             train_to_finite(turn, [hook(turn) for hook in hooks], steps)
+
+    @classmethod
+    def _acts_on_steps(cls, settings: Settings) -> set[str]:
+        """Return the hooks that it uses, of those that keep clients from training together."""
+        names = {"transform_batch", "training_logits", "loss_term", "correct_gradients"}
+        names |= {"_rate_factor", "own_parameters"}
+        return {n for n in names if getattr_static(cls, n) is not getattr_static(Method, n)}
 
     @classmethod
     def _warning_after(cls, rounds: Sequence[Mapping[str, Any]]) -> str | None:

@@ -1,6 +1,7 @@
 """What the checks before training settle. Beyond `checks.py`, it tries the model and the method."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from importlib import metadata
@@ -67,10 +68,17 @@ class Plan:
     """The versions that decide a result, and checksums of the user's own code."""
     rows: int | None = None
     """How many rows the data has, if it is a table and was opened here."""
+    stack_size: int = 1
+    """How many clients of a simulation train in one step."""
     data: Annotated[InstanceOf[FederatedData] | None, Field(exclude=True)] = field(
         default=None, compare=False, repr=False
     )
     """The data as it was opened for the checks. A sweep's plans have none, to spare memory."""
+
+    @property
+    def stacks(self) -> int:
+        """How many workers the run can keep busy."""
+        return math.ceil(len(self.task.clients) / self.stack_size)
 
     def setup(self, group_sizes: NDArray[np.int64], first: Weights | None = None) -> Setup:
         first = first or first_model(self.settings, self.task)
@@ -102,6 +110,9 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
     plans = []
     for settings in runs:
         stored = stored_task(settings.folder) if resumes else None
+        if stored and settings.stack_clients is None:  # the run may have timed both ways
+            chosen = read_settings_file(settings.folder / SETTINGS).get("stack_clients", "auto")
+            settings = settings.changed(stack_clients=None if chosen == "auto" else chosen)
         deciding = settings.model_dump_json(include=_DECIDE_THE_DATA)
         data_key = f"{settings.is_private} {deciding} {stored} {settings.start_from}"
         data_key += f" {catalog.is_exact(settings.method)}"  # its numbers are not clipped
@@ -117,6 +128,10 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
         plan = plan_run(settings, task, console.for_one_run(kept), resumes)
         # The clients call a user's function again, which shows whether it repeats itself.
         is_reused = len(runs) == 1 and not catalog.DATASETS[settings.dataset].is_function
+        if not catalog.is_exact(settings.method):
+            from lipfed_flwr.server.stack_size import with_stacks
+
+            plan = with_stacks(plan)
         plans.append(replace(plan, rows=rows, data=data if is_reused else None))
     return plans
 

@@ -15,6 +15,7 @@ from lipfed_flwr.server import notices
 from lipfed_flwr.server.attendance import ClientError
 from lipfed_flwr.server.plan import Plan, without_paths
 from lipfed_flwr.server.rounds import RoundLoop, Scores
+from lipfed_flwr.server.stacking import StackingEngine
 from lipfed_flwr.server.tracker import Track, tracking
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.client_state import ClientState
@@ -41,6 +42,7 @@ def serve(engine: Engine, plan: Plan, console: Console) -> None:
             f"{settings.model}, {settings.rounds} rounds, seed {settings.seed}"
         )
         if engine.is_simulated:
+            engine = StackingEngine(engine, len(task.clients), plan.stack_size)
             shared = scratch if engine.has_workers else None
             run = RunDescription(run=recorder.run_id, settings=settings, task=task, shared=shared)
         else:

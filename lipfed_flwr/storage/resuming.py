@@ -24,6 +24,7 @@ Resume = bool | str | os.PathLike[str]
 _WITHOUT_EFFECT = {"out", "parallel_clients", "data_dir", "ray_address", "device", "engine"}
 _WITHOUT_EFFECT |= {"tracker", "secure_aggregation", *names_in(FAULTS)}
 _WITHOUT_EFFECT |= {"encoding", "accept"}  # the data's checksum tells if they have any
+_FILLED_IN = {"num_clients", "stack_clients"}
 # These may move. What the files hold is checked, and not where they are.
 DATA_PATHS = ("data", "schema_file")
 
@@ -68,7 +69,7 @@ def relocated(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 def continued(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the stored settings, overridden by the given ones. What the run filled in stays."""
-    resettable = FIELDS.keys() - {"num_clients"}
+    resettable = FIELDS.keys() - _FILLED_IN
     changed = {k: v for k, v in given.items() if k in resettable or not is_unset(v)}
     accepted = [
         values["accept"] for values in (stored, given) if not is_unset(values.get("accept"))
@@ -149,7 +150,7 @@ def refused_changes(before: Settings, now: Settings, may_grow: bool) -> list[str
 
 def mismatches(wanted: Mapping[str, Any], found: Mapping[str, Any]) -> list[str]:
     """Say where two stored tables of settings would give different results."""
-    ignored = {spelled(name) for name in (*_WITHOUT_EFFECT, *PATH_SETTINGS, "num_clients")}
+    ignored = {spelled(name) for name in (*_WITHOUT_EFFECT, *PATH_SETTINGS, *_FILLED_IN)}
     return [
         f"{name} {found[name]}, not {value}"
         for name, value in wanted.items()

@@ -1,6 +1,6 @@
 """Measuring a model, in eval mode, on one client's examples."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from lipfed_flwr.data.examples import Batch, Examples
 
 EVALUATION_BATCH_SIZE = 256
 MEASURED_PER_GROUP = 150
+_VALUES_IN_A_SHARED_BATCH = 2**19
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,31 @@ def outcomes(
     if checked and not result.losses.isfinite().all():
         raise RunError("the global model's loss is not finite. Lower learning-rate.")
     return result
+
+
+def outcomes_of_each(
+    model: nn.Module, parts: Sequence[tuple[Examples, Indices]], epoch: int | None = None
+) -> list[Outcomes]:
+    """Measure one model on these rows of each client. Small clients share a batch."""
+    if len(parts) == 1:
+        [(examples, rows)] = parts
+        return [outcomes(model, examples.in_order(EVALUATION_BATCH_SIZE, rows, epoch))]
+    size = max(_VALUES_IN_A_SHARED_BATCH // parts[0][0].tensor(parts[0][1][:1], epoch).numel(), 1)
+
+    def shared() -> Iterator[Batch]:
+        waiting, held = [], 0
+        for examples, rows in parts:
+            for start in range(0, len(rows), size):
+                waiting.append(batch := examples.batch(rows[start : start + size], epoch))
+                if (held := held + len(batch.labels)) >= size:
+                    yield Batch(*map(torch.cat, zip(*waiting, strict=True)))
+                    waiting, held = [], 0
+        if waiting:
+            yield Batch(*map(torch.cat, zip(*waiting, strict=True)))
+
+    sizes = [len(rows) for _, rows in parts]
+    columns = (each.split(sizes) for each in vars(outcomes(model, shared())).values())
+    return list(map(Outcomes, *columns))
 
 
 def training_mode_copy(model: nn.Module) -> nn.Module | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -56,6 +56,8 @@ class Turn:
     """The steps that the turn will take. None: `local-epochs` passes over `examples`."""
     own_seed: int | None = None
     """A node's secret for this turn's random draws, so that the server cannot repeat them."""
+    stack: Sequence[Turn] = field(init=False, default=(), repr=False, compare=False)
+    """The turns that share this one's `model`, and are measured with it."""
     _streams: dict[str, np.random.Generator] = field(init=False, default_factory=dict, repr=False)
     _losses: GroupLosses | None = field(init=False, default=None, repr=False)
 
@@ -102,15 +104,19 @@ class Turn:
 
     def received_model_losses(self) -> GroupLosses:
         """Measure the global model on a fixed sample of the training data, before training."""
-        from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE
-
         if self._losses is None:
+            from lipfed_flwr.training.evaluation import outcomes_of_each
+
             if self.steps:
                 raise RuntimeError("The received model must be measured before training starts.")
-            batches = self.examples.in_order(EVALUATION_BATCH_SIZE, self._measured_rows)
-            self._losses = self._measure(
-                self.model, batches, few=self.fewest.among(self._measured_rows)
-            )
+            turns = self.stack or [self]
+            found = outcomes_of_each(self.model, [(t.examples, t._measured_rows) for t in turns])
+            for turn, own in zip(turns, found, strict=True):
+                few = turn.fewest.among(turn._measured_rows)
+                turn._losses = GroupLosses.of(
+                    own.losses, own.correct, own.groups, turn.group_sizes, few
+                )
+        assert self._losses
         return self._losses
 
     def training_mode_losses(self) -> GroupLosses | None:
@@ -170,6 +176,9 @@ class Step(NamedTuple):
 class TrainingHooks:
     """The client's side of a method. It is built anew for each turn, before training starts."""
 
+    _margins: Tensor | None = None
+    """Groups by labels: what to subtract from an example's logits in the cross-entropy."""
+
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
 
@@ -195,10 +204,6 @@ class TrainingHooks:
     def reply(self) -> Payload:
         """Return what the server should get beside the trained model. Called after training."""
         return {}
-
-    def _margins_for(self, batch: Batch) -> Tensor | None:
-        """Return what to subtract from the batch's logits in the cross-entropy, or None."""
-        return None
 
     def _rate_factor(self) -> float:
         """Return a factor on this step's learning rate."""

@@ -11,13 +11,23 @@ from torch.optim.adamw import adamw
 from lipfed_flwr.config.sections import TrainingSettings
 
 
-def clip_gradients(gradients: list[Tensor], max_norm: float) -> None:
-    """Do as `clip_grad_norm_`, whose checks take longer than a small model's whole step."""
-    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+def clip_gradients(gradients: list[Tensor], max_norm: float, are_stacked: bool = False) -> None:
+    """Do as `clip_grad_norm_`, whose checks take longer than a small model's whole step.
+
+    Stacked gradients have a row for each client, which is clipped by its own norm.
+    """
+    norms = (
+        [torch.linalg.vector_norm(each.flatten(1), dim=1) for each in gradients]
+        if are_stacked
+        else torch._foreach_norm(gradients)
+    )
+    norm = torch.linalg.vector_norm(torch.stack(norms), dim=0)
     # Asking a GPU would make the host wait.
-    if norm.is_cpu and norm.item() + 1e-6 < 0.99 * max_norm:
+    if norm.is_cpu and norm.max().item() + 1e-6 < 0.99 * max_norm:
         return
-    torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
+    factors = (max_norm / (norm + 1e-6)).clamp(max=1)
+    for each in gradients:
+        (each.movedim(0, -1) if are_stacked else each).mul_(factors)
 
 
 def new_optimizer(parameters: list[Tensor], settings: TrainingSettings) -> Callable[[float], None]:

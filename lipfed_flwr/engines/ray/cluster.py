@@ -25,7 +25,7 @@ ClientResources = dict[str, Any]
 
 def start_ray(plans: list[Plan], console: Console) -> tuple[int, ClientResources]:
     """Return the number of Flower's nodes, and what each of its workers takes."""
-    clients = max(len(plan.task.clients) for plan in plans)
+    clients = max(plan.stacks for plan in plans)
     threads = max(plan.settings.threads for plan in plans)
     if address := plans[0].settings.ray_address:
         return _join(address, plans, clients, threads, console)

@@ -5,14 +5,15 @@ import math
 from dataclasses import replace
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lipfed_flwr.config.options import Declaration
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.payload import CROSS_ENTROPY
 from lipfed_flwr.core.types import Floats, Payload
-from lipfed_flwr.data.examples import Batch
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.group_report import Report, check_report
 from lipfed_flwr.methods.lipfed import options
@@ -52,6 +53,11 @@ class LipFed(options.LipFed, Method):
         if not 0 <= reply.get(STEPS_HELD, 0) <= reply.get(STEPS, 0):
             raise ValueError("its counts of steps do not add up")
 
+    @classmethod
+    def _acts_on_steps(cls, settings: Settings) -> set[str]:
+        has_no_term = cls.loss_term is LipFed.loss_term and settings.lipfed_barrier == "round"
+        return super()._acts_on_steps(settings) - ({"loss_term"} if has_no_term else set())
+
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
         if REFERENCES in turn.received and turn.settings.dp_model_epsilon:
@@ -65,9 +71,6 @@ class LipFed(options.LipFed, Method):
         if REFERENCES in turn.received:
             clip = turn.settings.dp_loss_clip if turn.released else math.inf
             self._barrier = barrier_from(turn.received, losses, in_training, turn.device, clip)
-
-    def _margins_for(self, batch: Batch) -> Tensor | None:
-        return None if self._margins is None else self._margins[batch.groups]
 
     def loss_term(self, step: Step) -> Tensor | None:
         return self._barrier(step.losses, step.batch.groups) if self._barrier else None
@@ -86,8 +89,8 @@ def margins_from(received: Payload, num_labels: int, device: torch.device) -> Te
     """Return, groups by labels, the margins of the groups that differ from each in the label alone."""
     if MARGINS not in received:
         return None
-    by_attributes = torch.tensor(received[MARGINS], dtype=torch.float32).view(num_labels, -1).T
-    return by_attributes.repeat(num_labels, 1).to(device)
+    by_attributes = np.asarray(received[MARGINS], np.float32).reshape(num_labels, -1).T
+    return torch.from_numpy(np.concatenate([by_attributes] * num_labels)).to(device)
 
 
 def barrier_from(
