@@ -5,12 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from lipfed_flwr.client.closing import take_closing_step
-<<<<<<< HEAD
-from lipfed_flwr.client.scoring import score, validate
-from lipfed_flwr.client.sums_turn import send_sums
-=======
 from lipfed_flwr.client.scoring import score, score_together, validate
->>>>>>> 87dcb63 (Train a simulation's dense clients in one step, and send a worker's clients in one message)
+from lipfed_flwr.client.sums_turn import send_sums
 from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core.payload import view_of
 from lipfed_flwr.core.requests import (
@@ -23,6 +19,7 @@ from lipfed_flwr.core.requests import (
     Validate,
 )
 from lipfed_flwr.core.types import Arrays
+from lipfed_flwr.methods.flower_rules import PROXIMAL_MU
 from lipfed_flwr.methods.recipe import TO_SCORE
 from lipfed_flwr.privacy.replies import Prepared, Reply, Surveyed
 
@@ -62,7 +59,9 @@ def handle_stack(
     for place, (request, model) in enumerate(zip(requests, models, strict=True)):
         is_scoring = isinstance(request, Score) and not request.in_full
         to_score = (value for key, value in request.payload.items() if key.startswith(TO_SCORE))
-        together = is_scoring or isinstance(request, Train)
+        together = is_scoring or (
+            isinstance(request, Train) and not request.payload.get(PROXIMAL_MU)
+        )
         alike[(type(request), *model, *to_score) if together else place].append(place)
     replies: dict[int, Reply] = {}
     for places in alike.values():

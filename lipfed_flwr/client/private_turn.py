@@ -31,7 +31,7 @@ def train_privately(
         _train_once(run, request, turn, hooks, mechanism, ledger)
     else:  # a simulated turn repeats exactly
         key = hashlib.sha256(turn.random("private steps").bytes(32)).digest()
-        loop.train(turn, hooks, private=PrivateSteps(mechanism, turn, hooks, key))
+        loop.train(turn, hooks, PrivateSteps(mechanism, turn, hooks, key))
     if not all_finite(get_weights(turn.model).values()):
         raise RunError("the trained model is not finite. Lower learning-rate.")
 
@@ -86,7 +86,7 @@ def _train_once(
             128
         )  # a record's augmentation must not follow from its place
         steps = PrivateSteps(mechanism, turn, hooks, secrets.token_bytes(32))
-        loop.train(turn, hooks, private=steps)
+        loop.train(turn, hooks, steps)
     # Of two requests at once, only the first to get here is stored, and both send that.
     if ledger.release(name, 0, store)["sum"] != summed_with and run.sum_rules:
         run.sum_rules.allow(

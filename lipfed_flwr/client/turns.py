@@ -1,13 +1,15 @@
 """A client's work on the model: its turn in a round."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import cast
 
 import numpy as np
 from torch import nn
 
 from lipfed_flwr.client.masked_turn import HISTORY, MaskedTurn
+from lipfed_flwr.client.private_turn import train_privately
 from lipfed_flwr.client.scoring import score, score_together
 from lipfed_flwr.client.turn_state import begin_turn, state_after
 from lipfed_flwr.client.workspace import Workspace
@@ -36,13 +38,15 @@ def train(run: Workspace, request: Train, model: nn.Module) -> Trained:
     turn, secure = _begin(run, request, model)
 
     def trained() -> Trained:
-        return _reply(run, request, turn, secure, *take_turn(turn))
+        private = partial(train_privately, run, request) if run.policy.trains_privately else None
+        return _reply(run, request, turn, secure, *take_turn(turn, private))
 
     return _completed(run, request, secure.once(trained) if secure else trained(), scored)
 
 
 def train_stack(run: Workspace, requests: Sequence[Train], model: nn.Module) -> list[Trained]:
     """Do as `train` for simulated clients that got the same model, in one step for all."""
+    assert not run.policy.trains_privately
     first, method = requests[0], run.settings.method
     scored = [Scored()] * len(requests)
     if first.score:
@@ -115,13 +119,17 @@ def _to_score(request: Train, model: nn.Module) -> nn.Module:
     return with_weights(model, arrays) if arrays else model
 
 
-def take_turn(turn: Turn) -> tuple[Weights, Payload]:
+def take_turn(
+    turn: Turn, private: Callable[[Turn, Sequence[Method]], None] | None = None
+) -> tuple[Weights, Payload]:
     """Train for a round, and return the trained model and the reply."""
     seed_torch(turn)
     parts, own = _load_own_parameters(turn)
     reply = _statistics_for_rule(turn)
     hooks = [part(turn) for part in parts]
-    if all(part.trains_locally for part in parts):
+    if private:
+        private(turn, hooks)
+    elif all(part.trains_locally for part in parts):
         train_to_finite(turn, hooks, turn.planned_steps)
     trained = get_weights(turn.model)
     turn.site.weights |= {name: trained[name] for name in own}

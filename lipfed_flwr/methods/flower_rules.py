@@ -11,6 +11,7 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 from flwr.serverapp.strategy import Strategy as MessageStrategy
 
+from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.methods.fedavg import FedAvg, Setup
 from lipfed_flwr.methods.method import Method
@@ -24,6 +25,13 @@ _WITHOUT_MEMORY = (stock.FedAvg, stock.FaultTolerantFedAvg, *_UNWEIGHTED[:-1])
 
 class Alone(Method):
     """The clients of a server rule that has no method. They add the term that `FedProx` asks for."""
+
+    @classmethod
+    def _acts_on_steps(cls, settings: Settings) -> set[str]:
+        """Another rule may ask for the term too. That shows in its requests, which then go in turn."""
+        rule = getattr(cls.server_rule, "func", cls.server_rule)
+        kind = rule if isinstance(rule, type) else type(rule)
+        return {"correct_gradients"} if issubclass(kind, stock.FedProx) else set()
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)

@@ -176,7 +176,7 @@ class Step(NamedTuple):
 class TrainingHooks:
     """The client's side of a method. It is built anew for each turn, before training starts."""
 
-    _margins: Tensor | None = None
+    _group_margins: Tensor | None = None
     """Groups by labels: what to subtract from an example's logits in the cross-entropy."""
 
     def __init__(self, turn: Turn) -> None:

@@ -111,7 +111,7 @@ def train(turn: Turn, hooks: Sequence[TrainingHooks], steps: int | Steps | None 
 
 
 def margins_of(hooks: Sequence[TrainingHooks]) -> Tensor | None:
-    return next((hook._margins for hook in hooks if hook._margins is not None), None)
+    return next((hook._group_margins for hook in hooks if hook._group_margins is not None), None)
 
 
 def weighted_loss(

@@ -109,7 +109,7 @@ class _Stack(Steps, TrainingHooks):
         margins = [margins_of(member.hooks) for member in members]
         if some := [each for each in margins if each is not None]:
             none = torch.zeros_like(some[0])
-            self._margins = torch.cat([none if each is None else each for each in margins])
+            self._group_margins = torch.cat([none if each is None else each for each in margins])
 
     def batches(self) -> Iterator[Batch]:
         width = max(len(rows) for member in self._members for rows in member.batches)

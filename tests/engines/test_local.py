@@ -52,7 +52,7 @@ def test_a_card_that_pytorch_cannot_use_leaves_forking_on(monkeypatch):
 
 
 def test_a_containers_memory_limits_the_workers(monkeypatch, tmp_path):
-    plan, limit = plan_for(**TINY), tmp_path / "memory.max"
+    plan, limit = plan_for(**TINY, stack_clients=False), tmp_path / "memory.max"
     monkeypatch.setattr(forked, "can_fork", lambda threads: True)
     monkeypatch.setattr(forked, "usable_cores", lambda: 2)
     monkeypatch.setattr(forked, "_MEMORY_LIMITS", [limit])
@@ -83,9 +83,10 @@ def test_a_run_leaves_the_callers_precision_as_either_of_pytorchs_switches_set_i
 
 
 def test_beside_a_gpu_auto_takes_the_local_engine_for_small_tables_alone(table, monkeypatch):
-    small, images = plan_for(**table), plan_for(**TINY)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert chosen(small) == chosen(images, engine="local") == ("local", "")
+    small, images = (plan_for(**each, stack_clients=False) for each in (table, TINY))
+    stacked = replace(plan_for(**table), rows=10**8)
+    monkeypatch.setattr(forked, "_has_usable_gpu", lambda: True)
+    assert chosen(small) == chosen(stacked) == chosen(images, engine="local") == ("local", "")
     assert chosen(images) == chosen(replace(small, rows=10**8)) == ("ray", "")
     for name, value in {
         "engine": "ray",
@@ -239,7 +240,8 @@ class DiesAsToldInAFile(Method):
 def test_a_dead_worker_is_replaced_until_the_retries_are_used_up(table):
     def run(deaths):
         Path("deaths-left").write_text(str(deaths))
-        return lipfed_flwr.run(method=DiesAsToldInAFile, parallel_clients=2, retries=1, **table)
+        workers = {"parallel_clients": 2, "stack_clients": False}
+        return lipfed_flwr.run(method=DiesAsToldInAFile, retries=1, **workers | table)
 
     assert model_bytes(run(0).path) == model_bytes(run(1).path)
     with pytest.raises(RunError, match=r"round 2.*parallel-clients"):
@@ -249,7 +251,7 @@ def test_a_dead_worker_is_replaced_until_the_retries_are_used_up(table):
 
 @linux_without_gpu
 def test_workers_end_with_a_killed_parent(table, tmp_path):
-    words = ["run", *flags(table | {"rounds": 9999, "parallel_clients": 2})]
+    words = ["run", *flags(table | {"rounds": 9999, "parallel_clients": 2, "stack_clients": False})]
     words = [sys.executable, "-m", "lipfed_flwr", *words]
     with psutil.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as parent:
         try:

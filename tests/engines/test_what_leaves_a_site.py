@@ -236,8 +236,8 @@ def test_the_server_receives_no_name_no_small_group_and_no_sites_update(tmp_path
         received.append((Path(context.node_config["data"]).stem, values_in(reply)))
         return reply
 
-    def keep_update(turn):
-        weights, payload = take_turn(turn)
+    def keep_update(turn, private):
+        weights, payload = take_turn(turn, private)
         updates.extend(weights.values())
         groups[turn.task.clients[turn.client]] = turn.examples
         return weights, payload

@@ -140,7 +140,7 @@ def test_a_quorum_that_is_not_met_stops_the_run(tmp_path, use, no_reports):
 )
 def test_a_machines_trouble_is_told_from_the_runs_own(cause, kind, table, use):
     use(lambda round, reply: Fault(cause, "it stopped."))
-    [error] = simulate([plan_for(**table, out="a", retries=0)], QUIET)
+    [error] = simulate([plan_for(**table, out="a", retries=0, stack_clients=False)], QUIET)
     assert type(error) is kind
 
 

@@ -68,6 +68,11 @@ class Freezes(Method):
         turn.model[1].bias.requires_grad_(False)
 
 
+class AsksForAPull(lipfed_flwr.FedAvg):
+    def instruct(self, client):
+        return {"proximal_mu": 1.0}
+
+
 class FailsAtOneSite(Method):
     def example_weights(self, batch):
         return torch.full(batch.labels.shape, np.inf if self.turn.client == 2 else 1.0)
@@ -103,10 +108,12 @@ def test_a_stack_sends_the_noisy_statistics_that_its_clients_would(stacks, tmp_p
 def test_every_built_in_method_that_can_be_stacked_gives_its_own_result(sites, stacks, tmp_path):
     sites["group_by"] = "sex"
     del sites["quiet"]
-    plain = [name for name in catalog.METHODS if name not in ("levelup", "fjord")]
+    plain = [
+        name for name in catalog.METHODS if name not in ("levelup", "fjord", "regression", "mixed")
+    ]
     stacked = {name for name in plain if plan_for(method=name, **sites).stack_size > 1}
     assert {"fedavg", "lipfed", "adapt", "afl", "fairfed", "fedminmax"} <= stacked
-    assert not stacked & {"fedprox", "scaffold", "ditto", "local", "pooled", "mwr"}
+    assert not stacked & {"fedprox", "scaffold", "local", "pooled", "mwr"}
     assert plan_for(lipfed_barrier="minibatch", **sites).stack_size == 1
     for name in stacked - {"lipfed"}:
         assert_alike(tmp_path / name, method=name, quiet=True, **sites)
@@ -140,8 +147,9 @@ def test_the_number_of_workers_changes_no_bit(sites, monkeypatch, tmp_path):
     assert model_bytes(runs[0].path) == model_bytes(runs[1].path)
 
 
-def test_a_method_that_changes_its_model_trains_in_turn(sites, stacks, tmp_path):
-    assert_alike(tmp_path, method="test_stack:Freezes", **sites)
+@pytest.mark.parametrize("name", ["Freezes", "AsksForAPull"])
+def test_a_method_that_turns_out_to_do_more_trains_in_turn(sites, stacks, tmp_path, name):
+    assert_alike(tmp_path, method=f"test_stack:{name}", **sites)
     assert not stacks
 
 

@@ -66,7 +66,7 @@ class LipFed(options.LipFed, Method):
         in_training = turn.training_mode_losses() if REFERENCES in turn.received else None
         # A private client has been measured for its release, and needs this only for BatchNorm.
         losses = turn.received_model_losses() if in_training or not turn.released else None
-        self._margins = margins_from(turn.received, len(turn.task.labels), turn.device)
+        self._group_margins = margins_from(turn.received, len(turn.task.labels), turn.device)
         self._barrier: Barrier | None = None
         if REFERENCES in turn.received:
             clip = turn.settings.dp_loss_clip if turn.released else math.inf

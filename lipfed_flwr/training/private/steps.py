@@ -18,7 +18,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from lipfed_flwr.core.errors import RefusalError, RunError
 from lipfed_flwr.data.examples import Batch
-from lipfed_flwr.training.hooks import TrainingHooks, Turn
+from lipfed_flwr.training.hooks import Step, TrainingHooks, Turn
+from lipfed_flwr.training.loop import Steps, margins_of
 from lipfed_flwr.training.private import gradients
 from lipfed_flwr.training.private.gradients import Gradient
 from lipfed_flwr.training.private.randomness import SecretStream
@@ -55,12 +56,13 @@ def check_model(model: nn.Module, name: str, input_shape: tuple[int, ...]) -> No
         )
 
 
-class PrivateSteps:
+class PrivateSteps(Steps):
     """Gives the training loop its batches and their gradients."""
 
     def __init__(
         self, mechanism: Mechanism, turn: Turn, hooks: Sequence[TrainingHooks], key: bytes
     ) -> None:
+        super().__init__(turn, mechanism.steps)
         self._mechanism, self._turn, self._hooks = mechanism, turn, hooks
         self._secret, self._is_empty = SecretStream(key), False
         self._sizes = [parameter.numel() for parameter in turn.parameters.values()]
@@ -86,8 +88,11 @@ class PrivateSteps:
             epoch = (turn.round - 1) * mechanism.steps + step
             yield turn.examples.batch(rows, epoch).to(turn.device)
 
-    def set_gradients(self, batch: Batch, loss_of: Callable[[Batch], Tensor]) -> None:
-        """`loss_of` gives a batch's loss with the hooks' terms, and without any weights."""
+    def mean_loss(self, step: Step, hooks: Sequence[TrainingHooks]) -> Tensor:
+        return step.losses.mean()  # the weights come after the clip
+
+    def set_gradients(self, batch: Batch, loss_of: Callable[[Batch], Tensor]) -> Tensor:
+        """Return 0 for the loss, which is no part of what the noise covers."""
         mechanism, turn = self._mechanism, self._turn
         total = self._secret.normal(sum(self._sizes)).mul_(mechanism.noise_multiplier)
         total = total.to(turn.device)
@@ -97,6 +102,7 @@ class PrivateSteps:
         for parameter, own in zip(turn.parameters.values(), total.split(self._sizes), strict=True):
             assert parameter.grad is not None
             parameter.grad.copy_(own.view(parameter.shape))
+        return torch.zeros((), device=turn.device)
 
     def bounded_sum(self, batch: Batch, loss_of: Callable[[Batch], Tensor]) -> Tensor:
         """Return the sum in units of C max w, so that one record moves it by 1 at most."""
@@ -112,11 +118,12 @@ class PrivateSteps:
         model = self._turn.model
         if not (self._is_by_layers or self._can_vmap):
             return gradients.one_by_one(model, batch, loss_of)
-        given = (own for hook in self._hooks if (own := hook._margins_for(batch)) is not None)
+        by_group = margins_of(self._hooks)
+        margins = None if by_group is None else by_group[batch.groups]
         if self._can_vmap:
-            return gradients.by_vmap(model, batch, next(given, None))
+            return gradients.by_vmap(model, batch, margins)
         layers = (model.backbone, model.head) if self._turn.settings.freeze_backbone else model
-        return gradients.by_layers(layers, batch, next(given, None))  # type: ignore[arg-type]
+        return gradients.by_layers(layers, batch, margins)  # type: ignore[arg-type]
 
     def _one_of_each_group(self, value: float) -> Batch:
         task, device = self._turn.task, self._turn.device
