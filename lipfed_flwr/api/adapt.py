@@ -158,7 +158,9 @@ def _as_trained(
 
 def _fit_own_part(turn: Turn, model: Linear, fit: dict[str, Any]) -> None:
     """A new site may differ in its intercept even if the run's sites did not, or it did not ask."""
-    variances = np.square([max(fit["site_intercept_sd"], _LEAST_INTERCEPT_SD), fit["site_slope_sd"]])
+    variances = np.square(
+        [max(fit["site_intercept_sd"], _LEAST_INTERCEPT_SD), fit["site_slope_sd"]]
+    )
     own = SiteFit(Linear(model.weights | {VARIANCES: variances}), turn.examples).own
     turn.site.weights = own.state_dict
     turn.site.notes["own part"] = "intercept and slopes" if variances[1] else "intercept"

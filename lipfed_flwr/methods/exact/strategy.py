@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lipfed_flwr.core.errors import listing
+from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.types import Floats, Weights
 from lipfed_flwr.data.layouts import positive_index
 from lipfed_flwr.methods.exact.sums import SCALE, TOLERANCE, VARIANCES, Sums
@@ -61,6 +61,11 @@ class Newton(FedAvg):
         """In round 1 every row has the same risk, so the information has the terms' products."""
         basis, people = self._terms.basis, sums.people.min(axis=0).round(6)
         is_rare = (people > 0) & (people < self.settings.hide_below)
+        if (terms := int((people > 0).sum())) >= self.setup.sizes.sum():
+            raise InputError(
+                f"The columns make {terms:,} terms, and there are no more training rows than that. "
+                "List some columns in drop-columns."
+            )
         products = basis.T @ sums.information[: len(basis), : len(basis)] @ basis
         kept = independent(products, ~is_rare)
         self.state |= {"kept": kept, "rare": is_rare, "ridge": np.array(1.0)}
@@ -101,9 +106,8 @@ class Newton(FedAvg):
     def _better_variances(self, sums: Sums, inverse: Floats, variances: Floats) -> Floats | None:
         """Return None once each is within a hundredth of its standard error."""
         gradient, information = sums.of_variances[0], sums.of_variances[1:].max(axis=0) + 1e-30
-        factors = (1 + gradient / information).clip(0.1, 100)
-        better = (variances * factors).clip(*_VARIANCE_RANGE) * self._has_variances
-        errors = information * np.square(better / variances.clip(min=1e-30) - 1)
+        aims = (variances * (1 + gradient / information)).clip(*_VARIANCE_RANGE)
+        errors = information * np.square(aims / variances.clip(min=1e-30) - 1)
         ridge = was = self.state["ridge"]
         if self._has_variances[1]:  # MacKay's rule. One made-up slope of 1/2 keeps it from 0.
             slopes, penalty = self.state["coefficients"], self._penalty
@@ -112,7 +116,7 @@ class Newton(FedAvg):
         if errors.max() < 1e-4 and abs(ridge / was - 1) < 1e-2:
             return None
         self.state["ridge"] = np.array(ridge)
-        return np.asarray(better)
+        return np.asarray(aims.clip(variances / 10, variances * 100))
 
     def _prior(self) -> Floats:
         """Return the precision of the coefficients before any data."""
@@ -157,10 +161,12 @@ class Newton(FedAvg):
         separated = state["kept"].copy()
         separated[state["kept"]] = state["separated"].reshape(self._labels, -1).any(axis=0)
         marks = {"rare": state["rare"], "collinear": state["collinear"], "separated": separated}
+        by_label = self.setup.group_sizes.sum(axis=0).reshape(self._labels + 1, -1).sum(axis=1)
         return {
             "converged": self.has_converged,
             "site_intercept_sd": intercepts,
             "site_slope_sd": slopes,
+            "rows_per_term": round(float(by_label.min() / state["kept"].sum()), 1),
             "compared_with": self._terms.compared_with,
             "errors_by_person": bool(state["by_person"]),
             **{name: [*compress(self._terms.names, each)] for name, each in marks.items()},
@@ -178,5 +184,10 @@ def warnings_of(facts: dict[str, Any]) -> list[str]:
     found = [
         f"{why}: {listing(facts[kind], most=20)}." for kind, why in reasons.items() if facts[kind]
     ]
+    if facts["rows_per_term"] < 5 and not facts["site_slope_sd"]:  # which comes with a ridge
+        found.append(
+            "The rarest label has fewer than 5 training rows for each term, so the estimates tend to "
+            "be too large. Drop some columns, or choose the method mixed, which shrinks them."
+        )
     unfinished = "The fit has not converged, so its figures are not final. Resume with more rounds."
     return found if facts["converged"] else [*found, unfinished]
