@@ -6,9 +6,11 @@ from lipfed_flwr.client.masked_turn import MaskedTurn
 from lipfed_flwr.client.scoring import score
 from lipfed_flwr.client.turn_state import begin_turn
 from lipfed_flwr.client.workspace import Workspace
+from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.core.requests import Train
 from lipfed_flwr.methods.exact.sums import SCALE, SiteFit
 from lipfed_flwr.methods.exact.terms import Terms
+from lipfed_flwr.privacy.masks import LIMIT
 from lipfed_flwr.privacy.replies import Trained
 from lipfed_flwr.training.weights import with_weights
 
@@ -20,6 +22,13 @@ def send_sums(run: Workspace, request: Train, model: Any) -> Trained:
     secure, fit = request.secure and MaskedTurn(run, request, turn), SiteFit(model, turn.examples)
     sums = fit.sums(Terms(run.task.table) if run.task.table and request.round == 1 else None)
     update = model.weights | {name: each * (SCALE / size) for name, each in sums._asdict().items()}
+    if secure and (squares := update["information"].diagonal()).max() > LIMIT:
+        assert run.task.table
+        name = Terms(run.task.table).names[squares.argmax() % (1 + run.task.table.width)]
+        raise RunError(
+            f"some of its values of '{name}' lie too far from the usual ones for a secure sum. "
+            "Correct them, or take that column's logarithm."
+        )
     if secure:
         reply = secure.once(lambda: secure.masked(update, {}, keeps_state=False))
     else:

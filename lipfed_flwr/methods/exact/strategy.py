@@ -59,17 +59,18 @@ class Newton(FedAvg):
 
     def _choose_terms(self, sums: Sums) -> None:
         """In round 1 every row has the same risk, so the information has the terms' products."""
-        basis, people = self._terms.basis, sums.people.min(axis=0).round(6)
+        basis, people = self._terms.basis, sums.people.min(axis=0).round(3)
         is_rare = (people > 0) & (people < self.settings.hide_below)
-        if (terms := int((people > 0).sum())) >= self.setup.sizes.sum():
+        occurs = sums.people[0] > 0
+        if (terms := int(occurs.sum())) >= self.setup.sizes.sum():
             raise InputError(
                 f"The columns make {terms:,} terms, and there are no more training rows than that. "
                 "List some columns in drop-columns."
             )
         products = basis.T @ sums.information[: len(basis), : len(basis)] @ basis
-        kept = independent(products, ~is_rare)
+        kept = independent(products, ~is_rare & occurs)
         self.state |= {"kept": kept, "rare": is_rare, "ridge": np.array(1.0)}
-        self.state["collinear"] = ~kept & ~is_rare & (sums.people[0].round(6) > 0)
+        self.state["collinear"] = ~kept & ~is_rare & occurs
         self._start(np.zeros(self._labels * kept.sum(), bool))
 
     def _start(self, separated: Any) -> None:

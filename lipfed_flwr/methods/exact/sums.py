@@ -21,7 +21,7 @@ from lipfed_flwr.training.linear import BIAS, WEIGHT, Linear
 
 VARIANCES = "variances"
 """In the model: those of the sites' intercepts, and of their slopes."""
-SCALE = 2.0**16
+SCALE = 2.0**12
 """A site sends its sums per row, times this, which centres them in a secure sum's range."""
 TOLERANCE = 1e-8
 """A fit has converged once its squared step, in standard errors, is below this."""
