@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,27 +17,34 @@ from lipfed_flwr.data.fewest import Fewest
 from lipfed_flwr.data.views import Subset
 from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.privacy.replies import Reply
-from lipfed_flwr.training.hooks import Turn
+from lipfed_flwr.training.hooks import Turn, stacked
 from lipfed_flwr.training.threshold import binned, threshold_for
 
 if TYPE_CHECKING:
     from torch import nn
 
 
-def take_closing_step(run: Workspace, request: ClosingStep, model: nn.Module) -> Reply:
-    turn = begin_turn(run, request, model)
+def take_closing_steps(
+    run: Workspace, requests: Sequence[ClosingStep], model: nn.Module
+) -> list[Reply]:
+    """Several are the same step of a stack's clients, under a built-in method."""
+    first, turns = requests[0], [begin_turn(run, request, model) for request in requests]
     if not run.is_exact:
         from lipfed_flwr.training.loop import seed_torch
 
-        seed_torch(turn)
-    if request.part is None:
-        payload = _fit_threshold(run, turn)
+        seed_torch(turns[0])
+    part = None if first.part is None else load_parts(run.settings.method)[first.part]
+    if part is None:
+        payloads = [_fit_threshold(run, turn) for turn in turns]
+    elif len(turns) == 1:
+        payloads = [part(turns[0]).closing_step(first.step)]
     else:
-        payload = load_parts(turn.settings.method)[request.part](turn).closing_step(request.step)
-    run.state(turn.client).closing.save(
-        request.steps_done + 1, state_after(turn), request.steps_done
-    )
-    return Reply(payload=pack(payload))
+        with stacked(turns):
+            payloads = part._closing_steps([part(turn) for turn in turns], first.step)
+    for turn, request in zip(turns, requests, strict=True):
+        done = request.steps_done
+        run.state(turn.client).closing.save(done + 1, state_after(turn), done)
+    return [Reply(payload=pack(payload)) for payload in payloads]
 
 
 def _fit_threshold(run: Workspace, turn: Turn) -> Payload:

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from lipfed_flwr.client.closing import take_closing_step
+from lipfed_flwr.client.closing import take_closing_steps
 from lipfed_flwr.client.scoring import score, score_together, validate
 from lipfed_flwr.client.sums_turn import send_sums
 from lipfed_flwr.client.workspace import Workspace
+from lipfed_flwr.config.options import is_built_in
 from lipfed_flwr.core.payload import view_of
 from lipfed_flwr.core.requests import (
     ClosingStep,
@@ -41,7 +42,7 @@ def handle(run: Workspace, request: RunRequest, arrays: Arrays) -> Reply:
         case Validate():
             return validate(run, request, model)
         case ClosingStep():
-            return take_closing_step(run, request, model)
+            return take_closing_steps(run, [request], model)[0]
     from lipfed_flwr.client.turns import measure, train  # these import PyTorch
 
     return (
@@ -55,23 +56,31 @@ def handle_stack(
     """Answer simulated clients. Those that are asked the same of the same model work together."""
     from lipfed_flwr.client.turns import train_stack
 
+    together: Any = {Train: train_stack, Score: score_together, ClosingStep: take_closing_steps}
     alike: dict[object, list[int]] = defaultdict(list)
     for place, (request, model) in enumerate(zip(requests, models, strict=True)):
-        is_scoring = isinstance(request, Score) and not request.in_full
         to_score = (value for key, value in request.payload.items() if key.startswith(TO_SCORE))
-        together = is_scoring or (
-            isinstance(request, Train) and not request.payload.get(PROXIMAL_MU)
+        alike[(type(request), *model, *to_score) if _can_join(run, request) else place].append(
+            place
         )
-        alike[(type(request), *model, *to_score) if together else place].append(place)
     replies: dict[int, Reply] = {}
     for places in alike.values():
         own, arrays = [requests[k] for k in places], [*map(view_of, models[places[0]])]
         if len(own) == 1:
             replies[places[0]] = handle(run, own[0], arrays)
         else:
-            answer: Any = train_stack if isinstance(own[0], Train) else score_together
+            answer = together[type(own[0])]
             replies |= zip(places, answer(run, own, run.models.with_weights(arrays)), strict=True)
     return [replies[place] for place in range(len(requests))]
+
+
+def _can_join(run: Workspace, request: RunRequest) -> bool:
+    match request:
+        case Train():
+            return not request.payload.get(PROXIMAL_MU)
+        case Score():
+            return not request.in_full
+    return isinstance(request, ClosingStep) and is_built_in(run.settings.method)
 
 
 def survey(run: Workspace) -> Surveyed:

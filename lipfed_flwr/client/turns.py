@@ -25,7 +25,7 @@ from lipfed_flwr.methods.recipe import TO_SCORE
 from lipfed_flwr.methods.summing import model_replies
 from lipfed_flwr.privacy.replies import Reply, Scored, Trained
 from lipfed_flwr.privacy.terms import split_off
-from lipfed_flwr.training.hooks import Turn
+from lipfed_flwr.training.hooks import Turn, stacked
 from lipfed_flwr.training.loop import seed_torch, train_to_finite
 from lipfed_flwr.training.stack import can_be_stacked, train_together
 from lipfed_flwr.training.weights import get_weights, update_weights, with_weights
@@ -56,19 +56,19 @@ def train_stack(run: Workspace, requests: Sequence[Train], model: nn.Module) -> 
     begun = [_begin(run, each, model if is_shared else deepcopy(model)) for each in requests]
     turns, parts = [turn for turn, _ in begun], load_parts(method)
     seed_torch(turns[0])
-    for turn in turns if is_shared else ():
-        turn.stack, turn.device = turns, turns[0].device
-    statistics = [_statistics_for_rule(turn) for turn in turns]
-    hooks = [[part(turn) for part in parts] for turn in turns]
-    if not (is_shared or all(can_be_stacked(turn.model) for turn in turns)):
-        return [train(run, request, deepcopy(model)) for request in requests]
-    trained = train_together(turns, hooks, [turn.planned_steps for turn in turns])
-    replies = []
-    for k, (request, (turn, secure)) in enumerate(zip(requests, begun, strict=True)):
-        reply = _reply(run, request, turn, secure, trained[k], statistics[k] | _ended(hooks[k]))
-        replies.append(_completed(run, request, reply, scored[k]))
-        turn.stack = ()  # or only a collection of garbage would free the turns
-    return replies
+    with stacked(turns if is_shared else ()):
+        statistics = [_statistics_for_rule(turn) for turn in turns]
+        hooks = [[part(turn) for part in parts] for turn in turns]
+        if not (is_shared or all(can_be_stacked(turn.model) for turn in turns)):
+            return [train(run, request, deepcopy(model)) for request in requests]
+        trained = train_together(turns, hooks, [turn.planned_steps for turn in turns])
+        payloads = [own | _ended(each) for own, each in zip(statistics, hooks, strict=True)]
+    return [
+        _completed(
+            run, request, _reply(run, request, *begun[k], trained[k], payloads[k]), scored[k]
+        )
+        for k, request in enumerate(requests)
+    ]
 
 
 def _begin(run: Workspace, request: Train, model: nn.Module) -> tuple[Turn, MaskedTurn | None]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from inspect import getattr_static
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from flwr.server.strategy import Strategy
@@ -178,6 +178,11 @@ class Method(TrainingHooks):
         if len(turn.examples):
             seed_torch(turn)
             train_to_finite(turn, [hook(turn) for hook in hooks], steps)
+
+    @classmethod
+    def _closing_steps(cls, sites: Sequence[Self], step: str) -> list[Payload]:
+        """Take the closing step of each site in a stack."""
+        return [site.closing_step(step) for site in sites]
 
     @classmethod
     def _acts_on_steps(cls, settings: Settings) -> set[str]:

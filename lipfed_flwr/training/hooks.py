@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -163,6 +164,18 @@ class Turn:
                 self.own_seed or self.settings.seed, purpose, self.client, self.round
             )
         return self._streams[purpose]
+
+
+@contextmanager
+def stacked(turns: Sequence[Turn]) -> Iterator[None]:
+    """Let turns that share one model know of each other. For longer, the cycle would keep them alive."""
+    for turn in turns:
+        turn.stack, turn.device = turns, turns[0].device
+    try:
+        yield
+    finally:
+        for turn in turns:
+            turn.stack = ()
 
 
 class Step(NamedTuple):

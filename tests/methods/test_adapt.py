@@ -14,6 +14,7 @@ from support import examples, round_loop, same_bits
 import lipfed_flwr
 from lipfed_flwr.core.payload import unpack
 from lipfed_flwr.core.requests import ClosingStep
+from lipfed_flwr.core.several import separated
 from lipfed_flwr.engines.local import LocalEngine
 from lipfed_flwr.methods.adapt.finishing import blend, brier_loss, choose_share, ranking_loss
 from lipfed_flwr.methods.adapt.offsets import Target, correct_at, fit_offset
@@ -239,7 +240,8 @@ def test_a_kill_in_a_closing_step_changes_nothing(sites, usual, monkeypatch, ste
 
     def dying(self, client, request):
         response = answer(self, client, request)
-        if client == 3 and getattr(request, "step", None) == step:
+        asked = separated(request.several)[0].metrics if hasattr(request, "several") else {}
+        if asked.get("run.step") == step:
             raise KeyboardInterrupt
         return response
 

@@ -105,6 +105,23 @@ def test_a_stack_sends_the_noisy_statistics_that_its_clients_would(stacks, tmp_p
     assert stacks == [3, 3, 3]
 
 
+def test_sites_finish_together_as_they_would_alone(tmp_path, monkeypatch):
+    table = patients(1200)[["site", "age", "ward", "outcome"]]
+    is_odd = table["site"] == "North"  # there the ward matters, so finishing helps
+    table["outcome"] = table["outcome"].mask(is_odd & (table["ward"] == "a"), "well")
+    table.to_csv(tmp_path / "p.csv", index=False)
+    settings = {"dataset": "table", "data": tmp_path / "p.csv", "label": "outcome", "rounds": 2}
+    settings |= {"client_column": "site", "method": "adapt", "adapt_steps": 30, "quiet": True}
+    alone = lipfed_flwr.run(out=tmp_path / "alone", stack_clients=False, **settings)
+    monkeypatch.delattr(Method, "train")
+    together = lipfed_flwr.run(out=tmp_path / "together", **settings)
+    files = [sorted(run.path.glob("site*/*.safetensors")) for run in (alone, together)]
+    models = [(load_file(one), load_file(other)) for one, other in zip(*files, strict=True)]
+    assert len(models) == 3 and any(any("weight" in name for name in one) for one, _ in models)
+    assert all(one.keys() == other.keys() for one, other in models)
+    assert max(distance(one, other) for one, other in models if one) < 1e-5
+
+
 def test_every_built_in_method_that_can_be_stacked_gives_its_own_result(sites, stacks, tmp_path):
     sites["group_by"] = "sex"
     del sites["quiet"]

@@ -10,7 +10,7 @@ from lipfed_flwr.data.checks.columns import compare_sites, of_names, of_profile
 from lipfed_flwr.data.checks.names import check_missing_words, check_spellings
 from lipfed_flwr.data.grouping import Attribute
 from lipfed_flwr.data.names import MISSING_NAME, RARE_NAME, key_of
-from lipfed_flwr.data.survey import Survey
+from lipfed_flwr.data.survey import ColumnProfile, Survey
 
 
 def check_names(
@@ -46,7 +46,13 @@ def _is_a_grade(problem: Problem, surveys: Sequence[Survey]) -> bool:
     if problem.code != "missing-code" or problem.facts.get("value") != "9":
         return False
     columns = (s.profile.columns.get(key_of(problem.column or "")) for s in surveys if s.profile)
-    return any(column and column.distinct > 4 for column in columns)
+    return any(column and (column.distinct > 4 or _hides_more_grades(column)) for column in columns)
+
+
+def _hides_more_grades(column: ColumnProfile) -> bool:
+    """A small site names few values. Only of five or more does its spread include the rare ones."""
+    is_wide = column.squared_deviations > column.numbers
+    return column.has_rare and is_wide and "9" not in column.categories
 
 
 def check_features(

@@ -1,14 +1,16 @@
 """adapt as a method: the three exchanges after the last round."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import logit
 
 from lipfed_flwr.config.catalog import is_exact
 from lipfed_flwr.core.payload import CORRECT, asking_for, check_counts, check_sums
-from lipfed_flwr.core.types import Floats, Indices, Payload
+from lipfed_flwr.core.types import Floats, Indices, Payload, Weights
 from lipfed_flwr.data.partition import hold_out
 from lipfed_flwr.data.views import Subset
 from lipfed_flwr.methods import declarations
@@ -28,7 +30,7 @@ from lipfed_flwr.methods.method import Method, Strategy
 from lipfed_flwr.methods.wrapper import StrategyWrapper
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
-from lipfed_flwr.training.weights import get_weights, with_weights
+from lipfed_flwr.training.weights import get_weights, update_weights
 
 TOO_FEW = "too few rows"
 _LOGITS, _COUNTS, _CORRECT = "adapt.logits", "adapt.counts", "adapt.correct"
@@ -81,37 +83,42 @@ class Adapt(declarations.Adapt, Method):
             self.shift(Target(**told) if told else None)
         return {}
 
+    @classmethod
+    def _closing_steps(cls, sites: Sequence[Self], step: str) -> list[Payload]:
+        if step != "finish":
+            return super()._closing_steps(sites, step)
+        _finish(sites)
+        return [{} for _ in sites]
+
     def finish(self) -> None:
-        """Finish on each half of the rows and judge on the other. If that helps, finish on all."""
+        _finish([self])
+
+    def _may_finish(self) -> bool:
         turn, labels = self.turn, self.turn.examples.labels
         if not self.options.steps or is_exact(turn.settings.method):
-            return
+            return False
         # With two labels, finishing moves the threshold, so the site must be able to move it back.
         rarer = np.bincount(labels, minlength=2).min() if len(turn.task.labels) == 2 else np.inf
         if len(labels) < finishing.MIN_ROWS or rarer < MIN_ROWS_OF_A_LABEL:
             turn.site.notes["finishing"] = TOO_FEW
-            return
+            return False
+        return True
+
+    def _judge(self, halves: Sequence[Indices], ends: Sequence[Weights]) -> float:
+        """Return the share of the way to go, given the model that each half of the rows led to."""
+        turn = self.turn
         start = get_weights(model := turn.site_model())
-
-        def finished(rows: Indices, steps: int) -> Any:
-            own, examples = turn.site_model(), Subset(turn.examples, rows)
-            self.train(own, lambda turn: _Decay(turn, steps), examples=examples, steps=steps)
-            return get_weights(own)
-
         logits = {0.0: turn.logits(model, turn.examples)}
         logits |= {share: np.empty_like(logits[0]) for share in finishing.SHARES}
-        halves = hold_out(labels, 0.5, turn.random("halves"), turn.examples.people)
-        for seen, unseen in (halves, halves[::-1]):
-            end = finished(seen, (self.options.steps + 1) // 2)
+        for unseen, end in zip(halves[::-1], ends, strict=True):
             for share in finishing.SHARES:
-                candidate = with_weights(model, finishing.blend(start, end, share))
-                logits[share][unseen] = turn.logits(candidate, Subset(turn.examples, unseen))
-
-        turn.site.notes["finishing"] = share = float(finishing.choose_share(logits, labels))
+                update_weights(model, finishing.blend(start, end, share))
+                logits[share][unseen] = turn.logits(model, Subset(turn.examples, unseen))
+        share = float(finishing.choose_share(logits, turn.examples.labels))
+        turn.site.notes["finishing"] = share
         if share:
-            end = finished(np.arange(len(labels)), self.options.steps)
-            turn.site.weights = finishing.blend(start, end, share)
             turn.state[_LOGITS] = logits[share]  # it is too sure of the rows that it trained on
+        return share
 
     def count(self) -> Payload:
         """Return the rows and the correct decisions per label, or zeros if they are few."""
@@ -161,6 +168,39 @@ class Adapt(declarations.Adapt, Method):
 
     def _by_label(self, groups: Any) -> Any:
         return groups.reshape(2, -1).sum(axis=1)[[1 - self.turn.positive, self.turn.positive]]
+
+
+def _finish(sites: Sequence[Adapt]) -> None:
+    """Finish on each half of a site's rows and judge on the other. If that helps, finish on all."""
+    if not (sites := [site for site in sites if site._may_finish()]):
+        return
+    steps, turns = sites[0].options.steps, [site.turn for site in sites]
+    halves = [
+        hold_out(t.examples.labels, 0.5, t.random("halves"), t.examples.people) for t in turns
+    ]
+    parts = [(site, rows) for site, two in zip(sites, halves, strict=True) for rows in two]
+    ends = _finished(parts, (steps + 1) // 2)
+    shares = {site: site._judge(halves[k], ends[2 * k : 2 * k + 2]) for k, site in enumerate(sites)}
+    parts = [(site, np.arange(len(site.turn.examples))) for site in sites if shares[site]]
+    for (site, _), end in zip(parts, _finished(parts, steps), strict=True):
+        start = get_weights(site.turn.site_model())
+        site.turn.site.weights = finishing.blend(start, end, shares[site])
+
+
+def _finished(parts: Sequence[tuple[Adapt, Indices]], steps: int) -> list[Weights]:
+    """Return each site's model after training on these of its rows."""
+    from lipfed_flwr.training.stack import train_together
+
+    decay = partial(_Decay, steps=steps)
+    turns = [
+        replace(site.turn, model=site.turn.site_model(), examples=Subset(site.turn.examples, rows))
+        for site, rows in parts
+    ]
+    if parts and parts[0][0].turn.stack:
+        return train_together(turns, [[] for _ in turns], [steps] * len(turns), decay)
+    for (site, _), turn in zip(parts, turns, strict=True):
+        site.train(turn.model, decay, examples=turn.examples, steps=steps)
+    return [get_weights(turn.model) for turn in turns]
 
 
 def _moves_thresholds(setup: Setup) -> bool:
