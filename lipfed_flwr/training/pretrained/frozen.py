@@ -20,9 +20,10 @@ from torch import Tensor, nn
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.types import Floats, Indices, Weights
-from lipfed_flwr.data.examples import Examples, Features, sent_to
+from lipfed_flwr.data.examples import Batch, Examples, Features, sent_to
 from lipfed_flwr.data.images.decoding import cache_root
 from lipfed_flwr.training.device import describe_device
+from lipfed_flwr.training.prepared import DenseExamples
 from lipfed_flwr.training.pretrained.network import TimmNetwork
 from lipfed_flwr.training.weights import update_weights
 
@@ -110,6 +111,15 @@ class HeadOnly(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         logits: Tensor = self.head(self.backbone(pixels))
         return logits
+
+
+def stored_features(examples: Examples) -> Examples | None:
+    """Return the examples with the backbone's features in place of their pixels, if those are fixed."""
+    if not (isinstance(examples, _WithFeatures) and examples._are_fixed):
+        return None
+    features = examples._stored(np.arange(len(examples)))
+    labels, groups = (torch.tensor(each) for each in (examples.labels, examples.groups))
+    return DenseExamples.of(Batch(features, labels, groups)).on(features.device)
 
 
 class _WithFeatures(Examples):
