@@ -50,7 +50,7 @@ _LEAST_INTERCEPT_SD = 0.3
 # What describes the run's own sites, files or machine, and not the model.
 _NOT_INHERITED = {"dp-epsilon", "dp-total-epsilon", "evaluate-on", "device", "sheet", "noise-std"}
 _NOT_INHERITED |= {"blur-std", "contrast", "resolution", "data-dir", "schema-file"}
-_NOT_INHERITED |= {"partition", "divide-test", "dp-model-epsilon", "dp-delta"}
+_NOT_INHERITED |= {"partition", "divide-test", "dp-model-epsilon", "dp-delta", "hold-out-sites"}
 _NOT_INHERITED |= {"split-column", "test-after", "test-fraction", "folds", "fold"}
 
 
@@ -112,7 +112,7 @@ def adapt(
     settings = settings.changed(**options)
 
     source, site = _open(as_source(data), site, settings, console)
-    source.check(task := run.task.model_copy(update={"clients": [site]}))
+    source.check(task := run.task.at_new_site(site))
     console.warn(*confirmed(source.unlike_training(task), settings.accepted))
     examples, fit = source.examples(task, 0, "train"), run.summary.get("fit")
     if fit:

@@ -15,7 +15,7 @@ from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.methods.traits import declared_risks, remedy_for_noisy_variances
 from lipfed_flwr.privacy.advice import noise_warning
-from lipfed_flwr.privacy.budget import Budget
+from lipfed_flwr.privacy.budget import Budget, outside_the_guarantee
 from lipfed_flwr.reporting.sites.terms import counted
 from lipfed_flwr.reporting.tables import Table
 from lipfed_flwr.reporting.terminal import grid_text, table_text
@@ -102,7 +102,7 @@ def _preview(settings: Settings, save_schema: Path | None, console: Console) -> 
     console.say(f"\n{grid_text(caption, task.clients, [*task.groups, 'All'], cells)}\n")
 
     if budget := Budget.of(settings):
-        console.say(f"Privacy: {budget}.")
+        console.say(f"Privacy: {budget}. {outside_the_guarantee(settings)}")
         if plan:
             asked = statistics_asked_for(plan.setup(train))
         else:

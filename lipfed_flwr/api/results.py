@@ -135,12 +135,13 @@ class Run(StoredRun, _Predictor):
         return model.eval()
 
     def _models(self, site: str | None) -> "Models":
-        from lipfed_flwr.api.models import Models
+        from lipfed_flwr.api.models import Models, stored_linear
 
-        self._result(folder.MODEL)
+        file = self._result(folder.MODEL)
         own, shared = self.summary.get("site_models", {}), None
         if self.summary.get("has_global_model", True):
-            shared = self.model, SiteModel(threshold=self.summary.get("threshold"))
+            model = stored_linear(file) if "fit" in self.summary else self.model
+            shared = model, SiteModel(threshold=self.summary.get("threshold"))
         else:
             self._warn_if_code_changed(self.summary["code"])
         models = partial(Models, core_settings(self.settings), self.task, shared, site=site)

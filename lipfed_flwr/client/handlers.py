@@ -4,11 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from lipfed_flwr.client.closing import take_closing_steps
 from lipfed_flwr.client.scoring import score, score_together, validate
 from lipfed_flwr.client.sums_turn import send_sums
-from lipfed_flwr.client.workspace import Workspace
+from lipfed_flwr.client.workspace import Sizes, Workspace
 from lipfed_flwr.config.options import is_built_in
+from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.payload import view_of
 from lipfed_flwr.core.requests import (
     ClosingStep,
@@ -26,11 +29,12 @@ from lipfed_flwr.privacy.replies import Prepared, Reply, Surveyed
 
 
 def handle(run: Workspace, request: RunRequest, arrays: Arrays) -> Reply:
-    match request:
-        case SurveyData():
-            return survey(run)
-        case Prepare():
-            return prepare(run, request)
+    if isinstance(request, SurveyData):
+        return survey(run)
+    if request.client >= len(run.task.clients):
+        _check_can_be_held_out(run, request)
+    if isinstance(request, Prepare):
+        return prepare(run, request)
     if run.node:  # it may have been restarted on other data
         run.check_data_is_unchanged(request.client)
     model = run.models.with_weights(arrays)
@@ -83,6 +87,16 @@ def _can_join(run: Workspace, request: RunRequest) -> bool:
     return isinstance(request, ClosingStep) and is_built_in(run.settings.method)
 
 
+def _check_can_be_held_out(run: Workspace, request: RunRequest) -> None:
+    if not isinstance(request, Prepare | Score):
+        raise RefusalError("it is held out, so it only scores the model.")
+    if run.node and run.node.dp_limit is not None:
+        raise RefusalError(
+            "it has a dp-limit, and a held-out site gives exact counts on all its rows. Hold out "
+            "other sites (hold-out-sites)."
+        )
+
+
 def survey(run: Workspace) -> Surveyed:
     assert run.node is not None
     [found] = run.open_source().surveys()
@@ -96,7 +110,8 @@ def prepare(run: Workspace, request: Prepare) -> Prepared:
             run.models.store_backbone(request.backbone)
         run.data.source.check(run.task)
     run.check_data_is_unchanged(request.client)
-    sizes = run.shared_sizes(request.client)
+    trains = request.client < len(run.task.clients)
+    sizes = run.shared_sizes(request.client) if trains else Sizes(np.zeros(0, np.int64), 0)
     device, slower_because = run.models.describe_device()
     return Prepared(
         group_sizes=sizes.groups.tolist(),

@@ -65,7 +65,7 @@ def score_together(
     from lipfed_flwr.training.evaluation import outcomes_of_each
 
     sites = [stored_state(run, request)[1] for request in requests]
-    if any(site.weights for site in sites):
+    if any(site.weights for site in sites) or not run.settings.is_tested:
         return [score(run, request, model) for request in requests]
     layout = layout_of(run.task, run.settings.positive)
     examples = [run.examples.of(request.client, "evaluate") for request in requests]
@@ -115,7 +115,9 @@ class _Rows:
         return np.where(is_few, np.array(None), counted(keys[rows], shape)).tolist()  # type: ignore[no-any-return]
 
 
-def _scored(run: Workspace, request: Score | Train, tally: Tally, predicted: list[Any]) -> Scored:
+def _scored(
+    run: Workspace, request: Score | Train, tally: Tally | None, predicted: list[Any]
+) -> Scored:
     reply = Scored(tally=tally, predicted=[n or 0 for n in predicted])
     if isinstance(request, Score) and run.policy.budget:
         reply.spent = run.policy.spent(run.run_id, run.state(request.client).folder)
@@ -124,9 +126,27 @@ def _scored(run: Workspace, request: Score | Train, tally: Tally, predicted: lis
 
 def score(run: Workspace, request: Score | Train, model: nn.Module) -> Scored:
     """Count the decisions of the site's model. A run's last scoring also bins its scores."""
-    client, layout = request.client, layout_of(run.task, run.settings.positive)
-    is_last, (_, site) = isinstance(request, Score) and request.in_full, stored_state(run, request)
-    examples = run.examples.of(client, "evaluate")
+    client, (_, site) = request.client, stored_state(run, request)
+    is_last, trains = isinstance(request, Score) and request.in_full, client < len(run.task.clients)
+    if run.settings.is_tested or not trains:
+        reply, changes = _counted(run, request, model, site, is_last)
+    else:
+        reply, changes = _scored(run, request, None, []), {}
+    if is_last and trains and not run.node and run.settings.dataset in ("table", "images"):
+        _remember_data(run, client)
+    if is_last and trains and has_site_models(run.settings.method):
+        _store(run, client, model, site)
+        report = {"notes": site.notes, "threshold": site.threshold} | changes
+        reply.site = SiteReport.model_validate_json(json.dumps(report, default=np.generic.item))
+    return reply
+
+
+def _counted(
+    run: Workspace, request: Score | Train, model: nn.Module, site: SiteModel, is_last: bool
+) -> tuple[Scored, Payload]:
+    """Return the counts, and the cases that the site's offsets have gained and missed."""
+    layout = layout_of(run.task, run.settings.positive)
+    examples = run.examples.of(request.client, "evaluate")
     own = with_weights(model, site.weights) if site.weights else model
     logits = get_logits(own, examples, request.model_round)
     decisions = site.decide(logits, layout.positive)
@@ -136,20 +156,12 @@ def score(run: Workspace, request: Score | Train, model: nn.Module) -> Scored:
     resample = is_last and run.policy.sends_resamples
     tally = rows.counted(decisions, scores, edges=edges, resample=resample)
     reply = _scored(run, request, tally, rows.told(tally, decisions)[0])
-    if is_last and not run.node and run.settings.dataset in ("table", "images"):
-        _remember_data(run, client)
-    if is_last and has_site_models(run.settings.method):
-        _store(run, client, model, site)
-        report: Payload = {"notes": site.notes, "threshold": site.threshold}
-        if site.offsets is not None:
-            unshifted = replace(site, offsets=None).decide(logits, layout.positive)
-            was_right, is_right = unshifted == examples.labels, decisions == examples.labels
-            changed = {"gained": is_right & ~was_right, "missed": was_right & ~is_right}
-            report |= {
-                name: rows.told(tally, examples.labels, own)[0] for name, own in changed.items()
-            }
-        reply.site = SiteReport.model_validate_json(json.dumps(report, default=np.generic.item))
-    return reply
+    if not is_last or site.offsets is None:
+        return reply, {}
+    unshifted = replace(site, offsets=None).decide(logits, layout.positive)
+    was_right, is_right = unshifted == examples.labels, decisions == examples.labels
+    changed = {"gained": is_right & ~was_right, "missed": was_right & ~is_right}
+    return reply, {name: rows.told(tally, examples.labels, own)[0] for name, own in changed.items()}
 
 
 def _remember_data(run: Workspace, client: int) -> None:
@@ -158,7 +170,7 @@ def _remember_data(run: Workspace, client: int) -> None:
     is_shifted = own.noise_std or own.blur_std or own.contrast or own.resolution
     if not (own.is_private or is_shifted):
         sides = {side: run.data.examples(client, side) for side in get_args(Split)}
-    if client == 0 and (run.task.table or not sides):
+    if client == 0 and (run.task.table or not sides) and not run.task.held_out:
         with suppress(OSError, InputError):  # the data may be gone by now
             files = file_checksums(str(own.data))
     remember(run.state(client).folder, run.task, files, sides)

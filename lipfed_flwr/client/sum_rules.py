@@ -10,6 +10,7 @@ from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import RefusalError, listing
 from lipfed_flwr.core.types import Floats
+from lipfed_flwr.data.names import key_of
 from lipfed_flwr.privacy.consent import DOMINANT_SITE, PART_OF_ROSTER, REPEATABLE, RISKS, TWO_SITES
 from lipfed_flwr.privacy.roster import Roster
 
@@ -84,7 +85,10 @@ class SumRules:
             raise RefusalError(f"its roster lacks {listing(sorted(strangers))}. Pin a new one.")
         if absent := sites and roster.keys() - set(sites):
             self.allow(PART_OF_ROSTER, f"the run lacks {listing(sorted(absent))} of its roster")
-        self._check_number(len(sites or roster))
+        named = set(map(key_of, settings.named_to_hold_out))
+        if settings.hold_out_sites and (not named or named & set(map(key_of, roster))):
+            self.allow(PART_OF_ROSTER, "the run leaves out sites of its roster (hold-out-sites)")
+        self._check_number(len(sites or roster) - settings.holds_out_each)
         for name in ("fraction_fit", "quorum"):
             if getattr(settings, name) < 1:
                 self.allow(PART_OF_ROSTER, f"the run has a {spelled(name)} below 1")

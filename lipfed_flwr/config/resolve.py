@@ -15,7 +15,8 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import explain, refuse_misplaced_bools, spelled
 from lipfed_flwr.config.options import checked_options, declarations, name_is_taken, option_fields
 from lipfed_flwr.config.own_data import implied_dataset
-from lipfed_flwr.config.sections import DATA, SPLIT, TABLES, DataSettings
+from lipfed_flwr.config.private_training import check_can_train_privately
+from lipfed_flwr.config.sections import DATA, EACH, SPLIT, TABLES, DataSettings
 from lipfed_flwr.config.settings import AUDIT_FIELDS, FIELDS, Settings, names_in
 from lipfed_flwr.config.split import check_split
 from lipfed_flwr.config.values import is_frame
@@ -45,12 +46,14 @@ def resolve_settings(given: Mapping[str, Any], methods: Sequence[str] = ()) -> S
     _check_pretrained(settings)
     if taken := fields.keys() & Settings.model_fields.keys():
         raise name_is_taken(min(taken))
-    return settings.changed(
+    settings = settings.changed(
         # Runs that it cannot affect must not differ in it.
         dirichlet_test=settings.dirichlet_test or settings.partition != "dirichlet",
         options=checked_options(methods, values | dict(settings)),
         given=sorted(values),
     )
+    check_can_train_privately(settings)
+    return settings
 
 
 def core_settings(given: Mapping[str, Any]) -> Settings:
@@ -64,8 +67,7 @@ def checked(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
     if isinstance(values.get("positive"), bool):  # a label may be True
         values = {**values, "positive": str(values["positive"])}
     refuse_misplaced_bools(values, kind.model_fields)
-    dataset = catalog.DATASETS[str(values.get("dataset"))]
-    values = dataset.defaults_with(dict(values)) | {"data_dir": default_data_dir()} | dict(values)
+    values = _implied_defaults(dict(values)) | {"data_dir": default_data_dir()} | dict(values)
     for name in PATH_SETTINGS:
         if name in values:
             values[name] = absolute_path(name, values[name], Path.cwd())
@@ -73,6 +75,11 @@ def checked(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
         return kind.model_validate(values)
     except ValidationError as error:
         raise InputError(explain(error, kind.model_fields)) from None
+
+
+def _implied_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    defaults = catalog.DATASETS[str(given.get("dataset"))].defaults_with(given)
+    return defaults | ({"test_fraction": 0.0} if given.get("hold_out_sites") == EACH else {})
 
 
 def is_unset(value: Any) -> bool:
@@ -93,6 +100,8 @@ def _check_fits_dataset(settings: Settings) -> None:
     """Refuse a data setting that would be ignored, and ask for one that is needed."""
     dataset = catalog.DATASETS[settings.dataset]
     unused = names_in(DATA, TABLES, SPLIT) - dataset.takes - {"data_dir", "num_clients"}
+    if not settings.test_fraction:  # a public set's test images then train too
+        unused.discard("test_fraction")
     in_folders = settings.dataset == "images" and not settings.path_column
     for name, field in FIELDS.items():
         if getattr(settings, name) == field.default:
@@ -197,7 +206,7 @@ def defaults_for(values: Mapping[str, Any], methods: Sequence[str] = ()) -> dict
     values = {name: value for name, value in values.items() if not is_unset(value)}
     fields = FIELDS | option_fields(methods)
     found = {name: field.default for name, field in fields.items() if not field.is_required()}
-    found |= catalog.DATASETS[str(values.get("dataset"))].defaults_with(values)
+    found |= _implied_defaults(values)
     for declaration in declarations(methods):
         found |= declaration.derived({"rounds": found["rounds"]} | values)
     return found

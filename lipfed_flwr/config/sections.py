@@ -4,6 +4,7 @@ Each is declared once. The command line, TOML files, Flower's run config and the
 follow from these and the methods' `Options`. `python -m lipfed_flwr.cli.reference` writes the last two.
 """
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -16,6 +17,7 @@ from lipfed_flwr.config.values import ColumnAndLimit, Encoding, NameList
 
 MAX_CLIENTS = 2000
 USUAL_THRESHOLD = 0.5
+EACH = "each"
 
 Part = TypeVar("Part", bound="Section")
 
@@ -228,7 +230,8 @@ class SplitSettings(TableSettings, SeedSettings):
     test_fraction: float = setting(
         SPLIT,
         0.2,
-        "Share of each site's rows, or people, drawn for testing. 0 fits a final model on all rows.",
+        "Share of each site's rows, or people, drawn for testing. 0 fits a final model on all rows, "
+        "as hold-out-sites = each does.",
         ge=0,
         le=0.9,
     )
@@ -260,6 +263,30 @@ class SplitSettings(TableSettings, SeedSettings):
     def split_by(self) -> int:
         """The seed that draws the split."""
         return self.seed if self.split_seed is None else self.split_seed
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether the sites that train keep any rows to score on."""
+        return bool(self.test_fraction) or self.evaluate_on == "validation"
+
+    @property
+    def names_every_group(self) -> bool:
+        """Whether the labels and groups are named from all rows, so that no split loses one."""
+        return bool(self.folds or self.hold_out_sites or self.hide_below > 1)
+
+    @property
+    def holds_out_each(self) -> bool:
+        return self.hold_out_sites == EACH
+
+    @property
+    def share_to_hold_out(self) -> float | None:
+        text = self.hold_out_sites or ""
+        return float(text) if re.fullmatch(r"0?\.\d*[1-9]\d*", text) else None
+
+    @property
+    def named_to_hold_out(self) -> list[str]:
+        is_rule = self.holds_out_each or self.share_to_hold_out
+        return [] if is_rule else split_list(self.hold_out_sites)
 
 
 class DataSettings(SplitSettings):

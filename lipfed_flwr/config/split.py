@@ -21,7 +21,7 @@ def ways_to_split(settings: SplitSettings) -> list[str]:
         "split-column": settings.split_column,
         "test-after": settings.test_after,
         "folds": settings.folds,
-        "test-fraction": settings.test_fraction != _USUAL_TEST_FRACTION,
+        "test-fraction": settings.test_fraction not in (0, _USUAL_TEST_FRACTION),
     }
     return [name for name, is_set in ways.items() if is_set]
 
@@ -29,6 +29,7 @@ def ways_to_split(settings: SplitSettings) -> list[str]:
 def check_split(settings: SplitSettings) -> None:
     if len(ways := ways_to_split(settings)) > 1:
         raise InputError(f"{ways[0]} and {ways[1]} would both choose the test rows. Leave out one.")
+    _check_rows_that_are_all_used(settings, ways)
     if (settings.fold or 0) > (settings.folds or 0):
         raise InputError(f"fold is {settings.fold}, so set folds to at least that.")
     if settings.folds and settings.evaluate_on == "validation":
@@ -48,6 +49,26 @@ def check_split(settings: SplitSettings) -> None:
         )
 
 
+def _check_rows_that_are_all_used(settings: SplitSettings, ways: list[str]) -> None:
+    cause = "hold-out-sites = each" if settings.holds_out_each else "test-fraction = 0"
+    if settings.holds_out_each and settings.test_fraction:
+        ways = ways or ["test-fraction"]
+    if ways and (settings.holds_out_each or not settings.test_fraction):
+        raise InputError(f"With {cause} all rows train, so leave out {ways[0]}.")
+    if settings.hold_out_sites and settings.folds:
+        raise InputError("folds and hold-out-sites do not go together. Leave out one.")
+    if settings.holds_out_each and settings.evaluate_on == "validation":
+        raise InputError(
+            f"With {cause} every row is a test row, so none is left for validation or tuning. Name "
+            "the sites to hold out, or give a share."
+        )
+    if settings.holds_out_each and settings.is_private:
+        raise InputError(
+            f"{cause} cannot be used with privacy on: it gives exact counts on the rows that the "
+            "noise protects in the other turns. Name the sites to hold out, or give a share."
+        )
+
+
 def asks_for_dealing(settings: SplitSettings) -> bool:
     """Files without sites are dealt out only on request, since the sites may have been forgotten."""
     return bool(settings.num_clients) or settings.partition != "equal"
@@ -64,6 +85,8 @@ def refuse_dealing(settings: SplitSettings) -> None:
 
 def shares_test(table: Mapping[str, Any], task: Task) -> bool:
     """Tell whether all clients score the same examples. `table` is as in `settings.toml`."""
+    if not table["test-fraction"] and table["evaluate-on"] == "test":
+        return False
     if "dirichlet_test" not in catalog.DATASETS[table["dataset"]].takes:
         return task.shares_test
     follows_mix = table["partition"] == "dirichlet" and table["dirichlet-test"]
@@ -73,7 +96,9 @@ def shares_test(table: Mapping[str, Any], task: Task) -> bool:
 def can_show_no_gap(table: Mapping[str, Any], task: Task) -> bool:
     """Tell whether they also have the same shifts, so that only the draws of their noise differ."""
     lists = [table[name] for name in _SHIFTS if table[name] != "auto"]
-    shifts = {tuple(level_of(each, k) for each in lists) for k in range(len(task.clients))}
+    shifts = {
+        tuple(level_of(each, task.place_of(k)) for each in lists) for k in range(len(task.clients))
+    }
     return len(task.clients) > 1 and len(shifts) == 1 and shares_test(table, task)
 
 

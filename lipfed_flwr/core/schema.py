@@ -96,6 +96,8 @@ class Schema(_Strict):
     columns: dict[str, ColumnSchema] = {}
     spellings: dict[str, dict[Name, Name]] = {}
     """For the label's column or any column of names: other spellings, and what each stands for."""
+    clips: bool = Field(default=True, repr=False)
+    """Whether numbers are cut off at `MAX_STANDARD_SCORE`. The method decides, so no file holds it."""
 
     @property
     def width(self) -> int:
@@ -124,7 +126,7 @@ class Schema(_Strict):
     def to_toml(self) -> str:
         import tomli_w  # an exported model does without it
 
-        content = self.model_dump(exclude=None if self.spellings else {"spellings"})
+        content = self.model_dump(exclude={"clips"} if self.spellings else {"clips", "spellings"})
         for column in content["columns"].values():
             if column.get("unit") == "":
                 del column["unit"]

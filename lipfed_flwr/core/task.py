@@ -1,5 +1,7 @@
 """What the server and all clients agree on before the first round."""
 
+from typing import Self
+
 from pydantic import BaseModel, ConfigDict
 
 from lipfed_flwr.core.schema import Schema
@@ -11,6 +13,7 @@ class Task(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     clients: list[str]
+    """The sites that train."""
     labels: list[str]
     groups: list[str]
     input_shape: tuple[int, ...]
@@ -30,3 +33,29 @@ class Task(BaseModel):
     """Of all that a dataset function gave."""
     unlike: dict[str, list[str]] = {}
     """By column, the sites whose training rows differed from the others'. "" stands for any site."""
+    held_out: list[str] = []
+    """The sites that are only scored. They are numbered after the clients."""
+    places: list[int] = []
+    """If there are any: the number that each of `sites` has when all of them train."""
+    turns: list["Task"] = []
+    """With `hold-out-sites = each`: for each client, the task in which it is held out."""
+
+    @property
+    def sites(self) -> list[str]:
+        return self.clients + self.held_out
+
+    def place_of(self, client: int) -> int:
+        return self.places[client] if self.places else client
+
+    def holding_out(self, held: list[str]) -> Self:
+        clients = [name for name in self.clients if name not in held]
+        places = [*map(self.clients.index, clients + held)] if held else []
+        return self.model_copy(update={"clients": clients, "held_out": held, "places": places})
+
+    def at_new_site(self, name: str) -> Self:
+        return self.model_copy(update={"clients": [name], "turns": []}).holding_out([])
+
+    def at_sites(self, names: list[str]) -> Self:
+        """Return the task for data that has these sites. It is the same one unless they have changed."""
+        held = [name for name in names if name in self.held_out]
+        return self.model_copy(update={"clients": names}).holding_out(held)

@@ -134,6 +134,9 @@ _STOPPING_AND_QUOTING = {
     "it to the same units or, if that stands for no value, add it to missing-values.",
     "other-labels": "It has no label ({own}) in common with site {peer} ({other}). If they mean the "
     "same, spell them alike.",
+    "unseen-label": "It is held out, and has labels that no training site has ({labels}). The model "
+    "cannot predict those, and their rows would be in no figure. If they mean the same as others, "
+    "spell them alike.",
     "other-pixel-range": "The images have another scale ({own}) than {where} ({other}). Export them "
     "alike.",
 }

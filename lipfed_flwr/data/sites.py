@@ -11,6 +11,7 @@ from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.core.problems import Warn
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.examples import FederatedData
+from lipfed_flwr.data.holding_out import with_sites_held_out
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.survey import Survey
 
@@ -56,7 +57,7 @@ def open_site(
 def agree_on_task(settings: DataSettings, surveys: Sequence[Survey], warn: Warn) -> Task:
     """Check the sites against each other, and return the task that they all can work on."""
     if surveys[0].task:
-        return _common_task(surveys)
+        return with_sites_held_out(_common_task(surveys), settings)
     if settings.dataset == "images":
         from lipfed_flwr.data.images.user_images import images_task
 
@@ -81,4 +82,4 @@ def _common_task(surveys: Sequence[Survey]) -> Task:
                     f"Site {other.site} has {what} {theirs}, but site {first.site} has {ours}. "
                     "Give all nodes the same data set."
                 )
-    return first.task.model_copy(update={"clients": [survey.site for survey in surveys]})
+    return first.task.at_sites([survey.site for survey in surveys])

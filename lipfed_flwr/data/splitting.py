@@ -1,7 +1,7 @@
 """Which of a site's rows train and which are scored, and making sites for data that has none."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,9 @@ from lipfed_flwr.config.split import USUAL_CLIENTS, VALIDATION_FRACTION
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.randomness import derive_seed, stream
+from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Floats, Indices
+from lipfed_flwr.data.holding_out import on_both_sides
 from lipfed_flwr.data.names import Names, key_of
 from lipfed_flwr.data.partition import (
     MIN_DIRICHLET_CLIENT_SIZE,
@@ -73,12 +75,15 @@ def split_site(
     """Return the rows to train on and the rows to score on.
 
     For validation the test rows are set aside unused. Unless the user has marked validation rows, a
-    fifth of the rest is scored.
+    fifth of the rest is scored. A site that `hold-out-sites` names needs no split, so it has none.
     """
     rows = np.arange(len(site.labels))
     if site.ids is not None and len(unnamed := rows[site.ids == ""]):
         problems.add("no-id", site.place(unnamed[0]), len(unnamed))
-    if site.sides is None:
+    is_held_out = key_of(site.name) in map(key_of, settings.named_to_hold_out)
+    if is_held_out or not settings.test_fraction:
+        site, sides = replace(site, sides=None), np.full(len(rows), Side.TRAIN)
+    elif site.sides is None:
         sides = np.where(_drawn(site, rows, Side.TEST, settings), Side.TEST, Side.TRAIN)
     else:
         sides = _without_overlap(site, site.sides, settings, problems)
@@ -91,7 +96,7 @@ def split_site(
         sides[rest[_drawn(site, rest, Side.VALIDATION, settings)]] = Side.VALIDATION
     elif scored == Side.TEST and is_marked.any():
         problems.add("validation-unused", site.place(rows[is_marked][0]), is_marked.sum())
-    for side in (Side.TRAIN, scored):
+    for side in (Side.TRAIN, scored) if settings.is_tested and not is_held_out else ():
         if side not in sides:
             raise _empty_side(site, side, settings)
     least, train = settings.hide_below, rows[sides == Side.TRAIN]
@@ -119,7 +124,8 @@ def deal_out(whole: SiteRows, settings: SplitSettings) -> dict[str, Indices]:
         keys = _joined(whole.person_hashes, whole.copies)
     units = pd.factorize(keys)[0]
     labels = whole.labels[np.unique(units, return_index=True)[1]]
-    marked = np.zeros_like(units) if whole.sides is None else whole.sides
+    is_marked = whole.sides is not None and settings.test_fraction
+    marked = whole.sides if is_marked else np.zeros_like(units)
     sides = pd.Series(marked).groupby(units).min().to_numpy()
 
     clients, train = settings.num_clients or USUAL_CLIENTS, np.flatnonzero(sides == Side.TRAIN)
@@ -237,8 +243,8 @@ def _empty_side(site: SiteRows, side: Side, settings: SplitSettings) -> InputErr
         source = "its folders or data sets"
     return InputError(
         f"By {source}, site {site.name} has no {side.name.lower()} rows, and every site must both "
-        "train and be scored. Change the split, or remove the site. To score a site that did not "
-        "train, use `lipfed audit RUN --data`."
+        "train and be scored. Change the split, or remove the site. To only score it, name it in "
+        "hold-out-sites."
     )
 
 
@@ -259,11 +265,11 @@ def too_few_people(site: str, least: int) -> InputError:
     return InputError(f"{site} {cause}").sent_as(f"it {cause}")
 
 
-def note_people_on_both_sides(parts: Iterable[Sequence[Any]], problems: Problems) -> None:
+def note_people_on_both_sides(
+    task: Task, parts: Iterable[Sequence[Any]], problems: Problems
+) -> None:
     """`parts` has each site's training and scored IDs. Only the user knows if sites share them."""
-    pairs = [(set(train), set(held)) for train, held in parts]
-    trained = set().union(*(train for train, _ in pairs))
-    if shared := set().union(*((held - train) & trained for train, held in pairs)) - {""}:
+    if shared := on_both_sides(task, parts) - {""}:
         problems.add("id-at-two-sites", "see id-column", len(shared))
 
 

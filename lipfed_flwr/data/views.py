@@ -33,7 +33,7 @@ class Noisy(Examples):
     def __init__(self, whole: Examples, std: float, is_fresh: bool, seed: int) -> None:
         super().__init__(whole.labels, whole.groups, people=whole.people)
         self._whole, self._std, self._is_fresh, self._seed = whole, std, is_fresh, seed
-        self._width: int = whole.features(np.arange(1), None).shape[1]
+        self._width: int = whole.features(np.arange(0), None).shape[1]
 
     @property
     def nbytes(self) -> int:

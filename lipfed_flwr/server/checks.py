@@ -46,13 +46,13 @@ def check_fits_data(settings: Settings, task: Task, console: Console) -> Setting
     if catalog.is_exact(settings.method):  # before a model is made, which could be huge
         Regression.check_settings(settings)
         Regression.check_data(settings, task, console.warn)
-    if settings.num_clients not in (None, len(task.clients)):
+    if settings.num_clients not in (None, len(task.sites)):
         raise InputError(
-            f"num-clients is {settings.num_clients}, but the data has {len(task.clients)} sites, and "
+            f"num-clients is {settings.num_clients}, but the data has {len(task.sites)} sites, and "
             "each is one client. Leave num-clients out."
         )
-    settings = settings.changed(num_clients=len(task.clients))
-    if len(task.clients) == 1:
+    settings = settings.changed(num_clients=len(task.sites))
+    if len(task.sites) == 1:
         console.warn("With one client there are no sites to compare, so no subgroup discrepancy.")
     _warn_about_made_up_sites(settings, task, console)
     positive_index(task.labels, settings.positive)
@@ -77,6 +77,11 @@ def check_part(part: Any, settings: Settings, task: Task, console: Console) -> N
     if hasattr(part, "check"):
         part.check(settings, task, console.warn)
     warn_of_unused(Traits.of(part), settings, console.warn)
+    if Traits.of(part).shares == "nothing" and settings.hold_out_sites:
+        raise InputError(
+            f"{settings.method} has no global model to give to a site that did not train. Leave out "
+            "hold-out-sites, or choose another method."
+        )
     if Traits.of(part).shares == "rows" and settings.fraction_fit < 1:
         console.warn(
             f"{settings.method} ignores fraction-fit, so it makes more passes than others."
@@ -86,7 +91,7 @@ def check_part(part: Any, settings: Settings, task: Task, console: Console) -> N
 def _warn_about_made_up_sites(settings: Settings, task: Task, console: Console) -> None:
     if task.is_dealt:
         console.warn(
-            f"The data has no sites, so it was dealt out to {len(task.clients)} clients at random. "
+            f"The data has no sites, so it was dealt out to {len(task.sites)} clients at random. "
             "A gap between them says nothing about real sites."
         )
     if can_show_no_gap(settings.as_table(), task):

@@ -14,7 +14,7 @@ from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.traits import remedy_for_noisy_variances
 from lipfed_flwr.metrics.performance import area_under_roc
 from lipfed_flwr.privacy.advice import noise_warning
-from lipfed_flwr.privacy.budget import Budget
+from lipfed_flwr.privacy.budget import Budget, outside_the_guarantee
 from lipfed_flwr.server.rounds import RoundLoop, RoundResult, Scores
 from lipfed_flwr.server.strategy import statistics_asked_for
 from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
@@ -46,8 +46,8 @@ def say_devices(loop: RoundLoop, earlier: dict[str, str], console: Console) -> d
 def say_what_is_shared(loop: RoundLoop, is_simulated: bool, console: Console) -> None:
     settings, sizes = loop.setup.settings, loop.setup.group_sizes
     if budget := Budget.of(settings):
-        noise = "Seeded noise, so not private" if is_simulated else "OpenDP's secure noise"
-        console.say(f"Privacy: {budget}. {noise}. Model updates are not differentially private.")
+        noise = "Seeded noise, so not private" if is_simulated else "Secure noise"
+        console.say(f"Privacy: {budget}. {noise}. {outside_the_guarantee(settings)}")
         warn_if_noise_is_too_large(loop.setup, budget, console)
         return
     small, present = ((sizes > 0) & (sizes < MIN_SHARED_SIZE)).sum(), (sizes > 0).sum()
@@ -55,7 +55,7 @@ def say_what_is_shared(loop: RoundLoop, is_simulated: bool, console: Console) ->
     if settings.hide_below > MIN_SHARED_SIZE:  # an empty one cannot be told from a small one
         small = sum(own.group_sizes.count(0) for own in loop.properties.values())
         present, few = sizes.size, f"{settings.hide_below} people to train on"
-    if small and settings.method != "fedavg":
+    if small and settings.method != "fedavg" and not loop.runner.exact:
         console.warn(
             f"{small} of {present} subgroups have fewer than {few}. They "
             "share no statistics, so methods that work on subgroups, such as LipFed, cannot see them."

@@ -34,8 +34,11 @@ def read_prepared(response: Response, task: Task) -> Prepared:
     return reply
 
 
-def read_scored(response: Response, setup: Setup) -> Scored:
-    _add_tally(reply := Scored.read(response), response, setup)
+def read_scored(response: Response, setup: Setup, is_held_out: bool = False) -> Scored:
+    reply = Scored.read(response)
+    reply.tally = None
+    if is_held_out or setup.settings.is_tested:
+        _add_tally(reply, response, setup)
     if setup.settings.is_private and reply.spent is None:
         raise ValueError("it does not say what it has spent")
     return reply

@@ -160,6 +160,7 @@ class RoundLoop:
         current = common[0]["tensors"]
         fits = self.runner.requests(round, current)
         is_due = self.round > 0 and self.round % self._settings.evaluate_every == 0
+        is_due = is_due and self._settings.is_tested
 
         requests: dict[int, Train | Score] = {}
         for client, fit in fits.items():
@@ -217,9 +218,9 @@ class RoundLoop:
 
     def _scores(self, replies: dict[int, Scored]) -> Scores:
         settings, layout = self._settings, layout_of(self.setup.task, self._settings.positive)
-        tally = Tally.of_clients(
-            {k: r.tally for k, r in replies.items() if r.tally}, len(self._clients)
-        )
+        tallies = {k: reply.tally for k, reply in replies.items() if reply.tally}
+        nothing = Tally(*np.zeros((2, 1, len(layout.groups)), np.int64))
+        tally = Tally.of_clients(tallies or {0: nothing}, len(self._clients))
         return Scores(
             self.round,
             Evidence(layout, tally, settings.min_subgroup_size, settings.hide_below),

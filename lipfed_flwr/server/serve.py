@@ -2,17 +2,22 @@
 
 import logging
 import shutil
+from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.engine import Engine
-from lipfed_flwr.core.errors import InputError, MachineError, RunError, file_trouble
+from lipfed_flwr.core.errors import InputError, MachineError, RunError, file_trouble, listing
 from lipfed_flwr.core.files import temporary_folder
 from lipfed_flwr.methods.composition import has_site_models, load_parts, sharing_of
+from lipfed_flwr.methods.exact.strategy import warnings_of
+from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.privacy.budget import privacy_summary
 from lipfed_flwr.server import notices
-from lipfed_flwr.server.attendance import ClientError
+from lipfed_flwr.server.attendance import ClientError, ClientMachineError
+from lipfed_flwr.server.held_out import HeldOutSites, SomeSites
 from lipfed_flwr.server.plan import Plan, without_paths
 from lipfed_flwr.server.rounds import RoundLoop, Scores
 from lipfed_flwr.server.stacking import StackingEngine
@@ -20,8 +25,9 @@ from lipfed_flwr.server.tracker import Track, tracking
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.client_state import ClientState
 from lipfed_flwr.storage.recorder import Recorder
-from lipfed_flwr.storage.resuming import check_can_go_on
-from lipfed_flwr.storage.run_folder import CLIENT_STATE
+from lipfed_flwr.storage.resuming import check_can_go_on, is_complete
+from lipfed_flwr.storage.run_folder import CLIENT_STATE, HELD_OUT, HELD_OUT_COUNTS, read_summary
+from lipfed_flwr.storage.stored_run import read_tally
 
 
 def serve(engine: Engine, plan: Plan, console: Console) -> None:
@@ -41,8 +47,8 @@ def serve(engine: Engine, plan: Plan, console: Console) -> None:
             f"Training {settings.method} on {settings.dataset}: {len(task.clients)} clients, "
             f"{settings.model}, {settings.rounds} rounds, seed {settings.seed}"
         )
+        task = task.model_copy(update={"turns": []})  # each is a run of its own to the sites
         if engine.is_simulated:
-            engine = StackingEngine(engine, len(task.clients), plan.stack_size)
             shared = scratch if engine.has_workers else None
             run = RunDescription(run=recorder.run_id, settings=settings, task=task, shared=shared)
         else:
@@ -66,7 +72,13 @@ def _train(
 ) -> None:
     checkpoints, rounds = Checkpoints(recorder.path), plan.settings.rounds
     start, results = checkpoints.latest(console.warn) or (None, None)
-    loop = RoundLoop(engine, plan, run, console, start)
+    clients: Engine = SomeSites(engine, [*map(plan.task.place_of, range(len(plan.task.clients)))])
+    if engine.is_simulated:
+        clients = StackingEngine(engine, len(plan.task.clients), plan.stack_size)
+    loop = RoundLoop(clients, plan, run, console, start)
+    # Tuning must not see their figures.
+    is_due = plan.task.held_out and plan.settings.evaluate_on == "test"
+    held_out = HeldOutSites(engine, run, loop, console) if is_due else None
     if results:  # among them may be one about the first model, which is given only at the start
         earlier = results["problems"]
         console.problems = [*earlier, *(p for p in console.problems if p not in earlier)]
@@ -92,7 +104,8 @@ def _train(
 
     def record(scores: Scores) -> None:
         recorder.record_scores(scores.round, scores.counts.metrics(), scores.missing)
-        console.say(progress.line(scores.round, scores))
+        if plan.settings.is_tested:
+            console.say(progress.line(scores.round, scores))
 
     for result in loop:
         progress.note(result)
@@ -103,7 +116,8 @@ def _train(
         recorder.write(console.problems)
         track(recorder.rounds[:-1])  # the last is scored in the next round
         console.round_saved()
-        if result.round % plan.settings.evaluate_every and result.round < rounds:
+        is_skipped = result.round % plan.settings.evaluate_every and result.round < rounds
+        if is_skipped or not plan.settings.is_tested:
             console.say(progress.line(result.round))
     last = loop.progress
     if last_scores := loop.go_back_to_best():
@@ -113,15 +127,22 @@ def _train(
         recorder.record_round_kept(loop.round)
     scores, threshold = loop.close()
     record(scores)
-    notices.warn_if_collapsed(scores, plan.task.labels, console)
+    if plan.settings.is_tested:
+        notices.warn_if_collapsed(scores, plan.task.labels, console)
     for part in load_parts(plan.settings.method):
         if warning := part._warning_after(recorder.rounds):
             console.warn(warning)
+    if exact := loop.runner.exact:
+        recorder.record_fit(facts := exact.facts(loop.model), exact.coefficients())
+        console.warn(*warnings_of(facts))
     if has_site_models(plan.settings.method) or plan.settings.threshold is not None:
         recorder.record_decisions(threshold, scores.sites)
     model = None if sharing_of(plan.settings.method) == "nothing" else loop.whole_model
     track(recorder.rounds)
-    recorder.complete(model, scores.evidence, scores.spent, console.problems)
+    apart = held_out.score(threshold) if held_out else None
+    if plan.task.turns:
+        apart = _hold_out_each(engine, plan, console)
+    recorder.complete(model, scores.evidence.received, apart, scores.spent, console.problems)
 
     # What is left lets the run be given more rounds.
     checkpoints.keep_only(last.round)
@@ -129,6 +150,29 @@ def _train(
         state = ClientState(recorder.path / CLIENT_STATE / str(client))
         state.keep_only(*map(int, turns))
         shutil.rmtree(state.closing.folder, ignore_errors=True)
+
+
+def _hold_out_each(engine: Engine, plan: Plan, console: Console) -> Tally:
+    """Train once more without each site, unless that is done, and join the held-out sites' counts."""
+    tallies, warned = {}, defaultdict(list)
+    for place, task in enumerate(plan.task.turns):
+        [site], path = task.held_out, plan.settings.folder / HELD_OUT / str(place)
+        settings = plan.settings.changed(hold_out_sites=[site], out=str(path), tracker="none")
+        if not is_complete(settings):
+            console.say(f"Training without {site}: {place + 1} of {len(plan.task.turns)}")
+            turn = replace(plan, settings=settings, task=task, problems=[], resumes=path.exists())
+            try:
+                serve(
+                    engine, turn, console.with_progress_only() if engine.is_simulated else console
+                )
+            except RunError as error:
+                kind = ClientMachineError if isinstance(error, MachineError) else ClientError
+                raise kind(f"In the turn without site {site}: {error}") from error
+        tallies[place] = read_tally(path / HELD_OUT_COUNTS)
+        for text in set(read_summary(path)["warnings"]) - set(console.warnings):
+            warned[text].append(site)
+    console.warn(*sorted(f"Without {listing(sites)}: {text}" for text, sites in warned.items()))
+    return Tally.of_clients(tallies, len(tallies))
 
 
 def _explain(error: Exception, round: int) -> str:

@@ -15,6 +15,7 @@ from lipfed_flwr.core.problems import Problem, confirmed
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import FederatedData
+from lipfed_flwr.data.names import key_of
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.client_state import ClientState
 from lipfed_flwr.storage.stored_run import StoredRun
@@ -25,6 +26,11 @@ _MAY_FLATTER = "start-from-may-flatter"
 
 def check_can_start_from(settings: Settings, task: Task) -> StoredRun:
     earlier = _earlier_run(settings)
+    trained, unseen = (
+        set(map(key_of, earlier.task.clients)),
+        task.clients if task.turns else task.held_out,
+    )
+    confirmed((Problem("started-on", s) for s in unseen if key_of(s) in trained), settings.accepted)
     _check_same_split(earlier, settings, task)
     _check_fits(earlier, settings, task)
     return earlier
@@ -34,7 +40,7 @@ def check_rows_are_new(settings: Settings, task: Task, data: FederatedData) -> l
     """Find the sites whose scored rows the earlier run trained on, as in a file that has grown."""
     earlier = check_can_start_from(settings, task)
     record = TrainedOn.read(earlier.path, len(earlier.task.clients))
-    if settings.is_private or not record.by_client:
+    if settings.is_private or not (record.by_client and settings.is_tested):
         return []
     scored = [data.examples(task, k, "evaluate") for k in range(len(task.clients))]
     rows = [sketch(e.features(at, None), task) for e in scored for at in _batches(len(e))]
@@ -53,6 +59,8 @@ def _batches(rows: int) -> list[Indices]:
 
 def warn_if_rows_were_seen(settings: Settings, task: Task, console: Console) -> None:
     """Call this once the clients have stored the checksums of their data."""
+    if not (settings.is_tested or settings.hold_out_sites):
+        return
     earlier = _earlier_run(settings)
     has_own_test_set = (
         settings.dataset == earlier.settings["dataset"]
@@ -108,14 +116,16 @@ def _check_same_split(earlier: StoredRun, settings: Settings, task: Task) -> Non
     """Refuse to score rows of the same data that the earlier run is sure to have trained on."""
     before = core_settings(earlier.settings)
     is_public = catalog.DATASETS[settings.dataset].is_public
-    if (before.dataset, before.data) != (settings.dataset, settings.data):
+    if not settings.is_tested or (before.dataset, before.data) != (settings.dataset, settings.data):
         return
     if not (settings.data or is_public):  # a deployment, whose server cannot tell
         return
     was, now = _draw(before), _draw(settings)
     if settings.evaluate_on == "validation":
         was["evaluate-on"], now["evaluate-on"] = before.evaluate_on, settings.evaluate_on
-    elif not (_draws_test_rows(before, earlier.task) and _draws_test_rows(settings, task)):
+    elif before.test_fraction and not (
+        _draws_test_rows(before, earlier.task) and _draws_test_rows(settings, task)
+    ):
         return
     if name := next((name for name in was if was[name] != now[name]), None):
         raise InputError(

@@ -21,7 +21,8 @@ class JoinedFolds(StoredRun):
         self.settings = first.settings | {"fold": "auto"}
         warnings = [text for fold in folds for text in fold.summary["warnings"]]
         missing = {k: v for fold in folds for k, v in fold.summary["missing_clients"].items()}
-        self.summary = first.summary | self.analysis.summary()
+        self.summary = dict(first.summary)
+        self.summary |= self.analysis.summary()
         found = {str(each): each for fold in folds for each in fold.summary["problems"]}
         self.summary["problems"] = list(found.values())
         self.summary |= {"warnings": list(dict.fromkeys(warnings)), "missing_clients": missing}

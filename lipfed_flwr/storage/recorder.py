@@ -5,10 +5,12 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib import metadata
 from typing import Any, Self, cast
 
 import numpy as np
+import pandas as pd
 import tomli_w
 from safetensors.numpy import save
 
@@ -22,8 +24,10 @@ from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.text import METRIC_TITLES, csv_text
 from lipfed_flwr.core.types import Weights
 from lipfed_flwr.core.version import __version__
+from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.storage import migrations
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.stored_audit import tables_of, write_table
@@ -129,6 +133,10 @@ class Recorder:
     def record_round_kept(self, number: int) -> None:
         self._summary["round_kept"] = number
 
+    def record_fit(self, facts: dict[str, Any], coefficients: dict[str, Any]) -> None:
+        self._summary["fit"] = facts
+        write_table(self.path / folder.COEFFICIENTS, pd.DataFrame(coefficients))
+
     def record_decisions(self, threshold: float | None, sites: Mapping[int, SiteReport]) -> None:
         told = {self._task.clients[k]: s.model_dump(exclude_none=True) for k, s in sites.items()}
         for site in told.values():
@@ -145,19 +153,23 @@ class Recorder:
     def complete(
         self,
         model: Weights | None,
-        evidence: Evidence,
+        counts: Tally,
+        held_out: Tally | None,
         spent: dict[int, float],
         problems: list[Problem],
     ) -> None:
+        """Under `each` the held-out sites are the clients, and their counts are the run's own."""
         self.write(problems)
         if model is None:
             self._summary["has_global_model"] = False
         else:
             write_atomically(self.path / folder.MODEL, save(model), durable=True)
-        with replacing(self.path / folder.COUNTS) as temporary, temporary.open("wb") as file:
-            np.savez_compressed(file, **cast(dict[str, Any], evidence.received.arrays()))
-        analysis, is_scored = Analysis(evidence, self._settings.min_gap), evidence.answered
-        tables = tables_of(analysis)
+        if held_out and self._task.turns:
+            apart = analysis = self._stored(folder.COUNTS, held_out, self._task.clients)
+        else:
+            analysis = self._stored(folder.COUNTS, counts, self._task.clients)
+            apart = held_out and self._stored(folder.HELD_OUT_COUNTS, held_out, self._task.held_out)
+        tables, is_scored = tables_of(analysis, apart), analysis.evidence.answered
         cells = tables["subgroups"][["client", "group", "count", "correct"]]
         if self._missing:
             cells = cells.assign(missing=np.repeat(~is_scored, len(self._task.groups)))
@@ -166,9 +178,24 @@ class Recorder:
         write_table(self.path / folder.SUBGROUPS, cells)
         write_table(self.path / folder.SITES, tables["sites"])
         write_table(self.path / folder.CATEGORIES, tables["categories"])
-        self._update(
-            spent, status="completed", clients_scored=int(is_scored.sum()), **analysis.summary()
-        )
+        summary = analysis.summary()
+        if apart:
+            own = summary if apart is analysis else apart.summary()
+            summary = summary | {"held_out": own | {"sites": apart.layout.clients}}
+            summary |= {"new_site": own.get("new_site", {})}
+        elif self._task.is_dealt or "site_models" in self._summary:  # which no new site has
+            summary["new_site"] = {}
+        if is_scored.any():
+            summary["clients_scored"] = int(is_scored.sum())
+        self._update(spent, status="completed", tested=bool(is_scored.any() or apart), **summary)
+
+    def _stored(self, name: str, tally: Tally, sites: list[str]) -> Analysis:
+        with replacing(self.path / name) as temporary, temporary.open("wb") as file:
+            np.savez_compressed(file, **cast(dict[str, Any], tally.arrays()))
+        own = self._settings
+        layout = replace(layout_of(self._task, own.positive), clients=sites)
+        evidence = Evidence(layout, tally, own.min_subgroup_size, own.hide_below)
+        return Analysis(evidence, own.min_gap, self._summary.get("threshold"))
 
     def fail(self, message: str, problems: list[Problem]) -> None:
         """A resume that fails before it has begun leaves the folder as it was."""

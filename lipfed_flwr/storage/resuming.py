@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lipfed_flwr.config.catalog import is_exact
 from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.resolve import (
     PATH_SETTINGS,
@@ -162,7 +163,7 @@ def is_complete(settings: Settings) -> bool:
     path = settings.folder
     if folder.status_of(path) != "completed":
         return False
-    if settings.patience:  # it may have stopped early
+    if settings.patience or is_exact(settings.method):  # it may have stopped early
         return bool(read_settings_file(path / folder.SETTINGS)["rounds"] >= settings.rounds)
     return bool(folder.read_summary(path)["rounds_completed"] >= settings.rounds)
 

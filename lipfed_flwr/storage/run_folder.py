@@ -21,11 +21,13 @@ REPORT, LOG, CLIENT_STATE, SWEEP = "report.html", "engine.log", "client-state", 
 SCHEMA, CHECKPOINTS, SITE_MODELS = "schema.toml", "checkpoints", "site-models"
 SITES, CATEGORIES, COUNTS, EARLIER = "sites.csv", "categories.csv", "counts.npz", "earlier"
 TUNING, TRIALS, CALLBACK, TENSORBOARD = "tuning.json", "trials", "callback.json", "tensorboard"
+COEFFICIENTS = "coefficients.csv"
 MISSING_COLUMNS = {stage: f"missing_from_{stage}" for stage in ("training", "scoring")}
-RESULT_FILES = (SUBGROUPS, SITES, CATEGORIES, COUNTS, MODEL)
+HELD_OUT, HELD_OUT_COUNTS = "held-out", "held-out.npz"
+RESULT_FILES = (SUBGROUPS, SITES, CATEGORIES, COUNTS, HELD_OUT_COUNTS, COEFFICIENTS, MODEL)
 """The files that only a completed run has."""
 RUN_FILES = (SUMMARY, SETTINGS, TASK, SCHEMA, ROUNDS, *RESULT_FILES, REPORT, LOG, CALLBACK)
-RUN_FOLDERS = (CHECKPOINTS, CLIENT_STATE, EARLIER, SITE_MODELS)
+RUN_FOLDERS = (CHECKPOINTS, CLIENT_STATE, EARLIER, SITE_MODELS, HELD_OUT)
 _SECONDS_FOR_A_KILLED_RUN_TO_GO = 2
 
 

@@ -13,13 +13,21 @@ from lipfed_flwr.storage import run_folder as folder
 
 _TABLES = {"sites": folder.SITES, "subgroups": folder.SUBGROUPS, "categories": folder.CATEGORIES}
 _NAMES = ("client", "group", "column", "category", "label")
+_SITE_COLUMNS = ["client", "metric", "value", "low", "high"]
 
 
-def tables_of(analysis: Analysis) -> dict[str, pd.DataFrame]:
-    """Return the tables that an audit and a run both have."""
+def tables_of(analysis: Analysis, held_out: Analysis | None = None) -> dict[str, pd.DataFrame]:
+    """Return the tables that an audit and a run both have. Held-out sites are marked in `sites`."""
+    sites = pd.DataFrame(
+        analysis.site_rows() if analysis.evidence.answered.any() else [], columns=_SITE_COLUMNS
+    )
+    if held_out:
+        trained = [] if held_out is analysis or sites.empty else [sites.assign(held_out=False)]
+        apart = pd.DataFrame(held_out.site_rows()).assign(held_out=True)
+        sites = pd.concat([*trained, apart], ignore_index=True)
     subgroups = pd.DataFrame(analysis.subgroup_columns())
     return {
-        "sites": pd.DataFrame(analysis.site_rows()),
+        "sites": sites,
         "subgroups": subgroups,
         "categories": pd.DataFrame(analysis.category_rows(), columns=CATEGORY_COLUMNS),
     }

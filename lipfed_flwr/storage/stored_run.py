@@ -23,6 +23,11 @@ from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.stored_audit import tables_of
 
 
+def read_tally(path: Path) -> Tally:
+    with folder.reading(path), np.load(path) as stored:
+        return Tally(**stored)
+
+
 class StoredRun:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
@@ -57,8 +62,7 @@ class StoredRun:
         shape = len(self.task.clients), len(self.task.groups)
         with folder.reading(self._result(folder.COUNTS)) as file:
             if file.exists() or self.setting("hide_below"):
-                with np.load(file) as stored:
-                    tally = Tally(**stored)
+                tally = read_tally(file)
             else:
                 tally = Tally(**migrations.counts(self.path, shape))
         layout = layout_of(self.task, self.setting("positive"))
@@ -68,7 +72,26 @@ class StoredRun:
 
     @cached_property
     def analysis(self) -> Analysis:
-        return Analysis(self.evidence, self.setting("min_gap"))
+        return Analysis(self.evidence, self.setting("min_gap"), self.summary.get("threshold"))
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether `evidence` has any counts. A final model on all rows has none."""
+        is_validated = self.setting("evaluate_on") == "validation"
+        return bool(self.setting("test_fraction") or is_validated or self.task.turns)
+
+    @cached_property
+    def held_out(self) -> Analysis | None:
+        """The figures of the sites that did not train. Under `each` they are the run's own."""
+        if "held_out" not in self.summary:
+            return None
+        if self.task.turns:
+            return self.analysis
+        layout = replace(self.evidence.layout, clients=self.task.held_out)
+        tally = read_tally(self.path / folder.HELD_OUT_COUNTS)
+        return replace(
+            self.analysis, evidence=replace(self.evidence, layout=layout, received=tally)
+        )
 
     @property
     def counts(self) -> SubgroupCounts:
@@ -82,12 +105,20 @@ class StoredRun:
     @property
     def sites(self) -> pd.DataFrame:
         """One row per client and metric, with its 95% interval."""
-        return tables_of(self.analysis)["sites"]
+        return tables_of(self.analysis, self.held_out)["sites"]
 
     @property
     def categories(self) -> pd.DataFrame:
         """One row per `group-by` value and metric, with its 95% interval."""
         return tables_of(self.analysis)["categories"]
+
+    @cached_property
+    def coefficients(self) -> pd.DataFrame:
+        """For `regression` and `mixed`: a row per term, with its odds ratio and that's 95% interval."""
+        if "fit" not in self.summary:
+            raise InputError("Only a completed run of regression or mixed has coefficients.")
+        with folder.reading(self._result(folder.COEFFICIENTS)) as file:
+            return pd.read_csv(file, converters=dict.fromkeys(["label", "term"], undefused))
 
     @property
     def tpr(self) -> pd.DataFrame:

@@ -17,6 +17,7 @@ from lipfed_flwr.storage.stored_tuning import Tuning
 from lipfed_flwr.storage.sweep_layout import Slot, SweepLayout
 
 Run = TypeVar("Run", bound=StoredRun)
+_HELD_OUT_METRICS = (*METRIC_TITLES, "worst_tenth_accuracy")
 
 
 class StoredSweep(Generic[Run]):
@@ -101,9 +102,12 @@ class StoredSweep(Generic[Run]):
 
 
 def _marks(run: StoredRun) -> dict[str, Any]:
-    """Return the columns that only a private run, or one that lost clients, has."""
+    """Return the columns that only a private run, or one that held out or lost clients, has."""
     marks = {
         "dp_epsilon_spent": run.summary.get("dp_epsilon_spent"),
+        "dp_delta": run.summary.get("dp_delta"),
         "missing_clients": "; ".join(run.summary["missing_clients"]),
     }
-    return {name: value for name, value in marks.items() if value}
+    apart = run.summary.get("held_out", {}) if run.task.held_out else {}
+    figures = {f"held_out_{name}": apart[name] for name in _HELD_OUT_METRICS if name in apart}
+    return figures | {name: value for name, value in marks.items() if value}

@@ -40,7 +40,7 @@ def gap_places(schema: Schema | None) -> dict[str, int]:
 
 def sketch(features: Features, task: Task) -> Indices:
     """Return [rows, 2]: a checksum of 32 bits, and the number of missing cells."""
-    cells = features.reshape(len(features), -1) + np.float32(0)  # -0 becomes 0
+    cells = features.reshape(-1, np.prod(task.input_shape)) + np.float32(0)  # -0 becomes 0
     weights = hash_array(np.arange(1, cells.shape[1] + 1)) | np.uint64(1)
     checksums = hash_array(np.einsum("ij,j->i", cells.view(np.uint32), weights)) >> np.uint64(32)
     gaps = (cells[:, [*gap_places(task.table).values()]] > 0).sum(axis=1)

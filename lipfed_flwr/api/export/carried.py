@@ -58,6 +58,6 @@ def _facts(models: Serving, served: list[Served]) -> dict[str, Any]:
         "sites": dict(zip(models.own, rules, strict=True)),
         "at_nodes": list(models.at_nodes),
         "usual_site": models.usual_site,
-        "task": models.task.model_dump(mode="json"),
+        "task": models.task.model_dump(mode="json", exclude={"turns"}),
         "settings": models.settings.model_dump(include=reading),
     }

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lipfed_flwr.config.catalog import is_exact
 from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.importing import method_name, name_of
 from lipfed_flwr.config.options import option_fields, readable_options
@@ -133,6 +134,7 @@ def make_layout(
 
     def resolved(varied: dict[str, str], method: str | None = None) -> Table:
         values = _given_at(varied, given, old, method) | by_setting_name(own.get(str(method), {}))
+        values |= {"method": method} if is_exact(method) else {}
         table = resolve_settings(without_options(values, others, methods), methods).as_table()
         return {name: value for name, value in table.items() if name not in _PER_RUN}
 
@@ -145,12 +147,14 @@ def make_layout(
     names = {spelled(name) for name, value in given.items() if not is_unset(value)}
     recorded = sorted(names.union(old.given if old else ()) & tables[0].keys())
     layout = SweepLayout(methods=methods, seeds=seeds, vary=vary, settings=shared, given=recorded)
-    for method, values in own.items():
+    # An exact method has defaults of its own.
+    for method, values in ({m: {} for m in filter(is_exact, methods)} | own).items():
         for varied in conditions:
             key, table = key_of(varied), resolved(varied, method)
             differing = {k: v for k, v in table.items() if k in values or v != shared[key][k]}
             layout.overrides.setdefault(method, {})[key] = differing
-            layout.method_settings[method] = {name: table[name] for name in values}
+            if method in own:
+                layout.method_settings[method] = {name: table[name] for name in values}
     return layout
 
 

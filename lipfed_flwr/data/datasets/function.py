@@ -13,13 +13,19 @@ from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.config.split import refuse_dealing, ways_to_split
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
-from lipfed_flwr.core.problems import Problem, Problems
+from lipfed_flwr.core.problems import Problem, Problems, confirmed
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.datasets.items import read_items, same_draws
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.grouping import group_names, known_groups, parse_group_by, values_of
+from lipfed_flwr.data.holding_out import (
+    on_both_sides,
+    sites_to_hold_out,
+    unseen_labels,
+    with_sites_held_out,
+)
 from lipfed_flwr.data.images.examples import ImageExamples, Images
 from lipfed_flwr.data.images.shifts import Shift
 from lipfed_flwr.data.names import key_of, natural_order, numbered, positions, tidy, vocabulary
@@ -54,11 +60,14 @@ class FunctionData(FederatedData):
         with same_draws():
             sites = _sites(_call(settings.dataset))
             self._check_settings(sites)
+            if not settings.test_fraction:
+                sites = _without_shared_parts(sites)
             rows_of = self._read(sites)
         if self._items.features.ndim == 2:
             _refuse_image_settings(settings)
 
         self._splits: dict[str, list[Indices]] = {}
+        self._rows: dict[str, Indices] = {}
         for name, parts in sites.items():
             rows = np.concatenate([rows_of[id(dataset)] for dataset in parts.values()])
             sides = np.repeat(list(parts), [len(dataset) for dataset in parts.values()])
@@ -69,6 +78,7 @@ class FunctionData(FederatedData):
                 site = self._to_split(client, rows[own], sides[own], len(parts) > 1)
                 split = split_site(site, settings, self._problems)
                 self._splits[client] = [rows[own][part] for part in split]
+                self._rows[client] = rows[own]
 
         checksum = blake2b(self._items.hashes.tobytes(), digest_size=8)
         for names in (self._items.labels, *self._items.attributes.values()):
@@ -124,18 +134,24 @@ class FunctionData(FederatedData):
         )
 
     def task(self) -> Task:
-        items = self._items
-        train, held = (np.concatenate(rows) for rows in zip(*self._splits.values(), strict=True))
-        named = np.concatenate([train, held]) if self._settings.folds else train
+        items, settings = self._items, self._settings
+        held_out = sites_to_hold_out(settings, list(self._splits))
+        sides = {n: [r[:0], r] if n in held_out else self._splits[n] for n, r in self._rows.items()}
+        train, held = (np.concatenate(rows) for rows in zip(*sides.values(), strict=True))
+        named = np.concatenate([train, held]) if settings.folds else train
         labels = vocabulary([Counter(items.labels[named])])
         if not 2 <= len(labels) <= MAX_CLASSES:
             raise InputError(
                 f"The training items have the labels {listing(labels)}, and there must be from 2 "
                 f"to {MAX_CLASSES:,}. Check that each item is (features, label)."
             )
+        theirs = {name: set(items.labels[self._rows[name]]) for name in held_out}
+        self._console.warn(*confirmed(unseen_labels(theirs, labels), settings.accepted))
+        named = np.concatenate([named, *(self._rows[name] for name in held_out)])
         columns = {name: names[named] for name, names in items.attributes.items()}
         attributes = values_of(parse_group_by(self._settings.group_by), [columns])
-        scored = {np.sort(items.hashes[rows]).tobytes() for _, rows in self._splits.values()}
+        scored = {np.sort(items.hashes[rows]).tobytes() for _, rows in sides.values()}
+        is_shared = len(scored) == 1 or np.bincount(held).max() == len(sides)
         task = Task(
             clients=list(self._splits),
             labels=labels,
@@ -144,20 +160,21 @@ class FunctionData(FederatedData):
             input_shape=items.features.shape[1:],
             has_split_folders=self._has_own_split,
             is_dealt=self._is_dealt,
-            shares_test=len(scored) == 1 or bool(np.bincount(held).max() == len(self._splits)),
+            shares_test=bool(is_shared and len(held)),
             checksum=self._checksum,
         )
-        self._check_scored(task, train, held)
+        self._check_scored(task := with_sites_held_out(task, settings), sides)
         return task
 
     def _groups(self, task: Task, rows: Indices) -> Indices:
         columns = {name: names[rows] for name, names in self._items.attributes.items()}
         return known_groups(task, self._items.labels[rows], columns)
 
-    def _check_scored(self, task: Task, train: Indices, held: Indices) -> None:
-        items, held = self._items, np.unique(held)
-        for name, (_, rows) in self._splits.items():
-            if (self._groups(task, rows) < 0).all():
+    def _check_scored(self, task: Task, sides: dict[str, list[Indices]]) -> None:
+        train, held = (np.unique(np.concatenate(r)) for r in zip(*sides.values(), strict=True))
+        items = self._items
+        for name, (_, rows) in sides.items():
+            if len(rows) and (self._groups(task, rows) < 0).all():
                 raise InputError(
                     f"No training item has a label and group that site {name} is scored on, such as "
                     f"'{items.labels[rows[0]]}' ({self._place(rows[0])}). Label them all alike."
@@ -165,11 +182,15 @@ class FunctionData(FederatedData):
         if len(unknown := held[self._groups(task, held) < 0]):
             place, where = self._place(unknown[0]), "no training item has"
             self._problems.add("unknown-group", place, len(unknown), what="items", where=where)
-        if len(seen := held[np.isin(items.hashes[held], items.hashes[train])]):
+        seen = held[np.isin(items.hashes[held], items.hashes[train])]
+        if task.turns:
+            hashes = ([items.hashes[rows] for rows in parts] for parts in sides.values())
+            seen = train[np.isin(items.hashes[train], [*on_both_sides(task, hashes)])]
+        if len(seen):
             self._problems.add("scored-copy", self._place(seen[0]), len(seen))
         if (ids := items.ids) is not None:
-            sides = ([ids[rows] for rows in parts] for parts in self._splits.values())
-            note_people_on_both_sides(sides, self._problems)
+            people = ([ids[rows] for rows in parts] for parts in sides.values())
+            note_people_on_both_sides(task, people, self._problems)
         self._problems.tell(self._console.warn)
         if items.are_random:
             self._console.warn(Problem("random-transform"))
@@ -183,12 +204,17 @@ class FunctionData(FederatedData):
                 f"{self._settings.dataset} gave other data when it was called again. It must always "
                 "give the same: seed any generator of its own, and sort lists of files."
             )
-        rows = self._splits[task.clients[client]][split != "train"]
+        whole = self._rows[name := task.sites[client]]
+        rows = (self._splits[name] if name in task.clients else [whole[:0], whole])[
+            split != "train"
+        ]
         items, rows = self._items, rows[self._groups(task, rows) >= 0]
         labels = positions(items.labels[rows], task.labels)
         images = Images(items.features, rows, labels, self._groups(task, rows), rows)
         people = None if items.ids is None else number_people(items.ids[rows])
-        return ImageExamples.of(images, Shift.of(self._settings, client, split), people)
+        return ImageExamples.of(
+            images, Shift.of(self._settings, task.place_of(client), split), people
+        )
 
 
 def _call(name: str) -> Any:
@@ -212,6 +238,15 @@ def _sites(given: Any) -> dict[str, Parts]:
     if not isinstance(given, list | tuple | Mapping):
         return {_NO_SITE: _checked({Side.TRAIN: given})}
     return {n: _checked(_by_side(own) or {Side.TRAIN: own}) for n, own in _by_name(given).items()}
+
+
+def _without_shared_parts(sites: dict[str, Parts]) -> dict[str, Parts]:
+    """When all rows train, a test set that sites share is none of theirs."""
+    uses = Counter(id(dataset) for parts in sites.values() for dataset in parts.values())
+    return {
+        name: {s: data for s, data in parts.items() if s == Side.TRAIN or uses[id(data)] == 1}
+        for name, parts in sites.items()
+    }
 
 
 def _by_side(given: Any) -> Parts | None:

@@ -15,6 +15,7 @@ from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Batch, Examples, Features, FederatedData, Split
+from lipfed_flwr.data.holding_out import with_sites_held_out
 from lipfed_flwr.data.images.shifts import Pixels, Shift
 from lipfed_flwr.data.partition import dealt, dirichlet_split, equal_split, hold_out, split_by_mix
 from lipfed_flwr.data.survey import Survey
@@ -46,6 +47,12 @@ class Images:
         columns = (self.rows, self.labels, self.groups, self.identity)
         return Images(self.pixels, *(column[which] for column in columns))
 
+    def followed_by(self, other: "Images") -> "Images":
+        pixels = np.concatenate([self.pixels[self.rows], other.pixels[other.rows]])
+        labels, groups = np.append(self.labels, other.labels), np.append(self.groups, other.groups)
+        identity = np.append(self.identity, other.identity + self.identity.max() + 1)
+        return Images(pixels, np.arange(len(pixels)), labels, groups, identity)
+
 
 @dataclass
 class ImageExamples(Examples):
@@ -69,7 +76,8 @@ class ImageExamples(Examples):
 
     @cached_property
     def _in_memory(self) -> Features | None:
-        return self.shift.apply(self.images.pixels[self.images.rows]) if self.nbytes else None
+        fits = self.nbytes or not len(self)
+        return self.shift.apply(self.images.pixels[self.images.rows]) if fits else None
 
     def features(self, rows: Indices, epoch: int | None) -> Features:
         pixels, stored = self.images.pixels, self.images.rows[rows]
@@ -111,6 +119,8 @@ class DealtImages(FederatedData):
         groups: list[str] | None = None,
     ) -> None:
         clients = settings.num_clients or USUAL_CLIENTS
+        if not settings.test_fraction:
+            train, test = train.followed_by(test), test.take(test.rows[:0])
         if settings.evaluate_on == "validation":
             generator = stream(settings.split_by, "validation")
             kept, held = hold_out(train.labels, _VALIDATION_FRACTION, generator, train.identity)
@@ -127,13 +137,16 @@ class DealtImages(FederatedData):
         self._shares = [train.take(rows) for rows in shares]
         self._test_shares = [test] * len(shares)
         generator = stream(settings.split_by, "test partition")
-        if settings.partition == "dirichlet" and settings.dirichlet_test:
+        if settings.is_tested and settings.partition == "dirichlet" and settings.dirichlet_test:
             mixes = [share.labels for share in self._shares]
             self._test_shares = [test.take(r) for r in split_by_mix(test.labels, mixes, generator)]
-        elif settings.divide_test:
+        elif settings.is_tested and settings.divide_test:
             self._test_shares = [test.take(r) for r in dealt(test.labels, len(shares), generator)]
 
     def task(self) -> Task:
+        return with_sites_held_out(self._whole_task(), self._settings)
+
+    def _whole_task(self) -> Task:
         return Task(
             clients=[str(client) for client in range(len(self._shares))],
             labels=self._labels,
@@ -142,8 +155,12 @@ class DealtImages(FederatedData):
         )
 
     def surveys(self) -> list[Survey]:
-        return [Survey("", task=self.task())]
+        return [Survey("", task=self._whole_task())]
 
     def examples(self, task: Task, client: int, split: Split) -> Examples:
-        images = (self._shares if split == "train" else self._test_shares)[client]
-        return ImageExamples.of(images, Shift.of(self._settings, client, split))
+        place = task.place_of(client)
+        train, test = self._shares[place], self._test_shares[place]
+        if client >= len(task.clients):
+            train, test = train.take(train.rows[:0]), train.followed_by(test)
+        shift = Shift.of(self._settings, place, split)
+        return ImageExamples.of(train if split == "train" else test, shift)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -29,8 +30,15 @@ from lipfed_flwr.data.grouping import (
     parse_group_by,
     values_of,
 )
+from lipfed_flwr.data.holding_out import (
+    on_both_sides,
+    training_surveys,
+    unseen_labels,
+    with_sites_held_out,
+)
 from lipfed_flwr.data.images.decoding import decode_files, sound_rows
 from lipfed_flwr.data.images.examples import ImageExamples, Images
+from lipfed_flwr.data.images.pictures import with_channels
 from lipfed_flwr.data.images.scale import (
     agree_on_range,
     compare_new_images,
@@ -147,6 +155,7 @@ class UserImages(FederatedData):
             shares = deal_out(self._to_split(sites[0], sound, sound), self._settings)
             clients = {name: (0, sound[own]) for name, own in shares.items()}
             self._sites = {name: replace(sites[0], name=name) for name in shares}
+        self._rows = {name: rows for name, (_, rows) in clients.items()}
         splits, lost = {}, []
         sides: dict[int, int] = {}
         for name in self._console.progress(sorted(clients, key=natural_order), "Splitting sites"):
@@ -159,7 +168,7 @@ class UserImages(FederatedData):
                 lost.append(Problem("lost-site", site.name, facts=facts))
                 continue
             parts = split_site(known, self._settings, self._problems)
-            if site.ids is None and site.sides is None:
+            if site.ids is None and site.sides is None and len(parts[1]):
                 parts = _following_other_sites(parts, known.copies, sides)
             splits[site.name] = [rows[part] for part in parts]
         if not splits and self._settings.hide_below > 1:
@@ -198,7 +207,7 @@ class UserImages(FederatedData):
         """The run keeps its names and scale. The clients' checksums show any change in the data."""
         self._follow(stored)
         self.check(stored)
-        return stored.model_copy(update={"clients": list(self._splits)})
+        return stored.at_sites(list(self._splits))
 
     def surveys(self) -> list[Survey]:
         if self._settings.is_private:
@@ -217,7 +226,7 @@ class UserImages(FederatedData):
 
         def tally(names: Names, attribute: Attribute) -> Counter[str]:
             counts = named_values(attribute, names[train], rule_for(train))
-            if self._settings.folds or self._settings.hide_below > 1:  # so that no split loses one
+            if self._settings.names_every_group:
                 counts.pop(RARE_NAME, None)
                 both = np.concatenate([train, held])
                 counts.update(
@@ -245,8 +254,9 @@ class UserImages(FederatedData):
     def check(self, task: Task) -> None:
         self._pixels(task)
         where = "the schema lacks" if self._settings.schema_file else "no site names"
-        for name, parts in self._splits.items():
-            for rows in parts:
+        sides = {name: self._sides(name, task) for name in self._splits}
+        for name, parts in sides.items():
+            for rows in filter(len, parts):
                 is_known = self._groups(task, rows) >= 0
                 if rows is parts[0] and not self._settings.schema_file:
                     check_most_are_named(name, is_known, self._settings.hide_below)
@@ -260,9 +270,17 @@ class UserImages(FederatedData):
                         "images."
                     )
         if (ids := self._ids) is not None and self._settings.id_column:
-            sides = ([ids[rows] for rows in parts] for parts in self._splits.values())
-            note_people_on_both_sides(sides, self._problems)
+            people = ([ids[rows] for rows in parts] for parts in sides.values())
+            note_people_on_both_sides(task, people, self._problems)
+        images = ([self._decoded.identity[rows] for rows in parts] for parts in sides.values())
+        if self._settings.hold_out_sites and (copies := on_both_sides(task, images)):
+            first = np.isin(self._decoded.identity, [*copies]).argmax()
+            self._problems.add("scored-copy", self._files[first], len(copies))
         self._problems.tell(self._console.warn)
+
+    def _sides(self, name: str, task: Task) -> list[Indices]:
+        rows = self._rows[name]
+        return self._splits[name] if name in task.clients else [rows[:0], rows]
 
     def unlike_training(self, task: Task) -> Iterable[Problem]:
         return compare_new_images(self._decoded.ranges, task.pixel_range)
@@ -273,13 +291,18 @@ class UserImages(FederatedData):
 
     def examples(self, task: Task, client: int, split: Split) -> Examples:
         self._follow(task)
-        rows = self._splits[task.clients[client]][split != "train"]
+        rows = self._sides(task.sites[client], task)[split != "train"]
         rows = rows[self._groups(task, rows) >= 0]
         labels = positions(self._label_names[rows], task.labels)
-        pixels = self._pixels(task)[:, : task.input_shape[0]]
-        images = Images(pixels, rows, labels, self._groups(task, rows), rows)
+        pixels, channels = self._pixels(task), task.input_shape[0]
+        images = Images(pixels[:, :channels], rows, labels, self._groups(task, rows), rows)
+        if client >= len(task.clients) and channels == 1 and not self._decoded.is_grey[rows].all():
+            grey = np.stack([with_channels(pixels[row], 1) for row in rows])
+            images = replace(images, pixels=grey, rows=np.arange(len(rows)))
         people = None if self._ids is None else number_people(self._ids[rows])
-        return ImageExamples.of(images, Shift.of(self._settings, client, split), people)
+        return ImageExamples.of(
+            images, Shift.of(self._settings, task.place_of(client), split), people
+        )
 
     def _pixels(self, task: Task) -> Pixels:
         """Images of over 8 bits are decoded again, once the sites have agreed on their scale."""
@@ -300,7 +323,8 @@ def images_task(
     warn: Warn,
     is_dealt: bool = False,
 ) -> Task:
-    labels, attributes = _names(settings, surveys)
+    training = training_surveys(settings, surveys)
+    labels, attributes = _names(settings, training)[0], _names(settings, surveys)[1]
     if len(labels) < 2 and any(survey.has_rare_labels for survey in surveys):
         raise InputError(
             "Fewer than two labels are shared by enough people at one site to be named (hide-below). "
@@ -308,6 +332,8 @@ def images_task(
         )
     _check_classes(labels, settings)
     problems: list[Problem] = []
+    if not settings.schema_file:
+        problems += unseen_labels({survey.site: survey.labels for survey in surveys}, labels)
     if not settings.is_private:
         by = parse_group_by(settings.group_by)
         problems += check_names(surveys, settings.label or "label", by, not is_dealt)
@@ -318,19 +344,25 @@ def images_task(
     grey = [survey.site for survey in surveys if survey.is_grey]
     if 0 < len(grey) < len(surveys):
         problems.append(Problem("grey-images", facts={"sites": listing(grey)}))
-    measured = agree_on_range(surveys)
     warn(*confirmed([*problems, *compare_ranges(surveys)], settings.accepted))
-    side = int(settings.image_size or 0)
-    return Task(
+
+    def form_without(site: str | None) -> dict[str, Any]:
+        others, side = [s for s in training if s.site != site], int(settings.image_size or 0)
+        return {
+            "input_shape": (1 if all(survey.is_grey for survey in others) else 3, side, side),
+            "pixel_range": given_range(settings) or agree_on_range(others),
+        }
+
+    task = Task(
         clients=[survey.site for survey in surveys],
         labels=labels,
         groups=group_names(labels, attributes),
         attributes=attributes,
         has_split_folders=any(survey.has_split_folders for survey in surveys),
-        input_shape=(1 if len(grey) == len(surveys) else 3, side, side),
-        pixel_range=given_range(settings) or measured,
         is_dealt=is_dealt,
+        **form_without(None),
     )
+    return with_sites_held_out(task, settings, form_without)
 
 
 def _names(

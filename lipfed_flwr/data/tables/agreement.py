@@ -11,10 +11,8 @@ from lipfed_flwr.core.schema import (
     MAX_CLASSES,
     CategoryColumn,
     NumberColumn,
-    Schema,
 )
 from lipfed_flwr.data.checks.overlap import MAX_CODES, MIN_ROWS
-from lipfed_flwr.data.grouping import values_of
 from lipfed_flwr.data.names import key_of, vocabulary
 from lipfed_flwr.data.survey import ColumnProfile, Kind, Profile
 from lipfed_flwr.data.tables.site import Roles
@@ -22,8 +20,10 @@ from lipfed_flwr.data.tables.site import Roles
 _MIN_ROWS_TO_JUDGE = 20
 
 
-def agree_on_schema(profiles: Sequence[Profile], roles: Roles) -> tuple[Schema, list[Problem]]:
-    labels, problems = _labels(profiles, roles), []
+def agree_on_columns(
+    profiles: Sequence[Profile], roles: Roles
+) -> tuple[dict[str, NumberColumn | CategoryColumn], list[Problem]]:
+    problems = []
     keys = sorted({key for profile in profiles for key in profile.columns})
     columns: dict[str, NumberColumn | CategoryColumn] = {}
     for key in keys:
@@ -47,11 +47,10 @@ def agree_on_schema(profiles: Sequence[Profile], roles: Roles) -> tuple[Schema, 
             problems.append(Problem("unused-column", column=name))
         elif column.width == MAX_CATEGORIES:
             problems.append(Problem("many-categories", None, name, {"most": f"{MAX_CATEGORIES:,}"}))
-    groups = values_of(roles.attributes, [profile.attributes for profile in profiles])
-    return Schema(labels=labels, groups=groups, columns=columns), problems
+    return columns, problems
 
 
-def _labels(profiles: Sequence[Profile], roles: Roles) -> list[str]:
+def agree_on_labels(profiles: Sequence[Profile], roles: Roles) -> list[str]:
     labels = vocabulary(profile.labels for profile in profiles)
     if len(labels) < 2 and any(profile.has_rare_labels for profile in profiles):
         if roles.threshold is not None:

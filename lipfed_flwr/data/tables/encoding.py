@@ -62,8 +62,9 @@ def encode(sheet: Sheet, rows: Indices, schema: Schema) -> Encoded:
                 numbers.append(np.isnan(scores))
     block = np.array(numbers, np.float32).reshape(len(numbers), len(rows)).T.copy()
     block[np.isnan(block)] = 0
+    limit = MAX_STANDARD_SCORE if schema.clips else np.finfo(np.float32).max
     return Encoded(
-        block.clip(-MAX_STANDARD_SCORE, MAX_STANDARD_SCORE, out=block),
+        block.clip(-limit, limit, out=block),
         np.array(ones, np.int32).reshape(len(ones), len(rows)).T.copy(),
         schema.width,
         off,

@@ -69,7 +69,7 @@ class FederatedTable(FederatedData):
         self._rows_in_file: dict[str, int] = {}
         self._splits: dict[str, tuple[Indices, Indices]] = {}
         self._schema: Schema | None = None
-        self._checked: dict[tuple[str, Split], tuple[Schema, TableExamples]] = {}
+        self._checked: dict[tuple[str, Split], tuple[Task, TableExamples]] = {}
         """What `check` has made, until it is asked for."""
 
     def _site(self, name: str) -> Site:
@@ -87,6 +87,9 @@ class FederatedTable(FederatedData):
             self._splits[site.name] = site.split(self._settings)
         return self._splits[site.name]
 
+    def _sides(self, site: Site, task: Task) -> tuple[Indices, Indices]:
+        return self._split(site) if site.name in task.clients else (site.rows[:0], site.rows)
+
     @property
     def num_rows(self) -> int:
         return sum(len(self._site(name).rows) for name in self._readers)
@@ -102,8 +105,7 @@ class FederatedTable(FederatedData):
         if self._settings.schema_file and self._rules.fixed_schema() != stored.table:
             return self.task()
         self.check(stored)
-        clients = [name for name in self._readers if self._is_large_enough(self._site(name))]
-        return stored.model_copy(update={"clients": clients})
+        return stored.at_sites([n for n in self._readers if self._is_large_enough(self._site(n))])
 
     def surveys(self) -> list[Survey]:
         sites = self._usable(self._console.progress(self._readers, "Reading sites"))
@@ -120,7 +122,7 @@ class FederatedTable(FederatedData):
             train, _ = self._split(site)
             survey.profile = profile = profile_site(site, train)
             survey.labels, survey.has_rare_labels = profile.labels.copy(), profile.has_rare_labels
-            if self._settings.folds or self._settings.hide_below > 1:
+            if self._settings.names_every_group:
                 name_every_group(profile, site)
             survey.attributes = profile.attributes
             numbers = [c.name for c in profile.columns.values() if c.numbers > c.kinds[Kind.TEXT]]
@@ -152,24 +154,24 @@ class FederatedTable(FederatedData):
     def check(self, task: Task) -> None:
         assert task.table is not None
         self._schema = task.table
-        names = [name for name in task.clients if name in self._readers]
+        names = [name for name in task.sites if name in self._readers]
         for site in map(self._site, self._console.progress(names, "Checking sites")):
-            for split, rows in zip(get_args(Split), self._split(site), strict=True):
-                self._checked[site.name, split] = task.table, self._examples(site, rows, task.table)
-            if not self._rules.makes_schema:
+            for split, rows in zip(get_args(Split), self._sides(site, task), strict=True):
+                self._checked[site.name, split] = task, self._examples(site, rows, task.table)
+            if not self._rules.makes_schema or site.name in task.held_out:
                 self._note_what_the_schema_lacks(site, task)
-        self._check_people([*map(self._site, names)], task.table)
+        self._check_people([*map(self._site, names)], task, task.table)
         self._problems.tell(self._console.warn)
 
-    def _check_people(self, sites: list[Site], schema: Schema) -> None:
+    def _check_people(self, sites: list[Site], task: Task, schema: Schema) -> None:
         for setting, name in self._settings.split_columns.items():
             if key_of(name) in map(key_of, schema.columns):  # the server knows no node's own
                 raise RefusalError(f"'{name}' is its {setting}. Remove it from the schema.")
         for site in sites if self._settings.hide_below > 1 else ():
             _check_names_no_one(site, schema)
         if self._settings.id_column:
-            ids = ([site.ids(rows) for rows in self._split(site)] for site in sites)
-            note_people_on_both_sides(ids, self._problems)
+            ids = ([site.ids(rows) for rows in self._sides(site, task)] for site in sites)
+            note_people_on_both_sides(task, ids, self._problems)
 
     def _note_what_the_schema_lacks(self, site: Site, task: Task) -> None:
         assert task.table is not None
@@ -190,14 +192,14 @@ class FederatedTable(FederatedData):
     def examples(self, task: Task, client: int, split: Split) -> Examples:
         assert task.table is not None
         self._schema = task.table
-        site = self._site(task.clients[client])
-        train, held = self._split(site)
-        schema, examples = self._checked.pop((site.name, split), (None, None))
-        if examples is None or schema != task.table:
+        site, place = self._site(task.sites[client]), task.place_of(client)
+        train, held = self._sides(site, task)
+        checked, examples = self._checked.pop((site.name, split), (task, None))
+        if examples is None or (checked.table, checked.clients) != (task.table, task.clients):
             examples = self._examples(site, train if split == "train" else held, task.table)
-        if not (std := level_of(self._settings.noise_std, client)):
+        if not (std := level_of(self._settings.noise_std, place)):
             return examples
-        seed = derive_seed(self._settings.seed, "noise", client, split)
+        seed = derive_seed(self._settings.seed, "noise", place, split)
         return Noisy(examples, std, self._settings.noise_fresh and split == "train", seed)
 
     def _examples(self, site: Site, rows: Indices, schema: Schema) -> TableExamples:
@@ -213,7 +215,7 @@ class FederatedTable(FederatedData):
         where = "no site names" if self._rules.makes_schema else "the schema lacks"
         if self._rules.makes_schema and rows is self._split(site)[0]:
             check_most_are_named(site.name, known, self._settings.hide_below)
-        if not known.any():
+        if len(rows) and not known.any():
             raise InputError(
                 f"Site {site.name} is left without rows to train or to score on: they have a label "
                 f"or group that {where} ({site.sheet.place(rows[0])}). Check its labels, or remove it."

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from lipfed_flwr.config.catalog import is_exact
 from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.errors import InputError, suggestion
@@ -12,10 +14,11 @@ from lipfed_flwr.core.schema import MAX_FEATURES, Schema, read_schema
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.checks.columns import respelled_survey
 from lipfed_flwr.data.checks.surveys import check_features, check_names, unlike_sites
-from lipfed_flwr.data.grouping import group_names
+from lipfed_flwr.data.grouping import group_names, values_of
+from lipfed_flwr.data.holding_out import training_surveys, unseen_labels, with_sites_held_out
 from lipfed_flwr.data.names import key_of
 from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.data.tables.agreement import agree_on_schema
+from lipfed_flwr.data.tables.agreement import agree_on_columns, agree_on_labels
 from lipfed_flwr.data.tables.site import Roles
 
 
@@ -31,17 +34,26 @@ class TableRules:
     def makes_schema(self) -> bool:
         return not (self.settings.schema_file or self.settings.is_private)
 
+    @property
+    def _clips(self) -> bool:
+        """An exact fit's coefficients must hold for the values as they are."""
+        return not is_exact(getattr(self.settings, "method", None))
+
     def task(self, surveys: Sequence[Survey], warn: Warn, is_deployed: bool = False) -> Task:
         # A private node names no columns, and checks its own against the schema.
         naming = [survey for survey in surveys if survey.column_names]
         schema, problems = self.fixed_schema(), list[Problem]()
         if naming:
             self._check_named_columns(naming, schema)
+        training = training_surveys(self.settings, surveys)
+        profiles = {survey.site: survey.profile for survey in training if survey.profile}
         if schema is None:
-            profiles = [survey.profile for survey in surveys if survey.profile]
-            schema, problems = agree_on_schema(profiles, self.roles)
-        else:
-            _check_has_columns(naming, schema)
+            labels = agree_on_labels([*profiles.values()], self.roles)
+            columns, problems = agree_on_columns([*profiles.values()], self.roles)
+            groups = values_of(self.roles.attributes, [survey.attributes for survey in surveys])
+            schema = Schema(labels=labels, groups=groups, columns=columns, clips=self._clips)
+            problems += unseen_labels({survey.site: survey.labels for survey in surveys}, labels)
+        _check_has_columns(naming, schema)
         if is_deployed:
             surveys = [respelled_survey(survey, self.roles.label, schema) for survey in surveys]
         if not 0 < schema.width <= MAX_FEATURES:
@@ -61,7 +73,7 @@ class TableRules:
             p for p in problems if p.code != "missing-code" or key_of(p.column or "") not in unused
         ]
         warn(*confirmed(problems, self.settings.accepted))
-        return Task(
+        task = Task(
             clients=[survey.site for survey in surveys],
             labels=schema.labels,
             groups=group_names(schema.labels, schema.groups),
@@ -70,6 +82,15 @@ class TableRules:
             is_dealt=self.is_dealt,
             unlike=dict(unlike_sites(problems)),
         )
+
+        def without(site: str) -> dict[str, Any]:
+            if not self.makes_schema:
+                return {}
+            others = [profile for name, profile in profiles.items() if name != site]
+            table = schema.model_copy(update={"columns": agree_on_columns(others, self.roles)[0]})
+            return {"table": table, "input_shape": (table.width,)}
+
+        return with_sites_held_out(task, self.settings, without)
 
     def fixed_schema(self) -> Schema | None:
         if self.settings.schema_file is None:
@@ -84,7 +105,9 @@ class TableRules:
         columns = {
             n: rule for n, rule in schema.columns.items() if key_of(n) not in roles.not_features
         }
-        return schema.model_copy(update={"groups": groups, "columns": columns})
+        return schema.model_copy(
+            update={"groups": groups, "columns": columns, "clips": self._clips}
+        )
 
     def _check_named_columns(self, surveys: Sequence[Survey], schema: Schema | None) -> None:
         """These settings may name a column that only some sites have, but not a misspelt one."""

@@ -11,6 +11,7 @@ from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.messages import Hello
 from lipfed_flwr.core.requests import SurveyData
 from lipfed_flwr.core.task import Task
+from lipfed_flwr.data.holding_out import sites_to_hold_out
 from lipfed_flwr.data.sites import agree_on_task, check_data_can_be_deployed
 from lipfed_flwr.data.tables.user_table import table_rules
 from lipfed_flwr.engines.flower.deployed import (
@@ -43,8 +44,9 @@ def plan_deployment(
         _check_schema_is_the_same(settings, task, console)
         # Whether a site may be absent is for the quorum to decide.
         check_nodes(registry.wait_for(1, settings.node_wait, allows_broken=True), is_public)
-        settings = _with_secure_sum_settled(settings, registry, task.clients, console)
-        engine = DeployedEngine(registry, task.clients, is_public)
+        sites = [task.sites[k] for k in sorted(range(len(task.sites)), key=task.place_of)]
+        settings = _with_secure_sum_settled(settings, registry, sites, console)
+        engine = DeployedEngine(registry, sites, is_public)
     else:
         sites = gather_sites(registry, settings, settings.node_wait, console)
         settings = settings.changed(num_clients=len(sites))
@@ -69,7 +71,10 @@ def _with_secure_sum_settled(
     answers = registry.refresh().values()
     hellos = [h for h in answers if isinstance(h, Hello) and (is_public or h.site in sites)]
     if is_on is None:
-        can_work = len(sites) > 2 and all(h.roster for h in hellos) and not why_not_summed(method)
+        held = 0 if is_public else len(sites_to_hold_out(settings, sites)) + settings.holds_out_each
+        can_work = (
+            len(sites) - held > 2 and all(h.roster for h in hellos) and not why_not_summed(method)
+        )
         is_on = not is_public and (can_work or not all(h.allows_plain for h in hellos))
     if not is_on:
         console.say("No secure aggregation: the server gets each site's own update.")
