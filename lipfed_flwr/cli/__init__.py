@@ -46,6 +46,7 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
     atexit.register(gc.freeze)  # or Python spends a second on PyTorch's objects as it ends
+    gc.set_threshold(100_000)  # by default it goes through them many times as they are imported
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with _own_matplotlib_folder():

@@ -16,6 +16,7 @@ from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.views import Joined, Subset
 from lipfed_flwr.methods.composition import load_parts
+from lipfed_flwr.methods.method import Method
 
 if TYPE_CHECKING:
     from lipfed_flwr.training.prepared import PreparedData
@@ -60,11 +61,18 @@ class SiteExamples:
             return backbone.attached(Joined(parts), "all", all(p.are_fixed for p in parts))
         return Joined(parts)
 
+    @cached_property
+    def _parts_that_hold_out(self) -> list[type[Method]]:
+        parts = load_parts(self.models.settings.method)
+        return [part for part in parts if part._overrides("held_out_rows")]
+
     def for_training(self, client: int) -> tuple[Examples, Examples | None]:
         """Return the examples to train on, and those that the method's parts hold out."""
         examples, settings = self.of(client, "train"), self.models.settings
+        if not self._parts_that_hold_out:
+            return examples, None
         is_held = np.zeros(len(examples), dtype=bool)
-        for part in load_parts(settings.method):
+        for part in self._parts_that_hold_out:
             rows = part.held_out_rows(examples, settings, stream(settings.seed, "held out", client))
             is_held[np.asarray(rows, dtype=np.int64)] = True
         if not is_held.any():

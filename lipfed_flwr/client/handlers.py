@@ -83,7 +83,7 @@ def _can_join(run: Workspace, request: RunRequest) -> bool:
         case Train():
             return not request.payload.get(PROXIMAL_MU)
         case Score():
-            return not request.in_full
+            return True
     return isinstance(request, ClosingStep) and is_built_in(run.settings.method)
 
 
@@ -112,7 +112,7 @@ def prepare(run: Workspace, request: Prepare) -> Prepared:
     run.check_data_is_unchanged(request.client)
     trains = request.client < len(run.task.clients)
     sizes = run.shared_sizes(request.client) if trains else Sizes(np.zeros(0, np.int64), 0)
-    device, slower_because = run.models.describe_device()
+    device, slower_because = run.models.described_device
     return Prepared(
         group_sizes=sizes.groups.tolist(),
         rest=sizes.total - int(sizes.groups.sum()),

@@ -34,7 +34,8 @@ class Models:
     """None for an exact method."""
     backbone_file: Path
 
-    def describe_device(self) -> tuple[str, str]:
+    @cached_property
+    def described_device(self) -> tuple[str, str]:
         """Return its name, and why it trains more slowly than this machine could."""
         if not self.device:
             return "cpu", ""

@@ -20,7 +20,6 @@ from lipfed_flwr.core.requests import ModelRequest, Score, Train, Validate
 from lipfed_flwr.core.site_model import SiteModel, SiteReport
 from lipfed_flwr.core.types import Floats, Indices, Marks, Payload, Weights
 from lipfed_flwr.data.examples import Examples, Split
-from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import has_site_models, sharing_of
 from lipfed_flwr.metrics.hiding import count_for_sending
 from lipfed_flwr.metrics.layout import Layout
@@ -40,10 +39,11 @@ if TYPE_CHECKING:
 
 def stored_state(run: Workspace, request: ModelRequest) -> tuple[Weights, SiteModel]:
     """Return the methods' state and the site's model, from the point that the request names."""
-    store, steps = run.state(request.client), request.steps_done
-    state, site = split_state(
-        store.closing.after(steps) if steps else store.after(request.last_turn)
-    )
+    state, site = Weights(), SiteModel()
+    if steps := request.steps_done:
+        state, site = split_state(run.state(request.client).closing.after(steps))
+    elif request.last_turn:
+        state, site = split_state(run.state(request.client).after(request.last_turn))
     if site.threshold is None:
         is_sent = request.threshold is not None
         site.threshold = request.threshold if is_sent else run.settings.fixed_threshold
@@ -52,7 +52,7 @@ def stored_state(run: Workspace, request: ModelRequest) -> tuple[Weights, SiteMo
 
 def class_weights(run: Workspace, request: ModelRequest) -> Floats | None:
     """Return the federation's or, if the site trains alone, its own."""
-    if sharing_of(run.settings.method) == "nothing" and run.settings.class_weight == "balanced":
+    if run.settings.class_weight == "balanced" and sharing_of(run.settings.method) == "nothing":
         sizes = run.examples.for_training(request.client)[0].group_sizes(len(run.task.groups))
         return balanced_weights(sizes[None], len(run.task.labels))
     return request.class_weights
@@ -61,21 +61,20 @@ def class_weights(run: Workspace, request: ModelRequest) -> Floats | None:
 def score_together(
     run: Workspace, requests: Sequence[Score | Train], model: nn.Module
 ) -> list[Scored]:
-    """Do as `score` for simulated clients that got the same model, before the run's last scoring."""
+    """Do as `score` for simulated clients that got the same model."""
     from lipfed_flwr.training.evaluation import outcomes_of_each
 
     sites = [stored_state(run, request)[1] for request in requests]
     if any(site.weights for site in sites) or not run.settings.is_tested:
         return [score(run, request, model) for request in requests]
-    layout = layout_of(run.task, run.settings.positive)
+    layout = run.layout
     examples = [run.examples.of(request.client, "evaluate") for request in requests]
     whole = [(each, np.arange(len(each))) for each in examples]
     found = outcomes_of_each(model, whole, requests[0].model_round)
+    if isinstance(requests[0], Score) and requests[0].in_full:
+        return [score(run, r, model, own.logits) for r, own in zip(requests, found, strict=True)]
     decisions = np.concatenate(
-        [
-            site.decide(own.logits.numpy(), layout.positive)
-            for site, own in zip(sites, found, strict=True)
-        ]
+        [site.decide(own.logits, layout.positive) for site, own in zip(sites, found, strict=True)]
     )
     rows = _Rows(examples, layout, run.policy.hide_below)
     arrays = (tally := rows.counted(decisions)).arrays().items()
@@ -124,12 +123,14 @@ def _scored(
     return reply
 
 
-def score(run: Workspace, request: Score | Train, model: nn.Module) -> Scored:
+def score(
+    run: Workspace, request: Score | Train, model: nn.Module, logits: Floats | None = None
+) -> Scored:
     """Count the decisions of the site's model. A run's last scoring also bins its scores."""
     client, (_, site) = request.client, stored_state(run, request)
     is_last, trains = isinstance(request, Score) and request.in_full, client < len(run.task.clients)
     if run.settings.is_tested or not trains:
-        reply, changes = _counted(run, request, model, site, is_last)
+        reply, changes = _counted(run, request, model, site, logits, is_last)
     else:
         reply, changes = _scored(run, request, None, []), {}
     if is_last and trains and not run.node and run.settings.dataset in ("table", "images"):
@@ -142,13 +143,19 @@ def score(run: Workspace, request: Score | Train, model: nn.Module) -> Scored:
 
 
 def _counted(
-    run: Workspace, request: Score | Train, model: nn.Module, site: SiteModel, is_last: bool
+    run: Workspace,
+    request: Score | Train,
+    model: nn.Module,
+    site: SiteModel,
+    logits: Floats | None,
+    is_last: bool,
 ) -> tuple[Scored, Payload]:
     """Return the counts, and the cases that the site's offsets have gained and missed."""
-    layout = layout_of(run.task, run.settings.positive)
+    layout = run.layout
     examples = run.examples.of(request.client, "evaluate")
-    own = with_weights(model, site.weights) if site.weights else model
-    logits = get_logits(own, examples, request.model_round)
+    if logits is None:
+        own = with_weights(model, site.weights) if site.weights else model
+        logits = get_logits(own, examples, request.model_round)
     decisions = site.decide(logits, layout.positive)
     edges = run.policy.score_edges(layout) if is_last else None
     scores = None if edges is None else softmax(logits.astype(np.float64), axis=1)
@@ -188,7 +195,7 @@ def validate(run: Workspace, request: Validate, model: nn.Module) -> Validated:
         return Validated()
     own, weights = stored_state(run, request)[1].weights, class_weights(run, request)
     model = with_weights(model, own) if own else model
-    losses = outcomes(model, examples.in_order(EVALUATION_BATCH_SIZE)).losses.double().numpy()
+    losses = outcomes(model, examples.in_order(EVALUATION_BATCH_SIZE)).losses.astype(np.float64)
     factors = 1 if weights is None else weights[examples.labels]
     if not np.isfinite(loss := float((factors * losses).mean())):
         raise RunError(f"its validation loss is {loss}. Lower learning-rate.")

@@ -19,7 +19,6 @@ from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.recipe import STEPS, TO_SCORE, drawn_equally
 from lipfed_flwr.storage.site_models import joined_state
 from lipfed_flwr.training.hooks import Turn
-from lipfed_flwr.training.schedule import scheduled
 
 if TYPE_CHECKING:
     from torch import nn
@@ -42,7 +41,7 @@ def begin_turn(run: Workspace, request: Train | Measure | ClosingStep, model: nn
             )
     state, site = stored_state(run, request)
     if not isinstance(request, ClosingStep):  # a closing step starts from the full learning rate
-        settings = scheduled(settings, round)
+        settings = run.settings_in(round)
     turn = Turn(settings, run.task, client, round, model, examples, received, state, released)
     turn.site, turn.held_out, turn.class_weights = site, held_out, class_weights(run, request)
     turn.planned_steps = steps

@@ -6,7 +6,7 @@ import logging
 import math
 import zlib
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,6 +27,7 @@ from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Examples, FederatedData
 from lipfed_flwr.data.fewest import Fewest, rounded
+from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.sites import open_site
 from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private, sharing_of
@@ -35,6 +36,7 @@ from lipfed_flwr.methods.summing import why_not_summed
 from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.client_state import ClientState
 from lipfed_flwr.storage.run_folder import CLIENT_STATE, SUMMARY
+from lipfed_flwr.training.schedule import scheduled
 
 if TYPE_CHECKING:  # these import PyTorch, which an exact method does without
     from lipfed_flwr.privacy.release import PrivateStatistics
@@ -91,6 +93,9 @@ class Workspace:
     def _set_up(self, task: Task, shared: Path | None, opened: FederatedData | None) -> None:
         self.task, settings = task, self.settings
         self._sizes: dict[int, Sizes] = {}
+        self._unchanged: set[int] = set()
+        self.layout = layout_of(task, settings.positive)
+        self.settings_in = lru_cache(maxsize=1)(partial(scheduled, settings))
         source = (lambda: opened) if opened else self.open_source
         self.data = with_validation = self._prepared(source, shared)
         if settings.patience and settings.evaluate_on == "test":
@@ -150,8 +155,10 @@ class Workspace:
         return self._sizes[client]
 
     def check_data_is_unchanged(self, client: int) -> None:
-        parts = (self.data.examples(client, "train"), self.data.examples(client, "evaluate"))
-        self.state(client).check_fingerprint(fingerprint(parts, self.task))
+        if client not in self._unchanged:  # a process reads its data once
+            parts = (self.data.examples(client, "train"), self.data.examples(client, "evaluate"))
+            self.state(client).check_fingerprint(fingerprint(parts, self.task))
+            self._unchanged.add(client)
 
 
 def _open_source(node: NodeConfig | None, settings: Settings, console: Console) -> FederatedData:

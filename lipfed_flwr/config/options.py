@@ -97,6 +97,7 @@ def declared_classes(method: str) -> dict[str, Any]:
     return method_classes(method, catalog.DECLARATIONS)
 
 
+@cache
 def is_built_in(method: str) -> bool:
     return set(method.split("+")) <= catalog.METHODS.keys()
 

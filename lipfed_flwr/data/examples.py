@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -105,6 +105,18 @@ class Examples(ABC):
             batches = ((batch.features, batch.groups) for batch in self.in_order(256))
             self._variances[num_groups] = feature_variances(batches, num_groups)
         return self._variances[num_groups]
+
+
+def joined_batch(parts: Sequence[tuple[Examples, Indices]], epoch: int | None = None) -> Batch:
+    """Return one batch of these rows of each client."""
+    import torch
+
+    features = [examples.tensor(rows, epoch) for examples, rows in parts]
+    labels = np.concatenate([examples.labels[rows] for examples, rows in parts])
+    groups = np.concatenate([examples.groups[rows] for examples, rows in parts])
+    device = features[0].device  # a GPU may have had room for only some clients' examples
+    joined = torch.cat([each if each.device == device else each.to(device) for each in features])
+    return Batch(joined, torch.from_numpy(labels), torch.from_numpy(groups))
 
 
 class FederatedData(ABC):

@@ -1,9 +1,10 @@
 """Loading a method by name, and joining its parts: `afl+lipfed` needs no class of its own."""
 
+from functools import cache
 from typing import Any, cast
 
 from lipfed_flwr.config import catalog
-from lipfed_flwr.config.options import method_classes
+from lipfed_flwr.config.options import is_built_in, method_classes
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.methods import flower_rules
@@ -16,10 +17,17 @@ from lipfed_flwr.methods.traits import Sharing, Traits, check_can_be_joined, che
 
 def load_parts(method: str) -> list[type[Method]]:
     """Return the parts of a method in a fixed order, so that `a+b` and `b+a` are the same."""
+    return _load_built_in(method) if is_built_in(method) else _load(method)
+
+
+def _load(method: str) -> list[type[Method]]:
     parts = {name: _as_method(name, found) for name, found in method_classes(method).items()}
     check_can_be_joined({name: traits_of(part) for name, part in parts.items()})
     # An exact method comes first, since adapt works on the site models that it makes.
     return [parts[name] for name in sorted(parts, key=lambda n: (n not in catalog.EXACT, n))]
+
+
+_load_built_in = cache(_load)  # a user's file may be edited between two runs
 
 
 def traits_of(part: type[Method]) -> Traits:

@@ -189,7 +189,11 @@ class Method(TrainingHooks):
         """Return the hooks that it uses, of those that keep clients from training together."""
         names = {"transform_batch", "training_logits", "loss_term", "correct_gradients"}
         names |= {"_rate_factor", "own_parameters"}
-        return {n for n in names if getattr_static(cls, n) is not getattr_static(Method, n)}
+        return set(filter(cls._overrides, names))
+
+    @classmethod
+    def _overrides(cls, name: str) -> bool:
+        return getattr_static(cls, name) is not getattr_static(Method, name)
 
     @classmethod
     def _warning_after(cls, rounds: Sequence[Mapping[str, Any]]) -> str | None:

@@ -6,6 +6,7 @@ Everything here can be added up, over sites and over folds. Division happens lat
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ Floats = NDArray[np.float64]
 
 MAX_BINS = 512
 RESAMPLES = 32
+_BITS = np.arange(256)[:, None] >> np.arange(8) & 1
 _MAX_BINNED_CELLS = 2**22
 
 
@@ -162,13 +164,16 @@ def edges_to_send(layout: Layout, limit: int | None) -> Floats | None:
     return standard_edges(bins) if bins > 1 else None
 
 
+@cache
 def standard_edges(most: int = MAX_BINS) -> Floats:
     """Return the edges of a power of two of bins, so that each coarser set is part of the finer.
 
     logit(edge) = 1.5 tan(u), for u evenly spaced. That keeps very confident scores apart.
     """
     bins = 2 ** (min(most, MAX_BINS).bit_length() - 1)
-    return np.asarray(expit(1.5 * np.tan(np.linspace(-0.5, 0.5, bins + 1) * np.pi)))
+    edges = np.asarray(expit(1.5 * np.tan(np.linspace(-0.5, 0.5, bins + 1) * np.pi)))
+    edges.flags.writeable = False
+    return edges
 
 
 def fitted_edges(scores: Floats, most: int) -> Floats:
@@ -224,9 +229,15 @@ def count_rows(
     if resample:
         units = np.arange(len(cells)) if people is None else people
         draws = np.random.default_rng(0).integers(2**RESAMPLES, size=len(cells))[units]
-        halves = [(draws >> bit) & 1 == 1 for bit in range(RESAMPLES)]
-        each = [[counted(cells[r], shape) for r in (half, half & is_correct)] for half in halves]
-        sums["resamples"] = np.ascontiguousarray(np.transpose(each, (2, 3, 1, 0)))
+        # Each byte of a draw is counted once, which gives the counts of its eight bits.
+        keys = (2 * cells + is_correct) * 256
+        by_byte = [
+            counted(keys + (draws >> at & 255), (*shape, 2, 256)) for at in range(0, RESAMPLES, 8)
+        ]
+        wrong, right = np.moveaxis(
+            np.concatenate([each @ _BITS for each in by_byte], axis=-1), 2, 0
+        )
+        sums["resamples"] = np.stack([wrong + right, right], axis=2)
     return Tally(**sums)
 
 

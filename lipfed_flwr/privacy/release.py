@@ -19,7 +19,7 @@ from lipfed_flwr.privacy.laplace import Noise
 from lipfed_flwr.privacy.ledger import Ledger
 from lipfed_flwr.privacy.queries import LEVELS, MAX_SPREAD, Integers, Query
 from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, outcomes
-from lipfed_flwr.training.statistics import Released, example_risks
+from lipfed_flwr.training.statistics import Released
 
 _FLOOR = 0.01  # methods divide by variances and by losses, which noise can take to zero
 
@@ -86,11 +86,11 @@ class PrivateStatistics:
             # Every record, in eval mode: under a sample or batch statistics, one moves the others.
             each = outcomes(model, self.examples.in_order(EVALUATION_BATCH_SIZE), checked=False)
             values = {
-                BOUNDED: example_risks(each.losses, "bounded"),
+                BOUNDED: -np.expm1(-each.losses),
                 CORRECT: each.correct,
                 CROSS_ENTROPY: each.losses,
             }
-            return {n: self._clipped_sums(values[n].numpy(), limits[n]) for n in limits}
+            return {n: self._clipped_sums(values[n], limits[n]) for n in limits}
 
         due = round - (round - 1) % self.settings.dp_every
         noisy = self._release(f"round {due}: {', '.join(limits)}", self.budget.per_round, exact)

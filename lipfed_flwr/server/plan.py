@@ -1,6 +1,5 @@
 """What the checks before training settle. Beyond `checks.py`, it tries the model and the method."""
 
-import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -200,7 +199,7 @@ def _check_method(plan: Plan, console: Console) -> None:
     try:
         for part in parts:
             check_part(part, settings, task, console)
-            if _overrides(part, "check_model"):  # a model can take long to build
+            if part._overrides("check_model"):  # a model can take long to build
                 part.check_model(_as_trained(settings, task, first), settings, task, console.warn)
             _warn_if_idle(part, plan, first, console)
         sizes = np.ones((len(task.clients), len(task.groups)), dtype=np.int64)
@@ -233,13 +232,9 @@ def _check_rule(setup: Setup, parts: Sequence[type[Method]], console: Console) -
         )
 
 
-def _overrides(part: type[Method], name: str) -> bool:
-    return inspect.getattr_static(part, name) is not vars(Method)[name]
-
-
 def _warn_if_idle(part: type[Method], plan: Plan, first: Weights, console: Console) -> None:
     settings = plan.settings
-    has_own = _overrides(part, "own_parameters")
+    has_own = part._overrides("own_parameters")
     if has_own and not part.own_parameters(_as_trained(settings, plan.task, first)):
         console.warn(
             f"The model '{settings.model}' trains none of the layers that {part.__name__} keeps at each "

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lipfed_flwr.config.catalog import FEWEST_PEOPLE
+from lipfed_flwr.config.options import is_built_in
 from lipfed_flwr.core.messages import Response
 from lipfed_flwr.core.payload import (
     CORRECT,
@@ -24,6 +25,7 @@ from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE, Setup
 from lipfed_flwr.methods.summing import model_replies
 from lipfed_flwr.metrics.checking import one_clients_tally
+from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.privacy.replies import Prepared, Scored, Trained, scores_in
 
 
@@ -45,7 +47,8 @@ def read_scored(response: Response, setup: Setup, is_held_out: bool = False) -> 
 
 
 def read_trained(response: Response, request: Train, setup: Setup) -> Trained:
-    if sharing_of(setup.settings.method) != "nothing" and not request.secure:
+    is_checked = not _is_own_work(response, setup)
+    if is_checked and sharing_of(setup.settings.method) != "nothing" and not request.secure:
         _check_model(response.tensors, setup)
     reply, sizes = Trained.read(response), setup.group_sizes[request.client]
     # A run may have begun before its nodes rounded their counts.
@@ -56,11 +59,17 @@ def read_trained(response: Response, request: Train, setup: Setup) -> Trained:
         raise ValueError(
             f"it counts {response.num_examples} examples, after {sizes.sum()} at the start"
         )
-    check_payload(reply.payload, request, setup)
+    if is_checked:
+        check_payload(reply.payload, request, setup)
     reply.tally, reply.model = None, response.tensors
     if request.score:
         _add_tally(reply, response, setup)
     return reply
+
+
+def _is_own_work(response: Response, setup: Setup) -> bool:
+    """Checking a small client's reply takes longer than training it, and here no stranger made it."""
+    return response.is_of_a_stack and is_built_in(setup.settings.method)
 
 
 def check_payload(packed: dict[str, Scalar], request: Train, setup: Setup) -> Payload:
@@ -108,6 +117,9 @@ def _check_report(payload: Payload, asked: set[str], sizes: Indices) -> None:
 
 
 def _add_tally(reply: Scored, response: Response, setup: Setup) -> None:
+    if _is_own_work(response, setup):
+        reply.tally = Tally(**scores_in(response))
+        return
     layout = layout_of(setup.task, setup.settings.positive)
     reply.tally = tally = one_clients_tally(scores_in(response), layout)
     lacking = tally.count.sum() - check_counts(vars(reply), "predicted", len(layout.labels)).sum()

@@ -34,9 +34,8 @@ class StackingEngine:
             if len(clients := groups[key]) == 1:
                 yield key, answer
             elif not isinstance(answer, Fault):
-                yield from zip(
-                    clients, separated(cast(bytes, answer.metrics[SEVERAL])), strict=True
-                )
+                replies = separated(cast(bytes, answer.metrics[SEVERAL]), self._stack_size > 1)
+                yield from zip(clients, replies, strict=True)
             elif answer.cause in (Cause.RAISED, Cause.REFUSED):
                 answer.log()
                 failed |= {client: requests[client] for client in clients}

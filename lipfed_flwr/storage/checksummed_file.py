@@ -22,13 +22,13 @@ class DamagedError(InputError):
 
 
 def write_checksummed(
-    path: Path, arrays: Mapping[str, NDArray[Any]], facts: dict[str, Any]
+    path: Path, arrays: Mapping[str, NDArray[Any]], facts: dict[str, Any], durable: bool = True
 ) -> None:
     plain = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     # The order of the arrays is kept, since sums over them depend on it.
     text = json.dumps({"format_version": FORMAT_VERSION, "order": list(plain), "facts": facts})
     content = save(plain, metadata={"content": text, "sha256": _digest(plain, text)})
-    write_atomically(path, content, durable=True)
+    write_atomically(path, content, durable)
 
 
 def read_checksummed(path: Path) -> tuple[Weights, dict[str, Any]]:

@@ -3,10 +3,12 @@
 import hashlib
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pandas.util import hash_array
 from scipy.special import bdtrc
 
@@ -41,10 +43,15 @@ def gap_places(schema: Schema | None) -> dict[str, int]:
 def sketch(features: Features, task: Task) -> Indices:
     """Return [rows, 2]: a checksum of 32 bits, and the number of missing cells."""
     cells = features.reshape(-1, np.prod(task.input_shape)) + np.float32(0)  # -0 becomes 0
-    weights = hash_array(np.arange(1, cells.shape[1] + 1)) | np.uint64(1)
+    weights = _odd_numbers(cells.shape[1])
     checksums = hash_array(np.einsum("ij,j->i", cells.view(np.uint32), weights)) >> np.uint64(32)
     gaps = (cells[:, [*gap_places(task.table).values()]] > 0).sum(axis=1)
     return np.column_stack([checksums.astype(np.int64), gaps])
+
+
+@cache
+def _odd_numbers(count: int) -> NDArray[np.uint64]:
+    return hash_array(np.arange(1, count + 1)) | np.uint64(1)
 
 
 def total_of(rows: Indices, labels: Indices) -> int:
@@ -83,7 +90,7 @@ def remember(folder: Path, task: Task, files: set[str], sides: dict[str, Example
     stored = {name: array.astype(np.uint32) for name, array in arrays.items()} | {"gaps": gaps}
     facts = {"files": sorted(files), "total": total, "rows": sum(map(len, sides.values()))}
     folder.mkdir(parents=True, exist_ok=True)
-    write_checksummed(folder / _FILE, stored, facts)
+    write_checksummed(folder / _FILE, stored, facts, durable=False)
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,22 @@
 """Measuring a model, in eval mode, on one client's examples."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lipfed_flwr.core.errors import RunError
-from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.examples import Batch, Examples
+from lipfed_flwr.core.types import Indices, Marks
+from lipfed_flwr.data.examples import Batch, Examples, joined_batch
 
 EVALUATION_BATCH_SIZE = 256
 MEASURED_PER_GROUP = 150
@@ -26,14 +27,14 @@ _VALUES_IN_A_SHARED_BATCH = 2**19
 class Outcomes:
     """One value per example. These never leave the client."""
 
-    losses: Tensor
-    logits: Tensor
-    labels: Tensor
-    groups: Tensor
+    losses: NDArray[Any]
+    logits: NDArray[Any]
+    correct: Marks
+    groups: Indices
 
-    @property
-    def correct(self) -> Tensor:
-        return self.logits.argmax(dim=1) == self.labels
+    def split(self, sizes: Iterable[int]) -> list["Outcomes"]:
+        spans = starmap(slice, pairwise(accumulate(sizes, initial=0)))
+        return [Outcomes(*(column[span] for column in vars(self).values())) for span in spans]
 
 
 @contextmanager
@@ -56,9 +57,10 @@ def outcomes(
         for batch in batches:
             features, labels, groups = batch.to(device)
             logits = model(features)
-            parts.append((cross_entropy(logits, labels, reduction="none"), logits, labels, groups))
-    result = Outcomes(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
-    if checked and not result.losses.isfinite().all():
+            losses = cross_entropy(logits, labels, reduction="none")
+            parts.append((losses, logits, logits.argmax(dim=1) == labels, groups))
+    result = Outcomes(*(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
+    if checked and not np.isfinite(result.losses).all():
         raise RunError("the global model's loss is not finite. Lower learning-rate.")
     return result
 
@@ -76,16 +78,14 @@ def outcomes_of_each(
         waiting, held = [], 0
         for examples, rows in parts:
             for start in range(0, len(rows), size):
-                waiting.append(batch := examples.batch(rows[start : start + size], epoch))
-                if (held := held + len(batch.labels)) >= size:
-                    yield Batch(*map(torch.cat, zip(*waiting, strict=True)))
+                waiting.append((examples, own := rows[start : start + size]))
+                if (held := held + len(own)) >= size:
+                    yield joined_batch(waiting, epoch)
                     waiting, held = [], 0
         if waiting:
-            yield Batch(*map(torch.cat, zip(*waiting, strict=True)))
+            yield joined_batch(waiting, epoch)
 
-    sizes = [len(rows) for _, rows in parts]
-    columns = (each.split(sizes) for each in vars(outcomes(model, shared())).values())
-    return list(map(Outcomes, *columns))
+    return outcomes(model, shared()).split(len(rows) for _, rows in parts)
 
 
 def training_mode_copy(model: nn.Module) -> nn.Module | None:
@@ -95,15 +95,17 @@ def training_mode_copy(model: nn.Module) -> nn.Module | None:
 
 
 def logits_of(model: nn.Module, examples: Examples, epoch: int | None = None) -> NDArray[Any]:
-    return outcomes(model, examples.in_order(EVALUATION_BATCH_SIZE, epoch=epoch)).logits.numpy()
+    return outcomes(model, examples.in_order(EVALUATION_BATCH_SIZE, epoch=epoch)).logits
 
 
-def measured_rows(groups: Indices, generator: np.random.Generator) -> Indices:
+def measured_rows(groups: Indices, generator: Callable[[], np.random.Generator]) -> Indices:
     """Pick the training examples that stand for each group: all of them, up to a limit.
 
     The limit is 150 a group, or more where there are few groups: about 1,500 a client.
     """
-    order = generator.permutation(len(groups))
-    present = np.unique(groups)
+    present = (sizes := np.bincount(groups)).nonzero()[0]
     limit = max(MEASURED_PER_GROUP, 10 * MEASURED_PER_GROUP // len(present))
+    if sizes.max() <= limit:
+        return np.arange(len(groups))
+    order = generator().permutation(len(groups))
     return np.sort(np.concatenate([order[groups[order] == group][:limit] for group in present]))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -115,7 +115,11 @@ class Turn:
             for turn, own in zip(turns, found, strict=True):
                 few = turn.fewest.among(turn._measured_rows)
                 turn._losses = GroupLosses.of(
-                    own.losses, own.correct, own.groups, turn.group_sizes, few
+                    own.losses,
+                    own.correct,
+                    own.groups,
+                    turn.group_sizes,
+                    few,
                 )
         assert self._losses
         return self._losses
@@ -154,7 +158,7 @@ class Turn:
     def _measured_rows(self) -> NDArray[np.int64]:
         from lipfed_flwr.training.evaluation import measured_rows
 
-        generator = stream(self.settings.seed, "measured", self.client)
+        generator = partial(stream, self.settings.seed, "measured", self.client)
         return measured_rows(self.examples.groups, generator)
 
     def random(self, purpose: str) -> np.random.Generator:

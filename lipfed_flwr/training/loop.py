@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -135,10 +136,10 @@ def example_weights(
 
 def epochs(turn: Turn, steps: int | None) -> Iterator[tuple[int, list[Indices]]]:
     """Yield each epoch's number and the rows of its batches, for `steps` or else `local-epochs`."""
-    settings, size, generator = turn.settings, len(turn.examples), turn.random("shuffle")
+    settings, size = turn.settings, len(turn.examples)
     cuts = list(pairwise([*batch_starts(size, settings.batch_size), size]))
     left = settings.local_epochs * len(cuts) if steps is None else steps
     for local_epoch, done in enumerate(range(0, left, len(cuts))):
         epoch = (turn.round - 1) * settings.local_epochs + local_epoch
-        order = generator.permutation(size)
+        order = turn.random("shuffle").permutation(size) if len(cuts) > 1 else np.arange(size)
         yield epoch, [order[start:end] for start, end in cuts[: left - done]]

@@ -48,7 +48,8 @@ class DenseExamples(Examples):
         return self.tensor(rows, epoch).cpu().numpy()
 
     def tensor(self, rows: Indices, epoch: int | None) -> Tensor:
-        return self.batch(rows).features
+        features = self.whole.features
+        return features.index_select(0, sent_to(features.device, torch.from_numpy(rows)))
 
     def batch(self, rows: Indices, epoch: int | None = None) -> Batch:
         indices = sent_to(self.whole.features.device, torch.from_numpy(rows))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lipfed_flwr.core.types import Indices, Weights
-from lipfed_flwr.data.examples import Batch, sent_to
+from lipfed_flwr.data.examples import Batch, joined_batch, sent_to
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
 from lipfed_flwr.training.kernels.fused import FusedSequential
 from lipfed_flwr.training.loop import Steps, epochs, example_weights, margins_of, train_to_finite
@@ -129,9 +129,10 @@ class _Stack(Steps, TrainingHooks):
         is_real = np.arange(width := sizes.max()) < sizes
         places = (sizes.cumsum() - sizes[:, 0])[:, None] + np.arange(width) * is_real
         rows = np.concatenate(parts)[places].reshape(len(members), -1)
-        own = [member.turn.examples.batch(each) for member, each in zip(members, rows, strict=True)]
-        whole = Batch(*(torch.stack(each) for each in zip(*own, strict=True))).to(device)
-        features, labels, groups = (each.unflatten(1, (shape[1], -1)) for each in whole)
+        own = [(member.turn.examples, each) for member, each in zip(members, rows, strict=True)]
+        features, labels, groups = (
+            t.unflatten(0, (*shape, -1)) for t in joined_batch(own).to(device)
+        )
         numbered = groups + self._groups * torch.arange(len(members), device=device)[:, None, None]
         # The loop takes the mean over all rows, and each member needs that over its own.
         shares = torch.from_numpy((is_real * len(members) * width / sizes).astype(np.float32))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.payload import CROSS_ENTROPY
@@ -55,19 +56,21 @@ class GroupLosses:
 
     @classmethod
     def of(
-        cls, losses: Tensor, correct: Tensor, groups: Tensor, size: Indices, few: Fewest = NO_RULE
+        cls,
+        losses: ArrayLike,
+        correct: ArrayLike,
+        groups: ArrayLike,
+        size: Indices,
+        few: Fewest = NO_RULE,
     ) -> GroupLosses:
         """Sum up each measured example's cross-entropy and whether it was predicted correctly."""
-        members = groups.cpu().numpy()
-
-        def sums(values: Tensor) -> Floats:
-            weights = values.detach().cpu().double().numpy()
-            return np.bincount(members, weights, minlength=len(size)).astype(np.float64)
-
+        members, losses = np.asarray(groups), np.asarray(losses, np.float64)
         measured = np.bincount(members, minlength=len(size))
         told = few.counts(members, len(size)) * (measured >= MIN_SHARED_SIZE)
-        totals = sums(losses), sums(example_risks(losses, "bounded")), sums(correct)
-        return cls(size, measured, *totals, told, few.least, few.are_enough(told[members] == 0))
+        values = losses, -np.expm1(-losses), np.asarray(correct)
+        loss, bounded, right = (np.bincount(members, v, len(size)).astype(float) for v in values)
+        has_rest = few.are_enough(told[members] == 0)
+        return cls(size, measured, loss, bounded, right, told, few.least, has_rest)
 
     @property
     def shared(self) -> Marks:

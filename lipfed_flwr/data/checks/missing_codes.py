@@ -10,7 +10,7 @@ from lipfed_flwr.core.types import Floats
 
 _REPEATED = [int(digit * length) for digit in "789" for length in range(2, 11)]
 _SIZES = [*_REPEATED, *(10**n - 2 for n in range(2, 8)), 9, 99.9, 999.9, 9999.9, 999.99, 32767]
-_CODES = np.array([*_SIZES, *(-size for size in _SIZES), -1, -2, -7, -8, -32768, 65535, 2**31 - 1])
+_CODES = np.sort([*_SIZES, *(-size for size in _SIZES), -1, -2, -7, -8, -32768, 65535, 2**31 - 1])
 _STDS_AWAY, _MIN_OTHERS = 8, 5
 
 
@@ -19,7 +19,7 @@ def find_missing_codes(
 ) -> Iterator[Problem]:
     """Compare the usual codes with the column's other values, or with those that a model knows."""
     known = values[~np.isnan(values)]
-    is_code = np.isin(known, _CODES)
+    is_code = _CODES.take(_CODES.searchsorted(known), mode="clip") == known
     if not is_code.any():
         return
     others = known[~is_code]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -92,7 +93,8 @@ def _pairs(keys: NDArray[Any], rows: Indices) -> tuple[Indices, Indices]:
 def _stays(column: Column, pairs: tuple[Indices, Indices], rows: Indices, share: float) -> bool:
     """Tell whether the pairs agree in a column, in this share of those that chance would not explain."""
     step = len(pairs[0]) // 200 + 1  # a few pairs rule most columns out
-    if np.mean(column.codes[pairs[0][::step]] == column.codes[pairs[1][::step]]) < 0.6:
+    some = column.codes[pairs[0][::step]] == column.codes[pairs[1][::step]]
+    if np.count_nonzero(some) < 0.6 * len(some):
         return False
     agreed = np.mean(column.codes[pairs[0]] == column.codes[pairs[1]])
     chance = np.square(np.bincount(column.codes[rows]) / len(rows)).sum()
@@ -133,6 +135,7 @@ def _repeats(values: NDArray[Any]) -> int:
     return int(np.count_nonzero(ordered[1:] == ordered[:-1]))
 
 
+@lru_cache(maxsize=4096)
 def is_named_like_id(name: str) -> bool:
     return any(pattern.fullmatch(_words(name)) for pattern in (_PERSON, _ID, _CONTACT))
 
@@ -164,5 +167,6 @@ def _is_text(column: Column) -> bool:
     return bool((kinds == Kind.TEXT).sum() > (kinds > Kind.GAP).sum() / 2)
 
 
+@lru_cache(maxsize=4096)
 def _words(name: str) -> str:
     return " ".join(re.split(r"[\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).strip().lower()

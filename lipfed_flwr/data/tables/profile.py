@@ -9,7 +9,6 @@ from collections import Counter
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.schema import MAX_CATEGORIES
@@ -110,7 +109,7 @@ def _profile_column(
             known, few.among(is_known)
         )
         profile.is_whole = bool((known == np.rint(known)).all())
-        profile.is_signed = bool(np.mean(known < 0) >= 0.1)
+        profile.is_signed = bool(np.count_nonzero(known < 0) >= 0.1 * len(known))
 
     has_values = len(known) and kinds[kind]
     is_text = is_code or profile.may_be_lists or kinds[Kind.TEXT] or not has_values
@@ -135,21 +134,24 @@ def _profile_column(
 
 def _moments(values: Floats, few: Fewest) -> tuple[int, float, float]:
     """Return the count, the mean and the sum of squared deviations, as they may be told."""
-    are_few = few.hides and len(pd.unique(values)) <= _MOST_TOLD_BY_MOMENTS
+    ordered = np.sort(values) if few.hides else values
+    are_few = few.hides and np.count_nonzero(ordered[1:] != ordered[:-1]) < _MOST_TOLD_BY_MOMENTS
     if are_few:  # their exact moments would give each one's count
-        distinct, codes = np.unique(values, return_inverse=True)
-        values = distinct.repeat(few.counts(codes))
+        distinct = np.unique(ordered)
+        values = distinct.repeat(few.counts(distinct.searchsorted(values)))
     if are_few or not few.hides:
         mean = float(values.sum() / max(len(values), 1))
         return len(values), mean, float(np.square(values - mean).sum())
     # Or one far value, or a few among zeros, could be read from the moments.
-    distances = abs(values - (median := np.median(values)))
+    median = (ordered[len(values) // 2] + ordered[(len(values) - 1) // 2]) / 2
+    distances = abs(values - median)
     reach = _FARTHEST * max(few.highest_shared(distances), -few.highest_shared(-distances))
     values, count = values.clip(median - reach, median + reach), rounded(len(values), few.least)
     if not reach:
         return count, float(median), 0.0
-    digits = 1 - math.floor(math.log10(std := float(values.std())))
-    return count, round(float(values.mean()), digits), count * round(std, digits) ** 2
+    centred = values - (mean := float(values.sum()) / len(values))
+    digits = 1 - math.floor(math.log10(std := math.sqrt(centred @ centred / len(values))))
+    return count, round(mean, digits), count * round(std, digits) ** 2
 
 
 def _blur(column: ColumnProfile, profile: Profile, guessing: int, least: int) -> None:
@@ -167,10 +169,9 @@ def _blur(column: ColumnProfile, profile: Profile, guessing: int, least: int) ->
 
 
 def _correlation(values: Indices | Marks, labels: Indices) -> float:
-    spread = values.std() * labels.std()
-    return (
-        round(float((values - values.mean()) @ labels / len(labels) / spread), 3) if spread else 0
-    )
+    x, y = (each - each.sum() / len(each) for each in (values, labels))
+    spread = math.sqrt((x @ x) * (y @ y))
+    return round(float(x @ y / spread), 3) if spread else 0
 
 
 def _ranks(values: Floats) -> Indices:

@@ -87,7 +87,7 @@ def _skill_ratio(turn: Turn, std: float) -> float:
     noisy = plain._replace(features=plain.features + std * noise.to(plain.features.device))
 
     def skill(batch: Batch) -> float:
-        right = (-outcomes(turn.model, [batch]).losses).exp().mean().item()
+        right = np.exp(-outcomes(turn.model, [batch]).losses).mean().item()
         return max(right - 1 / len(turn.task.labels), 1e-6)
 
     return skill(noisy) / skill(plain)

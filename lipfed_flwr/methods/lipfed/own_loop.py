@@ -108,9 +108,7 @@ class LipFedBarrier:
 
 def _summed(parts: list[Outcomes], num_classes: int) -> GroupLosses:
     losses, correct, labels = (
-        torch.cat([getattr(part, name) for part in parts])
-        for name in ("losses", "correct", "labels")
+        np.concatenate([getattr(part, name) for part in parts])
+        for name in ("losses", "correct", "groups")
     )
-    return GroupLosses.of(
-        losses, correct, labels, np.bincount(labels.numpy(), minlength=num_classes)
-    )
+    return GroupLosses.of(losses, correct, labels, np.bincount(labels, minlength=num_classes))

@@ -110,7 +110,7 @@ class LipFed(AppWrapper):
                 )
             report = Report.read(reply, PREFIX)
             risks = self._steadied(client, self._sound_risks(client, report))
-            self.state[client] = np.stack([risks, report.variances, np.full(len(risks), round)])
+            self.state[client] = np.array([risks, report.variances, [round] * len(risks)])
         if len(sizes := {rows.shape[1] for rows in self.state.values()}) > 1:
             raise RunError(
                 f"Clients sent statistics for {min(sizes)} and for {max(sizes)} labels. Give "
@@ -156,14 +156,14 @@ class LipFed(AppWrapper):
 
     def _sound_risks(self, client: str, report: Report) -> Floats:
         """One impossible number, as from noise that an app adds, would spoil every reference."""
-        values = np.stack([report.counts, report.risk_sums, report.variances])
-        is_sound = (np.isfinite(values) & (values >= 0)).all(axis=0)
-        if not is_sound.all():
-            self._console.warn(
-                f"Client {client} sent subgroup statistics that are negative or not finite. LipFed "
-                "leaves those out."
-            )
-        return np.where(is_sound, report.risks, np.nan)
+        values = np.array([report.counts, report.risk_sums, report.variances])
+        if (is_sound := (values >= 0) & (values < np.inf)).all():
+            return report.risks
+        self._console.warn(
+            f"Client {client} sent subgroup statistics that are negative or not finite. LipFed "
+            "leaves those out."
+        )
+        return np.where(is_sound.all(axis=0), report.risks, np.nan)
 
     def _shape(self, round: int) -> BarrierShape:
         options = self._options
