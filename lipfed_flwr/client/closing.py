@@ -18,7 +18,7 @@ from lipfed_flwr.data.views import Subset
 from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.privacy.replies import Reply
 from lipfed_flwr.training.hooks import Turn, stacked
-from lipfed_flwr.training.threshold import binned, threshold_for
+from lipfed_flwr.training.threshold import DEVIATIONS, binned, threshold_for
 
 if TYPE_CHECKING:
     from torch import nn
@@ -62,4 +62,7 @@ def _fit_threshold(run: Workspace, turn: Turn) -> Payload:
         )
         return {}
     scores["global"] = SiteModel().scores(shared, turn.positive)
-    return {name: binned(each, run.policy.score_bins, few) for name, each in scores.items()}
+    reply: Payload = {}
+    for name, each in scores.items():
+        reply[name], reply[name + DEVIATIONS] = binned(each, run.policy.score_bins, few)
+    return reply

@@ -184,11 +184,11 @@ def shown(tally: Tally, layout: Layout, fewest: int) -> Tally:
     if arrays.pop("repeats", None) is not None:
         arrays["effects"] = _rough_effects(tally, len(layout.labels), fewest)
     if (spreads := arrays.pop("spreads", None)) is not None:
-        bins = _spread_out(arrays["bins"].sum(axis=2), spreads)
+        bins = spread_out(arrays["bins"].sum(axis=2), spreads)
         half = np.random.default_rng(0).binomial(bins, 0.5)
         arrays["bins"] = np.stack([half, bins - half], axis=2)
     if (spreads := arrays.pop("rival_spreads", None)) is not None:
-        arrays["rival_bins"] = _spread_out(arrays["rival_bins"], spreads)
+        arrays["rival_bins"] = spread_out(arrays["rival_bins"], spreads)
     if tally.rest is not None:
         count, correct = np.moveaxis(tally.rest, -1, 0)
         arrays["rest"] = np.stack([count, _rounded(count, correct, fewest)[0]], axis=-1)
@@ -214,7 +214,7 @@ def _rounded(count: Integers, correct: Integers, fewest: int) -> tuple[Floats, M
     return np.where(is_rounded, rounded, correct), is_rounded
 
 
-def _spread_out(bins: Integers, spreads: Floats) -> Integers:
+def spread_out(bins: Integers, spreads: Floats) -> Integers:
     """Put each merged bin's rows at the quantiles of a normal with their mean and deviation."""
     size, at = bins.shape[-1], np.flatnonzero(spreads * bins)
     n = bins.ravel()[at]

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from functools import partial
 
-import numpy as np
-
 from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.core.messages import Response
 from lipfed_flwr.core.payload import check_counts, pack, unpack
@@ -17,7 +15,7 @@ from lipfed_flwr.metrics.tally import MAX_BINS
 from lipfed_flwr.privacy.replies import Reply
 from lipfed_flwr.server.attendance import Attendance
 from lipfed_flwr.server.replies import check_finite
-from lipfed_flwr.training.threshold import threshold_for
+from lipfed_flwr.training.threshold import DEVIATIONS, threshold_for
 
 
 class ClosingExchanges:
@@ -74,13 +72,14 @@ class ClosingExchanges:
 
         def check(client: int, reply: Payload) -> None:
             for model in models:
-                check_counts(reply, model, MAX_BINS)
+                check_counts(reply, model, MAX_BINS, at_most=self._setup.group_sizes.sum())
+                check_counts(reply, model + DEVIATIONS, MAX_BINS, at_most=MAX_BINS)
 
         replies = self._exchange(None, "threshold", lambda client: {}, check).values()
         if models:  # otherwise each site has fitted its own
             self._threshold_of_sites, self.threshold = (
-                threshold_for(settings.sensitivity, np.sum([r[model] for r in replies], axis=0))
-                for model in models
+                threshold_for(settings.sensitivity, *((r[m], r[m + DEVIATIONS]) for r in replies))
+                for m in models
             )
             if self.threshold is None:
                 raise RunError(

@@ -4,36 +4,36 @@ import numpy as np
 
 from lipfed_flwr.core.types import Floats, Indices
 from lipfed_flwr.data.fewest import NO_RULE, Fewest, rounded
+from lipfed_flwr.metrics.hiding import merged, spread_out
 from lipfed_flwr.metrics.tally import MAX_BINS, standard_edges
 
-_WIDE_BIN = MAX_BINS // 32
+DEVIATIONS = ".deviations"
+"""Ends the name under which a reply has the second part of `binned`."""
 
 
-def binned(scores: Floats, most: int | None = None, few: Fewest = NO_RULE) -> Indices:
-    """Count the scores in the standard bins, which can be added up over the sites.
+def binned(
+    scores: Floats, most: int | None = None, few: Fewest = NO_RULE
+) -> tuple[Indices, Indices]:
+    """Count the scores in the standard bins, and give the deviation, in bins, of those in each.
 
     With at `most` so many bins a score counts as its wider bin's lower edge, which errs on the safe side.
+    Bins of too few people are merged, at their mean. At their lower edge, the lowest tenth of a
+    hundred would lie under every score, and an aim of 90% would flag everyone.
     """
     edges = standard_edges(most or MAX_BINS)
     places = np.searchsorted(edges[1:-1], scores, side="right")
     places *= MAX_BINS // (len(edges) - 1)
-    return _merged(places, few) if few.hides else np.bincount(places, minlength=MAX_BINS)
+    counts = np.bincount(places, minlength=MAX_BINS) * few.are_enough(places >= 0)
+    if not (few.hides and counts.any()):
+        return counts, 0 * counts
+    once = places if few.people is None else places[np.unique(few.people, return_index=True)[1]]
+    counts, spreads = merged(counts, np.bincount(once, minlength=MAX_BINS), few.least)
+    return rounded(counts, few.least), np.rint(np.sqrt(spreads / counts.clip(1))).astype(np.int64)
 
 
-def _merged(places: Indices, few: Fewest) -> Indices:
-    """Move scores down until each bin has enough people, and round the counts on the safe side."""
-    counts, top, told = np.zeros(MAX_BINS, np.int64), MAX_BINS, 0
-    for place in np.unique(places)[::-1]:
-        above = rounded(int((places >= place).sum()), few.least)
-        if few.are_enough((place <= places) & (places < top)) and few.are_enough(places < place):
-            counts[place], top, told = above - told, place, above
-    if few.are_enough(places < top):  # in a wide bin, since the lowest score is one person's
-        counts[rounded(places.min(), _WIDE_BIN)] = -rounded(-len(places), few.least) - told
-    return counts
-
-
-def threshold_for(sensitivity: float, positives: Indices) -> float | None:
+def threshold_for(sensitivity: float, *sites: tuple[Indices, Indices]) -> float | None:
     """Return the highest edge t with #(scores >= t) >= sensitivity * n. None if n is 0."""
+    positives = np.sum([spread_out(n, n * deviations**2.0) for n, deviations in sites], axis=0)
     if not positives.any():
         return None
     found = positives[::-1].cumsum()[::-1] / positives.sum()

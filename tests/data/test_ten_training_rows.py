@@ -139,13 +139,18 @@ def test_small_groups_are_in_a_sites_loss_only_together(small, mean):
 
 
 @pytest.mark.parametrize("rows", [9, 10, 37, 400])
-def test_bins_for_a_threshold_have_ten_people_and_keep_the_sensitivity(rows):
+def test_bins_for_a_threshold_have_ten_people(rows):
     scores, people = np.random.default_rng(rows).beta(4, 2, 2 * rows), np.arange(2 * rows) // 2
-    counts = binned(scores, None, Fewest(10, people))
+    counts, _ = binned(scores, None, Fewest(10, people))
     assert not (counts % 10).any() and counts.any() == (rows >= 10)
-    for aim in (0.5, 0.8, 0.95) if rows >= 10 else ():
-        found = (scores >= threshold_for(aim, counts)).mean()
-        assert aim <= found <= aim + 20 / rows
+    assert np.count_nonzero(counts) <= rows // 10
+
+
+@pytest.mark.parametrize("aim", [0.5, 0.8, 0.9, 0.95])
+def test_merged_bins_come_near_the_sensitivity_and_do_not_flag_everyone(aim):
+    sites = [np.random.default_rng(rows).beta(2, 6, rows) for rows in (110, 85, 92, 119)]
+    threshold = threshold_for(aim, *(binned(scores, None, Fewest(10)) for scores in sites))
+    assert (np.concatenate(sites) >= threshold).mean() == pytest.approx(aim, abs=0.025)
 
 
 def test_a_shareable_warning_has_no_place_no_rare_value_and_no_small_count():
