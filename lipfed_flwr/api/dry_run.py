@@ -67,6 +67,8 @@ def _preview(settings: Settings, save_schema: Path | None, console: Console) -> 
         raise InputError("Only a table has a schema. Leave out save-schema.")
 
     console.say(f"\nSites ({len(task.clients)}): {listing(task.clients, most=100)}")
+    if task.held_out or task.turns:
+        console.say(f"Held out: {listing(task.held_out, most=100) or 'each in turn'}")
     console.say(f"Labels ({len(task.labels)}): {listing(task.labels, most=100)}")
     if task.table:
         console.say(f"\n{table_text(_columns(task.table))}")
@@ -83,12 +85,15 @@ def _preview(settings: Settings, save_schema: Path | None, console: Console) -> 
         np.array(
             [
                 data.examples(task, k, split).group_sizes(len(task.groups))
-                for k in console.progress(range(len(task.clients)), "Counting examples")
+                for k in console.progress(range(len(task.sites)), "Counting examples")
             ]
         )
         for split in ("train", "evaluate")
     )
-    is_small = (held < settings.min_subgroup_size) & (train + held > 0)
+    scored = train if task.turns else held
+    is_small = (
+        (scored < settings.min_subgroup_size) & (train + held > 0) & scored.any(axis=1)[:, None]
+    )
     cells = [
         [f"{a}+{b}{'*' if small else ''}" for a, b, small in zip(*row, strict=True)]
         + [f"{row[0].sum()}+{row[1].sum()}"]
@@ -99,9 +104,10 @@ def _preview(settings: Settings, save_schema: Path | None, console: Console) -> 
         caption += (
             f" * is too small to judge: under {settings.min_subgroup_size} (min-subgroup-size)."
         )
-    console.say(f"\n{grid_text(caption, task.clients, [*task.groups, 'All'], cells)}\n")
+    console.say(f"\n{grid_text(caption, task.sites, [*task.groups, 'All'], cells)}\n")
 
     if budget := Budget.of(settings):
+        train = train[: len(task.clients)]
         console.say(f"Privacy: {budget}. {outside_the_guarantee(settings)}")
         if plan:
             asked = statistics_asked_for(plan.setup(train))

@@ -47,6 +47,8 @@ def serve(engine: Engine, plan: Plan, console: Console) -> None:
             f"Training {settings.method} on {settings.dataset}: {len(task.clients)} clients, "
             f"{settings.model}, {settings.rounds} rounds, seed {settings.seed}"
         )
+        if task.held_out:
+            console.say(f"Held out: {listing(task.held_out, most=12)}")
         task = task.model_copy(update={"turns": []})  # each is a run of its own to the sites
         if engine.is_simulated:
             shared = scratch if engine.has_workers else None

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from importlib import metadata
 from typing import Any, Self, cast
 
@@ -34,6 +35,12 @@ from lipfed_flwr.storage.stored_audit import tables_of, write_table
 
 Privacy = Callable[[int, dict[int, float], float], dict[str, Any]]
 """The summary's entries, from the rounds done, what clients say they spent, and the stored total."""
+
+
+@cache
+def _versions() -> dict[str, str]:
+    own = {"lipfed-flwr": __version__, "python": platform.python_version()}
+    return own | {name: metadata.version(name) for name in ("flwr", "torch", "numpy")}
 
 
 class Recorder:
@@ -102,8 +109,7 @@ class Recorder:
             "client_devices": devices,
             "code": code or {},
             "given": self._earlier.get("given", [spelled(name) for name in self._settings.given]),
-            "versions": {"lipfed-flwr": __version__, "python": platform.python_version()}
-            | {name: metadata.version(name) for name in ("flwr", "torch", "numpy")},
+            "versions": _versions(),
         }
         self._has_begun = True
         # The summary comes first and the task last, so that a kill in between can be told.
@@ -178,16 +184,22 @@ class Recorder:
         write_table(self.path / folder.SUBGROUPS, cells)
         write_table(self.path / folder.SITES, tables["sites"])
         write_table(self.path / folder.CATEGORIES, tables["categories"])
-        summary = analysis.summary()
+        self._update(spent, status="completed", **self._figures(analysis, apart))
+
+    def _figures(self, analysis: Analysis, apart: Analysis | None) -> dict[str, Any]:
+        layout, scored = analysis.layout, int(analysis.evidence.answered.sum())
+        is_clear = layout.is_binary and layout.is_positive_clear
+        figures: dict[str, Any] = {"positive": layout.labels[layout.positive] if is_clear else None}
+        if scored:
+            figures = analysis.summary() | {"clients_scored": scored}
         if apart:
-            own = summary if apart is analysis else apart.summary()
-            summary = summary | {"held_out": own | {"sites": apart.layout.clients}}
-            summary |= {"new_site": own.get("new_site", {})}
-        elif self._task.is_dealt or "site_models" in self._summary:  # which no new site has
-            summary["new_site"] = {}
-        if is_scored.any():
-            summary["clients_scored"] = int(is_scored.sum())
-        self._update(spent, status="completed", tested=bool(is_scored.any() or apart), **summary)
+            own = dict(figures) if apart is analysis else apart.summary()
+            figures["held_out"] = own | {"sites": apart.layout.clients}
+            figures["new_site"] = own.get("new_site", {})
+        # A new site is not made up, and has no model of its own.
+        if self._task.is_dealt or ("site_models" in self._summary and not apart):
+            figures["new_site"] = {}
+        return figures | {"tested": bool(scored or apart)}
 
     def _stored(self, name: str, tally: Tally, sites: list[str]) -> Analysis:
         with replacing(self.path / name) as temporary, temporary.open("wb") as file:

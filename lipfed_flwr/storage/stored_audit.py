@@ -7,7 +7,7 @@ from typing import Any, Self
 import pandas as pd
 
 from lipfed_flwr.core.files import write_atomically
-from lipfed_flwr.core.text import csv_text, undefused
+from lipfed_flwr.core.text import csv_text, is_missing, undefused
 from lipfed_flwr.metrics.analysis import CATEGORY_COLUMNS, Analysis
 from lipfed_flwr.storage import run_folder as folder
 
@@ -34,8 +34,12 @@ def tables_of(analysis: Analysis, held_out: Analysis | None = None) -> dict[str,
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
-    whole = {name: "Int64" for name in ("count", "correct") if name in table}
-    rows: Any = table.astype(whole).to_dict("records")
+    columns = {name: cells.tolist() for name, cells in table.items()}
+    for name in columns.keys() & {"count", "correct"}:
+        columns[name] = [None if is_missing(n) else int(n) for n in columns[name]]
+    rows: Any = (
+        dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+    )
     write_atomically(path, csv_text(rows, list(table.columns)))
 
 

@@ -123,6 +123,11 @@ def compare(
         _check_new_folders(path, stored, layout)
         slots = layout.trained_slots()
         every = [_settings_of(slot, layout, path) for slot in slots]
+        if any(not (run.is_tested or run.hold_out_sites) for run in every):
+            raise InputError(
+                "With test-fraction = 0 nothing is tested, so there is nothing to compare. Leave it "
+                "out, or set hold-out-sites. `lipfed run` fits a final model."
+            )
         runs = [run for run in every if not is_complete(run)]
         if runs:
             check_rules_are_not_mixed(every)
