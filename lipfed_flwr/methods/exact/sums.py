@@ -115,7 +115,7 @@ class SiteFit:
         """Return the rows' x, risks and residuals, with a column for each row, and their loss."""
         design = self._design(rows)
         logits = self._coefficients @ design
-        top = logits.max(axis=0).clip(min=0)
+        top = logits.max(axis=0, initial=0)
         odds = np.exp(logits - top)
         risks = odds / (total := odds.sum(axis=0) + np.exp(-top))
         truth = self._examples.labels[rows] == np.arange(1, 1 + len(logits))[:, None]
