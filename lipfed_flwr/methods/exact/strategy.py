@@ -106,18 +106,18 @@ class Newton(FedAvg):
 
     def _better_variances(self, sums: Sums, inverse: Floats, variances: Floats) -> Floats | None:
         """Return None once each is within a hundredth of its standard error."""
-        gradient, information = sums.of_variances[0], sums.of_variances[1:].max(axis=0) + 1e-30
-        aims = (variances * (1 + gradient / information)).clip(*_VARIANCE_RANGE)
-        errors = information * np.square(aims / variances.clip(min=1e-30) - 1)
+        gradient, *informations = sums.of_variances[:, self._has_variances]
+        now, information = variances[self._has_variances], np.max(informations, axis=0) + 1e-30
+        factors = (now * (1 + gradient / information)).clip(*_VARIANCE_RANGE) / now
         ridge = was = self.state["ridge"]
         if self._has_variances[1]:  # MacKay's rule. One made-up slope of 1/2 keeps it from 0.
             slopes, penalty = self.state["coefficients"], self._penalty
             fitted = np.count_nonzero(penalty.diagonal()) - (inverse * penalty).sum() / was
             ridge = (slopes @ penalty @ slopes + 0.25) / (fitted + 1)
-        if errors.max() < 1e-4 and abs(ridge / was - 1) < 1e-2:
+        if (information * np.square(factors - 1)).max() < 1e-4 and abs(ridge / was - 1) < 1e-2:
             return None
         self.state["ridge"] = np.array(ridge)
-        return np.asarray(aims.clip(variances / 10, variances * 100))
+        return np.append(now * factors.clip(0.1, 100), variances[len(now) :])
 
     def _prior(self) -> Floats:
         """Return the precision of the coefficients before any data."""
