@@ -1,6 +1,5 @@
 """A client's training under `dp-model-epsilon`: what it charges, and what it keeps for a retry."""
 
-import hashlib
 import secrets
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -9,7 +8,7 @@ from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core.errors import RefusalError, RunError
 from lipfed_flwr.core.requests import Train
 from lipfed_flwr.privacy.accounting import mechanism_for
-from lipfed_flwr.privacy.consent import REPEATABLE
+from lipfed_flwr.privacy.consent import PART_OF_ROSTER
 from lipfed_flwr.privacy.ledger import Ledger, Values
 from lipfed_flwr.privacy.terms import Terms, digest_of
 from lipfed_flwr.storage.client_state import ClientState
@@ -30,7 +29,7 @@ def train_privately(
     if run.node:
         _train_once(run, request, turn, hooks, mechanism, ledger)
     else:  # a simulated turn repeats exactly
-        key = hashlib.sha256(turn.random("private steps").bytes(32)).digest()
+        key = turn.random("private steps").bytes(32)
         loop.train(turn, hooks, PrivateSteps(mechanism, turn, hooks, key))
     if not all_finite(get_weights(turn.model).values()):
         raise RunError("the trained model is not finite. Lower learning-rate.")
@@ -38,13 +37,9 @@ def train_privately(
 
 def _paid_for(run: Workspace, turn: Turn, ledger: Ledger) -> Mechanism:
     """The first turn charges the whole budget, and fixes the steps that it pays for."""
-    settings, budget, statistics = (
-        run.settings,
-        run.policy.budget,
-        run.private_statistics(turn.client),
-    )
-    assert budget and statistics
-    size = int(statistics.sizes.sum())
+    settings, statistics = run.settings, run.private_statistics(turn.client)
+    assert statistics is not None
+    budget, size = statistics.budget, int(statistics.sizes.sum())
     # Under another method, a site's own model could become the one to send.
     asked = {"method": settings.method, "planned_steps": turn.planned_steps}
     stored = ledger.release(
@@ -82,15 +77,10 @@ def _train_once(
         return {"sum": summed_with}
 
     if not ledger.has(name):
-        turn.own_seed = secrets.randbits(
-            128
-        )  # a record's augmentation must not follow from its place
-        steps = PrivateSteps(mechanism, turn, hooks, secrets.token_bytes(32))
-        loop.train(turn, hooks, steps)
+        turn.own_seed = secrets.randbits(128)  # or one more record would shift known augmentations
+        loop.train(turn, hooks, PrivateSteps(mechanism, turn, hooks, secrets.token_bytes(32)))
     # Of two requests at once, only the first to get here is stored, and both send that.
     if ledger.release(name, 0, store)["sum"] != summed_with and run.sum_rules:
-        run.sum_rules.allow(
-            REPEATABLE, "it has put this round's update into a sum of other weights"
-        )
+        run.sum_rules.allow(PART_OF_ROSTER, "this round's update was in a sum of other weights")
     update_weights(turn.model, start | kept.after(turn.round))
     turn.steps = mechanism.steps

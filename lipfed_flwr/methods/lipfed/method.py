@@ -62,7 +62,6 @@ class LipFed(options.LipFed, Method):
         super().__init__(turn)
         if REFERENCES in turn.received and turn.settings.dp_model_epsilon:
             raise RefusalError("with dp-model-epsilon it takes no barrier on each minibatch.")
-        self._idle_hooks = () if REFERENCES in turn.received else (LipFed.loss_term,)
         in_training = turn.training_mode_losses() if REFERENCES in turn.received else None
         # A private client has been measured for its release, and needs this only for BatchNorm.
         losses = turn.received_model_losses() if in_training or not turn.released else None

@@ -14,6 +14,7 @@ from lipfed_flwr.data.examples import Batch
 from lipfed_flwr.training.weights import trainable_parameters
 
 _LARGEST_NORM = 1e12  # beyond it, an example's factor would be rounded coarsely
+_UNDERFLOW = 1e-15  # the squares of one factor can vanish in float32, while the product is large
 
 
 class Gradient(NamedTuple):
@@ -23,11 +24,12 @@ class Gradient(NamedTuple):
     inputs: Tensor | None = None
 
     def norms(self) -> Tensor:
-        if self.inputs is None:
-            return torch.linalg.vector_norm(self.rows, dim=1).double()
-        # In float32 the square of one factor could vanish, while their product is large.
-        left, right = (torch.linalg.vector_norm(each, dim=1, dtype=torch.float64) for each in self)
-        return left * right  # type: ignore[no-any-return]
+        norms: Tensor = torch.linalg.vector_norm(self.rows, dim=1)
+        if self.inputs is not None:
+            norms = (norms + _UNDERFLOW) * (
+                torch.linalg.vector_norm(self.inputs, dim=1) + _UNDERFLOW
+            )
+        return norms
 
     def sum(self, factors: Tensor) -> Tensor:
         if self.inputs is None:
@@ -44,7 +46,7 @@ def clipped_sum(gradients: Sequence[Gradient], weights: Tensor, clip: float) -> 
     A gradient that is not finite is left out: an error would tell of its record.
     """
     norms = torch.linalg.vector_norm(torch.stack([each.norms() for each in gradients]), dim=0)
-    factors, kept = (weights / norms.clamp(min=clip)).float(), norms < _LARGEST_NORM
+    factors, kept = weights / norms.clamp(min=clip), norms < _LARGEST_NORM
     if not kept.all():
         gradients, factors = [each.of(kept) for each in gradients], factors[kept]
     return torch.cat([each.sum(factors) for each in gradients])
@@ -57,10 +59,11 @@ def by_layers(layers: Iterable[Any], batch: Batch, margins: Tensor | None) -> li
         inputs, values = values.detach(), layer(values)
         if isinstance(layer, nn.Linear | nn.Conv2d | nn.GroupNorm):
             passed.append((layer, inputs, values))
-    loss = cross_entropy(
-        values if margins is None else values - margins, batch.labels, reduction="sum"
-    )
-    slopes, found = torch.autograd.grad(loss, [outputs for _, _, outputs in passed]), []
+    # The last of them gives the logits, in which the cross-entropy's slope is softmax - label.
+    chances = (values.detach() if margins is None else values.detach() - margins).softmax(dim=1)
+    slopes, found = [chances.scatter_(1, batch.labels[:, None], -1, reduce="add")], []
+    if hidden := [outputs for _, _, outputs in passed[:-1]]:
+        slopes[:0] = torch.autograd.grad(values, hidden, slopes)
     for (layer, inputs, _), slope in zip(passed, slopes, strict=True):
         found.append(_of_weight(layer, inputs, slope))
         if layer.bias is not None:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import torch
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -12,10 +12,10 @@ from lipfed_flwr.core.types import Indices
 
 
 class SecretStream:
-    """ChaCha20's stream for a key of 32 bytes."""
+    """AES in counter mode, with a key of 32 bytes."""
 
     def __init__(self, key: bytes) -> None:
-        self._cipher = Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor()
+        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
 
     def seed(self) -> int:
         return int.from_bytes(self._cipher.update(bytes(8)))
@@ -24,10 +24,15 @@ class SecretStream:
         """Take each row by itself, with a chance of `rate`, which is rounded down to 32 bits."""
         return np.flatnonzero(self._integers(rows, "<u4") < int(rate * 2**32))
 
-    def normal(self, size: int) -> Tensor:
-        """Return N(0, 1) in float64. A sum with it loses 29 bits in float32, and so its gaps."""
-        uniform = ((self._integers(size, "<i8") >> 11) + 0.5) / 2**52
-        return torch.from_numpy(uniform).erfinv_().mul_(math.sqrt(2))
+    def normal(self, size: int, std: float) -> Tensor:
+        """By Box and Muller, in float64. Rounding a sum with it to float32 hides its low bits."""
+        draws = self._integers(size + size % 2, "<i8").astype(np.float64)
+        radii, angles = (values := torch.from_numpy(draws)).view(2, -1)
+        radii.abs_().add_(0.5).mul_(2.0**-63).log_().mul_(-2 * std**2).sqrt_()
+        cosines = angles.mul_(math.pi * 2.0**-63).cos()
+        angles.sin_().mul_(radii)
+        radii.mul_(cosines)
+        return values[:size]
 
     def _integers(self, size: int, kind: str) -> NDArray[np.int64]:
         return np.frombuffer(self._cipher.update(bytes(size * np.dtype(kind).itemsize)), kind)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from lipfed_flwr.core.errors import RefusalError, RunError
 from lipfed_flwr.data.examples import Batch
 from lipfed_flwr.training.hooks import Step, TrainingHooks, Turn
-from lipfed_flwr.training.loop import Steps, margins_of
+from lipfed_flwr.training.loop import Steps, example_weights, margins_of
+from lipfed_flwr.training.pretrained.frozen import HeadOnly, stored_features
 from lipfed_flwr.training.private import gradients
 from lipfed_flwr.training.private.gradients import Gradient
 from lipfed_flwr.training.private.randomness import SecretStream
@@ -59,26 +61,26 @@ def check_model(model: nn.Module, name: str, input_shape: tuple[int, ...]) -> No
 class PrivateSteps(Steps):
     """Gives the training loop its batches and their gradients."""
 
-    def __init__(
-        self, mechanism: Mechanism, turn: Turn, hooks: Sequence[TrainingHooks], key: bytes
-    ) -> None:
+    def __init__(self, mechanism: Mechanism, turn: Turn, hooks: Sequence[Any], key: bytes) -> None:
         super().__init__(turn, mechanism.steps)
-        self._mechanism, self._turn, self._hooks = mechanism, turn, hooks
+        self._mechanism, self._hooks, settings = mechanism, hooks, turn.settings
         self._secret, self._is_empty = SecretStream(key), False
         self._sizes = [parameter.numel() for parameter in turn.parameters.values()]
-        settings = turn.settings
         is_ours = settings.freeze_backbone or settings.model in _MADE_OF_KNOWN_LAYERS
         if not is_ours:
             check_model(turn.model, settings.model, turn.task.input_shape)
-        self._has_own_loss = any(map(_has_own_loss, hooks))
-        self._is_by_layers = is_ours and not self._has_own_loss
-        self._can_vmap = not (is_ours or self._has_own_loss) and self._vmap_works()
+        acting = {name for hook in hooks for name in hook._acts_on_steps(settings)}
+        has_plain_loss = not acting & {"loss_term", "training_logits"}
+        self._is_by_layers = has_plain_loss and is_ours
+        self._is_by_vmap = has_plain_loss and not is_ours and self._vmap_works()
+        needs_pixels = settings.augment or "transform_batch" in acting or not has_plain_loss
+        self._stored = None if needs_pixels else stored_features(turn.examples)
         weights = self._group_weights()
         self._largest = float(weights.max())
         self._weights = weights / self._largest
 
     def batches(self) -> Iterator[Batch]:
-        mechanism, turn = self._mechanism, self._turn
+        mechanism, turn = self._mechanism, self.turn
         for step in range(mechanism.steps):
             rows = self._secret.sample(len(turn.examples), mechanism.sample_rate)
             self._is_empty = not len(rows)  # the step is taken all the same, on noise alone
@@ -86,18 +88,18 @@ class PrivateSteps(Steps):
                 torch.manual_seed(self._secret.seed())
             rows = np.zeros(1, np.int64) if self._is_empty else rows
             epoch = (turn.round - 1) * mechanism.steps + step
-            yield turn.examples.batch(rows, epoch).to(turn.device)
+            yield (self._stored or turn.examples).batch(rows, epoch).to(turn.device)
 
     def mean_loss(self, step: Step, hooks: Sequence[TrainingHooks]) -> Tensor:
         return step.losses.mean()  # the weights come after the clip
 
     def set_gradients(self, batch: Batch, loss_of: Callable[[Batch], Tensor]) -> Tensor:
         """Return 0 for the loss, which is no part of what the noise covers."""
-        mechanism, turn = self._mechanism, self._turn
-        total = self._secret.normal(sum(self._sizes)).mul_(mechanism.noise_multiplier)
-        total = total.to(turn.device)
+        mechanism, turn = self._mechanism, self.turn
+        total = self._secret.normal(sum(self._sizes), mechanism.noise_multiplier).to(turn.device)
         if not self._is_empty:
             total += self.bounded_sum(batch, loss_of)
+        total = total.float()
         total *= turn.settings.max_gradient_norm * self._largest / mechanism.batch_size
         for parameter, own in zip(turn.parameters.values(), total.split(self._sizes), strict=True):
             assert parameter.grad is not None
@@ -110,36 +112,33 @@ class PrivateSteps(Steps):
         if not self._is_by_layers:
             size = max(1, _VALUES_AT_ONCE // sum(self._sizes))
             parts = [*map(Batch, *(tensor.split(size) for tensor in batch))]
-        clipped = partial(gradients.clipped_sum, clip=self._turn.settings.max_gradient_norm)
+        clipped = partial(gradients.clipped_sum, clip=self.turn.settings.max_gradient_norm)
         sums = (clipped(self.gradients(p, loss_of), self._weights[p.groups]) for p in parts)
         return sum(sums, next(sums))
 
     def gradients(self, batch: Batch, loss_of: Callable[[Batch], Tensor]) -> list[Gradient]:
-        model = self._turn.model
-        if not (self._is_by_layers or self._can_vmap):
+        model = self.turn.model
+        if not (self._is_by_layers or self._is_by_vmap):
             return gradients.one_by_one(model, batch, loss_of)
         by_group = margins_of(self._hooks)
         margins = None if by_group is None else by_group[batch.groups]
-        if self._can_vmap:
+        if self._is_by_vmap:
             return gradients.by_vmap(model, batch, margins)
-        layers = (model.backbone, model.head) if self._turn.settings.freeze_backbone else model
-        return gradients.by_layers(layers, batch, margins)  # type: ignore[arg-type]
+        is_pixels = isinstance(model, HeadOnly) and not self._stored
+        layers = [*([model.backbone] if is_pixels else []), *model.children()]
+        return gradients.by_layers(layers, batch, margins)
 
     def _one_of_each_group(self, value: float) -> Batch:
-        task, device = self._turn.task, self._turn.device
+        task, device = self.turn.task, self.turn.device
         groups = torch.arange(len(task.groups), device=device)
         features = torch.full((), value, device=device).expand(len(groups), *task.input_shape)
         return Batch(features, groups // (len(task.groups) // len(task.labels)), groups)
 
     def _group_weights(self) -> Tensor:
         """The hooks are asked about no real example, so the largest weight is known in advance."""
-        batch, by_label = self._one_of_each_group(torch.nan), self._turn.class_weights
-        weights = torch.ones_like(batch.groups, dtype=torch.float64)
-        if by_label is not None:
-            weights *= torch.tensor(by_label).to(weights)[batch.labels]
-        for hook in self._hooks:
-            if (own := hook.example_weights(batch)) is not None:
-                weights *= own
+        batch = self._one_of_each_group(torch.nan)
+        given = example_weights(batch, self._hooks, self.by_label)
+        weights = (torch.ones_like(batch.groups) if given is None else given.detach()).float()
         if not (weights.isfinite().all() and weights.min() >= 0 and weights.max() > 0):
             raise RunError(
                 "with dp-model-epsilon, example_weights must give numbers of 0 or more that follow "
@@ -149,7 +148,7 @@ class PrivateSteps(Steps):
 
     def _vmap_works(self) -> bool:
         """It does not for a recurrent layer, or a model that branches on its input."""
-        model = deepcopy(self._turn.model).train()
+        model = deepcopy(self.turn.model).train()
         two = Batch(*(tensor[:2].clone() for tensor in self._one_of_each_group(0.0)))
         try:
             gradients.by_vmap(model, two, None)
@@ -157,10 +156,3 @@ class PrivateSteps(Steps):
             return False
         # A layer that has two names does not get its parameters back.
         return all(isinstance(each, nn.Parameter) for each in model.parameters())
-
-
-def _has_own_loss(hook: TrainingHooks) -> bool:
-    """`_idle_hooks` names the functions of a class that do nothing in this turn."""
-    own = (getattr(type(hook), name) for name in ("loss_term", "training_logits"))
-    idle = TrainingHooks.loss_term, TrainingHooks.training_logits, *getattr(hook, "_idle_hooks", ())
-    return any(each not in idle for each in own)
