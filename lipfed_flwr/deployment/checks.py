@@ -173,6 +173,7 @@ def _data_for_run(
     from lipfed_flwr.client.workspace import Workspace
     from lipfed_flwr.data.sites import agree_on_task, open_site
     from lipfed_flwr.training.models import build_model
+    from lipfed_flwr.training.private.steps import check_model
 
     allow_only(split_list(config.allow_code))
     if is_unset(given.get("dataset")) and is_unset(given.get("path-column")):
@@ -191,7 +192,9 @@ def _data_for_run(
         for counted in (survey, survey.profile or survey):
             counted.labels["(another label)"] = 1
     source.check(task := agree_on_task(own, [survey], console.warn))
-    build_model(own, task)
+    model = build_model(own, task)
+    if run.policy.trains_privately and not own.freeze_backbone:
+        check_model(model, own.model, task.input_shape)
 
     columns = sent.profile.columns.values() if sent.profile else ()
     values = {column.name: column.categories for column in columns} | sent.attributes

@@ -10,6 +10,7 @@ from lipfed_flwr.client.study import COUNTING, STUDY
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.settings import AuditSettings, Settings
 from lipfed_flwr.data.names import RARE_NAME, natural_order
+from lipfed_flwr.privacy.budget import outside_the_guarantee
 
 Named = Mapping[str, Iterable[str]]
 _ITEM = TextWrapper(100, "- ", "  ", break_on_hyphens=False, break_long_words=False)
@@ -29,7 +30,7 @@ def page(
         "What leaves this site": [*_what_leaves(policy, settings, trains), *updates],
         "The only words from the data that are sent": sent or ["None."],
         "How single people are protected": [*_protection(policy.hide_below, trains), people],
-        "What it can still reveal": _what_is_left(trains),
+        "What it can still reveal": _what_is_left(policy, settings, trains),
         "What else the node would agree to": _limits(node),
     }
     lines = [f"What will leave site {node.name} (lipfed-flwr {package_version()}, {date.today()})"]
@@ -60,7 +61,11 @@ def _what_leaves(policy: Policy, settings: Settings, trains: bool) -> Iterator[s
     yield "No row or image is sent."
     yield "The site's name, software and device, and the kind of any warning or error."
     if policy.budget:
-        yield f"Training rows: each group's size, spread and mean error, with noise: {policy.budget}."
+        model = "the model's updates, and " if policy.trains_privately else ""
+        yield (
+            f"Training rows: {model}each group's size, spread and mean error, with noise: "
+            f"{policy.budget}."
+        )
     elif trains:
         yield "Training rows: each group's size, spread and, in each round, mean error."
         yield (
@@ -88,8 +93,13 @@ def _protection(least: int, trains: bool) -> Iterator[str]:
         yield f"Counts of training rows are rounded to a multiple of {least}."
 
 
-def _what_is_left(trains: bool) -> Iterator[str]:
-    if trains:
+def _what_is_left(policy: Policy, settings: Settings, trains: bool) -> Iterator[str]:
+    if policy.trains_privately:
+        yield (
+            "The noise limits what the server or the model can tell of one training record, and does "
+            f"not remove it. {outside_the_guarantee(settings)}"
+        )
+    elif trains:
         yield (
             "The model and its updates are outside that protection. They can reveal a "
             "record, or that someone took part. Treat them as personal data."
@@ -106,10 +116,18 @@ def _limits(node: NodeConfig) -> Iterator[str]:
     keys = (*STUDY, *COUNTING, "dp_limit", "allow_code")
     agreed = [f"{spelled(k)} = {value}" for k in keys if (value := getattr(node, k)) is not None]
     yield f"node.toml has {'; '.join(agreed) or 'no study'}. Other outcomes and groups are refused."
-    more = "runs and audits, also without noise"
+    runs = "any number of such runs and audits, also without noise"
+    if (limit := node.limit) and limit.covers_model:
+        runs = (
+            f"only runs with a private model, up to epsilon {limit.epsilon:g} and delta "
+            f"{limit.delta:g} in all. With adapt or ditto it also trains a model of its own without "
+            "noise, which stays here, but whose scores leave"
+        )
+    elif limit:
+        runs = f"runs with noise on the statistics, up to epsilon {limit.epsilon:g} for those alone"
     yield (
-        f"While it runs, it joins any number of such {'private runs' if node.dp_limit else more}. "
-        "They may use any column of its file, so take out those that the study does not need."
+        f"While it runs, it joins {runs}. Runs may use any column of its file, so take out those that "
+        "the study does not need."
     )
     yield f"Each request and reply is logged in {node.folder / 'log'}."
     yield "A change to node.toml or to the data calls for a new page."

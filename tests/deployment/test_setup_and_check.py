@@ -253,3 +253,19 @@ def test_the_page_lists_the_names_that_the_node_would_send(least, wards, proxy, 
     page = capsys.readouterr().out
     assert f"'ward': {wards}\n" in page and "Person" not in page
     assert f"fewer than {least} people" in page and f"127.0.0.1:{proxy.server_port}" in page
+
+
+def test_the_page_has_the_models_budget_and_the_nodes_limit(proxy, capsys):
+    patients(200)[["age", "outcome"]].to_csv("a.csv", index=False)
+    Path("s.toml").write_text(
+        'labels = ["ill", "well"]\n[columns]\nage = { type = "number", range = [0, 99] }'
+    )
+    node = SITE / "node.toml"
+    node.write_text(node.read_text() + "dp-limit = 7.5\n")
+    run = f"""{RUN} schema-file="{Path("s.toml").absolute()}" dp-total-epsilon=0.25"""
+    check = ["check", str(SITE.absolute()), "--run-config"]
+    assert main([*check, run]) != 0
+    assert "dp-limit-covers" in capsys.readouterr().out
+    assert main([*check, run + " dp-model-epsilon=2"]) == 0
+    page = " ".join(capsys.readouterr().out.split())
+    assert "epsilon 2.25 and delta 1e-05" in page and "epsilon 7.5 and delta 0.0001" in page
