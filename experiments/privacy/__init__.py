@@ -1,0 +1,1 @@
+"""What `dp-model-epsilon` costs, and whether it holds."""
