@@ -15,6 +15,7 @@ from scipy.special import expit, ndtr
 import lipfed_flwr
 from lipfed_flwr.config.catalog import FEWEST_PEOPLE
 from lipfed_flwr.core.problems import StopError
+from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.causes import cause_of, moved_threshold
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.findings import find, worst_subgroup_interval
@@ -86,11 +87,29 @@ def figures(random, size, prevalence):
     return {name: found[name].low <= value <= found[name].high for name, value in truth.items()}
 
 
-def causes(random, **change):
-    evidence = scored(random, 10, 600, 0.3, **change)
+def case_mix(random, sites, size, level=-1.0, spread=0.7, boldness=1.0, strata=1):
+    """Outcomes are drawn from the true risks, at sites whose patients differ in how sick and how
+    alike they are. The scores' logits are `boldness` times the true ones, at every site."""
+    site = np.repeat(np.arange(sites), size)
+    mean, width = random.normal(level, spread, sites), random.lognormal(0.3, spread / 3, sites)
+    truth = random.normal(mean[site], width[site])
+    groups = (random.random(len(site)) < expit(truth)) * strata + np.arange(len(site)) % strata
+    layout, rows = (
+        layout_of(sites, 2, strata),
+        (site, groups, truth > level, expit(boldness * truth)),
+    )
+    tally = count_for_sending(layout, *rows, fewest=RULE["hide_below"], edges=standard_edges())
+    analysis = Analysis(Evidence(layout, tally, min_size=20), MIN_GAP)
+    names = [cause.name for cause in analysis.causes.values()]
+    result = {"any finding": bool(names), "any blame": bool({"threshold", "separation"} & {*names})}
+    return result | ({"called case mix": names.count("case-mix") / len(names)} if names else {})
+
+
+def causes(random, size=600, **change):
+    evidence = scored(random, 10, size, 0.3, **change)
     ours = [c for c in find(evidence, MIN_GAP).at_clients if c.client == 0]
     name = cause_of(ours[0], evidence).name if ours else "not found"
-    result = {each: name == each for each in ("threshold", "separation", "unclear", "not found")}
+    result = {each: name == each for each in ("threshold", "separation", "case-mix", "unclear")}
     if moved := moved_threshold(0, 1, evidence):
         signal = (np.log(moved.threshold / (1 - moved.threshold)) - np.log(0.3 / 0.7)) / 2
         apart, shift = change.get("separation", 2) / 2, change.get("shift", 0)
@@ -195,8 +214,20 @@ def scenarios() -> Iterator[tuple[str, Trial]]:
     yield "whole audit, 5 rows a patient, without one", partial(whole_audit, visits=5)
     yield "whole audit, no sex at one site", partial(whole_audit, sex=True)
     yield "a run on new data", new_data
-    yield "cause: scores shifted", partial(causes, shift=0.7)
-    yield "cause: scores closer", partial(causes, separation=1.0)
+    for size, shift, separation in ((600, 0.7, 1.0), (600, 0.35, 1.5), (150, 0.7, 1.0)):
+        yield f"cause: shifted by {shift}, {size} rows", partial(causes, size=size, shift=shift)
+        name = f"cause: {separation} apart, {size} rows"
+        yield name, partial(causes, size=size, separation=separation)
+    for name, design in {
+        "15 sites of 700": {},
+        "15 sites of 150": {"size": 150},
+        "3 sites of 500": {"sites": 3, "size": 500},
+        "hardly any": {"spread": 0.15},
+        "a rare outcome": {"level": -3.5, "size": 2000},
+        "overconfident everywhere": {"boldness": 3},
+        "by sex": {"strata": 2},
+    }.items():
+        yield f"case mix: {name}", partial(case_mix, **{"sites": 15, "size": 700} | design)
     for seeds, share, gain in ((3, 0.2, 0), (20, 0.2, 0), (5, 1, 0), (5, 1, 0.2)):
         name = (
             f"sweep, {seeds} seeds, each scores {share:.0%}, {'better' if gain else 'equal'} model"

@@ -131,7 +131,8 @@ def finish(
 ) -> Audit:
     """Go from counts to the result, and write its folder if there is to be one."""
     evidence = Evidence(layout, tally, settings.min_subgroup_size, settings.hide_below, reference)
-    analysis = Analysis(evidence, settings.min_gap)
+    cut = None if settings.threshold is None else float(layout.scale.to_unit(settings.threshold))
+    analysis = Analysis(evidence, settings.min_gap, cut)
     if "round" not in facts:  # after the training of a user's own app, a stop would lose the audit
         problems = confirmed([*_mistakes(analysis, settings, run), *problems], settings.accepted)
     is_undecided = settings.score and settings.threshold is None and not settings.prediction
@@ -143,6 +144,10 @@ def finish(
     summary |= {"settings": {name: value for name, value in used.items() if value is not None}}
     summary |= analysis.summary() | summary_of([*problems], evidence.fewest)
     summary |= compare(evidence) if compare else {}
+    if (
+        run and run.summary.get("site_models") and "site" not in facts
+    ):  # a new site has no such model
+        summary["new_site"] = {}
     summary |= {"versions": {"lipfed-flwr": __version__}}
     tables = tables_of(analysis)
     words, page = audit_page(analysis, summary, tables["subgroups"], run)

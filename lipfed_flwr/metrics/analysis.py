@@ -10,14 +10,16 @@ from scipy.special import ndtri
 
 from lipfed_flwr.metrics.causes import Cause, MovedThreshold, cause_of, moved_threshold
 from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.fairness import fairness
 from lipfed_flwr.metrics.findings import Comparison, Findings, find, worst_subgroup_interval
 from lipfed_flwr.metrics.intervals import Figure, Z, ratio, wilson_interval
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.mistakes import worse_than_guessing
-from lipfed_flwr.metrics.performance import label_rates, performance
+from lipfed_flwr.metrics.new_site import new_site
+from lipfed_flwr.metrics.performance import ALL, label_rates, performance, performance_by_client
 
 Row = dict[str, Any]
-_CALIBRATION_LEVEL = 0.001
+_CALIBRATION_LEVEL, _FAIR_SLOPE = 0.001, 0.8
 CATEGORY_COLUMNS = ["column", "category", "metric", "label", "value", "low", "high"]
 
 
@@ -31,6 +33,10 @@ class Analysis:
     @property
     def layout(self) -> Layout:
         return self.evidence.layout
+
+    @property
+    def threshold_used(self) -> float:
+        return 0.5 if self.threshold is None else self.threshold
 
     @cached_property
     def findings(self) -> Findings:
@@ -59,28 +65,50 @@ class Analysis:
 
     @cached_property
     def moved_thresholds(self) -> dict[int, MovedThreshold]:
-        """By client, for those whose findings are all about one label."""
+        """By client, for those whose findings are all about one label, and not owed to their cases."""
         labels: dict[Any, set[int]] = {}
         for found in self.findings.at_clients:
             labels.setdefault(found.client, set()).add(found.label)
         one_sided = {client: min(each) for client, each in labels.items() if len(each) == 1}
-        one_sided = {k: label for k, label in one_sided.items() if k not in self.reversed}
+        spared = {found.client for found, cause in self.causes.items() if cause.is_expected}
+        spared |= self.reversed.keys()
+        one_sided = {k: label for k, label in one_sided.items() if k not in spared}
         moved = {k: moved_threshold(k, label, self.evidence) for k, label in one_sided.items()}
         return {client: each for client, each in moved.items() if each}
 
     @cached_property
     def pooled(self) -> dict[str, Figure]:
-        return performance(self.evidence)
+        return performance(self.evidence, threshold=self.threshold_used)
 
     @cached_property
     def by_client(self) -> list[dict[str, Figure]]:
-        clients = range(len(self.layout.clients))
-        return [performance(self.evidence, slice(k, k + 1)) for k in clients]
+        return performance_by_client(self.evidence, self.threshold_used)
 
     @cached_property
     def by_category(self) -> dict[tuple[str, str], dict[str, Figure]]:
-        categories = self.layout.categories()
-        return {name: performance(self.evidence, strata=mask) for name, mask in categories.items()}
+        masks, at = self.layout.categories(), self.threshold_used
+        return {name: performance(self.evidence, ALL, mask, at) for name, mask in masks.items()}
+
+    @cached_property
+    def new_site(self) -> dict[str, dict[str, float]]:
+        return new_site(self.evidence, self.by_client)
+
+    @cached_property
+    def wrong_slopes(self) -> dict[int | None, float]:
+        """The calibration slopes that are far from 1 beyond chance: that of all sites, under None,
+        or else each site's."""
+        for parts in ({None: self.pooled}, dict(enumerate(self.by_client))):
+            slopes = {k: f.get("calibration_slope", Figure()) for k, f in parts.items()}
+            reach = -ndtri(_CALIBRATION_LEVEL / len(slopes)) / Z
+            if found := {
+                k: value
+                for k, (value, _, high) in slopes.items()
+                if abs(value - 1) > reach * (high - value)
+                and not _FAIR_SLOPE <= value <= 1 / _FAIR_SLOPE
+                and not self.reversed.keys() & {k, None}
+            }:
+                return found
+        return {}
 
     @cached_property
     def miscalibrated(self) -> list[int]:
@@ -99,6 +127,7 @@ class Analysis:
             return figures
         yes, no = layout.labels[layout.positive], layout.labels[1 - layout.positive]
         names = {"sensitivity": f"tpr:{yes}", "specificity": f"tpr:{no}", "ppv": f"precision:{yes}"}
+        names |= {"npv": f"precision:{no}", "selection_rate": f"selection_rate:{yes}"}
         return {names.get(metric, metric): figure for metric, figure in figures.items()}
 
     def site_rows(self) -> list[Row]:
@@ -157,23 +186,32 @@ class Analysis:
         left_open = [each.gap.high for each in findings.largest_open.values()]
         has_positive = layout.is_binary and layout.is_positive_clear
         turned = [k for k in range(len(layout.clients)) if self.reversed.keys() & {k, None}]
-        summary = counts.metrics() | {
-            "sampling_floor": counts.sampling_floor(),
-            "subgroups_too_small": counts.too_small,
-            "worst_subgroup_interval": None if math.isnan(worst[0]) else list(worst),
-            "positive": layout.labels[layout.positive] if has_positive else None,
-            "pooled": {name: figure._asdict() for name, figure in self._named(self.pooled).items()},
-            "findings": [row for row in at_clients if "group" in row],
-            "label_findings": [row for row in at_clients if "label" in row],
-            "group_findings": [self._category_finding(found) for found in findings.in_categories],
-            "largest_gap_not_ruled_out": max(left_open, default=None),
-            "detectable_gap": findings.detectable,
-            "reversed_clients": [layout.clients[k] for k in turned],
-            "not_judged": [
-                {"client": layout.clients[k], "label": layout.labels[label]}
-                for k, label in findings.not_judged
-            ],
-        }
+        summary = (
+            counts.metrics()
+            | fairness(self.evidence)
+            | {
+                "sampling_floor": counts.sampling_floor(),
+                "subgroups_too_small": counts.too_small,
+                "worst_subgroup_interval": None if math.isnan(worst[0]) else list(worst),
+                "positive": layout.labels[layout.positive] if has_positive else None,
+                "pooled": {
+                    name: figure._asdict() for name, figure in self._named(self.pooled).items()
+                },
+                "new_site": self.new_site,
+                "findings": [row for row in at_clients if "group" in row],
+                "label_findings": [row for row in at_clients if "label" in row],
+                "group_findings": [
+                    self._category_finding(found) for found in findings.in_categories
+                ],
+                "largest_gap_not_ruled_out": max(left_open, default=None),
+                "detectable_gap": findings.detectable,
+                "reversed_clients": [layout.clients[k] for k in turned],
+                "not_judged": [
+                    {"client": layout.clients[k], "label": layout.labels[label]}
+                    for k, label in findings.not_judged
+                ],
+            }
+        )
         return dict(_without_nan(summary))
 
     def _client_finding(self, found: Comparison) -> Row:

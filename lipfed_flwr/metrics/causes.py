@@ -1,31 +1,59 @@
 """Why a site is served worse, where there are two labels and scores.
 
 On the same ROC curve, one label's TPR can only be low if the other's is high. That is a matter of
-the threshold. On a lower curve no threshold gives both.
+the threshold. On a lower curve no threshold gives both. But right risks do the same at a site whose
+patients are sicker, or more alike. So neither is blamed unless a score also means something else there.
 """
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import expit, ndtri
 
-from lipfed_flwr.metrics.curves import share_from
+from lipfed_flwr.metrics.curves import middles, share_from
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.findings import Comparison
 from lipfed_flwr.metrics.gaps import Gaps
-from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Figure, Z
-from lipfed_flwr.metrics.performance import ALL, area_under_roc
+from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Figure, Z, ratio
+from lipfed_flwr.metrics.performance import ALL, area_under_roc, largest_effect
+from lipfed_flwr.metrics.risks import line, logits, shift
 from lipfed_flwr.metrics.tally import Floats, Integers
+
+Name = Literal["threshold", "separation", "case-mix", "reversed", "unclear"]
+# A shift shows far more plainly than a flatter slope, so it needs less of the 5% of false blame.
+_FALSE_SHIFT, _FALSE_FLATNESS = 0.005, 0.045
+_ALIKE_LEVEL, _SMALL = 0.01, 0.1
 
 
 @dataclass(frozen=True)
 class Cause:
-    name: Literal["threshold", "separation", "reversed", "unclear"] = "unclear"
+    name: Name = "unclear"
     auc: float = math.nan
     auc_elsewhere: float = math.nan
     has_lower_auc: bool = False
+    expected_rate: float = math.nan
+    """The TPR that the site's own risks predict, if that explains the gap and nothing is blamed."""
+
+    @property
+    def is_expected(self) -> bool:
+        return not math.isnan(self.expected_rate)
+
+
+@dataclass(frozen=True)
+class _Risks:
+    """A site's outcomes against those that the same scores have elsewhere. NaN if that is unknown."""
+
+    level: float = math.nan
+    flatness: float = math.nan
+    """In standard errors: how much more common the finding's label is than its scores say, and how
+    much lower the calibration slope is. A difference under `_SMALL` counts as none."""
+    at_their_threshold: float = math.nan
+    at_their_risk: float = math.nan
+    """What the TPR would gain if cases were flagged from the same score, or from the same risk."""
+    expected_rate: float = math.nan
+    expected_gap: float = math.nan
 
 
 @dataclass(frozen=True)
@@ -41,12 +69,15 @@ class MovedThreshold:
 def cause_of(finding: Comparison, evidence: Evidence) -> Cause:
     """Move along the client's ROC curve until the other label's TPR is what it is elsewhere.
 
-    `threshold`: that closes most of the gap, and the other label is clearly served better here.
-    `separation`: most of the gap stays, and the AUC is clearly lower here.
+    `threshold`: that closes most of the gap, the other label is clearly served better here, and
+    cases are flagged from another risk than elsewhere.
+    `separation`: most of the gap stays, and the AUC and the calibration slope are clearly lower here.
+    `case-mix`: the site's own risks predict most of the gap, and come true as they do elsewhere.
     """
     if not evidence.layout.is_binary or evidence.bins is None:
         return Cause()
     client, label = finding.client, finding.label
+    assert client is not None
     here = np.arange(len(evidence.layout.clients)) == client
     strata = ALL if finding.stratum is None else [finding.stratum]
     ours = area_under_roc(evidence, here, strata)
@@ -67,12 +98,70 @@ def cause_of(finding: Comparison, evidence: Evidence) -> Cause:
     order = np.lexsort((-curve[label], curve[1 - label]))
     matched = np.interp(other.ours, curve[1 - label][order], curve[label][order])
     mostly_stays = finding.other_rate - matched >= finding.gap.value / 2
-    name: Literal["threshold", "separation", "unclear"] = "unclear"
-    if mostly_stays and has_lower_auc:
-        name = "separation"
-    elif not mostly_stays and other.p_value < SIGNIFICANCE:
-        name = "threshold"
-    return Cause(name, ours.value, theirs.value, has_lower_auc)
+
+    risks, half = _risks(client, label, strata, evidence), finding.gap.value / 2
+    # Case mix can make a finding anywhere, so the chance of false blame is shared among all places.
+    sites, _, width = evidence.layout.shape
+    places = sites * (width + (width > 1))
+    is_shifted = risks.level > -ndtri(_FALSE_SHIFT / places)
+    gain = risks.at_their_risk if is_shifted else risks.at_their_threshold
+    facts = ours.value, theirs.value, has_lower_auc
+    is_lower = mostly_stays and has_lower_auc
+    if is_lower and not risks.flatness < -ndtri(_FALSE_FLATNESS / places):
+        return Cause("separation", *facts)
+    if not mostly_stays and other.p_value < SIGNIFICANCE and not gain < half:
+        return Cause("threshold", *facts)
+    if not risks.expected_gap >= half:
+        return Cause("unclear", *facts)
+    is_alike = np.fmax(abs(risks.level), abs(risks.flatness)) < -ndtri(_ALIKE_LEVEL / 2)
+    is_alike &= not (is_lower and risks.flatness > -ndtri(SIGNIFICANCE))
+    return Cause("case-mix" if is_alike else "unclear", *facts, risks.expected_rate)
+
+
+def _risks(client: int, label: int, strata: Any, evidence: Evidence) -> _Risks:
+    """Scores are first recalibrated to the other sites, so a fault that all share blames none."""
+    elsewhere, yes = evidence.reference or evidence, evidence.layout.positive
+    others = ALL if evidence.reference else np.arange(len(evidence.layout.clients)) != client
+    if elsewhere.whole_bins is None:
+        return _Risks()
+    ours, x, edges, rates = _side(evidence, [client], strata)
+    theirs, their_x, their_edges, their_rates = _side(elsewhere, others, strata)
+    (a, b), covariance = line(their_x, theirs[yes], theirs.sum(axis=0))
+    rows, effect = ours.sum(axis=0), largest_effect(evidence, [client])
+    level, variance = shift(a + b * x, ours[yes], rows)
+    if not b > 0 or math.isnan(level):
+        return _Risks()
+    (_, slope), own_covariance = line(x, ours[yes], rows)
+    covariance, p = covariance * largest_effect(elsewhere, others), expit(a + b * x)
+    centre = np.array([1, np.average(x, weights=rows * p * (1 - p))])
+    level_error = math.sqrt(effect * variance + centre @ covariance @ centre)
+    slope_error = math.sqrt(effect * own_covariance[1, 1] + covariance[1, 1])
+
+    misfit = np.abs(_tpr_by_threshold(theirs, evidence) - their_rates[:, None]).sum(axis=0)
+    cut = np.median(their_edges[misfit == misfit.min()])
+    curve = _tpr_by_threshold(ours, evidence)[label]
+    gains = np.interp([cut, cut - level / b], edges, curve) - rates[label]
+    drawn = np.array([rows * (1 - p), rows * p])[[1 - yes, yes]]
+    expected = float(np.interp(cut, edges, _tpr_by_threshold(drawn, evidence)[label]))
+    return _Risks(
+        (abs(level) >= _SMALL) * (1 if label == yes else -1) * level / level_error,
+        (abs(slope / b - 1) >= _SMALL) * (b - slope) / slope_error,
+        *gains,
+        expected,
+        their_rates[label] - expected,
+    )
+
+
+def _side(evidence: Evidence, clients: Any, strata: Any) -> tuple[Integers, Floats, Floats, Floats]:
+    """Return rows as [labels, bins], the bins' middles and edges as logits or points, and the TPRs."""
+    edges = evidence.tally.edges
+    assert evidence.whole_bins is not None and edges is not None
+    bins = evidence.whole_bins[clients][:, :, strata].sum(axis=(0, 2))
+    right = (evidence.cells.correct * evidence.whole[:, None])[clients][:, :, strata].sum(
+        axis=(0, 2)
+    )
+    scale = logits if evidence.layout.scale.gives_probabilities else np.asarray
+    return bins, scale(middles(edges)), scale(edges), ratio(right, bins.sum(axis=1))
 
 
 def moved_threshold(client: int, label: int, evidence: Evidence) -> MovedThreshold | None:

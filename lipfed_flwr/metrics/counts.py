@@ -58,12 +58,12 @@ class SubgroupCounts:
     @property
     def group_gaps(self) -> Floats:
         """For each group, the largest minus the smallest TPR over the clients."""
-        return _ranges(self.tpr, axis=0)
+        return ranges(self.tpr, axis=0)
 
     @property
     def client_gaps(self) -> Floats:
         """For each client, the largest minus the smallest TPR over the groups."""
-        return _ranges(self.tpr, axis=1)
+        return ranges(self.tpr, axis=1)
 
     def metrics(self) -> dict[str, float]:
         """Return the five headline figures.
@@ -82,8 +82,8 @@ class SubgroupCounts:
         accuracies = _known(ratio(correct.sum(axis=2) + self.rest[1], self.sizes))
         return {
             "accuracy": accuracies.mean(axis=1),
-            "subgroup_discrepancy": np.median(_known(_ranges(tpr, axis=1)), axis=1),
-            "group_discrepancy": np.median(_known(_ranges(tpr, axis=2)), axis=1),
+            "subgroup_discrepancy": np.median(_known(ranges(tpr, axis=1)), axis=1),
+            "group_discrepancy": np.median(_known(ranges(tpr, axis=2)), axis=1),
             "worst_client_accuracy": accuracies.min(axis=1),
             "worst_subgroup_tpr": _known(tpr).min(axis=1),
         }
@@ -100,11 +100,11 @@ class SubgroupCounts:
         gaps = []
         for start in range(0, _DRAWS, at_once):
             drawn = generator.binomial(count, pooled, (min(at_once, _DRAWS - start), *count.shape))
-            gaps.append(_ranges(ratio(drawn, count), axis=1))
+            gaps.append(ranges(ratio(drawn, count), axis=1))
         return float(np.median(_known(np.concatenate(gaps)), axis=1).mean())
 
 
-def _ranges(values: Floats, axis: int) -> Floats:
+def ranges(values: Floats, axis: int) -> Floats:
     # One cell has a range of zero, which would pass for fairness, so a range needs two.
     comparable = (~np.isnan(values)).sum(axis=axis) >= 2
     return np.where(comparable, np.fmax.reduce(values, axis) - np.fmin.reduce(values, axis), np.nan)

@@ -1,4 +1,4 @@
-"""ROC and calibration, from counts per score bin."""
+"""ROC, calibration and decision curves, from counts per score bin."""
 
 import numpy as np
 
@@ -45,6 +45,10 @@ def _share_below(bins: Integers) -> Floats:
     return np.asarray((bins.cumsum(axis=1) - bins / 2) / bins.sum(axis=1, keepdims=True))
 
 
+def middles(edges: Floats) -> Floats:
+    return (edges[:-1] + edges[1:]) / 2
+
+
 def share_from(bins: Integers) -> Floats:
     """For each edge, return the share of the rows that score at least that."""
     return np.asarray(np.append(bins[::-1].cumsum()[::-1], 0) / max(bins.sum(), 1))
@@ -67,7 +71,21 @@ def calibration(
         starts.append(last + 1)
     if total[-1] < least:
         return []
-    middles = (edges[:-1] + edges[1:]) / 2
-    n, seen, expected = (np.add.reduceat(x, starts) for x in (rows, positives, rows * middles))
+    sums = rows, positives, rows * middles(edges)
+    n, seen, expected = (np.add.reduceat(each, starts) for each in sums)
     low, high = wilson_interval(seen / design_effect, n / design_effect)
     return list(zip(expected / n, map(Figure, seen / n, low, high), strict=True))
+
+
+def net_benefits(
+    positives: Integers, negatives: Integers, edges: Floats, thresholds: Floats
+) -> tuple[Floats, Floats]:
+    """Return the net benefit of flagging by score at each threshold, and that of flagging everyone.
+
+    net benefit = (hits - false alarms t / (1 - t)) / rows
+    """
+    odds, ill = thresholds / (1 - thresholds), positives.sum() / (positives + negatives).sum()
+    found, alarms = (
+        np.interp(thresholds, edges, share_from(bins)) for bins in (positives, negatives)
+    )
+    return ill * found - odds * (1 - ill) * alarms, ill - odds * (1 - ill)

@@ -96,9 +96,8 @@ class Evidence:
     @cached_property
     def has_accuracy(self) -> NDArray[np.bool_]:
         """A client that has to hide all labels but one has none: it would be that label's TPR."""
-        rows = self._by_stratum(self.tally.count).sum(axis=2) + self.rest[:, :-1, 0]
-        is_mixed = ((rows > 0).sum(axis=1) > 1) | (self.rest[:, -1, 0] > 0)
-        return np.asarray(is_mixed | (self.fewest == 0))
+        lone = self.tally.lone
+        return np.ones(len(self.tally.count), bool) if lone is None else np.asarray(lone == 0)
 
     @cached_property
     def hidden(self) -> NDArray[np.bool_]:
@@ -176,6 +175,11 @@ class Evidence:
         if self.tally.rival_bins is None:
             return own, own[:, ::-1]
         return own, self._by_stratum(self.tally.rival_bins)
+
+    @cached_property
+    def whole_bins(self) -> Integers | None:
+        """Each group's rows by score, but none where the mix of labels is not `whole`."""
+        return None if self.bins is None else self.bins[0] * self.whole[:, None, :, None]
 
     def _by_stratum(self, array: Integers) -> Integers:
         return array.reshape(*self.layout.shape, *array.shape[2:])

@@ -22,6 +22,8 @@ from lipfed_flwr.metrics.tally import (
     binned,
     count_rows,
     counted,
+    from_sites_rows,
+    members_of,
 )
 
 _QUANTILES, _WIDEST_AUC_STEP = 1024, 0.003
@@ -94,13 +96,19 @@ def count_for_sending(
         bins, sums["spreads"] = merged(both[0], both[1], fewest)
         sums["bins"] = np.stack([bins, 0 * bins], axis=2)
         if layout.is_binary:
-            sums["score_sums"] = sums["score_sums"] * is_sent.reshape(layout.shape).all(axis=1)
+            is_whole = is_sent.reshape(layout.shape).all(axis=1)
+            sums["score_sums"] = sums["score_sums"] * is_whole
+            if not is_whole.all():
+                kept = is_shown & is_whole[sites, groups % strata]
         else:
             rivals = merged(sums["rival_bins"], first["rival_bins"], fewest)
             sums["rival_bins"], sums["rival_spreads"] = rivals
-        members = np.split(np.argsort(sites, kind="stable"), counted(sites, (clients,)).cumsum())
+        # Only rows that the counts describe, so that no figure tells of a hidden one.
+        described = sites[kept], true[kept], scores[kept], of(kept)
+        sums |= from_sites_rows(layout, *described, resample, fewest)
+        members = members_of(sites, clients)
         is_common = people_by(levels[1], people, clients * labels).reshape(clients, -1) >= fewest
-        each_site: Any = zip(members, is_common, by_label, map(all, is_sent), strict=False)
+        each_site: Any = zip(members, is_common, by_label, map(all, is_sent), strict=True)
         sums["own"] = np.array([_own(layout, true[r], own[r], fewest, *x) for r, *x in each_site])
     return Tally(count, exact.correct * is_sent, **sums)
 
@@ -178,6 +186,8 @@ def shown(tally: Tally, layout: Layout, fewest: int) -> Tally:
     is_kept = (tally.count if tally.repeats is None else tally.repeats[:, :groups, 0]) >= fewest
     for name in arrays.keys() & {"count", "correct", "bins", "spreads", "resamples"}:
         arrays[name] = (arrays[name].T * is_kept.T).T
+    for name in arrays.keys() & {"fits", "pairing"}:
+        arrays[name] = arrays[name] * (arrays["count"] == tally.count).all(axis=1)[:, None, None]
     if tally.rival_bins is not None:
         is_cut = (arrays["count"] < tally.count).reshape(layout.shape).any(axis=1)
         arrays["rival_bins"] = tally.rival_bins * ~np.tile(is_cut, len(layout.labels))[..., None]
@@ -194,6 +204,9 @@ def shown(tally: Tally, layout: Layout, fewest: int) -> Tally:
         arrays["rest"] = np.stack([count, _rounded(count, correct, fewest)[0]], axis=-1)
     is_empty = arrays["count"].reshape(layout.shape) == 0
     arrays["partial"] = (is_empty.any(axis=1) & ~is_empty.all(axis=1)).astype(np.int64)
+    pools = arrays.get("rest", np.zeros((len(is_empty), len(layout.labels) + 1, 2)))[..., 0] > 0
+    labels = (~is_empty.all(axis=2) | pools[:, :-1]).sum(axis=1)
+    arrays["lone"] = ((labels == 1) & ~pools[:, -1]).astype(np.int64)
     correct, is_rounded = _rounded(arrays["count"], arrays["correct"], fewest)
     return replace(Tally(**arrays), correct=correct, rounded=is_rounded.astype(np.int64))
 

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from lipfed_flwr.metrics.evidence import Evidence
-from lipfed_flwr.metrics.performance import ALL, area_under_roc, label_rates, largest_effect
+from lipfed_flwr.metrics.performance import ALL, auc_and_size, largest_effect
 
 _FALSE_ALARMS = 0.001
 _MIN_ROWS = 20
@@ -15,13 +15,13 @@ def worse_than_guessing(evidence: Evidence, clients: slice = ALL) -> str | None:
 
     The errors are those of a model that does guess, whose AUC has the variance (m + n + 1) / (12 m n).
     """
-    rates, labels = label_rates(evidence, clients), len(evidence.layout.labels)
+    rates, labels = evidence.by_label[clients].sum(axis=0), len(evidence.layout.labels)
     is_there = rates.count > 0
     if is_there.sum() < 2:
         return None
     tests = 1 if clients is ALL else len(evidence.layout.clients)
     reach = -ndtri(_FALSE_ALARMS / tests) * largest_effect(evidence, clients) ** 0.5
-    if labels == 2 and (auc := area_under_roc(evidence, clients).value) < 0.45:
+    if labels == 2 and (auc := auc_and_size(evidence, clients)[0]) < 0.45:
         m, n = rates.count.astype(float)
         if auc < 0.5 - reach * np.sqrt((m + n + 1) / (12 * m * n)):
             return f"AUC {auc:.2f}"
@@ -30,7 +30,7 @@ def worse_than_guessing(evidence: Evidence, clients: slice = ALL) -> str | None:
     if not right < min(0.9 * chance, chance - reach * error):
         return None
     # A site may have only those labels that the model misses everywhere.
-    elsewhere = (label_rates(evidence) - rates).value[is_there]
+    elsewhere = (evidence.by_label.sum(axis=0) - rates).value[is_there]
     is_unusual = is_there.all() or np.nan_to_num(elsewhere).mean() > 2 * chance
     return f"balanced accuracy {right:.0%}" if is_unusual else None
 
@@ -54,4 +54,4 @@ def holds_confidences(evidence: Evidence, clients: slice = ALL) -> bool:
     expected = rows @ (1 - edges[:-1])
     are_many = by_label[1 - layout.positive].sum() > expected + 3 * np.sqrt(expected) + 3
     starts_at_half = rows[edges[:-1] < 0.55].sum() > 0.02 * rows.sum()
-    return bool(are_many and (starts_at_half or area_under_roc(evidence, clients).value < 0.7))
+    return bool(are_many and (starts_at_half or auc_and_size(evidence, clients)[0] < 0.7))

@@ -27,8 +27,9 @@ def score(objective: str, evidence: Evidence) -> float:
 
 
 def is_constant(evidence: Evidence) -> bool:
-    """Tell whether no site gets cases of more than one label right."""
-    return bool(((_label_rates(evidence) > 0).sum(axis=1) < 2).all())
+    """Tell whether no site gets cases of more than one label right. One label cannot show that."""
+    rates = _label_rates(evidence)
+    return bool(np.isfinite(rates).sum() > 1 and ((rates > 0).sum(axis=1) < 2).all())
 
 
 def _label_rates(evidence: Evidence) -> Floats:

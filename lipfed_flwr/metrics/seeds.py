@@ -1,8 +1,9 @@
-"""How much a run's five metrics owe to its finite test set. More seeds do not remove that."""
+"""How much a run's metrics owe to its finite test set. More seeds do not remove that."""
 
 import numpy as np
 
 from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.fairness import fairness_with
 from lipfed_flwr.metrics.intervals import Estimate, Z, ratio, smoothed_spread
 from lipfed_flwr.metrics.tally import RESAMPLES, Floats
 
@@ -20,12 +21,13 @@ def sampling_variances(evidence: Evidence) -> dict[str, float]:
     rate = np.nan_to_num(ratio(counts.correct, counts.count))
     noise = np.random.default_rng(0).standard_normal((_DRAWS, *size.shape))
     error = np.sqrt(smoothed_spread(rate, size) / size)
-    drawn = counts.metrics_with((rate + noise * error) * counts.count)
+    correct = (rate + noise * error) * counts.count
+    drawn = counts.metrics_with(correct) | fairness_with(evidence, correct)
     variances = {name: float(values.var(ddof=1)) for name, values in drawn.items()}
     if evidence.tally.resamples is None:
         return variances
     resampled = _resampled(evidence, seed=0)
-    return {name: max(v, float(resampled[name].var(ddof=1))) for name, v in variances.items()}
+    return variances | {n: max(variances[n], float(v.var(ddof=1))) for n, v in resampled.items()}
 
 
 def paired_variances(ours: Evidence, theirs: Evidence) -> dict[str, float] | None:

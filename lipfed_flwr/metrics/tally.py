@@ -13,8 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, stdtrit
 
+from lipfed_flwr.metrics import pairing
 from lipfed_flwr.metrics.intervals import UPPER_QUANTILE, Z, ratio
 from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.risks import site_fits
 
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -59,13 +61,15 @@ class Tally:
     own: Floats | None = None
     """[K, 3]: a client's AUC times its effective size, that size, and 1 if a score is under a half."""
     fits: Floats | None = None
-    """[K, 5, 2], with two labels: what `risks.fits` makes of a client's rows."""
+    """[K, 5, 2], with two labels: what `risks.site_fits` makes of a client's rows."""
     pairing: Floats | None = None
     """[K, 2, 2 + RESAMPLES], beside `resamples`: what `pairing.sums` makes of a client's rows."""
     rounded: Integers | None = None
     """[K, G], after `hiding.shown`: nonzero where `correct` is not exact."""
     partial: Integers | None = None
     """[K, A], likewise: nonzero where some labels are hidden, and others are not."""
+    lone: Integers | None = None
+    """[K], likewise: nonzero where a client shows just one label, if only in one fold."""
 
     def design_effects(self) -> Floats:
         """Return [K, G + L + 1, 2]: the design effect d, and the largest that it could be.
@@ -226,6 +230,7 @@ def count_rows(
         halved = 2 * np.sort(keys) + coins if people is None else 2 * keys + coins[people]
         bins = counted(halved, (*shape, len(edges) - 1, 2))
         sums["bins"] = np.ascontiguousarray(bins.swapaxes(2, 3))
+        sums |= from_sites_rows(layout, sites, true, scores, people, resample)
     if resample:
         units = np.arange(len(cells)) if people is None else people
         draws = np.random.default_rng(0).integers(2**RESAMPLES, size=len(cells))[units]
@@ -239,6 +244,36 @@ def count_rows(
         )
         sums["resamples"] = np.stack([wrong + right, right], axis=2)
     return Tally(**sums)
+
+
+def members_of(sites: Integers, clients: int) -> list[Integers]:
+    return np.split(np.argsort(sites, kind="stable"), counted(sites, (clients,)).cumsum()[:-1])
+
+
+def from_sites_rows(
+    layout: Layout,
+    sites: Integers,
+    true: Integers,
+    scores: Floats,
+    people: Integers | None,
+    resample: bool,
+    fewest: int = 0,
+) -> dict[str, Any]:
+    """Return `Tally.fits` and `Tally.pairing`, where they apply."""
+    if not layout.scale.gives_probabilities:
+        return {}
+    sums, members = {}, members_of(sites, len(layout.clients))
+    if layout.is_binary:
+        risks = scores if scores.ndim == 1 else scores[:, layout.positive]
+        each = [site_fits(risks[rows], true[rows] == layout.positive, fewest) for rows in members]
+        sums["fits"] = np.array(each)
+    if resample and scores.ndim > 1:
+        halves: Any = np.random.default_rng(0).integers(2, size=(len(sites), RESAMPLES), dtype="u1")
+        if people is not None:  # a person's rows stay together
+            halves = halves[np.unique(people, return_inverse=True)[1]]
+        each = [pairing.sums(true[rows], scores[rows], halves[rows], fewest) for rows in members]
+        sums["pairing"] = np.array(each)
+    return sums
 
 
 def counted(keys: Integers, shape: tuple[int, ...], weights: Any = None) -> NDArray[Any]:

@@ -12,7 +12,8 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.split import VALIDATION_FRACTION
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import METRIC_TITLES, MISSING
-from lipfed_flwr.metrics.intervals import Estimate, holm, wilson_interval
+from lipfed_flwr.metrics.fairness import fairness
+from lipfed_flwr.metrics.intervals import Estimate, Z, holm, wilson_interval
 from lipfed_flwr.metrics.objectives import is_constant
 from lipfed_flwr.metrics.seeds import paired_variances, sampling_variances, size_over_seeds
 from lipfed_flwr.reporting.sites.alerts import reversed_sites
@@ -61,6 +62,7 @@ class Variant:
         run = self.first
         takes = catalog.DATASETS[run.setting("dataset")].takes
         is_given = any(map(run.setting, ("split_column", "test_after", "folds")))
+        is_given |= not run.setting("test_fraction") or bool(run.task.turns)
         if is_given or run.task.has_split_folders or run.setting("split_seed") is not None:
             return 1
         is_validation = run.summary["evaluated_on"] == "validation"
@@ -88,6 +90,25 @@ class Variant:
         values = [run.summary.get(metric) for run in self.runs.values()]
         variances = self.sampling[metric] if metric in METRIC_TITLES and len(values) > 1 else 0.0
         return Estimate.of(np.array(values, dtype=float), variances, self.test_share)
+
+    @cached_property
+    def fairness(self) -> dict[str, Estimate]:
+        """The worst tenth of the sites, and the differences in odds and in parity."""
+        values = pd.DataFrame(fairness(run.evidence) for run in self.runs.values())
+        variances = self.sampling if len(values) > 1 else 0 * values
+        return {m: Estimate.of(values[m], variances[m], self.test_share) for m in values.columns}
+
+    @cached_property
+    def held_out(self) -> dict[str, Estimate]:
+        """The figures of the sites that did not train, if others did."""
+        apart = [run.held_out for run in self.runs.values() if run.held_out and run.task.held_out]
+        if not apart:
+            return {}
+        values = pd.DataFrame(each.evidence.counts.metrics() for each in apart)
+        variances = pd.DataFrame(sampling_variances(each.evidence) for each in apart)
+        auc, low, high = np.transpose([each.pooled["auc"] for each in apart])
+        found = {m: Estimate.of(values[m], variances[m]) for m in METRIC_TITLES}
+        return found | {"auc": Estimate.of(auc, ((high - low) / (2 * Z)) ** 2)}
 
     @cached_property
     def subgroups(self) -> pd.DataFrame:
@@ -123,6 +144,10 @@ class Difference:
     @property
     def name(self) -> str:
         return f"{self.variant.name} minus {self.baseline.name}"
+
+    @property
+    def seeds(self) -> int:
+        return max(change.n for change in self.changes.values())
 
     @property
     def worst(self) -> Estimate:
@@ -164,11 +189,17 @@ class ComparedSweep(StoredSweep[Run]):
         )
 
     @property
+    def fairness(self) -> pd.DataFrame:
+        """Each method's worst tenth of the sites, and its equalised-odds and parity differences."""
+        rows = (v.key | _columns(v.fairness, lowest=0) | _marked(v) for v in self.tested)
+        return pd.DataFrame(rows)
+
+    @property
     def differences(self) -> pd.DataFrame:
         """Each method minus FedAvg, paired by seed, with `p_value` and `levels_down`."""
         return pd.DataFrame(
             each.variant.key
-            | {"seeds": each.changes["accuracy"].n}
+            | {"seeds": each.seeds}
             | _columns(each.changes)
             | {"p_value": each.p_value, "worst_subgroup_p_value": each.worst_p_value}
             | {name: getattr(each, name) for name in ("lower_end", "upper_end", "levels_down")}
@@ -195,9 +226,14 @@ class ComparedSweep(StoredSweep[Run]):
                 variants.append(Variant(method, varied, runs, self.layout.ignored.get(method, ())))
         return [variant for variant in variants if variant.runs]
 
+    @property
+    def tested(self) -> list[Variant]:
+        """Without test rows, a variant has figures only for its held-out sites."""
+        return [variant for variant in self.variants if variant.first.is_tested]
+
     @cached_property
     def paired(self) -> list[Difference]:
-        found = [_difference(*pair) for pair in paired_with(BASELINE, self.variants)]
+        found = [_difference(*pair) for pair in paired_with(BASELINE, self.tested)]
         tests = {test.name: test for test in distinct(found)}
         p_values = [(test.discrepancy.p_value, test.worst.p_value) for test in tests.values()]
         adjusted = dict(
@@ -280,21 +316,37 @@ def caveats(variants: Sequence[Variant]) -> list[str]:
             f"Up to {small} subgroups a run are too small to judge, and are left out of the "
             "discrepancies and the worst subgroup."
         )
+    runs = [run for variant in variants for run in variant.runs.values()]
+    if hidden := max((int(run.evidence.hidden.sum()) for run in runs), default=0):
+        lines.append(f"Up to {hidden} subgroups a run are empty or hidden (hide-below).")
+    lacking = ((r, np.flatnonzero(r.evidence.answered & (r.counts.sizes == 0))) for r in runs)
+    if few := dict.fromkeys(run.task.clients[k] for run, sites in lacking for k in sites):
+        lines.append(
+            "Accuracy and the worst client leave out a site wherever it has too few people of a "
+            f"label to report: {listing(few)}."
+        )
     if any(variant.first.setting("folds") for variant in variants):
         lines.append(
             "With folds, each seed's figures come from the added counts of its folds, in which every "
             "example is scored once, by a model that did not train on it."
         )
-    summaries = [run.summary for variant in variants for run in variant.runs.values()]
+    summaries = [run.summary for run in runs]
     if missing := missing_from(variants):
         lines.append(
             f"Some runs trained or were scored without {clients_named(missing)}. "
             "Their figures may cover fewer sites."
         )
-    if private := [summary for summary in summaries if summary.get("privacy")]:
-        most = max(private, key=lambda summary: summary["dp_epsilon_spent"])
+    private = sorted(
+        (s for s in summaries if s.get("privacy")), key=lambda s: -s["dp_epsilon_spent"]
+    )
+    if most := next((s for s in private if s["privacy"].get("epsilon_model")), None):
         lines.append(
-            f"In the runs with Laplace noise a client spent an epsilon of up to "
+            f"In a run with dp-model-epsilon a site spent up to {model_budget(most)}. Runs on the same "
+            f"records add up. {privacy_limits(most)}"
+        )
+    if most := next((s for s in private if not s["privacy"].get("epsilon_model")), None):
+        lines.append(
+            f"In the runs with Laplace noise on the statistics alone, a client spent an epsilon of up to "
             f"{most['dp_epsilon_spent']:.6g} a run, at {most['privacy']['epsilon_per_round']:.4g} a "
             f"round. {privacy_limits(most)}"
         )
@@ -302,9 +354,23 @@ def caveats(variants: Sequence[Variant]) -> list[str]:
     return [*lines, VALIDATION_NOTE] if is_validation else lines
 
 
+def model_budget(summary: Mapping[str, Any]) -> str:
+    return (
+        f"epsilon {summary['dp_epsilon_spent']:.6g} and delta {summary['dp_delta']:g} for adding or "
+        f"removing one training record. The model's part is at most {summary['privacy']['epsilon_model']:g}"
+    )
+
+
 def privacy_limits(summary: Mapping[str, Any]) -> str:
-    is_seeded = summary["privacy"]["noise"] == "seeded"
-    return ("The noise is seeded, so this simulation is not private. " if is_seeded else "") + (
+    privacy = summary["privacy"]
+    start = (
+        "The noise is seeded, so this simulation is not private. "
+        if privacy["noise"] == "seeded"
+        else ""
+    )
+    if privacy.get("epsilon_model"):
+        return f"{start}{privacy['outside']}"
+    return start + (
         "Model updates are not differentially private, and the counts of "
         f"{summary['evaluated_on']} examples and correct predictions are exact."
     )

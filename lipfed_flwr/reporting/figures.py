@@ -3,7 +3,6 @@
 import io
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
@@ -12,16 +11,17 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from matplotlib.transforms import ScaledTranslation
 
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import METRIC_TITLES
+from lipfed_flwr.reporting.charts import DPI, MAX_HEAT_PANELS
 from lipfed_flwr.reporting.comparison import BASELINE, Variant, missing_from
 from lipfed_flwr.reporting.plot_names import fonts_for, shortened, stand_ins
 from lipfed_flwr.reporting.sites.plots import DARK_FROM, HEAT_COLOURS
 
-DPI, VARIED = 150, "varied"
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _LINES = ("-", "--", ":", "-.")
 _MARKERS = "os^DvP*X<>phd"  # 13 against 6 colours, so that pairs do not repeat
@@ -35,29 +35,29 @@ _STYLE: Any = {
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "figure.constrained_layout.use": True,
 }
-_MAX_HEAT_PANELS, _MAX_TICKS = 30, 60
+_MAX_TICKS = 60
 
 
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    caption: str
-    draw: Callable[[Sequence[Variant]], Figure]
-
-    def render(self, variants: Sequence[Variant], formats: Sequence[str]) -> dict[str, bytes]:
-        files = {}
-        fonts: Any = {"font.family": fonts_for(_names(variants))[0]}
-        with matplotlib.rc_context(_STYLE | fonts):
-            figure = self.draw(variants)
-            if missing := missing_from(variants):
-                names = clients_named(_shown(missing, variants), 3)
-                figure.suptitle(f"Some runs went on without {names}", size="medium")
-            for kind in formats:
-                buffer = io.BytesIO()
-                undated = {"CreationDate": None} if kind == "pdf" else {}
-                figure.savefig(buffer, format=kind, dpi=DPI, metadata=undated)
-                files[kind] = buffer.getvalue()
-        return files
+def rendered(
+    draw: Callable[[Sequence[Variant]], Figure], variants: Sequence[Variant], formats: Sequence[str]
+) -> dict[str, bytes]:
+    files = {}
+    fonts: Any = {"font.family": fonts_for(_names(variants))[0]}
+    with matplotlib.rc_context(_STYLE | fonts):
+        figure = draw(variants)
+        if missing := missing_from(variants):
+            names = clients_named(_shown(missing, variants), 3)
+            figure.suptitle(f"Some runs went on without {names}", size="medium")
+        # Left to itself, each file would lay the figure out anew, and draw it twice for that.
+        ConstrainedLayoutEngine().execute(figure)
+        figure.set_layout_engine("none")
+        matplotlib.rcParams["figure.constrained_layout.use"] = False
+        for kind in formats:
+            buffer = io.BytesIO()
+            undated = {"CreationDate": None} if kind == "pdf" else {}
+            figure.savefig(buffer, format=kind, dpi=DPI, metadata=undated)
+            files[kind] = buffer.getvalue()
+    return files
 
 
 def font_notices(variants: Sequence[Variant]) -> list[str]:
@@ -249,7 +249,7 @@ def _value_axis(ax: Axes, values: list[str], labels: list[str]) -> dict[str, flo
 
 
 def heat_map(variants: Sequence[Variant]) -> Figure:
-    everyone, variants = variants, variants[:_MAX_HEAT_PANELS]
+    everyone, variants = variants, variants[:MAX_HEAT_PANELS]
     groups = min(max(len(variant.first.task.groups) for variant in variants), _MAX_TICKS)
     clients = min(max(len(variant.first.task.clients) for variant in variants), _MAX_TICKS)
     task = variants[0].first.task
@@ -289,36 +289,3 @@ def _heat_panel(ax: Axes, variant: Variant, title: str, everyone: Sequence[Varia
             text = f"{100 * tpr[k, g]:.0f}"
             ax.text(g, k, text, ha="center", va="center", size=7, color=colour, in_layout=False)
     return image
-
-
-CHARTS = {
-    "discrepancy": Chart(
-        "Discrepancy",
-        "Each box holds the gaps of all groups (left) or clients (right), from all seeds. "
-        "Further left is fairer.",
-        discrepancy,
-    ),
-    "accuracy": Chart(
-        "Accuracy", "The mean over seeds with its 95% interval. Each tick is one seed.", accuracy
-    ),
-    VARIED: Chart(
-        "Against the varied settings",
-        "Means over seeds, with 95% intervals. A level dashed line is a method that ignores the "
-        "setting, and was trained once.",
-        against_varied,
-    ),
-    "trade-off": Chart(
-        "Subgroup against group fairness",
-        "Means over seeds, with 95% intervals. The lower left is fairer on both counts.",
-        trade_off,
-    ),
-    "convergence": Chart(
-        "Convergence", "The global model after each round, as a mean over any seeds.", convergence
-    ),
-    "heat-map": Chart(
-        "Who is served how well",
-        "Each subgroup's TPR, as a mean over seeds. Grey is empty or too small to judge. "
-        f"At most {_MAX_HEAT_PANELS} panels are drawn.",
-        heat_map,
-    ),
-}

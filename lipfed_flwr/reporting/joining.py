@@ -8,16 +8,18 @@ import numpy as np
 import pandas as pd
 
 from lipfed_flwr.core.errors import listing
-from lipfed_flwr.core.text import percent
+from lipfed_flwr.core.text import number, percent
 from lipfed_flwr.core.types import Floats
 from lipfed_flwr.metrics.evidence import Evidence, Rate
 from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Estimate, holm, ratio, smoothed_spread
+from lipfed_flwr.metrics.pairing import PAIRED
 from lipfed_flwr.metrics.tally import RESAMPLES
 from lipfed_flwr.reporting.comparison import Variant, caveats, distinct, obstacle, paired_with
 from lipfed_flwr.reporting.tables import Table, estimate_text
 
 ALONE = "local"
 METRICS = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy"}
+METRICS |= {"log_loss": "log loss", "auc": "AUC"}
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,16 @@ class Gain:
     """Adjusted for all of this site's comparisons. Each site decides for itself, so not for the rest."""
 
     @property
+    def seeds(self) -> int:
+        return max(change.n for change in self.changes.values())
+
+    @property
     def clear(self) -> list[str]:
         return [metric for metric in METRICS if self.p_values[metric] < SIGNIFICANCE]
 
     @property
     def answer(self) -> str:
-        signs = {self.changes[metric].mean > 0 for metric in self.clear}
+        signs = {(self.changes[m].mean > 0) != (m == "log_loss") for m in self.clear}
         if len(signs) != 1:
             return "mixed" if signs else "unclear"
         return "helped" if signs.pop() else "hurt"
@@ -72,14 +78,18 @@ def site_gains(variants: Sequence[Variant]) -> list[Gain]:
 def paired(joined: Evidence, alone: Evidence, metric: str) -> tuple[Floats, Floats, Floats]:
     """Return for each site its value alone, the change, and that change's variance over test sets.
 
-    Both metrics are sum_l w_l c_l over the correct rows c_l of some classes: one class with
+    Both accuracies are sum_l w_l c_l over the correct rows c_l of some classes: one class with
     w = 1 / n, or the L labels with w_l = 1 / (L n_l). The variance comes from the random halves
     that both runs share, plus one row's worth, so that agreeing on a few rows proves nothing.
     Runs without such halves are taken to err independently, which is cautious.
     """
+    if metric in PAIRED:
+        return _paired_scores(joined, alone, PAIRED.index(metric))
     one, other = _classes(joined, metric), _classes(alone, metric)
     is_there = (one.count > 0) & (other.count > 0)
     is_judged = (one.count * is_there).sum(axis=1) >= joined.min_size
+    if metric == "balanced_accuracy" and joined.fewest:  # or it would be one label's TPR
+        is_judged &= is_there.sum(axis=1) > 1
     shares = np.where(is_judged[:, None], ratio(is_there, is_there.sum(1, keepdims=True)), np.nan)
     change = np.nan_to_num(one.value - other.value)
     ours, theirs = _halves(joined, metric), _halves(alone, metric)
@@ -87,18 +97,33 @@ def paired(joined: Evidence, alone: Evidence, metric: str) -> tuple[Floats, Floa
         weights = shares / np.maximum(one.count, 1)
         moved = 2 * (ours[1] - theirs[1] - change[..., None] * ours[0])
         variance = np.square((weights[..., None] * moved).sum(axis=1)).mean(axis=1)
-        variance += np.square(weights).sum(axis=1)
+        # The pooled rows of small subgroups are in no half.
+        pools = joined.rest[..., 0]
+        pools = pools.sum(axis=1, keepdims=True) if metric == "accuracy" else pools[:, :-1]
+        unpaired = pools * one.count
+        variance += (weights**2 * (1 + unpaired * (_variance(one) + _variance(other)))).sum(axis=1)
     else:
         variance = (shares**2 * (_variance(one) + _variance(other))).sum(axis=1)
     return (shares * np.nan_to_num(other.value)).sum(axis=1), (shares * change).sum(1), variance
 
 
+def _paired_scores(joined: Evidence, alone: Evidence, place: int) -> tuple[Floats, Floats, Floats]:
+    """Runs that lack `Tally.pairing`, or have it of other rows, give NaN."""
+    ours, theirs = joined.tally.pairing, alone.tally.pairing
+    if ours is None or theirs is None:
+        return (nothing := np.full(len(joined.layout.clients), np.nan)), nothing, nothing
+    rows = ours[:, place, 0] * (ours[:, place, 0] == theirs[:, place, 0])
+    rows = np.where(rows >= max(joined.min_size, 1), rows, np.nan)
+    change = (ours - theirs)[:, place, 1:] / rows[:, None]
+    variance = np.square(change[:, 1:]).mean(axis=1) + rows**-2.0
+    return theirs[:, place, 1] / rows, change[:, 0], variance
+
+
 def _classes(evidence: Evidence, metric: str) -> Rate:
     if metric == "balanced_accuracy":
         return evidence.by_label
-    total = evidence.by_label.sum(axis=1)
-    correct, count = (each * evidence.has_accuracy for each in (total.correct, total.count))
-    return Rate(correct, count, count * evidence.client_effects)[:, None]
+    counts = evidence.counts
+    return Rate(counts.right, counts.sizes, counts.sizes * evidence.client_effects)[:, None]
 
 
 def _halves(evidence: Evidence, metric: str) -> Floats | None:
@@ -126,9 +151,9 @@ def _estimate(changes: Floats, variances: Floats, test_share: float) -> Estimate
 def joining_frame(gains: Sequence[Gain]) -> pd.DataFrame:
     rows = []
     for gain in gains:
-        row = gain.variant.key | {"client": gain.site, "seeds": gain.changes["accuracy"].n}
+        row = gain.variant.key | {"client": gain.site, "seeds": gain.seeds}
         for metric, change in gain.changes.items():
-            low, high = change.clipped()
+            low, high = (change.low, change.high) if metric == "log_loss" else change.clipped()
             values = {"alone": gain.alone[metric], "change": change.mean, "low": low, "high": high}
             values["p_value"] = gain.p_values[metric]
             row |= {f"{metric}_{name}": value for name, value in values.items()}
@@ -137,26 +162,30 @@ def joining_frame(gains: Sequence[Gain]) -> pd.DataFrame:
 
 
 def joining_table(gains: Sequence[Gain]) -> Table:
-    rows = []
+    rows, header = [], ["Method", "Site"]
+    metrics = [m for m in METRICS if m not in PAIRED or any(gain.changes[m].n for gain in gains)]
+    for metric in metrics:
+        title, is_share = METRICS[metric][0].upper() + METRICS[metric][1:], metric not in PAIRED
+        header += (
+            [f"{title} alone (%)", "Change (points)"] if is_share else [f"{title} alone", "Change"]
+        )
     for gain in gains:
         row = [gain.variant.name, gain.site]
-        for metric, change in gain.changes.items():
-            alone = Estimate(1, gain.alone[metric])
+        for metric in metrics:
+            alone, change = Estimate(1, gain.alone[metric]), gain.changes[metric]
             row += [estimate_text(metric, alone), estimate_text(metric, change, sign="+")]
         rows.append([*row, gain.answer])
-    header = ["Method", "Site", "Accuracy alone (%)", "Change (points)"]
-    header += ["Balanced accuracy alone (%)", "Change (points)", "Joining"]
     variants = list({gain.variant.name: gain.variant for gain in gains}.values())
     caption = [
         "Each site under each method, minus that site training alone, ± half its own 95% interval. "
-        "Balanced accuracy counts every label alike. Helped or hurt means that a change in either is "
-        "more than chance, allowing for all of that site's comparisons, and mixed that the two "
+        "Balanced accuracy counts every label alike, and a lower log loss is better. Helped or hurt means "
+        "that a change is more than chance, allowing for all of that site's comparisons, and mixed that two "
         "disagree. Of the sites to which joining makes no difference, up to one in twenty gets such "
         "an answer by chance. Unclear does not mean no effect: the interval says what is possible."
     ]
-    if any(gain.changes["accuracy"].n == 1 for gain in gains):
+    if any(gain.seeds == 1 for gain in gains):
         caption.append("With one seed the interval allows for the test rows, but not for training.")
-    return Table(" ".join(caption + caveats(variants)), header, rows, name_columns=2)
+    return Table(" ".join(caption + caveats(variants)), [*header, "Joining"], rows, name_columns=2)
 
 
 def joining_verdict(gains: Sequence[Gain]) -> list[str]:
@@ -168,7 +197,7 @@ def joining_verdict(gains: Sequence[Gain]) -> list[str]:
             if sites := [_with_figures(gain) for gain in own if gain.answer == answer]:
                 parts.append(f"{verb} {listing(sites, most=5)}")
         text = f"the data cannot tell if {name} helped or hurt any site."
-        if all(np.isnan(gain.changes["accuracy"].mean) for gain in own):
+        if not any(gain.seeds for gain in own):
             text = f"no site has enough test cases to judge {name}."
         elif parts:
             text = f"{name} {'; and '.join(parts)}."
@@ -180,9 +209,9 @@ def joining_verdict(gains: Sequence[Gain]) -> list[str]:
 
 def _with_figures(gain: Gain) -> str:
     shown = gain.clear if gain.answer == "mixed" else gain.clear[:1]
-    figures = (
-        f"{METRICS[m]} {percent(gain.alone[m])} alone, "
-        f"{percent(gain.alone[m] + gain.changes[m].mean)} joined"
-        for m in shown
-    )
+    figures = []
+    for metric in shown:
+        text, alone = number if metric in PAIRED else percent, gain.alone[metric]
+        joined = alone + gain.changes[metric].mean
+        figures.append(f"{METRICS[metric]} {text(alone)} alone, {text(joined)} joined")
     return f"{gain.site} ({'; '.join(figures)})"

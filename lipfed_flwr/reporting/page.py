@@ -1,6 +1,5 @@
 """Results as HTML, for a notebook or for `report.html`. The template escapes every name."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from lipfed_flwr.reporting.run_overview import answer_of, run_overview
 from lipfed_flwr.reporting.sites import plots
 from lipfed_flwr.reporting.sites.answer import Answer
 from lipfed_flwr.reporting.sites.next_step import after_audit
+from lipfed_flwr.reporting.sites.tables import more_figures, new_site_table
 from lipfed_flwr.reporting.sites.terms import Terms, joined
 from lipfed_flwr.reporting.sweep_overview import sweep_overview
 from lipfed_flwr.reporting.templates import TEMPLATES
@@ -23,7 +23,8 @@ from lipfed_flwr.storage.stored_run import StoredRun
 
 _FIRST_RARE_LETTER = "\u0530"  # every computer has Latin, Greek and Cyrillic
 _ENVIRONMENT = Environment(loader=DictLoader(TEMPLATES), autoescape=True, undefined=StrictUndefined)
-_ENVIRONMENT.globals |= dict.fromkeys(["answer", "trials", "figures", "heat_maps", "settings"], ())
+_OPTIONAL = ["answer", "trials", "figures", "convergence", "heat_maps", "settings"]
+_ENVIRONMENT.globals |= dict.fromkeys(_OPTIONAL, ())
 
 
 def _html(overview: Overview, **parts: Any) -> str:
@@ -39,8 +40,8 @@ def sweep_html(sweep: AnySweep, *notices: str, **parts: Any) -> str:
 
 
 def run_html(run: StoredRun, **parts: Any) -> str:
-    if run.status == "completed":
-        parts |= _details(answer_of(run), run.summary, run.subgroups)
+    if answer := answer_of(run):
+        parts |= _details(answer, pd.DataFrame(answer.analysis.subgroup_columns()))
     return _html(run_overview(run), **parts)
 
 
@@ -67,14 +68,14 @@ def audit_page(
     title = "Does the model work equally well everywhere?"
     verdict, limits = answer.opening(), answer.limits()
     overview = Overview(title, verdict, summary["warnings"], "; ".join(facts), step, limits=limits)
-    details = _details(answer, summary, subgroups)
+    details = _details(answer, subgroups)
     page = _html(overview, settings=settings | summary["versions"], **details)
     return {"answer": verdict + limits, "next_step": step._asdict()}, page
 
 
-def _details(answer: Answer, summary: Mapping[str, Any], subgroups: pd.DataFrame) -> dict[str, Any]:
+def _details(answer: Answer, subgroups: pd.DataFrame) -> dict[str, Any]:
     """Return the parts of the page on one model."""
-    analysis, terms = answer.analysis, answer.terms
+    analysis, terms, summary = answer.analysis, answer.terms, answer.summary
     parts, columns = plots.parts_of(analysis, terms), list(analysis.layout.attributes)
     tiles = {title: metric_text(name, summary.get(name)) for name, title in METRIC_TITLES.items()}
     names = [*analysis.layout.clients, *analysis.layout.groups]
@@ -83,6 +84,11 @@ def _details(answer: Answer, summary: Mapping[str, Any], subgroups: pd.DataFrame
         "findings": [*answer.by_site().items(), ("Across the sites", answer.by_category())],
         "has_rare_letters": max("".join(names)) >= _FIRST_RARE_LETTER,
         "rows": parts,
+        "sites_left_out": len(analysis.layout.clients) - sum(p.kind == "site" for p in parts),
+        "figure_tables": {
+            "More figures": more_figures(parts, analysis),
+            "What to expect at a new site": new_site_table(summary),
+        },
         "forests": plots.forest_plots(parts, terms),
         "curves": plots.curves(analysis, parts),
         "heat": plots.heat_map(subgroups, terms),

@@ -7,13 +7,18 @@ from typing import Any
 
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.text import frame_text
-from lipfed_flwr.reporting.comparison import AnySweep, Variant, distinct
-from lipfed_flwr.reporting.figures import CHARTS, DPI, VARIED, Chart, font_notices
+from lipfed_flwr.reporting.charts import CHARTS, DPI, VARIED, Chart
+from lipfed_flwr.reporting.comparison import AnySweep, distinct
 from lipfed_flwr.reporting.joining import joining_frame, joining_table, site_gains
 from lipfed_flwr.reporting.page import run_html, sweep_html
 from lipfed_flwr.reporting.run_overview import terms_of
-from lipfed_flwr.reporting.sites.plots import heat_map
-from lipfed_flwr.reporting.tables import differences_table, subgroups_table, summary_table
+from lipfed_flwr.reporting.sites.plots import convergence, heat_map
+from lipfed_flwr.reporting.tables import (
+    differences_table,
+    fairness_table,
+    subgroups_table,
+    summary_table,
+)
 from lipfed_flwr.reporting.tuning import trials_frame, trials_table
 from lipfed_flwr.storage.joined_folds import JoinedFolds
 from lipfed_flwr.storage.run_folder import REPORT
@@ -28,21 +33,19 @@ def write_report(result: StoredRun | AnySweep) -> list[str]:
     if isinstance(result, StoredRun):
         write_atomically(result.path / REPORT, _run_page(result))
         return []
+    from lipfed_flwr.reporting.figures import font_notices  # a run's report needs no Matplotlib
+
     _write_tables(result)
-    notices, figures = font_notices(result.variants), _write_figures(result)
-    maps = [(v.name, heat_map(v.subgroups, terms_of(v.first))) for v in distinct(result.variants)]
+    notices, figures = font_notices(result.tested), _write_figures(result)
+    maps = [(v.name, heat_map(v.subgroups, terms_of(v.first))) for v in distinct(result.tested)]
     page = sweep_html(result, *notices, settings=_settings(result), figures=figures, heat_maps=maps)
     write_atomically(result.path / REPORT, page)
     return notices
 
 
 def _run_page(run: StoredRun) -> str:
-    figures = []
-    if run.rounds["accuracy"].notna().any():
-        chart, alone = CHARTS["convergence"], Variant(run.settings["method"], {}, {0: run})
-        figures.append(_embedded(chart, chart.render([alone], ["png"])["png"]))
     settings = run.settings | {"trained on": run.summary["device"]} | run.summary["versions"]
-    return run_html(run, settings=settings, figures=figures)
+    return run_html(run, settings=settings, convergence=convergence(run.rounds))
 
 
 def _settings(sweep: AnySweep) -> dict[str, Any]:
@@ -59,11 +62,12 @@ def _settings(sweep: AnySweep) -> dict[str, Any]:
 
 def _write_tables(sweep: AnySweep) -> None:
     write_atomically(sweep.path / COMPARISON, frame_text(sweep.comparison))
-    gains = site_gains(sweep.variants)
+    gains = site_gains(sweep.tested)
     for name, frame, table in (
-        ("summary", sweep.summary, summary_table(sweep.variants)),
+        ("summary", sweep.summary, summary_table(sweep.tested)),
         ("differences", sweep.differences, differences_table(sweep.paired)),
-        ("subgroups", sweep.subgroups, subgroups_table(sweep.variants)),
+        ("subgroups", sweep.subgroups, subgroups_table(sweep.tested)),
+        ("fairness", sweep.fairness, fairness_table(sweep.tested)),
         ("joining", joining_frame(gains), joining_table(gains)),
         ("trials", trials_frame(sweep.tuning), trials_table(sweep.tuning)),
     ):
@@ -77,13 +81,15 @@ def _write_tables(sweep: AnySweep) -> None:
 
 
 def _write_figures(sweep: AnySweep) -> list[tuple[Chart, str, int]]:
-    figures, kinds = [], ["png", "pdf"]
+    figures, kinds, variants = [], ["png", "pdf"], sweep.tested
+    has_course = any(
+        v.first.rounds.dropna(subset="accuracy")["round"].nunique() > 1 for v in variants
+    )
+    applies = {VARIED: bool(sweep.layout.vary), "convergence": has_course}
     for name, chart in CHARTS.items():
         files = {}
-        if sweep.variants and (name != VARIED or sweep.layout.vary):
-            files = chart.render(
-                sweep.variants if name == VARIED else distinct(sweep.variants), kinds
-            )
+        if variants and applies.get(name, True):
+            files = chart.render(variants if name == VARIED else distinct(variants), kinds)
             figures.append(_embedded(chart, files["png"]))
         _replace(sweep.path / FIGURES / name, kinds, files)
     return figures

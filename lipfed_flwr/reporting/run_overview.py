@@ -1,6 +1,7 @@
 """A run in plain words. It never gives a discrepancy without accuracy and worst subgroup."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -10,11 +11,15 @@ from lipfed_flwr.config.split import can_show_no_gap, shares_test
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import MISSING, is_missing, number, percent
 from lipfed_flwr.metrics.intervals import Figure
-from lipfed_flwr.reporting.comparison import VALIDATION_NOTE, privacy_limits
+from lipfed_flwr.reporting.comparison import VALIDATION_NOTE, model_budget, privacy_limits
+from lipfed_flwr.reporting.equation import equation_table
 from lipfed_flwr.reporting.overview import Overview
+from lipfed_flwr.reporting.sites.alerts import reversal
 from lipfed_flwr.reporting.sites.answer import Answer
-from lipfed_flwr.reporting.sites.next_step import after_run
-from lipfed_flwr.reporting.sites.terms import Terms
+from lipfed_flwr.reporting.sites.next_step import after_run, audit_elsewhere
+from lipfed_flwr.reporting.sites.plots import parts_of
+from lipfed_flwr.reporting.sites.tables import held_out_table, new_site_range
+from lipfed_flwr.reporting.sites.terms import Terms, joined
 from lipfed_flwr.reporting.tables import Table
 from lipfed_flwr.storage.stored_run import StoredRun
 
@@ -23,8 +28,18 @@ def terms_of(run: StoredRun) -> Terms:
     return Terms(run.evidence.layout, *map(run.setting, ("label", "client_column", "positive")))
 
 
-def answer_of(run: StoredRun) -> Answer:
-    return Answer(run.analysis, terms_of(run), run.summary)
+def answer_of(run: StoredRun) -> Answer | None:
+    """Return the answer on the run's test rows or, if it has none, on any held-out sites."""
+    if run.status != "completed":
+        return None
+    return Answer(run.analysis, terms_of(run), run.summary) if run.is_tested else _held_out(run)
+
+
+def _held_out(run: StoredRun) -> Answer | None:
+    if not run.held_out:
+        return None
+    terms = replace(terms_of(run), layout=run.held_out.layout)
+    return Answer(run.held_out, terms, run.summary | run.summary["held_out"])
 
 
 def run_overview(run: StoredRun) -> Overview:
@@ -35,12 +50,18 @@ def run_overview(run: StoredRun) -> Overview:
     verdict = [*_absences(run), *_result(run), *_privacy(run.summary)]
     if run.status != "completed":
         return Overview(title, verdict, warnings)
-    answer, tables = answer_of(run), {"Site models": _site_models(run)}
-    subtitle, step = (
-        f"{answer.size()}, held out of training",
-        after_run(answer, run.path, run.settings),
+    tables = {"The model's equation": equation_table(run), "Site models": _site_models(run)}
+    if not (answer := answer_of(run)):
+        step = audit_elsewhere(run.path, run.settings, run.summary["given"])
+        return Overview(title, verdict, warnings, "", step, tables)
+    limits = answer.limits()
+    if apart := _held_out(run):
+        tables["Held-out sites"] = held_out_table(parts_of(apart.analysis, apart.terms))
+        limits = list(dict.fromkeys(limits + apart.limits()))
+    step = after_run(answer, run.path, run.settings)
+    return Overview(
+        title, verdict, warnings, f"{answer.size()}, held out of training", step, tables, limits
     )
-    return Overview(title, verdict, warnings, subtitle, step, tables, answer.limits())
 
 
 def _result(run: StoredRun) -> list[str]:
@@ -50,16 +71,29 @@ def _result(run: StoredRun) -> list[str]:
     if run.status != "completed":
         done = f"{summary['rounds_completed']} of {run.settings['rounds']} rounds"
         return [f"This run has no result: it was stopped after {done}, or is still going."]
-    lines = [*answer_of(run).opening(), f"{_accuracy(run)} {_discrepancy(run)}"]
-    if can_show_no_gap(run.settings, run.task) and not summary.get("site_models"):
-        lines.insert(0, "No gap between sites can show in this run: all score the same data.")
+    lines = [
+        "Nothing was tested: the model was fitted on all rows (test-fraction = 0). Judge it by a run "
+        "with the same settings that sets rows or sites aside."
+    ]
+    if answer := answer_of(run):
+        lines = [*answer.opening(), f"{_accuracy(answer)} {_discrepancy(run, answer)}"]
+        if can_show_no_gap(run.settings, run.task) and not summary.get("site_models"):
+            lines.insert(0, "No gap between sites can show in this run: all score the same data.")
+    if apart := _held_out(run):
+        lines.insert(
+            len(lines) if run.is_tested and not run.task.turns else 0, _at_new_sites(run, apart)
+        )
     if summary["evaluated_on"] == "validation":
         lines.append(VALIDATION_NOTE)
     if (threshold := run.setting("threshold")) is not None:
         lines.append(_threshold(run, threshold))
     if summary.get("site_models"):
         where = "at its node" if summary["deployed"] else "in the run's folder"
-        lines.append(f"Each site was scored with its own model, which is {where}.")
+        is_scored = run.is_tested and not run.task.turns
+        who = "Each site that trained" if run.task.held_out else "Each site"
+        lines.append(
+            f"{who} {'was scored with' if is_scored else 'has'} its own model, which is {where}."
+        )
     if run.setting("class_weight") == "balanced":
         lines.append(
             "Training counted every label alike (class-weight), so the probabilities of rare labels "
@@ -73,8 +107,41 @@ def _result(run: StoredRun) -> list[str]:
     return lines
 
 
-def _accuracy(run: StoredRun) -> str:
-    metrics, counts, terms = run.metrics, run.counts, terms_of(run)
+def _at_new_sites(run: StoredRun, apart: Answer) -> str:
+    """Where the whole report is on held-out sites, say so. Else set them beside the others."""
+    analysis, terms = apart.analysis, apart.terms
+    names = joined([*map(terms.site, range(len(analysis.layout.clients)))])
+    if run.task.turns:
+        lines = [
+            "Each site was left out in turn, and scored on all its rows by a model trained on the "
+            "others. The saved model was then trained on all sites."
+        ]
+    elif not run.is_tested:
+        lines = [f"These figures are of {names}, held out of training. No other rows were tested."]
+    else:
+        ours, theirs = (each.pooled["auc"].value for each in (analysis, run.analysis))
+        figures = [f"accuracy is {percent(apart.summary['accuracy'])} on average"]
+        others = [percent(run.summary["accuracy"])]
+        if not is_missing(ours + theirs):
+            figures, others = [*figures, f"the AUC is {ours:.2f}"], [*others, f"{theirs:.2f}"]
+        lines = [
+            f"At {names}, held out of training, {joined(figures)}, against {joined(others)} at the "
+            "sites above.",
+            *reversal(analysis, terms, apart.reversed),
+            *apart.calibration(),
+        ]
+        if not analysis.evidence.counts.sizes.any():
+            lines[0] = f"Too few people of a label were held out at {names} to report (hide-below)."
+    wanted = {"auc": "an AUC", "calibration_slope": "a calibration slope"}
+    ranges = run.summary.get("new_site", {})
+    if expected := [f"{wanted[m]} of {new_site_range(ranges[m])}" for m in wanted if m in ranges]:
+        lines.append(f"At a new site like these, expect {joined(expected)}.")
+    return " ".join(lines)
+
+
+def _accuracy(answer: Answer) -> str:
+    metrics, evidence, terms = answer.summary, answer.analysis.evidence, answer.terms
+    counts = evidence.counts
     if not counts.sizes.any():
         return (
             "No site has enough test cases of two labels to report its accuracy (hide-below). Set "
@@ -86,23 +153,23 @@ def _accuracy(run: StoredRun) -> str:
         f"{terms.site(int(np.nanargmin(counts.client_accuracy)))}."
     )
     sizes = counts.sizes
-    if few := [*map(terms.site, np.flatnonzero(run.evidence.answered & (sizes == 0)).tolist())]:
+    if few := [*map(terms.site, np.flatnonzero(evidence.answered & (sizes == 0)).tolist())]:
         text += f" That leaves out sites with too few people of a label to report: {listing(few)}."
     if tiny := [terms.site(k) for k, size in enumerate(sizes) if 0 < size < counts.min_size]:
         text += f" That includes sites with under {counts.min_size} cases: {listing(tiny)}."
     return text
 
 
-def _discrepancy(run: StoredRun) -> str:
-    discrepancy = run.metrics["subgroup_discrepancy"]
+def _discrepancy(run: StoredRun, answer: Answer) -> str:
+    discrepancy = answer.summary["subgroup_discrepancy"]
     if is_missing(discrepancy):
         return "There is no subgroup discrepancy: no group can be judged at two sites."
     text = (
         f"The subgroup discrepancy, a typical group's gap between its best and worst site, is "
         f"{number(discrepancy)}. Sampling alone would give about "
-        f"{number(run.summary['sampling_floor'])}."
+        f"{number(answer.summary['sampling_floor'])}."
     )
-    if shares_test(run.settings, run.task) and not run.analysis.findings.at_clients:
+    if shares_test(run.settings, run.task) and not answer.analysis.findings.at_clients:
         text += " The sites share their test data, which makes that and the findings cautious."
     return text
 
@@ -194,6 +261,11 @@ def _privacy(summary: Mapping[str, Any]) -> list[str]:
     if not (privacy := summary.get("privacy")):
         return []
     bound = "" if summary["status"] == "completed" else "at most "
+    if privacy.get("epsilon_model"):
+        return [
+            f"The model was trained by DP-SGD. With the statistics, a site has spent {bound}"
+            f"{model_budget(summary)}. {privacy_limits(summary)}"
+        ]
     spent = (
         f"Laplace noise on the shared subgroup statistics, with epsilon "
         f"{privacy['epsilon_per_round']:.4g} a round. In this run a client has spent {bound}"

@@ -22,16 +22,23 @@ from lipfed_flwr.reporting.overview import Overview
 from lipfed_flwr.reporting.run_overview import terms_of
 from lipfed_flwr.reporting.sites.alerts import not_judged
 from lipfed_flwr.reporting.sites.terms import worst_sentence
-from lipfed_flwr.reporting.tables import differences_table, summary_table
+from lipfed_flwr.reporting.tables import (
+    differences_table,
+    fairness_table,
+    held_out_means,
+    summary_table,
+)
 from lipfed_flwr.reporting.tuning import assigned, trials_table, tuning_verdict
 
 
 def sweep_overview(sweep: AnySweep, *notices: str) -> Overview:
     datasets = dict.fromkeys(table["dataset"] for table in sweep.layout.settings.values())
     tables = {
-        "Results": summary_table(sweep.variants),
+        "Results": summary_table(sweep.tested),
         "Differences from FedAvg": differences_table(sweep.paired),
-        "Did joining help each site?": joining_table(gains := site_gains(sweep.variants)),
+        "Other measures of fairness": fairness_table(sweep.tested),
+        "Held-out sites": held_out_means(sweep.variants),
+        "Did joining help each site?": joining_table(gains := site_gains(sweep.tested)),
         "What tuning chose": trials_table(sweep.tuning, only_chosen=True),
     }
     title = f"Comparison on {listing(datasets)}"
@@ -78,8 +85,14 @@ def _verdict(sweep: AnySweep, gains: list[Gain]) -> list[str]:
             f"{len(failures)} of {total} runs did not complete, and are in none of the figures: "
             f"{listing(failures, most=5)}."
         )
+    if any(variant.first.task.turns for variant in sweep.variants):
+        lines.append("Each site was left out in turn, and scored by a model trained on the others.")
+    if sweep.tested != sweep.variants:
+        lines.append(
+            "With test-fraction = 0, only the held-out sites were tested. See their table."
+        )
     # Conditions that share their FedAvg runs are told together.
-    for start in distinct(_start(sweep, variant) for variant in sweep.variants):
+    for start in distinct(_start(sweep, variant) for variant in sweep.tested):
         paired = [each for each in distinct(sweep.paired) if each.baseline.name == start.name]
         lines += [] if blocked else _condition_verdict(start, paired)
     lines += tuning_verdict(sweep.tuning, sweep.layout) if sweep.tuning and not blocked else []
@@ -91,8 +104,9 @@ def _verdict(sweep: AnySweep, gains: list[Gain]) -> list[str]:
             lines.append("There is one seed, so there is no interval over seeds. Add more seeds.")
         if BASELINE not in sweep.layout.methods:
             lines.append(f"Add {BASELINE} to the methods to see how far each one differs from it.")
-        is_public = catalog.DATASETS[sweep.variants[0].first.settings["dataset"]].is_public
-        if not (is_public or ALONE in sweep.layout.methods):
+        run = sweep.variants[0].first
+        is_public = catalog.DATASETS[run.settings["dataset"]].is_public
+        if not (is_public or run.held_out or ALONE in sweep.layout.methods):
             lines.append(f"Add {ALONE} to the methods to see whether joining helped each site.")
         lines += caveats(sweep.variants)
     return list(dict.fromkeys(lines))
@@ -163,7 +177,10 @@ def _sweep_findings(variant: Variant) -> str:
     times: Counter[str] = Counter()
     for run in variant.runs.values():
         findings, terms = run.analysis.findings, terms_of(run)
-        names = [terms.site(found.client) for found in findings.at_clients]
+        names = [
+            terms.site(found.client) + " by its case mix" * (cause.name == "case-mix")
+            for found, cause in run.analysis.causes.items()
+        ]
         times.update(dict.fromkeys([*names, *map(terms.compared, findings.in_categories)], 1))
     if not times:
         return (

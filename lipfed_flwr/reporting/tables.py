@@ -1,5 +1,6 @@
 """Tables, worded once for every medium, and a sweep's own."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,11 @@ from lipfed_flwr.reporting.comparison import Difference, Variant, caveats, disti
 
 # What tabulate's escapes leave out.
 _LATEX = str.maketrans({"|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$"})
+_FAIRNESS = {
+    "worst_tenth_accuracy": "Worst tenth of sites (%)",
+    "equalized_odds_difference": "Equalised odds, by {}",
+    "demographic_parity_difference": "Demographic parity, by {}",
+}
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ def summary_table(variants: Sequence[Variant]) -> Table:
 
 def differences_table(differences: Sequence[Difference]) -> Table:
     rows = [
-        [difference.variant.name, str(difference.changes["accuracy"].n)]
+        [difference.variant.name, str(difference.seeds)]
         + [estimate_text(metric, difference.changes[metric], sign="+") for metric in METRIC_TITLES]
         + ["<0.001" if difference.p_value < 0.001 else number(difference.p_value)]
         + [difference.levels_down]
@@ -65,6 +71,38 @@ def differences_table(differences: Sequence[Difference]) -> Table:
         "down tells if the gap narrowed only, or mostly, because better subgroups got worse."
     )
     return Table(caption, ["Method", "Seeds", *_titles("points"), "p", "Levels down"], rows)
+
+
+def fairness_table(variants: Sequence[Variant]) -> Table:
+    """Of up to ten sites, the worst tenth is the worst client, which the results have."""
+    variants, titles = distinct(variants), {}
+    for variant in variants:
+        for metric, estimate in variant.fairness.items():
+            name, _, column = metric.partition(":")
+            is_new = name != "worst_tenth_accuracy" or len(variant.first.task.clients) > 10
+            if is_new and not is_missing(estimate.mean):
+                titles[metric] = _FAIRNESS[name].format(column or "site")
+    rows = [
+        [v.name, *(estimate_text(m, v.fairness.get(m, Estimate(0, math.nan))) for m in titles)]
+        for v in variants
+    ]
+    caption = _mean_of("Last round", variants)
+    if titles.keys() - {"worst_tenth_accuracy"}:
+        caption += (
+            " Equalised odds is the widest gap in sensitivity or specificity, and demographic parity "
+            "that in the share of cases flagged. Right risks have both gaps where patients differ."
+        )
+    return Table(caption, ["Method", *titles.values()], rows if titles else [])
+
+
+def held_out_means(variants: Sequence[Variant]) -> Table:
+    rows = [
+        [variant.name, *(estimate_text(*each) for each in variant.held_out.items())]
+        for variant in distinct(variants)
+        if variant.held_out
+    ]
+    caption = _mean_of("The global model at the sites that did not train", variants)
+    return Table(caption, ["Method", *_titles("%"), "AUC"], rows)
 
 
 def subgroups_table(variants: Sequence[Variant]) -> Table:
@@ -95,14 +133,18 @@ def _titles(unit: str) -> list[str]:
 
 
 def _caption(what: str, variants: Sequence[Variant]) -> str:
-    start = f"{what}: the mean over seeds, ± half its 95% interval, which allows for the finite test data."
+    return " ".join([_mean_of(what, variants), *caveats(variants)])
+
+
+def _mean_of(what: str, variants: Sequence[Variant]) -> str:
     if all(len(variant.runs) == 1 for variant in variants):
-        start = f"{what}. There is one seed, so there is no interval over seeds."
-    return " ".join([start, *caveats(variants)])
+        return f"{what}. There is one seed, so there is no interval over seeds."
+    return f"{what}: the mean over seeds, ± half its 95% interval, which allows for the finite test data."
 
 
 def estimate_text(metric: str, estimate: Estimate, sign: str = "") -> str:
-    scale, digits = (1, 3) if metric.endswith("discrepancy") else (100, 1)
+    is_plain = metric.partition(":")[0].endswith(("discrepancy", "difference", "auc", "log_loss"))
+    scale, digits = (1, 3) if is_plain else (100, 1)
     if is_missing(estimate.mean):
         return MISSING
     text = f"{scale * estimate.mean:{sign}z.{digits}f}"

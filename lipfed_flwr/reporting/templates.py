@@ -41,6 +41,7 @@ _STYLE = """<style>
 .lipfed .forest tbody tr{border-top:1px solid #f0f0f0}
 .lipfed .forest tbody .site+.category{border-top:1px solid #ccc}
 .lipfed .panels{display:grid;grid-template-columns:repeat(auto-fill,minmax(150px,1fr));gap:12px 6px}
+.lipfed .large{grid-template-columns:repeat(3,minmax(0,260px))}.lipfed .large figure text{font-size:6px}
 .lipfed figure{margin:0;display:flex;flex-direction:column-reverse;justify-content:flex-start}
 .lipfed figcaption{font-size:13px;text-align:center;padding-left:10%;line-height:1.2}
 .lipfed figure text{font-size:8px;font-weight:400}.lipfed figure rect{fill:none;stroke:#bbb;stroke-width:.7}
@@ -120,6 +121,18 @@ Darker is better. A fair model has columns of one shade. The worst subgroup is o
 {%- endif %}</svg><figcaption>{{ panel.name }}{{ ' *' if panel.flagged }}</figcaption></figure>
 {% endfor %}</div>
 {% endmacro %}
+
+{% macro lines(panels, x, y="", size="") %}
+<div class="panels {{ size }}">{% for panel in panels %}<figure class="{{ 'flagged' if panel.flagged }}">
+<svg viewBox="-22 -5 132 127"><rect width="100" height="100"/>
+{%- for at, text in panel.y %}<path class="grid" d="M0 {{ at }}H100"/>
+<text x="-11" y="{{ at + 3 }}">{{ text }}</text>
+{%- endfor %}<text x="0" y="109">{{ panel.x[0] }}</text><text x="97" y="109">{{ panel.x[1] }}</text>
+<text x="50" y="118">{{ x }}</text><text transform="translate(-8 42) rotate(-90)">{{ y }}</text>
+{%- for line in panel.lines %}<polyline class="{{ 'all' if not loop.first }}" points="{{ line }}"/>
+{%- endfor %}</svg><figcaption>{{ panel.name }}{{ ' *' if panel.flagged }}</figcaption></figure>
+{% endfor %}</div>
+{% endmacro %}
 """
 
 # A notebook shows `overview`, and any `answer` on one model. The rest is only in report.html.
@@ -138,9 +151,7 @@ for it. Install one, such as Noto Sans, and open the page again.</p>{% endif %}
 <section><h3>{{ place }}</h3>{% for line in lines %}<p>{{ line }}</p>{% endfor %}</section>{% endfor %}
 {% if answer.analysis.moved_thresholds %}
 <p class="note">What a moved threshold would give is measured on other cases than it
-was chosen on. It changes decisions, and not the model's scores. Scores also run higher or lower
-where a site's cases are more or less severe, so a gap need not mean that the scores are wrong: see
-observed over expected, below.</p>{% endif %}
+was chosen on. It changes decisions, and not the model's scores.</p>{% endif %}
 {% endif %}
 
 {% for title, t in overview.tables.items() if t.rows %}<h2>{{ title }}</h2>{{ table(t) }}{% endfor %}
@@ -151,8 +162,12 @@ observed over expected, below.</p>{% endif %}
 
 {% if answer %}<h2>Each site against all sites</h2>
 <p class="note">A dot is the measured value, and its bar is the 95% interval: where the true value
-plausibly lies. The dashed line is the value over all sites. A star marks a finding.</p>
+plausibly lies. The dashed line is the value over all sites. A star marks a finding.
+{% if sites_left_out %}The {{ sites_left_out }} most accurate sites without one are only in sites.csv.
+{%- endif %}</p>
 {% for plots in forests | batch(2) %}{{ forest(plots, rows) }}{% endfor %}
+{% for title, t in figure_tables.items() if t.rows %}
+<section><h2>{{ title }}</h2>{{ table(t) }}</section>{% endfor %}
 
 {% if curves %}
 <section><h2>ROC curves: how well the scores tell the cases apart</h2>
@@ -169,11 +184,18 @@ that has slid along the same curve is a matter of the threshold. A lower curve i
 <p class="note">Cases are sorted into bands by their score. On the diagonal, the predicted share is
 the observed one. Above it the model predicts too little, and below it too much.</p>
 {{ panels(curves, "calibration", "Predicted", "Observed", curves.top) }}</section>{% endif %}
+{% if curves.decisions %}<section><h2>Decision curves: does acting on the model do good?</h2>
+<p class="note">The threshold is the risk at which you would act. The model is of use where its curve
+lies above both the dashed line, which acts on everyone, and 0, which acts on no one.
+A perfect model would run along the top.</p>
+{{ lines(curves.decisions, "Threshold", "Net benefit") }}</section>{% endif %}
 {% endif %}
 
 <section><h2>Who is served how well</h2>{{ heat_map(heat) }}</section>
 {% endif %}
 
+{% if convergence %}<section><h2>Convergence</h2>
+{{ lines(convergence, "Round", size="large") }}</section>{% endif %}
 {% for chart, png, width in figures %}<section><h2>{{ chart.title }}</h2>
 <img src="data:image/png;base64,{{ png }}" width="{{ width }}" alt="{{ chart.title }}">
 <p class="note">{{ chart.caption }}</p></section>{% endfor %}

@@ -11,9 +11,10 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.reporting.comparison import AnySweep
 from lipfed_flwr.reporting.overview import Overview
-from lipfed_flwr.reporting.run_overview import run_overview
+from lipfed_flwr.reporting.run_overview import answer_of, run_overview
 from lipfed_flwr.reporting.sites.next_step import NextStep
 from lipfed_flwr.reporting.sweep_overview import sweep_overview
 from lipfed_flwr.reporting.tables import Table
@@ -30,8 +31,8 @@ def audit_text(audit: StoredAudit) -> str:
 
 
 def run_text(run: StoredRun) -> str:
-    text = _text(run_overview(run), run.path)
-    return f"{_tpr_text(run)}\n\n{text}" if run.status == "completed" else text
+    text, answer = _text(run_overview(run), run.path), answer_of(run)
+    return f"{_tpr_text(answer.analysis.evidence, run.task.groups)}\n\n{text}" if answer else text
 
 
 def sweep_text(sweep: AnySweep) -> str:
@@ -61,8 +62,8 @@ def _wrapped(text: str) -> str:
     return textwrap.fill(text, min(_width(), 100), break_long_words=False, break_on_hyphens=False)
 
 
-def _tpr_text(run: StoredRun) -> str:
-    counts, clients, groups = run.counts, run.task.clients, run.task.groups
+def _tpr_text(evidence: Evidence, groups: list[str]) -> str:
+    counts, clients = evidence.counts, evidence.layout.clients
     shown = sorted(counts.client_accuracy.argsort()[:_MAX_ROWS])
     caption = "Share of each subgroup that the model gets right (TPR, %)."
     if not counts.judged.all():
@@ -79,7 +80,7 @@ def _tpr_text(run: StoredRun) -> str:
     def overall(k: int) -> str:
         if counts.sizes[k]:
             return f"{100 * counts.client_accuracy[k]:.0f}"
-        return "-" if run.evidence.answered[k] else "missing"
+        return "-" if evidence.answered[k] else "missing"
 
     cells = [[*(cell(k, g) for g in range(len(groups))), overall(k)] for k in shown]
     return grid_text(caption, [clients[k] for k in shown], [*groups, "All"], cells)

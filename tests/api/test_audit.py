@@ -20,6 +20,7 @@ from lipfed_flwr import InputError
 from lipfed_flwr.cli import main
 
 COLUMNS = {"label": "died", "client_column": "hospital", "score": "risk"}
+FITTED = ["calibration_slope", "calibration_intercept", "expected_auc"]  # test_risks.py has these
 pytestmark = pytest.mark.usefixtures("no_engine", "no_charts")
 
 
@@ -48,8 +49,13 @@ def test_figures_agree_with_scikit_learn_statsmodels_and_fairlearn(tmp_path):
     sites = result.sites.set_index(["client", "metric"])
     for site, rows in table.groupby("hospital"):
         pair = rows["true"], rows["said"]
-        assert sites.loc[site, "value"].to_dict() == pytest.approx(
+        hits, false_alarms = (rows["said"] & (rows["true"] == each) for each in (True, False))
+        assert sites.loc[site, "value"].drop(FITTED).to_dict() == pytest.approx(
             {
+                "npv": metrics.precision_score(*pair, pos_label=False),
+                "selection_rate": rows["said"].mean(),
+                "brier": metrics.brier_score_loss(rows["true"], rows["risk"]),
+                "net_benefit": hits.mean() - false_alarms.mean() * 0.4 / 0.6,
                 "accuracy": metrics.accuracy_score(*pair),
                 "balanced_accuracy": metrics.balanced_accuracy_score(*pair),
                 "auc": metrics.roc_auc_score(rows["true"], rows["risk"]),
@@ -184,7 +190,7 @@ def test_the_folder_opens_again_keeps_names_as_text_and_is_never_overwritten(tmp
 def test_a_site_without_positive_cases_has_marked_empty_figures():
     result = audit(scores().query("hospital != 'Riga' or died == 'no'"))
     riga = result.sites.set_index(["client", "metric"]).loc["Riga", "value"]
-    assert set(riga.index[riga.isna()]) == {"sensitivity", "auc", "balanced_accuracy"}
+    assert set(riga.index[riga.isna()]) == {"sensitivity", "auc", "balanced_accuracy", *FITTED[:2]}
     assert (
         "no cases with died = yes at Riga" in words(result) and "no figure" in result._repr_html_()
     )
@@ -311,4 +317,7 @@ def test_stored_results_of_every_format_report(tmp_path):
     stored = lipfed_flwr.load(CHECKOUT / "tests/formats/1-audit/audit")
     assert found(stored)[0] == ("Oslo", "yes", "threshold") and len(stored.sites) == 28
     binned = lipfed_flwr.load(CHECKOUT / "tests/formats/1-audit/run")
-    pd.testing.assert_frame_equal(pd.read_csv(binned.path / "sites.csv"), binned.sites)
+    written = pd.read_csv(binned.path / "sites.csv")
+    kept = binned.sites[binned.sites["metric"].isin(written["metric"])]
+    pd.testing.assert_frame_equal(written, kept.reset_index(drop=True))
+    assert binned.sites.query("metric == 'brier'")["value"].between(0, 0.25).all()  # from its bins

@@ -8,6 +8,12 @@ import pytest
 from test_ten_people import COLUMNS, fitting, small_cells
 
 import lipfed_flwr
+from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.objectives import is_constant
+from lipfed_flwr.metrics.tally import Tally
+from lipfed_flwr.reporting.comparison import caveats
+from lipfed_flwr.reporting.sweep_overview import sweep_overview
 
 pytestmark = pytest.mark.usefixtures("ten_people", "no_charts", "no_run_reports")
 SHORT = {"model": "logistic", "rounds": 1, "engine": "local", "quiet": True}
@@ -37,3 +43,25 @@ def test_no_hidden_count_can_be_worked_out_from_a_sweep(tmp_path):
 
     alike = {(1, 4, 3), (2, 7, 1)}
     assert fitting(publish, (2, 4, 3), alike | {(3, 4, 3)}) == alike
+
+
+def test_a_sweep_that_sees_no_death_says_so_and_makes_no_figure_of_the_survivors(tmp_path):
+    scored = small_cells(2, 4, 3)
+    scored = pd.concat(
+        [scored.query("died == 0"), scored.query("died == 1").groupby("hospital").head(8)]
+    )
+    sweep = compare(tmp_path, scored, seeds=[0])
+    joining = pd.read_csv(sweep.path / "tables/joining.csv")
+    assert joining[["accuracy_alone", "balanced_accuracy_alone"]].isna().all(axis=None)
+    assert not is_constant(sweep.variants[0].first.evidence)  # it finds the deaths
+    assert sweep.differences["seeds"].tolist() == [1]
+    assert "hide-below" in sweep_overview(sweep).verdict[0]
+    assert re.search(r"\bA\b.*\bB\b.*\bC\b", " ".join(caveats(sweep.variants)))
+
+
+def test_a_site_has_no_accuracy_over_folds_if_one_of_them_hides_its_deaths():
+    layout = Layout(["A", "B"], ["0", "1"])
+    counts = [np.array([[100, deaths], [100, 10]]) for deaths in (10, 9)]
+    first, second = (Evidence(layout, Tally(n, n * [1, 0]), hide_below=10).tally for n in counts)
+    accuracy = Evidence(layout, first + second, hide_below=10).counts.client_accuracy
+    assert accuracy == pytest.approx([np.nan, 200 / 220], nan_ok=True)

@@ -128,7 +128,7 @@ def test_copies_of_rows_add_nothing_and_single_rows_lose_nothing():
         repeated = (np.tile(column, copies) for column in (*columns, np.arange(900)))
         found = performance(Evidence(layout, count_rows(layout, *repeated)))
         for name, figure in plain.items():
-            assert found[name] == pytest.approx(figure, abs=5e-4), name
+            assert found[name] == pytest.approx(figure, abs=5e-4, nan_ok=True), name
 
 
 def test_the_effective_size_gives_the_cluster_robust_error():

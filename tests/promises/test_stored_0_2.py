@@ -47,8 +47,10 @@ def assert_has_its_stored_figures(result, folder):
         assert result.summary[key] == summary[key]
     assert len(result.summary["findings"]) == len(summary["findings"])
     for name, column in {"subgroups": "correct", "sites": "value", "categories": "value"}.items():
-        stored = pd.read_csv(STORED / folder / f"{name}.csv")[column].tolist()
-        assert getattr(result, name)[column].tolist() == pytest.approx(stored, nan_ok=True)
+        stored, found = pd.read_csv(STORED / folder / f"{name}.csv"), getattr(result, name)
+        if "metric" in stored:
+            found = found[found["metric"].isin(stored["metric"])]
+        assert found[column].tolist() == pytest.approx(stored[column].tolist(), nan_ok=True)
 
 
 def releases(folder):

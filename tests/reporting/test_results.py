@@ -20,7 +20,8 @@ from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.tally import Tally
-from lipfed_flwr.reporting.figures import CHARTS, Chart
+from lipfed_flwr.reporting import figures
+from lipfed_flwr.reporting.charts import CHARTS, Chart
 from lipfed_flwr.reporting.plot_names import shortened
 from lipfed_flwr.reporting.report import write_report
 from lipfed_flwr.reporting.sweep_overview import sweep_overview
@@ -49,7 +50,7 @@ def made_up_sweep(
             evidence = Evidence(layout_of(task, None), tally, 20)
             folder.add_round(round, 1.0, {}, [])
             folder.record_scores(round, evidence.counts.metrics(), [])
-        folder.complete({}, evidence, {}, [])
+        folder.complete({}, tally, None, {}, [])
     (path / "sweep.json").write_text(layout.model_dump_json())
     return lipfed_flwr.load(path)
 
@@ -136,7 +137,7 @@ def test_runs_that_are_not_alike_and_unjudged_subgroups_are_pointed_out(sweep, t
     summary, cells = folder / "up/seed-1/summary.json", folder / "up/seed-1/counts.npz"
     summary.write_text(summary.read_text().replace('"torch": "', '"torch": "0'))
     np.savez(cells, count=[[10, 1000], [1000, 1000]], correct=[[9, 900], [612, 712]])
-    assert "differ" not in str(sweep)
+    assert not sweep_overview(sweep).warnings
     text = " ".join(str(lipfed_flwr.load(folder)).split())
     assert "differ in their software versions" in text and "differ in their data" in text
     assert text.count("Up to 1 subgroups a run are too small to judge") == 3  # and in both captions
@@ -166,8 +167,8 @@ def test_tables_and_figures_are_written_and_names_stay_text(tmp_path):
         tmp_path, lambda *_: np.eye(3) / 2 + 0.2, ["fedavg", "my_m:M"], [0], HOSTILE, HOSTILE
     )
     assert main(["report", str(tmp_path)]) == 0
-    figures = {path.name: path.read_bytes()[:4] for path in (tmp_path / "figures").iterdir()}
-    assert figures == {
+    files = {path.name: path.read_bytes()[:4] for path in (tmp_path / "figures").iterdir()}
+    assert files == {
         f"{name}.{kind}": start
         for name in ("discrepancy", "accuracy", "trade-off", "convergence", "heat-map")
         for kind, start in (("pdf", b"%PDF"), ("png", b"\x89PNG"))
@@ -226,8 +227,10 @@ def test_names_and_numpy_numbers_come_back_from_rounds_csv(tmp_path):
 
 
 def test_charts_of_many_methods_stay_narrow_enough_to_read_in_the_page(sweep):
-    charts = (chart for name, chart in CHARTS.items() if name != "varied")
-    assert max(chart.draw(sweep.variants * 2).get_figwidth() for chart in charts) < 12
+    charts = (
+        getattr(figures, chart.drawn_by) for name, chart in CHARTS.items() if name != "varied"
+    )
+    assert max(draw(sweep.variants * 2).get_figwidth() for draw in charts) < 12
 
 
 MEASURE = """<script>addEventListener("load", () => {
@@ -283,4 +286,4 @@ def test_reports_with_many_sites_and_groups_fit_a_real_browser(tmp_path, monkeyp
         assert (facts["overflow"], facts["requests"], facts["scripts"]) == (0, 0, 1)
         assert facts["cells"] == cells and facts["narrowest"] > 40
         assert facts["answer"] < 500
-        assert len(facts["images"]) == 1 and min(facts["images"]) > 0.55
+        assert len(facts["images"]) == (cells == 500) and all(w > 0.55 for w in facts["images"])

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.reporting.sites.terms import Terms, joined
 
@@ -66,6 +68,11 @@ def not_judged(analysis: Analysis, terms: Terms, summary: Mapping[str, Any]) -> 
     absent = [p["site"] for p in summary["problems"] if p["code"] in _ABSENT and p["site"]]
     if absent := [*absent, *(summary.get("missing_clients", ()) if "round" in summary else ())]:
         lines.append(f"In no figure, and perhaps served worse than any here: {joined(absent)}.")
+    if evidence.fewest and len(unseen := np.flatnonzero(~evidence.by_label.count.any(axis=0))):
+        lines.append(
+            f"No site has enough {joined([*map(terms.cases, unseen.tolist())])} to report (hide-below). "
+            "The model may miss all of them, and no figure here would show it."
+        )
     sites = int(evidence.answered.sum())
     labels: dict[int, list[int]] = {}
     for client, label in findings.not_judged:

@@ -26,6 +26,7 @@ _CATEGORIES_IN_OPENING, _COARSE_BINS = 2, 64
 _CAUSES = {
     "threshold": "the threshold does not suit the site",
     "separation": "the model tells the cases apart less well there",
+    "case-mix": "the patients differ and the model's risks follow them, so no change is advised",
     "unclear": "the cause is unclear",
 }
 
@@ -39,6 +40,10 @@ class Answer:
     @cached_property
     def reversed(self) -> list[int]:
         return alerts.reversed_sites(self.analysis, self.summary)
+
+    @property
+    def is_all_case_mix(self) -> bool:
+        return {cause.name for cause in self.analysis.causes.values()} == {"case-mix"}
 
     def _alerts(self) -> list[list[str]]:
         return [
@@ -60,7 +65,7 @@ class Answer:
             self.analysis.usual_prediction()
             or self.analysis.pooled["balanced_accuracy"].low < chance
         )
-        parts.insert(0 if is_idle and not any(gaps) else 2, self._overall() + self._calibration())
+        parts.insert(0 if is_idle and not any(gaps) else 2, self._overall() + self.calibration())
         parts = [*self._alerts(), *parts, self._worst()]
         return [" ".join(sentences) for sentences in parts if sentences]
 
@@ -102,9 +107,26 @@ class Answer:
             )
         if evidence.layout.is_binary and not evidence.whole.all():
             lines.append(
-                "Where one label is hidden, PPV and calibration leave out the other label's cases of "
-                "the same site and group too. A site that can show only one label has no accuracy."
+                "Where one label is hidden, figures that need the true mix of labels, such as PPV and "
+                "calibration, leave out the other label's cases of the same site and group too. A site "
+                "that can show only one label has no accuracy."
             )
+        lacks_label = (evidence.by_label.count == 0).any(axis=1) & (evidence.rest[:, -1, 0] == 0)
+        if (
+            evidence.fewest
+            and (sites := np.flatnonzero(lacks_label & (evidence.counts.sizes > 0))).size
+        ):
+            lines.append(
+                f"At {joined([*map(self.terms.site, sites.tolist())])}, the accuracy leaves out any "
+                "cases of a label that is hidden there."
+            )
+        if (fits := evidence.tally.fits) is not None and evidence.fewest:
+            has_rows = (evidence.cells.count * evidence.whole[:, None]).any(axis=(1, 2))
+            if (sites := np.flatnonzero(has_rows & ~fits.any(axis=(1, 2)))).size:
+                lines.append(
+                    f"At {joined([*map(self.terms.site, sites.tolist())])}, the scores are so sure or "
+                    "so few that a Brier score or calibration slope would count the errors (hide-below)."
+                )
         if evidence.tally.rounded is not None and evidence.tally.rounded.any():
             lines.append(
                 "Where a subgroup has few right or few wrong answers, their number is rounded by "
@@ -141,12 +163,14 @@ class Answer:
             largest, names = findings.at_clients[0], joined(list(map(self.terms.site, flagged)))
             where = (
                 "There,"
-                if len(flagged) == 1
+                if len(flagged) == 1 and not self.is_all_case_mix
                 else f"The largest gap is at {self.terms.site(largest.client)}, where"
             )
             lines = [
-                f"The model does not work equally well at every site. At {names}, some cases are "
-                f"served worse than {self._elsewhere()}, by more than chance.",
+                "The model's error rates differ between sites, as its own risks predict."
+                if self.is_all_case_mix
+                else f"The model does not work equally well at every site. At {names}, some cases "
+                f"are served worse than {self._elsewhere()}, by more than chance.",
                 f"{where} the model {self._rates(largest)}.",
                 self._causes(),
             ]
@@ -209,8 +233,9 @@ class Answer:
             if found.client not in self.reversed:
                 sites.setdefault(cause.name, {})[self.terms.site(found.client)] = None
         times = Counter(site for names in sites.values() for site in names)
-        if len(sites) > 1:  # a site whose cause is known is not also called unclear
-            sites["unclear"] = {s: None for s in sites.get("unclear", ()) if times[s] == 1}
+        for name in ("case-mix", "unclear"):  # a site is named once, and a fault comes first
+            times.subtract(twice := [site for site in sites.get(name, ()) if times[site] > 1])
+            sites[name] = {site: None for site in sites.get(name, ()) if site not in twice}
         return " ".join(
             f"At {joined(list(sites[name]))}, {text}."
             for name, text in _CAUSES.items()
@@ -230,10 +255,22 @@ class Answer:
                 f"({aucs}). Another threshold would only trade one kind of error for the other. Look "
                 "at how this site's cases and data differ."
             )
+        predicted = f"The site's own risks predict {cause.expected_rate:.1%}"
+        if cause.name == "case-mix":
+            return (
+                f"The cause is case mix: the patients differ. {predicted}, and they come true as well "
+                "as elsewhere. The model is right here, and another threshold would treat people "
+                "with the same risk differently. No change is advised."
+            )
+        if cause.is_expected:
+            return (
+                f"{predicted}, so its patients may explain the gap. But those risks may also come true "
+                f"otherwise than elsewhere ({aucs}). Look at its calibration before you change anything."
+            )
         if cause.name == "unclear":
             return (
-                "The data cannot tell whether the cause is the threshold or poorer separation "
-                f"({aucs})."
+                "The data cannot tell whether the cause is the threshold, poorer separation or the "
+                f"site's patients ({aucs})."
             )
         direction = "less" if found.label == self.analysis.layout.positive else "more"
         shift = (
@@ -293,7 +330,21 @@ class Answer:
             return text
         return f"{text} Within the same site it is {_gap_text(found)}."
 
-    def _calibration(self) -> list[str]:
+    def calibration(self) -> list[str]:
+        return self._slopes() + self._levels()
+
+    def _slopes(self) -> list[str]:
+        if not (slopes := self.analysis.wrong_slopes):
+            return []
+        client, slope = min(slopes.items(), key=lambda each: min(each[1], 1 / max(each[1], 1)))
+        fault = "overconfident" if slope < 1 else "too cautious"
+        where = "" if client is None else f" at {self.terms.site(client)}"
+        text = f"Its probabilities are {fault}{where}: the calibration slope is {slope:z.2f}, and not 1."
+        if others := [self.terms.site(k) for k in slopes if k != client]:
+            text += f" It is far from 1 at {joined(others, 4)} too."
+        return [text]
+
+    def _levels(self) -> list[str]:
         off = self.analysis.miscalibrated
         if not off:
             return []
@@ -311,22 +362,24 @@ class Answer:
         pooled, layout = self.analysis.pooled, self.analysis.layout
         if math.isnan(pooled["balanced_accuracy"].value):
             return []
-        yes = layout.positive
+        yes, evidence, where = layout.positive, self.analysis.evidence, "Over all sites"
+        if evidence.fewest and not evidence.by_label.count[evidence.answered].all():
+            where = "Over the cases that the sites can report"
         if self.terms.is_positive_doubtful:
             text = (
-                f"Over all sites, the model gets {pooled['specificity'].value:.1%} of the "
+                f"{where}, the model gets {pooled['specificity'].value:.1%} of the "
                 f"{self.terms.cases(1 - yes)} right, and {pooled['sensitivity'].value:.1%} of the "
                 f"{self.terms.cases(yes)}."
             )
         elif layout.is_binary:
             text = (
-                f"Over all sites, the model detects {pooled['sensitivity'].value:.1%} of the "
+                f"{where}, the model detects {pooled['sensitivity'].value:.1%} of the "
                 f"{self.terms.cases(yes)} (sensitivity), and rightly clears "
                 f"{pooled['specificity'].value:.1%} of the {self.terms.cases(1 - yes)} (specificity)."
             )
         else:
             share = pooled["balanced_accuracy"].value
-            text = f"Over all sites, the model gets {share:.1%} right, as a mean over the labels."
+            text = f"{where}, the model gets {share:.1%} right, as a mean over the labels."
         lines, auc = [text], pooled["auc"]
         if not math.isnan(auc.value):
             lines.append(f"Its AUC is {auc.value:.2f}, where 0.5 is guessing and 1 is perfect.")

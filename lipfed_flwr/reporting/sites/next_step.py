@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,7 +45,7 @@ def after_audit(
 ) -> NextStep:
     """`run` holds the settings of the run that was audited, if one was."""
     settings, analysis = summary["settings"], answer.analysis
-    source, at_clients = summary["data"] or "SCORES.csv", analysis.findings.at_clients
+    source, at_clients = summary["data"] or "SCORES.csv", _has_faults(answer)
 
     usual = _DEFAULTS | (
         {n: v for n, v in run.items() if v != "auto"} | _NOT_INHERITED if run else {}
@@ -102,6 +102,9 @@ def after_audit(
         return NextStep(
             f"{_advice(answer)} TRAINING_DATA is a table of the model's inputs.", command
         )
+    if analysis.wrong_slopes:
+        text = "Have the model's probabilities recalibrated before they are read as risks, and audit those."
+        return NextStep(text, again("NEW_DATA"))
     if not analysis.layout.attributes and (not run or run["dataset"] == "table"):
         text = "Sites can be alike while groups of people are not. Audit by sex or age too."
         return NextStep(text, again(**{"group-by": "COLUMN"}))
@@ -116,9 +119,13 @@ def after_run(answer: Answer, path: Path, settings: Mapping[str, Any]) -> NextSt
         data = None if dataset.is_public or dataset.is_function else "CORRECTED_DATA"
         file, out = str(path / "settings.toml"), f"{path}-corrected"
         return NextStep(_CHECK_CODING, _command("run", file, data=data, accept=accept, out=out))
-    if findings.at_clients or findings.in_categories or dataset.is_public or dataset.is_function:
+    if _has_faults(answer) or findings.in_categories or dataset.is_public or dataset.is_function:
         return _compare(answer, path, settings)
-    kept = {name: settings[name] for name in ("accept", "sheet") if name in answer.summary["given"]}
+    return audit_elsewhere(path, settings, answer.summary["given"])
+
+
+def audit_elsewhere(path: Path, settings: Mapping[str, Any], given: Collection[str]) -> NextStep:
+    kept = {name: settings[name] for name in ("accept", "sheet") if name in given}
     text = "Before the model is used on a new site or on later cases, audit it there."
     return NextStep(text, _command("audit", str(path), data="NEW_DATA", **kept))
 
@@ -129,11 +136,20 @@ def _compare(answer: Answer, path: Path, settings: Mapping[str, Any], **changes:
     )
     if is_frame(settings["data"]) or is_elsewhere:  # the run's folder cannot name it
         changes.setdefault("data", "TRAINING_DATA")
-    methods = METHODS_TO_TRY if settings["noise-std"] == "auto" else METHODS_FOR_NOISE
+    is_private, holds_out = (settings[n] != "auto" for n in ("dp-model-epsilon", "hold-out-sites"))
+    methods = METHODS_TO_TRY if settings["noise-std"] == "auto" or is_private else METHODS_FOR_NOISE
+    if holds_out:  # those sites have no model of their own
+        methods = methods.removeprefix("local,")
+    if catalog.is_exact(settings["method"]):
+        methods += ",regression,mixed"
     command = _command(
         "compare", str(path / "settings.toml"), **changes, methods=methods, out=f"{path}-compared"
     )
     return NextStep(_advice(answer), command)
+
+
+def _has_faults(answer: Answer) -> bool:
+    return bool(answer.analysis.findings.at_clients) and not answer.is_all_case_mix
 
 
 def _can_adapt(run: Mapping[str, Any], summary: Mapping[str, Any]) -> bool:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lipfed_flwr.core.text import is_missing, percent
+from lipfed_flwr.core.text import METRIC_TITLES, is_missing, percent
 from lipfed_flwr.metrics.analysis import Analysis
-from lipfed_flwr.metrics.curves import calibration, share_from
+from lipfed_flwr.metrics.curves import calibration, net_benefits, share_from
 from lipfed_flwr.metrics.intervals import Figure
 from lipfed_flwr.metrics.performance import ALL, largest_effect
-from lipfed_flwr.reporting.sites.terms import Terms, figure_text
+from lipfed_flwr.reporting.sites.terms import DIGITS, Terms, figure_text
 
-_MAX_SITE_CURVES, _MAX_CATEGORY_CURVES, _LARGEST_RATIO = 24, 12, 4
+_MAX_SITE_ROWS, _MAX_SITE_CURVES, _MAX_CATEGORY_CURVES, _LARGEST_RATIO = 100, 24, 12, 4
 # From pale (served badly) to dark blue (served well): one hue, so it suits any colour vision.
 HEAT_COLOURS = ((255, 250, 235), (8, 62, 128))
 DARK_FROM = 0.62
@@ -31,10 +31,22 @@ _METRICS = {
         "Observed over expected",
         "The {yes}, over the number that the scores predict. Above 1, the scores are too low.",
     ),
+    "calibration_slope": (
+        "Calibration slope",
+        "1 is right. Below 1, high risks are too high and low ones too low.",
+    ),
+    "calibration_intercept": (
+        "Calibration intercept",
+        "What has to be added to every risk's log-odds. 0 is right, and above 0 the risks are too low.",
+    ),
     "ppv": (
         "Positive predictive value",
         "Of the cases that the model flags, the share that it is right about. It is higher where "
         "{yes} are more common.",
+    ),
+    "npv": (
+        "Negative predictive value",
+        "Of the cases that the model clears, the share that it is right about.",
     ),
     "balanced_accuracy": (
         "Balanced accuracy",
@@ -46,6 +58,7 @@ _WITHOUT_A_POSITIVE = {
     "sensitivity": ("Right, of the {yes}", "The share of them that the model gets right."),
     "specificity": ("Right, of the {no}", "The share of them that the model gets right."),
     "ppv": ("Right, of those called {label}", "It is higher where {yes} are more common."),
+    "npv": ("Right, of those called {other}", "It is higher where {no} are more common."),
 }
 
 
@@ -63,10 +76,14 @@ class Part:
 
 
 def parts_of(analysis: Analysis, terms: Terms) -> list[Part]:
+    """Of very many sites, keep those with a finding and then the least accurate."""
     findings, masks = analysis.findings, analysis.layout.categories()
     parts = [Part("All sites", "pooled", analysis.pooled, set(), ALL, ALL)]
-    for k, figures in enumerate(analysis.by_client):
+    with_findings = [found.client for found in findings.at_clients if found.client is not None]
+    worst_first = analysis.evidence.counts.client_accuracy.argsort().tolist()
+    for k in sorted([*dict.fromkeys(with_findings + worst_first)][:_MAX_SITE_ROWS]):
         flagged = {terms.key(found.label) for found in findings.at_clients if found.client == k}
+        figures = analysis.by_client[k]
         parts.append(Part(terms.site(k), "site", figures, flagged, slice(k, k + 1), ALL))
     for name, figures in analysis.by_category.items():
         flagged = {terms.key(f.label) for f in findings.in_categories if f.category == name}
@@ -78,21 +95,22 @@ def forest_plots(parts: list[Part], terms: Terms) -> list[dict[str, Any]]:
     """Return a plot for each metric that has any figure. Places are per cent of its width."""
     yes = terms.layout.positive
     words = {"yes": terms.cases(yes), "no": terms.cases(1 - yes), "label": terms.label(yes)}
+    words["other"] = terms.label(1 - yes)
     titles = _METRICS | (_WITHOUT_A_POSITIVE if terms.is_positive_doubtful else {})
     plots = []
     for metric, (title, meaning) in titles.items():
         figures = np.array([part.figures.get(metric, Figure()) for part in parts])
         if np.isnan(figures).all():
             continue
-        is_ratio = metric == "observed_over_expected"
-        ticks = _ticks(np.nanmin(figures), min(np.nanmax(figures), _LARGEST_RATIO))
+        ends = np.clip([np.nanmin(figures), np.nanmax(figures)], -_LARGEST_RATIO, _LARGEST_RATIO)
+        ticks = _ticks(*ends)
         places = _placed(figures, ticks)
         marks = [
             {"text": figure_text(metric, Figure(*figure)), "flagged": metric in part.flagged}
             | {"place": None if math.isnan(figure[0]) else Figure(*place)}
             for part, figure, place in zip(parts, figures, places, strict=True)
         ]
-        labels = [f"{t:g}" if is_ratio or metric == "auc" else f"{100 * t:g}%" for t in ticks]
+        labels = [f"{t:g}" if metric in DIGITS else f"{100 * t:g}%" for t in ticks]
         plots.append(
             {"title": title.format(**words), "meaning": meaning.format(**words), "marks": marks}
             | {"ticks": list(zip(_placed(ticks, ticks), labels, strict=True)), "line": places[0, 0]}
@@ -115,7 +133,7 @@ def _placed(values: Any, ticks: Any) -> Any:
 
 
 def curves(analysis: Analysis, parts: list[Part]) -> dict[str, Any] | None:
-    """Return ROC and calibration curves in a square of 100, with y pointing down."""
+    """Return ROC, calibration and decision curves in a square of 100, with y pointing down."""
     if analysis.evidence.bins is None:
         return None
     sites = sorted((part for part in parts if part.kind == "site"), key=lambda p: not p.flagged)
@@ -128,7 +146,45 @@ def curves(analysis: Analysis, parts: list[Part]) -> dict[str, Any] | None:
         bands = np.array([[x, *y] for x, y in panel["bands"]]).reshape(-1, 4) / top
         panel["calibration"] = _line(bands[:, 0], bands[:, 1])
         panel["bands"] = [(100 * x, *(100 - 100 * np.minimum(y, 1))) for x, *y in bands.round(3)]
-    return {"panels": panels, "top": f"{top:.0%}", "left_out": len(parts) - len(shown)}
+    left_out = 1 + len(analysis.by_client) + len(categories) - len(shown)
+    decisions = [_decision(analysis, part, top) for part in shown if _has_risks(part)]
+    return {"panels": panels, "decisions": decisions, "top": f"{top:.0%}", "left_out": left_out}
+
+
+def _has_risks(part: Part) -> bool:
+    return part.figures.get("observed_over_expected", Figure()).value > 0
+
+
+def _decision(analysis: Analysis, part: Part, top: float) -> dict[str, Any]:
+    """The net benefit runs from a quarter of its largest possible value below 0, up to that value."""
+    bins, edges = analysis.evidence.whole_bins, analysis.evidence.tally.edges
+    assert bins is not None and edges is not None
+    rows, yes = bins[part.clients][:, :, part.strata].sum(axis=(0, 2)), analysis.layout.positive
+    thresholds = np.linspace(0, top, 51)[:-1]
+    model, everyone = net_benefits(rows[yes], rows[1 - yes], edges, thresholds)
+    lines = [
+        _line(thresholds / top, (0.2 + 0.8 * y / everyone[0]).clip(0)) for y in (model, everyone)
+    ]
+    marks = {"x": ["0", f"{top:.0%}"], "y": [(80, "0"), (0, f"{everyone[0]:.2f}")]}
+    return {"name": part.name, "flagged": bool(part.flagged), "lines": lines} | marks
+
+
+def convergence(rounds: pd.DataFrame) -> list[dict[str, Any]]:
+    """Return a run's panels, like those of `_decision`. One scored round gives none."""
+    panels = []
+    for metric in ("accuracy", "subgroup_discrepancy", "worst_subgroup_tpr"):
+        numbers, values = rounds[["round", metric]].dropna().to_numpy(float).T
+        if len(numbers) > 1:
+            ticks = _ticks(values.min(), values.max())
+            heights = [(each - ticks[0]) / np.ptp(ticks) for each in (values, ticks)]
+            form = "g" if metric.endswith("discrepancy") else ".0%"
+            y = [(100 - 100 * at, f"{t:{form}}") for at, t in zip(heights[1], ticks, strict=True)]
+            line = _line((numbers - numbers[0]) / np.ptp(numbers), heights[0])
+            marks = {"x": numbers[[0, -1]].astype(int).tolist(), "y": y}
+            panels.append(
+                {"name": METRIC_TITLES[metric], "flagged": False, "lines": [line]} | marks
+            )
+    return panels
 
 
 def _panel(analysis: Analysis, part: Part) -> dict[str, Any]:

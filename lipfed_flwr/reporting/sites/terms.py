@@ -8,6 +8,10 @@ from lipfed_flwr.metrics.findings import Comparison
 from lipfed_flwr.metrics.intervals import Figure
 from lipfed_flwr.metrics.layout import Layout
 
+# The metrics that are no percentages.
+DIGITS = {"auc": 2, "expected_auc": 2, "observed_over_expected": 2, "brier": 3, "net_benefit": 3}
+DIGITS |= {"calibration_slope": 2, "calibration_intercept": 2}
+
 
 @dataclass(frozen=True)
 class Terms:
@@ -88,6 +92,7 @@ def worst_sentence(place: str, tpr: float, low: float, high: float) -> str:
 def figure_text(metric: str, figure: Figure) -> str:
     if math.isnan(figure.value):
         return "no figure"
-    if metric in ("auc", "observed_over_expected"):
-        return "{:.2f} ({:.2f} to {:.2f})".format(*figure)
+    if digits := DIGITS.get(metric):
+        value, low, high = (f"{part:z.{digits}f}" for part in figure)
+        return value if math.isnan(figure.low) else f"{value} ({low} to {high})"
     return f"{figure.value:.1%} ({points(figure.low)} to {points(figure.high)})"
