@@ -1,13 +1,14 @@
-"""Large tables and many clients. Run it on a quiet machine.
+"""Large tables and many clients, through each contender in turns. Run it on a quiet machine.
 
-    python -m experiments.benchmarks.scale FOLDER [--work rows-tenth,codes]
+    python -m experiments.benchmarks.scale FOLDER [--work 1000-clients] [--only ours,pfl]
 
-FOLDER has ACSIncome as one CSV file per state, with the label PINCP. MNIST must lie in
-`$LIPFED_DATA_DIR`.
+FOLDER has ACSIncome as one CSV file per state, with the label PINCP. The peers know only the works
+that end in `clients`, and pfl must be installed. `--earlier` names a checkout of an earlier version,
+which the contenders `earlier` and `earlier-ray` run.
 """
 
 import argparse
-import resource
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,66 +20,66 @@ import lipfed_flwr
 from experiments.common.measuring import LIPFED, add_row, peak_gb, watch
 from experiments.common.paths import RESULTS
 
-CLIENTS = {"100-clients": 100, "1000-clients": 1000}
-WORK = ("rows-tenth", "rows-whole", "small-files", "codes", *CLIENTS)
-SMALL_FILES, CODES, ROWS_WITH_CODES = 1000, 1000, 100_000
+CLIENTS, ROWS_EACH = {"100-clients": 100, "1000-clients": 1000}, 60
+WORK = ("bare", "rows-tenth", "rows-whole", "codes", *CLIENTS)
+CODES, ROWS_WITH_CODES = 1000, 100_000
+PEERS = {"pfl": "with_pfl", "flower-cached": "stock_flower"}
 
 
 def prepare(work: str, states: Path, folder: Path) -> list[str]:
     """Write the work's data into `folder`, and return its settings."""
-    if work in CLIENTS:
-        words = "--dataset=mnist --method=fedavg --divide-test --local-epochs=1 --rounds=4"
-        return [*words.split(), f"--num-clients={CLIENTS[work]}"]
     table = ["--dataset=table", "--label=PINCP"]
-    if work == "rows-whole":
-        return [*table, f"--data={states}"]
-    table.append(f"--data={folder}")
-    tenths = {file.name: pd.read_csv(file)[::10] for file in sorted(states.glob("*.csv"))}
-    rows = pd.concat(tenths.values())
-    if work == "small-files":
-        files = {f"{site}.csv": rows[site::SMALL_FILES] for site in range(SMALL_FILES)}
-        table.append("--dry-run")
-    elif work == "codes":
+    if work in ("bare", "rows-whole"):
+        return [] if work == "bare" else [*table, f"--data={states}"]
+    files = {file.name: pd.read_csv(file)[::10] for file in sorted(states.glob("*.csv"))}
+    rows = pd.concat(files.values())
+    if work in CLIENTS:
+        rows = rows.sample(ROWS_EACH * CLIENTS[work], random_state=0)
+        rows["PINCP"] = pd.factorize(rows.pop("PINCP"), sort=True)[0]
+        rows["site"] = np.arange(len(rows)) % CLIENTS[work]
+        rows.to_csv(folder / "all.csv", index=False)
+        return [*table, f"--data={folder}/all.csv", "--client-column=site"]
+    if work == "codes":
         rows, random = rows[:ROWS_WITH_CODES], np.random.default_rng(0)
         codes = {f"code{n}": random.integers(CODES, size=len(rows)) for n in range(5)}
         files = {f"{site}.csv": rows.assign(**codes)[site::10] for site in range(10)}
         table.append(f"--categorical={','.join(codes)}")
-    else:
-        files = tenths
     for name, part in files.items():
         part.to_csv(folder / name, index=False)
-    return table
+    return [*table, f"--data={folder}"]
 
 
-def measure(settings: list[str]) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w") as printed:
-        before = _cpu_seconds()
-        samples = watch([*LIPFED, "run", *settings, f"--out={out}"], printed, every=1)
-        row = {"seconds": samples[-1][0], "peak_gb": peak_gb(samples)}
-        if "--dry-run" in settings:  # Ray's processes would not be counted, but this starts none
-            return row | {"cpu_seconds": _cpu_seconds() - before}
-        run = lipfed_flwr.Run(out)
-        seconds, accuracy = run.rounds["seconds"].median(), run.metrics["accuracy"]
-        return row | {"round_seconds": seconds, "accuracy": accuracy}
-
-
-def _cpu_seconds() -> float:
-    used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return used.ru_utime + used.ru_stime
+def measure(name: str, settings: list[str], data: Path, earlier: Path | None) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as printed:
+        if name in PEERS:
+            words = ["env", f"BENCHMARK_TABLE={data}/all.csv", sys.executable, "-m"]
+            words.append(f"experiments.benchmarks.peers.{PEERS[name]}")
+        else:
+            words = ["env", "-C", str(earlier)] if name.startswith("earlier") else []
+            words += [*LIPFED, "run", *settings, f"--out={out}"]
+            words += ["--engine=ray"] if name.endswith("-ray") else []
+        samples = watch(words, printed, every=1)
+        printed.seek(0)
+        last = printed.read().split()[-1:]
+        accuracy = float(*last) if name in PEERS else lipfed_flwr.Run(out).metrics["accuracy"]
+        return {"seconds": samples[-1][0], "peak_gb": peak_gb(samples), "accuracy": accuracy}
 
 
 def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="one CSV file per state")
     parser.add_argument("--work", default=",".join(WORK))
+    parser.add_argument("--only", default="ours", help=f"of ours,ours-ray,{','.join(PEERS)}")
+    parser.add_argument("--earlier", type=Path)
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--csv", type=Path, default=RESULTS / "scale.csv", help="to add rows to")
     options = parser.parse_args(words)
     for work in options.work.split(","):
         with tempfile.TemporaryDirectory() as folder:
             settings = prepare(work, options.folder.absolute(), Path(folder))
-            for _ in range(options.turns):
-                add_row(options.csv, {"work": work, **measure(settings)})
+            for name in options.only.split(",") * options.turns:
+                row = measure(name, settings, Path(folder), options.earlier)
+                add_row(options.csv, {"work": work, "contender": name, **row})
 
 
 if __name__ == "__main__":

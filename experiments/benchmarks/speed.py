@@ -22,13 +22,15 @@ from experiments.common.measuring import LIPFED, add_row, peak_gb, watch
 from experiments.common.paths import RESULTS
 
 PEERS = "experiments.benchmarks.peers"
-REDUCED = "run --quiet --dataset mnist --model lenet --local-epochs 2 --learning-rate 0.03"
+REDUCED = "run --quiet --dataset=mnist --model=lenet --local-epochs=2 --learning-rate=0.03"
+FLWR_RUN = [sys.executable, "-m", "experiments.benchmarks.through_flwr"]
 CONTENDERS = {
     "ours": [*LIPFED, *REDUCED.split(), "--method=fedavg"],
     "ours-lipfed": [*LIPFED, *REDUCED.split(), "--method=lipfed"],
     "ours-levelup": [*LIPFED, *REDUCED.split(), "--method=levelup"],
     "ours-fresh": [*LIPFED, *REDUCED.split(), "--method=fedavg", "--noise-fresh"],
     "ours-ray": [*LIPFED, *REDUCED.split(), "--method=fedavg", "--engine=ray"],
+    "ours-flwr-run": [*FLWR_RUN, *REDUCED.split()[2:], "--method=fedavg"],
     "plain": [sys.executable, "-m", f"{PEERS}.plain_pytorch"],
     "pfl": [sys.executable, "-m", f"{PEERS}.with_pfl"],
     "flower-cached": [sys.executable, "-m", f"{PEERS}.stock_flower"],

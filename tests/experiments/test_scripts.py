@@ -69,7 +69,7 @@ def pixels_of(split):
 
 def test_speed_runs_each_of_our_contenders(tmp_path, monkeypatch):
     monkeypatch.setattr(speed, "watch", partial(watch_here, more=[*SMALLER, "--num-clients=2"]))
-    ours = [name for name in speed.CONTENDERS if name.startswith("ours")]
+    ours = [name for name in speed.CONTENDERS if name.startswith("ours") and "flwr" not in name]
     speed.main([f"--only={','.join(ours)}", "--turns=1", "--rounds=2", f"--csv={tmp_path}/a.csv"])
     rows = pd.read_csv(tmp_path / "a.csv")
     assert rows["contender"].tolist() == ours and rows["accuracy"].between(0.1, 1).all()
@@ -122,20 +122,20 @@ def test_server_memory_has_a_row_for_each_size(tmp_path, monkeypatch):
     assert pd.read_csv(tmp_path / "a.csv").values.tolist() == [[2, 1.5], [3, 1.5]]
 
 
-def test_scale_measures_each_kind_of_work(tmp_path, monkeypatch, small_mnist):
+def test_scale_measures_each_kind_of_work(tmp_path, monkeypatch):
     (tmp_path / "states").mkdir()
     for site, rows in patients(4000).rename(columns={"outcome": "PINCP"}).groupby("site"):
         rows[["age", "PINCP"]].to_csv(tmp_path / f"states/{site}.csv", index=False)
     monkeypatch.setattr(scale, "watch", partial(watch_here, more=["--rounds=1"]))
-    for name, value in {"SMALL_FILES": 4, "CODES": 3, "CLIENTS": {"100-clients": 2}}.items():
+    for name, value in {"CODES": 3, "CLIENTS": {"100-clients": 2}}.items():
         monkeypatch.setattr(scale, name, value)
-    work = scale.WORK[:5]
+    work = ["rows-tenth", "rows-whole", "codes", "100-clients"]
     scale.main(
         [f"{tmp_path}/states", f"--work={','.join(work)}", "--turns=1", f"--csv={tmp_path}/a.csv"]
     )
     rows = pd.read_csv(tmp_path / "a.csv", index_col="work")
-    assert tuple(rows.index) == work and rows["accuracy"]["rows-whole"] > 0.75
-    assert rows.index[rows["accuracy"].isna()].tolist() == ["small-files"]
+    assert list(rows.index) == work and rows["accuracy"]["rows-whole"] > 0.75
+    assert rows["accuracy"].notna().all()
 
 
 def test_sweep_memory_reports_every_fifth_run(tmp_path, monkeypatch):

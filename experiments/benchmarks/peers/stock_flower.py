@@ -54,7 +54,7 @@ class CachedClient(NumPyClient):
     @torch.no_grad()
     def model_with(self, arrays: NDArrays) -> nn.Module:
         torch.set_num_threads(1)
-        model = work.lenet(self.device)
+        model = work.small_model(self.device)
         for parameter, array in zip(model.parameters(), arrays, strict=True):
             parameter.copy_(torch.from_numpy(array))
         return model
@@ -120,7 +120,7 @@ def simulate(options: argparse.Namespace) -> list[float]:
         min_evaluate_clients=work.CLIENTS,
         min_available_clients=work.CLIENTS,
         accept_failures=False,
-        initial_parameters=ndarrays_to_parameters(arrays_of(work.lenet("cpu"))),
+        initial_parameters=ndarrays_to_parameters(arrays_of(work.small_model("cpu"))),
         on_fit_config_fn=lambda server_round: {"round": server_round},
         fit_metrics_aggregation_fn=note_fit,
         evaluate_metrics_aggregation_fn=note_scores,

@@ -102,7 +102,7 @@ def run_worker(rank: int, options: argparse.Namespace, accuracies: Tensor, folde
     # worker, so that its data is held once.
     turns = [client for client in clients for _ in range(options.processes)]
     users = FederatedDataset(trains.__getitem__, get_user_sampler("minimize_reuse", turns))
-    network = Classifier(*work.lenet(options.device))
+    network = Classifier(*work.small_model(options.device))
     add_mean_update = work.SGD(network.parameters(), lr=1.0, momentum=0.0, weight_decay=0.0)
     scoring = NNEvalHyperParams(work.scoring_batch_size(options.device))
     TrainOnlyAveraging().run(
@@ -131,7 +131,7 @@ def main() -> None:
     os.environ["PFL_PYTORCH_DEVICE"] = options.device
     torch.set_num_threads(1)
     # Forked workers inherit the imports and the raw images.
-    for split in (work.TRAIN, work.TEST):
+    for split in () if work.TABLE else (work.TRAIN, work.TEST):
         work.read_mnist(split, options.share)
     accuracies = torch.zeros(work.CLIENTS, dtype=torch.float64).share_memory_()
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,7 @@
 """The work that every peer in the speed benchmark does: FedAvg on noisy MNIST.
 
 It imports nothing from lipfed_flwr, so that no peer pays for our imports or gains from our code.
+If `$BENCHMARK_TABLE` names a CSV file, the work is a logistic regression on its sites instead.
 """
 
 import argparse
@@ -25,6 +26,11 @@ MOMENTUM = 0.9
 WEIGHT_DECAY = 1e-4
 MAX_GRADIENT_NORM = 2.0
 SEED = 0
+
+if TABLE := os.environ.get("BENCHMARK_TABLE"):  # numbers, then the label, then the site from 0
+    ROWS = np.loadtxt(TABLE, np.float32, delimiter=",", skiprows=1)
+    CLIENTS, LOCAL_EPOCHS, BATCH_SIZE = int(ROWS[:, -1].max()) + 1, 1, 128
+    LEARNING_RATE = 1.0  # without the server's momentum it takes this to converge in as many rounds
 
 TRAIN, TEST = "train", "t10k"  # as MNIST's files are named
 
@@ -80,12 +86,28 @@ def draw_noise(client: int, split: str, shape: torch.Size) -> Tensor:
 @functools.cache
 def examples(client: int, split: str, share: float, device: str) -> Examples:
     """A client's noisy examples, made once in each process that asks for them."""
+    if TABLE:
+        features, labels = table_examples(client, split)
+        return features.to(device), labels.to(device)
     pixels, labels = raw_examples(client, split, share)
     images = draw_noise(client, split, pixels.shape)
     # In pieces, since adding bytes to floats makes a temporary copy of them as floats.
     for noise, clean in zip(images.split(BATCH_SIZE), pixels.split(BATCH_SIZE), strict=True):
         noise.add_(clean, alpha=1 / 255)
     return images.to(device), labels.to(device)
+
+
+@functools.cache
+def standard_table() -> Examples:
+    values = torch.from_numpy(ROWS[:, :-2])
+    return (values - values.mean(0)) / values.std(0), torch.from_numpy(ROWS[:, -2]).long()
+
+
+def table_examples(client: int, split: str) -> Examples:
+    """The sites take turns in the file, and a fifth of each one's rows is for testing."""
+    features, labels = (column[client::CLIENTS] for column in standard_table())
+    rows = slice(len(labels) // 5) if split == TEST else slice(len(labels) // 5, None)
+    return features[rows].contiguous(), labels[rows].contiguous()
 
 
 @functools.cache
@@ -160,6 +182,15 @@ def resnet18(device: str) -> nn.Module:
     model.conv1 = nn.Conv2d(1, 64, 7, stride=2, padding=3, bias=False)
     nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
     return model.to(device)
+
+
+def small_model(device: str) -> nn.Sequential:
+    """The model of the work that every peer knows."""
+    if not TABLE:
+        return lenet(device)
+    nn.init.zeros_((linear := nn.Linear(ROWS.shape[1] - 2, 2)).weight)
+    nn.init.zeros_(linear.bias)
+    return nn.Sequential(linear).to(device)
 
 
 MODELS = {"lenet": lenet, "vgg": vgg, "resnet18": resnet18}
