@@ -84,7 +84,7 @@ def gradient_error(turn: Turn, examples: int = 32) -> float:
 
 def ours(turn: Turn, steps: int) -> None:
     mechanism = Mechanism(1.0, BATCH_SIZE / ROWS, BATCH_SIZE, steps, rounds=1)
-    loop.train(turn, [], private=PrivateSteps(mechanism, turn, [], KEY))
+    loop.train(turn, [], PrivateSteps(mechanism, turn, [], KEY))
 
 
 def with_opacus(turn: Turn, mode: str) -> Callable[[int], None]:

@@ -11,6 +11,17 @@ from lipfed_flwr.core.payload import BOUNDED, CORRECT, CROSS_ENTROPY
 USUAL_DELTA = 1e-5
 _ONCE = 0.25
 _ONCE_SHARE_OF_TOTAL = 0.1
+_NEED_ONLY_COUNTS = {
+    "fedavg",
+    "fedavgm",
+    "fedprox",
+    "fedntd",
+    "scaffold",
+    "fedbn",
+    "ditto",
+    "local",
+}
+"""A private model's sampling rate and steps follow from the counts, so they get all of the budget."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,8 @@ class Budget:
         releases, model = math.ceil(settings.rounds / settings.dp_every), settings.dp_model_epsilon
         rest = settings.dp_every, model or 0, (settings.dp_delta or USUAL_DELTA) if model else 0
         if total := settings.dp_total_epsilon:
+            if model and set(settings.method.split("+")) <= _NEED_ONLY_COUNTS:
+                return cls(total, 0, 0, total, *rest)
             once = _ONCE_SHARE_OF_TOTAL * total
             return cls(once, (total - 2 * once) / releases, releases, total, *rest)
         if per_round := settings.dp_epsilon:
@@ -54,7 +67,8 @@ class Budget:
 
     def spent_by(self, round: int) -> float:
         """Return the most that a client can have spent once it has answered this round."""
-        return rounded(2 * self.once + math.ceil(round / self.every) * self.per_round + self.model)
+        statistics = 2 * self.once + math.ceil(round / self.every) * self.per_round
+        return rounded(min(statistics, self.statistics) + self.model)
 
     def __str__(self) -> str:
         statistics = (

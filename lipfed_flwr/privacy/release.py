@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from lipfed_flwr.config.sections import PrivacySettings
+from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.payload import BOUNDED, CORRECT, CROSS_ENTROPY, VARIANCES
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.examples import Examples
@@ -107,5 +108,7 @@ class PrivateStatistics:
             share = epsilon / len(asked)
             return {n: self.noise.add(query, share, f"{name}/{n}") for n, query in asked.items()}
 
+        if not epsilon:
+            raise RefusalError("the run's budget is for its counts and its model alone.")
         stored = self.ledger.release(name, epsilon, noised)
         return {key: np.array(values, dtype=np.int64) for key, values in stored.items()}

@@ -18,7 +18,7 @@ from lipfed_flwr.config.private_training import PRIVATE_METHODS
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.core.errors import RefusalError
-from lipfed_flwr.core.payload import pack
+from lipfed_flwr.core.payload import CROSS_ENTROPY, asking_for, pack
 from lipfed_flwr.core.requests import ClosingStep, Train
 from lipfed_flwr.methods.recipe import STEPS
 from lipfed_flwr.privacy.budget import Budget
@@ -111,7 +111,9 @@ def test_every_allowed_method_trains_by_the_private_steps_alone(
     monkeypatch.setattr("lipfed_flwr.privacy.accounting.noise_multiplier", lambda *_: 0)
     model = final_model(tmp_path / "run", **private, data=data, method=method)
     assert not any(array.any() for array in model.values())
-    assert releases(tmp_path / "run/client-state/0/ledger.json")["model"]["epsilon"] == 2
+    ledger = releases(tmp_path / "run/client-state/0/ledger.json")
+    assert ledger["model"]["epsilon"] == 2 and sum(r["epsilon"] for r in ledger.values()) <= 10
+    assert method != "fedavg" or ledger["counts"]["epsilon"] == 8
 
 
 def test_a_simulation_repeats_from_its_seed_and_stores_one_total(private, data, tmp_path):
@@ -201,6 +203,8 @@ def test_a_node_lets_nothing_leave_that_was_trained_outside_the_steps(private, d
         ask(steps_done=1)
     with pytest.raises(RefusalError, match="levelup"):
         ask(changes={"method": "levelup"})
+    with pytest.raises(RefusalError):  # fedavg's budget has no room for a risk
+        ask(payload=pack(asking_for(CROSS_ENTROPY)))
     with pytest.raises(RefusalError, match="minibatch"):
         ask(changes={"method": "lipfed"}, payload=pack({"lipfed.references": np.ones(4)}))
 

@@ -81,7 +81,7 @@ def flat(model):
 def moved(turn, hooks=(), noise=0.0, rate=1.0, batch_size=1, steps=1):
     """With the plain step, and a batch size of 1, this is the sum of the steps' sums."""
     start, mechanism = flat(turn.model), Mechanism(noise, rate, batch_size, steps, rounds=1)
-    loop.train(turn, hooks, private=PrivateSteps(mechanism, turn, hooks, KEY))
+    loop.train(turn, hooks, PrivateSteps(mechanism, turn, hooks, KEY))
     return start - flat(turn.model)
 
 

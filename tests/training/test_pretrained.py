@@ -196,3 +196,13 @@ def test_bad_names_and_files_are_refused_before_anything_is_written(tiny, table,
     with pytest.raises(InputError, match=r"pip install '.\[timm\]'"):
         lipfed_flwr.run(**tiny, out="run")
     assert not Path("run").exists()
+
+
+def test_private_steps_on_stored_features_are_those_on_the_pixels(tiny, monkeypatch):
+    monkeypatch.setattr("lipfed_flwr.privacy.accounting.noise_multiplier", lambda *_: 0.0)
+    private = tiny | {"freeze_backbone": True, "dp_model_epsilon": 1, "dp_total_epsilon": 100}
+    loop = round_loop("stored", **private | {"rounds": 1, "local_steps": 2})
+    start, [stored] = loop.model, loop
+    monkeypatch.setattr("lipfed_flwr.training.private.steps.stored_features", lambda _: None)
+    [from_pixels] = round_loop("pixels", **private | {"rounds": 1, "local_steps": 2})
+    assert distance(stored.model, from_pixels.model) < 1e-6 < distance(stored.model, start) / 100
