@@ -80,7 +80,7 @@ class Newton(FedAvg):
     def _step(self, sums: Sums, prior: Floats, variances: Floats) -> Floats:
         """Move the coefficients, and return the sites' next variances."""
         state, basis = self.state, self._basis
-        inverse = np.linalg.inv(basis.T @ sums.information @ basis + prior)
+        inverse = np.asarray(np.linalg.inv(basis.T @ sums.information @ basis + prior))
         gradient = basis.T @ sums.gradient - prior @ state["coefficients"]
         length = abs(gradient @ (step := inverse @ gradient))
         self.logged["step"], spread = length**0.5, inverse.diagonal()
@@ -126,14 +126,17 @@ class Newton(FedAvg):
 
     @cached_property
     def _basis(self) -> Floats:
-        return np.kron(np.eye(self._labels), self._terms.basis[:, self.state["kept"]])
+        return self._for_each_label(self._terms.basis[:, self.state["kept"]])
 
     @cached_property
     def _penalty(self) -> Floats:
         """The ridge is on the features' slopes, so that no value of a category is special."""
         basis, slopes = self._terms.basis, np.flatnonzero(self.state["kept"])[1:]
         covariance = np.linalg.inv(basis.T @ basis)[np.ix_(slopes, slopes)]
-        return np.kron(np.eye(self._labels), np.pad(np.linalg.inv(covariance), (1, 0)))
+        return self._for_each_label(np.pad(np.linalg.inv(covariance), (1, 0)))
+
+    def _for_each_label(self, matrix: Any) -> Floats:
+        return np.asarray(np.kron(np.eye(self._labels), matrix))
 
     # What the run stores.
 
@@ -141,7 +144,7 @@ class Newton(FedAvg):
     def coefficients(self) -> dict[str, Any]:
         """Return the columns of `coefficients.csv`."""
         kept, labels = self.state["kept"], self.setup.task.labels
-        units = np.kron(np.eye(self._labels), self._terms.to_users_units()[np.ix_(kept, kept)])
+        units = self._for_each_label(self._terms.to_users_units()[np.ix_(kept, kept)])
         if self._labels == 1 and positive_index(labels, self.settings.positive) == 0:
             units = -units
         estimates = units @ self.state["coefficients"]

@@ -48,7 +48,8 @@ ENTRIES = (WEIGHT, BIAS, VARIANCES, *Sums._fields)
 def empty_model(schema: Schema) -> Weights:
     shape = len(schema.labels) - 1, 1 + schema.width
     size = shape[0] * shape[1]
-    sums = Sums(*map(np.zeros, (1, size, (size, size), (size, size), (3, 2), (2, shape[1]))))
+    shapes = (1,), (size,), (size, size), (size, size), (3, 2), (2, shape[1])
+    sums = Sums(*(np.zeros(each) for each in shapes))
     return Linear.of(np.zeros(shape)).weights | {VARIANCES: np.zeros(2)} | sums._asdict()
 
 
