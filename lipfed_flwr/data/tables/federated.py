@@ -160,6 +160,9 @@ class FederatedTable(FederatedData):
                 self._checked[site.name, split] = task, self._examples(site, rows, task.table)
             if not self._rules.makes_schema or site.name in task.held_out:
                 self._note_what_the_schema_lacks(site, task)
+        for turn in task.turns:
+            if turn.input_shape != task.input_shape:  # its held-out site has values of its own
+                self._note_what_the_schema_lacks(self._site(turn.held_out[0]), turn)
         self._check_people([*map(self._site, names)], task, task.table)
         self._problems.tell(self._console.warn)
 
