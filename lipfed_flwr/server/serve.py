@@ -11,6 +11,7 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.engine import Engine
 from lipfed_flwr.core.errors import InputError, MachineError, RunError, file_trouble, listing
 from lipfed_flwr.core.files import temporary_folder
+from lipfed_flwr.core.messages import WorkerDiedError
 from lipfed_flwr.methods.composition import has_site_models, load_parts, sharing_of
 from lipfed_flwr.methods.exact.strategy import warnings_of
 from lipfed_flwr.metrics.tally import Tally
@@ -135,8 +136,7 @@ def _train(
         if warning := part._warning_after(recorder.rounds):
             console.warn(warning)
     if exact := loop.runner.exact:
-        recorder.record_fit(facts := exact.facts(loop.model), exact.coefficients())
-        console.warn(*warnings_of(facts))
+        console.warn(*warnings_of(facts := exact.facts(loop.model)))
     if has_site_models(plan.settings.method) or plan.settings.threshold is not None:
         recorder.record_decisions(threshold, scores.sites)
     model = None if sharing_of(plan.settings.method) == "nothing" else loop.whole_model
@@ -144,6 +144,8 @@ def _train(
     apart = held_out.score(threshold) if held_out else None
     if plan.task.turns:
         apart = _hold_out_each(engine, plan, console)
+    if exact:
+        recorder.record_fit(facts, exact.coefficients())
     recorder.complete(model, scores.evidence.received, apart, scores.spent, console.problems)
 
     # What is left lets the run be given more rounds.
@@ -168,6 +170,8 @@ def _hold_out_each(engine: Engine, plan: Plan, console: Console) -> Tally:
                     engine, turn, console.with_progress_only() if engine.is_simulated else console
                 )
             except RunError as error:
+                if isinstance(error.__cause__, WorkerDiedError):  # the engine starts again for it
+                    raise error.__cause__ from None
                 kind = ClientMachineError if isinstance(error, MachineError) else ClientError
                 raise kind(f"In the turn without site {site}: {error}") from error
         tallies[place] = read_tally(path / HELD_OUT_COUNTS)
