@@ -82,8 +82,8 @@ def warn_about_new_code(
 class RoundProgress:
     """Makes one line for each round, with the time that is left."""
 
-    def __init__(self, rounds: int, names: list[str]) -> None:
-        self._rounds, self._names = rounds, names
+    def __init__(self, rounds: int, names: list[str], stops_by_itself: bool) -> None:
+        self._rounds, self._names, self._stops_by_itself = rounds, names, stops_by_itself
         self._seconds: deque[float] = deque(maxlen=10)
         self._untrained: dict[int, list[int]] = {}
 
@@ -95,6 +95,7 @@ class RoundProgress:
         rounds_left = self._rounds - max(self._untrained, default=self._rounds)
         left = rounds_left * sum(self._seconds) / max(len(self._seconds), 1)
         line = f"Round {round:>{len(str(self._rounds))}}/{self._rounds}  {duration(left):>7} left"
+        line = f"Round {round}" if self._stops_by_itself else line
         if scores:
             metrics = scores.counts.metrics()
             line += f"  accuracy {percent(metrics['accuracy']):>5}"

@@ -103,7 +103,7 @@ def _train(
     if not loop.round:
         save()
 
-    progress = notices.RoundProgress(rounds, plan.task.clients)
+    progress = notices.RoundProgress(rounds, plan.task.clients, bool(loop.runner.exact))
 
     def record(scores: Scores) -> None:
         recorder.record_scores(scores.round, scores.counts.metrics(), scores.missing)

@@ -148,7 +148,7 @@ def make_layout(
     recorded = sorted(names.union(old.given if old else ()) & tables[0].keys())
     layout = SweepLayout(methods=methods, seeds=seeds, vary=vary, settings=shared, given=recorded)
     # An exact method has defaults of its own.
-    for method, values in ({m: {} for m in filter(is_exact, methods)} | own).items():
+    for method, values in ({m: Table() for m in filter(is_exact, methods)} | own).items():
         for varied in conditions:
             key, table = key_of(varied), resolved(varied, method)
             differing = {k: v for k, v in table.items() if k in values or v != shared[key][k]}
