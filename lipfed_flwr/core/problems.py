@@ -138,7 +138,8 @@ def summed_up(problems: Iterable[Problem]) -> list[str]:
     for first, *others in (alike.values() for alike in kinds.values()):
         message = f"Accepted: {first}" if first.accepted else str(first)
         if others:
-            message += f" The same goes for {_subjects(first, others)}."
+            but = ", with other counts" if any(p.count != first.count for p in others) else ""
+            message += f" The same goes for {_subjects(first, others)}{but}."
         messages.append(message)
     return messages
 

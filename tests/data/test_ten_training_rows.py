@@ -159,3 +159,11 @@ def test_a_shareable_warning_has_no_place_no_rare_value_and_no_small_count():
     told = [asdict(problem.without_cells(10)) for problem in problems]
     assert told[0] == told[1] and told[2]["count"] == 20 and not told[3]["facts"]
     assert not any(word in str(summary_of(problems, 10)) for word in ("Jane", "99", "3", "7"))
+
+
+def test_one_sites_count_is_not_said_to_hold_for_another():
+    def told(count):
+        sites = {"A": 1, "B": count}
+        return summary_of([Problem("broken-image", k, count=n) for k, n in sites.items()], 10)
+
+    assert told(1)["warnings"] == told(9)["warnings"] != told(53)["warnings"]

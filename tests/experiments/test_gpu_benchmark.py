@@ -1,6 +1,7 @@
 """The one command for a GPU, rehearsed on the CPU."""
 
 import json
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -43,13 +44,18 @@ def test_what_hangs_is_stopped_with_its_children_and_the_rest_is_kept(tmp_path, 
     monkeypatch.setattr(gpu, "TESTS", ["sh", "-c", "sleep 600 & echo $!; wait"])
     quick, broken = ["sh", "-c", "echo accuracy 0.5"], ["sh", "-c", "exit 3"]
     monkeypatch.setattr(gpu, "CONTENDERS", {"ours": broken, "plain": quick})
-    monkeypatch.setattr(gpu, "LIMIT_OF_ONE", 1 / gpu.SECONDS)
+
+    def limited(seconds, command, data, run_within=gpu.run_within):
+        return run_within(1 if command == gpu.TESTS else seconds, command, data)
+
+    monkeypatch.setattr(gpu, "run_within", limited)
     with pytest.raises(SystemExit, match="failed"):
         gpu.main([*SMALL, "--turns=2", f"--out={tmp_path}/a.json"])
     figures = json.loads((tmp_path / "a.json").read_text())
     assert figures["tests"]["failure"] == "stopped after 1 s"
     child = int(figures["tests"]["printed"][0])
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    with suppress(psutil.NoSuchProcess):  # it can be reaped at any moment
+        assert psutil.Process(child).status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
     assert [run.get("failure") for run in figures["runs"]] == ["exit code 3", None, None]
 
 

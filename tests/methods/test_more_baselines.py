@@ -234,6 +234,7 @@ def test_fjords_client_by_hand(distil, seen):
 
 @pytest.mark.parametrize("name", catalog.MODELS)
 def test_a_submodel_is_the_model_with_the_other_units_silenced(name):
+    torch.manual_seed(0)
     model = import_object(catalog.MODELS[name])((1, 16, 16), 3)
     for layer in model.modules():  # nothing random, but a batch's own statistics
         layer.training = isinstance(layer, nn.BatchNorm2d)
