@@ -191,7 +191,7 @@ def _data_for_run(
     if len(survey.labels) == 1:  # other sites may have the rest
         for counted in (survey, survey.profile or survey):
             counted.labels["(another label)"] = 1
-    source.check(task := agree_on_task(own, [survey], console.warn))
+    source.check(task := agree_on_task(own.changed(hold_out_sites=None), [survey], console.warn))
     model = build_model(own, task)
     if run.policy.trains_privately and not own.freeze_backbone:
         check_model(model, own.model, task.input_shape)

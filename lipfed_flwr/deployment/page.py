@@ -75,6 +75,8 @@ def _what_leaves(policy: Policy, settings: Settings, trains: bool) -> Iterator[s
             else "Training images: whether they are grey, and their range of brightness."
         )
     rows = "Test rows" if trains else "All rows"
+    if settings.hold_out_sites:
+        rows = f"Test rows, or all rows if this site is held out ({settings.hold_out_sites})"
     yield f"{rows}: each group's size, and its right and wrong predictions, without noise."
     if policy.score_bins != 0:
         rows += ", and training rows with the outcome" if trains and settings.sensitivity else ""

@@ -25,17 +25,23 @@ def mechanism_for(settings: Settings, noisy_size: int, planned_steps: int | None
 
 @cache
 def noise_multiplier(epsilon: float, delta: float, sample_rate: float, steps: int) -> float:
-    """Return one with which the steps cost from 99% to 100% of epsilon."""
-    from opacus.accountants.utils import get_noise_multiplier  # slow to import
+    """Return one with which the steps cost just under epsilon. Opacus's own search is slower."""
+    from opacus.accountants import PRVAccountant, RDPAccountant  # slow to import
+    from scipy.optimize import newton
 
-    prv = {"accountant": "prv", "eps_error": epsilon / 200} if epsilon <= _LARGEST_FOR_PRV else {}
-    with warnings.catch_warnings(action="ignore"):  # they are about the trials of its search
-        found: float = get_noise_multiplier(
-            target_epsilon=epsilon,
-            target_delta=delta,
-            sample_rate=sample_rate,
-            steps=steps,
-            epsilon_tolerance=epsilon / 100,
-            **prv,
-        )
-    return found
+    accountant = PRVAccountant() if epsilon <= _LARGEST_FOR_PRV else RDPAccountant()
+
+    @cache
+    def excess(log_multiplier: float) -> float:
+        accountant.history = [(math.exp(log_multiplier), sample_rate, steps)]
+        cost = accountant.get_epsilon(delta, eps_error=epsilon / 200)
+        return math.log(cost / epsilon) if cost > 0 else -1  # a large delta can cover it all
+
+    # Many steps come close to one Gaussian mechanism of this shift (Bu et al. 2020).
+    shift = math.sqrt(2 * (epsilon - math.log(delta))) - math.sqrt(-2 * math.log(delta))
+    guess = -math.log(math.log1p((1.15 * shift / sample_rate) ** 2 / steps)) / 2
+    with warnings.catch_warnings(action="ignore"):  # they are about the search's trials
+        found = newton(excess, guess, x1=guess + excess(guess) / 2, tol=0.01, disp=False) + 0.001
+        while not excess(found) <= 0:  # the guarantee rests on this line, and not on the search
+            found += 0.004
+    return math.exp(found)
