@@ -19,7 +19,7 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.training.pretrained.network import _from_hub
 
 PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted((CHECKOUT / "docs").glob("*.md"))]
-NEEDS = {"tutorial.md": ["ist", "gusto", "heart"], "data-sets.md": ["acs"]}
+NEEDS = {"tutorial.md": ["impact", "ist", "gusto", "heart"], "data-sets.md": ["acs"]}
 
 
 @pytest.fixture
