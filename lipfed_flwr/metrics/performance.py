@@ -149,15 +149,17 @@ class _Parts:
             bins.sum(1),
             bins[:, self.evidence.layout.positive],
         )
-        told = None if tally.fits is None or not self.has_all_strata else self.summed(tally.fits)
-        if told is not None and self.is_site:
-            sums = told
-        else:
-            sums = np.array(
-                [fits(logits(risks), *each) for each in zip(positives, rows, strict=True)]
-            )
-            if told is not None and told[0, 0, 1] == rows.sum():
-                sums[:, :2] = told[:, :2]  # squared errors add up exactly
+        sums = np.zeros((len(rows), len(FITS), 2))
+        if tally.fits is not None and self.has_all_strata:
+            sums += self.summed(tally.fits)
+        # Added folds may have fitted other rows than are whole in all of them.
+        is_exact, is_withheld = (
+            sums[:, 0, 1] == rows.sum(axis=1),
+            (tally.fits is not None) & (sums[:, 0, 1] == 0),
+        )
+        for k in np.flatnonzero(~(self.is_site & (is_exact | is_withheld))):
+            start = 2 if is_exact[k] else 0  # squared errors add up over sites
+            sums[k, start:] = fits(logits(risks), positives[k], rows[k])[start:]
         value = dict(zip(FITS, ratio(sums[..., 0], sums[..., 1]).T, strict=True))
         size = dict(zip(FITS, sums[..., 1].T / effect, strict=True))
         brier, spread = value["brier"], value["brier_squares"] - value["brier"] ** 2

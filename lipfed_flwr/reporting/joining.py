@@ -203,8 +203,31 @@ def joining_verdict(gains: Sequence[Gain]) -> list[str]:
             text = f"{name} {'; and '.join(parts)}."
             if unclear := sum(gain.answer == "unclear" for gain in own):
                 text += f" For {unclear} of the {len(own)} sites the data cannot tell."
-        lines.append(f"Against training alone, {text}")
+        lines.append(f"Against training alone, {text}{_over_sites(own)}")
+    if any(gain.answer == "unclear" and gain.variant.test_share < 1 for gain in gains):
+        lines.append(
+            "Set folds to judge each site on all its rows, which tells far smaller changes."
+        )
     return lines
+
+
+def _over_sites(gains: Sequence[Gain]) -> str:
+    """Changes that are too small to tell at each site can be plain in their mean."""
+    text = ""
+    for metric in PAIRED:
+        changes = [gain.changes[metric] for gain in gains if gain.changes[metric].n]
+        if len(changes) > 1:
+            means = np.array([change.mean for change in changes])
+            mean, reach = (
+                means.mean(),
+                np.linalg.norm([c.high - c.mean for c in changes]) / len(means),
+            )
+            better = (means < 0 if metric == "log_loss" else means > 0).sum()
+            text += (
+                f" The {METRICS[metric]} was better at {better} of {len(means)} sites, and changed by "
+                f"{mean:+z.3f} on average (95% interval {mean - reach:+z.3f} to {mean + reach:+z.3f})."
+            )
+    return text
 
 
 def _with_figures(gain: Gain) -> str:

@@ -128,7 +128,7 @@ def _at_new_sites(run: StoredRun, apart: Answer) -> str:
             f"At {names}, held out of training, {joined(figures)}, against {joined(others)} at the "
             "sites above.",
             *reversal(analysis, terms, apart.reversed),
-            *apart.calibration(),
+            *apart.calibration("There, its"),
         ]
         if not analysis.evidence.counts.sizes.any():
             lines[0] = f"Too few people of a label were held out at {names} to report (hide-below)."

@@ -175,7 +175,8 @@ plausibly lies. The dashed line is the value over all sites. A star marks a find
 better, and the dashed curve is all sites together.
 {% if answer.analysis.layout.is_binary %}
 The dot is where the model works now, and the ring is that for all sites together. A dot
-that has slid along the same curve is a matter of the threshold. A lower curve is poorer separation.
+that has slid along the same curve is a matter of the threshold, and a lower curve is poorer separation.
+Either can come from the site's patients alone.
 {% else %}It is the mean over the labels, each against the rest.{% endif %}
 {% if curves.left_out %}There is no room here for {{ curves.left_out }} more.{% endif %}</p>
 {{ panels(curves, "roc", "False alarms", "Detected", "100%") }}</section>

@@ -20,6 +20,8 @@ from lipfed_flwr.storage.joined_folds import JoinedFolds
 
 pytestmark = pytest.mark.usefixtures("ten_people", "no_charts", "no_waiting")
 COLUMNS = {"label": "died", "client_column": "hospital"}
+OF_RISKS = ["calibration_slope", "calibration_intercept", "brier", "expected_auc", "net_benefit"]
+OF_RISKS += ["npv", "selection_rate"]
 SHAREABLE = ("summary.json", "subgroups.csv", "sites.csv", "categories.csv", "report.html")
 
 
@@ -66,6 +68,30 @@ def test_no_hidden_count_can_be_worked_out_from_an_audit(tmp_path, limit):
     at_c = {(2, few, right) for few, right in ((0, 0), (1, 0), (4, 2), (4, 3), (5, 3), (9, 9))}
     found = fitting(publish, (2, 4, 3), at_c | {(wrong, 4, 3) for wrong in range(5)})
     assert found == (at_c | {(1, 4, 3)} if limit else {(2, 4, 3)})
+
+
+@pytest.mark.parametrize("limit", [10, 0])
+def test_no_hidden_count_can_be_worked_out_from_the_figures_of_risks(limit):
+    """Riga has a ward with few deaths, and at B the model is sure of every case and misses a few."""
+    random = np.random.default_rng(0)
+    table = scores(900).query("hospital != 'Oslo'").assign(ward="large")
+    sure = pd.DataFrame({"hospital": "B", "ward": "large", "died": ["yes", "no"] * 40})
+    doubt = random.uniform(1e-5, 1e-4, 80)
+
+    def publish(few, risk, missed):
+        small = pd.DataFrame({"died": ["yes"] * few + ["no"] * 20, "risk": risk})
+        is_flagged = (sure["died"] == "yes") & (sure.index >= 2 * missed)
+        parts = (
+            small.assign(hospital="Riga", ward="small"),
+            sure.assign(risk=abs(is_flagged - doubt)),
+        )
+        sites = audit(pd.concat([table, *parts]), group_by="ward", hide_below=limit).sites
+        figures = sites[sites["metric"].isin(OF_RISKS) & sites["client"].isin(["B", "Riga"])]
+        assert figures.query("client == 'Riga'")["value"].notna().sum() == len(OF_RISKS)
+        return np.nan_to_num(figures[["value", "low", "high"]].to_numpy())
+
+    alike = {(1, 0.2, 2), (9, 0.2, 2), (3, 0.9, 2), (3, 0.2, 1)}
+    assert fitting(publish, (3, 0.2, 2), alike | {(3, 0.2, 3)}) == (alike if limit else set())
 
 
 @pytest.mark.parametrize("limit", [10, 0])
@@ -197,3 +223,14 @@ def test_a_site_whose_deaths_are_hidden_has_no_accuracy_and_lifts_no_other():
     assert np.isnan(accuracy["Riga"])
     is_right = (others["risk"] >= 0.5) == (others["died"] == "yes")
     assert found.summary["pooled"]["accuracy"]["value"] == pytest.approx(is_right.mean())
+
+
+def test_a_site_whose_accuracy_lacks_a_hidden_label_is_named():
+    labels = np.repeat([*"abcabc"], [30, 30, 30, 30, 30, 4])
+    table = pd.DataFrame({"hospital": np.repeat(["Bern", "Riga"], [90, 64]), "died": labels})
+    result = audit(
+        table.assign(said=np.where(table.index < 150, labels, "a")), score=None, prediction="said"
+    )
+    assert result.sites.query("metric == 'accuracy'")["value"].tolist() == [1, 1]
+    [line] = (line for line in result.summary["answer"] if "accuracy" in line)
+    assert "Riga" in line and "Bern" not in line

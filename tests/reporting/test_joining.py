@@ -3,9 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import softmax
+from sklearn.metrics import log_loss, roc_auc_score
 
 import lipfed_flwr
 from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.hiding import count_for_sending
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import count_rows
 from lipfed_flwr.reporting.joining import _estimate, paired
@@ -31,6 +34,32 @@ def test_intervals_cover_the_true_change(metric, resample):
     assert before.mean() == pytest.approx(0.7, abs=0.01)
 
 
+@pytest.mark.parametrize("labels", [2, 3])
+def test_changes_in_log_loss_and_auc_are_scikit_learns_and_vary_as_they_say(labels):
+    random, sites = np.random.default_rng(0), np.repeat(np.arange(300), 150)
+    true, noise = random.integers(labels, size=len(sites)), random.normal(size=(len(sites), labels))
+    logits = np.eye(labels)[true] + noise
+    risks = softmax(logits, axis=1), softmax(logits + random.normal(0, 0.5, noise.shape), axis=1)
+    layout = Layout([str(k) for k in range(300)], [*"abc"][:labels])
+    runs = [
+        Evidence(layout, count_rows(layout, sites, true, true, p, resample=True)) for p in risks
+    ]
+    for metric, measure in (("log_loss", log_loss), ("auc", roc_auc_score)):
+        before, change, variance = paired(*runs, metric)
+        joined, alone = (measure(np.eye(labels)[true[:150]], p[:150]) for p in risks)
+        assert (before[0], change[0]) == pytest.approx((alone, joined - alone))
+        assert variance.mean() - 150**-2 == pytest.approx(change.var(), rel=0.25)
+
+
+def test_a_sites_accuracy_counts_its_pooled_rows():
+    layout, true = Layout(["A"], [*"abcd"]), np.repeat(range(4), [30, 30, 6, 6])
+    tallies = (
+        count_for_sending(layout, 0 * true, true, said, fewest=10) for said in (true, true % 2)
+    )
+    before, change, _ = paired(*(Evidence(layout, tally) for tally in tallies), "accuracy")
+    assert (before[0], change[0]) == pytest.approx((60 / 72, 12 / 72))
+
+
 def test_a_sweep_tells_who_was_helped_and_who_was_hurt(table, no_engine, no_charts, no_run_reports):
     """At one site the outcome has another cause. Another has too few rows for its 200 columns."""
     random = np.random.default_rng(0)
@@ -49,6 +78,7 @@ def test_a_sweep_tells_who_was_helped_and_who_was_hurt(table, no_engine, no_char
     ]
     alone, joined = (sweep.runs[f"{m}/seed-0"].counts.client_accuracy for m in ("local", "fedavg"))
     assert found["accuracy_change"][:3].tolist() == pytest.approx((joined - alone)[:3])
+    assert found.loc["other way", "log_loss_low"] > 0 and found.loc["small", "auc_low"] > 0
     assert np.isnan(found["accuracy_change"]["tiny"])
     assert "<td>helped</td>" in (sweep.path / "report.html").read_text()
     assert len(pd.read_csv(sweep.path / "tables/joining.csv")) == 4

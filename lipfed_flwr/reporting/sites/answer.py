@@ -26,7 +26,7 @@ _CATEGORIES_IN_OPENING, _COARSE_BINS = 2, 64
 _CAUSES = {
     "threshold": "the threshold does not suit the site",
     "separation": "the model tells the cases apart less well there",
-    "case-mix": "the patients differ and the model's risks follow them, so no change is advised",
+    "case-mix": "the model is right and the patients differ, so no change is advised",
     "unclear": "the cause is unclear",
 }
 
@@ -258,9 +258,9 @@ class Answer:
         predicted = f"The site's own risks predict {cause.expected_rate:.1%}"
         if cause.name == "case-mix":
             return (
-                f"The cause is case mix: the patients differ. {predicted}, and they come true as well "
-                "as elsewhere. The model is right here, and another threshold would treat people "
-                "with the same risk differently. No change is advised."
+                f"The cause is case mix: the patients differ. {predicted}, and as far as the data can "
+                "tell they come true as they do elsewhere. So the model is right here, and another "
+                "threshold would treat people with the same risk differently. No change is advised."
             )
         if cause.is_expected:
             return (
@@ -330,8 +330,8 @@ class Answer:
             return text
         return f"{text} Within the same site it is {_gap_text(found)}."
 
-    def calibration(self) -> list[str]:
-        return self._slopes() + self._levels()
+    def calibration(self, whose: str = "Its") -> list[str]:
+        return [f"{whose} probabilities are {fault}" for fault in self._slopes() + self._levels()]
 
     def _slopes(self) -> list[str]:
         if not (slopes := self.analysis.wrong_slopes):
@@ -339,7 +339,7 @@ class Answer:
         client, slope = min(slopes.items(), key=lambda each: min(each[1], 1 / max(each[1], 1)))
         fault = "overconfident" if slope < 1 else "too cautious"
         where = "" if client is None else f" at {self.terms.site(client)}"
-        text = f"Its probabilities are {fault}{where}: the calibration slope is {slope:z.2f}, and not 1."
+        text = f"{fault}{where}: the calibration slope is {slope:z.2f}, and not 1."
         if others := [self.terms.site(k) for k in slopes if k != client]:
             text += f" It is far from 1 at {joined(others, 4)} too."
         return [text]
@@ -354,7 +354,7 @@ class Answer:
             f"{ratios[k]:.2f} times as common as predicted at {self.terms.site(k)}" for k in ends
         ]
         return [
-            f"Its probabilities are clearly off at {counted(len(off), 'site')}: "
+            f"clearly off at {counted(len(off), 'site')}: "
             f"{self.terms.cases(self.analysis.layout.positive)} are {joined(each)}."
         ]
 

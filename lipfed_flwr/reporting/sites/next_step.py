@@ -106,7 +106,7 @@ def after_audit(
         text = "Have the model's probabilities recalibrated before they are read as risks, and audit those."
         return NextStep(text, again("NEW_DATA"))
     if not analysis.layout.attributes and (not run or run["dataset"] == "table"):
-        text = "Sites can be alike while groups of people are not. Audit by sex or age too."
+        text = "The model can suit every site and still fail a group of people. Audit by sex or age too."
         return NextStep(text, again(**{"group-by": "COLUMN"}))
     text = "Audit again when there are more cases, or when the model or a site changes."
     return NextStep(text, again("NEW_DATA"))
