@@ -43,6 +43,7 @@ def _notes(run: StoredRun, fit: dict[str, Any]) -> list[str]:
     columns = run.task.table.columns.values() if run.task.table else ()
     firsts = ", ".join(f"{column}={value}" for column, value in fit["compared_with"].items())
     notes = {
+        "coefficients.csv has all the digits.": True,
         f"A value's term is 1 or 0, and is compared with {firsts}.": firsts,
         "A date counts in days since 1970.": any(rule.type == "date" for rule in columns),
         "A missing number counts as its mean in schema.toml.": any(

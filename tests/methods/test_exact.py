@@ -238,7 +238,7 @@ def test_a_run_its_report_and_its_predictions_import_no_pytorch(tmp_path):
         done.stderr
     )
     slope = lipfed_flwr.load("run").coefficients["estimate"][1]
-    assert f"{slope:.4g}" in (tmp_path / "run/report.html").read_text()
+    assert f"{slope:.4g} * [age]" in (tmp_path / "run/report.html").read_text()
 
 
 def test_fewer_rows_than_terms_are_refused():
