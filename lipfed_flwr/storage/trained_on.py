@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+import pandas as pd
 from pandas.util import hash_array
 from scipy.special import bdtrc
 
@@ -125,7 +126,10 @@ class TrainedOn:
         )
         test = np.unique(test, axis=0)
         is_hit, chance = np.isin(test[:, 0], train), np.ones(len(rows))
-        for gaps in np.unique(rows[:, 1]):
+        if not len(test):  # then the training rows show how often one matches another
+            upper = wilson_interval(pd.Series(train).duplicated(keep=False).sum(), len(train))[1]
+            chance[rows[:, 1] == 0] = 1 - (1 - upper) ** 2
+        for gaps in np.unique(rows[:, 1]) if len(test) else ():
             alike = np.array([test[:, 1] == gaps, test[:, 1] >= gaps])
             upper = np.fmin.reduce(wilson_interval((alike & is_hit).sum(1), alike.sum(1))[1])
             chance[rows[:, 1] == gaps] = 1 - (1 - upper) ** 2

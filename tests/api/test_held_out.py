@@ -124,6 +124,17 @@ def test_a_final_model_trains_on_all_rows_and_has_no_figure(ten_people):
     assert sum(len(data.examples(task, k, "train")) for k in range(3)) == len(table)
 
 
+def test_an_audit_knows_a_final_models_rows_and_takes_a_held_out_sites():
+    table = patients(300)[["site", "age", "dose", "outcome"]].dropna()
+    settings = {"data": table, "client_column": "site", "quiet": True} | EXACT
+    run = lipfed_flwr.run(**settings, test_fraction=0, hold_out_sites="North")
+    audit = lipfed_flwr.audit(run.path, data=table[table["site"] == "North"], quiet=True)
+    assert audit.summary["accuracy"] == run.summary["held_out"]["accuracy"]
+    with pytest.raises(StopError) as stop:
+        lipfed_flwr.audit(run.path, data=table[table["site"] == "Süd"][:40], quiet=True)
+    assert stop.value.problems[0].code == "trained-on"
+
+
 def test_a_share_is_the_same_sites_for_every_seed_and_keeps_each_sites_noise(small_sample):
     data, whole, _ = opened(num_clients=5)
     tasks = [opened(num_clients=5, hold_out_sites=0.4, seed=seed) for seed in (0, 1)]
