@@ -92,7 +92,9 @@ def _preview(settings: Settings, save_schema: Path | None, console: Console) -> 
     )
     scored = train if task.turns else held
     is_small = (
-        (scored < settings.min_subgroup_size) & (train + held > 0) & scored.any(axis=1)[:, None]
+        (scored < settings.min_subgroup_size)
+        & (train + held > 0)
+        & scored.any(axis=1, keepdims=True)
     )
     cells = [
         [f"{a}+{b}{'*' if small else ''}" for a, b, small in zip(*row, strict=True)]

@@ -16,7 +16,6 @@ from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.values import ColumnAndLimit, Encoding, NameList
 
 MAX_CLIENTS = 2000
-USUAL_THRESHOLD = 0.5
 EACH = "each"
 
 Part = TypeVar("Part", bound="Section")

@@ -170,11 +170,15 @@ class Recorder:
             self._summary["has_global_model"] = False
         else:
             write_atomically(self.path / folder.MODEL, save(model), durable=True)
-        if held_out and self._task.turns:
-            apart = analysis = self._stored(folder.COUNTS, held_out, self._task.clients)
-        else:
-            analysis = self._stored(folder.COUNTS, counts, self._task.clients)
-            apart = held_out and self._stored(folder.HELD_OUT_COUNTS, held_out, self._task.held_out)
+        is_joined, apart = bool(self._task.turns), None
+        if held_out:
+            name = folder.COUNTS if is_joined else folder.HELD_OUT_COUNTS
+            apart = self._stored(name, held_out, self._task.held_out or self._task.clients)
+        analysis = (
+            apart
+            if apart and is_joined
+            else self._stored(folder.COUNTS, counts, self._task.clients)
+        )
         tables, is_scored = tables_of(analysis, apart), analysis.evidence.answered
         cells = tables["subgroups"][["client", "group", "count", "correct"]]
         if self._missing:

@@ -267,6 +267,22 @@ def test_nodes_give_the_simulated_figures(held, tmp_path, nodes, ten_people):
     pd.testing.assert_frame_equal(deployed.sites, simulated.sites, atol=1e-3)
 
 
+def test_a_deployment_resumes_with_each_site_in_its_place(tmp_path, nodes):
+    settings = {
+        "label": "outcome",
+        "method": "fedavg",
+        "hold_out_sites": "A",
+        "out": tmp_path / "a",
+    }
+    lab = Lab(tmp_path, *nodes[:3])
+    lab.flwr_run(rounds=1, **settings)
+    run = lab.flwr_run(resume=tmp_path / "a", rounds=2)
+    rows = pd.read_csv(nodes[0]["data"])
+    right = run.predict(rows)["prediction"] == rows["outcome"]
+    assert run.summary["rounds_completed"] == 2
+    assert accuracy_of(run, "A") == pytest.approx(right.mean())
+
+
 def test_a_secure_sum_without_a_site_needs_that_sites_consent_too(tmp_path, nodes):
     pin_rosters(tmp_path, "ABCD")
     secure = {"secure_aggregation": True, "secure_consent": "part-of-roster"}

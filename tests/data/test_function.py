@@ -199,6 +199,21 @@ def test_a_function_that_does_not_repeat_itself_is_stopped():
         lipfed_flwr.run(dataset=lambda: numbers(next(starts)), rounds=1)
 
 
+def test_patience_sets_validation_items_aside():
+    sites = {"a": numbers(0, 80), "b": numbers(100, 80)}
+    run = lipfed_flwr.run(dataset=lambda: sites, method="fedavg", rounds=1, patience=1)
+    assert run.summary["round_kept"] == 1 and run.rounds["validation_loss"].notna().all()
+
+
+def test_neither_a_held_out_site_nor_a_shared_test_set_trains():
+    given = {"train": {"a": numbers(0), "b": numbers(100)}, "test": numbers(200, 6)}
+    task, train, scored, _ = opened(given, hold_out_sites="a")
+    assert (task.clients, task.held_out) == (["b"], ["a"])
+    assert values(*train) == [*range(100, 140)] and values(*scored) == [*range(200, 206)]
+    _, train, scored, _ = opened(given, test_fraction=0)
+    assert values(*train) == [*range(40), *range(100, 140)] and not any(map(len, scored))
+
+
 def test_what_would_need_the_users_preprocessing_is_refused():
     run = lipfed_flwr.run(out="run", rounds=1, **CLINICS)
     Path("new.csv").write_text("a,b\n1,2\n")

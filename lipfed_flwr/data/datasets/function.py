@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import cached_property
 from hashlib import blake2b
 from typing import Any
 
@@ -136,7 +137,7 @@ class FunctionData(FederatedData):
     def task(self) -> Task:
         items, settings = self._items, self._settings
         held_out = sites_to_hold_out(settings, list(self._splits))
-        sides = {n: [r[:0], r] if n in held_out else self._splits[n] for n, r in self._rows.items()}
+        sides = {name: self._sides(name, held_out) for name in self._splits}
         train, held = (np.concatenate(rows) for rows in zip(*sides.values(), strict=True))
         named = np.concatenate([train, held]) if settings.folds else train
         labels = vocabulary([Counter(items.labels[named])])
@@ -165,6 +166,9 @@ class FunctionData(FederatedData):
         )
         self._check_scored(task := with_sites_held_out(task, settings), sides)
         return task
+
+    def _sides(self, name: str, held_out: list[str]) -> list[Indices]:
+        return [self._rows[name][:0], self._rows[name]] if name in held_out else self._splits[name]
 
     def _groups(self, task: Task, rows: Indices) -> Indices:
         columns = {name: names[rows] for name, names in self._items.attributes.items()}
@@ -195,19 +199,22 @@ class FunctionData(FederatedData):
         if items.are_random:
             self._console.warn(Problem("random-transform"))
 
+    @cached_property
+    def _checksum_of_test_split(self) -> str:
+        """With `patience`, a run that is scored on test rows also opens its validation split."""
+        other = FunctionData(self._settings.changed(evaluate_on="test"), Console.for_user(True))
+        return other._checksum if np.array_equal(other._items.hashes, self._items.hashes) else ""
+
     def surveys(self) -> list[Survey]:
         return [Survey("", task=self.task())]
 
     def examples(self, task: Task, client: int, split: Split) -> Examples:
-        if task.checksum != self._checksum:
+        if task.checksum != self._checksum and task.checksum != self._checksum_of_test_split:
             raise InputError(
                 f"{self._settings.dataset} gave other data when it was called again. It must always "
                 "give the same: seed any generator of its own, and sort lists of files."
             )
-        whole = self._rows[name := task.sites[client]]
-        rows = (self._splits[name] if name in task.clients else [whole[:0], whole])[
-            split != "train"
-        ]
+        rows = self._sides(task.sites[client], task.held_out)[split != "train"]
         items, rows = self._items, rows[self._groups(task, rows) >= 0]
         labels = positions(items.labels[rows], task.labels)
         images = Images(items.features, rows, labels, self._groups(task, rows), rows)
