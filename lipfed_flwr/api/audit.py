@@ -131,7 +131,9 @@ def finish(
 ) -> Audit:
     """Go from counts to the result, and write its folder if there is to be one."""
     evidence = Evidence(layout, tally, settings.min_subgroup_size, settings.hide_below, reference)
-    cut = None if settings.threshold is None else float(layout.scale.to_unit(settings.threshold))
+    cut = run.summary.get("threshold") if run else None
+    if settings.threshold is not None:
+        cut = float(layout.scale.to_unit(settings.threshold))
     analysis = Analysis(evidence, settings.min_gap, cut)
     if "round" not in facts:  # after the training of a user's own app, a stop would lose the audit
         problems = confirmed([*_mistakes(analysis, settings, run), *problems], settings.accepted)

@@ -16,7 +16,7 @@ from lipfed_flwr.metrics.intervals import Figure, Z, ratio, wilson_interval
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.mistakes import worse_than_guessing
 from lipfed_flwr.metrics.new_site import new_site
-from lipfed_flwr.metrics.performance import ALL, label_rates, performance, performance_by_client
+from lipfed_flwr.metrics.performance import ALL, performance, performance_by_client
 
 Row = dict[str, Any]
 _CALIBRATION_LEVEL, _FAIR_SLOPE = 0.001, 0.8
@@ -140,7 +140,7 @@ class Analysis:
     def category_rows(self) -> list[Row]:
         rows = []
         for (column, category), strata in self.layout.categories().items():
-            rates = label_rates(self.evidence, strata=strata)
+            rates = self.evidence.cells[:, :, strata].sum(axis=(0, 2))
             tprs = map(Figure.of_share, rates.value, rates.size)
             named = self._named(self.by_category[column, category])
             figures = [(metric, None, each) for metric, each in named.items()]
@@ -186,32 +186,25 @@ class Analysis:
         left_open = [each.gap.high for each in findings.largest_open.values()]
         has_positive = layout.is_binary and layout.is_positive_clear
         turned = [k for k in range(len(layout.clients)) if self.reversed.keys() & {k, None}]
-        summary = (
-            counts.metrics()
-            | fairness(self.evidence)
-            | {
-                "sampling_floor": counts.sampling_floor(),
-                "subgroups_too_small": counts.too_small,
-                "worst_subgroup_interval": None if math.isnan(worst[0]) else list(worst),
-                "positive": layout.labels[layout.positive] if has_positive else None,
-                "pooled": {
-                    name: figure._asdict() for name, figure in self._named(self.pooled).items()
-                },
-                "new_site": self.new_site,
-                "findings": [row for row in at_clients if "group" in row],
-                "label_findings": [row for row in at_clients if "label" in row],
-                "group_findings": [
-                    self._category_finding(found) for found in findings.in_categories
-                ],
-                "largest_gap_not_ruled_out": max(left_open, default=None),
-                "detectable_gap": findings.detectable,
-                "reversed_clients": [layout.clients[k] for k in turned],
-                "not_judged": [
-                    {"client": layout.clients[k], "label": layout.labels[label]}
-                    for k, label in findings.not_judged
-                ],
-            }
-        )
+        summary: Row = counts.metrics() | fairness(self.evidence)
+        summary |= {
+            "sampling_floor": counts.sampling_floor(),
+            "subgroups_too_small": counts.too_small,
+            "worst_subgroup_interval": None if math.isnan(worst[0]) else list(worst),
+            "positive": layout.labels[layout.positive] if has_positive else None,
+            "pooled": {name: figure._asdict() for name, figure in self._named(self.pooled).items()},
+            "new_site": self.new_site,
+            "findings": [row for row in at_clients if "group" in row],
+            "label_findings": [row for row in at_clients if "label" in row],
+            "group_findings": [self._category_finding(found) for found in findings.in_categories],
+            "largest_gap_not_ruled_out": max(left_open, default=None),
+            "detectable_gap": findings.detectable,
+            "reversed_clients": [layout.clients[k] for k in turned],
+            "not_judged": [
+                {"client": layout.clients[k], "label": layout.labels[label]}
+                for k, label in findings.not_judged
+            ],
+        }
         return dict(_without_nan(summary))
 
     def _client_finding(self, found: Comparison) -> Row:

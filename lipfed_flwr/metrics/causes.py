@@ -125,6 +125,8 @@ def _risks(client: int, label: int, strata: Any, evidence: Evidence) -> _Risks:
     if elsewhere.whole_bins is None:
         return _Risks()
     ours, x, edges, rates = _side(evidence, [client], strata)
+    if not ours.any(axis=1).all():  # what is hidden is no evidence of a fault
+        return _Risks(0, 0, 0, 0)
     theirs, their_x, their_edges, their_rates = _side(elsewhere, others, strata)
     (a, b), covariance = line(their_x, theirs[yes], theirs.sum(axis=0))
     rows, effect = ours.sum(axis=0), largest_effect(evidence, [client])
@@ -140,13 +142,14 @@ def _risks(client: int, label: int, strata: Any, evidence: Evidence) -> _Risks:
     misfit = np.abs(_tpr_by_threshold(theirs, evidence) - their_rates[:, None]).sum(axis=0)
     cut = np.median(their_edges[misfit == misfit.min()])
     curve = _tpr_by_threshold(ours, evidence)[label]
-    gains = np.interp([cut, cut - level / b], edges, curve) - rates[label]
+    same_score, same_risk = np.interp([cut, cut - level / b], edges, curve) - rates[label]
     drawn = np.array([rows * (1 - p), rows * p])[[1 - yes, yes]]
     expected = float(np.interp(cut, edges, _tpr_by_threshold(drawn, evidence)[label]))
     return _Risks(
         (abs(level) >= _SMALL) * (1 if label == yes else -1) * level / level_error,
         (abs(slope / b - 1) >= _SMALL) * (b - slope) / slope_error,
-        *gains,
+        same_score,
+        same_risk,
         expected,
         their_rates[label] - expected,
     )
@@ -157,11 +160,14 @@ def _side(evidence: Evidence, clients: Any, strata: Any) -> tuple[Integers, Floa
     edges = evidence.tally.edges
     assert evidence.whole_bins is not None and edges is not None
     bins = evidence.whole_bins[clients][:, :, strata].sum(axis=(0, 2))
-    right = (evidence.cells.correct * evidence.whole[:, None])[clients][:, :, strata].sum(
-        axis=(0, 2)
-    )
+    right = (evidence.cells.correct * evidence.whole[:, None])[clients][:, :, strata]
     scale = logits if evidence.layout.scale.gives_probabilities else np.asarray
-    return bins, scale(middles(edges)), scale(edges), ratio(right, bins.sum(axis=1))
+    return (
+        bins,
+        scale(middles(edges)),
+        scale(edges),
+        ratio(right.sum(axis=(0, 2)), bins.sum(axis=1)),
+    )
 
 
 def moved_threshold(client: int, label: int, evidence: Evidence) -> MovedThreshold | None:

@@ -96,7 +96,7 @@ def count_for_sending(
         bins, sums["spreads"] = merged(both[0], both[1], fewest)
         sums["bins"] = np.stack([bins, 0 * bins], axis=2)
         if layout.is_binary:
-            is_whole = is_sent.reshape(layout.shape).all(axis=1)
+            is_whole = np.asarray(is_sent.reshape(layout.shape).all(axis=1))
             sums["score_sums"] = sums["score_sums"] * is_whole
             if not is_whole.all():
                 kept = is_shown & is_whole[sites, groups % strata]

@@ -18,11 +18,6 @@ _OF_RISKS = ["observed_over_expected", "calibration_slope", "calibration_interce
 _OF_RISKS += ["brier", "expected_auc", "net_benefit"]
 
 
-def label_rates(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) -> Rate:
-    """Return each label's TPR in some clients and strata. Each is a slice or a mask."""
-    return _Parts(evidence, clients, strata).rates[0]
-
-
 def largest_effect(evidence: Evidence, clients: Any = ALL) -> float:
     if len(effects := evidence.largest_effects[clients]) == 1:
         return float(effects[0])
@@ -51,7 +46,10 @@ def area_under_roc(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) ->
 def performance(
     evidence: Evidence, clients: Any = ALL, strata: Any = ALL, threshold: float = 0.5
 ) -> dict[str, Figure]:
-    """Return each figure for some clients and strata, pooled, by its name in `sites.csv`."""
+    """Return each figure for some clients and strata, pooled, by its name in `sites.csv`.
+
+    Each is a slice or a mask. `threshold` weighs the false alarms in the net benefit.
+    """
     return _Parts(evidence, clients, strata).figures(threshold)[0]
 
 
@@ -87,29 +85,24 @@ class _Parts:
         return is_one and self.has_all_strata
 
     @cached_property
-    def rates(self) -> Rate:
-        if self.strata is ALL:
-            return Rate(*map(self.summed, vars(self.evidence.by_label).values()))
-        return Rate(*map(self.in_strata, vars(self.evidence.cells).values()))
-
-    @cached_property
     def largest_effect(self) -> Floats:
         return self.mean(self.evidence.largest_effects, self.evidence.by_label.count.sum(axis=1))
 
     def figures(self, threshold: float) -> list[dict[str, Figure]]:
-        columns = {
-            name: map(Figure._make, a.T.tolist()) for name, a in self._arrays(threshold).items()
-        }
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        arrays = self._arrays(threshold)
+        parts = np.transpose([*arrays.values()], (2, 0, 1)).tolist()
+        return [dict(zip(arrays, map(Figure._make, part), strict=True)) for part in parts]
 
     def _arrays(self, threshold: float) -> dict[str, Floats]:
         """Return each figure as [value, low and high; parts]."""
-        evidence, layout, rates = self.evidence, self.evidence.layout, self.rates
+        evidence, layout = self.evidence, self.evidence.layout
         cells, is_whole = evidence.cells, evidence.whole[:, None]
+        rates = Rate(*map(self.in_strata, vars(cells).values()))
         count, correct = (self.in_strata(x * is_whole) for x in (cells.count, cells.correct))
         effect = self.mean(evidence.client_effects, cells.count[:, :, self.strata].sum(axis=(1, 2)))
         every, right = rates.count.sum(axis=1), rates.correct.sum(axis=1)
         if self.strata is ALL:
+            rates = Rate(*map(self.summed, vars(evidence.by_label).values()))
             every, right = self.summed(evidence.counts.sizes), self.summed(evidence.counts.right)
         elif layout.is_binary:
             every, right = count.sum(axis=1), correct.sum(axis=1)
@@ -135,28 +128,20 @@ class _Parts:
         figures |= dict.fromkeys(_OF_RISKS, np.full((3, len(rows)), np.nan))
         if evidence.whole_bins is None or not layout.scale.gives_probabilities:
             return figures
-        benefit = _net_benefit(hits, false_alarms, rows, threshold, effect)
-        return (
-            figures | self._of_risks(self.in_strata(evidence.whole_bins)) | {"net_benefit": benefit}
-        )
+        figures["net_benefit"] = _net_benefit(hits, false_alarms, rows, threshold, effect)
+        return figures | self._of_risks(self.in_strata(evidence.whole_bins))
 
     def _of_risks(self, bins: NDArray[Any]) -> dict[str, Floats]:
         """A site's figures come from its rows. Those of several, and of strata, come from the bins."""
         tally, effect = self.evidence.tally, self.largest_effect
         assert tally.edges is not None and tally.score_sums is not None
-        risks, rows, positives = (
-            middles(tally.edges),
-            bins.sum(1),
-            bins[:, self.evidence.layout.positive],
-        )
-        sums = np.zeros((len(rows), len(FITS), 2))
+        rows, positives = bins.sum(axis=1), bins[:, self.evidence.layout.positive]
+        risks, sums = middles(tally.edges), np.zeros((len(rows), len(FITS), 2))
         if tally.fits is not None and self.has_all_strata:
             sums += self.summed(tally.fits)
         # Added folds may have fitted other rows than are whole in all of them.
-        is_exact, is_withheld = (
-            sums[:, 0, 1] == rows.sum(axis=1),
-            (tally.fits is not None) & (sums[:, 0, 1] == 0),
-        )
+        is_exact = sums[:, 0, 1] == rows.sum(axis=1)
+        is_withheld = (tally.fits is not None) & (sums[:, 0, 1] == 0)
         for k in np.flatnonzero(~(self.is_site & (is_exact | is_withheld))):
             start = 2 if is_exact[k] else 0  # squared errors add up over sites
             sums[k, start:] = fits(logits(risks), positives[k], rows[k])[start:]
@@ -164,10 +149,9 @@ class _Parts:
         size = dict(zip(FITS, sums[..., 1].T / effect, strict=True))
         brier, spread = value["brier"], value["brier_squares"] - value["brier"] ** 2
         expected = (self.summed(tally.score_sums * self.evidence.whole))[:, self.strata].sum(axis=1)
+        seen = _observed_over_expected(positives, rows, risks, expected, effect)
         return {
-            "observed_over_expected": _observed_over_expected(
-                positives, rows, risks, expected, effect
-            ),
+            "observed_over_expected": seen,
             "brier": _share(brier, size["brier"] * np.fmax(1, ratio(brier * (1 - brier), spread))),
             "expected_auc": _normal(value["expected_auc"], np.nan),
         } | {name: _normal(value[name], ratio(1, size[name])) for name in FITS[-2:]}

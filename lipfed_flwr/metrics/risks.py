@@ -27,7 +27,7 @@ def site_fits(risks: Floats, is_positive: Marks, fewest: int) -> Floats:
         return np.zeros((len(FITS), 2))
     x = logits(risks)
     cells = ((x - x.min()) * (_CELLS / max(np.ptp(x), 1e-12))).astype(int)
-    rows, positives, sums = (np.bincount(cells, weights) for weights in (None, is_positive, x))
+    rows, positives, sums = (np.bincount(cells, w).astype(float) for w in (None, is_positive, x))
     if len(used := np.flatnonzero(rows)) < fewest:
         return np.zeros((len(FITS), 2))
     return fits(sums[used] / rows[used], positives[used], rows[used])

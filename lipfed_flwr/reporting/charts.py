@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lipfed_flwr.reporting.comparison import Variant
+from lipfed_flwr.reporting.sites.plots import MAX_HEAT_PANELS
 
-DPI, VARIED, MAX_HEAT_PANELS = 150, "varied", 30
+DPI, VARIED = 150, "varied"
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Chart:
     def render(self, variants: Sequence[Variant], formats: Sequence[str]) -> dict[str, bytes]:
         from lipfed_flwr.reporting import figures
 
-        return figures.rendered(getattr(figures, self.drawn_by), variants, formats)
+        return figures.rendered(getattr(figures, self.drawn_by), variants, formats, DPI)
 
 
 CHARTS = {

@@ -17,10 +17,9 @@ from matplotlib.transforms import ScaledTranslation
 
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import METRIC_TITLES
-from lipfed_flwr.reporting.charts import DPI, MAX_HEAT_PANELS
 from lipfed_flwr.reporting.comparison import BASELINE, Variant, missing_from
 from lipfed_flwr.reporting.plot_names import fonts_for, shortened, stand_ins
-from lipfed_flwr.reporting.sites.plots import DARK_FROM, HEAT_COLOURS
+from lipfed_flwr.reporting.sites.plots import DARK_FROM, HEAT_COLOURS, MAX_HEAT_PANELS
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _LINES = ("-", "--", ":", "-.")
@@ -39,7 +38,7 @@ _MAX_TICKS = 60
 
 
 def rendered(
-    draw: Callable[[Sequence[Variant]], Figure], variants: Sequence[Variant], formats: Sequence[str]
+    draw: Callable[..., Figure], variants: Sequence[Variant], formats: Sequence[str], dpi: int
 ) -> dict[str, bytes]:
     files = {}
     fonts: Any = {"font.family": fonts_for(_names(variants))[0]}
@@ -55,7 +54,7 @@ def rendered(
         for kind in formats:
             buffer = io.BytesIO()
             undated = {"CreationDate": None} if kind == "pdf" else {}
-            figure.savefig(buffer, format=kind, dpi=DPI, metadata=undated)
+            figure.savefig(buffer, format=kind, dpi=dpi, metadata=undated)
             files[kind] = buffer.getvalue()
     return files
 

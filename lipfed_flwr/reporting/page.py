@@ -11,10 +11,10 @@ from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.reporting.comparison import AnySweep
 from lipfed_flwr.reporting.overview import Overview
 from lipfed_flwr.reporting.run_overview import answer_of, run_overview
+from lipfed_flwr.reporting.site_tables import more_figures, new_site_table
 from lipfed_flwr.reporting.sites import plots
 from lipfed_flwr.reporting.sites.answer import Answer
 from lipfed_flwr.reporting.sites.next_step import after_audit
-from lipfed_flwr.reporting.sites.tables import more_figures, new_site_table
 from lipfed_flwr.reporting.sites.terms import Terms, joined
 from lipfed_flwr.reporting.sweep_overview import sweep_overview
 from lipfed_flwr.reporting.templates import TEMPLATES

@@ -14,11 +14,11 @@ from lipfed_flwr.metrics.intervals import Figure
 from lipfed_flwr.reporting.comparison import VALIDATION_NOTE, model_budget, privacy_limits
 from lipfed_flwr.reporting.equation import equation_table
 from lipfed_flwr.reporting.overview import Overview
+from lipfed_flwr.reporting.site_tables import held_out_table, new_site_range
 from lipfed_flwr.reporting.sites.alerts import reversal
 from lipfed_flwr.reporting.sites.answer import Answer
 from lipfed_flwr.reporting.sites.next_step import after_run, audit_elsewhere
 from lipfed_flwr.reporting.sites.plots import parts_of
-from lipfed_flwr.reporting.sites.tables import held_out_table, new_site_range
 from lipfed_flwr.reporting.sites.terms import Terms, joined
 from lipfed_flwr.reporting.tables import Table
 from lipfed_flwr.storage.stored_run import StoredRun

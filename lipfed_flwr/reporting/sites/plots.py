@@ -21,7 +21,7 @@ from lipfed_flwr.reporting.sites.terms import DIGITS, Terms, figure_text
 _MAX_SITE_ROWS, _MAX_SITE_CURVES, _MAX_CATEGORY_CURVES, _LARGEST_RATIO = 100, 24, 12, 4
 # From pale (served badly) to dark blue (served well): one hue, so it suits any colour vision.
 HEAT_COLOURS = ((255, 250, 235), (8, 62, 128))
-DARK_FROM = 0.62
+DARK_FROM, MAX_HEAT_PANELS = 0.62, 30
 # Each metric's title and meaning, in the order of the plots.
 _METRICS = {
     "sensitivity": ("Sensitivity", "Of the {yes}, the share that the model detects."),
