@@ -110,8 +110,8 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
     for settings in runs:
         stored = stored_task(settings.folder) if resumes else None
         if stored and settings.stack_clients is None:  # the run may have timed both ways
-            chosen = read_settings_file(settings.folder / SETTINGS).get("stack_clients", "auto")
-            settings = settings.changed(stack_clients=None if chosen == "auto" else chosen)
+            timed = read_settings_file(settings.folder / SETTINGS).get("stack_clients", "auto")
+            settings = settings.changed(stack_clients=None if timed == "auto" else timed)
         deciding = settings.model_dump_json(include=_DECIDE_THE_DATA)
         data_key = f"{settings.is_private} {deciding} {stored} {settings.start_from}"
         data_key += f" {catalog.is_exact(settings.method)}"  # its numbers are not clipped
@@ -128,9 +128,11 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
         # The clients call a user's function again, which shows whether it repeats itself.
         is_reused = len(runs) == 1 and not catalog.DATASETS[settings.dataset].is_function
         if not catalog.is_exact(settings.method):
-            from lipfed_flwr.server.stack_size import with_stacks
+            from lipfed_flwr.server.stack_size import choose_stacks
 
-            plan = with_stacks(plan)
+            chosen, size = choose_stacks(plan.settings, task, plan.training_bytes)
+            needed = size * plan.training_bytes
+            plan = replace(plan, settings=chosen, stack_size=size, training_bytes=needed)
         plans.append(replace(plan, rows=rows, data=data if is_reused else None))
     return plans
 

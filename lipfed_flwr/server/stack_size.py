@@ -2,8 +2,6 @@
 
 import math
 import time
-from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -20,9 +18,6 @@ from lipfed_flwr.training.models import build_model, model_maker
 from lipfed_flwr.training.prepared import DenseExamples
 from lipfed_flwr.training.stack import can_be_stacked, train_together
 
-if TYPE_CHECKING:
-    from lipfed_flwr.server.plan import Plan
-
 _MOST_CLIENTS, _MOST_BYTES = 128, 2**30
 # A CPU takes a few times as long for these as PyTorch takes to start a step. More gain nothing.
 _MOST_PRODUCTS = 2**24
@@ -32,14 +27,14 @@ _timed: dict[object, bool] = {}
 
 
 @fresh_torch_state()
-def with_stacks(plan: "Plan") -> "Plan":
-    settings, task = plan.settings, plan.task
+def choose_stacks(settings: Settings, task: Task, training_bytes: int) -> tuple[Settings, int]:
+    """Return the settings, with the choice if it was timed, and the clients in a stack."""
     if settings.stack_clients is False or not _suits(settings):
-        return plan
+        return settings, 1
     if not can_be_stacked(model := build_model(settings, task)):
-        return plan
+        return settings, 1
     device = choose_device("cpu" if settings.ray_address else settings.device)
-    most = _MOST_BYTES // plan.training_bytes
+    most = _MOST_BYTES // training_bytes
     if device.type == "cpu" and not settings.stack_clients:
         most = 1 if _has_convolutions(model) else _most_on_a_cpu(model, settings, task)
     size = balanced(len(task.clients), min(most, _MOST_CLIENTS))
@@ -48,9 +43,7 @@ def with_stacks(plan: "Plan") -> "Plan":
         if key not in _timed:
             _timed[key] = stacking_is_faster(settings, task, device, size)
         settings, size = settings.changed(stack_clients=_timed[key]), size if _timed[key] else 1
-    return replace(
-        plan, settings=settings, stack_size=size, training_bytes=size * plan.training_bytes
-    )
+    return settings, size
 
 
 def _suits(settings: Settings) -> bool:
