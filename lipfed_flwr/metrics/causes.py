@@ -159,7 +159,7 @@ def _side(evidence: Evidence, clients: Any, strata: Any) -> tuple[Integers, Floa
     """Return rows as [labels, bins], the bins' middles and edges as logits or points, and the TPRs."""
     edges = evidence.tally.edges
     assert evidence.whole_bins is not None and edges is not None
-    bins = evidence.whole_bins[clients][:, :, strata].sum(axis=(0, 2))
+    bins = evidence.whole_bins[clients].sum(axis=0)[:, strata].sum(axis=1)
     right = (evidence.cells.correct * evidence.whole[:, None])[clients][:, :, strata]
     scale = logits if evidence.layout.scale.gives_probabilities else np.asarray
     return (

@@ -33,7 +33,7 @@ def auc_and_size(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) -> t
     if is_site and tally.own is not None and (told := tally.own[clients][0])[1]:
         value, size = told[0] / told[1], told[1]  # from its rows, as merged bins are rough
     else:
-        own, rivals = (bins[clients][:, :, strata].sum(axis=(0, 2)) for bins in evidence.bins)
+        own, rivals = (bins[clients].sum(axis=0)[:, strata].sum(axis=1) for bins in evidence.bins)
         labels = [layout.positive] if layout.is_binary else ALL
         value, size = auc(own[labels], rivals[labels])
     return value, size / largest_effect(evidence, clients)

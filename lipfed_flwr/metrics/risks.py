@@ -14,7 +14,8 @@ _SUREST, _CELLS, _STEPS, _TOLERANCE = 1e-6, 4096, 50, 1e-5
 
 def logits(risks: Floats) -> Floats:
     """A risk of 0 or 1 has no logit, so none counts as surer than one in a million."""
-    return np.asarray(logit(risks.clip(_SUREST, 1 - _SUREST)))
+    risks = risks.clip(_SUREST, 1 - _SUREST)
+    return np.asarray(np.log(risks / (1 - risks)))  # several times faster than SciPy's
 
 
 def site_fits(risks: Floats, is_positive: Marks, fewest: int) -> Floats:
@@ -42,7 +43,8 @@ def fits(x: Floats, positives: Floats, rows: Floats) -> Floats:
         sum p_i (1 - p_j) ([p_i > p_j] + [p_i = p_j] / 2) / sum p_i (1 - p_j)
     """
     p, n = expit(x), rows.sum()
-    squares = [positives @ (1 - p) ** power + (rows - positives) @ p**power for power in (2, 4)]
+    under, over, negatives = np.square(1 - p), np.square(p), rows - positives
+    squares = positives @ under + negatives @ over, positives @ under**2 + negatives @ over**2
     ill, well = rows * p, rows * (1 - p)
     with_itself = ill @ (1 - p)
     ordered, pairs = ill @ (well.cumsum() - well / 2), ill.sum() * well.sum()
