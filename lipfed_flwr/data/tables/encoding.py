@@ -28,6 +28,8 @@ class Encoded:
     """Each feature's value when its indicator is 0, and 1."""
 
     def features(self, rows: Indices) -> NDArray[np.float32]:
+        if not self.ones.shape[1]:
+            return self.numbers.take(rows, axis=0)
         dense = np.empty((len(rows), self.width), np.float32)
         ones, start = self.ones[rows], self.numbers.shape[1]
         dense[:, :start], dense[:, start:] = self.numbers[rows], self.off[start:]

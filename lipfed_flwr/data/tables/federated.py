@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import get_args
 
@@ -36,6 +37,7 @@ from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.site import Site
 from lipfed_flwr.data.views import Noisy
 
+_ROWS_FOR_A_THREAD = 5000
 _TOTAL = re.compile(r"(?i)\b((sub)?totals?|sum|mean|average|median|overall|all)\b")
 
 
@@ -136,8 +138,14 @@ class FederatedTable(FederatedData):
         )
 
     def _usable(self, names: Iterable[str]) -> list[Site]:
-        sites, lost = [], []
-        for site in map(self._site, names):
+        sites, lost, read = [], [], []
+        with ThreadPoolExecutor() as pool:  # people are looked for while the next file is read
+            for site in map(self._site, names):
+                has_own_file = len(site.rows) > max(len(site.sheet.lines) / 2, _ROWS_FOR_A_THREAD)
+                read.append((site, pool.submit(site.find_people) if has_own_file else None))
+        for site, looking in read:
+            if looking:
+                looking.result()
             if self._is_large_enough(site):
                 sites.append(site)
             elif self._rows_in_file[site.name] <= 2 and (

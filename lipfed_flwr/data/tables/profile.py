@@ -17,7 +17,7 @@ from lipfed_flwr.data.checks.labels import SHARE_OF_ERRORS
 from lipfed_flwr.data.checks.overlap import MAX_CODES, MIN_ROWS
 from lipfed_flwr.data.fewest import Fewest, merged, rounded
 from lipfed_flwr.data.grouping import Attribute
-from lipfed_flwr.data.names import MISSING_NAME, RARE_NAME, Names, key_of, numbered, tally
+from lipfed_flwr.data.names import MISSING_NAME, RARE_NAME, Names, key_of, numbered
 from lipfed_flwr.data.splitting import number_people
 from lipfed_flwr.data.survey import ColumnProfile, Profile
 from lipfed_flwr.data.tables.people import is_identifier
@@ -99,7 +99,7 @@ def _profile_column(
     has_decimal_comma = site.sheet.delimiter != "," or site.sheet.settings.decimal == "comma"
     profile.may_be_lists = column.may_be_lists and not has_decimal_comma
     kind = Kind.DATE if kinds[Kind.DATE] > kinds[Kind.NUMBER] else Kind.NUMBER
-    values = column.values(kind)[0][cells]
+    values = (of_texts := column.values(kind)[0])[cells]
     known = values[is_known := ~np.isnan(values)]
     is_measured = not (
         is_code or (few.hides and profile.is_identifier)
@@ -113,12 +113,21 @@ def _profile_column(
 
     has_values = len(known) and kinds[kind]
     is_text = is_code or profile.may_be_lists or kinds[Kind.TEXT] or not has_values
-    codes = numbered(column.names(rows)) if is_text else _ranks(values)
+    # Each text that occurs is looked at once, whatever its number of rows.
+    used = np.flatnonzero(times := np.bincount(cells))
+    by_text = np.zeros_like(times)
+    by_text[used] = numbered(column.text_names[used]) if is_text else _ranks(of_texts[used])
+    codes = by_text[cells]
     sizes = few.people_in(codes)
     profile.distinct = len(sizes) - bool(kinds[Kind.MISSING] if is_text else len(known) < len(rows))
     profile.label_errors = _label_errors(codes, labels, sizes > 1, are_ordered=not is_text)
     if (is_text or profile.distinct <= MAX_CODES) and not profile.is_identifier:
-        named = tally(column.names(rows[sizes[codes] >= max(_MIN_NAMED_COUNT, few.least)]))
+        named, common = (
+            Counter[str](),
+            used[sizes[by_text[used]] >= max(_MIN_NAMED_COUNT, few.least)],
+        )
+        for name, count in zip(column.text_names[common], times[common].tolist(), strict=True):
+            named[name] += count
         named = merged(named, few.least) if few.hides else named
         profile.categories = Counter(dict(named.most_common(2 * MAX_CATEGORIES)))
     if are_linked and is_text:
