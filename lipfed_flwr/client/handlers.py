@@ -105,9 +105,9 @@ def survey(run: Workspace) -> Surveyed:
 
 
 def prepare(run: Workspace, request: Prepare) -> Prepared:
-    if run.node:  # in a simulation the server has checked the data, and has stored the backbone
-        if request.backbone:
-            run.models.store_backbone(request.backbone)
+    if run.node:  # in a simulation the server has checked the data, and has stored the model
+        if request.first_model:
+            run.models.store_first_model(request.first_model)
         run.data.source.check(run.task)
     run.check_data_is_unchanged(request.client)
     trains = request.client < len(run.task.clients)

@@ -66,13 +66,13 @@ class MaskedTurn:
             self._keys = [public_key(simulated_key(member)) for member in terms.members]
 
         # Each site hashes what it will really train from. If two differ, the sum is noise.
-        history, backbone = turn.state.pop(HISTORY, None), run.models.backbone
+        history = turn.state.pop(HISTORY, None)
         self.exchange = digest_of(
             {
                 "request": request.model_dump(exclude={"client", "last_turn", "best_turn"}),
                 "payload": common,
                 "model": self._start,
-                "backbone": backbone.weights if backbone and rules else None,
+                "frozen": run.models.frozen if rules else None,
                 "history": history if terms.same_history else None,
                 "roster": rules.roster.fingerprint if rules else None,
             }

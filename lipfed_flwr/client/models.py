@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from lipfed_flwr.client.failures import without_data
+from lipfed_flwr.config.options import is_built_in
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.core.types import Arrays
+from lipfed_flwr.core.types import Arrays, Weights
 from lipfed_flwr.methods.exact.sums import ENTRIES
 from lipfed_flwr.storage.checksummed_file import DamagedError, read_checksummed
 from lipfed_flwr.training.linear import Linear
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
+    from lipfed_flwr.training.frozen import ModelMaker
     from lipfed_flwr.training.pretrained.frozen import Backbone
 
 
@@ -32,7 +33,8 @@ class Models:
     task: Task
     device: torch.device | None
     """None for an exact method."""
-    backbone_file: Path
+    first_model_file: Path
+    """It has the values of what is frozen."""
 
     @cached_property
     def described_device(self) -> tuple[str, str]:
@@ -54,12 +56,33 @@ class Models:
             return HeadOnly(self.backbone, *arrays).to(self.device)
         with without_data():
             model = self._make()
-        set_weights(model, arrays)
+        try:
+            set_weights(model, arrays)
+        except ValueError:
+            raise RefusalError(
+                f"its model has other layers than the server's, or {self.first_model_file} is "
+                "missing. Use the same code everywhere, and resume the run."
+            ) from None
         return model
 
-    def store_backbone(self, content: bytes) -> None:
-        self.backbone_file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(self.backbone_file, content, durable=True)
+    def check_still_frozen(self, model: nn.Module) -> None:
+        if not self.backbone:
+            self._make.check_still_frozen(model)
+
+    def store_first_model(self, content: bytes) -> None:
+        self.first_model_file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.first_model_file, content, durable=True)
+
+    @cached_property
+    def frozen(self) -> Weights:
+        """The entries of the state dict that no request brings."""
+        if not (self.first_model_file.exists() or self.settings.freeze_backbone):
+            return {}
+        try:
+            weights, facts = read_checksummed(self.first_model_file)
+        except DamagedError as error:
+            raise RefusalError(f"{error} Resume the run, which sends it again.") from None
+        return {name: weights[name] for name in facts.get("frozen", ())}
 
     @cached_property
     def backbone(self) -> Backbone | None:
@@ -67,18 +90,17 @@ class Models:
             return None
         from lipfed_flwr.training.pretrained.frozen import Backbone
 
-        try:
-            weights, _ = read_checksummed(self.backbone_file)
-        except DamagedError as error:
-            raise RefusalError(f"{error} Resume the run, which sends it again.") from None
-        return Backbone(weights, self.settings, self.task.input_shape, self.device)
+        return Backbone(self.frozen, self.settings, self.task.input_shape, self.device)
 
     @cached_property
-    def _make(self) -> Callable[[], nn.Module]:
-        from lipfed_flwr.training.models import model_maker
+    def _make(self) -> ModelMaker:
+        from lipfed_flwr.training.frozen import ModelMaker
+        from lipfed_flwr.training.models import build_model
 
-        assert self.device
-        return model_maker(self.settings, self.task, self.device)
+        build, device = partial(build_model, self.settings, self.task), self.device
+        # A user's method may change its copy of the model in place.
+        shares = is_built_in(self.settings.method)
+        return ModelMaker(lambda: build().to(device), self.frozen, shares)
 
 
 def prepared_device(settings: Settings) -> torch.device:

@@ -203,10 +203,9 @@ def validate(run: Workspace, request: Validate, model: nn.Module) -> Validated:
 
 
 def _store(run: Workspace, client: int, model: nn.Module | Linear, site: SiteModel) -> None:
-    backbone = run.models.backbone
-    if backbone and (run.node or sharing_of(run.settings.method) == "nothing"):
+    if run.node or sharing_of(run.settings.method) == "nothing":
         # No global model lies beside this file to supply the rest.
-        site = replace(site, weights=backbone.weights | site.weights)
+        site = replace(site, weights=run.models.frozen | site.weights)
     file = SiteModelFile(run.task.clients[client], site, run.run_id, run.settings.rounds)
     if not run.node:
         file.write(file_in_run(run.settings.folder, client))

@@ -39,7 +39,9 @@ def train(run: Workspace, request: Train, model: nn.Module) -> Trained:
 
     def trained() -> Trained:
         private = partial(train_privately, run, request) if run.policy.trains_privately else None
-        return _reply(run, request, turn, secure, *take_turn(turn, private))
+        weights, payload = take_turn(turn, private)
+        run.models.check_still_frozen(model)
+        return _reply(run, request, turn, secure, weights, payload)
 
     return _completed(run, request, secure.once(trained) if secure else trained(), scored)
 
@@ -132,7 +134,7 @@ def take_turn(
     elif all(part.trains_locally for part in parts):
         train_to_finite(turn, hooks, turn.planned_steps)
     trained = get_weights(turn.model)
-    turn.site.weights |= {name: trained[name] for name in own}
+    turn.site.weights |= {name: trained[name] for name in own if name in trained}  # or frozen
     return trained, reply | _ended(hooks)
 
 

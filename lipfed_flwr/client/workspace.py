@@ -33,9 +33,9 @@ from lipfed_flwr.data.sites import open_site
 from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private, sharing_of
 from lipfed_flwr.methods.declarations import Regression
 from lipfed_flwr.methods.summing import why_not_summed
-from lipfed_flwr.storage.checkpoints import Checkpoints
+from lipfed_flwr.storage.checkpoints import FIRST_MODEL
 from lipfed_flwr.storage.client_state import ClientState
-from lipfed_flwr.storage.run_folder import CLIENT_STATE, SUMMARY
+from lipfed_flwr.storage.run_folder import CHECKPOINTS, CLIENT_STATE, SUMMARY
 from lipfed_flwr.training.schedule import scheduled
 
 if TYPE_CHECKING:  # these import PyTorch, which an exact method does without
@@ -105,11 +105,8 @@ class Workspace:
                 shared and shared / "validation",
             )
             with_validation = self._prepared(source, apart)
-        if self.node:
-            backbone = self.state(0).folder / "backbone.safetensors"
-        else:
-            backbone = Checkpoints(settings.folder).first_model_file
-        self.models = Models(settings, task, self.device, backbone)
+        first = self.state(0).folder if self.node else settings.folder / CHECKPOINTS
+        self.models = Models(settings, task, self.device, first / FIRST_MODEL)
         self.examples = SiteExamples(self.data, with_validation, self.models)
 
     def _prepared(

@@ -65,8 +65,8 @@ class Prepare(Request):
 
     ask: Literal["properties"] = "properties"
     client: int
-    backbone: bytes | None = None
-    """With `freeze-backbone`: what does not train, which a deployed node gets once."""
+    first_model: bytes | None = None
+    """For a deployed node, if part of the model is frozen: the file with that part's values."""
 
 
 class ModelRequest(Request):

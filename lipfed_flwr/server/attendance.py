@@ -3,7 +3,8 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from pydantic import ValidationError
@@ -12,11 +13,13 @@ from lipfed_flwr.config.sections import EngineSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.engine import Answers, Engine
 from lipfed_flwr.core.errors import MachineError, RunError, clients_named
-from lipfed_flwr.core.messages import Cause, Fault, Response
+from lipfed_flwr.core.messages import OWN, Cause, Fault, Response
 from lipfed_flwr.core.requests import Request
 from lipfed_flwr.core.text import duration
+from lipfed_flwr.core.types import Scalar
 
 Checked = TypeVar("Checked")
+TRAFFIC = _TO_CLIENTS, _FROM_CLIENTS = "bytes_to_clients", "bytes_from_clients"
 _SECONDS_BETWEEN_REMINDERS = 300
 _SECONDS_OF_A_SHORT_ROUND = 10
 
@@ -41,6 +44,8 @@ class Attendance:
         self._engine, self._settings, self._names, self._console = engine, settings, names, console
         self._first_step = first_step
         self._away: set[int] = set()
+        self.traffic: Counter[str] = Counter()
+        """The bytes of the requests that were answered, and of their replies."""
 
     def ask_all(self, request: Request, read: Callable[[Response], Checked]) -> list[Checked]:
         """Put one request before the first round to every client, and need every answer."""
@@ -83,7 +88,11 @@ class Attendance:
                 len(pending),
                 after=_SECONDS_OF_A_SHORT_ROUND,
             ):
-                result = answer if isinstance(answer, Fault) else _tried(read, client, answer)
+                result = (
+                    answer
+                    if isinstance(answer, Fault)
+                    else self._read(read, client, requests[client], answer)
+                )
                 if isinstance(result, Fault):
                     faults[client] = result
                 else:
@@ -100,6 +109,21 @@ class Attendance:
             raise kind(self._explain(faults, when, may_go_on=not needs_all))
         self._note_changes(set(replies), faults, when)
         return dict(sorted(replies.items()))
+
+    def _read(
+        self, read: Callable[[int, Response], Checked], client: int, asked: Request, reply: Response
+    ) -> Checked | Fault:
+        self.traffic[_TO_CLIENTS] += _bytes_in(asked.tensors, asked.payload)
+        self.traffic[_FROM_CLIENTS] += _bytes_in(reply.tensors, reply.metrics)
+        try:
+            return read(client, reply)
+        except KeyError as error:
+            reason = f"it lacks {error}"
+        except ValidationError as error:
+            reason = "{loc}: {msg}".format_map(error.errors()[0])
+        except (TypeError, ValueError, EOFError) as error:
+            reason = str(error).partition("\n")[0]
+        return Fault(Cause.REJECTED, f"its reply is impossible: {reason.rstrip('.')}.")
 
     def _answers(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
         """Ask once. A long wait says from time to time for whom."""
@@ -147,15 +171,7 @@ class Attendance:
         return message
 
 
-def _tried(
-    read: Callable[[int, Response], Checked], client: int, reply: Response
-) -> Checked | Fault:
-    try:
-        return read(client, reply)
-    except KeyError as error:
-        reason = f"it lacks {error}"
-    except ValidationError as error:
-        reason = "{loc}: {msg}".format_map(error.errors()[0])
-    except (TypeError, ValueError, EOFError) as error:
-        reason = str(error).partition("\n")[0]
-    return Fault(Cause.REJECTED, f"its reply is impossible: {reason.rstrip('.')}.")
+def _bytes_in(tensors: Sequence[bytes], entries: Mapping[str, Scalar]) -> int:
+    """Count the model and the method's entries. The size of the scores could tell hidden counts."""
+    own = (value for key, value in entries.items() if not key.startswith(OWN))
+    return sum(map(len, tensors)) + sum(len(v) if isinstance(v, bytes) else 8 for v in own)

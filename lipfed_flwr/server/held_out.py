@@ -14,7 +14,6 @@ from lipfed_flwr.privacy.replies import Prepared
 from lipfed_flwr.server.attendance import Attendance
 from lipfed_flwr.server.replies import read_scored
 from lipfed_flwr.server.rounds import RoundLoop
-from lipfed_flwr.storage.checkpoints import Checkpoints
 
 
 class SomeSites:
@@ -47,9 +46,8 @@ class HeldOutSites:
         }
         if engine.is_simulated:
             return
-        first_model = Checkpoints(settings.folder).first_model_file
-        backbone = first_model.read_bytes() if settings.freeze_backbone else None
-        requests = {k: Prepare(**fields, backbone=backbone) for k, fields in self._fields.items()}
+        first = loop.first_model_for_nodes()
+        requests = {k: Prepare(**fields, first_model=first) for k, fields in self._fields.items()}
         for k, reply in self._attendance.ask(requests, lambda _, r: Prepared.read(r), None).items():
             console.warn(*(replace(problem, site=task.held_out[k]) for problem in reply.problems))
 

@@ -8,6 +8,7 @@ from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Weights
 from lipfed_flwr.training.device import fresh_torch_state
+from lipfed_flwr.training.frozen import frozen_names
 from lipfed_flwr.training.gpus import training_bytes
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.own_models import are_probabilities
@@ -25,8 +26,8 @@ def as_trained(settings: Settings, task: Task, first: Weights) -> nn.Module:
 
 
 @fresh_torch_state()
-def check_model(settings: Settings, task: Task) -> int:
-    """Try the model on a batch, and return the memory that training it takes."""
+def check_model(settings: Settings, task: Task) -> tuple[int, list[str]]:
+    """Try the model on a batch. Return the memory that training it takes, and what is frozen."""
     batch_size = min(settings.batch_size, 2)
     wanted = (batch_size, len(task.labels))
     try:
@@ -52,7 +53,10 @@ def check_model(settings: Settings, task: Task) -> int:
             steps.check_model(model, settings.model, task.input_shape)
         if settings.is_private:
             _check_keeps_examples_apart(model, task)
-        return training_bytes(model, features, settings.batch_size)
+        needed = training_bytes(model, features, settings.batch_size)
+        if settings.freeze_backbone:
+            return needed, [name for name in model.state_dict() if name not in HEAD]
+        return needed, frozen_names(model, torch.rand_like(features))
     except InputError:
         raise
     except Exception as error:  # a user's model can raise anything

@@ -48,7 +48,7 @@ from lipfed_flwr.storage.run_folder import CHECKPOINTS, SETTINGS, read_summary, 
 from lipfed_flwr.storage.settings_file import read_settings_file
 from lipfed_flwr.training.linear import Linear
 from lipfed_flwr.training.schedule import scheduled
-from lipfed_flwr.training.weights import get_weights, trainable_names
+from lipfed_flwr.training.weights import trainable_names
 
 _DECIDE_THE_DATA = names_in(DATA, TABLES, SPLIT) | {"dataset", "seed", "evaluate_on", "accept"}
 
@@ -67,6 +67,8 @@ class Plan:
     """The versions that decide a result, and checksums of the user's own code."""
     rows: int | None = None
     """How many rows the data has, if it is a table and was opened here."""
+    frozen: list[str] = field(default_factory=list)
+    """The entries of the state dict that do not train, and so do not travel."""
     stack_size: int = 1
     """How many clients of a simulation train in one step."""
     data: Annotated[InstanceOf[FederatedData] | None, Field(exclude=True)] = field(
@@ -82,7 +84,8 @@ class Plan:
     def setup(self, group_sizes: NDArray[np.int64], first: Weights | None = None) -> Setup:
         first = first or first_model(self.settings, self.task)
         model = _as_trained(self.settings, self.task, first)
-        weights, trainable = {n: first[n] for n in get_weights(model)}, trainable_names(model)
+        frozen, trainable = set(self.frozen), trainable_names(model)
+        weights = {name: array for name, array in first.items() if name not in frozen}
         return with_client_weights(Setup(self.settings, self.task, weights, trainable, group_sizes))
 
 
@@ -139,12 +142,12 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
 
 def plan_run(settings: Settings, task: Task, console: Console, resumes: bool = False) -> Plan:
     """Check what remains once the data is open."""
-    settings, needed = check_fits_data(settings, task, console), 0
+    settings, needed, frozen = check_fits_data(settings, task, console), 0, list[str]()
     if not catalog.is_exact(settings.method):
         from lipfed_flwr.server.model_trial import check_model
 
-        needed = check_model(settings, task)
-    plan = Plan(settings, task, [], resumes, needed, _code(settings))
+        needed, frozen = check_model(settings, task)
+    plan = Plan(settings, task, [], resumes, needed, _code(settings), frozen=frozen)
     _check_method(plan, console)
     if resumes:
         _check_can_resume(settings, task, console)
@@ -236,8 +239,9 @@ def _check_rule(setup: Setup, parts: Sequence[type[Method]], console: Console) -
 
 def _warn_if_idle(part: type[Method], plan: Plan, first: Weights, console: Console) -> None:
     settings = plan.settings
-    has_own = part._overrides("own_parameters")
-    if has_own and not part.own_parameters(_as_trained(settings, plan.task, first)):
+    if not part._overrides("own_parameters"):
+        return
+    if set(part.own_parameters(_as_trained(settings, plan.task, first))) <= set(plan.frozen):
         console.warn(
             f"The model '{settings.model}' trains none of the layers that {part.__name__} keeps at each "
             f"site, so {part.__name__} changes nothing here."

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.replies import Scored, Trained, Validated
-from lipfed_flwr.server.attendance import Attendance
+from lipfed_flwr.server.attendance import TRAFFIC, Attendance
 from lipfed_flwr.server.closing import ClosingExchanges
 from lipfed_flwr.server.first_model import first_model, is_loaded
 from lipfed_flwr.server.patience import is_lower, mean_loss
@@ -66,6 +66,19 @@ class RoundResult:
     """Clients score a model as they receive it for training, so one round after it was made."""
 
 
+def _stored_first_model(plan: Plan, start: Progress | None) -> tuple[Weights, Weights]:
+    """Return the first model, and its frozen part. What a checkpoint holds goes on being sent."""
+    checkpoints, names = Checkpoints(plan.settings.folder), plan.frozen
+    if start and names - start.model.keys():
+        first = checkpoints.first_model() or {}
+        names = [name for name in first if name not in start.model]
+    else:
+        first, names = first_model(plan.settings, plan.task), [] if start else names
+    if names or (is_loaded(plan.settings) and not start):
+        checkpoints.save_first_model(first, names)
+    return first, {name: first[name] for name in names}
+
+
 class RoundLoop:
     """Asks the clients for their properties when it is built. Iterating over it trains the rounds."""
 
@@ -84,16 +97,12 @@ class RoundLoop:
         self._best: Best | None = None
         self.round = 0
         self._attendance = Attendance(engine, plan.settings, plan.task.clients, console)
-        first = first_model(plan.settings, plan.task)
-        checkpoints = Checkpoints(plan.settings.folder)
-        if is_loaded(plan.settings) and not checkpoints.first_model_file.exists():
-            checkpoints.save_first_model(first)
-        backbone = None
-        if plan.settings.freeze_backbone and not engine.is_simulated:  # others read the folder
-            backbone = checkpoints.first_model_file.read_bytes()
+        first, self._frozen = _stored_first_model(plan, start)
+        plan = replace(plan, frozen=list(self._frozen))
+        sent = None if engine.is_simulated else self.first_model_for_nodes()
         self.properties = self._attendance.ask(
             {
-                k: Prepare(description=self._description, client=k, backbone=backbone)
+                k: Prepare(description=self._description, client=k, first_model=sent)
                 for k in self._clients
             },
             lambda _, response: read_prepared(response, plan.task),
@@ -102,7 +111,6 @@ class RoundLoop:
         )
         sizes = [with_rest(own.group_sizes, own.rest) for own in self.properties.values()]
         self.setup = plan.setup(start.group_sizes if start else np.array(sizes), first)
-        self._backbone = {n: a for n, a in first.items() if n not in self.setup.initial_model}
         if plan.settings.start_from and not start:
             warn_if_rows_were_seen(plan.settings, plan.task, console)
         if warning := warning_of_tiny_sites(self.setup):
@@ -122,8 +130,13 @@ class RoundLoop:
 
     @property
     def whole_model(self) -> Weights:
-        """With a frozen backbone, `model` is only the part that trains."""
-        return Linear(self.model).state_dict if self.runner.exact else self._backbone | self.model
+        """`model` lacks what is frozen."""
+        return Linear(self.model).state_dict if self.runner.exact else self._frozen | self.model
+
+    def first_model_for_nodes(self) -> bytes | None:
+        """Simulated clients read it in the run's folder."""
+        file = Checkpoints(self._settings.folder).first_model_file
+        return file.read_bytes() if self._frozen else None
 
     def __iter__(self) -> Iterator[RoundResult]:
         while self.round < self._settings.rounds:
@@ -158,6 +171,7 @@ class RoundLoop:
     def _next_round(self) -> RoundResult:
         start, round, common = time.monotonic(), self.round + 1, self._common()
         current = common[0]["tensors"]
+        self._attendance.traffic.clear()
         fits = self.runner.requests(round, current)
         is_due = self.round > 0 and self.round % self._settings.evaluate_every == 0
         is_due = is_due and self._settings.is_tested
@@ -192,6 +206,7 @@ class RoundLoop:
             self._last_turns[client] = round if trained[client].keeps_state else 0
         if self._settings.patience:
             logged = logged | {"validation_loss": self._validate()}
+        logged = logged | {name: self._attendance.traffic[name] for name in TRAFFIC}
         return RoundResult(round, time.monotonic() - start, self.model, logged, missing, scores)
 
     def _validate(self) -> float:

@@ -14,7 +14,7 @@ from lipfed_flwr.server.stacking import balanced
 from lipfed_flwr.training.device import choose_device, fresh_torch_state, make_repeatable
 from lipfed_flwr.training.hooks import Turn
 from lipfed_flwr.training.loop import train
-from lipfed_flwr.training.models import build_model, model_maker
+from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.prepared import DenseExamples
 from lipfed_flwr.training.stack import can_be_stacked, train_together
 
@@ -66,7 +66,7 @@ def stacking_is_faster(settings: Settings, task: Task, device: torch.device, siz
     make_repeatable(settings.threads, device)
     labels = torch.zeros(settings.batch_size, dtype=torch.int64)
     whole = Batch(torch.rand(len(labels), *task.input_shape), labels, labels)
-    examples, model = DenseExamples.of(whole).on(device), model_maker(settings, task, device)()
+    examples, model = DenseExamples.of(whole).on(device), build_model(settings, task).to(device)
     turns = [Turn(settings, task, client, 1, model, examples) for client in range(size)]
     seconds = []
     for _ in range(2):

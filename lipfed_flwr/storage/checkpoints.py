@@ -19,6 +19,8 @@ from lipfed_flwr.storage.checksummed_file import (
 )
 from lipfed_flwr.storage.run_folder import CHECKPOINTS
 
+FIRST_MODEL = "first-model.safetensors"
+
 
 @dataclass(frozen=True)
 class Best:
@@ -50,8 +52,8 @@ class Checkpoints:
 
     def __init__(self, run_folder: Path) -> None:
         self._folder = run_folder / CHECKPOINTS
-        self.first_model_file = self._folder / "first-model.safetensors"
-        """A copy of a pretrained or earlier model, so that the run does not depend on its source."""
+        self.first_model_file = self._folder / FIRST_MODEL
+        """A copy of a loaded or partly frozen model, so that the run does not depend on its source."""
 
     def first_model(self) -> Weights | None:
         """Return that copy, or None if the run has not come that far."""
@@ -62,9 +64,9 @@ class Checkpoints:
         except DamagedError as error:
             raise InputError(f"{error} Restore it, or start a new run.") from None
 
-    def save_first_model(self, model: Weights) -> None:
+    def save_first_model(self, model: Weights, frozen: list[str]) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        write_checksummed(self.first_model_file, model, {})
+        write_checksummed(self.first_model_file, model, {"frozen": frozen})
 
     def save(self, progress: Progress, results: dict[str, Any]) -> None:
         arrays: Weights = {"group-sizes": progress.group_sizes, "last-turns": progress.last_turns}
