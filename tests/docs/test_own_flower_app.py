@@ -345,10 +345,12 @@ def test_the_audit_of_an_app_equals_that_of_its_scores_in_one_table(labels, sett
     whole = lipfed_flwr.audit(table, quiet=True, **columns, **settings)
     pd.testing.assert_frame_equal(ours.subgroups, whole.subgroups)
     for a, b in ((ours.sites, whole.sites), (ours.categories, whole.categories)):
-        assert a["value"][a["metric"] != "auc"].tolist() == pytest.approx(
-            b["value"][b["metric"] != "auc"].tolist(), nan_ok=True
-        )
-        pd.testing.assert_frame_equal(a, b, atol=1e-3)  # a local audit has finer score bins
+        # A local audit has finer score bins. A site's calibration comes from its rows.
+        exact = ~a["metric"].str.contains("auc" if "client" in a else "auc|calibration|brier")
+        assert a["value"][exact].tolist() == pytest.approx(b["value"][exact].tolist(), nan_ok=True)
+        is_fitted = a["metric"].str.startswith("calibration")
+        pd.testing.assert_frame_equal(a[~is_fitted], b[~is_fitted], atol=1e-3)
+        pd.testing.assert_frame_equal(a[is_fitted], b[is_fitted], atol=5e-3)
     for key in ("findings", "label_findings", "group_findings"):
         assert ours.summary[key] == whole.summary[key]
     assert ours.summary["findings"] or ours.summary["label_findings"]

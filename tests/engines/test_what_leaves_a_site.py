@@ -79,7 +79,7 @@ def test_a_record_that_is_taken_for_the_header_stays_at_the_site(tmp_path, caplo
     "error", [KeyError(MARKER), InputError(MARKER), OSError(errno.EACCES, "Denied", MARKER)]
 )
 def test_an_unforeseen_error_stays_at_the_site(error, tmp_path, caplog, monkeypatch):
-    def fail(turn):
+    def fail(turn, private):
         raise error
 
     monkeypatch.setattr(turns, "take_turn", fail)
