@@ -163,7 +163,9 @@ def test_nodes_get_the_backbone_from_the_server_once(tiny, tmp_path, no_waiting,
     pin_rosters(tmp_path / "state", ["clinic", "lab"])
     nodes = [{"data": tmp_path / "scans" / s, "data_dir": tmp_path / s} for s in ("clinic", "lab")]
     lab, sent = Lab(tmp_path / "state", *(n | {"secure_consent": "repeatable"} for n in nodes)), []
-    lab.on_request = lambda node, message: not sent.append("run.first-model" in repr(message.content))
+    lab.on_request = lambda node, message: (
+        not sent.append("run.first-model" in repr(message.content))
+    )
     del settings["data"]
     deployed = lab.flwr_run(**settings, num_clients=2, out=tmp_path / "deployed")
     assert model_bytes(deployed.path) == model_bytes(simulated.path)
