@@ -13,7 +13,6 @@ from lipfed_flwr.config.catalog import is_exact
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.layouts import positive_index
-from lipfed_flwr.data.loading import refuse_new_inputs
 from lipfed_flwr.storage.run_folder import reading
 from lipfed_flwr.storage.site_models import SiteModelFile
 from lipfed_flwr.training.linear import Linear
@@ -33,7 +32,6 @@ class Models(Serving):
         site: str | None = None,
         usual_site: str = "",
     ) -> None:
-        refuse_new_inputs(settings.dataset)
         positive = positive_index(task.labels, settings.positive)
         super().__init__(settings, task, positive, shared, files or {}, at_nodes, site, usual_site)
 

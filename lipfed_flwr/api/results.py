@@ -4,12 +4,14 @@ import os
 import shlex
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from lipfed_flwr.config.catalog import DATASETS
 from lipfed_flwr.config.checksums import changed_code, code_checksums
 from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.resolve import core_settings
@@ -68,7 +70,7 @@ class _Predictor(ABC):
 
     def predict(
         self,
-        source: str | os.PathLike[str] | pd.DataFrame,
+        source: str | os.PathLike[str] | pd.DataFrame | Callable[[], Any],
         /,
         *,
         site: str | None = None,
@@ -83,6 +85,7 @@ class _Predictor(ABC):
     ) -> pd.DataFrame:
         """Apply the model to a DataFrame, a table file, an image or a folder of images.
 
+        A run on a dataset function takes such a function, whose items need no labels.
         In a run with site models, each row gets that of its own site, or of `site` if that is given.
         `keep` names columns of the source, such as an ID, to pass on to the result. For a model of
         images, a table lists the files in `path_column`. The other keywords are the settings of those
@@ -106,6 +109,18 @@ class _Predictor(ABC):
         changed |= {"path-column": path_column} if path_column else {}
         settings = core_settings(self.settings | changed | {"accept": accept})
         console = Console(lambda line: print_line(line, sys.stderr))
+        if DATASETS[settings.dataset].is_function:
+            from lipfed_flwr.api.function_inputs import predict_items
+
+            if keep:
+                raise InputError(
+                    "keep passes on a table's columns, and items have none. Leave it out."
+                )
+            return predict_items(self._models(site), source, console)
+        if callable(source):
+            raise InputError(
+                "Only a run on a dataset function takes a function. Give a table or a path."
+            )
         return predict(self._models(site), self.task, settings, source, console, split_list(keep))
 
 

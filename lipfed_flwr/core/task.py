@@ -1,10 +1,18 @@
 """What the server and all clients agree on before the first round."""
 
-from typing import Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict
 
 from lipfed_flwr.core.schema import Schema
+
+
+class Input(NamedTuple):
+    """One value of a dataset function's input. `key` is None unless that is a dict."""
+
+    key: str | None
+    shape: tuple[int, ...]
+    type: Literal["float32", "int64", "bool"]
 
 
 class Task(BaseModel):
@@ -31,6 +39,8 @@ class Task(BaseModel):
     """Whether a dataset function gave all sites the same examples to score."""
     checksum: str | None = None
     """Of all that a dataset function gave."""
+    inputs: list[Input] = []
+    """If a model's input is a dict or whole numbers: what lies side by side in the features."""
     unlike: dict[str, list[str]] = {}
     """By column, the sites whose training rows differed from the others'. "" stands for any site."""
     held_out: list[str] = []
@@ -43,6 +53,14 @@ class Task(BaseModel):
     @property
     def sites(self) -> list[str]:
         return self.clients + self.held_out
+
+    @property
+    def is_dict(self) -> bool:
+        return any(each.key is not None for each in self.inputs)
+
+    @property
+    def shape_for_model(self) -> Any:
+        return {each.key: each.shape for each in self.inputs} if self.is_dict else self.input_shape
 
     def place_of(self, client: int) -> int:
         return self.places[client] if self.places else client

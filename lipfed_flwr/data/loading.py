@@ -28,6 +28,6 @@ def refuse_new_inputs(dataset: str) -> None:
     if catalog.DATASETS[dataset].is_function:
         raise InputError(
             f"The run's data came from {dataset}, and only that code knows how to prepare an input. "
-            "In Python, apply lipfed_flwr.load(RUN).model to your own tensors. `lipfed audit` takes "
-            "a table of its scores."
+            "In Python, apply lipfed_flwr.load(RUN).model to your own tensors. `lipfed predict` and "
+            "`lipfed audit` take a function."
         )

@@ -3,18 +3,22 @@
 import torch
 from torch import nn
 
+from lipfed_flwr.config import catalog
+from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.settings import Settings
-from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Weights
 from lipfed_flwr.training.device import fresh_torch_state
 from lipfed_flwr.training.frozen import frozen_names
 from lipfed_flwr.training.gpus import training_bytes
 from lipfed_flwr.training.models import build_model
-from lipfed_flwr.training.own_models import are_probabilities
+from lipfed_flwr.training.own_models import are_probabilities, trial_features
 from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, HeadOnly
 from lipfed_flwr.training.private import steps
 from lipfed_flwr.training.weights import get_weights, trainable_names
+
+_CHANGE_PIXELS = ("augment", "noise_clip", "blur_std", "contrast", "resolution")
 
 
 def as_trained(settings: Settings, task: Task, first: Weights) -> nn.Module:
@@ -30,12 +34,13 @@ def check_model(settings: Settings, task: Task) -> tuple[int, list[str]]:
     """Try the model on a batch. Return the memory that training it takes, and what is frozen."""
     batch_size = min(settings.batch_size, 2)
     wanted = (batch_size, len(task.labels))
+    _check_takes_inputs(settings, task)
     try:
         model = build_model(settings, task)
         if not isinstance(model, nn.Module) or not trainable_names(model):
             raise TypeError("it gave no torch.nn.Module with trainable parameters")
         get_weights(model)
-        features = torch.zeros(batch_size, *task.input_shape)
+        features = trial_features(task, batch_size)
         logits = model(features)
         if not isinstance(logits, torch.Tensor):
             raise TypeError(
@@ -56,21 +61,47 @@ def check_model(settings: Settings, task: Task) -> tuple[int, list[str]]:
         needed = training_bytes(model, features, settings.batch_size)
         if settings.freeze_backbone:
             return needed, [name for name in model.state_dict() if name not in HEAD]
-        return needed, frozen_names(model, torch.rand_like(features))
+        return needed, frozen_names(model, features if task.inputs else torch.rand_like(features))
     except InputError:
         raise
     except Exception as error:  # a user's model can raise anything
+        types = ", ".join(f"{each.key or 'a tensor'} of {each.type}" for each in task.inputs)
+        hint = f" It gets {types}, as the dataset function gives it." if types else ""
         raise InputError(
             f"The model '{settings.model}' does not work here: {str(error).rstrip('.')}. It is "
-            f"called as function({task.input_shape}, {len(task.labels)}), and must return a module "
-            "that gives one logit per label."
+            f"called as function({task.shape_for_model}, {len(task.labels)}), and must return a module "
+            f"that gives one logit per label.{hint}"
         ) from error
+
+
+def _check_takes_inputs(settings: Settings, task: Task) -> None:
+    """Built-in models get whole numbers as floats, so noise can be added to theirs."""
+    is_built_in = settings.model in catalog.MODELS or settings.model.startswith(catalog.TIMM)
+    if is_built_in and task.is_dict:
+        raise InputError(
+            f"The items' input is a dict of {listing(task.shape_for_model)}, and the model "
+            f"'{settings.model}' takes one tensor. Keep one of these keys, or set model to your own."
+        )
+    if is_built_in or all(each.type == "float32" for each in task.inputs):
+        return
+    changes = {
+        "noise-std": any(settings.noise_std or ()),
+        "the method levelup": "levelup" in settings.method.split("+"),
+    }
+    changes |= {spelled(name): bool(getattr(settings, name)) for name in _CHANGE_PIXELS}
+    if used := [name for name, is_on in changes.items() if is_on]:
+        raise InputError(
+            f"Leave out {used[0]}: it changes the input, which has whole numbers such as token ids. "
+            "If these are measurements, let the dataset function give them as floats."
+        )
 
 
 @torch.no_grad()
 def _check_keeps_examples_apart(model: nn.Module, task: Task) -> None:
     one = torch.rand(4, *task.input_shape, generator=torch.Generator().manual_seed(0))
     other = torch.cat([one[:1], 3 - 5 * one[1:]])
+    if task.inputs:  # whole numbers must stay within any vocabulary
+        one, other = trial_features(task, 4), torch.cat([trial_features(task, 1), one[1:].round()])
     is_apart = torch.allclose(model.eval()(one)[0], model(other)[0], atol=1e-5)
     model.train()
     if not is_apart:

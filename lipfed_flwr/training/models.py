@@ -1,9 +1,6 @@
 """The built-in models. Each is a function of (input_shape, num_classes) that returns logits."""
 
 import math
-import pickle
-from collections.abc import Callable
-from copy import deepcopy
 from itertools import pairwise
 
 import torch
@@ -29,24 +26,10 @@ def build_model(settings: TrainingSettings, task: Task) -> nn.Module:
             return TimmNetwork(settings.model, task.input_shape, len(task.labels))
         factory = import_object(import_string(settings.model, catalog.MODELS, "model"))
         torch.default_generator.manual_seed(derive_seed(settings.seed, "model"))
-        model: nn.Module = factory(task.input_shape, len(task.labels))
+        model: nn.Module = factory(task.shape_for_model, len(task.labels))
         if settings.model not in catalog.MODELS and isinstance(model, nn.Module):
-            make_usable(model, task.input_shape, len(task.labels))
+            make_usable(model, task)
     return model
-
-
-def model_maker(
-    settings: TrainingSettings, task: Task, device: torch.device
-) -> Callable[[], nn.Module]:
-    """Return a function that gives a new untrained model on the device, if it can by copying one."""
-    model = build_model(settings, task)
-    try:
-        # A copy would share a closure, and what that refers to, with the original. Pickle refuses one.
-        pickle.dumps(deepcopy(model))
-    except Exception:
-        return lambda: build_model(settings, task).to(device)
-    model = model.to(device)
-    return lambda: deepcopy(model)
 
 
 def lenet(input_shape: Shape, num_classes: int) -> nn.Module:

@@ -6,6 +6,7 @@ import shutil
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import torch
 from lab import Lab
 from made_up import picture
 from support import CHECKOUT, QUIET, command, final_model, model_bytes, plan_for
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import Dataset, TensorDataset, default_collate
 from torchvision.transforms.functional import to_tensor
 
 import lipfed_flwr
@@ -34,8 +35,9 @@ CLINICS |= {"batch_size": 128, "lipfed_warmup_rounds": 0}
 def users_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.delitem(sys.modules, "my_data", raising=False)
-    shutil.copy(CHECKOUT / "docs/examples/my_data.py", ".")
+    for name in ("my_data", "my_lora"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+        shutil.copy(CHECKOUT / f"docs/examples/{name}.py", ".")
 
 
 class Made(Dataset):
@@ -214,6 +216,87 @@ def test_neither_a_held_out_site_nor_a_shared_test_set_trains():
     assert values(*train) == [*range(40), *range(100, 140)] and not any(map(len, scored))
 
 
+def linear(shape, classes):
+    return torch.nn.Linear(shape[0], classes)
+
+
+class Recording(torch.nn.Module):
+    """Notes its inputs, and learns only a bias."""
+
+    seen: ClassVar = []
+
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.bias = torch.nn.Parameter(torch.zeros(classes))
+
+    def forward(self, x):
+        self.seen.append(x)
+        return self.bias.repeat(len(x["ids"] if isinstance(x, dict) else x), 1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: torch.tensor([n, 2**24 - 1 - n]),
+        lambda n: torch.tensor([n, 0.5]),
+        lambda n: {
+            "ids": torch.tensor([[n, -1]]),
+            "odd": torch.tensor(n % 2 == 1),
+            "x": torch.tensor([n / 7]),
+        },
+    ],
+)
+def test_values_reach_the_model_as_a_data_loader_gives_them(make):
+    train, test = ([(make(n), n % 2) for n in range(start, start + 8)] for start in (0, 8))
+    given = [{"train": train, "test": test}]
+    lipfed_flwr.run(dataset=lambda: given, model="test_function:Recording", rounds=1)
+    torch.testing.assert_close(Recording.seen[-1], default_collate(test)[0], rtol=0, atol=0)
+
+
+def test_a_value_is_whole_only_if_it_is_so_in_every_item_and_float32_holds_it():
+    assert opened(numbers(0))[0].inputs == [(None, (1,), "int64")]
+    assert not opened(odd_one(([0.5], 0)))[0].inputs
+    task, *_, problems = opened(odd_one(([2**24 + 1], 0)))
+    assert not task.inputs and len(problems) == 1
+
+
+def test_a_run_that_began_on_floats_resumes_on_them(monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("lipfed_flwr.data.datasets.items._inputs", lambda *_: [])
+        lipfed_flwr.run(dataset=visits_by_sex, group_by="sex", model=linear, rounds=1, out="run")
+    assert len(lipfed_flwr.run(resume="run", rounds=2).rounds) == 2
+
+
+LORA = {"dataset": "my_lora:reviews", "model": "my_lora:adapted_encoder", "engine": "local"}
+
+
+def new_reviews():
+    import my_lora
+
+    torch.manual_seed(1)
+    return my_lora.reviews()
+
+
+def test_a_model_of_tokens_learns_and_predicts_for_another_function():
+    run = lipfed_flwr.run(**LORA, rounds=4, method="lipfed", lipfed_warmup_rounds=0)
+    assert run.metrics["accuracy"] > 0.85
+    batch = default_collate(items := new_reviews()["films"])
+    del batch["label"]
+    expected = run.model(**batch).softmax(1)[:, 1].detach()
+    assert np.allclose(
+        run.predict(new_reviews).query("site == 'films'")["p(1)"], expected, atol=1e-6
+    )
+    unlabelled = [{key: item[key] for key in batch} for item in items]
+    assert np.allclose(run.predict(lambda: unlabelled)["p(1)"], expected, atol=1e-6)
+    with pytest.raises(InputError, match="input_ids"):
+        run.predict(lambda: numbers(0))
+
+
+def test_private_steps_take_a_dict_of_tokens():
+    run = lipfed_flwr.run(**LORA, rounds=1, local_epochs=1, dp_model_epsilon=8, dp_total_epsilon=2)
+    assert run.summary["dp_epsilon_spent"] <= 10
+
+
 def test_what_would_need_the_users_preprocessing_is_refused():
     run = lipfed_flwr.run(out="run", rounds=1, **CLINICS)
     Path("new.csv").write_text("a,b\n1,2\n")
@@ -243,20 +326,24 @@ def odd_one(item):
     [
         (None, {}, "gave a NoneType in place of a data set"),
         ((numbers(0), numbers(50)), {}, "two sites, or training and test"),
-        ([([1.0], 0), ([2.0], 1), ([3.0], 0)], {}, "gave a tuple in place of"),
+        ([(numbers(0), numbers(50))], {}, "gave a tuple in place of"),
         (torch.zeros(50, 2), {}, "gave a Tensor in place of"),
         ({"test": numbers(0)}, {}, "needs both train and test"),
         ({"train": numbers(0), "extra": numbers(50)}, {}, "Keep only train, test"),
         ({"a": numbers(0), "A": numbers(50)}, {}, "different names"),
         ([numbers(0), numbers(0, 0)], {}, "no item in the data set of site 1"),
         ([numbers(0), numbers(50, 1)], {}, "Site 1 has too few rows"),
-        (odd_one(([1, 2], 0)), {}, r"item 7 of the data set: it is float32 of shape \(2,\)"),
+        (odd_one(([1, 2], 0)), {}, r"item 7 of the data set: it is int64 of shape \(2,\)"),
         (odd_one(([np.nan], 0)), {}, "item 7 .* missing or infinite"),
         (odd_one(([1], 0.5)), {}, "label is 0.5"),
         (odd_one(([1], [0, 1])), {}, "one whole number or one name"),
         (odd_one(("text", 0)), {}, "must be numbers"),
         (odd_one(([1], 0, 0)), {}, "must be a pair"),
-        (odd_one({"a": 1, "b": 2, "label": 0}), {}, "needs label and one other"),
+        (odd_one({"a": 1, "b": 2}), {}, "needs label and"),
+        (Made(lambda n: {"x": [n], "age": n, "label": n % 2}), {}, "dict of age, x"),
+        (numbers(0), {"model": "test_function:linear"}, "int64"),
+        (numbers(0), {"model": "test_function:Recording", "noise_std": 1}, "noise-std"),
+        (numbers(0), {"model": "test_function:Recording", "method": "levelup"}, "levelup"),
         (odd_one((np.zeros((8, 8, 3)), 0)), {}, "channels first"),
         (odd_one((picture("up", 0, mode="RGBA"), 0)), {}, "mode RGBA"),
         (Made(lambda n: 1 / 0), {}, "item 0 .*ZeroDivisionError"),

@@ -12,6 +12,7 @@ from lipfed_flwr.api.results import Run, SavedSiteModel, load_model
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import write_atomically
+from lipfed_flwr.data.loading import refuse_new_inputs
 from lipfed_flwr.training.linear import Linear
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.weights import with_weights
@@ -54,6 +55,7 @@ def export(
             f"Exporting needs {listing(lacking)}. In a checkout, run: pip install '.[export]'"
         )
     _check_is_free(folder)
+    refuse_new_inputs(run.settings["dataset"])
     models = run._models(None)
     served = [*filter(None, [models.shared]), *map(models.load, models.own.values())]
     networks = [

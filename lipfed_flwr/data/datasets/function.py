@@ -16,9 +16,9 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.problems import Problem, Problems, confirmed
 from lipfed_flwr.core.schema import MAX_CLASSES
-from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.task import Input, Task
 from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.datasets.items import read_items, same_draws
+from lipfed_flwr.data.datasets.items import Items, read_items, same_draws
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.grouping import group_names, known_groups, parse_group_by, values_of
 from lipfed_flwr.data.holding_out import (
@@ -29,7 +29,15 @@ from lipfed_flwr.data.holding_out import (
 )
 from lipfed_flwr.data.images.examples import ImageExamples, Images
 from lipfed_flwr.data.images.shifts import Shift
-from lipfed_flwr.data.names import key_of, natural_order, numbered, positions, tidy, vocabulary
+from lipfed_flwr.data.names import (
+    Names,
+    key_of,
+    natural_order,
+    numbered,
+    positions,
+    tidy,
+    vocabulary,
+)
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.splitting import (
     SIDE_NAMES,
@@ -46,7 +54,7 @@ Parts = dict[Side, Any]
 """One site's data sets."""
 _NO_SITE = ""
 _FORMS = (
-    'Return a data set with len() and indexing, or {"train": ..., "test": ...}. For several sites, '
+    'Return a list of items or another data set, or {"train": ..., "test": ...}. For several sites, '
     "return a list of either, or a dict by the sites' names."
 )
 _FOR_IMAGES = {"noise-clip": False, "blur-std": "auto", "contrast": "auto", "resolution": "auto"}
@@ -159,6 +167,7 @@ class FunctionData(FederatedData):
             groups=group_names(labels, attributes),
             attributes=attributes,
             input_shape=items.features.shape[1:],
+            inputs=items.inputs,
             has_split_folders=self._has_own_split,
             is_dealt=self._is_dealt,
             shares_test=bool(is_shared and len(held)),
@@ -169,6 +178,10 @@ class FunctionData(FederatedData):
 
     def _sides(self, name: str, held_out: list[str]) -> list[Indices]:
         return [self._rows[name][:0], self._rows[name]] if name in held_out else self._splits[name]
+
+    def resumed_task(self, stored: Task) -> Task:
+        """A model that began on floats goes on with them."""
+        return self.task().model_copy(update={} if stored.inputs else {"inputs": []})
 
     def _groups(self, task: Task, rows: Indices) -> Indices:
         columns = {name: names[rows] for name, names in self._items.attributes.items()}
@@ -224,6 +237,46 @@ class FunctionData(FederatedData):
         )
 
 
+def new_items(
+    function: str,
+    task: Task,
+    settings: DataSettings,
+    console: Console,
+    labelled: bool,
+    ignored: list[str],
+) -> tuple[Items, Names]:
+    """Return the items for a trained model, and their sites. Of a split they are the test sets."""
+    with same_draws():
+        given = _sites(_call(function))
+        datasets = [parts.get(Side.TEST, parts[Side.TRAIN]) for parts in given.values()]
+        if not all(sizes := [*map(len, datasets)]):
+            raise InputError(f"{function} gave a data set without items. Leave that out.")
+        sites = np.repeat(np.array([*given], object), sizes)
+
+        def place(row: int) -> str:
+            site = sites[row]
+            return f"item {(sites[:row] == site).sum()} of {f'site {site}' if site else function}"
+
+        items = read_items(datasets, settings, place, console, labelled, ignored)
+    plain = [Input(None, task.input_shape, "float32")]
+    found, wanted = (
+        items.inputs or [Input(None, items.features.shape[1:], "float32")],
+        task.inputs or plain,
+    )
+    if len(found) != len(wanted) or any(
+        own[:2] != usual[:2] or usual.type not in (own.type, "float32")
+        for own, usual in zip(found, wanted, strict=True)
+    ):
+        now, before = (
+            listing(f"{key or 'an input'} ({type} of shape {shape})" for key, shape, type in each)
+            for each in (found, wanted)
+        )
+        raise InputError(
+            f"{function} gives {now}, and the model was trained on {before}. Prepare them alike."
+        )
+    return items, sites
+
+
 def _call(name: str) -> Any:
     function = import_object(name)
     try:
@@ -239,12 +292,23 @@ def _sites(given: Any) -> dict[str, Parts]:
     if isinstance(given, tuple) and len(given) == 2:
         raise InputError(f"A pair could be two sites, or training and test data. {_FORMS}")
     if parts := _by_side(given):
-        if not isinstance(train := parts.get(Side.TRAIN), list | Mapping):
+        if not isinstance(train := parts.get(Side.TRAIN), list | Mapping) or _is_of_items(train):
             return {_NO_SITE: _checked(parts)}
         return {n: _checked(parts | {Side.TRAIN: own}) for n, own in _by_name(train).items()}
-    if not isinstance(given, list | tuple | Mapping):
+    if not isinstance(given, list | tuple | Mapping) or _is_of_items(given):
         return {_NO_SITE: _checked({Side.TRAIN: given})}
     return {n: _checked(_by_side(own) or {Side.TRAIN: own}) for n, own in _by_name(given).items()}
+
+
+def _is_of_items(given: Any) -> bool:
+    """Tell a list that is a data set from a list of sites."""
+    if not (isinstance(given, list) and given):
+        return False
+    if isinstance(first := given[0], Mapping):
+        return not _by_side(first)
+    if isinstance(first, tuple | list) and first:  # a site's last is an item, and an item's a label
+        return np.isscalar(first[-1]) or first[-1] is None or hasattr(first[-1], "ndim")
+    return hasattr(first, "ndim")
 
 
 def _without_shared_parts(sites: dict[str, Parts]) -> dict[str, Parts]:
@@ -281,11 +345,7 @@ def _by_name(given: Any) -> dict[str, Any]:
 def _checked(parts: Parts) -> Parts:
     for dataset in parts.values():
         is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        if (
-            not is_indexed
-            or hasattr(dataset, "ndim")
-            or isinstance(dataset, list | tuple | Mapping)
-        ):
+        if not is_indexed or hasattr(dataset, "ndim") or isinstance(dataset, tuple | Mapping):
             raise InputError(
                 f"The dataset function gave a {type(dataset).__name__} in place of a data set. {_FORMS}"
             )
