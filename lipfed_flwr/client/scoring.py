@@ -15,6 +15,7 @@ import numpy as np
 from scipy.special import softmax
 
 from lipfed_flwr.client.workspace import Workspace
+from lipfed_flwr.config.catalog import DATASETS
 from lipfed_flwr.core.errors import InputError, RefusalError, RunError
 from lipfed_flwr.core.requests import ModelRequest, Score, Train, Validate
 from lipfed_flwr.core.site_model import SiteModel, SiteReport
@@ -133,7 +134,7 @@ def score(
         reply, changes = _counted(run, request, model, site, logits, is_last)
     else:
         reply, changes = _scored(run, request, None, []), {}
-    if is_last and trains and not run.node and run.settings.dataset in ("table", "images"):
+    if is_last and trains and not run.node and not DATASETS[run.settings.dataset].is_public:
         _remember_data(run, client)
     if is_last and trains and has_site_models(run.settings.method):
         _store(run, client, model, site)
@@ -177,7 +178,7 @@ def _remember_data(run: Workspace, client: int) -> None:
     is_shifted = own.noise_std or own.blur_std or own.contrast or own.resolution
     if not (own.is_private or is_shifted):
         sides = {side: run.data.examples(client, side) for side in get_args(Split)}
-    if client == 0 and (run.task.table or not sides) and not run.task.held_out:
+    if client == 0 and own.data and (run.task.table or not sides) and not run.task.held_out:
         with suppress(OSError, InputError):  # the data may be gone by now
             files = file_checksums(str(own.data))
     remember(run.state(client).folder, run.task, files, sides)

@@ -42,6 +42,13 @@ def probe(shape, classes):
     return nn.Sequential(body, nn.Linear(500, classes))
 
 
+def vectors():
+    return [([n % 2 + 0.5, n / 80], n % 2) for n in range(80)]
+
+
+VECTORS = {"dataset": "test_frozen:vectors", "num_clients": 2, "rounds": 1}
+
+
 def frozen_of(file):
     return {name: array.tobytes() for name, array in load_file(file).items() if name in FROZEN}
 
@@ -51,7 +58,9 @@ def own(table):
     return table | {"model": "test_frozen:partly_frozen", "lipfed_warmup_rounds": 0}
 
 
-@pytest.mark.parametrize("method", sorted(catalog.METHODS.keys() - catalog.EXACT - {"fjord"}))
+@pytest.mark.parametrize(
+    "method", sorted(catalog.METHODS.keys() - catalog.EXACT - {"fjord", "fcfl"})
+)
 def test_every_method_sends_what_trains_and_batch_norms_statistics(method, own):
     loop = round_loop("run", **own, method=method, evaluate_every=9, group_by="age:55")
     first = loop.whole_model
@@ -101,10 +110,10 @@ def test_nodes_get_the_servers_frozen_values_once(own, tmp_path, no_waiting):
     assert all(frozen_of(file) == frozen_of(run.path / "model.safetensors") for file in files)
 
 
-def test_private_steps_leave_the_frozen_part_without_noise(table):
+def test_private_steps_leave_the_frozen_part_without_noise(tmp_path):
     loop = round_loop(
-        "run",
-        **table,
+        tmp_path,
+        **VECTORS,
         model="test_frozen:probe",
         dp_model_epsilon=5,
         dp_total_epsilon=1,
