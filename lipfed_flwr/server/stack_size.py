@@ -29,7 +29,7 @@ _timed: dict[object, bool] = {}
 @fresh_torch_state()
 def choose_stacks(settings: Settings, task: Task, training_bytes: int) -> tuple[Settings, int]:
     """Return the settings, with the choice if it was timed, and the clients in a stack."""
-    if settings.stack_clients is False or plan.frozen or not _suits(settings):
+    if settings.stack_clients is False or not _suits(settings):
         return settings, 1
     if not can_be_stacked(model := build_model(settings, task)):
         return settings, 1

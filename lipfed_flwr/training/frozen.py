@@ -28,7 +28,7 @@ def frozen_names(spare: nn.Module, features: Tensor) -> list[str]:
     if not (before := {name: each.clone() for name, each in state.items() if id(each) in frozen}):
         return []
     for parameter in trainable_parameters(spare).values():
-        parameter += 0.01
+        parameter.add_(0.01)
     spare(features)
     after = spare.state_dict()
     return [name for name in before if torch.equal(before[name], after[name])]
@@ -86,8 +86,8 @@ class ModelMaker:
                 if self._shares and type(parameter) is nn.Parameter:
                     parameter.__class__ = _Shared
         names = frozenset(self._frozen)
-        model.register_state_dict_post_hook(partial(_leave_out, names))  # type: ignore[no-untyped-call]
-        model.register_load_state_dict_post_hook(partial(_do_not_miss, names))  # type: ignore[no-untyped-call]
+        model.register_state_dict_post_hook(partial(_leave_out, names))
+        model.register_load_state_dict_post_hook(partial(_do_not_miss, names))
 
     def _is_copied_whole(self) -> bool:
         """A copy would share a closure, and what that refers to. Pickle refuses one."""

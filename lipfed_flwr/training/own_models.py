@@ -24,7 +24,9 @@ def make_usable(model: nn.Module, task: Task) -> None:
     """Shape the input and the output, give lazy layers their weights, and keep masks at home."""
     takes_hooks, features = not isinstance(model, torch.jit.ScriptModule), trial_features(task, 2)
     if takes_hooks and task.inputs:
-        as_given = partial(_as_given, task.inputs, _takes_keywords(model, task.inputs))
+        as_given = partial(
+            _as_given, task.inputs, task.is_dict and _takes_keywords(model, task.inputs)
+        )
         model.register_forward_pre_hook(as_given, with_kwargs=True)
     if any(map(is_lazy, chain(model.parameters(), model.buffers()))):
         with in_mode(model, training=False):
@@ -50,7 +52,7 @@ def trial_features(task: Task, rows: int) -> Tensor:
 
 def _takes_keywords(model: nn.Module, inputs: list[Input]) -> bool:
     with suppress(TypeError):
-        return bool(inspect.signature(model.forward).bind(**{each.key: 0 for each in inputs}))  # type: ignore[misc]
+        return bool(inspect.signature(model.forward).bind(**{str(each.key): 0 for each in inputs}))
     return False
 
 

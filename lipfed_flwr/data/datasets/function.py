@@ -248,8 +248,10 @@ def new_items(
     """Return the items for a trained model, and their sites. Of a split they are the test sets."""
     with same_draws():
         given = _sites(_call(function))
-        datasets = [parts.get(Side.TEST, parts[Side.TRAIN]) for parts in given.values()]
-        if not all(sizes := [*map(len, datasets)]):
+        datasets = [
+            parts[Side.TEST if Side.TEST in parts else Side.TRAIN] for parts in given.values()
+        ]
+        if not all(sizes := [len(each) for each in datasets]):
             raise InputError(f"{function} gave a data set without items. Leave that out.")
         sites = np.repeat(np.array([*given], object), sizes)
 
