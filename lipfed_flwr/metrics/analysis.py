@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from lipfed_flwr.metrics.causes import Cause, MovedThreshold, cause_of, moved_threshold
+from lipfed_flwr.metrics.crowd import Crowd
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.fairness import fairness
 from lipfed_flwr.metrics.findings import Comparison, Findings, find, worst_subgroup_interval
@@ -39,8 +40,23 @@ class Analysis:
         return 0.5 if self.threshold is None else self.threshold
 
     @cached_property
+    def crowd(self) -> Crowd | None:
+        return Crowd.of(self.evidence)
+
+    @property
+    def overall(self) -> Evidence:
+        """What the figures over all sites are made of."""
+        return self.crowd.together if self.crowd and self.crowd.has_hidden else self.evidence
+
+    @property
+    def has_spread(self) -> bool:
+        """Whether many small sites differ in accuracy beyond chance, and by enough to matter."""
+        crowd = self.crowd
+        return bool(crowd and crowd.spread.low > 0 and crowd.spread.value >= self.min_gap)
+
+    @cached_property
     def findings(self) -> Findings:
-        return find(self.evidence, self.min_gap)
+        return find(self.evidence, self.min_gap, self.overall)
 
     @cached_property
     def causes(self) -> dict[Comparison, Cause]:
@@ -59,7 +75,7 @@ class Analysis:
         found = {k: worse_than_guessing(self.evidence, slice(k, k + 1)) for k in clients}
         # One large site can turn the pooled figure round.
         is_sound = (f["auc"].low > 0.5 or f["balanced_accuracy"].low > 0.5 for f in self.by_client)
-        if (pooled := worse_than_guessing(self.evidence)) and clients[1:] and not any(is_sound):
+        if (pooled := worse_than_guessing(self.overall)) and clients[1:] and not any(is_sound):
             return {None: pooled}
         return {client: figure for client, figure in found.items() if figure}
 
@@ -78,7 +94,7 @@ class Analysis:
 
     @cached_property
     def pooled(self) -> dict[str, Figure]:
-        return performance(self.evidence, threshold=self.threshold_used)
+        return performance(self.overall, threshold=self.threshold_used)
 
     @cached_property
     def by_client(self) -> list[dict[str, Figure]]:
@@ -87,11 +103,22 @@ class Analysis:
     @cached_property
     def by_category(self) -> dict[tuple[str, str], dict[str, Figure]]:
         masks, at = self.layout.categories(), self.threshold_used
-        return {name: performance(self.evidence, ALL, mask, at) for name, mask in masks.items()}
+        return {name: performance(self.overall, ALL, mask, at) for name, mask in masks.items()}
+
+    @cached_property
+    def fairness(self) -> dict[str, float]:
+        """Where hidden rows count, sites are compared as they are shown, and categories by all."""
+        found = fairness(self.evidence)
+        if self.overall is not self.evidence:
+            found |= {name: each for name, each in fairness(self.overall).items() if ":" in name}
+        if self.crowd:
+            found["worst_tenth_accuracy"] = self.crowd.figures["worst_tenth_accuracy"]
+        return found
 
     @cached_property
     def new_site(self) -> dict[str, dict[str, float]]:
-        return new_site(self.evidence, self.by_client)
+        """Of a crowd, only the few sites with enough cases of both labels would be in it."""
+        return {} if self.crowd else new_site(self.evidence, self.by_client)
 
     @cached_property
     def wrong_slopes(self) -> dict[int | None, float]:
@@ -140,7 +167,7 @@ class Analysis:
     def category_rows(self) -> list[Row]:
         rows = []
         for (column, category), strata in self.layout.categories().items():
-            rates = self.evidence.cells[:, :, strata].sum(axis=(0, 2))
+            rates = self.overall.cells[:, :, strata].sum(axis=(0, 2))
             tprs = map(Figure.of_share, rates.value, rates.size)
             named = self._named(self.by_category[column, category])
             figures = [(metric, None, each) for metric, each in named.items()]
@@ -170,7 +197,7 @@ class Analysis:
 
     def usual_prediction(self) -> tuple[int, float] | None:
         """With two labels: the one that is nearly always predicted, if any, and how often."""
-        rates = self.evidence.by_label.sum(axis=0)
+        rates = self.overall.by_label.sum(axis=0)
         if not self.layout.is_binary or not rates.count.all():
             return None
         label = int(rates.value.argmax())
@@ -186,7 +213,8 @@ class Analysis:
         left_open = [each.gap.high for each in findings.largest_open.values()]
         has_positive = layout.is_binary and layout.is_positive_clear
         turned = [k for k in range(len(layout.clients)) if self.reversed.keys() & {k, None}]
-        summary: Row = counts.metrics() | fairness(self.evidence)
+        summary: Row = counts.metrics() | self.fairness
+        summary |= self.crowd.summary() if self.crowd else {}
         summary |= {
             "sampling_floor": counts.sampling_floor(),
             "subgroups_too_small": counts.too_small,

@@ -21,7 +21,9 @@ def one_clients_tally(arrays: Mapping[str, Any], layout: Layout) -> Tally:
     optional: dict[str, tuple[int, ...]]
     optional = {"repeats": (groups + labels + 1, 4), "resamples": (groups, 2, RESAMPLES)}
     optional |= {"fewest": (), "rest": (labels + 1, 2), "effects": (groups + labels + 1, 2)}
+    optional |= {"small": (groups, 4), "small_resamples": (groups, 2, RESAMPLES)}
     if size:
+        optional |= {"small_bins": (groups, 2, size)}
         optional |= {"own": (3,), "spreads": (groups, size), "rival_spreads": (groups, size)}
         optional |= {"fits": (len(FITS), 2), "pairing": (len(PAIRED), 2 + RESAMPLES)}
     shapes |= {name: shape for name, shape in optional.items() if name in arrays}

@@ -159,7 +159,7 @@ class Evidence:
 
         Figures whose own design effect does not follow from the sums take this.
         """
-        return np.asarray(self._effects[:, self.tally.count.shape[1] :, 1].max(axis=1))
+        return np.asarray(self.effects[:, self.tally.count.shape[1] :, 1].max(axis=1))
 
     @cached_property
     def halves(self) -> Integers | None:
@@ -185,7 +185,8 @@ class Evidence:
         return array.reshape(*self.layout.shape, *array.shape[2:])
 
     @cached_property
-    def _effects(self) -> Floats:
+    def effects(self) -> Floats:
+        """As `Tally.design_effects`, and 1 where people are not known."""
         if self.tally.effects is not None:
             return np.fmax(1, self.tally.effects)
         clients, labels, strata = self.layout.shape
@@ -195,4 +196,4 @@ class Evidence:
     @cached_property
     def _design_effects(self) -> list[Floats]:
         """Those of the groups, the labels and the whole clients."""
-        return list(np.split(self._effects[..., 0], [self.tally.count.shape[1], -1], axis=1))
+        return list(np.split(self.effects[..., 0], [self.tally.count.shape[1], -1], axis=1))

@@ -51,10 +51,11 @@ class Findings:
     """The clients that could not be compared like for like."""
 
 
-def find(evidence: Evidence, min_gap: float) -> Findings:
+def find(evidence: Evidence, min_gap: float, overall: Evidence | None = None) -> Findings:
     """Test every subgroup, every label at every client, and every `group-by` category.
 
-    If all are served alike, the chance of any finding is at most `SIGNIFICANCE`.
+    If all are served alike, the chance of any finding is at most `SIGNIFICANCE`. Categories are
+    compared in `overall`, if that is given.
     """
     cells, elsewhere = evidence.cells, evidence.elsewhere
     least = max(evidence.min_size, 1)
@@ -78,8 +79,9 @@ def find(evidence: Evidence, min_gap: float) -> Findings:
         tests += [(whole, i, (i[1], i[0], None, None, True)) for i in _places(has_rows & ~is_apart)]
         crude = Gaps.between(own[..., None], others[..., None])
         tests += [(crude, i, (i[1], i[0], None, None, False)) for i in _places(is_apart)]
+    every = (overall or evidence).cells
     for category, strata in evidence.layout.categories().items():
-        ours, theirs = (cells[:, :, mask].sum(axis=2).transposed() for mask in (strata, ~strata))
+        ours, theirs = (every[:, :, mask].sum(axis=2).transposed() for mask in (strata, ~strata))
         both = (ours.count > 0) & (theirs.count > 0)
         has_rows = np.minimum((ours.count * both).sum(1), (theirs.count * both).sum(1)) >= least
         gaps = Gaps.between(ours, theirs)

@@ -26,7 +26,13 @@ from lipfed_flwr.metrics.tally import (
     members_of,
 )
 
+MANY, _SMALL = 20, 25
 _QUANTILES, _WIDEST_AUC_STEP = 1024, 0.003
+
+
+def is_small(rows: Any, layout: Layout) -> Marks:
+    """Tell the sites whose scored rows are too few for figures of their own to say much."""
+    return np.asarray(rows <= _SMALL * len(layout.labels))
 
 
 def count_for_sending(
@@ -41,11 +47,13 @@ def count_for_sending(
     edges: Floats | None = None,
     resample: bool = False,
     is_named: Marks | None = None,
+    with_small: bool = False,
 ) -> Tally:
     """Count rows as `count_rows` does, but describe no group of under `fewest` people.
 
     A small subgroup looks like an empty one. `edges` are standard ones. A row that is not `is_named`
-    has a `group-by` value that the layout lacks, so only the label of its group counts.
+    has a `group-by` value that the layout lacks, so only the label of its group counts. `with_small`
+    fills `Tally.small`, and is only for a server that has the rows anyway.
     """
     if fewest < 2:
         return count_rows(
@@ -85,15 +93,34 @@ def count_for_sending(
         sums["effects"] = np.where(is_told[..., None], _rough_effects(exact, labels, fewest), 1.0)
     if exact.resamples is not None:
         sums["resamples"] = exact.resamples * is_sent[..., None, None]
+    if with_small:
+        is_pooled = ~is_sent & is_small(counted(sites, (clients,)), layout)[:, None]
+        totals = np.maximum(exact.count.sum(axis=1, keepdims=True), 1)
+        squares = totals if exact.repeats is None else exact.repeats[:, -1:, 1]
+        small = exact.count, exact.correct, heads, -(-exact.count * squares // totals)
+        sums["small"] = np.stack(small, axis=-1) * is_pooled[..., None]
+        if exact.resamples is not None:
+            sums["small_resamples"] = exact.resamples * is_pooled[..., None, None]
     if scores is not None and edges is not None:
         own = scores[:, layout.positive] if layout.is_binary and scores.ndim > 1 else scores
         kept = slice(None) if is_shown.all() else is_shown
-        sums |= (first := binned(layout, cells[kept], own[kept], edges))
-        if people is not None:  # a person counts in the bin of one row
-            once = one_row_a_person((sites * strata + groups % strata)[kept], people[kept])
-            first = binned(layout, cells[kept][once], own[kept][once], edges)
-        both = [counted(each["bins"], (*shape, len(edges) - 1)) for each in (sums, first)]
-        bins, sums["spreads"] = merged(both[0], both[1], fewest)
+
+        def by_score(rows: Any) -> list[dict[str, Any]]:
+            """Return the sums over these rows, and over their people: each counts as one row."""
+            once: Any = slice(None)
+            if people is not None:
+                once = one_row_a_person((sites * strata + groups % strata)[rows], people[rows])
+            each = [slice(None), once][: 1 + (people is not None)]
+            found = [binned(layout, cells[rows][at], own[rows][at], edges) for at in each]
+            found = [f | {"bins": counted(f["bins"], (*shape, len(edges) - 1))} for f in found]
+            return [found[0], found[-1]]
+
+        if with_small and layout.is_binary:
+            pool = is_pooled.ravel()[cells] & (True if is_named is None else is_named)
+            sums["small_bins"] = np.stack([each["bins"] for each in by_score(pool)], axis=2)
+        every, first = by_score(kept)
+        sums |= every
+        bins, sums["spreads"] = merged(every["bins"], first["bins"], fewest)
         sums["bins"] = np.stack([bins, 0 * bins], axis=2)
         if layout.is_binary:
             is_whole = np.asarray(is_sent.reshape(layout.shape).all(axis=1))
@@ -119,6 +146,10 @@ def _rough_effects(tally: Tally, labels: int, fewest: int) -> Floats:
     count, correct = (at_each_level(each, labels) for each in (tally.count, tally.correct))
     is_rough = np.minimum(correct, count - correct) <= fewest
     effects[is_rough, 0] = effects[is_rough, 1]
+    return rough(effects)
+
+
+def rough(effects: Floats) -> Floats:
     return np.asarray(2 ** (np.rint(8 * np.log2(effects)) / 8))
 
 
@@ -199,16 +230,43 @@ def shown(tally: Tally, layout: Layout, fewest: int) -> Tally:
         arrays["bins"] = np.stack([half, bins - half], axis=2)
     if (spreads := arrays.pop("rival_spreads", None)) is not None:
         arrays["rival_bins"] = spread_out(arrays["rival_bins"], spreads)
+    arrays = {n: a for n, a in arrays.items() if not n.startswith("small")} | _pool(tally, fewest)
     if tally.rest is not None:
-        count, correct = np.moveaxis(tally.rest, -1, 0)
+        count, correct = np.moveaxis(arrays["rest"], -1, 0)
         arrays["rest"] = np.stack([count, _rounded(count, correct, fewest)[0]], axis=-1)
     is_empty = arrays["count"].reshape(layout.shape) == 0
     arrays["partial"] = (is_empty.any(axis=1) & ~is_empty.all(axis=1)).astype(np.int64)
     pools = arrays.get("rest", np.zeros((len(is_empty), len(layout.labels) + 1, 2)))[..., 0] > 0
     labels = (~is_empty.all(axis=2) | pools[:, :-1]).sum(axis=1)
     arrays["lone"] = ((labels == 1) & ~pools[:, -1]).astype(np.int64)
+    if "small" in arrays:
+        rows = arrays["count"].sum(axis=1) + arrays["rest"][..., 0].sum(axis=1)
+        arrays["lone"] |= is_small(rows, layout) & is_empty.any(axis=(1, 2))
     correct, is_rounded = _rounded(arrays["count"], arrays["correct"], fewest)
     return replace(Tally(**arrays), correct=correct, rounded=is_rounded.astype(np.int64))
+
+
+def _pool(tally: Tally, fewest: int) -> dict[str, Any]:
+    """Return the hidden subgroups that may count in sums over `MANY` small sites, if any.
+
+    A total less the shown cells is a group's pool, so each pool is hidden and rounded like a cell.
+    Those sites' own pools go, as two ways to add the same cells could be subtracted.
+    """
+    if tally.small is None or tally.rest is None:
+        return {}
+    people = tally.small[..., 2]
+    is_kept = (people.sum(axis=0) >= fewest) & ((people > 0) & (people < fewest - 1)).any(axis=0)
+    if (people * is_kept).any(axis=1).sum() < MANY:
+        return {}
+    pool = {"small": tally.small * 1.0 * is_kept[:, None]}
+    for name in tally.arrays().keys() & {"small_bins", "small_resamples"}:
+        pool[name] = vars(tally)[name] * is_kept[:, None, None]
+    count, correct = pool["small"][..., 0], pool["small"][..., 1]
+    rows, right = count.sum(axis=0), correct.sum(axis=0)
+    move = _rounded(rows, right, fewest)[0] - right
+    few = np.where(2 * right < rows, correct, count - correct)
+    correct += move * few / np.maximum(few.sum(axis=0), 1)
+    return pool | {"rest": tally.rest * ~people.any(axis=1)[:, None, None]}
 
 
 def _rounded(count: Integers, correct: Integers, fewest: int) -> tuple[Floats, Marks]:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from lipfed_flwr.core.types import Floats
+from lipfed_flwr.metrics.crowd import Crowd, headline
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.performance import performance
 
@@ -21,8 +22,9 @@ def score(objective: str, evidence: Evidence) -> float:
         by_site = np.nanmean(rates, axis=1)
         return float(by_site.mean() + by_site.min()) / 2
     name = objective.replace("-", "_")
-    metrics = evidence.counts.metrics()
-    value = metrics[name] if name in metrics else performance(evidence)[name].value
+    metrics, crowd = headline(evidence), Crowd.of(evidence)
+    overall = crowd.together if crowd and crowd.has_hidden else evidence
+    value = metrics[name] if name in metrics else performance(overall)[name].value
     return -value if name.endswith("discrepancy") else value
 
 
@@ -34,6 +36,7 @@ def is_constant(evidence: Evidence) -> bool:
 
 def _label_rates(evidence: Evidence) -> Floats:
     """Return [sites, labels] for the sites with two labels and enough rows, or else for all as one."""
-    rates = evidence.by_label
+    crowd = Crowd.of(evidence)
+    rates = (crowd.together if crowd else evidence).by_label
     is_judged = ((rates.count > 0).sum(axis=1) > 1) & (rates.count.sum(axis=1) >= evidence.min_size)
     return rates.value[is_judged] if is_judged.any() else rates.sum(axis=0).value[None]

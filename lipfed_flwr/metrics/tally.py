@@ -64,6 +64,12 @@ class Tally:
     """[K, 5, 2], with two labels: what `risks.site_fits` makes of a client's rows."""
     pairing: Floats | None = None
     """[K, 2, 2 + RESAMPLES], beside `resamples`: what `pairing.sums` makes of a client's rows."""
+    small: NDArray[Any] | None = None
+    """[K, G, 4], which no node sends: for a small client's hidden subgroups, `count`, `correct`,
+    the people, and the rows times their design effect. They count only in a `Crowd`'s sums."""
+    small_bins: Integers | None = None
+    """[K, G, 2, B], with two labels: their rows by score, and their people."""
+    small_resamples: Integers | None = None
     rounded: Integers | None = None
     """[K, G], after `hiding.shown`: nonzero where `correct` is not exact."""
     partial: Integers | None = None
