@@ -66,11 +66,11 @@ def check_model(settings: Settings, task: Task) -> tuple[int, list[str]]:
         raise
     except Exception as error:  # a user's model can raise anything
         types = ", ".join(f"{each.key or 'a tensor'} of {each.type}" for each in task.inputs)
-        hint = f" It gets {types}, as the dataset function gives it." if types else ""
+        hint = f" It gets {types}, as the dataset function gives it: convert that where needed."
         raise InputError(
             f"The model '{settings.model}' does not work here: {str(error).rstrip('.')}. It is "
             f"called as function({task.shape_for_model}, {len(task.labels)}), and must return a module "
-            f"that gives one logit per label.{hint}"
+            f"that gives one logit per label.{hint if types else ''}"
         ) from error
 
 

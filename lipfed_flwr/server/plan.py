@@ -130,7 +130,7 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
         plan = plan_run(settings, task, console.for_one_run(kept), resumes)
         # The clients call a user's function again, which shows whether it repeats itself.
         is_reused = len(runs) == 1 and not catalog.DATASETS[settings.dataset].is_function
-        if not catalog.is_exact(settings.method):
+        if not (catalog.is_exact(settings.method) or plan.frozen):
             from lipfed_flwr.server.stack_size import choose_stacks
 
             chosen, size = choose_stacks(plan.settings, task, plan.training_bytes)

@@ -1,5 +1,6 @@
 """Reading a user's PyTorch data sets into arrays: each item once, with the same draws every time."""
 
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,7 +22,8 @@ from lipfed_flwr.data.names import MISSING_NAME, Names, tidy
 from lipfed_flwr.data.splitting import Hashes
 
 MAX_BYTES, MAX_ITEMS = 2 * 2**30, 5_000_000
-_READ_TWICE, _LARGEST_WHOLE = 16, 2**24  # from there on, float32 skips whole numbers
+_READ_TWICE, _LARGEST = 16, np.finfo(np.float32).max
+_LARGEST_WHOLE = 2**24  # from there on, float32 skips whole numbers
 
 Values = dict[str | None, NDArray[Any]]
 """An input by its keys. One that is no dict has the key None."""
@@ -105,7 +107,7 @@ def read_items(
             raise InputError(f"Cannot use {place(row)}: {reason}") from error
 
     like, _ = read(0)
-    first, form, kinds = _features(like), _form(like), set[tuple[str, ...]]()
+    first, form, kinds = _features(like), _form(like), set[str]()
     if (size := first.nbytes * count) > MAX_BYTES:
         raise InputError(
             f"The {count:,} items take {size / 2**30:.1f} GB, and the limit is "
@@ -121,7 +123,7 @@ def read_items(
                 f"Cannot use {place(row)}: it is {_described(values)}, but {place(0)} is "
                 f"{_described(like)}. Convert, resize or pad them all alike."
             )
-        kinds.add(tuple(array.dtype.kind for array in values.values()))
+        kinds.add("".join([array.dtype.kind for array in values.values()]))
         features[row] = x = _features(values)
         hashes[row] = int.from_bytes(blake2b(x.tobytes(), digest_size=8).digest())
     again = [row for row, (_, index) in enumerate(sources) if index < _READ_TWICE]
@@ -131,9 +133,7 @@ def read_items(
     return Items(features, inputs, names[0], attributes, people, hashes, are_random)
 
 
-def _inputs(
-    like: Values, kinds: set[tuple[str, ...]], features: NDArray[Any], console: Console
-) -> list[Input]:
+def _inputs(like: Values, kinds: set[str], features: NDArray[Any], console: Console) -> list[Input]:
     """A value is whole if it is so in every item. One array of floats needs no description."""
     inputs, end, flat = [], 0, features.reshape(len(features), -1)
     for (key, array), found in zip(like.items(), map(set, zip(*kinds, strict=True)), strict=True):
@@ -185,7 +185,7 @@ def _values(x: Any) -> Values:
 
 def _features(values: Values) -> NDArray[Any]:
     if (only := values.get(None)) is not None:
-        return only if _is_image(only) else only.astype(np.float32)
+        return only if _is_image(only) else only.astype(np.float32, copy=False)
     parts = (each / np.float32(255) if _is_image(each) else each for each in values.values())
     return np.concatenate([*parts], axis=None, dtype=np.float32)
 
@@ -208,7 +208,7 @@ def _numbers(x: Any, name: str) -> NDArray[Any]:
     array = _array(x)
     if array.dtype.kind not in "biuf" or not array.size:
         raise InputError(f"its {name} must be numbers. Convert it, or leave it out.")
-    if array.dtype.kind == "f" and not (np.abs(array) <= np.finfo(np.float32).max).all():
+    if array.dtype.kind == "f" and not np.abs(array).max() <= _LARGEST:
         raise InputError("it has a missing or infinite value. Fill that in, or leave the item out.")
     return array
 
@@ -230,7 +230,8 @@ def _vector_or_image(x: Any) -> NDArray[Any]:
 
 def _name(given: Any, key: str) -> str:
     """Return a label, group or ID as text, or "" if it is missing."""
-    value = array.item() if (array := _array(given)).size == 1 else array
+    array = given if isinstance(given, torch.Tensor) else np.asarray(given)
+    value = array.item() if math.prod(array.shape) == 1 else array
     if value is None or (isinstance(value, float) and np.isnan(value)):
         return ""
     if isinstance(value, float) and value.is_integer():
