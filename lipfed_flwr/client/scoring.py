@@ -22,8 +22,7 @@ from lipfed_flwr.core.site_model import SiteModel, SiteReport
 from lipfed_flwr.core.types import Floats, Indices, Marks, Payload, Weights
 from lipfed_flwr.data.examples import Examples, Split
 from lipfed_flwr.methods.composition import has_site_models, sharing_of
-from lipfed_flwr.metrics.hiding import count_for_sending
-from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.hiding import MANY, count_for_sending
 from lipfed_flwr.metrics.people import people_by
 from lipfed_flwr.metrics.tally import Tally, counted
 from lipfed_flwr.privacy.replies import Scored, Validated
@@ -77,7 +76,7 @@ def score_together(
     decisions = np.concatenate(
         [site.decide(own.logits, layout.positive) for site, own in zip(sites, found, strict=True)]
     )
-    rows = _Rows(examples, layout, run.policy.hide_below)
+    rows = _Rows(run, examples)
     arrays = (tally := rows.counted(decisions)).arrays().items()
     return [
         _scored(run, request, Tally(**{name: a[k : k + 1] for name, a in arrays}), predicted)
@@ -90,8 +89,10 @@ def score_together(
 class _Rows:
     """The scored rows of one site, or of several in a row."""
 
-    def __init__(self, sites: Sequence[Examples], layout: Layout, fewest: int) -> None:
-        self.layout, self.fewest = replace(layout, clients=[""] * len(sites)), fewest
+    def __init__(self, run: Workspace, sites: Sequence[Examples]) -> None:
+        self.layout = replace(run.layout, clients=[""] * len(sites))
+        self.fewest = run.policy.hide_below
+        self.with_small = not run.node and len(run.task.clients) + len(run.task.held_out) >= MANY
         self.sites = np.repeat(np.arange(len(sites)), [len(each) for each in sites])
         self.groups, self.people = np.concatenate([each.groups for each in sites]), None
         if any(each.people is not None for each in sites):
@@ -101,7 +102,9 @@ class _Rows:
 
     def counted(self, decisions: Indices, scores: Floats | None = None, **how: Any) -> Tally:
         rows = self.sites, self.groups, decisions, scores, self.people
-        return count_for_sending(self.layout, *rows, fewest=self.fewest, **how)
+        return count_for_sending(
+            self.layout, *rows, fewest=self.fewest, with_small=self.with_small, **how
+        )
 
     def told(self, tally: Tally, labels: Indices, rows: Marks | bool = True) -> list[list[Any]]:
         """Count each site's rows in subgroups that are sent, by label. None stands for a few people."""
@@ -160,7 +163,7 @@ def _counted(
     decisions = site.decide(logits, layout.positive)
     edges = run.policy.score_edges(layout) if is_last else None
     scores = None if edges is None else softmax(logits.astype(np.float64), axis=1)
-    rows = _Rows([examples], layout, run.policy.hide_below)
+    rows = _Rows(run, [examples])
     resample = is_last and run.policy.sends_resamples
     tally = rows.counted(decisions, scores, edges=edges, resample=resample)
     reply = _scored(run, request, tally, rows.told(tally, decisions)[0])

@@ -9,7 +9,7 @@ import numpy as np
 from lipfed_flwr.config.checksums import changed_code
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import clients_named, listing
-from lipfed_flwr.core.text import duration, number, percent
+from lipfed_flwr.core.text import duration, metric_text
 from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.traits import remedy_for_noisy_variances
 from lipfed_flwr.metrics.performance import area_under_roc
@@ -20,6 +20,17 @@ from lipfed_flwr.server.strategy import statistics_asked_for
 from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
 
 _COLLAPSED_SHARE, _COMMON_SHARE, _USEFUL_AUC = 0.98, 0.8, 0.6
+_USUAL = {
+    "accuracy": "accuracy",
+    "subgroup_discrepancy": "discrepancy",
+    "worst_subgroup_tpr": "worst subgroup",
+}
+_OF_A_CROWD = {
+    "accuracy": "accuracy",
+    "accuracy_spread": "spread",
+    "worst_tenth_accuracy": "worst tenth",
+    "worst_group_tpr": "worst group",
+}
 
 
 def say_devices(loop: RoundLoop, earlier: dict[str, str], console: Console) -> dict[str, str]:
@@ -97,10 +108,10 @@ class RoundProgress:
         line = f"Round {round:>{len(str(self._rounds))}}/{self._rounds}  {duration(left):>7} left"
         line = f"Round {round}" if self._stops_by_itself else line
         if scores:
-            metrics = scores.counts.metrics()
-            line += f"  accuracy {percent(metrics['accuracy']):>5}"
-            line += f"  discrepancy {number(metrics['subgroup_discrepancy'])}"
-            line += f"  worst subgroup {percent(metrics['worst_subgroup_tpr']):>5}"
+            for name, title in (
+                _OF_A_CROWD if "accuracy_spread" in scores.metrics else _USUAL
+            ).items():
+                line += f"  {title} {metric_text(name, scores.metrics[name]):>5}"
         untrained = self._untrained.get(round, [])
         for what, missing in (("trained", untrained), ("scored", scores.missing if scores else [])):
             if missing:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from lipfed_flwr.data.fewest import with_rest
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import sharing_of
 from lipfed_flwr.methods.recipe import STEPS, TO_SCORE, planned_steps, warning_of_tiny_sites
-from lipfed_flwr.metrics.counts import SubgroupCounts
+from lipfed_flwr.metrics.crowd import headline
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.privacy.budget import Budget
@@ -50,9 +51,9 @@ class Scores:
     spent: dict[int, float]
     sites: dict[int, SiteReport]
 
-    @property
-    def counts(self) -> SubgroupCounts:
-        return self.evidence.counts
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        return headline(self.evidence)
 
 
 @dataclass(frozen=True)

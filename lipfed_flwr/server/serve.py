@@ -106,7 +106,7 @@ def _train(
     progress = notices.RoundProgress(rounds, plan.task.clients, bool(loop.runner.exact))
 
     def record(scores: Scores) -> None:
-        recorder.record_scores(scores.round, scores.counts.metrics(), scores.missing)
+        recorder.record_scores(scores.round, scores.metrics, scores.missing)
         if plan.settings.is_tested:
             console.say(progress.line(scores.round, scores))
 
