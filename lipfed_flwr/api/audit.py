@@ -14,11 +14,13 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.problems import Problem, confirmed, summary_of
 from lipfed_flwr.core.version import __version__
-from lipfed_flwr.data.layouts import agree_on_layout, problems_in
+from lipfed_flwr.data.layouts import NamesFound, agree_on_layout, problems_in
+from lipfed_flwr.data.names import key_of
 from lipfed_flwr.data.scores import ScoredRows, read_scores
 from lipfed_flwr.data.tables.finding import Given, as_source, is_folder
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.evidence import Evidence
+from lipfed_flwr.metrics.hiding import MANY
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.mistakes import holds_confidences
 from lipfed_flwr.metrics.performance import ALL
@@ -103,11 +105,11 @@ def audit(
     edges = None if rows.scores is None else standard_edges(bins_for(layout))
     if fewest < 2 and (scores := rows.scores_for(layout)) is not None:
         edges = fitted_edges(scores, bins_for(layout))
-    elif fewest > 1 and not run:
+    elif fewest > 1 and not (run and _has_new_label(found, layout)):
         every, rows = rows, rows.without_rare_labels(layout.labels, fewest)
         if rows is not every:
             console.warn(f"Rows are left out whose label no {fewest} people at a site share.")
-    tally = rows.count(layout, resolved.threshold, edges, fewest)
+    tally = rows.count(layout, resolved.threshold, edges, fewest, with_small=len(sites) >= MANY)
     _warn_about_people(rows, resolved, console)
     reference = audit_run.reference_for(run, layout, resolved) if run else None
     facts = {"data": str(source) if isinstance(source, Path) else None}
@@ -182,6 +184,12 @@ def _mistakes(analysis: Analysis, settings: AuditSettings, run: Run | None) -> I
                     "reversed. Set positive to the label that they are the probability of."
                 )
             yield problem
+
+
+def _has_new_label(found: Sequence[NamesFound], layout: Layout) -> bool:
+    """A label that a site can name is not rare, so a run that lacks it refuses the data."""
+    named = {key_of(label) for names in found for label in names.labels}
+    return bool(named - {*map(key_of, layout.labels)})
 
 
 def _with_free_folder(settings: AuditSettings) -> AuditSettings:

@@ -89,7 +89,12 @@ class ScoredRows:
             yield Counter({names[place]: rows[place] for place in shared})
 
     def count(
-        self, layout: Layout, threshold: float | None, edges: Floats | None, fewest: int = 0
+        self,
+        layout: Layout,
+        threshold: float | None,
+        edges: Floats | None,
+        fewest: int = 0,
+        with_small: bool = False,
     ) -> Tally:
         """Without `edges`, the scores only make the decisions."""
         labels, scores = positions(self.labels, layout.labels), self.scores_for(layout)
@@ -118,6 +123,7 @@ class ScoredRows:
             fewest=fewest,
             edges=edges,
             is_named=is_named,
+            with_small=with_small,
         )
 
     def without_rare_labels(self, labels: list[str], fewest: int) -> "ScoredRows":

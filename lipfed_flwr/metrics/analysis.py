@@ -13,7 +13,7 @@ from lipfed_flwr.metrics.crowd import Crowd
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.fairness import fairness
 from lipfed_flwr.metrics.findings import Comparison, Findings, find, worst_subgroup_interval
-from lipfed_flwr.metrics.intervals import Figure, Z, ratio, wilson_interval
+from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Figure, Z, ratio, wilson_interval
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.mistakes import worse_than_guessing
 from lipfed_flwr.metrics.new_site import new_site
@@ -56,7 +56,8 @@ class Analysis:
 
     @cached_property
     def findings(self) -> Findings:
-        return find(self.evidence, self.min_gap, self.overall)
+        level = SIGNIFICANCE / 2 if self.crowd else SIGNIFICANCE  # the spread has the other half
+        return find(self.evidence, self.min_gap, self.overall, level)
 
     @cached_property
     def causes(self) -> dict[Comparison, Cause]:

@@ -121,24 +121,29 @@ class Crowd:
         return {
             "accuracy": accuracies.mean(axis=1),
             "accuracy_spread": self._spread(accuracies, len(self.sizes) - 1),
-            "worst_tenth_accuracy": worst_tenth(accuracies),
+            "worst_tenth_accuracy": np.sort(accuracies)[:, : self._tenth].mean(axis=1),
             "worst_group_tpr": np.fmin.reduce(groups, axis=1),
         }
 
     @cached_property
     def figures(self) -> dict[str, float]:
-        correct, small = self.whole.tally.correct[None], self.shown.tally.small
-        found = {name: self._told(each[0]) for name, each in self.figures_with(correct).items()}
-        if small is not None:  # the worst tenth, less its named sites, must tell of no few people
-            accuracies = self._accuracies(correct)[0]
-            worst = accuracies.argsort(kind="stable")[: math.ceil(len(accuracies) / 10)]
-            people = small[self.whole.counts.sizes > 0][worst, :, 2].max(axis=1)
-            sites = np.count_nonzero(people)
-            if sites and (sites < _FEWEST_SITES or people.sum() < self.shown.fewest):
-                found["worst_tenth_accuracy"] = math.nan
-            elif sites < 10:
-                found["worst_tenth_accuracy"] = round(found["worst_tenth_accuracy"], 2)
+        each = self.figures_with(self.whole.tally.correct[None])
+        found = {name: self._told(values[0]) for name, values in each.items()}
+        if self.has_hidden and self._tenth < 10:
+            found["worst_tenth_accuracy"] = round(found["worst_tenth_accuracy"], 2)
         return found
+
+    @cached_property
+    def _tenth(self) -> int:
+        """A tenth of the sites, or as many more as keep it from telling of a few hidden people."""
+        tenth, small = math.ceil(len(self.sizes) / 10), self.shown.tally.small
+        if small is None:
+            return tenth
+        order = self._accuracies(self.whole.tally.correct[None])[0].argsort(kind="stable")
+        rows, *_, weight = small[self.whole.counts.sizes > 0][order].sum(axis=1).T
+        people, sites = (rows**2 / np.maximum(weight, 1)).cumsum(), (rows > 0).cumsum()
+        is_safe = (sites == 0) | ((sites >= _FEWEST_SITES) & (people >= self.shown.fewest))
+        return tenth + int(is_safe[tenth - 1 :].argmax())
 
     @cached_property
     def spread(self) -> Figure:
@@ -153,7 +158,7 @@ class Crowd:
         sizes = np.rint(self.sizes).astype(int)
         shape, rate = (_DRAWS, len(sizes)), self.figures["accuracy"]
         drawn = np.random.default_rng(0).binomial(sizes, rate, shape)
-        return self._told(worst_tenth(drawn / sizes).mean())
+        return self._told(np.sort(drawn / sizes)[:, : self._tenth].mean())
 
     def summary(self) -> dict[str, Any]:
         rates = zip(self.groups.value.ravel(), self.groups.size.ravel(), strict=True)
@@ -184,9 +189,3 @@ class Crowd:
         q = np.nan_to_num(ratio(y**2 @ weights - p**2 * weights.sum(axis=0), p * (1 - p)))
         shares = np.array([np.interp(-target, -each, _SHARES) for each in q])
         return np.asarray(np.sqrt(np.maximum(shares * p[:, 0] * (1 - p[:, 0]), 0)))
-
-
-def worst_tenth(accuracies: Floats) -> Floats:
-    """Return each draw's mean over its worst tenth of the sites with an accuracy, rounded up."""
-    tenth = max(math.ceil(np.isfinite(accuracies[0]).sum() / 10), 1)
-    return np.asarray(np.sort(accuracies)[:, :tenth].mean(axis=1))

@@ -1,5 +1,6 @@
 """Measures of fairness from other work: the worst tenth of sites, and Fairlearn's two differences."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,6 @@ from numpy.typing import NDArray
 
 from lipfed_flwr.core.types import Floats
 from lipfed_flwr.metrics.counts import ranges
-from lipfed_flwr.metrics.crowd import worst_tenth
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.intervals import ratio
 
@@ -29,7 +29,8 @@ def fairness_with(evidence: Evidence, correct: NDArray[Any]) -> dict[str, Floats
     """
     counts, layout = evidence.counts, evidence.layout
     accuracies = ratio(correct.sum(axis=2) + counts.rest[1], counts.sizes)
-    found = {"worst_tenth_accuracy": worst_tenth(accuracies)}
+    tenth = max(math.ceil(np.count_nonzero(counts.sizes) / 10), 1)
+    found = {"worst_tenth_accuracy": np.sort(accuracies)[:, :tenth].mean(axis=1)}
     if not layout.is_binary:
         return found
 

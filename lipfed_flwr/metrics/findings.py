@@ -51,10 +51,12 @@ class Findings:
     """The clients that could not be compared like for like."""
 
 
-def find(evidence: Evidence, min_gap: float, overall: Evidence | None = None) -> Findings:
+def find(
+    evidence: Evidence, min_gap: float, overall: Evidence | None = None, level: float = SIGNIFICANCE
+) -> Findings:
     """Test every subgroup, every label at every client, and every `group-by` category.
 
-    If all are served alike, the chance of any finding is at most `SIGNIFICANCE`. Categories are
+    If all are served alike, the chance of any finding is at most `level`. Categories are
     compared in `overall`, if that is given.
     """
     cells, elsewhere = evidence.cells, evidence.elsewhere
@@ -93,7 +95,7 @@ def find(evidence: Evidence, min_gap: float, overall: Evidence | None = None) ->
         for (gaps, i, what), p in zip(tests, adjusted, strict=True)
     ]
     compared.sort(key=lambda c: -c.gap.value)
-    clear = [c for c in compared if c.p_value < SIGNIFICANCE]
+    clear = [c for c in compared if c.p_value < level]
     found = [c for c in clear if c.gap.value >= min_gap]
     named = {(c.client, c.label) for c in found if c.stratum is not None}
     at_clients = [
@@ -101,9 +103,9 @@ def find(evidence: Evidence, min_gap: float, overall: Evidence | None = None) ->
         for c in found
         if c.category is None and (c.stratum is not None or (c.client, c.label) not in named)
     ]
-    rest = [c for c in compared if c.p_value >= SIGNIFICANCE or c.gap.value < min_gap]
+    rest = [c for c in compared if c.p_value >= level or c.gap.value < min_gap]
     rest.sort(key=lambda c: c.gap.high)
-    detectable = subgroups.detectable(SIGNIFICANCE / max(len(tests), 1))
+    detectable = subgroups.detectable(level / max(len(tests), 1))
     by_label = (detectable[:, y][is_tested[:, y]] for y in range(len(evidence.layout.labels)))
     typical = [float(np.median(gaps)) for gaps in by_label if gaps.size]
     tested = {(c.client, c.label) for c in compared}

@@ -17,50 +17,50 @@ _Figures = Callable[[Floats], dict[str, Floats]]
 
 def sampling_variances(evidence: Evidence) -> dict[str, float]:
     """Return each metric's variance over test sets like this one."""
-    found = _variances(evidence, partial(fairness_with, evidence), can_resample=False)
+    found = _drawn(evidence, partial(fairness_with, evidence))
     if (crowd := Crowd.of(evidence)) and crowd.has_hidden:
-        each = _variances(crowd.together, partial(fairness_with, crowd.together), False)
+        each = _drawn(crowd.together, partial(fairness_with, crowd.together))
         found |= {name: variance for name, variance in each.items() if ":" in name}
-    for source, figures in _sources(evidence):
-        found |= _variances(source, figures)
+    for source in _sources(evidence):
+        found |= _drawn(*source[:2])
+        # Clients that share their test rows vary together, which only the resamples show.
+        if source[0].tally.resamples is not None:
+            halves = _resampled(*source, seed=0)
+            found |= {n: max(found[n], float(v.var(ddof=1))) for n, v in halves.items()}
     if crowd:  # draws around the observed rates would add their noise to the spread
-        found["accuracy_spread"] = ((crowd.spread.high - crowd.spread.low) / (2 * Z)) ** 2
+        found["accuracy_spread"] = (
+            max(abs(end - crowd.spread.value) for end in crowd.spread) / Z
+        ) ** 2
     return found
 
 
-def _sources(evidence: Evidence) -> list[tuple[Evidence, _Figures]]:
-    own: list[tuple[Evidence, _Figures]] = [(evidence, evidence.counts.metrics_with)]
-    return [*own, (crowd.whole, crowd.figures_with)] if (crowd := Crowd.of(evidence)) else own
+def _sources(evidence: Evidence) -> list[tuple[Evidence, _Figures, bool]]:
+    """Return the counts behind each set of figures, and whether those pool the sites."""
+    own, crowd = (evidence, evidence.counts.metrics_with, False), Crowd.of(evidence)
+    return [own, (crowd.whole, crowd.figures_with, True)] if crowd else [own]
 
 
-def _variances(
-    evidence: Evidence, figures: _Figures, can_resample: bool = True
-) -> dict[str, float]:
-    """Cells are drawn afresh. Clients that share their test rows vary together, which only the
-    resamples show, so the larger counts."""
+def _drawn(evidence: Evidence, figures: _Figures) -> dict[str, float]:
+    """Return the variances if every cell is drawn afresh."""
     counts = evidence.counts
     size = np.maximum(evidence.cells.size.reshape(counts.count.shape), 1)
     rate = np.nan_to_num(ratio(counts.correct, counts.count))
     noise = np.random.default_rng(0).standard_normal((_DRAWS, *size.shape))
     error = np.sqrt(smoothed_spread(rate, size) / size)
     drawn = figures((rate + noise * error) * counts.count)
-    variances = {name: float(values.var(ddof=1)) for name, values in drawn.items()}
-    if evidence.tally.resamples is None or not can_resample:
-        return variances
-    resampled = _resampled(evidence, figures, seed=0)
-    return variances | {n: max(variances[n], float(v.var(ddof=1))) for n, v in resampled.items()}
+    return {name: float(values.var(ddof=1)) for name, values in drawn.items()}
 
 
-def paired_variances(ours: Evidence, theirs: Evidence) -> dict[str, float] | None:
+def paired_variances(ours: Evidence, theirs: Evidence) -> dict[str, float]:
     """Return the variance of each difference between two runs, if they can be paired row by row."""
     found = {}
     for own, others in zip(_sources(ours), _sources(theirs), strict=False):
         first, second = own[0].tally.resamples, others[0].tally.resamples
         if first is None or second is None or not np.array_equal(first[:, :, 0], second[:, :, 0]):
-            return None
+            return {}
         one, other = _resampled(*own, seed=0), _resampled(*others, seed=1)
         found |= {name: float((one[name] - other[name]).var(ddof=1)) for name in one}
-    return found
+    return {name: variance for name, variance in found.items() if name != "accuracy_spread"}
 
 
 def size_over_seeds(rates: Floats, sizes: Floats, test_share: float) -> float:
@@ -74,16 +74,19 @@ def size_over_seeds(rates: Floats, sizes: Floats, test_share: float) -> float:
     return float(spread * (Z / (estimate.high - estimate.mean)) ** 2)
 
 
-def _resampled(evidence: Evidence, figures: _Figures, seed: int) -> dict[str, Floats]:
+def _resampled(
+    evidence: Evidence, figures: _Figures, is_pooled: bool, seed: int
+) -> dict[str, Floats]:
     """A random half differs from the whole about as much as the whole does from the truth.
 
     Each cell also moves by about half a row, so that runs that agree on a few rows are not taken
-    to agree on all.
+    to agree on all. Of a crowd, each pooled group does.
     """
     counts = evidence.counts
     assert evidence.tally.resamples is not None
     count, correct = evidence.tally.resamples.transpose(2, 3, 0, 1)
     rate = np.nan_to_num(ratio(counts.correct, counts.count))
-    jitter = np.random.default_rng(seed).normal(0, 0.5, (RESAMPLES, *rate.shape))
+    cells = len(rate) if is_pooled else 1
+    jitter = np.random.default_rng(seed).normal(0, 0.5 / cells**0.5, (RESAMPLES, *rate.shape))
     moved = 2 * (correct - rate * count) + jitter
     return figures(counts.correct + moved * (counts.count > 0))

@@ -12,11 +12,12 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.split import VALIDATION_FRACTION
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import METRIC_TITLES, MISSING
-from lipfed_flwr.metrics.fairness import fairness
+from lipfed_flwr.metrics.crowd import headline
 from lipfed_flwr.metrics.intervals import Estimate, Z, holm, wilson_interval
 from lipfed_flwr.metrics.objectives import is_constant
 from lipfed_flwr.metrics.seeds import paired_variances, sampling_variances, size_over_seeds
 from lipfed_flwr.reporting.sites.alerts import reversed_sites
+from lipfed_flwr.reporting.sites.crowd import CROWD_TITLES, POOLED_NOTE, TITLES
 from lipfed_flwr.storage.stored_run import StoredRun
 from lipfed_flwr.storage.stored_sweep import Run, StoredSweep
 
@@ -50,6 +51,24 @@ class Variant:
     @property
     def first(self) -> StoredRun:
         return next(iter(self.runs.values()))
+
+    @cached_property
+    def is_crowd(self) -> bool:
+        return all(run.analysis.crowd for run in self.runs.values())
+
+    @property
+    def metrics(self) -> list[str]:
+        return [*(TITLES if self.is_crowd else METRIC_TITLES)]
+
+    @cached_property
+    def values(self) -> pd.DataFrame:
+        """The metrics, and what chance alone would give, with a row for each seed."""
+        names = [*TITLES, "sampling_floor", "worst_tenth_by_chance"]
+        each = [
+            run.summary | (crowd.summary() if (crowd := run.analysis.crowd) else {})
+            for run in self.runs.values()
+        ]
+        return pd.DataFrame(each, list(self.runs), names, dtype=float)
 
     @property
     def too_small(self) -> int:
@@ -87,14 +106,13 @@ class Variant:
         return pd.DataFrame(each, list(self.runs))
 
     def estimate(self, metric: str) -> Estimate:
-        values = [run.summary.get(metric) for run in self.runs.values()]
-        variances = self.sampling[metric] if metric in METRIC_TITLES and len(values) > 1 else 0.0
-        return Estimate.of(np.array(values, dtype=float), variances, self.test_share)
+        variances = self.sampling[metric] if metric in self.metrics and len(self.runs) > 1 else 0.0
+        return Estimate.of(self.values[metric], variances, self.test_share)
 
     @cached_property
     def fairness(self) -> dict[str, Estimate]:
         """The worst tenth of the sites, and the differences in odds and in parity."""
-        values = pd.DataFrame(fairness(run.evidence) for run in self.runs.values())
+        values = pd.DataFrame(run.analysis.fairness for run in self.runs.values())
         variances = self.sampling if len(values) > 1 else 0 * values
         return {m: Estimate.of(values[m], variances[m], self.test_share) for m in values.columns}
 
@@ -104,10 +122,10 @@ class Variant:
         apart = [run.held_out for run in self.runs.values() if run.held_out and run.task.held_out]
         if not apart:
             return {}
-        values = pd.DataFrame(each.evidence.counts.metrics() for each in apart)
+        values = pd.DataFrame(headline(each.evidence) for each in apart)
         variances = pd.DataFrame(sampling_variances(each.evidence) for each in apart)
         auc, low, high = np.transpose([each.pooled["auc"] for each in apart])
-        found = {m: Estimate.of(values[m], variances[m]) for m in METRIC_TITLES}
+        found = {m: Estimate.of(values[m], variances[m]) for m in values.columns}
         return found | {"auc": Estimate.of(auc, ((high - low) / (2 * Z)) ** 2)}
 
     @cached_property
@@ -138,7 +156,7 @@ class Difference:
     """How far each group's lowest and highest TPR moved, on average over groups and seeds."""
     p_value: float = np.nan
     worst_p_value: float = np.nan
-    """Of the change in subgroup discrepancy and in the worst subgroup. Each is adjusted for all
+    """Of the change in subgroup discrepancy and in `worst`. Each is adjusted for all
     the methods and values of the sweep."""
 
     @property
@@ -151,7 +169,11 @@ class Difference:
 
     @property
     def worst(self) -> Estimate:
-        return self.changes["worst_subgroup_tpr"]
+        return self.changes["worst_tenth_accuracy" if self.is_crowd else "worst_subgroup_tpr"]
+
+    @property
+    def is_crowd(self) -> bool:
+        return are_crowds([self.variant, self.baseline])
 
     @property
     def discrepancy(self) -> Estimate:
@@ -181,7 +203,7 @@ class ComparedSweep(StoredSweep[Run]):
         return pd.DataFrame(
             variant.key
             | {"seeds": len(variant.runs)}
-            | _columns({metric: variant.estimate(metric) for metric in METRIC_TITLES}, lowest=0)
+            | _columns({metric: variant.estimate(metric) for metric in variant.metrics}, lowest=0)
             | {"sampling_floor": variant.estimate("sampling_floor").mean}
             | {"subgroups_too_small": variant.too_small}
             | _marked(variant)
@@ -201,7 +223,8 @@ class ComparedSweep(StoredSweep[Run]):
             each.variant.key
             | {"seeds": each.seeds}
             | _columns(each.changes)
-            | {"p_value": each.p_value, "worst_subgroup_p_value": each.worst_p_value}
+            | {"p_value": each.p_value}
+            | {f"worst_{'tenth' if each.is_crowd else 'subgroup'}_p_value": each.worst_p_value}
             | {name: getattr(each, name) for name in ("lower_end", "upper_end", "levels_down")}
             | _marked(each.variant, each.baseline)
             for each in self.paired
@@ -256,6 +279,14 @@ def distinct(items: Iterable[Named]) -> list[Named]:
     return list(found.values())
 
 
+def are_crowds(variants: Sequence[Variant]) -> bool:
+    return bool(variants) and all(variant.is_crowd for variant in variants)
+
+
+def titles_for(variants: Sequence[Variant]) -> dict[str, str]:
+    return CROWD_TITLES if are_crowds(variants) else METRIC_TITLES
+
+
 def missing_from(variants: Iterable[Variant]) -> list[str]:
     """Return the clients that any of the runs went on without."""
     runs = (run for variant in variants for run in variant.runs.values())
@@ -291,40 +322,33 @@ def paired_with(
 
 def _difference(variant: Variant, baseline: Variant, seeds: list[int]) -> Difference:
     pairs = [(variant.runs[seed], baseline.runs[seed]) for seed in seeds]
-    moves = pd.DataFrame(_figures(ours) - _figures(base) for ours, base in pairs)
+    moves = variant.values.loc[seeds] - baseline.values.loc[seeds]
+    ends = pd.DataFrame(_ends(ours) - _ends(base) for ours, base in pairs).mean()
     # Runs that cannot be paired row by row are taken to err independently, which is cautious.
     variances = pd.DataFrame(
-        paired_variances(ours.evidence, base.evidence)
-        or (variant.sampling + baseline.sampling).to_dict("index")[seed]
+        (variant.sampling + baseline.sampling).to_dict("index")[seed]
+        | paired_variances(ours.evidence, base.evidence)
         for seed, (ours, base) in zip(seeds, pairs, strict=True)
     )
-    changes = {m: Estimate.of(moves[m], variances[m], variant.test_share) for m in METRIC_TITLES}
-    return Difference(variant, baseline, changes, moves["lower"].mean(), moves["upper"].mean())
+    metrics = [metric for metric in variant.metrics if metric in baseline.metrics]
+    changes = {m: Estimate.of(moves[m], variances[m], variant.test_share) for m in metrics}
+    return Difference(variant, baseline, changes, ends["lower"], ends["upper"])
 
 
-def _figures(run: StoredRun) -> "pd.Series[float]":
-    """Return the five metrics, and the mean over the groups of their lowest and highest TPR."""
+def _ends(run: StoredRun) -> "pd.Series[float]":
+    """Return the mean over the groups of their lowest and highest TPR."""
     tpr = run.tpr.loc[:, ~np.isnan(run.counts.group_gaps)]
-    return pd.Series(run.metrics | {"lower": tpr.min().mean(), "upper": tpr.max().mean()})
+    return pd.Series({"lower": tpr.min().mean(), "upper": tpr.max().mean()})
 
 
 def caveats(variants: Sequence[Variant]) -> list[str]:
     """Return what must be said wherever these variants' figures appear."""
     lines = [*filter(None, [obstacle(variants)])]
-    if small := max((variant.too_small for variant in variants), default=0):
-        lines.append(
-            f"Up to {small} subgroups a run are too small to judge, and are left out of the "
-            "discrepancies and the worst subgroup."
-        )
     runs = [run for variant in variants for run in variant.runs.values()]
-    if hidden := max((int(run.evidence.hidden.sum()) for run in runs), default=0):
-        lines.append(f"Up to {hidden} subgroups a run are empty or hidden (hide-below).")
-    lacking = ((r, np.flatnonzero(r.evidence.answered & (r.counts.sizes == 0))) for r in runs)
-    if few := dict.fromkeys(run.task.clients[k] for run, sites in lacking for k in sites):
-        lines.append(
-            "Accuracy and the worst client leave out a site wherever it has too few people of a "
-            f"label to report: {listing(few)}."
-        )
+    if not are_crowds(variants):
+        lines += _left_out(runs)
+    elif any(run.evidence.tally.small is not None for run in runs):
+        lines.append(POOLED_NOTE)
     if any(variant.first.setting("folds") for variant in variants):
         lines.append(
             "With folds, each seed's figures come from the added counts of its folds, in which every "
@@ -352,6 +376,24 @@ def caveats(variants: Sequence[Variant]) -> list[str]:
         )
     is_validation = any(summary["evaluated_on"] == "validation" for summary in summaries)
     return [*lines, VALIDATION_NOTE] if is_validation else lines
+
+
+def _left_out(runs: Sequence[StoredRun]) -> list[str]:
+    lines = []
+    if small := max((run.counts.too_small for run in runs), default=0):
+        lines.append(
+            f"Up to {small} subgroups a run are too small to judge, and are left out of the "
+            "discrepancies and the worst subgroup."
+        )
+    if hidden := max((int(run.evidence.hidden.sum()) for run in runs), default=0):
+        lines.append(f"Up to {hidden} subgroups a run are empty or hidden (hide-below).")
+    lacking = ((r, np.flatnonzero(r.evidence.answered & (r.counts.sizes == 0))) for r in runs)
+    if few := dict.fromkeys(run.task.clients[k] for run, sites in lacking for k in sites):
+        lines.append(
+            "Accuracy and the worst client leave out a site wherever it has too few people of a "
+            f"label to report: {listing(few)}."
+        )
+    return lines
 
 
 def model_budget(summary: Mapping[str, Any]) -> str:

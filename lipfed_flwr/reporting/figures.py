@@ -16,9 +16,9 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from matplotlib.transforms import ScaledTranslation
 
 from lipfed_flwr.core.errors import clients_named, listing
-from lipfed_flwr.core.text import METRIC_TITLES
-from lipfed_flwr.reporting.comparison import BASELINE, Variant, missing_from
+from lipfed_flwr.reporting.comparison import BASELINE, Variant, are_crowds, missing_from, titles_for
 from lipfed_flwr.reporting.plot_names import fonts_for, shortened, stand_ins
+from lipfed_flwr.reporting.sites.crowd import TITLES, plotted
 from lipfed_flwr.reporting.sites.plots import DARK_FROM, HEAT_COLOURS, MAX_HEAT_PANELS
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
@@ -106,7 +106,7 @@ def _error(variant: Variant, metric: str) -> tuple[float, float]:
 
 
 def _metric_panel(ax: Axes, metric: str) -> None:
-    ax.set(title=METRIC_TITLES[metric], ylim=np.clip(ax.get_ylim(), -0.01, 1.01))
+    ax.set(title=TITLES[metric], ylim=np.clip(ax.get_ylim(), -0.01, 1.01))
     ax.grid(alpha=0.3)
     if not metric.endswith("discrepancy"):
         ax.yaxis.set_major_formatter(PercentFormatter(1))
@@ -146,15 +146,16 @@ def discrepancy(variants: Sequence[Variant]) -> Figure:
 
 def accuracy(variants: Sequence[Variant]) -> Figure:
     figure, axes = _one_row_per_variant(variants, 3)
-    metrics = ("accuracy", "worst_client_accuracy", "worst_subgroup_tpr")
+    usual = ["accuracy", "worst_client_accuracy", "worst_subgroup_tpr"]
+    metrics = plotted(is_crowd=True) if are_crowds(variants) else usual
     for ax, metric in zip(axes, metrics, strict=True):
         for row, variant in enumerate(variants):
             mean, reach = _error(variant, metric)
             ax.errorbar(mean, row, xerr=reach, fmt="o", color=_COLOURS[0], capsize=3)
-            seeds = [run.metrics[metric] for run in variant.runs.values()]
+            seeds = variant.values[metric]
             ax.plot(seeds, [row] * len(seeds), "|", color="black", ms=6, zorder=3)
         low, high = ax.get_xlim()
-        ax.set(xlabel=METRIC_TITLES[metric], xlim=(max(low, -0.01), min(high, 1.01)))
+        ax.set(xlabel=TITLES[metric], xlim=(max(low, -0.01), min(high, 1.01)))
         ax.xaxis.set(major_formatter=PercentFormatter(1), major_locator=MaxNLocator(4))
     return figure
 
@@ -177,8 +178,8 @@ def trade_off(variants: Sequence[Variant]) -> Figure:
 
 def convergence(variants: Sequence[Variant]) -> Figure:
     figure = Figure((10, 3.2))
-    metrics = ["accuracy", "subgroup_discrepancy", "worst_subgroup_tpr"]
-    rounds = (pd.concat([run.rounds for run in variant.runs.values()]) for variant in variants)
+    rounds = [pd.concat([run.rounds for run in variant.runs.values()]) for variant in variants]
+    metrics = plotted(all("accuracy_spread" in each for each in rounds))
     means = [each.dropna(subset="accuracy").groupby("round")[metrics].mean() for each in rounds]
     for ax, metric in zip(figure.subplots(1, 3), metrics, strict=True):
         for index, mean in enumerate(means):
@@ -195,13 +196,13 @@ def convergence(variants: Sequence[Variant]) -> Figure:
 def against_varied(variants: Sequence[Variant]) -> Figure:
     """Draw a row of panels for each varied setting, with a line for each method and other value."""
     rows = {setting: _lines_along(setting, variants) for setting in variants[0].varied}
-    methods = [variant.method for variant in variants]
+    methods, metrics = [variant.method for variant in variants], titles_for(variants)
     heights = [2.5 + 0.2 * math.ceil(len(lines) / 3) for lines in rows.values()]
     figure = Figure((11, sum(heights)))
     parts = figure.subfigures(len(rows), squeeze=False, height_ratios=heights).ravel()
     for part, (setting, lines) in zip(parts, rows.items(), strict=True):
         values = list(dict.fromkeys(variant.varied[setting] for variant in variants))
-        for ax, metric in zip(part.subplots(1, len(METRIC_TITLES)), METRIC_TITLES, strict=True):
+        for ax, metric in zip(part.subplots(1, len(metrics)), metrics, strict=True):
             places = _value_axis(ax, values, _shown(values, variants, 16))
             for index, line in enumerate(lines.values()):
                 points = sorted((places[v.varied[setting]], *_error(v, metric)) for v in line)

@@ -8,12 +8,13 @@ from jinja2 import DictLoader, Environment, StrictUndefined
 
 from lipfed_flwr.core.text import METRIC_TITLES, metric_text, number
 from lipfed_flwr.metrics.analysis import Analysis
-from lipfed_flwr.reporting.comparison import AnySweep
+from lipfed_flwr.reporting.comparison import AnySweep, are_crowds
 from lipfed_flwr.reporting.overview import Overview
 from lipfed_flwr.reporting.run_overview import answer_of, run_overview
-from lipfed_flwr.reporting.site_tables import more_figures, new_site_table
+from lipfed_flwr.reporting.site_tables import GROUPS, groups_table, more_figures, new_site_table
 from lipfed_flwr.reporting.sites import plots
 from lipfed_flwr.reporting.sites.answer import Answer
+from lipfed_flwr.reporting.sites.crowd import CROWD_TITLES
 from lipfed_flwr.reporting.sites.next_step import after_audit
 from lipfed_flwr.reporting.sites.terms import Terms, joined
 from lipfed_flwr.reporting.sweep_overview import sweep_overview
@@ -23,7 +24,7 @@ from lipfed_flwr.storage.stored_run import StoredRun
 
 _FIRST_RARE_LETTER = "\u0530"  # every computer has Latin, Greek and Cyrillic
 _ENVIRONMENT = Environment(loader=DictLoader(TEMPLATES), autoescape=True, undefined=StrictUndefined)
-_OPTIONAL = ["answer", "trials", "figures", "convergence", "heat_maps", "settings"]
+_OPTIONAL = ["answer", "trials", "figures", "convergence", "heat_maps", "settings", "is_crowd"]
 _ENVIRONMENT.globals |= dict.fromkeys(_OPTIONAL, ())
 
 
@@ -36,7 +37,7 @@ def _html(overview: Overview, **parts: Any) -> str:
 def sweep_html(sweep: AnySweep, *notices: str, **parts: Any) -> str:
     if sweep.tuning:
         parts |= {"trials": trials_table(sweep.tuning), "searched": plan_lines(sweep.tuning)}
-    return _html(sweep_overview(sweep, *notices), **parts)
+    return _html(sweep_overview(sweep, *notices), is_crowd=are_crowds(sweep.tested), **parts)
 
 
 def run_html(run: StoredRun, **parts: Any) -> str:
@@ -67,7 +68,8 @@ def audit_page(
         )
     title = "Does the model work equally well everywhere?"
     verdict, limits = answer.opening(), answer.limits()
-    overview = Overview(title, verdict, summary["warnings"], "; ".join(facts), step, limits=limits)
+    tables = {GROUPS: groups_table(terms, Right=analysis)}
+    overview = Overview(title, verdict, summary["warnings"], "; ".join(facts), step, tables, limits)
     details = _details(answer, subgroups)
     page = _html(overview, settings=settings | summary["versions"], **details)
     return {"answer": verdict + limits, "next_step": step._asdict()}, page
@@ -78,6 +80,11 @@ def _details(answer: Answer, subgroups: pd.DataFrame) -> dict[str, Any]:
     analysis, terms, summary = answer.analysis, answer.terms, answer.summary
     parts, columns = plots.parts_of(analysis, terms), list(analysis.layout.attributes)
     tiles = {title: metric_text(name, summary.get(name)) for name, title in METRIC_TITLES.items()}
+    tiles["Sampling floor"] = number(summary.get("sampling_floor"))
+    if crowd := analysis.crowd:
+        tiles = {title: metric_text(n, crowd.figures[n]) for n, title in CROWD_TITLES.items()}
+        shown = [analysis.layout.clients[p.clients.start] for p in parts if p.kind == "site"]
+        subgroups = subgroups[subgroups["client"].isin(shown)]
     names = [*analysis.layout.clients, *analysis.layout.groups]
     return {
         "answer": answer,
@@ -95,5 +102,6 @@ def _details(answer: Answer, subgroups: pd.DataFrame) -> dict[str, Any]:
         "same_values": f", and the same {joined(columns)}" if columns else "",
         "min_gap": f"{100 * analysis.min_gap:g}",
         "comparisons": f"{analysis.findings.comparisons:,}",
-        "tiles": tiles | {"Sampling floor": number(summary.get("sampling_floor"))},
+        "tiles": tiles,
+        "is_crowd": bool(crowd),
     }

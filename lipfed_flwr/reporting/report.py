@@ -8,7 +8,7 @@ from typing import Any
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.text import frame_text
 from lipfed_flwr.reporting.charts import CHARTS, DPI, VARIED, Chart
-from lipfed_flwr.reporting.comparison import AnySweep, distinct
+from lipfed_flwr.reporting.comparison import AnySweep, are_crowds, distinct
 from lipfed_flwr.reporting.joining import joining_frame, joining_table, site_gains
 from lipfed_flwr.reporting.page import run_html, sweep_html
 from lipfed_flwr.reporting.run_overview import terms_of
@@ -37,7 +37,8 @@ def write_report(result: StoredRun | AnySweep) -> list[str]:
 
     _write_tables(result)
     notices, figures = font_notices(result.tested), _write_figures(result)
-    maps = [(v.name, heat_map(v.subgroups, terms_of(v.first))) for v in distinct(result.tested)]
+    judged = [variant for variant in distinct(result.tested) if not variant.is_crowd]
+    maps = [(v.name, heat_map(v.subgroups, terms_of(v.first))) for v in judged]
     page = sweep_html(result, *notices, settings=_settings(result), figures=figures, heat_maps=maps)
     write_atomically(result.path / REPORT, page)
     return notices
@@ -86,6 +87,7 @@ def _write_figures(sweep: AnySweep) -> list[tuple[Chart, str, int]]:
         v.first.rounds.dropna(subset="accuracy")["round"].nunique() > 1 for v in variants
     )
     applies = {VARIED: bool(sweep.layout.vary), "convergence": has_course}
+    applies |= dict.fromkeys(("discrepancy", "trade-off", "heat-map"), not are_crowds(variants))
     for name, chart in CHARTS.items():
         files = {}
         if variants and applies.get(name, True):

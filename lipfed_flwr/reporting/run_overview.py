@@ -14,9 +14,10 @@ from lipfed_flwr.metrics.intervals import Figure
 from lipfed_flwr.reporting.comparison import VALIDATION_NOTE, model_budget, privacy_limits
 from lipfed_flwr.reporting.equation import equation_table
 from lipfed_flwr.reporting.overview import Overview
-from lipfed_flwr.reporting.site_tables import held_out_table, new_site_range
+from lipfed_flwr.reporting.site_tables import GROUPS, groups_table, held_out_table, new_site_range
 from lipfed_flwr.reporting.sites.alerts import reversal
 from lipfed_flwr.reporting.sites.answer import Answer
+from lipfed_flwr.reporting.sites.crowd import worst_tenth
 from lipfed_flwr.reporting.sites.next_step import after_run, audit_elsewhere
 from lipfed_flwr.reporting.sites.plots import parts_of
 from lipfed_flwr.reporting.sites.terms import Terms, joined
@@ -54,7 +55,8 @@ def run_overview(run: StoredRun) -> Overview:
     if not (answer := answer_of(run)):
         step = audit_elsewhere(run.path, run.settings, run.summary["given"])
         return Overview(title, verdict, warnings, "", step, tables)
-    limits = answer.limits()
+    limits, others = answer.limits(), run.held_out if run.task.held_out and run.is_tested else None
+    tables[GROUPS] = groups_table(answer.terms, Right=answer.analysis, Held_out=others)
     if apart := _held_out(run):
         tables["Held-out sites"] = held_out_table(parts_of(apart.analysis, apart.terms))
         limits = list(dict.fromkeys(limits + apart.limits()))
@@ -76,7 +78,9 @@ def _result(run: StoredRun) -> list[str]:
         "with the same settings that sets rows or sites aside."
     ]
     if answer := answer_of(run):
-        lines = [*answer.opening(), f"{_accuracy(answer)} {_discrepancy(run, answer)}"]
+        lines = answer.opening()
+        if not answer.analysis.crowd:
+            lines.append(f"{_accuracy(answer)} {_discrepancy(run, answer)}")
         if can_show_no_gap(run.settings, run.task) and not summary.get("site_models"):
             lines.insert(0, "No gap between sites can show in this run: all score the same data.")
     if apart := _held_out(run):
@@ -111,6 +115,8 @@ def _at_new_sites(run: StoredRun, apart: Answer) -> str:
     """Where the whole report is on held-out sites, say so. Else set them beside the others."""
     analysis, terms = apart.analysis, apart.terms
     names = joined([*map(terms.site, range(len(analysis.layout.clients)))])
+    if analysis.crowd:
+        names = f"{len(analysis.layout.clients):,} sites"
     if run.task.turns:
         lines = [
             "Each site was left out in turn, and scored on all its rows by a model trained on the "
@@ -127,10 +133,11 @@ def _at_new_sites(run: StoredRun, apart: Answer) -> str:
         lines = [
             f"At {names}, held out of training, {joined(figures)}, against {joined(others)} at the "
             "sites above.",
+            *([worst_tenth(analysis.crowd.summary())] if analysis.crowd else ()),
             *reversal(analysis, terms, apart.reversed),
             *apart.calibration("There, its"),
         ]
-        if not analysis.evidence.counts.sizes.any():
+        if is_missing(apart.summary["accuracy"]):
             lines[0] = f"Too few people of a label were held out at {names} to report (hide-below)."
     wanted = {"auc": "an AUC", "calibration_slope": "a calibration slope"}
     ranges = run.summary.get("new_site", {})

@@ -7,9 +7,10 @@ from typing import Any
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.intervals import Figure
 from lipfed_flwr.reporting.sites.plots import Part
-from lipfed_flwr.reporting.sites.terms import figure_text
+from lipfed_flwr.reporting.sites.terms import Terms, figure_text
 from lipfed_flwr.reporting.tables import Table
 
+GROUPS = "Groups, pooled over the sites"
 _TITLES = {
     "accuracy": "Accuracy",
     "auc": "AUC",
@@ -40,6 +41,23 @@ def held_out_table(parts: Sequence[Part]) -> Table:
     caption = "The sites that did not train, on all their rows, with 95% intervals."
     sites = [part for part in parts if part.kind == "site"]
     return _table(sites, ["accuracy", "auc", "calibration_slope", "calibration_intercept"], caption)
+
+
+def groups_table(terms: Terms, **columns: Analysis | None) -> Table:
+    """Return each group's TPR over all the sites of each crowd."""
+    crowds = {title: each.crowd.groups for title, each in columns.items() if each and each.crowd}
+    rows = [
+        [
+            terms.group(group),
+            *(
+                figure_text("tpr", Figure.of_share(each.value.flat[group], each.size.flat[group]))
+                for each in crowds.values()
+            ),
+        ]
+        for group in range(len(terms.layout.groups) if crowds else 0)
+    ]
+    caption = "The share of each group that the model gets right, with its 95% interval."
+    return Table(caption, ["Group", *(title.replace("_", " ") for title in crowds)], rows)
 
 
 def new_site_table(summary: Mapping[str, Any]) -> Table:

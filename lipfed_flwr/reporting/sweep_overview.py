@@ -21,7 +21,8 @@ from lipfed_flwr.reporting.joining import ALONE, Gain, joining_table, joining_ve
 from lipfed_flwr.reporting.overview import Overview
 from lipfed_flwr.reporting.run_overview import terms_of
 from lipfed_flwr.reporting.sites.alerts import not_judged
-from lipfed_flwr.reporting.sites.terms import worst_sentence
+from lipfed_flwr.reporting.sites.crowd import worst_tenth
+from lipfed_flwr.reporting.sites.terms import counted, points, worst_sentence
 from lipfed_flwr.reporting.tables import (
     differences_table,
     fairness_table,
@@ -122,6 +123,19 @@ def _condition_verdict(start: Variant, paired: list[Difference]) -> list[str]:
     run, discrepancy = start.first, start.estimate("subgroup_discrepancy").mean
     lines = [why] if (why := " ".join(not_judged(run.analysis, terms_of(run), run.summary))) else []
     text = f"With {start.name}, accuracy is {percent(start.estimate('accuracy').mean)}"
+    if start.is_crowd:
+        spread = points(start.estimate("accuracy_spread").mean)
+        differing = sum(each.analysis.has_spread for each in start.runs.values())
+        text += (
+            f" on average over {len(run.task.clients):,} sites, many too small to judge alone. Beyond "
+            f"chance their accuracies have a standard deviation of {spread} "
+            f"points, and they clearly differ in {differing} of {counted(len(start.runs), 'run')}."
+        )
+        lines += [
+            f"{text} {worst_tenth(dict(start.values.mean()))}",
+            _sweep_findings(start),
+        ]
+        return [*lines, _what_raised_the_worst(paired)] if paired else lines
     if is_missing(discrepancy):
         has_sites = len(run.task.clients) > 1
         advice = " Merge sites or groups, use folds, or lower min-subgroup-size and hide-below."
@@ -181,6 +195,7 @@ def _sweep_findings(variant: Variant) -> str:
             terms.site(found.client) + " by its case mix" * (cause.name == "case-mix")
             for found, cause in run.analysis.causes.items()
         ]
+        names += ["some of the small sites"] * run.analysis.has_spread
         times.update(dict.fromkeys([*names, *map(terms.compared, findings.in_categories)], 1))
     if not times:
         return (
@@ -212,11 +227,14 @@ def _what_lowered_the_gap(best: Difference, others: int) -> str:
 
 def _what_raised_the_worst(paired: list[Difference]) -> str:
     raised = [each for each in paired if round(100 * each.worst.mean, 1) > 0]
+    whom = "the worst tenth of the sites" if paired[0].is_crowd else "the worst subgroup"
     if not raised:
-        return "No method raised the worst subgroup."
+        return f"No method raised {whom}."
     best, others = max(raised, key=lambda each: each.worst.mean), len(paired) - 1
-    text = f"{best.variant.name} raised the worst subgroup{' most' if others else ''}: by "
+    text = f"{best.variant.name} raised {whom}{' most' if others else ''}: by "
     text += f"{_points(best.worst)}. {_against_chance(best.worst, best.worst_p_value, others)}"
+    if best.is_crowd:
+        return text + _cost(best, "the worst group", best.changes["worst_group_tpr"].mean)
     return text + _cost(best, "the best-served subgroups", best.upper_end)
 
 

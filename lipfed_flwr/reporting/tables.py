@@ -7,7 +7,16 @@ from dataclasses import dataclass
 
 from lipfed_flwr.core.text import METRIC_TITLES, MISSING, is_missing, number
 from lipfed_flwr.metrics.intervals import Estimate
-from lipfed_flwr.reporting.comparison import Difference, Variant, caveats, distinct, missing_from
+from lipfed_flwr.reporting.comparison import (
+    Difference,
+    Variant,
+    are_crowds,
+    caveats,
+    distinct,
+    missing_from,
+    titles_for,
+)
+from lipfed_flwr.reporting.sites.crowd import CROWD_TITLES
 
 # What tabulate's escapes leave out.
 _LATEX = str.maketrans({"|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$"})
@@ -47,30 +56,40 @@ class Table:
 
 
 def summary_table(variants: Sequence[Variant]) -> Table:
+    titles, floor = titles_for(variants), {"sampling_floor": "Sampling floor"}
+    if are_crowds(variants):
+        floor = {"worst_tenth_by_chance": "Worst tenth by chance"}
     rows = [
         [variant.name, str(len(variant.runs))]
-        + [estimate_text(metric, variant.estimate(metric)) for metric in METRIC_TITLES]
-        + [number(variant.estimate("sampling_floor").mean)]
+        + [estimate_text(metric, variant.estimate(metric)) for metric in titles]
+        + [estimate_text(name, Estimate(1, variant.estimate(name).mean)) for name in floor]
         for variant in distinct(variants)
     ]
-    header = ["Method", "Seeds", *_titles("%"), "Sampling floor"]
+    header = ["Method", "Seeds", *_titles(titles | floor, "%")]
     return Table(_caption("Last round", variants), header, rows)
 
 
 def differences_table(differences: Sequence[Difference]) -> Table:
-    rows = [
-        [difference.variant.name, str(difference.seeds)]
-        + [estimate_text(metric, difference.changes[metric], sign="+") for metric in METRIC_TITLES]
-        + ["<0.001" if difference.p_value < 0.001 else number(difference.p_value)]
-        + [difference.levels_down]
-        for difference in distinct(differences)
-    ]
     variants = [variant for each in differences for variant in (each.variant, each.baseline)]
+    titles, is_crowd, rows = titles_for(variants), are_crowds(variants), []
+    for each in distinct(differences):
+        p_value = each.worst_p_value if is_crowd else each.p_value
+        rows.append(
+            [each.variant.name, str(each.seeds)]
+            + [estimate_text(metric, each.changes[metric], sign="+") for metric in titles]
+            + ["<0.001" if p_value < 0.001 else number(p_value)]
+            + ([] if is_crowd else [each.levels_down])
+        )
+    header = ["Method", "Seeds", *_titles(titles, "points"), "p"]
     caption = _caption("Each method minus FedAvg on the same seed", variants) + (
-        " p is for the subgroup discrepancy: a paired test, adjusted by Holm's method. Levels "
-        "down tells if the gap narrowed only, or mostly, because better subgroups got worse."
+        f" p is for the {'worst tenth' if is_crowd else 'subgroup discrepancy'}: a paired test, "
+        "adjusted by Holm's method."
     )
-    return Table(caption, ["Method", "Seeds", *_titles("points"), "p", "Levels down"], rows)
+    if not is_crowd:
+        header.append("Levels down")
+        caption += " Levels down tells if the gap narrowed only, or mostly, because better"
+        caption += " subgroups got worse."
+    return Table(caption, header, rows)
 
 
 def fairness_table(variants: Sequence[Variant]) -> Table:
@@ -80,7 +99,7 @@ def fairness_table(variants: Sequence[Variant]) -> Table:
         for metric, estimate in variant.fairness.items():
             name, _, column = metric.partition(":")
             is_new = name != "worst_tenth_accuracy" or len(variant.first.task.clients) > 10
-            if is_new and not is_missing(estimate.mean):
+            if is_new and (column or not variant.is_crowd) and not is_missing(estimate.mean):
                 titles[metric] = _FAIRNESS[name].format(column or "site")
     rows = [
         [v.name, *(estimate_text(m, v.fairness.get(m, Estimate(0, math.nan))) for m in titles)]
@@ -96,13 +115,12 @@ def fairness_table(variants: Sequence[Variant]) -> Table:
 
 
 def held_out_means(variants: Sequence[Variant]) -> Table:
-    rows = [
-        [variant.name, *(estimate_text(*each) for each in variant.held_out.items())]
-        for variant in distinct(variants)
-        if variant.held_out
-    ]
+    apart = {variant.name: variant.held_out for variant in variants if variant.held_out}
+    is_crowd = all(CROWD_TITLES.keys() <= each.keys() for each in apart.values())
+    titles = (CROWD_TITLES if is_crowd else METRIC_TITLES) | {"auc": "AUC"}
+    rows = [[name, *(estimate_text(m, each[m]) for m in titles)] for name, each in apart.items()]
     caption = _mean_of("The global model at the sites that did not train", variants)
-    return Table(caption, ["Method", *_titles("%"), "AUC"], rows)
+    return Table(caption, ["Method", *_titles(titles, "%")], rows)
 
 
 def subgroups_table(variants: Sequence[Variant]) -> Table:
@@ -125,11 +143,12 @@ def _fixed(value: float, digits: int) -> str:
     return MISSING if is_missing(value) else f"{value:.{digits}f}"
 
 
-def _titles(unit: str) -> list[str]:
-    return [
-        title if metric.endswith("discrepancy") else f"{title} ({unit})"
-        for metric, title in METRIC_TITLES.items()
-    ]
+def _titles(titles: dict[str, str], unit: str) -> list[str]:
+    return [title if _is_plain(metric) else f"{title} ({unit})" for metric, title in titles.items()]
+
+
+def _is_plain(metric: str) -> bool:
+    return metric.partition(":")[0].endswith(("discrepancy", "floor", "difference", "auc", "loss"))
 
 
 def _caption(what: str, variants: Sequence[Variant]) -> str:
@@ -143,8 +162,7 @@ def _mean_of(what: str, variants: Sequence[Variant]) -> str:
 
 
 def estimate_text(metric: str, estimate: Estimate, sign: str = "") -> str:
-    is_plain = metric.partition(":")[0].endswith(("discrepancy", "difference", "auc", "log_loss"))
-    scale, digits = (1, 3) if is_plain else (100, 1)
+    scale, digits = (1, 3) if _is_plain(metric) else (100, 1)
     if is_missing(estimate.mean):
         return MISSING
     text = f"{scale * estimate.mean:{sign}z.{digits}f}"

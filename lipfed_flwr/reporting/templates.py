@@ -160,10 +160,11 @@ was chosen on. It changes decisions, and not the model's scores.</p>{% endif %}
 {% if overview.limits %}<section><h2>What is left out</h2>
 {% for line in overview.limits %}<p>{{ line }}</p>{% endfor %}</section>{% endif %}
 
-{% if answer %}<h2>Each site against all sites</h2>
+{% if answer %}<h2>{{ "The figures" if is_crowd else "Each site against all sites" }}</h2>
 <p class="note">A dot is the measured value, and its bar is the 95% interval: where the true value
 plausibly lies. The dashed line is the value over all sites. A star marks a finding.
-{% if sites_left_out %}The {{ sites_left_out }} most accurate sites without one are only in sites.csv.
+{% if is_crowd %}Small sites without one are only in sites.csv.
+{%- elif sites_left_out %}The {{ sites_left_out }} most accurate sites without one are only in sites.csv.
 {%- endif %}</p>
 {% for plots in forests | batch(2) %}{{ forest(plots, rows) }}{% endfor %}
 {% for title, t in figure_tables.items() if t.rows %}
@@ -192,7 +193,7 @@ A perfect model would run along the top.</p>
 {{ lines(curves.decisions, "Threshold", "Net benefit") }}</section>{% endif %}
 {% endif %}
 
-<section><h2>Who is served how well</h2>{{ heat_map(heat) }}</section>
+{% if heat.rows %}<section><h2>Who is served how well</h2>{{ heat_map(heat) }}</section>{% endif %}
 {% endif %}
 
 {% if convergence %}<section><h2>Convergence</h2>
@@ -203,7 +204,7 @@ A perfect model would run along the top.</p>
 {% for name, heat in heat_maps %}{% if loop.first %}<h2>Every subgroup, with its interval</h2>{% endif %}
 <details><summary>{{ name }}</summary>{{ heat_map(heat) }}</details>{% endfor %}
 
-{% if answer or heat_maps %}<section><h2>How to read this</h2>
+{% if answer or heat_maps or is_crowd %}<section><h2>How to read this</h2>
 {% if answer %}<p>A <b>subgroup</b> is the cases at one site that have the same true label{{ same_values }}.
 A <b>finding</b> is a gap of at least {{ min_gap }} points that chance does not explain. This report
 made {{ comparisons }} comparisons. If everyone were served equally well, there would be at most a 5%
@@ -215,13 +216,18 @@ true value.
 A gap shows that the model's errors differ, and not why the cases do.</p>
 <div class="tiles">{% for name, value in tiles.items() %}<div>{{ name }}<b>{{ value }}</b></div>
 {% endfor %}</div>{% endif %}
+{% if is_crowd %}<p>The <b>spread beyond chance</b> is the standard deviation of the sites' true
+accuracies: what is left once the luck of their few cases is taken out. Sites with another mix of labels
+can differ in it too. The <b>worst tenth</b> is the mean of the lowest measured accuracies, so it is low
+even for equal sites. The <b>worst group</b> pools each group over the sites. The <b>accuracy</b> counts
+every site alike.</p>{% else %}
 <p>The <b>subgroup discrepancy</b> takes each group's gap between its best and its worst site, and
 then the median over groups. A group is one label, unless <code>group-by</code> divides it. The
 <b>group discrepancy</b> takes each site's gap between its best and its worst group, and then the
 median over sites. The <b>sampling floor</b> is the subgroup discrepancy that a perfectly fair model
 would show on this many cases. A model that always gives the same answer has no subgroup discrepancy,
 so read it beside the worst subgroup and the <b>accuracy</b>, which here counts every site alike.
-A <b>client</b> is a site.</p>
+A <b>client</b> is a site.</p>{% endif %}
 </section>{% endif %}
 {% if settings %}<details><summary>Settings and versions</summary><table class="settings">
 {% for name, value in settings.items() %}<tr><th>{{ name }}</th><td>{{ value }}</td></tr>

@@ -32,7 +32,9 @@ def audit_text(audit: StoredAudit) -> str:
 
 def run_text(run: StoredRun) -> str:
     text, answer = _text(run_overview(run), run.path), answer_of(run)
-    return f"{_tpr_text(answer.analysis.evidence, run.task.groups)}\n\n{text}" if answer else text
+    if not answer or answer.analysis.crowd:
+        return text
+    return f"{_tpr_text(answer.analysis.evidence, run.task.groups)}\n\n{text}"
 
 
 def sweep_text(sweep: AnySweep) -> str:

@@ -68,11 +68,14 @@ def not_judged(analysis: Analysis, terms: Terms, summary: Mapping[str, Any]) -> 
     absent = [p["site"] for p in summary["problems"] if p["code"] in _ABSENT and p["site"]]
     if absent := [*absent, *(summary.get("missing_clients", ()) if "round" in summary else ())]:
         lines.append(f"In no figure, and perhaps served worse than any here: {joined(absent)}.")
-    if evidence.fewest and len(unseen := np.flatnonzero(~evidence.by_label.count.any(axis=0))):
+    unseen = np.flatnonzero(~analysis.overall.by_label.count.any(axis=0))
+    if evidence.fewest and len(unseen):
         lines.append(
             f"No site has enough {joined([*map(terms.cases, unseen.tolist())])} to report (hide-below). "
             "The model may miss all of them, and no figure here would show it."
         )
+    if analysis.crowd:
+        return lines
     sites = int(evidence.answered.sum())
     labels: dict[int, list[int]] = {}
     for client, label in findings.not_judged:

@@ -12,7 +12,7 @@ import numpy as np
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.causes import MovedThreshold
 from lipfed_flwr.metrics.findings import Comparison, worst_subgroup_interval
-from lipfed_flwr.reporting.sites import alerts
+from lipfed_flwr.reporting.sites import alerts, crowd
 from lipfed_flwr.reporting.sites.terms import (
     Terms,
     counted,
@@ -66,7 +66,8 @@ class Answer:
             or self.analysis.pooled["balanced_accuracy"].low < chance
         )
         parts.insert(0 if is_idle and not any(gaps) else 2, self._overall() + self.calibration())
-        parts = [*self._alerts(), *parts, self._worst()]
+        together = crowd.spread(self.analysis, own) if (own := self.analysis.crowd) else []
+        parts = [*self._alerts(), together, *parts, self._worst()]
         return [" ".join(sentences) for sentences in parts if sentences]
 
     def size(self) -> str:
@@ -100,7 +101,9 @@ class Answer:
     def limits(self) -> list[str]:
         """Return what was left out of the figures, or makes them less exact."""
         evidence, findings, lines = self.analysis.evidence, self.analysis.findings, []
-        if evidence.hidden.any():
+        if self.analysis.overall is not evidence:
+            lines, evidence = [crowd.POOLED_NOTE], self.analysis.overall
+        elif evidence.hidden.any():
             lines.append(
                 f"Subgroups of fewer than {evidence.fewest} people are hidden (hide-below), like empty "
                 "ones. They are not judged, and count in a site's rates only where that many are pooled."
@@ -111,6 +114,29 @@ class Answer:
                 "calibration, leave out the other label's cases of the same site and group too. A site "
                 "that can show only one label has no accuracy."
             )
+        lines += [] if self.analysis.crowd else self._limits_at_sites()
+        if evidence.tally.rounded is not None and evidence.tally.rounded.any():
+            lines.append(
+                "Where a subgroup has few right or few wrong answers, their number is rounded by "
+                "about half a case, in every figure (hide-below)."
+            )
+        if findings.too_small_to_matter:
+            lines.append(
+                f"Not listed: {counted(findings.too_small_to_matter, 'gap')} beyond chance, but "
+                f"under the {100 * self.analysis.min_gap:g} points that count as mattering (min-gap)."
+            )
+        if not self.analysis.layout.scale.gives_probabilities:
+            lines.append("Points are no probabilities, so there is no calibration.")
+        edges = evidence.tally.edges
+        if edges is not None and len(edges) <= _COARSE_BINS:
+            lines.append(
+                f"Scores were counted in only {len(edges) - 1} bins, which makes every AUC too low, "
+                "and curves and moved thresholds rough."
+            )
+        return lines
+
+    def _limits_at_sites(self) -> list[str]:
+        evidence, lines = self.analysis.evidence, []
         lacks_label = (evidence.by_label.count == 0).any(axis=1) & (evidence.rest[:, -1, 0] == 0)
         if (
             evidence.fewest
@@ -127,30 +153,12 @@ class Answer:
                     f"At {joined([*map(self.terms.site, sites.tolist())])}, the scores are so sure or "
                     "so few that a Brier score or calibration slope would count the errors (hide-below)."
                 )
-        if evidence.tally.rounded is not None and evidence.tally.rounded.any():
-            lines.append(
-                "Where a subgroup has few right or few wrong answers, their number is rounded by "
-                "about half a case, in every figure (hide-below)."
-            )
         absent = (evidence.by_label.count == 0) & ~evidence.hidden.any(axis=2)
         absent &= evidence.by_label.count.any(axis=1, keepdims=True)
         if gaps := [
             f"{self.terms.cases(g)} at {self.terms.site(k)}" for k, g in np.argwhere(absent)
         ]:
             lines.append(f"There are no {joined(gaps, 4)}, so figures that need them are empty.")
-        if findings.too_small_to_matter:
-            lines.append(
-                f"Not listed: {counted(findings.too_small_to_matter, 'gap')} beyond chance, but "
-                f"under the {100 * self.analysis.min_gap:g} points that count as mattering (min-gap)."
-            )
-        if not self.analysis.layout.scale.gives_probabilities:
-            lines.append("Points are no probabilities, so there is no calibration.")
-        edges = evidence.tally.edges
-        if edges is not None and len(edges) <= _COARSE_BINS:
-            lines.append(
-                f"Scores were counted in only {len(edges) - 1} bins, which makes every AUC too low, "
-                "and curves and moved thresholds rough."
-            )
         return lines
 
     def _flagged(self) -> list[int]:
@@ -177,7 +185,8 @@ class Answer:
             if doubted := [self.terms.site(k) for k in flagged if self.warnings_about(k)]:
                 lines.append(f"The data of {joined(doubted)} may be at fault: see its warnings.")
             return [line for line in lines if line]
-        if "clients" not in findings.largest_open or self.reversed or self.analysis.reversed:
+        is_told = self.reversed or self.analysis.reversed or self.analysis.crowd
+        if is_told or "clients" not in findings.largest_open:
             return []
         start = f"No site was found where any group is served worse than {self._elsewhere()}."
         if any(self._alerts()[2]) or self.summary.get("clients_scored", math.inf) < len(
@@ -313,7 +322,7 @@ class Answer:
     def _category_gap(self, found: Comparison, briefly: bool = False) -> str:
         assert found.category is not None
         (column, value), layout = found.category, self.analysis.layout
-        strata, cells = layout.categories()[found.category], self.analysis.evidence.cells
+        strata, cells = layout.categories()[found.category], self.analysis.overall.cells
         ours, theirs = (cells[:, found.label][:, mask].sum(axis=1) for mask in (strata, ~strata))
         rest = [other for other in layout.attributes[column] if other != value]
         others = f"{column} = {rest[0]}" if len(rest) == 1 else f"the other values of {column}"
@@ -323,6 +332,8 @@ class Answer:
             f"right, against {other:.1%} for {others}."
         )
         metric, lower = self.terms.metric(found.label), (ours.value < theirs.value).sum()
+        if self.analysis.overall is not self.analysis.evidence:
+            return text if briefly else f"{text} That is {_gap_text(found)}."
         if (both := ((ours.count > 0) & (theirs.count > 0)).sum()) > 1:
             share = "all" if lower == both else f"{lower} of"
             text += f" That {metric} is lower at {share} {both} sites."
@@ -362,7 +373,7 @@ class Answer:
         pooled, layout = self.analysis.pooled, self.analysis.layout
         if math.isnan(pooled["balanced_accuracy"].value):
             return []
-        yes, evidence, where = layout.positive, self.analysis.evidence, "Over all sites"
+        yes, evidence, where = layout.positive, self.analysis.overall, "Over all sites"
         if evidence.fewest and not evidence.by_label.count[evidence.answered].all():
             where = "Over the cases that the sites can report"
         if self.terms.is_positive_doubtful:
@@ -396,6 +407,8 @@ class Answer:
 
     def _worst(self) -> list[str]:
         evidence = self.analysis.evidence
+        if self.analysis.crowd:
+            return crowd.worst_group(self.analysis.crowd, self.terms)
         if not evidence.judged.any():
             return []
         tpr = np.where(evidence.judged, evidence.cells.value, np.inf)

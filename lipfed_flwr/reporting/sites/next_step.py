@@ -85,7 +85,7 @@ def after_audit(
     if can_move and _misses_one_label(answer):
         text = "Choose the threshold at which the model will be used, and audit it there."
         return NextStep(text, again(**_even_threshold(answer, is_free=bool(run))))
-    if at_clients and analysis.layout.is_binary and analysis.evidence.bins is None:
+    if analysis.causes and analysis.layout.is_binary and analysis.evidence.bins is None:
         return NextStep("Add the model's probabilities, to learn the cause.", again(score="COLUMN"))
     if at_clients or analysis.findings.in_categories:
         if run and at_clients and _can_adapt(run, summary):
@@ -149,7 +149,8 @@ def _compare(answer: Answer, path: Path, settings: Mapping[str, Any], **changes:
 
 
 def _has_faults(answer: Answer) -> bool:
-    return bool(answer.analysis.findings.at_clients) and not answer.is_all_case_mix
+    has_gaps = bool(answer.analysis.findings.at_clients) and not answer.is_all_case_mix
+    return has_gaps or answer.analysis.has_spread
 
 
 def _can_adapt(run: Mapping[str, Any], summary: Mapping[str, Any]) -> bool:
@@ -181,7 +182,7 @@ def _even_threshold(answer: Answer, is_free: bool) -> dict[str, str]:
 
     A threshold needs a positive label: the one that the scores are for or, if `is_free`, the rarer.
     """
-    layout, counts = answer.analysis.layout, answer.analysis.evidence.by_label.count.sum(axis=0)
+    layout, counts = answer.analysis.layout, answer.analysis.overall.by_label.count.sum(axis=0)
     is_doubtful = answer.terms.is_positive_doubtful
     positive = int(counts.argmin()) if is_doubtful and is_free else layout.positive
     named = {"positive": layout.labels[positive]} if is_doubtful else {}

@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lipfed_flwr.core.text import METRIC_TITLES, is_missing, percent
+from lipfed_flwr.core.text import is_missing, percent
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.curves import calibration, net_benefits, share_from
+from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.intervals import Figure
 from lipfed_flwr.metrics.performance import ALL, largest_effect
+from lipfed_flwr.reporting.sites.crowd import TITLES, plotted
 from lipfed_flwr.reporting.sites.terms import DIGITS, Terms, figure_text
 
 _MAX_SITE_ROWS, _MAX_SITE_CURVES, _MAX_CATEGORY_CURVES, _LARGEST_RATIO = 100, 24, 12, 4
@@ -71,23 +73,29 @@ class Part:
     figures: dict[str, Figure]
     flagged: set[str]
     """The metrics in which it has a finding."""
+    evidence: Evidence
     clients: Any = None
     strata: Any = None
 
 
 def parts_of(analysis: Analysis, terms: Terms) -> list[Part]:
-    """Of very many sites, keep those with a finding and then the least accurate."""
+    """Of very many sites, keep those with a finding and then the least accurate. Of a crowd's small
+    sites, only those with a finding."""
     findings, masks = analysis.findings, analysis.layout.categories()
-    parts = [Part("All sites", "pooled", analysis.pooled, set(), ALL, ALL)]
+    parts = [Part("All sites", "pooled", analysis.pooled, set(), analysis.overall, ALL, ALL)]
     with_findings = [found.client for found in findings.at_clients if found.client is not None]
     worst_first = analysis.evidence.counts.client_accuracy.argsort().tolist()
+    if analysis.crowd:
+        worst_first = [k for k in worst_first if not analysis.crowd.are_small[k]]
     for k in sorted([*dict.fromkeys(with_findings + worst_first)][:_MAX_SITE_ROWS]):
         flagged = {terms.key(found.label) for found in findings.at_clients if found.client == k}
-        figures = analysis.by_client[k]
-        parts.append(Part(terms.site(k), "site", figures, flagged, slice(k, k + 1), ALL))
+        place = analysis.evidence, slice(k, k + 1), ALL
+        parts.append(Part(terms.site(k), "site", analysis.by_client[k], flagged, *place))
     for name, figures in analysis.by_category.items():
         flagged = {terms.key(f.label) for f in findings.in_categories if f.category == name}
-        parts.append(Part(" = ".join(name), "category", figures, flagged, ALL, masks[name]))
+        parts.append(
+            Part(" = ".join(name), "category", figures, flagged, analysis.overall, ALL, masks[name])
+        )
     return parts
 
 
@@ -134,20 +142,22 @@ def _placed(values: Any, ticks: Any) -> Any:
 
 def curves(analysis: Analysis, parts: list[Part]) -> dict[str, Any] | None:
     """Return ROC, calibration and decision curves in a square of 100, with y pointing down."""
-    if analysis.evidence.bins is None:
+    if analysis.overall.bins is None:
         return None
     sites = sorted((part for part in parts if part.kind == "site"), key=lambda p: not p.flagged)
     categories = [part for part in parts if part.kind == "category"]
     shown = [parts[0], *sites[:_MAX_SITE_CURVES], *categories[:_MAX_CATEGORY_CURVES]]
-    panels = [_panel(analysis, part) for part in shown]
+    panels = [_panel(part) for part in shown]
     highest = max((max(x, y.value) for p in panels for x, y in p["bands"]), default=1)
     top = next(limit for limit in (0.02, 0.05, 0.1, 0.2, 0.5, 1) if highest <= limit)
     for panel in panels:
         bands = np.array([[x, *y] for x, y in panel["bands"]]).reshape(-1, 4) / top
         panel["calibration"] = _line(bands[:, 0], bands[:, 1])
         panel["bands"] = [(100 * x, *(100 - 100 * np.minimum(y, 1))) for x, *y in bands.round(3)]
-    left_out = 1 + len(analysis.by_client) + len(categories) - len(shown)
-    decisions = [_decision(analysis, part, top) for part in shown if _has_risks(part)]
+    left_out = (
+        1 + len(sites if analysis.crowd else analysis.by_client) + len(categories) - len(shown)
+    )
+    decisions = [_decision(part, top) for part in shown if _has_risks(part)]
     return {"panels": panels, "decisions": decisions, "top": f"{top:.0%}", "left_out": left_out}
 
 
@@ -155,11 +165,14 @@ def _has_risks(part: Part) -> bool:
     return part.figures.get("observed_over_expected", Figure()).value > 0
 
 
-def _decision(analysis: Analysis, part: Part, top: float) -> dict[str, Any]:
+def _decision(part: Part, top: float) -> dict[str, Any]:
     """The net benefit runs from a quarter of its largest possible value below 0, up to that value."""
-    bins, edges = analysis.evidence.whole_bins, analysis.evidence.tally.edges
+    bins, edges = part.evidence.whole_bins, part.evidence.tally.edges
     assert bins is not None and edges is not None
-    rows, yes = bins[part.clients][:, :, part.strata].sum(axis=(0, 2)), analysis.layout.positive
+    rows, yes = (
+        bins[part.clients][:, :, part.strata].sum(axis=(0, 2)),
+        part.evidence.layout.positive,
+    )
     thresholds = np.linspace(0, top, 51)[:-1]
     model, everyone = net_benefits(rows[yes], rows[1 - yes], edges, thresholds)
     lines = [
@@ -172,7 +185,7 @@ def _decision(analysis: Analysis, part: Part, top: float) -> dict[str, Any]:
 def convergence(rounds: pd.DataFrame) -> list[dict[str, Any]]:
     """Return a run's panels, like those of `_decision`. One scored round gives none."""
     panels = []
-    for metric in ("accuracy", "subgroup_discrepancy", "worst_subgroup_tpr"):
+    for metric in plotted("accuracy_spread" in rounds):
         numbers, values = rounds[["round", metric]].dropna().to_numpy(float).T
         if len(numbers) > 1:
             ticks = _ticks(values.min(), values.max())
@@ -181,14 +194,12 @@ def convergence(rounds: pd.DataFrame) -> list[dict[str, Any]]:
             y = [(100 - 100 * at, f"{t:{form}}") for at, t in zip(heights[1], ticks, strict=True)]
             line = _line((numbers - numbers[0]) / np.ptp(numbers), heights[0])
             marks = {"x": numbers[[0, -1]].astype(int).tolist(), "y": y}
-            panels.append(
-                {"name": METRIC_TITLES[metric], "flagged": False, "lines": [line]} | marks
-            )
+            panels.append({"name": TITLES[metric], "flagged": False, "lines": [line]} | marks)
     return panels
 
 
-def _panel(analysis: Analysis, part: Part) -> dict[str, Any]:
-    evidence, layout = analysis.evidence, analysis.layout
+def _panel(part: Part) -> dict[str, Any]:
+    evidence, layout = part.evidence, part.evidence.layout
     assert evidence.bins is not None and evidence.tally.edges is not None
     labels = [layout.positive] if layout.is_binary else ALL
     chosen = [bins[part.clients][:, labels][:, :, part.strata] for bins in evidence.bins]
