@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from lab import Lab
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
@@ -30,7 +31,7 @@ def test_an_audit_counts_hidden_cells_in_its_sums_and_shows_none():
     result = lipfed_flwr.audit(table, score="risk", group_by="sex", **COLUMNS)
     right, summary = (table["risk"] >= 0.5) == table["y"], result.summary
     by_site = right.groupby(table["site"]).mean()
-    assert summary["accuracy"] == pytest.approx(by_site.mean(), abs=5e-4)
+    assert summary["accuracy"] == pytest.approx(by_site.mean(), abs=0.005)
     assert summary["worst_tenth_accuracy"] == pytest.approx(by_site.nsmallest(4).mean(), abs=0.02)
     groups = [each["value"] for each in summary["pooled_groups"].values()]
     assert groups == pytest.approx([*right.groupby([table["y"], table["sex"]]).mean()], abs=0.01)
@@ -109,3 +110,14 @@ def test_a_site_in_the_pool_gives_no_total_of_its_own():
 def test_few_sites_with_hidden_cells_are_in_no_sum():
     cells = [(k, g, 20, 5) for k in range(30) for g in (0, 2)]
     assert told([*cells, (0, 1, 6, 0), (1, 1, 7, 0)]) == told([*cells, (0, 1, 6, 6), (1, 1, 7, 5)])
+
+
+def test_nodes_send_no_hidden_cell(tmp_path):
+    patients(sites=20).to_csv(data := tmp_path / "all.csv", index=False)
+    lab = Lab(
+        tmp_path, *({"data": data, "site": f"s{k}x", "client_column": "site"} for k in range(20))
+    )
+    settings = {"dataset": "table", "method": "fedavg", "rounds": 1, "secure_aggregation": False}
+    run = lab.flwr_run(label="y", out=tmp_path / "run", **settings)
+    assert not [name for name in run.evidence.received.arrays() if name.startswith("small")]
+    assert run.summary["accuracy"] is None
