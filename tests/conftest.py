@@ -53,6 +53,12 @@ def one_core(monkeypatch):
 
 
 @pytest.fixture
+def in_turn(monkeypatch):
+    """Simulated clients train one by one, with a message each, and so end with a deployment's bits."""
+    monkeypatch.setattr("lipfed_flwr.server.stack_size._MOST_CLIENTS", 1)
+
+
+@pytest.fixture
 def ten_people(monkeypatch):
     """Give runs, audits and a `Lab`'s nodes the `hide-below` that users get."""
     for name, usual in USUAL.items():

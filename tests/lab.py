@@ -31,7 +31,7 @@ def pin_rosters(state_dir, sites):
 def study_of(message):
     """Return the lines with which a node agrees to a run, and leaves all else to it."""
     asked = {k: v for record in message.content.config_records.values() for k, v in record.items()}
-    settings = json.loads(asked.get("run.description", "{}"))
+    settings = json.loads(asked.get("run.description") or "{}")
     settings, keys = settings.get("settings", settings), ["label", "label_threshold", "group_by"]
     if catalog.DATASETS["table"].defaults["hide_below"]:
         keys += ["id_column", "missing_values", "accept"]
@@ -86,7 +86,7 @@ class Lab:
         node = message.metadata.dst_node_id
         message.metadata.__dict__["_message_id"] = message_id = str(next(self._ids))
         if self.on_request(node, message):
-            client_for.cache_clear()  # a SuperNode starts a process for every message
+            client_for.cache_clear()  # as if its worker had ended between two messages
             self._waiting[message_id] = app(
                 message,
                 Context(

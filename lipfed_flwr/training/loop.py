@@ -129,7 +129,7 @@ def example_weights(
 ) -> Tensor | None:
     factors = [] if by_label is None else [by_label[batch.labels]]
     factors += [w for hook in hooks if (w := hook.example_weights(batch)) is not None]
-    if any(getattr(factor, "shape", None) != batch.labels.shape for factor in factors):
+    if any(getattr(factor, "shape", None) != batch.groups.shape for factor in factors):
         raise RunError("example_weights must return a tensor with one number per example.")
     return math.prod(factors[1:], start=factors[0]) if factors else None
 

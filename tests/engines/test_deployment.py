@@ -25,7 +25,7 @@ from lipfed_flwr.engines.flower import client_app
 from lipfed_flwr.engines.flower.link import Registration
 from lipfed_flwr.privacy import laplace
 
-pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "no_waiting")
+pytestmark = pytest.mark.usefixtures("in_turn", "no_engine", "no_reports", "no_waiting")
 PUBLIC = [{"partition_id": k, "num_partitions": 3} for k in (1, 2, 0)]
 TABLE = {"dataset": "table", "label": "outcome", "rounds": 3, "lipfed_warmup_rounds": 1}
 ONE_ROUND = TABLE | {"rounds": 1}

@@ -64,10 +64,12 @@ def test_a_containers_memory_limits_the_workers(monkeypatch, tmp_path):
 
 def test_an_interrupt_during_a_fork_is_raised_after_it():
     steps = []
-    with pytest.raises(KeyboardInterrupt), forked._interrupts_put_off():
+    usual = signal.signal(signal.SIGINT, lambda *_: steps.append("interrupted"))
+    with forked._interrupts_put_off():
         signal.raise_signal(signal.SIGINT)
         steps.append("forked")
-    assert steps
+    signal.signal(signal.SIGINT, usual)
+    assert steps == ["forked", "interrupted"]
 
 
 def test_a_run_leaves_the_callers_precision_as_either_of_pytorchs_switches_set_it(table):

@@ -21,7 +21,7 @@ from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.replies import Prepared, Scored, Validated
 
 GRID = np.arange(12.0).reshape(3, 4)
-NODE, BUDGET = NodeConfig(site="a"), Budget(once=1, per_round=1, releases=1, total=3, every=1)
+NODE, BUDGET = NodeConfig(site="a"), Budget(once=1, per_round=1, releases=1, statistics=3, every=1)
 
 
 @pytest.mark.parametrize("array", [GRID, GRID.T, GRID[:, ::2], GRID[:0], GRID > 2, np.array(3)])
@@ -33,7 +33,7 @@ def test_an_array_is_read_as_numpy_loads_it(array):
 @pytest.mark.parametrize(
     "sent",
     [
-        Prepare(client=1, backbone=b"\xff\x00"),
+        Prepare(client=1, first_model=b"\xff\x00"),
         Train(client=1, round=3, last_turn=2, score=True, payload={"round": 9, "a.npy": b"\xff"}),
         Score(client=0, threshold=0.0, in_full=True),
         ClosingStep(client=0, round=2, part=0, step="fit"),

@@ -186,7 +186,7 @@ def test_a_run_ships_code_and_no_stray_file(tmp_path):
         for f in ("lipfed_flwr", "baselines")
         for p in (CHECKOUT / f).rglob("*")
     ]
-    needed = {p.as_posix() for p in ours if p.suffix not in ("", ".pyc", ".pyi", ".typed")}
+    needed = {p.as_posix() for p in ours if p.suffix not in ("", ".pyc", ".so", ".pyi", ".typed")}
     needed |= {"pyproject.toml", "LICENSE", "my_method.py", "mine/model.py"}
     stray = {"schema.toml", "summary.json", "out/summary.json", "lipfed_flwr/a.toml", "notes.md"}
     for name in needed | stray:

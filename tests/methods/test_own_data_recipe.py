@@ -207,7 +207,7 @@ def test_a_tiny_site_with_an_equal_share_is_named(uneven):
     assert "Small" in warning and "site-weights" in warning
 
 
-def test_nodes_follow_the_run_config_as_a_comparison_does(uneven, no_waiting):
+def test_nodes_follow_the_run_config_as_a_comparison_does(uneven, no_waiting, in_turn):
     given = uneven | {"local_steps": 2, "site_weights": "equal", "server_momentum": 0.5}
     method = given.pop("method")
     [simulated] = lipfed_flwr.compare(methods=method, seeds=[0], out="sweep", **given).runs.values()

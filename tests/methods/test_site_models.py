@@ -160,7 +160,7 @@ def test_more_rounds_give_the_bits_of_a_longer_run(table, method):
 
 
 @pytest.mark.parametrize("stop_at", [8, 13, 17, 20])
-def test_site_models_survive_a_kill(table, monkeypatch, stop_at):
+def test_site_models_survive_a_kill(table, monkeypatch, in_turn, stop_at):
     """The run stops in round 2, in each closing step and in the last scoring."""
     from lipfed_flwr.engines.local import LocalEngine
 

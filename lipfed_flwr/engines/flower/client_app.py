@@ -1,6 +1,6 @@
 """The Flower ClientApp, for simulations and SuperNodes alike.
 
-A SuperNode starts a process for every message, so each imports only what it needs.
+Flower's own SuperNode starts a process for every message, so each imports only what it needs.
 """
 
 from functools import lru_cache
