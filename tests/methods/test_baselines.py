@@ -335,7 +335,7 @@ def test_each_method_joins_lipfed_with_batch_norm_and_absent_unequal_clients(
     name = method if method == "lipfed" else f"{method}+lipfed"
     settings |= {"method": name, "fraction_fit": 0.6, "batch_size": 64, "evaluate_every": 9}
     last = list(loop := round_loop(tmp_path, nodes, **TINY | settings))[-1]
-    assert loop.score().counts.metrics()["accuracy"] > 0.25
+    assert loop.score().evidence.counts.metrics()["accuracy"] > 0.25
     assert last.model["2.running_var"].min() > 0
     assert last.model["2.num_batches_tracked"].dtype == np.int64
     assert "constraint_held" in last.logged

@@ -231,7 +231,7 @@ def test_with_nothing_to_imitate_it_is_fedavg_bit_for_bit_and_says_so(clients, t
 def test_it_raises_the_noisiest_client_even_once_training_risks_hide_the_gap(tmp_path):
     def trained(method):
         loop = round_loop(tmp_path, **NOISY | MLP | {"method": method, "rounds": 9})
-        return loop, list(loop)[-1], loop.score().counts.metrics()["worst_client_accuracy"]
+        return loop, list(loop)[-1], loop.score().evidence.counts.metrics()["worst_client_accuracy"]
 
     loop, last, worst_client = trained("levelup")
     clean, _, noisiest = loop.runner.strategy.state["excess-sums"]

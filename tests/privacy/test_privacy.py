@@ -309,7 +309,7 @@ def test_the_server_stays_stable_under_wild_noise(method, tmp_path, small_sample
     wild = {"dp_epsilon": None, "dp_total_epsilon": 1e-4, "method": method, "batch_size": 32}
     wild |= {"qfedavg_q": 0.5}
     list(loop := round_loop(tmp_path, **PRIVATE | wild))
-    assert loop.score().counts.metrics()["accuracy"] > 0.4
+    assert loop.score().evidence.counts.metrics()["accuracy"] > 0.4
 
 
 def test_noise_touches_the_statistics_and_not_the_data_or_the_batches(tmp_path, small_sample):
