@@ -32,6 +32,7 @@ from lipfed_flwr.metrics.checking import one_clients_tally
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Tally, bins_for, edges_to_send, standard_edges
 from lipfed_flwr.storage.run_folder import check_free
+from lipfed_flwr.training.evaluation import in_mode
 
 PREFIX = "lipfed-audit."
 QUESTION, SITE = PREFIX + "question", PREFIX + "site"
@@ -318,14 +319,10 @@ def _scored(
 def _outputs(model: Callable[[Any], Any], features: Any) -> Any:
     if not isinstance(model, torch.nn.Module):
         return _array(model(features))
-    modes = {module: module.training for module in model.modules()}
     if isinstance(features, torch.Tensor):
         features = features.to(next(model.parameters(), features).device)
-    try:
-        logits = model.eval()(features)
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+    with in_mode(model, training=False):
+        logits = model(features)
     if not isinstance(logits, torch.Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
         raise InputError(_NOT_LOGITS)
     return _array(logits.cpu().double())

@@ -100,11 +100,8 @@ class Workspace:
         self.data = with_validation = self._prepared(source, shared)
         if settings.patience and settings.evaluate_on == "test":
             other, quiet = settings.changed(evaluate_on="validation"), Console(lambda _: None)
-            source, apart = (
-                partial(_open_source, self.node, other, quiet),
-                shared and shared / "validation",
-            )
-            with_validation = self._prepared(source, apart)
+            source = partial(_open_source, self.node, other, quiet)
+            with_validation = self._prepared(source, shared and shared / "validation")
         first = self.state(0).folder if self.node else settings.folder / CHECKPOINTS
         self.models = Models(settings, task, self.device, first / FIRST_MODEL)
         self.examples = SiteExamples(self.data, with_validation, self.models)
@@ -130,10 +127,8 @@ class Workspace:
         from lipfed_flwr.privacy.release import PrivateStatistics
 
         ledger = self.policy.ledger(self.run_id, self.state(client).folder)
-        examples, noise = (
-            self.examples.of(client, "train"),
-            self.policy.noise(self.settings.seed, client),
-        )
+        examples = self.examples.of(client, "train")
+        noise = self.policy.noise(self.settings.seed, client)
         return PrivateStatistics(self.settings, self.task, examples, budget, ledger, noise)
 
     def shared_sizes(self, client: int) -> Sizes:
@@ -144,10 +139,8 @@ class Workspace:
                 groups, total = rounded(private.sizes, least), int(private.sizes.sum())
             else:
                 examples, _ = self.examples.for_training(client)
-                groups = Fewest(least, examples.people).counts(
-                    examples.groups, len(self.task.groups)
-                )
-                total = len(examples)
+                few, total = Fewest(least, examples.people), len(examples)
+                groups = few.counts(examples.groups, len(self.task.groups))
             self._sizes[client] = Sizes(groups, max(rounded(total, least), least))
         return self._sizes[client]
 

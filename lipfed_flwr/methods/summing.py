@@ -9,10 +9,8 @@ from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.methods.fedavg import FedAvg
 from lipfed_flwr.methods.method import Method
 
-_OF_A_PART, _OF_A_RULE = (
-    ("reply", "closing_step", "wrap"),
-    ("aggregate", "aggregate_fit", "average"),
-)
+_OF_A_PART = ("reply", "closing_step", "wrap")
+_OF_A_RULE = ("aggregate", "aggregate_fit", "average")
 _AVERAGING = (stock.FedAvg, stock.FaultTolerantFedAvg, stock.FedAvgM)
 _KNOWN = (*Method.__mro__, FedAvg, *_AVERAGING, stock.FedAdam, stock.FedAdagrad, stock.FedYogi)
 

@@ -52,10 +52,8 @@ class ClosingExchanges:
             check(client, reply)
             return reply
 
-        ask, done = (
-            partial(ClosingStep, round=self._round + 1, part=part, step=step),
-            max(self._steps_done),
-        )
+        ask = partial(ClosingStep, round=self._round + 1, part=part, step=step)
+        done = max(self._steps_done)
         present = [client for client, steps in enumerate(self._steps_done) if steps == done]
         requests = {k: ask(**self._position(k), payload=pack(instructions(k))) for k in present}
         replies = self._attendance.ask(requests, read, self._round)

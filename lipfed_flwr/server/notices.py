@@ -10,7 +10,6 @@ from lipfed_flwr.config.checksums import changed_code
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import duration, metric_text
-from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.traits import remedy_for_noisy_variances
 from lipfed_flwr.metrics.performance import area_under_roc
 from lipfed_flwr.privacy.advice import noise_warning
@@ -59,7 +58,9 @@ def say_what_is_shared(loop: RoundLoop, is_simulated: bool, console: Console) ->
     if budget := Budget.of(settings):
         noise = "Seeded noise, so not private" if is_simulated else "Secure noise"
         console.say(f"Privacy: {budget}. {noise}. {outside_the_guarantee(settings)}")
-        warn_if_noise_is_too_large(loop.setup, budget, console)
+        asked, remedy = statistics_asked_for(loop.setup), remedy_for_noisy_variances(settings)
+        if warning := noise_warning(settings, budget, sizes, asked, remedy):
+            console.warn(warning)
         return
     small, present = ((sizes > 0) & (sizes < MIN_SHARED_SIZE)).sum(), (sizes > 0).sum()
     few = f"{MIN_SHARED_SIZE} training examples"
@@ -71,13 +72,6 @@ def say_what_is_shared(loop: RoundLoop, is_simulated: bool, console: Console) ->
             f"{small} of {present} subgroups have fewer than {few}. They "
             "share no statistics, so methods that work on subgroups, such as LipFed, cannot see them."
         )
-
-
-def warn_if_noise_is_too_large(setup: Setup, budget: Budget, console: Console) -> None:
-    settings, asked = setup.settings, statistics_asked_for(setup)
-    remedy = remedy_for_noisy_variances(settings)
-    if warning := noise_warning(settings, budget, setup.group_sizes, asked, remedy):
-        console.warn(warning)
 
 
 def warn_about_new_code(

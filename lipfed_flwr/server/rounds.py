@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -101,11 +101,9 @@ class RoundLoop:
         first, self._frozen = _stored_first_model(plan, start)
         plan = replace(plan, frozen=list(self._frozen))
         sent = None if engine.is_simulated else self.first_model_for_nodes()
+        prepare = partial(Prepare, description=self._description, first_model=sent)
         self.properties = self._attendance.ask(
-            {
-                k: Prepare(description=self._description, client=k, first_model=sent)
-                for k in self._clients
-            },
+            {client: prepare(client=client) for client in self._clients},
             lambda _, response: read_prepared(response, plan.task),
             round=None,
             needs_all=start is None or engine.is_simulated,
@@ -214,9 +212,7 @@ class RoundLoop:
         """Return the current model's validation loss, and keep the model if it is the best so far."""
         requests = {client: Validate(**common) for client, common in self._common().items()}
         told = self._attendance.ask(requests, lambda _, r: Validated.read(r).loss, self.round)
-        losses = np.array(
-            [told.get(client) for client in self._clients], dtype=float
-        )  # None is NaN
+        losses = np.array([told.get(client) for client in self._clients], float)  # None is NaN
         if not self._best or is_lower(losses, self._best.losses, self.setup.sizes):
             self._best = Best(self.round, self.model, self._last_turns.copy(), losses)
         return mean_loss(losses, self.setup.sizes)
@@ -250,11 +246,8 @@ class RoundLoop:
         if self._settings.class_weight == "none" or self._shares_nothing:
             return None
         budget = Budget.of(self._settings)  # noise can take a rare label's count to almost 0
-        least, labels = (
-            max(budget.min_count if budget else 1, self._settings.hide_below),
-            len(self.setup.task.labels),
-        )
-        return balanced_weights(self.setup.counted_group_sizes, labels, least)
+        least = max(budget.min_count if budget else 1, self._settings.hide_below)
+        return balanced_weights(self.setup.counted_group_sizes, len(self.setup.task.labels), least)
 
     def _common(self) -> dict[int, Payload]:
         """Return, for each client, the fields of a `ModelRequest` with the current model."""

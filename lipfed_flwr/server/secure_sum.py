@@ -93,10 +93,8 @@ class _Exchange:
             model = dict(zip(self._setup.initial_model, self._fits[client].tensors, strict=True))
             self._starts = {n: view_of(t) for n, t in model.items() if n not in self._counters}
             self._starts |= {k: np.zeros_like(view_of(model[self._like[k]])) for k in reply.summed}
-            self._summed, self._total = (
-                reply.summed,
-                np.zeros(masks.length_for(self._starts), "<i8"),
-            )
+            self._summed = reply.summed
+            self._total = np.zeros(masks.length_for(self._starts), "<i8")
         found = vector.dtype, vector.shape, reply.summed, len(reply.counters)
         if found != (masks.WORD, self._total.shape, self._summed, len(self._counters)):
             raise ValueError("its masked update does not fit the model")

@@ -26,10 +26,8 @@ _MAY_FLATTER = "start-from-may-flatter"
 
 def check_can_start_from(settings: Settings, task: Task) -> StoredRun:
     earlier = _earlier_run(settings)
-    trained, unseen = (
-        set(map(key_of, earlier.task.clients)),
-        task.clients if task.turns else task.held_out,
-    )
+    trained = set(map(key_of, earlier.task.clients))
+    unseen = task.clients if task.turns else task.held_out
     confirmed((Problem("started-on", s) for s in unseen if key_of(s) in trained), settings.accepted)
     _check_same_split(earlier, settings, task)
     _check_fits(earlier, settings, task)
@@ -46,9 +44,8 @@ def check_rows_are_new(settings: Settings, task: Task, data: FederatedData) -> l
     rows = [sketch(e.features(at, None), task) for e in scored for at in _batches(len(e))]
     ends = np.cumsum([*map(len, scored)])
     parts = np.split(np.arange(ends[-1]), ends[:-1])
-    are_old = record.old_parts(
-        np.concatenate(rows), np.concatenate([e.labels for e in scored]), parts
-    )
+    labels = np.concatenate([e.labels for e in scored])
+    are_old = record.old_parts(np.concatenate(rows), labels, parts)
     found = (Problem("started-on", site) for site in compress(task.clients, are_old))
     return confirmed(found, settings.accepted)
 

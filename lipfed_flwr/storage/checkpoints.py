@@ -12,11 +12,7 @@ from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.types import Weights
 from lipfed_flwr.storage import migrations
-from lipfed_flwr.storage.checksummed_file import (
-    DamagedError,
-    read_checksummed,
-    write_checksummed,
-)
+from lipfed_flwr.storage.checksummed_file import DamagedError, read_checksummed, write_checksummed
 from lipfed_flwr.storage.run_folder import CHECKPOINTS
 
 FIRST_MODEL = "first-model.safetensors"

@@ -7,8 +7,7 @@ from functools import cached_property
 import pandas as pd
 
 from lipfed_flwr.metrics.evidence import Evidence
-from lipfed_flwr.storage import run_folder as folder
-from lipfed_flwr.storage.stored_audit import tables_of, write_table
+from lipfed_flwr.storage.stored_audit import tables_of, write_tables
 from lipfed_flwr.storage.stored_run import StoredRun
 
 
@@ -39,7 +38,4 @@ class JoinedFolds(StoredRun):
         return pd.concat([fold.rounds for fold in self._folds], ignore_index=True)
 
     def write_tables(self) -> None:
-        tables = tables_of(self.analysis)
-        write_table(self.path / folder.SITES, tables["sites"])
-        write_table(self.path / folder.SUBGROUPS, tables["subgroups"])
-        write_table(self.path / folder.CATEGORIES, tables["categories"])
+        write_tables(self.path, tables_of(self.analysis))

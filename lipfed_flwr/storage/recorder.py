@@ -31,7 +31,7 @@ from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.storage import migrations
 from lipfed_flwr.storage import run_folder as folder
-from lipfed_flwr.storage.stored_audit import tables_of, write_table
+from lipfed_flwr.storage.stored_audit import tables_of, write_table, write_tables
 
 Privacy = Callable[[int, dict[int, float], float], dict[str, Any]]
 """The summary's entries, from the rounds done, what clients say they spent, and the stored total."""
@@ -170,24 +170,20 @@ class Recorder:
             self._summary["has_global_model"] = False
         else:
             write_atomically(self.path / folder.MODEL, save(model), durable=True)
-        is_joined, apart = bool(self._task.turns), None
-        if held_out:
-            name = folder.COUNTS if is_joined else folder.HELD_OUT_COUNTS
-            apart = self._stored(name, held_out, self._task.held_out or self._task.clients)
-        analysis = (
-            apart
-            if apart and is_joined
-            else self._stored(folder.COUNTS, counts, self._task.clients)
-        )
+        task, apart = self._task, None
+        if held_out and task.turns:
+            analysis = apart = self._stored(folder.COUNTS, held_out, task.clients)
+        else:
+            analysis = self._stored(folder.COUNTS, counts, task.clients)
+        if held_out and not task.turns:
+            apart = self._stored(folder.HELD_OUT_COUNTS, held_out, task.held_out)
         tables, is_scored = tables_of(analysis, apart), analysis.evidence.answered
         cells = tables["subgroups"][["client", "group", "count", "correct"]]
         if self._missing:
             cells = cells.assign(missing=np.repeat(~is_scored, len(self._task.groups)))
         if self._settings.hide_below > 1:  # a rounded rate stands for the counts that are left out
             cells = cells.assign(tpr=tables["subgroups"]["tpr"])
-        write_table(self.path / folder.SUBGROUPS, cells)
-        write_table(self.path / folder.SITES, tables["sites"])
-        write_table(self.path / folder.CATEGORIES, tables["categories"])
+        write_tables(self.path, tables | {"subgroups": cells})
         self._update(spent, status="completed", **self._figures(analysis, apart))
 
     def _figures(self, analysis: Analysis, apart: Analysis | None) -> dict[str, Any]:
@@ -219,11 +215,8 @@ class Recorder:
             with suppress(OSError):  # on a full disk the status stays `interrupted`
                 self._remove(*folder.RESULT_FILES)
                 self._summary |= dict.fromkeys(METRIC_TITLES)
-                self._update(
-                    status="failed",
-                    error=message,
-                    **summary_of(problems, self._settings.hide_below),
-                )
+                found = summary_of(problems, self._settings.hide_below)
+                self._update(status="failed", error=message, **found)
 
     def _keep_finished_result(self) -> None:
         copy = self.path / folder.EARLIER / f"round-{self._earlier['rounds_completed']}"

@@ -127,11 +127,8 @@ def refused_changes(before: Settings, now: Settings, may_grow: bool) -> list[str
     changes, stored = [], dict(before)
     for name, value in now:
         earlier = stored.get(name, value)  # a method that is new here brings new settings
-        if (
-            value == earlier
-            or name in _WITHOUT_EFFECT
-            or (name in DATA_PATHS and value and earlier)
-        ):
+        has_moved = name in DATA_PATHS and value and earlier
+        if value == earlier or name in _WITHOUT_EFFECT or has_moved:
             continue
         change = f"{spelled(name)} was {_shown(earlier)} and is now {_shown(value)}"
         if name != "rounds" or value < earlier:

@@ -1,5 +1,6 @@
 """An audit's results, and its folder. It keeps what is shown, and not the counts per score bin."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -34,13 +35,23 @@ def tables_of(analysis: Analysis, held_out: Analysis | None = None) -> dict[str,
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
-    columns = {name: cells.tolist() for name, cells in table.items()}
+    columns = {str(name): cells.tolist() for name, cells in table.items()}
     for name in columns.keys() & {"count", "correct"}:
         columns[name] = [None if is_missing(n) else int(n) for n in columns[name]]
-    rows: Any = (
-        dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
-    )
+    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     write_atomically(path, csv_text(rows, list(table.columns)))
+
+
+def write_tables(path: Path, tables: Mapping[str, pd.DataFrame]) -> None:
+    for name, file in _TABLES.items():
+        write_table(path / file, tables[name])
+
+
+def read_table(path: Path, names: Iterable[str]) -> pd.DataFrame:
+    """The columns in `names` hold text."""
+    with folder.reading(path):
+        converters = dict.fromkeys(names, undefused)
+        return pd.read_csv(path, converters=converters, keep_default_na=False, na_values=[""])
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -56,21 +67,14 @@ class StoredAudit:
         """The summary comes last, so that a folder with one is whole."""
         with folder.locked(path):
             folder.check_free(path)
-            for name, file in _TABLES.items():
-                write_table(path / file, getattr(self, name))
+            write_tables(path, vars(self))
             write_atomically(path / folder.REPORT, self._page)
             folder.write_summary(path, self.summary)
         return replace(self, path=path)
 
     @classmethod
     def _read(cls, path: Path) -> Self:
-        tables = {}
-        for name, file in _TABLES.items():
-            with folder.reading(path / file):
-                names = dict.fromkeys(_NAMES, undefused)
-                tables[name] = pd.read_csv(
-                    path / file, converters=names, keep_default_na=False, na_values=[""]
-                )
+        tables = {name: read_table(path / file, _NAMES) for name, file in _TABLES.items()}
         values = folder.read_summary(path)
         with folder.reading(path / folder.REPORT) as page:
             return cls(values, **tables, _page=page.read_text("utf-8"), path=path.absolute())

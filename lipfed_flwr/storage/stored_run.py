@@ -20,7 +20,7 @@ from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.storage import migrations
 from lipfed_flwr.storage import run_folder as folder
-from lipfed_flwr.storage.stored_audit import tables_of
+from lipfed_flwr.storage.stored_audit import read_table, tables_of
 
 
 def read_tally(path: Path) -> Tally:
@@ -48,9 +48,7 @@ class StoredRun:
     def rounds(self) -> pd.DataFrame:
         """One row per round."""
         with folder.reading(self.path / folder.ROUNDS) as file:
-            names = dict.fromkeys(folder.MISSING_COLUMNS.values(), undefused)
-            table = pd.read_csv(file, converters=names, keep_default_na=False, na_values=[""])
-            return table.astype({"round": int})
+            return read_table(file, folder.MISSING_COLUMNS.values()).astype({"round": int})
 
     def setting(self, name: str) -> Any:
         """Return a setting, as None if unset."""

@@ -43,11 +43,8 @@ class StoredSweep(Generic[Run]):
         """A run with other settings than the sweep's must not be compared with the rest."""
         if run is None:
             return "not started"
-        wanted = self.layout.table(slot.method, slot.key) | {
-            "method": slot.method,
-            "seed": slot.seed,
-        }
-        wanted["fold"] = slot.fold or "auto"
+        own = {"method": slot.method, "seed": slot.seed, "fold": slot.fold or "auto"}
+        wanted = self.layout.table(slot.method, slot.key) | own
         if run.status == "completed" and (others := mismatches(wanted, run.settings)):
             return f"has {'; '.join(others)}"
         return run.status

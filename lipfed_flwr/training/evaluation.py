@@ -42,9 +42,11 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
     """Afterwards every layer has its own mode again."""
     modes = {module: module.training for module in model.modules()}
     model.train(training)
-    yield
-    for module, mode in modes.items():
-        module.training = mode
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any, Self
@@ -52,7 +53,11 @@ class ModelMaker:
         self._frozen: dict[str, Tensor] = {name: state[name] for name in frozen}
         self._hide_frozen(self._first)
         self._versions = [each._version for each in self._frozen.values()]
-        self._can_be_copied = self._is_copied_whole()
+        self._can_be_copied = False
+        # A copy would share a closure, and what that refers to. Pickle refuses one.
+        with suppress(Exception):
+            _WithoutTensors(io.BytesIO()).dump(deepcopy(self._first))
+            self._can_be_copied = True
 
     def __call__(self) -> nn.Module:
         if self._can_be_copied:
@@ -88,14 +93,6 @@ class ModelMaker:
         names = frozenset(self._frozen)
         model.register_state_dict_post_hook(partial(_leave_out, names))
         model.register_load_state_dict_post_hook(partial(_do_not_miss, names))
-
-    def _is_copied_whole(self) -> bool:
-        """A copy would share a closure, and what that refers to. Pickle refuses one."""
-        try:
-            _WithoutTensors(io.BytesIO()).dump(deepcopy(self._first))
-        except Exception:  # a user's model can raise anything
-            return False
-        return True
 
 
 class _WithoutTensors(pickle.Pickler):

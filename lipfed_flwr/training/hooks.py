@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -26,6 +26,8 @@ from lipfed_flwr.training.weights import get_logits, get_weights, trainable_para
 if TYPE_CHECKING:  # an exact method's turn does without PyTorch
     import torch
     from torch import Tensor, nn
+
+    from lipfed_flwr.training.evaluation import Outcomes
 
 
 @dataclass
@@ -113,46 +115,29 @@ class Turn:
             turns = self.stack or [self]
             found = outcomes_of_each(self.model, [(t.examples, t._measured_rows) for t in turns])
             for turn, own in zip(turns, found, strict=True):
-                few = turn.fewest.among(turn._measured_rows)
-                turn._losses = GroupLosses.of(
-                    own.losses,
-                    own.correct,
-                    own.groups,
-                    turn.group_sizes,
-                    few,
-                )
+                turn._losses = turn._summed(own, turn.fewest.among(turn._measured_rows))
         assert self._losses
         return self._losses
 
     def training_mode_losses(self) -> GroupLosses | None:
         """Measure the same as training sees it, if BatchNorm or `augment` makes that differ."""
+        from lipfed_flwr.training import evaluation
         from lipfed_flwr.training.augmentation import augmented
-        from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, training_mode_copy
 
-        copy, augment = training_mode_copy(self.model), self.settings.augment
+        copy, augment = evaluation.training_mode_copy(self.model), self.settings.augment
         if copy is None and not augment:
             return None
         rows = (random := self.random("training mode")).permutation(self._measured_rows)
-        batches = self.examples.in_order(EVALUATION_BATCH_SIZE, rows)
-        if (
-            copy is not None
-        ):  # batches of equal size: BatchNorm cannot take a last one of one example
-            parts = np.array_split(rows, math.ceil(len(rows) / EVALUATION_BATCH_SIZE))
+        batches = self.examples.in_order(size := evaluation.EVALUATION_BATCH_SIZE, rows)
+        if copy is not None:  # of equal size: BatchNorm cannot take a last batch of one example
+            parts = np.array_split(rows, math.ceil(len(rows) / size))
             batches = map(self.examples.batch, parts)
         batches = (augmented(batch.to(self.device), augment, random) for batch in batches)
-        return self._measure(self.model if copy is None else copy, batches, copy is not None)
+        model = self.model if copy is None else copy
+        return self._summed(evaluation.outcomes(model, batches, copy is not None), NO_RULE)
 
-    def _measure(
-        self,
-        model: nn.Module,
-        batches: Iterable[Batch],
-        training: bool = False,
-        few: Fewest = NO_RULE,
-    ) -> GroupLosses:
-        from lipfed_flwr.training.evaluation import outcomes
-
-        result = outcomes(model, batches, training)
-        return GroupLosses.of(result.losses, result.correct, result.groups, self.group_sizes, few)
+    def _summed(self, found: Outcomes, few: Fewest) -> GroupLosses:
+        return GroupLosses.of(found.losses, found.correct, found.groups, self.group_sizes, few)
 
     @cached_property
     def _measured_rows(self) -> NDArray[np.int64]:

@@ -25,12 +25,7 @@ from lipfed_flwr.api.sweeps.layout import (
     seed_numbers,
 )
 from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.resolve import (
-    core_settings,
-    is_unset,
-    resolve_settings,
-    sweep_folder,
-)
+from lipfed_flwr.config.resolve import core_settings, is_unset, resolve_settings, sweep_folder
 from lipfed_flwr.config.search import OBJECTIVES, ranges_of
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, suggestion
@@ -99,14 +94,10 @@ def tune(
 
     plan: dict[str, Any] = stored.model_dump() if stored and resumed else {}
     own = [plan.get("method_settings"), given.pop("method_settings", None), method_settings]
-    for name, value in {
-        "trials": trials,
-        "objective": objective,
-        "tuning_seeds": tuning_seeds,
-    }.items():
-        plan |= {name: given.pop(name)} if name in given else {}
-        plan |= {} if value is None else {name: value}
-    plan |= {k: v for k, v in {"methods": methods, "seeds": seeds}.items() if v is not None}
+    search_by = {"trials": trials, "objective": objective, "tuning_seeds": tuning_seeds}
+    plan |= {name: given.pop(name) for name in search_by if name in given}
+    arguments = search_by | {"methods": methods, "seeds": seeds}
+    plan |= {name: value for name, value in arguments.items() if value is not None}
     if stored:  # the default would follow the seeds, which may grow
         plan.setdefault("tuning_seeds", stored.tuning_seeds)
     tuning = _checked(plan, own, relocated(plan.get("settings", {}), path) | given)

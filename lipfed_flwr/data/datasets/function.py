@@ -248,9 +248,7 @@ def new_items(
     """Return the items for a trained model, and their sites. Of a split they are the test sets."""
     with same_draws():
         given = _sites(_call(function))
-        datasets = [
-            parts[Side.TEST if Side.TEST in parts else Side.TRAIN] for parts in given.values()
-        ]
+        datasets = [own[Side.TEST if Side.TEST in own else Side.TRAIN] for own in given.values()]
         if not all(sizes := [len(each) for each in datasets]):
             raise InputError(f"{function} gave a data set without items. Leave that out.")
         sites = np.repeat(np.array([*given], object), sizes)
@@ -260,11 +258,8 @@ def new_items(
             return f"item {(sites[:row] == site).sum()} of {f'site {site}' if site else function}"
 
         items = read_items(datasets, settings, place, console, labelled, ignored)
-    plain = [Input(None, task.input_shape, "float32")]
-    found, wanted = (
-        items.inputs or [Input(None, items.features.shape[1:], "float32")],
-        task.inputs or plain,
-    )
+    found = items.inputs or [Input(None, items.features.shape[1:], "float32")]
+    wanted = task.inputs or [Input(None, task.input_shape, "float32")]
     if len(found) != len(wanted) or any(
         own[:2] != usual[:2] or usual.type not in (own.type, "float32")
         for own, usual in zip(found, wanted, strict=True)

@@ -147,10 +147,7 @@ class Adapt(declarations.Adapt, Method):
             self._margins(turn.logits(turn.model, turn.examples)) if turn.site.weights else margins
         )
         accuracy = correct_at(before, np.zeros(1)).sum() / len(turn.examples)
-        is_fixed = turn.site.threshold in (
-            0,
-            1,
-        )  # every row is called the same, whatever the offset
+        is_fixed = turn.site.threshold in (0, 1)  # then no offset changes a decision
         offset = 0.0 if is_fixed else fit_offset(held_out, target, margins, accuracy)
         turn.site.notes["offset"] = round(offset, 3)
         if offset:
