@@ -73,7 +73,8 @@ def narrowed(model: nn.Module, width: float) -> Shapes:
 
 
 def submodel_logits(model: nn.Module, shapes: Shapes, features: Tensor) -> Tensor:
-    whole = model.state_dict(keep_vars=True)
+    whole: dict[str, Tensor] = dict(model.named_buffers(remove_duplicate=False))
+    whole |= model.named_parameters(remove_duplicate=False)
     slices = {n: whole[n][tuple(map(slice, s))] if all(s) else None for n, s in shapes.items()}
     logits: Tensor = functional_call(model, slices, features)  # type: ignore[arg-type]
     return logits
@@ -168,4 +169,5 @@ class FjORD(declarations.FjORD, Method):
         return cross_entropy(self._student.to(step.logits), step.logits.detach().softmax(dim=1))
 
     def reply(self) -> Payload:
-        return {KEPT + name: np.array(shape) for name, shape in self._shapes[0].items()}
+        sent, widest = self.turn.model.state_dict(), self._shapes[0]  # nothing frozen is sent
+        return {KEPT + name: np.array(shape) for name, shape in widest.items() if name in sent}
