@@ -197,7 +197,7 @@ def test_the_accountant_gets_all_rounds_and_a_delta_well_under_one_over_the_size
     assert np.array(asked) == pytest.approx(np.array(wanted), rel=1e-9)
 
 
-@pytest.mark.parametrize("model", [nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), Counting()])
+@pytest.mark.parametrize("model", [nn.BatchNorm1d(2), Counting(), nn.Embedding(9, 2, max_norm=5)])
 def test_a_model_that_keeps_statistics_is_refused(model):
     with pytest.raises(InputError, match="dp-model-epsilon"):
         check_model(model, "mine", (2,))

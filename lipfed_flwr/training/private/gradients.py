@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, group_norm
+from torch.nn.grad import conv2d_weight
 
 from lipfed_flwr.data.examples import Batch
 from lipfed_flwr.training.weights import trainable_parameters
@@ -79,9 +80,7 @@ def _of_weight(layer: Any, inputs: Tensor, slope: Tensor) -> Gradient:
     # As one image, in which each example's channels are a group with filters of its own.
     size, (filters, *shape) = len(inputs), layer.weight.shape
     images, slopes = (each.contiguous().flatten(0, 1)[None] for each in (inputs, slope))
-    each = torch.nn.grad.conv2d_weight(  # type: ignore[no-untyped-call]
-        images, (size * filters, *shape), slopes, padding=layer.padding, groups=size
-    )
+    each = conv2d_weight(images, (size * filters, *shape), slopes, 1, layer.padding, groups=size)
     return Gradient(each.reshape(size, -1))
 
 

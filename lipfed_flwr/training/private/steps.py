@@ -45,14 +45,18 @@ class Mechanism:
 def check_model(model: nn.Module, name: str, input_shape: tuple[int, ...]) -> None:
     """Refuse a model that learns from the data in another way than by its gradients."""
     model = deepcopy(model).train()
-    before = [buffer.clone() for buffer in model.buffers()]
-    if not (is_refused := any(isinstance(m, _BatchNorm) and m.training for m in model.modules())):
-        with torch.no_grad():
-            model(torch.rand(1, *input_shape).to(next(model.parameters())))
-        is_refused = not all(map(torch.equal, before, model.buffers()))
+    before = [each.clone() for each in (*model.parameters(), *model.buffers())]
+    is_refused = any(
+        (isinstance(layer, _BatchNorm) and layer.training) or getattr(layer, "max_norm", None)
+        for layer in model.modules()  # an embedding with max_norm rescales the rows that it reads
+    )
+    if not is_refused:
+        with torch.no_grad():  # as a whole number this is 1, a token of any vocabulary
+            model(1 + torch.rand(1, *input_shape).to(before[0].device) / 2)
+        is_refused = not all(map(torch.equal, before, (*model.parameters(), *model.buffers())))
     if is_refused:
         raise RefusalError(
-            f"The model '{name}' has BatchNorm, or keeps other statistics of its examples, which "
+            f"The model '{name}' has BatchNorm or max_norm, or else changes as it reads examples, which "
             "dp-model-epsilon cannot cover. Take a model with GroupNorm, such as vgg, or a timm "
             "model with freeze-backbone."
         )
@@ -149,7 +153,7 @@ class PrivateSteps(Steps):
     def _vmap_works(self) -> bool:
         """It does not for a recurrent layer, or a model that branches on its input."""
         model = deepcopy(self.turn.model).train()
-        two = Batch(*(tensor[:2].clone() for tensor in self._one_of_each_group(0.0)))
+        two = Batch(*(tensor[:2].clone() for tensor in self._one_of_each_group(1.0)))
         try:
             gradients.by_vmap(model, two, None)
         except Exception:  # a user's model can raise anything
