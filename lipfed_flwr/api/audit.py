@@ -17,7 +17,7 @@ from lipfed_flwr.core.version import __version__
 from lipfed_flwr.data.layouts import NamesFound, agree_on_layout, problems_in
 from lipfed_flwr.data.names import key_of
 from lipfed_flwr.data.scores import ScoredRows, read_scores
-from lipfed_flwr.data.tables.finding import Given, as_source, is_folder
+from lipfed_flwr.data.tables.finding import Given, Source, as_source, is_folder
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.hiding import MANY
@@ -34,7 +34,7 @@ def audit(
     table: Given | Run,
     /,
     *,
-    data: Given | None = None,
+    data: Given | Callable[[], Any] | None = None,
     site: str | None = None,
     quiet: bool = False,
     **settings: Any,
@@ -45,6 +45,7 @@ def audit(
         table: Any model's outputs, a row per case: a DataFrame, a file, or a folder with a file per
             site. Or a run, or its folder, whose model is then applied to `data`.
         data: With a run: a table with labels, a folder of them, or a folder of SITE/LABEL/* images.
+            A run on a dataset function takes such a function.
         site: With a run that has site models: the one to use. Unset: each row's own.
         quiet: Print nothing.
         **settings: `label`, `client_column`, and `score` or `prediction` name the columns. A run
@@ -57,7 +58,7 @@ def audit(
         result = lipfed_flwr.audit(frame, label="died", client_column="hospital", score="risk")
         result.summary["findings"]
     """
-    source = table.path if isinstance(table, Run) else as_source(table)
+    source: Source | str = table.path if isinstance(table, Run) else as_source(table)
     console, run = Console.for_user(quiet).with_progress_only(), None
     if isinstance(source, Path) and any(
         (source / f).is_file() for f in (folder.SUMMARY, folder.SWEEP)
@@ -70,10 +71,9 @@ def audit(
                 "Set data to the labelled cases to audit this run on. For its own test data, see "
                 f"{run.path / folder.REPORT}."
             )
-        source = as_source(data)
         resolved = _with_free_folder(audit_run.settings_for(run, settings))
         new = audit_run.NewData(run, resolved, console)
-        sites, problems = new.read(source, site)
+        sites, problems = new.read(source := new.source_of(data), site)
     elif data is not None or site is not None:
         name = "site" if data is None else "data"
         raise InputError(
@@ -86,6 +86,7 @@ def audit(
                 "Set client-column to the column that names each row's site. Or give a folder with "
                 "one file per site."
             )
+        assert not isinstance(source, str)
         sites, problems = read_scores(source, resolved, console)
 
     fewest, labels = resolved.hide_below, run.task.labels if run else None
@@ -112,7 +113,7 @@ def audit(
     tally = rows.count(layout, resolved.threshold, edges, fewest, with_small=len(sites) >= MANY)
     _warn_about_people(rows, resolved, console)
     reference = audit_run.reference_for(run, layout, resolved) if run else None
-    facts = {"data": str(source) if isinstance(source, Path) else None}
+    facts = {"data": str(source) if isinstance(source, Path | str) else None}
     facts |= {"site": site} if site else {}
     compare = new.compared if run else None
     problems = [*late, *console.problems]

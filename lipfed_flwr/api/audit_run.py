@@ -15,6 +15,7 @@ from lipfed_flwr.api.predict import outputs_for
 from lipfed_flwr.api.results import Run
 from lipfed_flwr.api.serving import Serving
 from lipfed_flwr.config.audit import LOCAL, audit_settings
+from lipfed_flwr.config.catalog import DATASETS
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import by_setting_name, is_unset
 from lipfed_flwr.config.sections import TableSettings
@@ -27,12 +28,11 @@ from lipfed_flwr.core.schema import CategoryColumn
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Features
 from lipfed_flwr.data.layouts import NamesFound
-from lipfed_flwr.data.loading import refuse_new_inputs
 from lipfed_flwr.data.names import Names, key_of, positions, tidy
 from lipfed_flwr.data.scores import ScoredRows, by_site, distinct, scored_rows
 from lipfed_flwr.data.splitting import SIDE_NAMES
 from lipfed_flwr.data.tables.encoding import cells_of
-from lipfed_flwr.data.tables.finding import Source, find_sites, is_folder
+from lipfed_flwr.data.tables.finding import Source, as_source, find_sites, is_folder
 from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.data.tables.reading.sheet import Sheet
 from lipfed_flwr.data.tables.site import Site
@@ -49,13 +49,12 @@ _Part = tuple[ScoredRows, Indices, list[Problem]]
 
 def settings_for(run: Run, given: Mapping[str, Any]) -> AuditSettings:
     """The run's own settings hold unless they are given."""
-    refuse_new_inputs(run.settings["dataset"])
     given = {name: v for name, v in by_setting_name(given).items() if not is_unset(v)}
     if misplaced := given.keys() & {"score", "prediction", "score_scale"}:
         raise InputError(f"Leave out {spelled(min(misplaced))}: the run's model supplies it.")
     if "threshold" in given and len(run.task.labels) != 2:
         raise InputError("threshold goes with two labels. Leave it out.")
-    reads_tables = bool(run.task.table or run.setting("path_column"))
+    reads_tables = bool(run.task.table or run.setting("path_column") or run.task.checksum)
     if not reads_tables and given.keys() & {"group_by", "id_column", "client_column"}:
         raise InputError("A folder of images has no columns. Leave out the settings that name one.")
     own = by_setting_name(run.settings).items()
@@ -77,12 +76,22 @@ class NewData:
         """Missing cells, by the key of the site and the column."""
         self._rows: Counter[str] = Counter()
 
+    def source_of(self, data: Any) -> Source | str:
+        """Return a table or a path, or else the name of a function."""
+        if not DATASETS[dataset := self._run.settings["dataset"]].is_function:
+            return as_source(data)
+        from lipfed_flwr.api.function_inputs import function_name  # imports PyTorch
+
+        return function_name(data, dataset)
+
     def read(
-        self, data: Source, own_site: str | None
+        self, data: Source | str, own_site: str | None
     ) -> tuple[dict[str, ScoredRows], list[Problem]]:
         """Return each site's rows with the model's outputs, and the problems still to be confirmed."""
         models = self._run._models(own_site)
-        if self._run.task.table or (models.settings.path_column and not is_folder(data)):
+        if isinstance(data, str):
+            read = [*self._of_function(models, data)]
+        elif self._run.task.table or (models.settings.path_column and not is_folder(data)):
             read = [*self._of_tables(models, data)]
         elif isinstance(data, Path) and data.is_dir():
             read = [*self._of_folders(models, data)]
@@ -100,7 +109,7 @@ class NewData:
         return sites, [*self._trained_on(data, parts, np.concatenate(sketches)), *found]
 
     def _trained_on(
-        self, data: Source, parts: tuple[ScoredRows, ...], sketches: Indices
+        self, data: Source | str, parts: tuple[ScoredRows, ...], sketches: Indices
     ) -> list[Problem]:
         record, old = self._record, Path(self._run.settings["data"])
         if record.by_client:
@@ -112,9 +121,12 @@ class NewData:
             if found:  # None stands for all the data
                 named = [Problem("trained-on", str(site)) for site in found if site]
                 return named or [Problem("trained-on")]
+        elif isinstance(data, str):  # a run that scored its own test sets meets those again
+            is_old = data == self._run.settings["dataset"] and not self._run.task.has_split_folders
+            return [Problem("trained-on")] * is_old
         elif isinstance(data, Path) and data.resolve().is_relative_to(old.resolve()):
             return [Problem("trained-on")]
-        if not record.files:
+        if isinstance(data, str) or not record.files:
             return []
         name = takes_frames(lambda data: str(data))(data=data)
         return [Problem("trained-on")] if record.files & file_checksums(name) else []
@@ -162,6 +174,16 @@ class NewData:
                 self._count_gaps(site)
                 places = outputs.index.get_indexer(pd.Index(site.rows))
                 yield _with_outputs(rows, outputs.iloc[places]), sketches[places], problems
+
+    def _of_function(self, models: Serving, function: str) -> Iterator[_Part]:
+        from lipfed_flwr.api.function_inputs import scored_items
+
+        names = {"group_by": self._settings.group_by, "id_column": self._settings.id_column}
+        settings = models.settings.changed(**names)
+        rows, sketches = scored_items(models, function, settings, self._console, labelled=True)
+        rows.sites[rows.sites == ""] = "new data"
+        for at in pd.Series(rows.sites).groupby(rows.sites).indices.values():
+            yield rows.where(np.asarray(at)), sketches[at], []
 
     def _of_folders(self, models: Serving, data: Path) -> Iterator[_Part]:
         outputs, sketches = self._outputs(models, None, data, self._console)
