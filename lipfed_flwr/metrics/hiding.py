@@ -117,7 +117,9 @@ def count_for_sending(
 
         if with_small and layout.is_binary:
             pool = is_pooled.ravel()[cells] & (True if is_named is None else is_named)
-            sums["small_bins"] = np.stack([each["bins"] for each in by_score(pool)], axis=2)
+            sums["small_bins"] = np.stack(
+                [each["bins"] for each in by_score(pool)], axis=2, dtype="i2"
+            )
         every, first = by_score(kept)
         sums |= every
         bins, sums["spreads"] = merged(every["bins"], first["bins"], fewest)
@@ -158,6 +160,8 @@ def merged(rows: Integers, heads: Integers, fewest: int) -> tuple[Integers, Floa
 
     Return each merged bin's rows in the bin of their mean, and their `Tally.spreads`.
     """
+    if not rows.any():
+        return rows, 0.0 * rows
     size = rows.shape[-1]
     heads, starts = heads.reshape(-1, size), np.zeros((size, rows.size // size), bool)
     above, held = heads[:, ::-1].cumsum(axis=1)[:, ::-1].T, np.full(len(heads), fewest)

@@ -61,9 +61,8 @@ def run_overview(run: StoredRun) -> Overview:
         tables["Held-out sites"] = held_out_table(parts_of(apart.analysis, apart.terms))
         limits = list(dict.fromkeys(limits + apart.limits()))
     step = after_run(answer, run.path, run.settings)
-    return Overview(
-        title, verdict, warnings, f"{answer.size()}, held out of training", step, tables, limits
-    )
+    size = f"{answer.size()}, held out of training"
+    return Overview(title, verdict, warnings, size, step, tables, limits)
 
 
 def _result(run: StoredRun) -> list[str]:

@@ -113,10 +113,10 @@ def test_few_sites_with_hidden_cells_are_in_no_sum():
 
 
 def test_nodes_send_no_hidden_cell(tmp_path):
-    patients(sites=20).to_csv(data := tmp_path / "all.csv", index=False)
-    lab = Lab(
-        tmp_path, *({"data": data, "site": f"s{k}x", "client_column": "site"} for k in range(20))
-    )
+    nodes = [{"data": tmp_path / f"{k}.csv", "site": f"s{k}x"} for k in range(20)]
+    for node, (_, rows) in zip(nodes, patients(sites=20).groupby("site"), strict=True):
+        rows.drop(columns="site").to_csv(node["data"], index=False)
+    lab = Lab(tmp_path, *nodes)
     settings = {"dataset": "table", "method": "fedavg", "rounds": 1, "secure_aggregation": False}
     run = lab.flwr_run(label="y", out=tmp_path / "run", **settings)
     assert not [name for name in run.evidence.received.arrays() if name.startswith("small")]

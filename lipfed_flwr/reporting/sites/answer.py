@@ -74,7 +74,7 @@ class Answer:
         evidence = self.analysis.evidence
         sites = counted(int(evidence.answered.sum()), "site")
         if evidence.hidden.any():  # whoever knows the total could work out the rest
-            return sites
+            return f"Cases at {sites}"
         return f"{counted(int(evidence.cells.count.sum()), 'case')} at {sites}"
 
     def by_site(self) -> dict[str, list[str]]:
