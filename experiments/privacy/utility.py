@@ -32,7 +32,7 @@ DATA: dict[str, dict[str, Any]] = {
     "digits": {"dataset": "images", "data": "digits", "image_size": 64, "batch_size": 256}
     | {"model": "timm:resnet18.a1_in1k", "freeze_backbone": True, "rounds": 10},
 }
-RATES = {"acs-income": (0.1, 0.3, 1, 3), "digits": (0.03, 0.1, 0.3, 1)}
+RATES = {"acs-income": (0.1, 0.3, 1, 3), "digits": (0.03, 0.1, 0.3, 1, 3)}
 # The statistics' share of epsilon. FedAvg needs only the sizes.
 SHARES = {"fedavg": 0.05, "lipfed": 0.25}
 
