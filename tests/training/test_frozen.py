@@ -69,6 +69,18 @@ def test_every_method_sends_what_trains_and_batch_norms_statistics(method, own):
     assert method == "local" or (last.model["5.weight"] != first["5.weight"]).any()
 
 
+def half_frozen(shape, classes):
+    return nn.Sequential(nn.Linear(shape[0], 8).requires_grad_(False), nn.Linear(8, classes))
+
+
+@pytest.mark.parametrize("method", ["fjord", "fcfl"])
+def test_methods_that_refuse_tied_weights_or_batch_norm_send_what_trains(method, table):
+    loop = round_loop(
+        "run", **table, model="test_frozen:half_frozen", method=method, group_by="age:55"
+    )
+    assert [*loop][-1].model.keys() == {"1.weight", "1.bias"}
+
+
 def test_a_resumed_run_and_one_that_starts_from_it_keep_the_frozen_values(own):
     run = lipfed_flwr.run(**own | {"rounds": 1}, method="ditto", out="run")
     first = frozen_of("run/model.safetensors")
