@@ -85,3 +85,33 @@ def image_list(folder, per_label=10):
     }
     pd.DataFrame(table).to_csv(folder / "scans.csv", index=False)
     return folder / "scans.csv"
+
+
+def notes(rows=160, seed=0):
+    """Short texts, of which each has its own number."""
+    generator = np.random.default_rng(seed)
+    words = {"ill": ["fever", "cough", "pain"], "well": ["rested", "calm", "walks"]}
+    outcome = generator.choice([*words], rows)
+    note = [
+        " ".join([*generator.choice([*words[own], "today"], 5), f"{seed}-{row}"])
+        for row, own in enumerate(outcome)
+    ]
+    site, sex = generator.choice(["North", "South"], rows), generator.choice(["F", "M"], rows)
+    return pd.DataFrame({"site": site, "sex": sex, "note": note, "outcome": outcome})
+
+
+def tone(label, seed, rate=16_000):
+    """It rises for the label "up", and falls for any other."""
+    times, start = np.arange(int(0.3 * rate)) / rate, np.random.default_rng(seed).uniform(300, 500)
+    sound = 0.5 * np.sin(2 * np.pi * (start + 3000 * times) * times)
+    return sound if label == "up" else sound[::-1]
+
+
+def clip_folders(root, per_label=15, seed=0):
+    import soundfile
+
+    for s, (site, rate) in enumerate({"clinic": 8000, "lab": 16_000}.items()):
+        for label in ("down", "up"):
+            (folder := root / site / label).mkdir(parents=True)
+            for n in range(per_label):
+                soundfile.write(folder / f"{n:02}.wav", tone(label, [seed, s, n], rate), rate)

@@ -27,13 +27,11 @@ def sites_of(settings: Settings) -> tuple[list[TensorDataset], list[TensorDatase
     """Return the training and the scored rows that a run with these settings has, and the labels."""
     data = open_data(settings, Console.for_user(quiet=True))
     task = data.task()
-    backbone = Backbone(
-        first_model(settings, task), settings, task.input_shape, torch.device("cpu")
-    )
+    backbone = Backbone(first_model(settings, task), settings, task, torch.device("cpu"))
 
     def rows(client: int, split: str) -> TensorDataset:
         own = data.examples(task, client, split)
-        features = backbone.stored(own, (client, split), np.arange(len(own)))
+        features = backbone.encoded(own).tensor(np.arange(len(own)), None)
         return TensorDataset(features, torch.tensor(own.labels))
 
     train, scored = ([rows(k, s) for k in range(len(task.clients))] for s in ("train", "evaluate"))

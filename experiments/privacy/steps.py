@@ -26,7 +26,7 @@ from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.training import loop
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.prepared import DenseExamples
-from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, HeadOnly
+from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, head_with
 from lipfed_flwr.training.private.steps import Mechanism, PrivateSteps
 from lipfed_flwr.training.weights import get_weights
 
@@ -53,18 +53,14 @@ def turn_for(model: str, folder: Path) -> Turn:
     examples = DenseExamples.of(Batch(torch.rand(ROWS, *shape), truth, truth))
     if model != FROZEN:
         return Turn(settings, task, 0, 1, network, examples)
-    backbone = Backbone(weights := get_weights(network), settings, shape, torch.device("cpu"))
-    head = HeadOnly(backbone, *(weights[name] for name in HEAD))
-    return Turn(settings, task, 0, 1, head, backbone.attached(examples, "all", are_fixed=True))
+    backbone = Backbone(weights := get_weights(network), settings, task, torch.device("cpu"))
+    head = head_with(*(weights[name] for name in HEAD))
+    return Turn(settings, task, 0, 1, head, backbone.encoded(examples))
 
 
 def plain_form(turn: Turn) -> tuple[nn.Module, Batch]:
     """Return the part that trains, with the contiguous weights that Opacus needs, and its inputs."""
     whole = turn.examples.batch(np.arange(ROWS))
-    if isinstance(turn.model, HeadOnly):
-        return deepcopy(turn.model.head), whole._replace(
-            features=turn.model.backbone(whole.features)
-        )
     return nn.Sequential(*deepcopy(turn.model)).to(memory_format=torch.contiguous_format), whole
 
 

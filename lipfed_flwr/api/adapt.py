@@ -5,24 +5,26 @@ import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from lipfed_flwr.api.models import stored_linear
 from lipfed_flwr.api.results import Run, SavedSiteModel, load_run
+from lipfed_flwr.config.catalog import OWN_DATA
 from lipfed_flwr.config.resolve import core_settings
 from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.formats import MEDIA
 from lipfed_flwr.core.problems import Problem, Problems, confirmed
 from lipfed_flwr.core.site_model import SiteModel, softmax
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.text import percent
 from lipfed_flwr.core.types import Weights
 from lipfed_flwr.data.checks.labels import auc_if_reversed
-from lipfed_flwr.data.examples import Examples, FederatedData
+from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.images.user_images import UserImages
 from lipfed_flwr.data.names import tidy
 from lipfed_flwr.data.tables.federated import FederatedTable
@@ -38,6 +40,7 @@ from lipfed_flwr.data.tables.finding import (
 from lipfed_flwr.data.tables.user_table import table_rules
 from lipfed_flwr.methods.adapt.method import Adapt
 from lipfed_flwr.methods.adapt.offsets import Target
+from lipfed_flwr.methods.composition import trains_on_features
 from lipfed_flwr.methods.exact.sums import VARIANCES, SiteFit
 from lipfed_flwr.storage.run_folder import MODEL
 from lipfed_flwr.storage.site_models import SiteModelFile
@@ -75,8 +78,8 @@ def adapt(
     had `adapt`. A fifth of the data is kept back, to print how the model does before and after.
 
     Args:
-        run: A completed run on your own tables or images, of any method, or its folder.
-        data: The site's labelled table, or its images in the run's form: LABEL/* or a list.
+        run: A completed run on your own data, of any method, or its folder.
+        data: The site's labelled table, or its images or clips in the run's form: LABEL/* or a list.
         out: A new file for the site's model. Its name ends in .safetensors.
         site: The site's name. Unset: that in client-column, or else that of the file or folder.
         columns, decimal, date_order, sheet, encoding: For a file that is saved differently from the run's.
@@ -96,10 +99,10 @@ def adapt(
     run, path = run if isinstance(run, Run) else load_run(run), Path(out).expanduser()
     if path.suffix != ".safetensors" or path.exists():
         raise InputError(f"Cannot write {path}. Set out to a new file that ends in .safetensors.")
-    if run.settings["dataset"] not in ("table", "images"):
+    if run.settings["dataset"] not in OWN_DATA:
         raise InputError(
             f"The run is on the data set {run.settings['dataset']}. Only a run with "
-            "dataset = table or images can be adapted to a new site."
+            "dataset = table, images or audio can be adapted to a new site."
         )
     if run.status != "completed" or not run.summary.get("has_global_model", True):
         raise InputError(f"The run in {run.path} has no global model to adapt. Name another.")
@@ -114,14 +117,14 @@ def adapt(
     source, site = _open(as_source(data), site, settings, console)
     source.check(task := run.task.at_new_site(site))
     console.warn(*confirmed(source.unlike_training(task), settings.accepted))
-    examples, fit = source.examples(task, 0, "train"), run.summary.get("fit")
-    if fit:
+    sides = [source.examples(task, 0, split) for split in get_args(Split)]
+    if fit := run.summary.get("fit"):
         model: Any = stored_linear(run.path / MODEL)
         whole = get_weights(model)
     else:
         whole = get_weights(model := Run(run.path).model)
-        model, examples = _as_trained(model, whole, examples, settings, task)
-    turn = Turn(settings, task, 0, settings.rounds + 1, model, examples)
+        model, sides = _as_trained(model, whole, sides, settings, task)
+    turn = Turn(settings, task, 0, settings.rounds + 1, model, sides[0])
     turn.site.threshold = run.summary.get("threshold")
     if settings.class_weight == "balanced":
         turn.class_weights = balanced_weights(turn.group_sizes[None], len(task.labels))
@@ -137,23 +140,22 @@ def adapt(
         method.shift(_target(run, turn))
     file = SiteModelFile(site, turn.site, str(run.summary.get("run_id", "")), settings.rounds)
     file.standing_alone(whole, run.settings, run.task).write(path)
-    _describe(turn, source.examples(task, 0, "evaluate"), console.say)
+    _describe(turn, sides[1], console.say)
     console.say(f"\nTo use it: lipfed predict {shlex.quote(str(path.absolute()))} INPUT")
     return SavedSiteModel(path)
 
 
 def _as_trained(
-    model: Any, whole: Weights, examples: Examples, settings: Settings, task: Task
-) -> tuple[Any, Examples]:
+    model: Any, whole: Weights, sides: list[Examples], settings: Settings, task: Task
+) -> tuple[Any, list[Examples]]:
     from lipfed_flwr.training.device import choose_device  # these import PyTorch
-    from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, HeadOnly
+    from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, head_with
 
     device = choose_device(settings.device)
-    if settings.freeze_backbone:
-        backbone = Backbone(whole, settings, task.input_shape, device)
-        model = HeadOnly(backbone, *(whole[name] for name in HEAD))
-        examples = backbone.attached(examples, "train", examples.are_fixed)
-    return model.to(device), examples
+    if trains_on_features(settings):
+        model = head_with(*(whole[name] for name in HEAD))
+        sides = [*map(Backbone(whole, settings, task, device).encoded, sides)]
+    return model.to(device), sides
 
 
 def _fit_own_part(turn: Turn, model: Linear, fit: dict[str, Any]) -> None:
@@ -170,9 +172,11 @@ def _open(
     data: Source, name: str | None, settings: DataSettings, console: Console
 ) -> tuple[FederatedData, str]:
     """Return the data and the site's name."""
-    if settings.dataset == "images":
+    if settings.dataset in MEDIA:
         if not isinstance(data, Path):
-            raise InputError("This model takes images. Set data to a folder of LABEL/* images.")
+            raise InputError(
+                f"This model takes {settings.dataset}. Set data to a folder of LABEL/*."
+            )
         name = tidy(name or data.resolve().name)
         return UserImages(settings.changed(data=str(data.absolute())), console, name), name
     if is_folder(data):

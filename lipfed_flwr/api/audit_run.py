@@ -56,7 +56,7 @@ def settings_for(run: Run, given: Mapping[str, Any]) -> AuditSettings:
         raise InputError("threshold goes with two labels. Leave it out.")
     reads_tables = bool(run.task.table or run.setting("path_column") or run.task.checksum)
     if not reads_tables and given.keys() & {"group_by", "id_column", "client_column"}:
-        raise InputError("A folder of images has no columns. Leave out the settings that name one.")
+        raise InputError("A folder of files has no columns. Leave out the settings that name one.")
     own = by_setting_name(run.settings).items()
     dropped = ("out", "accept", "sheet", "threshold", *(() if reads_tables else ("group_by",)))
     settings = audit_settings({n: v for n, v in own if n in LOCAL and n not in dropped} | given)
@@ -97,7 +97,7 @@ class NewData:
             read = [*self._of_folders(models, data)]
         else:
             raise InputError(
-                "This model takes images. Set data to a folder of SITE/LABEL/* images."
+                f"This model takes {models.settings.dataset}. Set data to a folder of SITE/LABEL/*."
             )
         self._problems.tell(self._console.warn)
         models.warn(self._console)
@@ -190,7 +190,7 @@ class NewData:
         rows = _with_outputs(ScoredRows(*_folders(outputs["file"], data, self._run), {}), outputs)
         names = distinct(rows.sites)
         known = {*map(key_of, (*names, *self._run.task.labels)), *SIDE_NAMES}
-        facts = {"least": "1", "what": "usable image"}
+        facts = {"least": "1", "what": "usable file"}
         folders = (tidy(entry.name) for entry in visible_entries(data) if entry.is_dir())
         lost = [
             Problem("lost-site", name, facts=facts) for name in folders if key_of(name) not in known
@@ -287,7 +287,7 @@ def _folders(files: "pd.Series[str]", folder: Path, run: Run) -> tuple[Names, Na
         paths = [(folder.resolve().name, *parts) for parts in paths]
     if loose := next((parts for parts in paths if len(parts) < 3), None):
         raise InputError(
-            f"{folder.joinpath(*loose)} has no label. Put each image in SITE/LABEL/, or for one site "
+            f"{folder.joinpath(*loose)} has no label. Put each file in SITE/LABEL/, or for one site "
             f"in LABEL/. The model's labels are {listing(run.task.labels)}."
         )
     sites, names = (np.array([tidy(parts[i]) for parts in paths], dtype=object) for i in (0, 1))

@@ -11,6 +11,7 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.schema import CategoryColumn, NumberColumn, Schema
+from lipfed_flwr.core.task import NGRAMS
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.methods.traits import declared_risks, remedy_for_noisy_variances
@@ -70,7 +71,14 @@ def _preview(settings: Settings, save_schema: Path | None, console: Console) -> 
     if task.held_out or task.turns:
         console.say(f"Held out: {listing(task.held_out, most=100) or 'each in turn'}")
     console.say(f"Labels ({len(task.labels)}): {listing(task.labels, most=100)}")
-    if task.table:
+    if task.text:
+        form = "hashed character n-grams" if task.text == NGRAMS else "tokens at most"
+        console.say(
+            f"The model sees only '{settings.text_column}', as {task.input_shape[0]:,} {form}."
+        )
+    elif settings.dataset == "audio":
+        console.say("Clips: {1} log-mel bands in {2} stretches of time".format(*task.input_shape))
+    elif task.table:
         console.say(f"\n{table_text(_columns(task.table))}")
     elif len(task.input_shape) == 1:
         console.say(f"Features: {task.input_shape[0]}")

@@ -12,6 +12,7 @@ from lipfed_flwr.api.serving import Served, Serving
 from lipfed_flwr.config.catalog import is_exact
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.task import Task
+from lipfed_flwr.data.examples import aligned_tensor
 from lipfed_flwr.data.layouts import positive_index
 from lipfed_flwr.storage.run_folder import reading
 from lipfed_flwr.storage.site_models import SiteModelFile
@@ -47,7 +48,7 @@ class Models(Serving):
         import torch
 
         with torch.no_grad():
-            return np.asarray(model(torch.tensor(features)).double().numpy())
+            return np.asarray(model(aligned_tensor(features)).double().numpy())
 
 
 def stored_linear(file: Path) -> Linear:

@@ -83,7 +83,7 @@ class _Predictor(ABC):
         encoding: str | None = None,
         accept: str | list[str] | None = None,
     ) -> pd.DataFrame:
-        """Apply the model to a DataFrame, a table file, an image or a folder of images.
+        """Apply the model to a DataFrame, a table file, an image or clip, or a folder of them.
 
         A run on a dataset function takes such a function, whose items need no labels.
         In a run with site models, each row gets that of its own site, or of `site` if that is given.

@@ -46,20 +46,19 @@ class SiteExamples:
     with_validation: PreparedData | PlainData
     """With `patience`, the training and validation rows are those of `evaluate-on = validation`."""
     models: Models
+    _encoded: dict[tuple[int, str], Examples] = field(default_factory=dict)
 
     def of(self, client: int, split: Literal["train", "validation", "evaluate"]) -> Examples:
         data = self.data if split == "evaluate" else self.with_validation
-        examples = data.examples(client, "train" if split == "train" else "evaluate")
-        if backbone := self.models.backbone:
-            return backbone.attached(examples, (client, split), examples.are_fixed)
-        return examples
+        side: Split = "train" if split == "train" else "evaluate"
+        if not (backbone := self.models.backbone):
+            return data.examples(client, side)
+        if (client, split) not in self._encoded:
+            self._encoded[client, split] = backbone.encoded(data.examples(client, side))
+        return self._encoded[client, split]
 
     def pooled(self) -> Examples:
-        clients = range(len(self.models.task.clients))
-        parts = [self.with_validation.examples(client, "train") for client in clients]
-        if backbone := self.models.backbone:
-            return backbone.attached(Joined(parts), "all", all(p.are_fixed for p in parts))
-        return Joined(parts)
+        return Joined([self.of(client, "train") for client in range(len(self.models.task.clients))])
 
     @cached_property
     def _parts_that_hold_out(self) -> list[type[Method]]:

@@ -14,6 +14,7 @@ from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Arrays, Weights
+from lipfed_flwr.methods.composition import trains_on_features
 from lipfed_flwr.methods.exact.sums import ENTRIES
 from lipfed_flwr.storage.checksummed_file import DamagedError, read_checksummed
 from lipfed_flwr.training.linear import Linear
@@ -51,9 +52,9 @@ class Models:
         if not self.device:
             return cast("nn.Module", Linear(dict(zip(ENTRIES, arrays, strict=True))))
         if self.backbone:
-            from lipfed_flwr.training.pretrained.frozen import HeadOnly
+            from lipfed_flwr.training.pretrained.frozen import head_with
 
-            return HeadOnly(self.backbone, *arrays).to(self.device)
+            return head_with(*arrays).to(self.device)
         with without_data():
             model = self._make()
         try:
@@ -64,6 +65,14 @@ class Models:
                 "missing. Use the same code everywhere, and resume the run."
             ) from None
         return model
+
+    def task_of(self, model: nn.Module) -> Task:
+        """Return the task as methods see it, in which a frozen backbone's features are the input."""
+        if not self.backbone:
+            return self.task
+        from lipfed_flwr.training.pretrained.frozen import task_of_head
+
+        return task_of_head(self.task, model)
 
     def check_still_frozen(self, model: nn.Module) -> None:
         if not self.backbone:
@@ -86,11 +95,11 @@ class Models:
 
     @cached_property
     def backbone(self) -> Backbone | None:
-        if not (self.settings.freeze_backbone and self.device):
+        if not (self.device and trains_on_features(self.settings)):
             return None
         from lipfed_flwr.training.pretrained.frozen import Backbone
 
-        return Backbone(self.frozen, self.settings, self.task.input_shape, self.device)
+        return Backbone(self.frozen, self.settings, self.task, self.device)
 
     @cached_property
     def _make(self) -> ModelMaker:

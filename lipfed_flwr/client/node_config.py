@@ -29,7 +29,7 @@ from lipfed_flwr.config.split import check_split
 from lipfed_flwr.config.values import ColumnAndLimit, Encoding, known_problems
 from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
 from lipfed_flwr.core.files import TABLE_FILE
-from lipfed_flwr.core.formats import is_parquet_folder
+from lipfed_flwr.core.formats import dataset_of_file, files_below, is_parquet_folder
 from lipfed_flwr.core.version import __version__
 from lipfed_flwr.privacy.consent import known_consents
 from lipfed_flwr.privacy.ledger import Limit
@@ -78,6 +78,8 @@ class NodeConfig(BaseModel):
         float | None, BeforeValidator(lambda v: None if is_unset(v) else v)
     ] = None
     group_by: Annotated[str | None, AfterValidator(known_groups)] = None
+    text_column: str | None = None
+    model: str | None = Field(default=None, pattern=f"^{catalog.HF}.")
     client_column: str | None = None
     missing_values: str | None = None
     accept: Annotated[str | None, AfterValidator(known_problems)] = None
@@ -123,7 +125,9 @@ class NodeConfig(BaseModel):
         if not self.data or self.partition_id is not None:
             return None
         path = self.data.expanduser()
-        return "images" if path.is_dir() and not is_parquet_folder(path) else "table"
+        if not path.is_dir() or is_parquet_folder(path):
+            return "table"
+        return next(filter(None, map(dataset_of_file, files_below(path))), "images")
 
     @property
     def folder(self) -> Path:
@@ -160,6 +164,8 @@ class NodeConfig(BaseModel):
         }
         if self.dp_limit is not None:  # read another way, records could cross the split
             own |= {"columns": self.columns, "sheet": self.sheet, "encoding": self.encoding}
+        if run.model.startswith(catalog.HF):
+            own["model"] = self.model
         settings = run.changed(**own)
         if settings.split_columns and not (run.dataset == "table" or run.path_column):
             raise RefusalError(
@@ -178,7 +184,9 @@ class NodeConfig(BaseModel):
         if self.dataset not in (None, name):
             raise RefusalError(f"{start} its --node-config allows only {self.dataset}.")
         if self.data and "data" not in dataset.takes:
-            raise RefusalError(f"{start} it has data of its own. Set dataset to table or images.")
+            raise RefusalError(
+                f"{start} it has data of its own. Set dataset to table, images or audio."
+            )
         if not (self.partition_id is not None if dataset.is_public else self.data):
             keys = "partition-id and num-partitions" if dataset.is_public else "data"
             raise RefusalError(f"{start} its --node-config lacks {keys}.")

@@ -5,6 +5,7 @@ from typing import Any
 
 import tomli_w
 
+from lipfed_flwr.config.catalog import HF
 from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.config.values import as_name_list
@@ -12,7 +13,7 @@ from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.data.grouping import Attribute, parse_group_by
 from lipfed_flwr.data.names import key_of
 
-STUDY = ("label", "label_threshold", "group_by")
+STUDY = ("label", "label_threshold", "group_by", "text_column")
 _OWN_WINS = ("id_column", "split_column", "test_after", "columns", "sheet")
 COUNTING = (*_OWN_WINS, "client_column", "missing_values", "accept")
 """With these a server could count one person as many, or single someone out."""
@@ -37,6 +38,8 @@ def lines_to_add(
     node: Mapping[str, Any], run: TableSettings, hide_below: int
 ) -> Iterator[tuple[str, Any]]:
     """Yield the keys and values with which the node would take part. "auto" removes a key."""
+    if (model := getattr(run, "model", "")).startswith(HF) and not node.get("model"):
+        yield "model", model  # or the run would choose what the node downloads, or opens
     for name in (*STUDY, *(COUNTING if hide_below > 1 else ())):
         own, asked = node.get(name), getattr(run, name)
         if name in _LISTS:

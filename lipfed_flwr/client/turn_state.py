@@ -42,7 +42,8 @@ def begin_turn(run: Workspace, request: Train | Measure | ClosingStep, model: nn
     state, site = stored_state(run, request)
     if not isinstance(request, ClosingStep):  # a closing step starts from the full learning rate
         settings = run.settings_in(round)
-    turn = Turn(settings, run.task, client, round, model, examples, received, state, released)
+    task = run.models.task_of(model)
+    turn = Turn(settings, task, client, round, model, examples, received, state, released)
     turn.site, turn.held_out, turn.class_weights = site, held_out, class_weights(run, request)
     turn.planned_steps = steps
     return turn

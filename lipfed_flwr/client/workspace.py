@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import RefusalError
-from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.task import NGRAMS, Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Examples, FederatedData
 from lipfed_flwr.data.fewest import Fewest, rounded
@@ -42,7 +42,7 @@ if TYPE_CHECKING:  # these import PyTorch, which an exact method does without
     from lipfed_flwr.privacy.release import PrivateStatistics
     from lipfed_flwr.training.prepared import PreparedData
 
-_VALUES_IN_A_FINGERPRINT, _VALUES_IN_A_BATCH = 2**26, 2**18
+_VALUES_IN_A_FINGERPRINT, _VALUES_IN_A_BATCH, _NGRAMS_IN_A_TEXT = 2**26, 2**18, 2**10
 
 
 class Sizes(NamedTuple):
@@ -79,7 +79,7 @@ class Workspace:
         if self.policy.budget:
             check_can_be_private(settings.method)
         if settings.model.startswith(catalog.TIMM):
-            from lipfed_flwr.training.pretrained.network import require_timm
+            from lipfed_flwr.training.pretrained.timm_network import require_timm
 
             require_timm()
         if settings.ray_address and not (node or (settings.folder / SUMMARY).exists()):
@@ -164,7 +164,8 @@ def fingerprint(parts: Iterable[Examples], task: Task) -> str:
 
 def _checksum(examples: Examples, task: Task) -> str:
     """A checksum, which stays with the client. Of very many features it takes a sample."""
-    width = math.prod(task.input_shape)
+    is_sparse = task.text == NGRAMS
+    width = _NGRAMS_IN_A_TEXT if is_sparse else math.prod(task.input_shape)
     rows = np.arange(
         0, len(examples), math.ceil(len(examples) * width / _VALUES_IN_A_FINGERPRINT) or 1
     )
@@ -172,7 +173,7 @@ def _checksum(examples: Examples, task: Task) -> str:
     if examples.people is not None:
         checksum = zlib.crc32(examples.people.tobytes(), checksum)
     for start in range(0, len(rows), size := max(_VALUES_IN_A_BATCH // width, 256)):
-        checksum = zlib.crc32(
-            examples.features(rows[start : start + size], None).tobytes(), checksum
-        )
+        features: Any = examples.features(rows[start : start + size], None)
+        values = features.indices.astype(np.int32) if is_sparse else features
+        checksum = zlib.crc32(values.tobytes(), checksum)
     return f"{checksum:08x}"

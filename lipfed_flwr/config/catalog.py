@@ -35,11 +35,17 @@ class Dataset:
         model = str(given.get("model", defaults["model"]))
         if model.startswith(TIMM) and "image_size" in defaults and not self.is_public:
             defaults["image_size"] = 224
-        if given.get("optimizer") in ("adam", "adamw"):
-            is_linear = model == "logistic" or _is_on(given.get("freeze_backbone"))
-            rate = 0.01 if is_linear else 1e-4 if model.startswith(TIMM) else 1e-3
+        is_frozen = _is_on(given.get("freeze_backbone"))
+        if given.get("text_column"):
+            defaults |= _TEXT
+            if model.startswith(HF):
+                defaults |= _HEAD if is_frozen else _ENCODER
+            defaults |= {"local_steps": None} if "local_epochs" in given else {}
+        if (optimizer := given.get("optimizer", defaults.get("optimizer"))) in ("adam", "adamw"):
+            is_linear = model == "logistic" or is_frozen
+            rate = 0.01 if is_linear else 1e-4 if is_pretrained(model) else 1e-3
             defaults |= {"learning_rate": rate, "momentum": 0.9}
-        return defaults | ({"weight_decay": 0.01} if given.get("optimizer") == "adamw" else {})
+        return defaults | ({"weight_decay": 0.01} if optimizer == "adamw" else {})
 
 
 class _Datasets(dict[str, Dataset]):
@@ -75,7 +81,7 @@ _TABLE = {"data", "label", "label_threshold", "client_column", "columns", "drop_
 _TABLE |= {"categorical", "missing_values", "decimal", "date_order", "group_by", "schema_file"}
 _TABLE |= {"encoding", "id_column", "split_column", "test_after"}
 IMAGE_LIST = _TABLE - {"data", "drop_columns", "categorical"}
-"""The settings that apply to images only with `path-column`."""
+"""The settings that apply to images and clips only with `path-column`."""
 _DIGITS: dict[str, Any] = {"num_clients": 10, "noise_std": "0.4,0.5,0.7,1.0,1.5"}
 _FACES: dict[str, Any] = {"num_clients": 10, "image_size": 48}
 _ACS = _training("logistic", 10, 128, learning_rate=0.001, momentum=0, weight_decay=0)
@@ -89,6 +95,12 @@ _EXACT_FIT |= {"site_weights": "size", "server_momentum": 0.0, "schedule": "cons
 FEWEST_PEOPLE = 10
 """The usual `hide-below` where rows are people's records."""
 _OF_PEOPLE = _RECIPE | {"hide_below": FEWEST_PEOPLE}
+_TEXT: dict[str, Any] = {"local_steps": 32, "batch_size": 64, "learning_rate": 0.25}
+_TEXT |= {"site_weights": "equal"}
+"""By passes over the rows, a small corpus would learn too little, and a large one its noise."""
+_HEAD: dict[str, Any] = {"learning_rate": 0.0005}
+_ENCODER: dict[str, Any] = {"optimizer": "adamw", "rounds": 5}
+_ENCODER |= {"batch_size": 16, "learning_rate": 0.001, "server_momentum": 0.0}
 
 _BUILT_IN = {
     "sample": Dataset(
@@ -139,13 +151,19 @@ _BUILT_IN = {
         "lipfed_flwr.data.tables.user_table:open_table",
         _training("logistic", 15, 128, local_epochs=1, learning_rate=0.05, weight_decay=1e-4)
         | _OF_PEOPLE,
-        _TABLE | _DRAWN | _PARTITION | {"noise_std", "noise_fresh"},
+        _TABLE | _DRAWN | _PARTITION | {"noise_std", "noise_fresh", "text_column"},
         needs=("data", "label"),
     ),
     "images": Dataset(
         "lipfed_flwr.data.images.user_images:UserImages",
         _training("vgg", 20, 32, local_epochs=2, image_size=48, site_weights="equal") | _OF_PEOPLE,
         _OWN | IMAGE_LIST | {"data", "path_column", "image_size", "pixel_range"},
+        needs=("data",),
+    ),
+    "audio": Dataset(
+        "lipfed_flwr.data.images.user_images:UserImages",
+        _training("vgg", 20, 32, local_epochs=2, site_weights="equal") | _OF_PEOPLE,
+        _PARTITION | _DRAWN | IMAGE_LIST | {"data", "path_column"},
         needs=("data",),
     ),
 }
@@ -157,7 +175,9 @@ FUNCTION = Dataset(
     is_function=True,
 )
 
-TIMM = "timm:"
+OWN_DATA = ("table", "images", "audio")
+
+TIMM, HF = "timm:", "hf:"
 """How the name of a pretrained model starts."""
 MODELS = {
     name: f"lipfed_flwr.training.models:{name}"
@@ -200,6 +220,10 @@ METHODS = {
 }
 EXACT = {"regression", "mixed"}
 """These fit by exchanging sums, and import no PyTorch."""
+
+
+def is_pretrained(model: str) -> bool:
+    return model.startswith((TIMM, HF))
 
 
 def is_exact(method: object) -> bool:

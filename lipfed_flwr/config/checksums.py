@@ -7,7 +7,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-from lipfed_flwr.config.catalog import TIMM
+from lipfed_flwr.config.catalog import is_pretrained
 from lipfed_flwr.config.importing import MAIN, import_object, user_modules
 
 
@@ -16,7 +16,7 @@ def code_checksums(names: Iterable[str]) -> dict[str, str]:
 
     A script is edited all the time, and a notebook has no file, so there only the first counts.
     """
-    references = [name for name in names if ":" in name and not name.startswith(TIMM)]
+    references = [name for name in names if ":" in name and not is_pretrained(name)]
     found = {r: _described(import_object(r), r.startswith(MAIN)).encode() for r in references}
     modules = {r.partition(":")[0] for r in references if not r.startswith(MAIN)}
     for name in sorted(modules | user_modules() if modules else ()):

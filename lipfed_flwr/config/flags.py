@@ -24,7 +24,9 @@ def add_table_flags(parser: argparse.ArgumentParser, *names: str) -> None:
 
 
 def add_prediction_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="INPUT", help="A table, an image or a folder of images.")
+    parser.add_argument(
+        "source", metavar="INPUT", help="A table, an image or clip, or a folder of them."
+    )
     parser.add_argument("--site", metavar="NAME", help="Use this site's model for every row.")
     parser.add_argument("--keep", metavar="COLUMNS", help="Columns to pass on, such as an ID.")
     add_table_flags(parser, "path_column", "accept", *HOW_IT_IS_SAVED)

@@ -21,6 +21,7 @@ from lipfed_flwr.config.settings import AUDIT_FIELDS, FIELDS, Settings, names_in
 from lipfed_flwr.config.split import check_split
 from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.formats import MEDIA
 
 Checked = TypeVar("Checked", bound=Settings)
 PATH_SETTINGS = ("out", "data_dir", "data", "schema_file", "start_from", "weights_file")
@@ -44,6 +45,7 @@ def resolve_settings(given: Mapping[str, Any], methods: Sequence[str] = ()) -> S
     check_split(settings)
     _check_privacy(settings)
     _check_pretrained(settings)
+    _check_text_and_audio(settings)
     if taken := fields.keys() & Settings.model_fields.keys():
         raise name_is_taken(min(taken))
     settings = settings.changed(
@@ -102,14 +104,14 @@ def _check_fits_dataset(settings: Settings) -> None:
     unused = names_in(DATA, TABLES, SPLIT) - dataset.takes - {"data_dir", "num_clients"}
     if not settings.test_fraction:  # a public set's test images then train too
         unused.discard("test_fraction")
-    in_folders = settings.dataset == "images" and not settings.path_column
+    in_folders = settings.dataset in MEDIA and not settings.path_column
     for name, field in FIELDS.items():
         if getattr(settings, name) == field.default:
             continue
         if in_folders and name in catalog.IMAGE_LIST:
             raise InputError(
-                f"{spelled(name)} does not apply to a folder of images. Leave it out, or list the "
-                "images in a table, give that as data, and set path-column."
+                f"{spelled(name)} does not apply to a folder of {settings.dataset}. Leave it out, or "
+                "list the files in a table, give that as data, and set path-column."
             )
         if name in unused:
             fitting = [key for key, other in catalog.DATASETS.items() if name in other.takes]
@@ -142,11 +144,28 @@ def _require(settings: DataSettings, names: list[str]) -> None:
 
 def _check_pretrained(settings: Settings) -> None:
     for name in ("freeze_backbone", "weights_file"):
-        if getattr(settings, name) and not settings.model.startswith(catalog.TIMM):
+        if getattr(settings, name) and not catalog.is_pretrained(settings.model):
             raise InputError(
                 f"{spelled(name)} goes with a pretrained model. Leave it out, or set model to one "
                 "such as timm:resnet18.a1_in1k."
             )
+
+
+def _check_text_and_audio(settings: Settings) -> None:
+    if settings.model.startswith(catalog.HF) and not settings.text_column:
+        raise InputError(f"The model {settings.model} reads text. Set text-column.")
+    if settings.dataset == "audio" and settings.augment:
+        raise InputError("augment changes images, and would garble a clip. Leave it out.")
+    if not settings.text_column:
+        return
+    for name in ("noise_std", "noise_fresh", "categorical"):
+        if getattr(settings, name):
+            raise InputError(f"{spelled(name)} does not apply to text. Leave it out.")
+    if catalog.is_exact(settings.method):
+        raise InputError(f"{settings.method} cannot fit text-column. Choose another method.")
+    trains_on_tokens = settings.model.startswith(catalog.HF) and not settings.freeze_backbone
+    if trains_on_tokens and "levelup" in settings.method.split("+"):
+        raise InputError("levelup cannot add noise to tokens. Set freeze-backbone.")
 
 
 def _check_privacy(settings: Settings) -> None:
@@ -165,15 +184,16 @@ def _check_privacy(settings: Settings) -> None:
             "With privacy on, threshold cannot aim at a sensitivity: that needs the exact scores of "
             "training rows. Give it a probability, or try class-weight = balanced."
         )
+    is_list = settings.path_column or settings.text_column
+    if settings.is_private and is_list and not settings.schema_file:
+        raise InputError(
+            "With privacy on, texts or a list of files need a schema-file with the labels, and the "
+            "values of any group-by column: names taken from the data would give it away."
+        )
     if settings.is_private and settings.dataset == "table" and not settings.schema_file:
         raise InputError(
             "With privacy on, a table needs schema-file: means and categories taken from the data "
             "would give it away. Without the budget, --save-schema FILE writes one to edit."
-        )
-    if settings.is_private and settings.path_column and not settings.schema_file:
-        raise InputError(
-            "With privacy on, a list of images needs a schema-file with the labels, and the values "
-            "of any group-by column: names taken from the data would give it away."
         )
 
 
@@ -251,7 +271,9 @@ def sweep_folder(verb: str, given: Mapping[str, Any]) -> Path:
     """Return `out`, or else a fresh folder that is named after the command and the data set."""
     if not is_unset(given.get("out")):
         return Path(absolute_path("out", given["out"], Path.cwd()))
-    naming = {name: given.get(name) for name in ("dataset", "data", "label", "path_column")}
+    naming = {
+        name: given.get(name) for name in ("dataset", "data", "label", "path_column", "text_column")
+    }
     return fresh_folder(f"{verb}-{core_settings(naming).dataset}")
 
 

@@ -71,7 +71,7 @@ class PrivacySettings(Section):
         PRIVACY,
         ...,
         "Nothing that leaves a site, or is in a shareable file, names a value or describes a group "
-        "that fewer people share. Unset: 10 for your own tables and images and in audits, else 0.",
+        "that fewer people share. Unset: 10 for your own data and in audits, else 0.",
         ge=0,
     )
     dp_epsilon: float | None = setting(
@@ -125,7 +125,10 @@ class TableSettings(PrivacySettings):
         TABLES, None, "The column that names each row's site, if all sites are in one file."
     )
     path_column: str | None = setting(
-        DATA, None, "With images and a table as data: the column that names each image's file."
+        DATA, None, "With images or audio, and a table as data: the column that names each file."
+    )
+    text_column: str | None = setting(
+        TABLES, None, "The column of text to learn from. The model then sees no other column."
     )
     group_by: NameList = setting(
         DATA,
@@ -308,7 +311,7 @@ class DataSettings(SplitSettings):
     data: str | None = setting(
         DATA,
         None,
-        "Your table, your folder with a table per site, or your folder of SITE/LABEL/* images. "
+        "Your table, your folder with a table per site, or your folder of SITE/LABEL/* images or clips. "
         "Also FER2013 or UTKFace, if it lies outside data-dir. In Python, also a DataFrame.",
     )
     states: NameList = setting(DATA, None, "ACS: the states, one client each. Unset: ten.")
@@ -355,7 +358,7 @@ class TrainingSettings(SeedSettings):
     model: Annotated[str, AfterValidator(values.known_model)] = setting(
         RUN,
         ...,
-        f"The model: {', '.join(catalog.MODELS)}, the pretrained timm:NAME, or "
+        f"The model: {', '.join(catalog.MODELS)}, the pretrained timm:NAME or hf:NAME, or "
         "package.module:function.",
     )
     rounds: int = setting(TRAINING, ..., "Rounds of federated training.", ge=1, le=10_000)
@@ -406,10 +409,10 @@ class TrainingSettings(SeedSettings):
         TRAINING, None, "The folder of a completed run, whose global model this run starts from."
     )
     weights_file: str | None = setting(
-        TRAINING, None, "A timm model's pretrained weights, as safetensors. Unset: from the hub."
+        TRAINING, None, "A pretrained model's weights, as safetensors. Unset: from the hub."
     )
     freeze_backbone: bool = setting(
-        TRAINING, False, "Train and send only the last layer of a timm model."
+        TRAINING, False, "Train and send only the last layer of a pretrained model."
     )
     max_gradient_norm: float = setting(
         TRAINING,

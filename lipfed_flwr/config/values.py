@@ -1,6 +1,7 @@
 """Checks on single values of settings."""
 
 import math
+import os
 import re
 from contextlib import suppress
 from datetime import date
@@ -102,6 +103,13 @@ def known_dataset(name: str) -> str:
 
 
 def known_model(name: str) -> str:
+    if name.startswith(catalog.HF):
+        place = os.path.expanduser(name.removeprefix(catalog.HF))
+        if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", place) and not os.path.isdir(place):
+            return name
+        if not place.strip():
+            raise ValueError("it should go on with a name on the hub, or a folder")
+        return catalog.HF + os.path.abspath(place)
     if not name.startswith(catalog.TIMM):
         import_string(name, catalog.MODELS, "model")
     elif not re.fullmatch(r"[\w.-]+", name.removeprefix(catalog.TIMM)):

@@ -4,12 +4,41 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import TABLE_FILE, visible_entries
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
-IMAGE_SUFFIXES |= {".pgm", ".ppm", ".avif"}
+
+class Media(NamedTuple):
+    """A kind of data that has a file for each example."""
+
+    item: str
+    suffixes: tuple[str, ...]
+    code_of_other_files: str
+
+
+IMAGES = Media(
+    "image",
+    (
+        ".jpg",
+        ".jpeg",
+        ".jfif",
+        ".png",
+        ".bmp",
+        ".gif",
+        ".tif",
+        ".tiff",
+        ".webp",
+        ".pgm",
+        ".ppm",
+        ".avif",
+    ),
+    "not-an-image",
+)
+CLIPS = Media("clip", (".wav", ".flac", ".ogg", ".opus", ".mp3"), "not-a-clip")
+MEDIA = {"images": IMAGES, "audio": CLIPS}
+"""By the name of the data set."""
 # Each format's suffixes, and how its files start.
 SCANS = {
     "DICOM": ("dcm dicom ima", rb".{128}DICM"),
@@ -39,6 +68,14 @@ _UNREAD = BUNDLES | {
     "Apple Numbers": ("numbers", b""),
 }
 _PART = re.compile(r"(part[-._]\d|data_\d+\.|[0-9a-f]{32}|0{4}\d).*(parquet|pq)")
+
+
+def media_of(settings: object) -> Media:
+    return MEDIA.get(getattr(settings, "dataset", ""), IMAGES)
+
+
+def dataset_of_file(path: Path) -> str | None:
+    return next((name for name, m in MEDIA.items() if path.suffix.lower() in m.suffixes), None)
 
 
 def unread_format(path: Path) -> str | None:

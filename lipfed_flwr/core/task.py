@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict
 
 from lipfed_flwr.core.schema import Schema
 
+NGRAMS = "n-grams"
+
 
 class Input(NamedTuple):
     """One value of a dataset function's input. `key` is None unless that is a dict."""
@@ -31,6 +33,8 @@ class Task(BaseModel):
     """Whether folders such as `train` fix a site's test images, whatever the seed."""
     table: Schema | None = None
     """The preprocessing, if the data is a table."""
+    text: str | None = None
+    """With `text-column`: `NGRAMS`, or a checksum of the files that make the model's tokens."""
     pixel_range: tuple[float, float] | None = None
     """The values that become black and white in images of over 8 bits, if the data has any."""
     is_dealt: bool = False

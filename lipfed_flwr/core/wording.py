@@ -18,7 +18,7 @@ _LEFT_OUT = {
     "unknown-group": "{what} with a label or group that {where}",
     "validation-unused": "validation rows, which only evaluate-on = validation uses",
     "earlier-rows": "scored rows of people who also have training rows, or earlier rows",
-    "copy-across-split": "copies of an image that is on another side of the split",
+    "copy-across-split": "copies of an image, clip or text that is on another side of the split",
     "copy-of-test-image": "training images that are also in the test set",
     "stray-site": "sites that are only a total, or a row or two without a label",
     "repeated-header": "rows that repeat the header",
@@ -28,6 +28,9 @@ _LEFT_OUT = {
     "not-an-image": "files that are not in a known image format",
     "broken-image": "broken images",
     "lost-image": "rows whose image was not found",
+    "not-a-clip": "files that are not WAV, FLAC, OGG or MP3",
+    "broken-clip": "broken or silent clips",
+    "lost-clip": "rows whose clip was not found",
     "loose-file": "files outside a SITE/LABEL folder",
     "loose-folder": "folders beside train and test",
     "misnamed-image": "images not named AGE_GENDER_RACE_DATE",
@@ -43,8 +46,10 @@ _COUNTED = {
     "unknown-category": "Values of '{column}' that the model does not know, and ignores",
     "missing-cell": "Rows without a value of '{column}', which the model's training rows had, so that "
     "their predictions rest on a guess",
+    "long-text": "Texts of which only the first {most} characters are read",
+    "long-clip": "Clips of which only the first {most} seconds are read",
     "no-id": "Rows without an ID, each taken for a person of its own",
-    "on-both-sides": "Rows whose person or image is on both sides",
+    "on-both-sides": "Rows whose person, image, clip or text is on both sides",
     "id-at-two-sites": "IDs that train at one site and are scored at another, which flatters the "
     "results if they are the same people",
     "scored-copy": "Scored items that equal a training item, which flatters the results if they are "
@@ -57,7 +62,7 @@ _OPEN = {
     "shared-ids": "Some ids occur at several sites, and count as another person at each. If they are "
     "the same people, the intervals of the figures over all sites are too narrow.",
     "identifier": "The column '{column}' looks like an ID or free text, so it is no feature. To use "
-    "it, add identifier:{column} to accept.",
+    "it, add identifier:{column} to accept, or to learn from text set text-column.",
     "shifted-columns": "Its values differ much from those {where} in {columns}. That is taken for a "
     "real difference.",
     "site-column": "The column '{column}' has other values at every site, so the model can tell the "
@@ -124,7 +129,7 @@ _STOPPING = {
     "that it has not seen. Its own report has those of its test data.",
     "started-on": "The model of start-from was trained on rows that this run would score, which would "
     "flatter it. Give both runs the same split-column, or an id-column, or leave out start-from.",
-    "split-as-sites": "The folders {folders} would be taken for sites. Lay the images out as "
+    "split-as-sites": "The folders {folders} would be taken for sites. Lay the files out as "
     "SITE/train/LABEL or, if there are no sites, set num-clients.",
 }
 _STOPPING_AND_QUOTING = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Split = Literal["train", "evaluate"]
 Features = NDArray[np.float32]
+"""A text's n-grams are a sparse array of SciPy's instead, and make a sparse tensor."""
 
 
 class Batch(NamedTuple):
@@ -36,7 +37,7 @@ class Batch(NamedTuple):
 
 def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
     """Move a tensor. A copy from pinned memory lets the host go on while the GPU works."""
-    if device.type == "cuda" and tensor.device.type == "cpu":
+    if device.type == "cuda" and tensor.device.type == "cpu" and not tensor.is_sparse:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
@@ -45,7 +46,19 @@ def aligned_tensor(features: Features) -> Tensor:
     """Copy features to PyTorch's memory. NumPy's alignment varies, and can decide a last bit."""
     import torch
 
+    if not isinstance(features, np.ndarray):
+        return _sparse_tensor(features)
     return torch.as_tensor(features, device="cpu").clone(memory_format=torch.contiguous_format)
+
+
+def _sparse_tensor(features: Any) -> Tensor:
+    import torch
+
+    rows = np.arange(features.shape[0]).repeat(np.diff(features.indptr))
+    places, values = map(torch.from_numpy, (np.stack([rows, features.indices]), features.data))
+    return torch.sparse_coo_tensor(
+        places, values, features.shape, is_coalesced=True, check_invariants=False
+    )
 
 
 @dataclass
@@ -102,9 +115,12 @@ class Examples(ABC):
     def group_variances(self, num_groups: int) -> Floats:
         """Return AV for each group. It never changes, so it is worked out once."""
         if num_groups not in self._variances:
-            batches = ((batch.features, batch.groups) for batch in self.in_order(256))
-            self._variances[num_groups] = feature_variances(batches, num_groups)
+            self._variances[num_groups] = self._measured_variances(num_groups)
         return self._variances[num_groups]
+
+    def _measured_variances(self, num_groups: int) -> Floats:
+        batches = ((batch.features.to_dense(), batch.groups) for batch in self.in_order(256))
+        return feature_variances(batches, num_groups)
 
 
 def joined_batch(parts: Sequence[tuple[Examples, Indices]], epoch: int | None = None) -> Batch:

@@ -8,6 +8,7 @@ from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.config.split import refuse_dealing
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError
+from lipfed_flwr.core.formats import MEDIA
 from lipfed_flwr.core.problems import Warn
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.examples import FederatedData
@@ -23,7 +24,7 @@ def check_data_can_be_deployed(settings: DataSettings) -> None:
     if dataset.is_function:
         raise RefusalError(
             "A dataset function works only in a simulation: a node reads the data that its operator "
-            "names, and no other. Set dataset to table or images."
+            "names, and no other. Set dataset to table, images or audio."
         )
     if not dataset.is_public:
         refuse_dealing(settings)
@@ -39,7 +40,7 @@ def open_site(
         from lipfed_flwr.data.tables.user_table import open_table
 
         return open_table(settings, console, site)
-    if settings.dataset == "images":
+    if settings.dataset in MEDIA:
         from lipfed_flwr.data.images.user_images import UserImages
 
         return UserImages(settings, console, only_site=site)
@@ -58,7 +59,7 @@ def agree_on_task(settings: DataSettings, surveys: Sequence[Survey], warn: Warn)
     """Check the sites against each other, and return the task that they all can work on."""
     if surveys[0].task:
         return with_sites_held_out(_common_task(surveys), settings)
-    if settings.dataset == "images":
+    if settings.dataset in MEDIA:
         from lipfed_flwr.data.images.user_images import images_task
 
         return images_task(settings, surveys, warn)

@@ -74,7 +74,10 @@ class Joined(Examples):
 
         pieces, order = self._pieces(rows)
         tensors = [part.tensor(own, epoch) for part, own in pieces]
-        return torch.cat([tensor.to(tensors[0].device) for tensor in tensors])[order]
+        joined = torch.cat([tensor.to(tensors[0].device) for tensor in tensors])
+        if joined.is_sparse:
+            return joined.index_select(0, torch.from_numpy(order)).coalesce()
+        return joined[order]
 
     def _pieces(self, rows: Indices) -> tuple[list[tuple[Examples, Indices]], Indices]:
         """Return each part with its own rows, and the order that puts those back as given."""

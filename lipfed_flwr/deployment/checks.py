@@ -193,7 +193,7 @@ def _data_for_run(
             counted.labels["(another label)"] = 1
     source.check(task := agree_on_task(own.changed(hold_out_sites=None), [survey], console.warn))
     model = build_model(own, task)
-    if run.policy.trains_privately and not own.freeze_backbone:
+    if run.policy.trains_privately:
         check_model(model, own.model, task.input_shape)
 
     columns = sent.profile.columns.values() if sent.profile else ()

@@ -58,7 +58,7 @@ def _recipients(server: str, trains: bool) -> Iterator[str]:
 
 
 def _what_leaves(policy: Policy, settings: Settings, trains: bool) -> Iterator[str]:
-    yield "No row or image is sent."
+    yield "No row, text, image or clip is sent."
     yield "The site's name, software and device, and the kind of any warning or error."
     if policy.budget:
         model = "the model's updates, and " if policy.trains_privately else ""
@@ -68,11 +68,17 @@ def _what_leaves(policy: Policy, settings: Settings, trains: bool) -> Iterator[s
         )
     elif trains:
         yield "Training rows: each group's size, spread and, in each round, mean error."
+        if settings.dataset == "table" and not settings.text_column:
+            yield (
+                "Training rows: each column's mean, spread, kinds of cell and link with the outcome, "
+                "and how often each word below occurs."
+            )
+        elif settings.dataset not in ("table", "audio"):
+            yield "Training images: whether they are grey, and their range of brightness."
+    if trains and settings.text_column and not settings.dp_model_epsilon:
         yield (
-            "Training rows: each column's mean, spread, kinds of cell and link with the outcome, "
-            "and how often each word below occurs."
-            if settings.dataset == "table"
-            else "Training images: whether they are grey, and their range of brightness."
+            f"Training texts: the model's updates can show that a word or a name occurs in "
+            f"'{settings.text_column}', even if only one text has it. hide-below does not cover that."
         )
     rows = "Test rows" if trains else "All rows"
     if settings.hold_out_sites:

@@ -14,6 +14,7 @@ from platformdirs import user_cache_path
 
 from lipfed_flwr.client.node_config import NodeConfig, package_version
 from lipfed_flwr.client.study import COUNTING, STUDY, known_groups, lines_to_add
+from lipfed_flwr.config.catalog import HF
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import by_setting_name, checked, is_unset
 from lipfed_flwr.config.settings import Settings
@@ -124,8 +125,12 @@ def set_up_site(folder: Path, data: str | None, study: dict[str, Any], console: 
 def _agreeing_to(study: dict[str, Any], config: NodeConfig, file: Path) -> str:
     """Return the lines that the node's file lacks for a run with these settings."""
     asked = {
-        n: v for n, v in by_setting_name(study).items() if n in STUDY + COUNTING and not is_unset(v)
+        n: v
+        for n, v in by_setting_name(study).items()
+        if n in (*STUDY, *COUNTING, "model") and not is_unset(v)
     }
+    if not str(asked.get("model")).startswith(HF):
+        asked.pop("model", None)
     run = checked(Settings, asked | {"dataset": "table"})
     known_groups(run.group_by)
     lines = dict(lines_to_add(dict(config), run, config.hide_below))

@@ -46,6 +46,17 @@ def sharing_of(method: str) -> Sharing:
     return load_parts(method)[0].shares
 
 
+def trains_on_features(settings: Settings) -> bool:
+    """Tell whether a frozen backbone's features take the inputs' place, as nothing changes pixels."""
+    if not settings.freeze_backbone or settings.text_column:
+        return settings.freeze_backbone
+    if is_built_in(settings.method):
+        changes_pixels = "levelup" in settings.method.split("+")
+    else:
+        changes_pixels = any(p._overrides("transform_batch") for p in load_parts(settings.method))
+    return not (changes_pixels or settings.augment or settings.noise_fresh)
+
+
 def has_site_models(method: str) -> bool:
     return any(part.has_site_models for part in load_parts(method))
 

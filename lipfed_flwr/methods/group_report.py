@@ -62,7 +62,9 @@ def _max_variance(setup: Setup) -> float:
     settings = setup.settings
     if settings.is_private:
         return MAX_SPREAD
-    if setup.task.checksum:  # a dataset function's features have any scale
+    if (
+        setup.task.checksum or setup.task.text or settings.freeze_backbone
+    ):  # these features have any scale
         return np.inf
     contrast, noise = (
         max(map(float, split_list(levels)), default=0)

@@ -75,7 +75,7 @@ class PrivateStatistics:
         def exact() -> dict[str, Query]:
             centre = 0.0 if len(self.task.input_shape) == 1 else 0.5
             batches = self.examples.in_order(EVALUATION_BATCH_SIZE)
-            each = [queries.spreads(batch.features.cpu().numpy(), centre) for batch in batches]
+            each = [queries.spreads(b.features.cpu().to_dense().numpy(), centre) for b in batches]
             return {VARIANCES: self._clipped_sums(np.concatenate(each), MAX_SPREAD)}
 
         return self._release(VARIANCES, self.budget.once, exact)[VARIANCES] * (MAX_SPREAD / LEVELS)

@@ -18,7 +18,7 @@ from lipfed_flwr.training.weights import get_weights
 
 def is_loaded(settings: Settings) -> bool:
     """Tell whether the first model comes from a file, so that the run must keep a copy."""
-    return bool(settings.start_from) or settings.model.startswith(catalog.TIMM)
+    return bool(settings.start_from) or catalog.is_pretrained(settings.model)
 
 
 def first_model(settings: Settings, task: Task) -> Weights:
@@ -26,13 +26,14 @@ def first_model(settings: Settings, task: Task) -> Weights:
     if task.table and catalog.is_exact(settings.method):
         return empty_model(task.table)
     from lipfed_flwr.training.models import build_model  # these import PyTorch
-    from lipfed_flwr.training.pretrained.network import pretrained_weights
+    from lipfed_flwr.training.pretrained.network import Pretrained
 
     if is_loaded(settings) and (kept := Checkpoints(settings.folder).first_model()):
         return kept
-    random = get_weights(build_model(settings, task))
+    random = get_weights(model := build_model(settings, task))
     if not settings.start_from:
-        return random | (pretrained_weights(settings) if is_loaded(settings) else {})
+        loaded = model.loaded_backbone(settings) if isinstance(model, Pretrained) else {}
+        return random | {f"backbone.{name}": array for name, array in loaded.items()}
     earlier = check_can_start_from(settings, task)
     with folder.reading(earlier.path / folder.MODEL) as file:
         stored = load_file(file)

@@ -9,12 +9,13 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Weights
+from lipfed_flwr.methods.composition import trains_on_features
 from lipfed_flwr.training.device import fresh_torch_state
 from lipfed_flwr.training.frozen import frozen_names
 from lipfed_flwr.training.gpus import training_bytes
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.own_models import are_probabilities, trial_features
-from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, HeadOnly
+from lipfed_flwr.training.pretrained.frozen import HEAD, head_with
 from lipfed_flwr.training.private import steps
 from lipfed_flwr.training.weights import get_weights, trainable_names
 
@@ -23,10 +24,9 @@ _CHANGE_PIXELS = ("augment", "noise_clip", "blur_std", "contrast", "resolution")
 
 def as_trained(settings: Settings, task: Task, first: Weights) -> nn.Module:
     """Return the model in the form that methods get it."""
-    if not settings.freeze_backbone:
-        return build_model(settings, task)
-    backbone = Backbone(first, settings, task.input_shape, torch.device("cpu"))
-    return HeadOnly(backbone, *(first[name] for name in HEAD))
+    if trains_on_features(settings):
+        return head_with(*(first[name] for name in HEAD))
+    return build_model(settings, task)
 
 
 @fresh_torch_state()
@@ -54,13 +54,11 @@ def check_model(settings: Settings, task: Task) -> tuple[int, list[str]]:
                 f"The model '{settings.model}' returns probabilities, but the loss and the predicted "
                 "risks need logits. Remove its last softmax or sigmoid."
             )
-        if settings.dp_model_epsilon and not settings.freeze_backbone:
+        if settings.dp_model_epsilon:
             steps.check_model(model, settings.model, task.input_shape)
         if settings.is_private:
             _check_keeps_examples_apart(model, task)
         needed = training_bytes(model, features, settings.batch_size)
-        if settings.freeze_backbone:
-            return needed, [name for name in model.state_dict() if name not in HEAD]
         return needed, frozen_names(model, features if task.inputs else torch.rand_like(features))
     except InputError:
         raise

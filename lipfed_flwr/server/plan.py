@@ -29,6 +29,7 @@ from lipfed_flwr.methods.composition import (
     build_rule,
     build_strategy,
     load_parts,
+    trains_on_features,
     traits_of,
     with_client_weights,
 )
@@ -97,6 +98,12 @@ def _as_trained(settings: Settings, task: Task, first: Weights) -> Any:
     return as_trained(settings, task, first)
 
 
+def _task_of(model: Any, settings: Settings, task: Task) -> Task:
+    from lipfed_flwr.training.pretrained.frozen import task_of_head
+
+    return task_of_head(task, model) if trains_on_features(settings) else task
+
+
 def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False) -> list[Plan]:
     """Check each run's method, data and model, cheapest first. Writes only to the data cache."""
     for settings in runs:
@@ -118,6 +125,7 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
         deciding = settings.model_dump_json(include=_DECIDE_THE_DATA)
         data_key = f"{settings.is_private} {deciding} {stored} {settings.start_from}"
         data_key += f" {catalog.is_exact(settings.method)}"  # its numbers are not clipped
+        data_key += f" {settings.text_column and settings.model}"  # it may have tokens of its own
         if data_key not in opened:
             data_console = console.for_one_run()
             data = open_data(settings, data_console)
@@ -130,7 +138,9 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
         plan = plan_run(settings, task, console.for_one_run(kept), resumes)
         # The clients call a user's function again, which shows whether it repeats itself.
         is_reused = len(runs) == 1 and not catalog.DATASETS[settings.dataset].is_function
-        if not (catalog.is_exact(settings.method) or plan.frozen):
+        if not (
+            catalog.is_exact(settings.method) or (plan.frozen and not settings.freeze_backbone)
+        ):
             from lipfed_flwr.server.stack_size import choose_stacks
 
             chosen, size = choose_stacks(plan.settings, task, plan.training_bytes)
@@ -205,7 +215,8 @@ def _check_method(plan: Plan, console: Console) -> None:
         for part in parts:
             check_part(part, settings, task, console)
             if part._overrides("check_model"):  # a model can take long to build
-                part.check_model(_as_trained(settings, task, first), settings, task, console.warn)
+                model = _as_trained(settings, task, first)
+                part.check_model(model, settings, _task_of(model, settings, task), console.warn)
             _warn_if_idle(part, plan, first, console)
         sizes = np.ones((len(task.clients), len(task.groups)), dtype=np.int64)
         build_strategy(setup := plan.setup(sizes, first))

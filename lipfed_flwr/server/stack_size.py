@@ -9,14 +9,16 @@ from torch import nn
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.examples import Batch
-from lipfed_flwr.methods.composition import only_weights
+from lipfed_flwr.methods.composition import only_weights, trains_on_features
 from lipfed_flwr.server.stacking import balanced
 from lipfed_flwr.training.device import choose_device, fresh_torch_state, make_repeatable
 from lipfed_flwr.training.hooks import Turn
 from lipfed_flwr.training.loop import train
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.prepared import DenseExamples
+from lipfed_flwr.training.pretrained.frozen import head_with, task_of_head
 from lipfed_flwr.training.stack import can_be_stacked, train_together
+from lipfed_flwr.training.weights import get_weights
 
 _MOST_CLIENTS, _MOST_BYTES = 128, 2**30
 # A CPU takes a few times as long for these as PyTorch takes to start a step. More gain nothing.
@@ -31,7 +33,11 @@ def choose_stacks(settings: Settings, task: Task, training_bytes: int) -> tuple[
     """Return the settings, with the choice if it was timed, and the clients in a stack."""
     if settings.stack_clients is False or not _suits(settings):
         return settings, 1
-    if not can_be_stacked(model := build_model(settings, task)):
+    model = build_model(settings, task)
+    if trains_on_features(settings):
+        model = head_with(*get_weights(model.get_submodule("head")).values())
+        task = task_of_head(task, model)
+    if not can_be_stacked(model):
         return settings, 1
     device = choose_device("cpu" if settings.ray_address else settings.device)
     most = _MOST_BYTES // training_bytes
@@ -47,7 +53,7 @@ def choose_stacks(settings: Settings, task: Task, training_bytes: int) -> tuple[
 
 
 def _suits(settings: Settings) -> bool:
-    changes_batches = settings.augment or settings.noise_fresh or settings.freeze_backbone
+    changes_batches = settings.augment or settings.noise_fresh
     return only_weights(settings) and not (changes_batches or settings.dp_model_epsilon)
 
 

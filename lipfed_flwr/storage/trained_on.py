@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.files import visible_entries
 from lipfed_flwr.core.formats import files_below, is_table
 from lipfed_flwr.core.schema import CategoryColumn, Schema
-from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.task import NGRAMS, Task
 from lipfed_flwr.core.types import Indices, Weights
 from lipfed_flwr.data.examples import Examples, Features
 from lipfed_flwr.metrics.intervals import wilson_interval
@@ -43,6 +43,10 @@ def gap_places(schema: Schema | None) -> dict[str, int]:
 
 def sketch(features: Features, task: Task) -> Indices:
     """Return [rows, 2]: a checksum of 32 bits, and the number of missing cells."""
+    if task.text == NGRAMS:
+        rows: Any = features  # in which each text has some n-grams
+        sums = np.add.reduceat(_odd_numbers(rows.shape[1])[rows.indices], rows.indptr[:-1])
+        return np.outer((hash_array(sums) >> np.uint64(32)).astype(np.int64), [1, 0])
     cells = features.reshape(-1, np.prod(task.input_shape)) + np.float32(0)  # -0 becomes 0
     weights = _odd_numbers(cells.shape[1])
     checksums = hash_array(np.einsum("ij,j->i", cells.view(np.uint32), weights)) >> np.uint64(32)
@@ -79,7 +83,8 @@ def file_checksums(data: str) -> set[str]:
 
 def remember(folder: Path, task: Task, files: set[str], sides: dict[str, Examples]) -> None:
     """Store one client's record. `sides` has its train and evaluate examples, or nothing."""
-    size, places = _FEATURES_IN_A_BATCH // np.prod(task.input_shape) + 1, gap_places(task.table)
+    size = 1024 if task.text else _FEATURES_IN_A_BATCH // np.prod(task.input_shape) + 1
+    places = gap_places(task.table)
     arrays, gaps, total = dict[str, Indices](), np.zeros(len(places), np.int64), 0
     for side, examples in sides.items():
         parts = []

@@ -11,10 +11,11 @@ from lipfed_flwr.config.importing import import_object, import_string
 from lipfed_flwr.config.sections import TrainingSettings
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.randomness import derive_seed
-from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.task import NGRAMS, Task
 from lipfed_flwr.training.kernels.fused import FusedSequential
 from lipfed_flwr.training.own_models import make_usable
-from lipfed_flwr.training.pretrained.network import TimmNetwork
+from lipfed_flwr.training.pretrained.choice import pretrained_network
+from lipfed_flwr.training.sparse import take_sparse_features
 
 Shape = tuple[int, ...]
 
@@ -22,13 +23,15 @@ Shape = tuple[int, ...]
 def build_model(settings: TrainingSettings, task: Task) -> nn.Module:
     """Return the untrained model. It depends on the seed, and on no other random state."""
     with torch.random.fork_rng(devices=[]):
-        if settings.model.startswith(catalog.TIMM):
-            return TimmNetwork(settings.model, task.input_shape, len(task.labels))
+        if catalog.is_pretrained(settings.model):
+            return pretrained_network(settings, task)
         factory = import_object(import_string(settings.model, catalog.MODELS, "model"))
         torch.default_generator.manual_seed(derive_seed(settings.seed, "model"))
         model: nn.Module = factory(task.shape_for_model, len(task.labels))
         if settings.model not in catalog.MODELS and isinstance(model, nn.Module):
             make_usable(model, task)
+    if task.text == NGRAMS and isinstance(model, nn.Module):
+        take_sparse_features(model, is_ours=settings.model in ("logistic", "mlp"))
     return model
 
 
@@ -103,7 +106,9 @@ def two_convolutions(shape: Shape, first: int, second: int, widths: list[int]) -
 
 def image_shape(input_shape: Shape, model: str) -> Shape:
     if len(input_shape) != 3:
-        raise InputError(f"The model '{model}' needs images. For a table take logistic or mlp.")
+        raise InputError(
+            f"The model '{model}' needs images. For a table or text take logistic or mlp."
+        )
     return input_shape
 
 

@@ -110,6 +110,8 @@ class PreparedData:
         file = self._shared and self._shared / f"{client}-{split}.safetensors"
         if not (file and file.exists()):
             examples = self.source.examples(self._task, client, split)
+            if self._task.text:  # its features are cached already, in a smaller form
+                return examples
             size = 4 * len(examples) * int(np.prod(self._task.input_shape))
             has_room = size <= min(_MAX_DENSE_BYTES, _MAX_KEPT_BYTES - self._kept_bytes)
             table = self._task.table

@@ -16,7 +16,7 @@ from support import CHECKOUT
 from experiments import tables
 from lipfed_flwr import InputError
 from lipfed_flwr.config import catalog
-from lipfed_flwr.training.pretrained.network import _from_hub
+from lipfed_flwr.training.pretrained.timm_network import _from_hub
 
 PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted((CHECKOUT / "docs").glob("*.md"))]
 NEEDS = {"tutorial.md": ["impact", "ist", "gusto", "heart"], "data-sets.md": ["acs"]}

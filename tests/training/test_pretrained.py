@@ -14,11 +14,13 @@ from torchvision.transforms.functional import normalize
 
 import lipfed_flwr
 from lipfed_flwr import InputError, Method
+from lipfed_flwr.config.resolve import core_settings
 from lipfed_flwr.core.messages import Kind
 from lipfed_flwr.data.images.decoding import read_image
 from lipfed_flwr.server.first_model import first_model
 from lipfed_flwr.training.models import build_model
-from lipfed_flwr.training.pretrained import frozen, network
+from lipfed_flwr.training.pretrained import frozen
+from lipfed_flwr.training.pretrained import timm_network as network
 from lipfed_flwr.training.weights import get_weights, update_weights
 
 timm = pytest.importorskip("timm")
@@ -51,7 +53,7 @@ def computed(monkeypatch):
     sizes, features = [], network.TimmNetwork.features
 
     def counting(self, pixels):
-        if not self.head.weight.requires_grad:
+        if self.is_frozen and pixels.any() and len(pixels) > 2:  # not the trial of the model
             sizes.append(len(pixels))
         return features(self, pixels)
 
@@ -76,11 +78,12 @@ def test_resnet18_gives_the_features_of_timms_own_pipeline(tmp_path):
     assert torch.allclose(ours.features(grey), theirs(pixels), atol=1e-4)
 
 
+def _network(model, shape, labels):
+    return network.TimmNetwork(core_settings({"model": model}), shape, labels)
+
+
 def test_a_transformer_of_a_fixed_size_takes_other_images():
-    assert network.TimmNetwork("timm:test_vit", (1, 28, 28), 3)(torch.rand(2, 1, 28, 28)).shape == (
-        2,
-        3,
-    )
+    assert _network("timm:test_vit", (1, 28, 28), 3)(torch.rand(2, 1, 28, 28)).shape == (2, 3)
 
 
 def test_a_run_resumes_and_predicts_without_the_weights_file(tiny):
@@ -111,21 +114,36 @@ class Darken(Method):
         return batch
 
 
+class OnPixels(Method):
+    def transform_batch(self, batch):
+        assert batch.features.ndim == 4
+        return batch
+
+
+def test_a_head_on_features_learns_what_the_frozen_network_learns_from_pixels(tiny):
+    settings = tiny | {"freeze_backbone": True, "learning_rate": 1}
+    on_features, on_pixels = _last(settings), _last(settings, method="test_pretrained:OnPixels")
+    assert plan_for(**settings, out="plan").stack_size == 2
+    assert distance(on_features.model, on_pixels.model) < 1e-6
+    assert np.abs(on_features.model["head.weight"]).max() > 1e-3
+
+
+def _last(settings, **own):
+    return list(round_loop(f"run-{len([*Path().iterdir()])}", **settings | own))[-1]
+
+
 @pytest.mark.parametrize(
     "own",
     [
-        {"method": "pooled"},
         {"augment": "shift"},
-        {"method": "pooled", "noise_std": 0.3, "noise_fresh": True},
+        {"noise_std": 0.3, "noise_fresh": True},
         {"method": "test_pretrained:Darken"},
     ],
 )
-def test_stored_features_change_no_result(own, tiny, monkeypatch):
-    settings = tiny | own | {"freeze_backbone": True, "learning_rate": 1}
-    stored = list(round_loop("stored", **settings))[-1].model
-    monkeypatch.setattr(frozen.Backbone, "attached", lambda self, examples, *_: examples)
-    assert distance(stored, list(round_loop("plain", **settings))[-1].model) < 1e-6
-    assert np.abs(stored["head.weight"]).max() > 1e-3
+def test_changed_pixels_reach_a_frozen_backbone(own, tiny):
+    settings = tiny | {"freeze_backbone": True, "learning_rate": 1, "rounds": 1}
+    changed = _last(settings, **own).model
+    assert set(changed) == set(frozen.HEAD) and distance(changed, _last(settings).model) > 1e-4
 
 
 @pytest.mark.parametrize("method", ["ditto", "local"])
@@ -135,7 +153,7 @@ def test_a_frozen_runs_folder_predicts_what_the_run_scored(method, tiny):
     )
     Path("weights.safetensors").rename("moved")
     # Each site's probabilities, worked out from the pretrained file and the site's own head.
-    reference = network.TimmNetwork(tiny["model"], (3, 16, 16), 2).eval()
+    reference = _network(tiny["model"], (3, 16, 16), 2).eval()
     reference.backbone.load_state_dict(load_file("moved"), strict=False)
     own = load_file(run.path / "site-models/1.safetensors")
     reference.head.load_state_dict({name: own[f"head.{name}"] for name in ("weight", "bias")})
@@ -205,6 +223,6 @@ def test_private_steps_on_stored_features_are_those_on_the_pixels(tiny, monkeypa
     private = tiny | {"freeze_backbone": True, "dp_model_epsilon": 1, "dp_total_epsilon": 100}
     loop = round_loop("stored", **private | {"rounds": 1, "local_steps": 2})
     start, [stored] = loop.model, loop
-    monkeypatch.setattr("lipfed_flwr.training.private.steps.stored_features", lambda _: None)
+    monkeypatch.setattr("lipfed_flwr.client.models.trains_on_features", lambda _: False)
     [from_pixels] = round_loop("pixels", **private | {"rounds": 1, "local_steps": 2})
     assert distance(stored.model, from_pixels.model) < 1e-6 < distance(stored.model, start) / 100

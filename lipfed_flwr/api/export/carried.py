@@ -20,7 +20,9 @@ _NEEDED_FOR_WORKBOOKS = ("python-calamine",)
 def carried_files(models: Serving, served: list[Served]) -> dict[str, str]:
     """Return each file's text, by its path. `served` has the global model first, if there is one."""
     files = {"model.json": json.dumps(_facts(models, served), indent=1, allow_nan=False)}
-    needed = (*_NEEDED, *_NEEDED_FOR_WORKBOOKS)
+    needed = [*_NEEDED, *_NEEDED_FOR_WORKBOOKS]
+    needed += ["scipy"] if models.task.text else []
+    needed += ["soundfile"] if models.settings.dataset == "audio" else []
     files["requirements.txt"] = "".join(f"{name}>={metadata.version(name)}\n" for name in needed)
     left = [(_ROOT / "api" / "export" / "script.py", "predict.py")]
     for file, name in left:

@@ -9,6 +9,7 @@ from pathlib import Path
 from lipfed_flwr.api.export.carried import carried_files
 from lipfed_flwr.api.export.graph import to_onnx
 from lipfed_flwr.api.results import Run, SavedSiteModel, load_model
+from lipfed_flwr.config.catalog import HF
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import write_atomically
@@ -53,6 +54,10 @@ def export(
     if lacking := [name for name in _LIBRARIES if find_spec(name) is None]:
         raise InputError(
             f"Exporting needs {listing(lacking)}. In a checkout, run: pip install '.[export]'"
+        )
+    if (model := run.settings["model"]).startswith(HF):
+        raise InputError(
+            f"{model} cannot be exported, since it needs its tokenizer. `lipfed predict` works with it."
         )
     _check_is_free(folder)
     refuse_new_inputs(run.settings["dataset"])

@@ -1,4 +1,4 @@
-"""Apply an exported model to a table, an image or a folder of images, and print CSV.
+"""Apply an exported model to a table, an image or clip, or a folder of them, and print CSV.
 
     pip install -r requirements.txt
     python predict.py INPUT
@@ -34,7 +34,8 @@ def open_model(model: Path | bytes) -> Any:
 
 
 def logits_of(session: Any, features: NDArray[np.float32], weights: int) -> NDArray[Any]:
-    inputs = {"features": features, "weights": np.array([weights], np.int64)}
+    dense = features if isinstance(features, np.ndarray) else features.toarray()
+    inputs = {"features": dense, "weights": np.array([weights], np.int64)}
     [logits] = session.run(None, {i.name: inputs[i.name] for i in session.get_inputs()})
     return np.asarray(logits, np.float64)
 

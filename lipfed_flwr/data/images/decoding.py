@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import writing_to
 from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.types import Floats, Indices
+from lipfed_flwr.data.features import cache_root
 from lipfed_flwr.data.images.pictures import Picture, Pixels, check_size, read_image
 from lipfed_flwr.data.images.scale import Range
 
@@ -34,9 +34,11 @@ class Decoded:
     """Each image's `Picture.values`."""
 
 
-def sound_rows(decoded: Decoded, places: Sequence[object], problems: Problems) -> Indices:
+def sound_rows(
+    decoded: Decoded, places: Sequence[object], problems: Problems, item: str = "image"
+) -> Indices:
     for row in np.flatnonzero(decoded.identity == 0):
-        problems.add("broken-image", places[int(row)])
+        problems.add(f"broken-{item}", places[int(row)])
     return np.flatnonzero(decoded.identity)
 
 
@@ -67,7 +69,7 @@ def decode(
     """Return the decoded images, from the cache unless a source file has changed."""
     size = int(settings.image_size or 0)
     place = _digest([_CACHE_VERSION, os.path.commonpath(sources), size, pixel_range])
-    folder = cache_root(settings) / place / _digest(map(_fingerprint, sources))
+    folder = cache_root(settings) / place / _digest(map(fingerprint, sources))
     if not (folder / "identity.npy").exists():
         with writing_to(folder.parent):
             if not (folder / "identity.npy").exists():
@@ -102,17 +104,7 @@ def _fill(
     (folder / "unfinished.npy").replace(folder / "identity.npy")
 
 
-def cache_root(settings: DataSettings) -> Path:
-    root = Path(str(settings.data_dir), "decoded")
-    existing = next(folder for folder in (root, *root.parents) if folder.exists())
-    if os.access(existing, os.W_OK):
-        return root
-    # A shared, read-only data-dir. Windows has no user ids, but a temporary folder for each user.
-    user = os.getuid() if hasattr(os, "getuid") else "user"
-    return Path(tempfile.gettempdir(), f"lipfed-decoded-{user}")
-
-
-def _fingerprint(path: Path) -> tuple[str, int, int]:
+def fingerprint(path: Path) -> tuple[str, int, int]:
     try:
         status = path.stat()
     except OSError:  # a dead link counts as a broken image

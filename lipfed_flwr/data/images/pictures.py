@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import visible_entries
-from lipfed_flwr.core.formats import BUNDLES, IMAGE_SUFFIXES, SCANS, refuse_unread
+from lipfed_flwr.core.formats import BUNDLES, IMAGES, SCANS, Media, refuse_unread
 from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.data.images.scale import Range, image_range
 
@@ -32,17 +32,19 @@ class Picture(NamedTuple):
     """What its values span, if it has over 8 bits."""
 
 
-def find_images(folder: Path, problems: Problems, _above: tuple[Path, ...] = ()) -> list[Path]:
-    """Return the image files in a folder and all below it, in a fixed order."""
+def find_images(
+    folder: Path, problems: Problems, media: Media = IMAGES, _above: tuple[Path, ...] = ()
+) -> list[Path]:
+    """Return the images, or else the clips, in a folder and all below it, in a fixed order."""
     found, others = [], []
     for path in visible_entries(folder):
         if path.is_dir():
             if path.resolve() not in _above:  # a link may lead back up
-                found += find_images(path, problems, (*_above, folder.resolve()))
-        elif path.suffix.lower() in IMAGE_SUFFIXES:
+                found += find_images(path, problems, media, (*_above, folder.resolve()))
+        elif path.suffix.lower() in media.suffixes:
             found.append(path)
         else:
-            problems.add("not-an-image", path)
+            problems.add(media.code_of_other_files, path)
             others.append(path)
     if others:
         refuse_unread(others, found, SCANS if found else BUNDLES)

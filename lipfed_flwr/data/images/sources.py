@@ -1,4 +1,4 @@
-"""Where a user's images are, and what is known of each: from folders, or from a table."""
+"""Where a user's images or clips are, and what is known of each: from folders, or from a table."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import visible_entries
-from lipfed_flwr.core.formats import BUNDLES, IMAGE_SUFFIXES, refuse_unread
+from lipfed_flwr.core.formats import BUNDLES, media_of, refuse_unread
 from lipfed_flwr.core.problems import Problem, Problems, confirmed
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.images.pictures import find_images
@@ -49,11 +49,11 @@ def lacks_site_folders(root: Path) -> bool:
 def images_in_folders(
     settings: DataSettings, only_site: str | None, problems: Problems, console: Console
 ) -> list[SiteImages]:
-    root = Path(str(settings.data))
+    root, media = Path(str(settings.data)), media_of(settings)
     if not root.is_dir():
         refuse_unread([root])
         raise InputError(
-            f"{root} is not a folder. Lay the images out as SITE/LABEL/*, or set path-column if "
+            f"{root} is not a folder. Lay the {media.item}s out as SITE/LABEL/*, or set path-column if "
             "this is a table that lists them."
         )
     folders: dict[str, list[tuple[str, Side | None, Path]]] = defaultdict(list)
@@ -66,11 +66,11 @@ def images_in_folders(
         taken = Problem("split-as-sites", facts={"folders": listing(folders)})
         console.warn(*confirmed([taken], settings.accepted))
     sites = []
-    for key in console.progress(sorted(folders), "Listing the sites' images"):
+    for key in console.progress(sorted(folders), f"Listing the sites' {media.item}s"):
         found = [
             (name, side, tidy(folder.name), file)
             for name, side, folder in folders[key]
-            for file in find_images(folder, problems)
+            for file in find_images(folder, problems, media)
         ]
         if not found:  # it is told of as a lost site
             sites.append(SiteImages(names_of_sites[key], [], np.array([], object)))
@@ -86,10 +86,11 @@ def images_in_folders(
             site_images.sides = np.array([Side.TRAIN if s is None else s for s in sides])
         sites.append(site_images)
     if not any(site.files for site in sites):
+        example = media.item + media.suffixes[0]
         layout = f"{root}/LABEL" if only_site else f"{root}/SITE/LABEL"
         raise InputError(
-            f"Found no images laid out as {layout}/picture.jpg. Give each site a folder, "
-            "and in it each label. For LABEL/picture.jpg without sites, set num-clients."
+            f"Found no {media.item}s laid out as {layout}/{example}. Give each site a folder, "
+            f"and in it each label. For LABEL/{example} without sites, set num-clients."
         )
     return sites
 
@@ -148,13 +149,14 @@ def listed_files(
     very name, the only one that differs by case, spacing, accents' encoding or extension is taken.
     """
     column, folder = sheet.column(str(settings.path_column), "path-column"), folder.absolute()
+    media = media_of(settings)
 
     @cache
     def entries(parent: Path) -> dict[str, set[Path]]:
         found = defaultdict(set)
         for path in visible_entries(parent) if parent.is_dir() else ():
             found[key_of(path.name)].add(path)
-            if path.suffix.lower() in IMAGE_SUFFIXES:
+            if path.suffix.lower() in media.suffixes:
                 found[key_of(path.stem)].add(path)
         return found
 
@@ -178,5 +180,5 @@ def listed_files(
             f"'{column.name}' names for this site. Paths start at {folder}, unless they are absolute."
         )
     if len(lost := rows[~is_found]):
-        problems.add("lost-image", sheet.place(lost[0]), len(lost))
+        problems.add(f"lost-{media.item}", sheet.place(lost[0]), len(lost))
     return [file for file in files if file], rows[is_found]

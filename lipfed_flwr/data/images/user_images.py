@@ -1,4 +1,7 @@
-"""`dataset = images`: a user's own images, in folders or listed in a table."""
+"""`dataset = images` or `audio`: a user's own files, in folders or listed in a table.
+
+Once it is decoded, a clip is a grey image.
+"""
 
 import hashlib
 from collections import Counter
@@ -15,12 +18,14 @@ from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.config.split import asks_for_dealing, refuse_dealing, ways_to_split
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError, listing
+from lipfed_flwr.core.formats import CLIPS, media_of
 from lipfed_flwr.core.problems import Problem, Problems, Warn, confirmed
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.checks.labels import check_labels
 from lipfed_flwr.data.checks.surveys import check_names
+from lipfed_flwr.data.clips import SIDE
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.fewest import Fewest, check_most_are_named
 from lipfed_flwr.data.grouping import (
@@ -36,6 +41,7 @@ from lipfed_flwr.data.holding_out import (
     unseen_labels,
     with_sites_held_out,
 )
+from lipfed_flwr.data.images.clips import decode_clips
 from lipfed_flwr.data.images.decoding import decode_files, sound_rows
 from lipfed_flwr.data.images.examples import ImageExamples, Images
 from lipfed_flwr.data.images.pictures import with_channels
@@ -88,7 +94,7 @@ class UserImages(FederatedData):
     def __init__(
         self, settings: DataSettings, console: Console, only_site: str | None = None
     ) -> None:
-        self._console = console
+        self._console, self._media = console, media_of(settings)
         console.say(f"Data: {settings.data}")
         self._open(settings, only_site)
 
@@ -114,7 +120,10 @@ class UserImages(FederatedData):
             _check_classes(
                 vocabulary([Counter(self._label_names)]), settings, 1 if only_site else 2
             )
-        self._decoded = decode_files(self._files, settings, console, given_range(settings))
+        if self._media is CLIPS:
+            self._decoded = decode_clips(self._files, settings, console, self._problems)
+        else:
+            self._decoded = decode_files(self._files, settings, console, given_range(settings))
         self._scaled = {given_range(settings): self._decoded}
         self._splits = self._split(sites)
 
@@ -132,7 +141,7 @@ class UserImages(FederatedData):
                 refuse_dealing(settings)
             if (ways := ways_to_split(settings)) and any(s.sides is not None for s in sites):
                 raise InputError(
-                    f"{ways[0]} and the folders train and test would both choose the test images. "
+                    f"{ways[0]} and the folders train and test would both choose the test files. "
                     f"Leave out {ways[0]}."
                 )
             return sites
@@ -145,7 +154,7 @@ class UserImages(FederatedData):
         return sites
 
     def _split(self, sites: list[SiteImages]) -> dict[str, list[Indices]]:
-        sound = sound_rows(self._decoded, self._files, self._problems)
+        sound = sound_rows(self._decoded, self._files, self._problems, self._media.item)
         starts = np.cumsum([0, *(len(site.files) for site in sites)])
         clients = {
             site.name: (start, sound[(start <= sound) & (sound < end)])
@@ -164,7 +173,10 @@ class UserImages(FederatedData):
             assert known.copies is not None
             least, people = min_site_size(self._settings), count_people(known.ids, len(rows))
             if len(set(known.copies)) < least or people < self._settings.hide_below:
-                facts = {"least": str(least), "what": "people with different usable images"}
+                facts = {
+                    "least": str(least),
+                    "what": f"people with different usable {self._media.item}s",
+                }
                 lost.append(Problem("lost-site", site.name, facts=facts))
                 continue
             parts = split_site(known, self._settings, self._problems)
@@ -253,6 +265,7 @@ class UserImages(FederatedData):
 
     def check(self, task: Task) -> None:
         self._pixels(task)
+        items = f"{self._media.item}s"
         where = "the schema lacks" if self._settings.schema_file else "no site names"
         sides = {name: self._sides(name, task) for name in self._splits}
         for name, parts in sides.items():
@@ -261,13 +274,10 @@ class UserImages(FederatedData):
                 if rows is parts[0] and not self._settings.schema_file:
                     check_most_are_named(name, is_known, self._settings.hide_below)
                 for row in rows[~is_known]:
-                    self._problems.add(
-                        "unknown-group", self._files[row], what="images", where=where
-                    )
+                    self._problems.add("unknown-group", self._files[row], what=items, where=where)
                 if not is_known.any():
                     raise InputError(
-                        f"Site {name} has too few images of its own to both train and test. Add "
-                        "images."
+                        f"Site {name} has too few {items} of its own to both train and test. Add more."
                     )
         if (ids := self._ids) is not None and self._settings.id_column:
             people = ([ids[rows] for rows in parts] for parts in sides.values())
@@ -328,7 +338,7 @@ def images_task(
     if len(labels) < 2 and any(survey.has_rare_labels for survey in surveys):
         raise InputError(
             "Fewer than two labels are shared by enough people at one site to be named (hide-below). "
-            "Add images, or list them in a table and their labels in a schema-file."
+            "Add files, or list them in a table and their labels in a schema-file."
         )
     _check_classes(labels, settings)
     problems: list[Problem] = []
@@ -347,6 +357,8 @@ def images_task(
     warn(*confirmed([*problems, *compare_ranges(surveys)], settings.accepted))
 
     def form_without(site: str | None) -> dict[str, Any]:
+        if media_of(settings) is CLIPS:
+            return {"input_shape": (1, SIDE, SIDE)}
         others, side = [s for s in training if s.site != site], int(settings.image_size or 0)
         return {
             "input_shape": (1 if all(survey.is_grey for survey in others) else 3, side, side),
@@ -402,8 +414,9 @@ def _following_other_sites(
 def _check_classes(labels: list[str], settings: DataSettings, least: int = 2) -> None:
     if not least <= len(labels) <= MAX_CLASSES:
         advice = "Check label" if settings.path_column else "Lay it out as SITE/LABEL/*"
+        items = f"{media_of(settings).item}s"
         raise InputError(
-            f"{settings.data or 'The data'} has {len(labels):,} labels with images to train on, and "
+            f"{settings.data or 'The data'} has {len(labels):,} labels with {items} to train on, and "
             f"there must be from 2 to {MAX_CLASSES:,}. {advice}, with at least "
-            f"{min_site_size(settings)} images a site."
+            f"{min_site_size(settings)} {items} a site."
         )

@@ -20,6 +20,7 @@ from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.fewest import check_most_are_named
 from lipfed_flwr.data.grouping import group_indices
+from lipfed_flwr.data.holding_out import on_both_sides
 from lipfed_flwr.data.names import key_of, positions
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.splitting import (
@@ -35,6 +36,8 @@ from lipfed_flwr.data.tables.people import is_identifier, is_named_like_id
 from lipfed_flwr.data.tables.profile import name_every_group, profile_site
 from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.data.tables.site import Site
+from lipfed_flwr.data.tables.text_column import texts_in
+from lipfed_flwr.data.text.examples import TextExamples, Texts
 from lipfed_flwr.data.views import Noisy
 
 _ROWS_FOR_A_THREAD = 5000
@@ -71,7 +74,8 @@ class FederatedTable(FederatedData):
         self._rows_in_file: dict[str, int] = {}
         self._splits: dict[str, tuple[Indices, Indices]] = {}
         self._schema: Schema | None = None
-        self._checked: dict[tuple[str, Split], tuple[Task, TableExamples]] = {}
+        self._texts: dict[str, Texts] = {}
+        self._checked: dict[tuple[str, Split], tuple[Task, Examples]] = {}
         """What `check` has made, until it is asked for."""
 
     def _site(self, name: str) -> Site:
@@ -165,8 +169,8 @@ class FederatedTable(FederatedData):
         names = [name for name in task.sites if name in self._readers]
         for site in map(self._site, self._console.progress(names, "Checking sites")):
             for split, rows in zip(get_args(Split), self._sides(site, task), strict=True):
-                self._checked[site.name, split] = task, self._examples(site, rows, task.table)
-            if not self._rules.makes_schema or site.name in task.held_out:
+                self._checked[site.name, split] = task, self._examples(site, rows, task)
+            if not task.text and (not self._rules.makes_schema or site.name in task.held_out):
                 self._note_what_the_schema_lacks(site, task)
         for turn in task.turns:
             if turn.input_shape != task.input_shape:  # its held-out site has values of its own
@@ -183,6 +187,10 @@ class FederatedTable(FederatedData):
         if self._settings.id_column:
             ids = ([site.ids(rows) for rows in self._sides(site, task)] for site in sites)
             note_people_on_both_sides(task, ids, self._problems)
+        if task.text and (self._settings.hold_out_sites or self._settings.split_columns):
+            texts = ([site.text_hashes(rows) for rows in self._sides(site, task)] for site in sites)
+            if copies := on_both_sides(task, texts):
+                self._problems.add("scored-copy", "texts that several sites have", len(copies))
 
     def _note_what_the_schema_lacks(self, site: Site, task: Task) -> None:
         assert task.table is not None
@@ -207,13 +215,15 @@ class FederatedTable(FederatedData):
         train, held = self._sides(site, task)
         checked, examples = self._checked.pop((site.name, split), (task, None))
         if examples is None or (checked.table, checked.clients) != (task.table, task.clients):
-            examples = self._examples(site, train if split == "train" else held, task.table)
+            examples = self._examples(site, train if split == "train" else held, task)
         if not (std := level_of(self._settings.noise_std, place)):
             return examples
         seed = derive_seed(self._settings.seed, "noise", place, split)
         return Noisy(examples, std, self._settings.noise_fresh and split == "train", seed)
 
-    def _examples(self, site: Site, rows: Indices, schema: Schema) -> TableExamples:
+    def _examples(self, site: Site, rows: Indices, task: Task) -> Examples:
+        schema = task.table
+        assert schema is not None
         labels = positions(site.label_names(rows), schema.labels)
         attributes = [
             (
@@ -236,6 +246,13 @@ class FederatedTable(FederatedData):
             self._problems.add("unknown-group", first, count, what="rows", where=where)
         groups = group_indices(labels, attributes)
         people = number_people(site.ids(rows[known]))
+        if task.text:
+            if site.name not in self._texts:
+                self._texts[site.name] = Texts(
+                    texts_in(site.sheet, site.rows), task, self._settings
+                )
+            texts, places = self._texts[site.name], site.rows.searchsorted(rows[known])
+            return TextExamples(labels[known], groups[known], texts, places, people=people)
         encoded = encode(site.sheet, rows[known], schema)
         return TableExamples(labels[known], groups[known], encoded, people=people)
 

@@ -80,7 +80,7 @@ def find_sites(
     roles = Roles.of(settings)
     wanted = [roles.label, None if may_lack_column else settings.client_column]
     wanted += [*(a.name for a in roles.attributes), *settings.split_columns.values()]
-    wanted += [settings.path_column, *also_wanted]
+    wanted += [settings.path_column, settings.text_column, *also_wanted]
 
     def whole(name: str, table: Source) -> Site:
         sheet = read_table(table, settings, wanted, problems)

@@ -35,13 +35,14 @@ def profile_site(site: Site, train: Indices) -> Profile:
     has_rare_labels = named.pop(RARE_NAME, None) is not None
     are_linked = labels.max() == 1 and not has_rare_labels
     people = rounded(int(few.people_in(np.zeros_like(train))[0]), few.least)
+    columns = {} if site.sheet.settings.text_column else site.sheet.columns
     profile = Profile(
         site.sheet.source,
         named,
         attributes,
         {
             key_of(column.name): _profile_column(site, column, train, labels, few, are_linked)
-            for key, column in site.sheet.columns.items()
+            for key, column in columns.items()
             if key not in unused
         },
         rounded(len(train), few.least),

@@ -20,6 +20,7 @@ from lipfed_flwr.data.names import key_of
 from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.data.tables.agreement import agree_on_columns, agree_on_labels
 from lipfed_flwr.data.tables.site import Roles
+from lipfed_flwr.data.text.examples import text_form
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class TableRules:
         _check_has_columns(naming, schema)
         if is_deployed:
             surveys = [respelled_survey(survey, self.roles.label, schema) for survey in surveys]
-        if not 0 < schema.width <= MAX_FEATURES:
+        is_text = bool(self.settings.text_column)
+        if not is_text and not 0 < schema.width <= MAX_FEATURES:
             raise InputError(
                 f"The columns make {schema.width:,} features, and there must be from 1 to "
                 f"{MAX_FEATURES:,}. Check drop-columns and categorical."
@@ -77,14 +79,14 @@ class TableRules:
             clients=[survey.site for survey in surveys],
             labels=schema.labels,
             groups=group_names(schema.labels, schema.groups),
-            input_shape=(schema.width,),
             table=schema,
             is_dealt=self.is_dealt,
             unlike=dict(unlike_sites(problems)),
+            **text_form(self.settings) if is_text else {"input_shape": (schema.width,)},
         )
 
         def without(site: str) -> dict[str, Any]:
-            if not self.makes_schema:
+            if is_text or not self.makes_schema:
                 return {}
             others = [profile for name, profile in profiles.items() if name != site]
             table = schema.model_copy(update={"columns": agree_on_columns(others, self.roles)[0]})
@@ -103,7 +105,9 @@ class TableRules:
                 raise InputError(f"List the values of '{attribute.name}' under [groups] in {path}.")
         groups = {attribute.name: listed[key_of(attribute.name)] for attribute in roles.attributes}
         columns = {
-            n: rule for n, rule in schema.columns.items() if key_of(n) not in roles.not_features
+            name: rule
+            for name, rule in schema.columns.items()
+            if not (self.settings.text_column or key_of(name) in roles.not_features)
         }
         return schema.model_copy(
             update={"groups": groups, "columns": columns, "clips": self._clips}

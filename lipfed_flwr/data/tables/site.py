@@ -21,6 +21,8 @@ from lipfed_flwr.data.tables.people import person_columns
 from lipfed_flwr.data.tables.reading.sheet import Sheet
 from lipfed_flwr.data.tables.reading.values import Kind
 from lipfed_flwr.data.tables.split_columns import read_ids, read_sides
+from lipfed_flwr.data.tables.text_column import rows_with_text, texts_in
+from lipfed_flwr.data.text.ngrams import plain
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Site:
         self.person = [settings.id_column] if settings.id_column else []
         if not (self.person or settings.is_private or "same-person" in settings.accepted):
             roles = [self.roles.label, settings.client_column, settings.split_column, *passed_over]
+            roles.append(settings.text_column)
             unused = {key_of(name or "") for name in roles}
             columns = [
                 self.sheet.column(n, "") for n in self.sheet.names if key_of(n) not in unused
@@ -134,6 +137,13 @@ class Site:
 
     def keep_labelled(self) -> None:
         self.keep_those_with("label", self.label_names(self.rows) != "")
+        if self.sheet.settings.text_column:
+            self.rows = rows_with_text(self.sheet, self.rows)
+
+    def text_hashes(self, rows: Indices) -> Indices:
+        """Return numbers that texts share if they differ only in case and spacing."""
+        plain_texts = np.array([*map(plain, texts_in(self.sheet, rows))], object)
+        return hash_array(plain_texts).view(np.int64)
 
     def split(self, settings: SplitSettings) -> tuple[Indices, Indices]:
         """Return the rows to train on and the rows to score on."""
@@ -147,7 +157,7 @@ class Site:
         return [replace(self, name=name, rows=self.rows[own]) for name, own in shares.items()]
 
     def _to_split(self, settings: SplitSettings, problems: Problems) -> SiteRows:
-        return SiteRows(
+        known = SiteRows(
             self.name,
             numbered(self.label_names(self.rows)),
             place=lambda at: self.sheet.place(self.rows[at]),
@@ -155,6 +165,13 @@ class Site:
             ids=self.ids(self.rows),
             sides=read_sides(self.sheet, self.rows, settings, problems),
         )
+        if not settings.text_column:
+            return known
+        copies = self.text_hashes(self.rows)
+        if known.ids is None and known.sides is None:
+            # A person's side follows from the ID alone, so all sites agree on a text's side too.
+            return replace(known, ids=copies.astype(str).astype(object))
+        return replace(known, copies=copies)
 
     def _row_hashes(self) -> NDArray[np.uint64]:
         """Hash each row's cells, in any order, and how many equal rows came before it."""

@@ -68,6 +68,12 @@ def table_rules(settings: DataSettings, is_dealt: bool = False) -> TableRules:
                 f"Leave '{name}' out of group-by: every subgroup has a label and a site."
             )
     others = {"client-column": site, "path-column": settings.path_column} | settings.split_columns
+    if text := settings.text_column:
+        others["text-column"] = text
+        if key_of(text) in {
+            key_of(name or "") for name in (site, *(a.name for a in roles.attributes))
+        }:
+            raise InputError(f"'{text}' is the text-column, so it cannot name sites or groups.")
     for setting, column in others.items():
         if key_of(column or "") == key_of(roles.label):
             raise InputError(f"'{roles.label}' cannot be both the label and the {setting}.")

@@ -84,7 +84,9 @@ def _skill_ratio(turn: Turn, std: float) -> float:
     random = turn.random("levelup trial")
     plain = turn.examples.batch(np.sort(random.permutation(len(turn.examples))[:_TRIAL_SIZE]))
     noise = torch.from_numpy(random.standard_normal(plain.features.shape, dtype=np.float32))
-    noisy = plain._replace(features=plain.features + std * noise.to(plain.features.device))
+    noisy = plain._replace(
+        features=plain.features.to_dense() + std * noise.to(plain.features.device)
+    )
 
     def skill(batch: Batch) -> float:
         right = np.exp(-outcomes(turn.model, [batch]).losses).mean().item()
@@ -110,4 +112,4 @@ class _Noise:
         start = self._random.integers(len(self._pool) - features.numel() + 1)
         window = self._pool[start : start + features.numel()].view(features.shape)
         stds = self._random.choice(self._stds, (len(features), *[1] * (features.ndim - 1)))
-        return features.addcmul(sent_to(features.device, torch.from_numpy(stds)), window)
+        return features.to_dense().addcmul(sent_to(features.device, torch.from_numpy(stds)), window)

@@ -1,1 +1,1 @@
-"""`model = timm:NAME`: the network, and training only its last layer."""
+"""`model = timm:NAME` and `hf:NAME`: the networks, and training only their last layer."""

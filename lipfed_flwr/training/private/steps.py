@@ -21,10 +21,10 @@ from lipfed_flwr.core.errors import RefusalError, RunError
 from lipfed_flwr.data.examples import Batch
 from lipfed_flwr.training.hooks import Step, TrainingHooks, Turn
 from lipfed_flwr.training.loop import Steps, example_weights, margins_of
-from lipfed_flwr.training.pretrained.frozen import HeadOnly, stored_features
 from lipfed_flwr.training.private import gradients
 from lipfed_flwr.training.private.gradients import Gradient
 from lipfed_flwr.training.private.randomness import SecretStream
+from lipfed_flwr.training.stack import can_be_stacked
 
 _MADE_OF_KNOWN_LAYERS = ("logistic", "mlp", "lenet", "vgg", "authors-mnist", "authors-acs")
 _VALUES_AT_ONCE = 2**24
@@ -70,15 +70,16 @@ class PrivateSteps(Steps):
         self._mechanism, self._hooks, settings = mechanism, hooks, turn.settings
         self._secret, self._is_empty = SecretStream(key), False
         self._sizes = [parameter.numel() for parameter in turn.parameters.values()]
-        is_ours = settings.freeze_backbone or settings.model in _MADE_OF_KNOWN_LAYERS
+        is_ours = settings.model in _MADE_OF_KNOWN_LAYERS or (
+            settings.freeze_backbone and can_be_stacked(turn.model)
+        )  # the last layer alone
+
         if not is_ours:
             check_model(turn.model, settings.model, turn.task.input_shape)
         acting = {name for hook in hooks for name in hook._acts_on_steps(settings)}
         has_plain_loss = not acting & {"loss_term", "training_logits"}
         self._is_by_layers = has_plain_loss and is_ours
         self._is_by_vmap = has_plain_loss and not is_ours and self._vmap_works()
-        needs_pixels = settings.augment or "transform_batch" in acting or not has_plain_loss
-        self._stored = None if needs_pixels else stored_features(turn.examples)
         weights = self._group_weights()
         self._largest = float(weights.max())
         self._weights = weights / self._largest
@@ -92,7 +93,8 @@ class PrivateSteps(Steps):
                 torch.manual_seed(self._secret.seed())
             rows = np.zeros(1, np.int64) if self._is_empty else rows
             epoch = (turn.round - 1) * mechanism.steps + step
-            yield (self._stored or turn.examples).batch(rows, epoch).to(turn.device)
+            batch = turn.examples.batch(rows, epoch).to(turn.device)
+            yield batch._replace(features=batch.features.to_dense())  # for each example's gradient
 
     def mean_loss(self, step: Step, hooks: Sequence[TrainingHooks]) -> Tensor:
         return step.losses.mean()  # the weights come after the clip
@@ -128,9 +130,7 @@ class PrivateSteps(Steps):
         margins = None if by_group is None else by_group[batch.groups]
         if self._is_by_vmap:
             return gradients.by_vmap(model, batch, margins)
-        is_pixels = isinstance(model, HeadOnly) and not self._stored
-        layers = [*([model.backbone] if is_pixels else []), *model.children()]
-        return gradients.by_layers(layers, batch, margins)
+        return gradients.by_layers(model.children(), batch, margins)
 
     def _one_of_each_group(self, value: float) -> Batch:
         task, device = self.turn.task, self.turn.device

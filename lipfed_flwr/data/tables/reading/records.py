@@ -6,8 +6,8 @@ import gzip
 import io
 import re
 from collections.abc import Iterator
-from functools import cache
-from itertools import islice
+from functools import cache, partial
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,9 @@ class TextFile:
 
     def __init__(self, path: Path, settings: TableSettings, problems: Problems) -> None:
         self._path, content = path, path.read_bytes()
+        self._has_text = bool(settings.text_column)
+        if self._has_text:
+            csv.field_size_limit(MAX_FILE_BYTES)
         if content.startswith(b"\x1f\x8b"):
             content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_FILE_BYTES + 1)
             _check_size(path, len(content), MAX_FILE_BYTES)
@@ -95,13 +98,18 @@ class TextFile:
         lines: Iterator[str] = islice(text, self._skipped, None)
         if delimiter == " ":
             lines = (line.strip() + "\n" for line in lines)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        lines, copy = tee(lines) if self._has_text else (lines, None)
+        parse = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+        reader = parse(lines)
         line, width = 1 + self._skipped, 2
         try:
             for cells in reader:
                 following = reader.line_num + 1 + self._skipped
+                own = [*islice(copy, following - line)] if copy else []
                 if following > line + 1 and _swallowed_rows(cells, delimiter, width):
-                    raise csv.Error
+                    if not own:
+                        raise csv.Error
+                    next(parse(own, strict=True))  # a text's lines may look like rows
                 yield line, cells
                 line, width = following, max(width, len(cells))
         except csv.Error:
