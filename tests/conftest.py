@@ -93,7 +93,7 @@ def no_waiting(monkeypatch):
 
     for name in ("_run_id", "_node_id", "_task_id"):  # a ServerApp's process has these
         monkeypatch.setattr(TaskIdentity, name, 1)
-    monkeypatch.setattr(link.Link.__init__, "__defaults__", (0,))
+    monkeypatch.setattr(link.Link.__init__, "__defaults__", (0, False))
     monkeypatch.setattr(link, "_SECONDS_BETWEEN_NODE_CHECKS", 0)
 
 

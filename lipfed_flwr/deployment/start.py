@@ -21,6 +21,7 @@ from lipfed_flwr.core.errors import InputError, RunError
 from lipfed_flwr.deployment import folders, keys
 from lipfed_flwr.deployment.templates import PROGRAMS, STATUS_FILE, status_config
 
+_SUPERNODE = sys.executable, "-P", "-m", "lipfed_flwr.engines.flower.prompt_supernode"
 _SECONDS_BETWEEN_TRIES = 15
 _SET_SIGNAL_AT_PARENTS_DEATH = 1  # prctl's PR_SET_PDEATHSIG
 
@@ -83,12 +84,12 @@ def _run_node(folder: Path, address: str, console: Console) -> None:
     console.say(f"Site {config.name} runs lipfed-flwr {package_version()}, and no code of a run's.")
     while True:
         if check_connection(folder, console):
-            supernode = (
-                f"flower-supernode --superlink {address} --root-certificates {folders.AUTHORITY} "
+            flags = (
+                f"--superlink {address} --root-certificates {folders.AUTHORITY} "
                 f"--auth-supernode-private-key {folders.NODE_KEY} --node-config {folders.NODE} "
                 f"--isolation process --host 127.0.0.1 --port {(port := free_port())}"
             )
-            with _running(supernode) as node:
+            with _running(flags, *_SUPERNODE) as node:
                 allowed = split_list(config.allow_code)
                 answer_requests(f"127.0.0.1:{port}", allowed, lambda: node.poll() is None)
             console.say("The SuperNode has ended. After a crash it is turned away for a minute.")
@@ -97,11 +98,12 @@ def _run_node(folder: Path, address: str, console: Console) -> None:
 
 
 @contextmanager
-def _running(command: str) -> Iterator[subprocess.Popen[bytes]]:
+def _running(words: str, *program: str) -> Iterator[subprocess.Popen[bytes]]:
     """The program ends with the block, and also if this process is killed."""
     prctl = ctypes.CDLL(None).prctl
+    command = [*program, *words.split()]
     process = subprocess.Popen(
-        command.split(), preexec_fn=lambda: prctl(_SET_SIGNAL_AT_PARENTS_DEATH, int(signal.SIGTERM))
+        command, preexec_fn=lambda: prctl(_SET_SIGNAL_AT_PARENTS_DEATH, int(signal.SIGTERM))
     )
     try:
         yield process

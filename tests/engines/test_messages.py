@@ -1,6 +1,7 @@
 """Requests and replies on their way, and what a site's policy takes out of a reply."""
 
 import io
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from lipfed_flwr.core.payload import to_bytes, view_of
 from lipfed_flwr.core.problems import Problem, notice
 from lipfed_flwr.core.requests import ClosingStep, Prepare, Score, Train, read_request
 from lipfed_flwr.core.site_model import SiteReport
-from lipfed_flwr.engines.flower import link
+from lipfed_flwr.engines.flower import link, prompt_supernode
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.replies import Prepared, Scored, Validated
 
@@ -80,3 +81,22 @@ def test_large_metrics_travel_as_arrays_which_flower_uploads_in_pieces(no_waitin
     assert max(len(record.deflate()) for record in content.config_records.values()) < 1000
     reply = Message(content, reply_to=Message(RecordDict(), 1, "evaluate"))
     assert link._decoded(reply, Kind.EVALUATE).metrics == metrics
+
+
+def test_a_model_travels_to_a_node_as_one_array_and_arrives_as_its_own():
+    tensors = [to_bytes(np.full(size, size)) for size in range(12)]
+    content = link.join_arrays(link._encoded(Score(client=0, tensors=tensors)))
+    assert [len(record) for record in content.array_records.values()] == [1]
+    link.split_arrays(content)
+    assert content == link._encoded(Score(client=0, tensors=tensors))
+    assert [array.data for array in next(iter(content.array_records.values())).values()] == tensors
+
+
+def test_a_node_polls_often_only_just_after_it_has_worked(monkeypatch):
+    slept = []
+    clock = SimpleNamespace(sleep=slept.append, monotonic=lambda: 100 + sum(slept))
+    monkeypatch.setattr(prompt_supernode, "time", clock)
+    sleep = prompt_supernode.Sleeper()
+    for seconds in (3, 0.5, *[3] * 19):
+        sleep(seconds)
+    assert slept == pytest.approx([3, 0.1, *[0.6] * 17, 3, 3])

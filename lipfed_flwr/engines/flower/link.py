@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import cast
 
-from flwr.app import Array, ArrayRecord, Error, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.common import EvaluateIns, FitIns, GetPropertiesIns, Parameters
 from flwr.common.constant import ErrorCode
 from flwr.compat.common import recorddict_compat as compat
@@ -25,6 +27,7 @@ _FAR_TOO_LONG = (
     "to be expected, set round-deadline."
 )
 _CODES = {Cause.RAISED: 1000, Cause.REFUSED: 1001, Cause.MACHINE: 1002}  # beyond Flower's own
+_JOINED, _NUMPY = "joined.", "numpy.ndarray"
 _CHUNKED, _MOST_BYTES_IN_AN_ENTRY = "chunked.", 4096
 _TRACEBACK = "\n--- traceback ---\n"  # it travels in the reply, as Ray passes logs on too late
 
@@ -47,7 +50,8 @@ class Registration:
 @dataclass(frozen=True)
 class Link:
     grid: Grid
-    poll_seconds: float = 0.1
+    poll_seconds: float = 0.2  # each poll takes a SuperLink's time
+    is_simulated: bool = False
 
     def online(self) -> list[Address]:
         nodes = sorted(self.grid.get_nodes(), key=lambda node: node.node_id)
@@ -158,14 +162,15 @@ class Link:
     def _send(self, request: Request, address: Address, seconds: float | None) -> str | None:
         # A request expires soon after its deadline, so that no node works on one that nobody awaits.
         life = min(seconds + 5, _LONGEST_LIFE) if seconds else _LONGEST_LIFE
-        message = Message(_encoded(request), address.node_id, request.kind.value, ttl=life)
+        content = _encoded(request) if self.is_simulated else join_arrays(_encoded(request))
+        message = Message(content, address.node_id, request.kind.value, ttl=life)
         with suppress(StopIteration):
             return next(iter(self.grid.push_messages([message])))
         return None
 
 
 def _encoded(request: Request) -> RecordDict:
-    model = Parameters(list(request.tensors), "numpy.ndarray")
+    model = Parameters(list(request.tensors), _NUMPY)
     if request.kind is Kind.FIT:
         return compat.fitins_to_recorddict(FitIns(model, request.config), True)
     if request.kind is Kind.EVALUATE:
@@ -173,6 +178,24 @@ def _encoded(request: Request) -> RecordDict:
     if request.kind is Kind.GET_PROPERTIES:
         return compat.getpropertiesins_to_recorddict(GetPropertiesIns(request.config))
     return RecordDict()
+
+
+def join_arrays(content: RecordDict) -> RecordDict:
+    """A SuperLink handles each array in several calls, which take longer than a small model's round."""
+    for name, record in list(content.array_records.items()):
+        if len(record) > 1 and not name.startswith(_CHUNKED):
+            parts = [array.data for array in record.values()]
+            content[_JOINED + name] = ConfigRecord({"sizes": [*map(len, parts)]})
+            content[name] = ArrayRecord({"0": Array("", (), _NUMPY, b"".join(parts))})
+    return content
+
+
+def split_arrays(content: RecordDict) -> None:
+    for name in [name for name in content.config_records if name.startswith(_JOINED)]:
+        sizes, model = cast(list[int], content.pop(name)["sizes"]), name.removeprefix(_JOINED)
+        data, spans = content.array_records[model]["0"].data, pairwise(accumulate(sizes, initial=0))
+        parts = {str(k): Array("", (), _NUMPY, data[a:b]) for k, (a, b) in enumerate(spans)}
+        content[model] = ArrayRecord(parts)
 
 
 def chunk_large_entries(content: RecordDict) -> None:
@@ -191,6 +214,7 @@ def _decoded(reply: Message, kind: Kind) -> Response | Fault:
     if reply.has_error():
         return fault_from(reply.error)
     try:
+        split_arrays(reply.content)
         for name, arrays in reply.content.array_records.items():
             if name.startswith(_CHUNKED):
                 record = reply.content.config_records[name.removeprefix(_CHUNKED)]

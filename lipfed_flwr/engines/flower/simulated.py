@@ -16,7 +16,7 @@ class SimulatedEngine:
     is_simulated, has_workers = True, True
 
     def __init__(self, link: Link) -> None:
-        self._link = replace(link, poll_seconds=0.02)
+        self._link = replace(link, poll_seconds=0.02, is_simulated=True)
 
     def ask(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
         nodes = self._link.online()[:MAX_NODES]
