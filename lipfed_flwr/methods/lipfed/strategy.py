@@ -24,6 +24,7 @@ from lipfed_flwr.methods.lipfed.references import (
     without_the_misled,
 )
 from lipfed_flwr.methods.lipfed.slopes import Slopes
+from lipfed_flwr.metrics.intervals import ratio
 
 PREFIX = "lipfed."
 # From the server.
@@ -46,6 +47,9 @@ class LipFed(AppWrapper):
 
     Clients send their statistics with the training reply, so the references are at least one round
     old. `state` has three rows by client id: its latest risks, its variances, and their round.
+
+    References come from the last three rounds' reports. Where few clients train in a round, an older
+    report moves with those, so it keeps its gap to them until its client is drawn again.
 
     Args:
         strategy: A Strategy from `flwr.serverapp.strategy` or `flwr.server.strategy`. The wrapper is
@@ -102,6 +106,7 @@ class LipFed(AppWrapper):
 
     def collect(self, round: int, replies: dict[str, Payload]) -> dict[str, Scalar]:
         self._have_weighted = {k for k, reply in replies.items() if reply.get(IS_WEIGHTED)}
+        before = self._recent(round - 1)
         for client, reply in replies.items():
             if not reply:
                 raise RunError(
@@ -109,7 +114,7 @@ class LipFed(AppWrapper):
                     "Its training must return the barrier's metrics() among its own."
                 )
             report = Report.read(reply, PREFIX)
-            risks = self._steadied(client, self._sound_risks(client, report))
+            risks = self._steadied(round, client, self._sound_risks(client, report))
             self.state[client] = np.array([risks, report.variances, [round] * len(risks)])
         if len(sizes := {rows.shape[1] for rows in self.state.values()}) > 1:
             raise RunError(
@@ -117,7 +122,13 @@ class LipFed(AppWrapper):
                 "LipFedBarrier the same num_classes everywhere."
             )
         # Risks fall as the model learns, so an old one would hold the other clients back.
-        self.state = {k: v for k, v in self.state.items() if v[2, 0] > round - _MAX_REPORT_AGE}
+        age = _MAX_REPORT_AGE * (max(len(self.state) // len(replies), 1) if replies else 1)
+        self.state = {k: v for k, v in self.state.items() if v[2, 0] > round - age}
+        if len(recent := self._recent(round)) < len(self.state):
+            change = np.nan_to_num(_mean_risks(recent) - _mean_risks(before))
+            for client in self.state.keys() - recent.keys():
+                risks, *others = self.state[client]
+                self.state[client] = np.array([np.maximum(risks + change, 0), *others])
 
         if self._options.barrier == "round" and replies and self._is_on(round):
             constraints = self._slopes([*replies]).constraints
@@ -147,12 +158,16 @@ class LipFed(AppWrapper):
         options = self._options
         return bool(self.state and options.weight and round > max(options.warmup_rounds, 1))
 
-    def _steadied(self, client: str, risks: Floats) -> Floats:
+    def _recent(self, round: int) -> dict[str, Floats]:
+        return {k: v for k, v in self.state.items() if v[2, 0] > round - _MAX_REPORT_AGE}
+
+    def _steadied(self, round: int, client: str, risks: Floats) -> Floats:
         """Mix the new risks into the remembered ones, or sites would take turns at being worst."""
         old = self.state[client][0] if client in self.state else None
         if self._options.barrier != "round" or old is None or old.shape != risks.shape:
             return risks
-        return np.where(np.isnan(old), risks, old + _NEW_RISKS_SHARE * (risks - old))
+        share = np.clip(_NEW_RISKS_SHARE * (round - self.state[client][2, 0]), _NEW_RISKS_SHARE, 1)
+        return np.where(np.isnan(old), risks, old + share * (risks - old))
 
     def _sound_risks(self, client: str, report: Report) -> Floats:
         """One impossible number, as from noise that an app adds, would spoil every reference."""
@@ -179,7 +194,8 @@ class LipFed(AppWrapper):
 
     def _risks_and_references(self, asked: list[str]) -> tuple[Floats, Floats]:
         """Return a row of each for every client that is asked for."""
-        clients = sorted({*self.state, *asked}, key=lambda cid: (len(cid), cid))
+        recent = self._recent(max(rows[2, 0] for rows in self.state.values()))
+        clients = sorted({*recent, *asked}, key=lambda cid: (len(cid), cid))
         unknown = np.full_like(next(iter(self.state.values())), np.nan)
         risks, variances, _ = np.stack([self.state.get(cid, unknown) for cid in clients], axis=1)
         if self._options.barrier == "round" and self._options.risk == BOUNDED:
@@ -190,3 +206,8 @@ class LipFed(AppWrapper):
         places = {client: place for place, client in enumerate(clients)}
         rows = [places[client] for client in asked]
         return risks[rows], references[rows]
+
+
+def _mean_risks(reports: dict[str, Floats]) -> Floats:
+    risks = np.array([reports[client][0] for client in sorted(reports)])
+    return ratio(np.nansum(risks, axis=0), np.isfinite(risks).sum(axis=0))
