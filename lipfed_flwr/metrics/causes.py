@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from scipy.special import expit, ndtri
+from scipy.special import expit, ndtr, ndtri
 
 from lipfed_flwr.metrics.curves import middles, share_from
 from lipfed_flwr.metrics.evidence import Evidence
@@ -18,13 +18,13 @@ from lipfed_flwr.metrics.findings import Comparison
 from lipfed_flwr.metrics.gaps import Gaps
 from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Figure, Z, ratio
 from lipfed_flwr.metrics.performance import ALL, area_under_roc, largest_effect
-from lipfed_flwr.metrics.risks import line, logits, shift
+from lipfed_flwr.metrics.risks import FITS, line, logits, shift
 from lipfed_flwr.metrics.tally import Floats, Integers
 
 Name = Literal["threshold", "separation", "case-mix", "reversed", "unclear"]
 # A shift shows far more plainly than a flatter slope, so it needs less of the 5% of false blame.
 _FALSE_SHIFT, _FALSE_FLATNESS = 0.005, 0.045
-_ALIKE_LEVEL, _SMALL = 0.01, 0.1
+_ALIKE_LEVEL, _SMALL, _SUSPECT = 0.01, 0.1, 1.5
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,8 @@ def cause_of(finding: Comparison, evidence: Evidence) -> Cause:
     gain = risks.at_their_risk if is_shifted else risks.at_their_threshold
     facts = ours.value, theirs.value, has_lower_auc
     is_lower = mostly_stays and has_lower_auc
-    if is_lower and not risks.flatness < -ndtri(_FALSE_FLATNESS / places):
+    flat = -ndtri(_FALSE_FLATNESS * _suspicion(client, error, evidence) * sites / places)
+    if is_lower and not risks.flatness < flat:
         return Cause("separation", *facts)
     if not mostly_stays and other.p_value < SIGNIFICANCE and not gain < half:
         return Cause("threshold", *facts)
@@ -116,6 +117,21 @@ def cause_of(finding: Comparison, evidence: Evidence) -> Cause:
     is_alike = np.fmax(abs(risks.level), abs(risks.flatness)) < -ndtri(_ALIKE_LEVEL / 2)
     is_alike &= not (is_lower and risks.flatness > -ndtri(SIGNIFICANCE))
     return Cause("case-mix" if is_alike else "unclear", *facts, risks.expected_rate)
+
+
+def _suspicion(client: int, error: float, evidence: Evidence) -> float:
+    """Return a site's share of the chance of false blame for a flat slope, whose AUC has `error`.
+
+    A site whose scores lie closer together than elsewhere gets more, since a lost signal does that.
+    The shares follow from the scores and not the outcomes, so the chance over all sites stays the same.
+    """
+    if evidence.tally.fits is None:
+        return 1 / len(evidence.layout.clients)
+    total, rows = evidence.tally.fits[:, FITS.index("expected_auc")].T
+    shortfall = ratio(total.sum() - total, rows.sum() - rows) - ratio(total, rows)
+    errors = np.nan_to_num(shortfall * np.sqrt(ratio(rows, rows[client])) / error)
+    weights = ndtr(np.maximum(errors, 0) - _SUSPECT)
+    return float(weights[client] / weights.sum())
 
 
 def _risks(client: int, label: int, strata: Any, evidence: Evidence) -> _Risks:

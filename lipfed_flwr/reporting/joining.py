@@ -32,6 +32,8 @@ class Gain:
     changes: dict[str, Estimate]
     p_values: dict[str, float]
     """Adjusted for all of this site's comparisons. Each site decides for itself, so not for the rest."""
+    by_seed: dict[str, Floats]
+    """[seeds, 2]: the change, and its variance."""
 
     @property
     def seeds(self) -> int:
@@ -60,10 +62,9 @@ def site_gains(variants: Sequence[Variant]) -> list[Gain]:
         found = {m: np.array([paired(*pair, m) for pair in pairs]) for m in METRICS}
         for k, site in enumerate(layout.clients):
             alone = {m: Estimate.of(each[:, 0, k]).mean for m, each in found.items()}
-            changes = {
-                m: _estimate(a[:, 1, k], a[:, 2, k], variant.test_share) for m, a in found.items()
-            }
-            gains.append(Gain(variant, site, alone, changes, {}))
+            by_seed = {m: each[:, 1:, k] for m, each in found.items()}
+            changes = {m: _estimate(each, variant.test_share) for m, each in by_seed.items()}
+            gains.append(Gain(variant, site, alone, changes, {}, by_seed))
     by_site: dict[str, list[tuple[Gain, str]]] = defaultdict(list)
     for gain in gains:
         by_site[gain.site] += [(gain, metric) for metric in METRICS]
@@ -140,8 +141,9 @@ def _variance(rate: Rate) -> Floats:
     return np.asarray(smoothed_spread(rate.value, size) / size)
 
 
-def _estimate(changes: Floats, variances: Floats, test_share: float) -> Estimate:
+def _estimate(by_seed: Floats, test_share: float) -> Estimate:
     """One seed's interval allows only for the test rows, so it holds for these two models alone."""
+    changes, variances = by_seed.T
     estimate = Estimate.of(changes, variances, test_share)
     if estimate.n != 1:
         return estimate
@@ -196,7 +198,7 @@ def joining_verdict(gains: Sequence[Gain]) -> list[str]:
         for answer, verb in (("helped", "helped"), ("hurt", "hurt"), ("mixed", "was mixed for")):
             if sites := [_with_figures(gain) for gain in own if gain.answer == answer]:
                 parts.append(f"{verb} {listing(sites, most=5)}")
-        text = f"the data cannot tell if {name} helped or hurt any site."
+        text = f"the data cannot tell if {name} helped or hurt any one site."
         if not any(gain.seeds for gain in own):
             text = f"no site has enough test cases to judge {name}."
         elif parts:
@@ -215,17 +217,21 @@ def _over_sites(gains: Sequence[Gain]) -> str:
     """Changes that are too small to tell at each site can be plain in their mean."""
     text = ""
     for metric in PAIRED:
-        changes = [gain.changes[metric] for gain in gains if gain.changes[metric].n]
-        if len(changes) > 1:
-            means = np.array([change.mean for change in changes])
-            mean, reach = (
-                means.mean(),
-                np.linalg.norm([c.high - c.mean for c in changes]) / len(means),
-            )
+        known = [gain for gain in gains if gain.changes[metric].n]
+        if len(known) > 1:
+            # Sites have their own test rows, but share each seed's model.
+            each = np.array([gain.by_seed[metric] for gain in known])
+            sites = np.isfinite(each).sum(axis=0)
+            by_seed = ratio(np.nansum(each, axis=0), sites ** np.array([1, 2]))
+            change = _estimate(by_seed, known[0].variant.test_share)
+            means = np.array([gain.changes[metric].mean for gain in known])
             better = (means < 0 if metric == "log_loss" else means > 0).sum()
+            if change.p_value < SIGNIFICANCE / len(PAIRED):
+                verb = "helped" if (change.mean > 0) != (metric == "log_loss") else "hurt"
+                text += f" By {METRICS[metric]}, joining {verb} the average site."
             text += (
                 f" The {METRICS[metric]} was better at {better} of {len(means)} sites, and changed by "
-                f"{mean:+z.3f} on average (95% interval {mean - reach:+z.3f} to {mean + reach:+z.3f})."
+                f"{change.mean:+z.3f} on average (95% interval {change.low:+z.3f} to {change.high:+z.3f})."
             )
     return text
 

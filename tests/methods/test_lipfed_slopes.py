@@ -142,3 +142,16 @@ def test_a_setting_of_the_other_barrier_gets_one_warning(settings, capsys, small
 def test_a_setting_of_the_papers_barrier_selects_it_unless_a_preset_is_named():
     given = [{"lipfed-t": "auto"}, {"lipfed-t": 5}, {"lipfed-t": 5, "lipfed-preset": "paper"}]
     assert [resolve_settings(each).lipfed_preset for each in given] == ["lift", "tuned", "paper"]
+
+
+def test_a_client_that_is_seldom_drawn_keeps_its_gap_while_all_risks_fall():
+    """One client trains in a round, and all risks fall by 0.02 a round. Client 6's are 0.15 higher."""
+    strategy = LipFed(StockFedAvg(), rounds=30, lipfed_warmup_rounds=0)
+    for round in range(1, 12):
+        risks = np.full(2, 0.3 - 0.02 * round + 0.15 * (round == 6))
+        asked(strategy, round, cid := str(round))
+        strategy.aggregate_fit(round, [result(cid, risks, 0)], [])
+    weights = [unpack(config)[WEIGHT] for config in asked(strategy, 12, "6", "1", "new")]
+    # Client 1 reported the highest risks of the others, but only because it did so first.
+    assert weights[0] > 2 * weights[1]
+    assert weights[1] == pytest.approx(weights[2], rel=0.4)

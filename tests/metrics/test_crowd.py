@@ -58,6 +58,16 @@ def test_a_simulated_run_has_the_figures_of_its_test_rows_in_every_round(tmp_pat
     assert run.sites["value"].isna().all()
     assert "s1x" not in str(run)
 
+    def audit(rows):
+        new = table.assign(
+            site="new", x=table["x"] + 0.01, y=np.where(table.index < rows, 2, table["y"])
+        )
+        return lipfed_flwr.audit(run, data=new, quiet=True).subgroups["count"].sum()
+
+    assert audit(rows=3) == len(table) - 3  # a rare label is left out, as in a run
+    with pytest.raises(lipfed_flwr.InputError, match="2"):
+        audit(rows=30)
+
 
 @pytest.mark.parametrize("limit", [10, 0])
 def test_equal_sites_show_no_gap_and_unequal_ones_do(limit):

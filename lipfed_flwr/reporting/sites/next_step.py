@@ -138,7 +138,8 @@ def _compare(answer: Answer, path: Path, settings: Mapping[str, Any], **changes:
         changes.setdefault("data", "TRAINING_DATA")
     is_private, holds_out = (settings[n] != "auto" for n in ("dp-model-epsilon", "hold-out-sites"))
     methods = METHODS_TO_TRY if settings["noise-std"] == "auto" or is_private else METHODS_FOR_NOISE
-    if holds_out:  # those sites have no model of their own
+    # Held-out sites have no model of their own, and a site's own class weights are not private.
+    if holds_out or (is_private and settings["class-weight"] == "balanced"):
         methods = methods.removeprefix("local,")
     if catalog.is_exact(settings["method"]):
         methods += ",regression,mixed"
