@@ -80,13 +80,13 @@ def audit(
             f"{name} goes with a run's folder. To audit a table of scores, leave it out."
         )
     else:
+        assert not isinstance(source, str)
         check_columns(resolved := _with_free_folder(audit_settings(settings)))
         if not resolved.client_column and not is_folder(source):
             raise InputError(
                 "Set client-column to the column that names each row's site. Or give a folder with "
                 "one file per site."
             )
-        assert not isinstance(source, str)
         sites, problems = read_scores(source, resolved, console)
 
     fewest, labels = resolved.hide_below, run.task.labels if run else None

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from lipfed_flwr.metrics.causes import Cause, MovedThreshold, cause_of, moved_threshold
-from lipfed_flwr.metrics.crowd import Crowd
+from lipfed_flwr.metrics.crowd import Crowd, overall
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.fairness import fairness
 from lipfed_flwr.metrics.findings import Comparison, Findings, find, worst_subgroup_interval
@@ -43,10 +43,9 @@ class Analysis:
     def crowd(self) -> Crowd | None:
         return Crowd.of(self.evidence)
 
-    @property
+    @cached_property
     def overall(self) -> Evidence:
-        """What the figures over all sites are made of."""
-        return self.crowd.together if self.crowd and self.crowd.has_hidden else self.evidence
+        return overall(self.evidence)
 
     @property
     def has_spread(self) -> bool:

@@ -25,6 +25,11 @@ def headline(evidence: Evidence) -> dict[str, float]:
     return evidence.counts.metrics() | (crowd.figures if crowd else {})
 
 
+def overall(evidence: Evidence) -> Evidence:
+    """Return what the figures over all sites are made of."""
+    return evidence if evidence.tally.small is None else Crowd(evidence).together
+
+
 @dataclass(frozen=True)
 class Crowd:
     shown: Evidence

@@ -105,22 +105,21 @@ def count_for_sending(
         own = scores[:, layout.positive] if layout.is_binary and scores.ndim > 1 else scores
         kept = slice(None) if is_shown.all() else is_shown
 
-        def by_score(rows: Any) -> list[dict[str, Any]]:
-            """Return the sums over these rows, and over their people: each counts as one row."""
-            once: Any = slice(None)
-            if people is not None:
-                once = one_row_a_person((sites * strata + groups % strata)[rows], people[rows])
-            each = [slice(None), once][: 1 + (people is not None)]
-            found = [binned(layout, cells[rows][at], own[rows][at], edges) for at in each]
-            found = [f | {"bins": counted(f["bins"], (*shape, len(edges) - 1))} for f in found]
-            return [found[0], found[-1]]
+        def by_score(rows: Any) -> dict[str, Any]:
+            found = binned(layout, cells[rows], own[rows], edges)
+            return found | {"bins": counted(found["bins"], (*shape, len(edges) - 1))}
+
+        def by_person(rows: Marks) -> dict[str, Any]:
+            """A person counts in the bin of one row."""
+            once = one_row_a_person((sites * strata + groups % strata)[rows], of(rows))
+            return by_score(np.flatnonzero(rows)[once])
 
         if with_small and layout.is_binary:
-            pool = is_pooled.ravel()[cells] & (True if is_named is None else is_named)
-            sums["small_bins"] = np.stack(
-                [each["bins"] for each in by_score(pool)], axis=2, dtype="i2"
-            )
-        every, first = by_score(kept)
+            is_in = is_pooled.ravel()[cells] & (True if is_named is None else is_named)
+            both = by_score(is_in)["bins"], by_person(is_in)["bins"]
+            sums["small_bins"] = np.stack(both, axis=2, dtype="i2")
+        every = by_score(kept)
+        first = every if people is None else by_person(is_shown)
         sums |= every
         bins, sums["spreads"] = merged(every["bins"], first["bins"], fewest)
         sums["bins"] = np.stack([bins, 0 * bins], axis=2)
@@ -161,7 +160,7 @@ def merged(rows: Integers, heads: Integers, fewest: int) -> tuple[Integers, Floa
     Return each merged bin's rows in the bin of their mean, and their `Tally.spreads`.
     """
     if not rows.any():
-        return rows, 0.0 * rows
+        return rows, np.zeros(rows.shape)
     size = rows.shape[-1]
     heads, starts = heads.reshape(-1, size), np.zeros((size, rows.size // size), bool)
     above, held = heads[:, ::-1].cumsum(axis=1)[:, ::-1].T, np.full(len(heads), fewest)
@@ -262,7 +261,7 @@ def _pool(tally: Tally, fewest: int) -> dict[str, Any]:
     is_kept = (people.sum(axis=0) >= fewest) & ((people > 0) & (people < fewest - 1)).any(axis=0)
     if (people * is_kept).any(axis=1).sum() < MANY:
         return {}
-    pool = {"small": tally.small * 1.0 * is_kept[:, None]}
+    pool: dict[str, Any] = {"small": tally.small * 1.0 * is_kept[:, None]}
     for name in tally.arrays().keys() & {"small_bins", "small_resamples"}:
         pool[name] = vars(tally)[name] * is_kept[:, None, None]
     count, correct = pool["small"][..., 0], pool["small"][..., 1]
@@ -270,7 +269,7 @@ def _pool(tally: Tally, fewest: int) -> dict[str, Any]:
     move = _rounded(rows, right, fewest)[0] - right
     few = np.where(2 * right < rows, correct, count - correct)
     correct += move * few / np.maximum(few.sum(axis=0), 1)
-    return pool | {"rest": tally.rest * ~people.any(axis=1)[:, None, None]}
+    return pool | {"rest": tally.rest * ~people[..., None].any(axis=1, keepdims=True)}
 
 
 def _rounded(count: Integers, correct: Integers, fewest: int) -> tuple[Floats, Marks]:

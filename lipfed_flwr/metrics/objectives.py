@@ -3,7 +3,7 @@
 import numpy as np
 
 from lipfed_flwr.core.types import Floats
-from lipfed_flwr.metrics.crowd import Crowd, headline
+from lipfed_flwr.metrics.crowd import Crowd, headline, overall
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.performance import performance
 
@@ -22,9 +22,8 @@ def score(objective: str, evidence: Evidence) -> float:
         by_site = np.nanmean(rates, axis=1)
         return float(by_site.mean() + by_site.min()) / 2
     name = objective.replace("-", "_")
-    metrics, crowd = headline(evidence), Crowd.of(evidence)
-    overall = crowd.together if crowd and crowd.has_hidden else evidence
-    value = metrics[name] if name in metrics else performance(overall)[name].value
+    metrics = headline(evidence)
+    value = metrics[name] if name in metrics else performance(overall(evidence))[name].value
     return -value if name.endswith("discrepancy") else value
 
 

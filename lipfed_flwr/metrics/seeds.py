@@ -53,7 +53,7 @@ def _drawn(evidence: Evidence, figures: _Figures) -> dict[str, float]:
 
 def paired_variances(ours: Evidence, theirs: Evidence) -> dict[str, float]:
     """Return the variance of each difference between two runs, if they can be paired row by row."""
-    found = {}
+    found: dict[str, float] = {}
     for own, others in zip(_sources(ours), _sources(theirs), strict=False):
         first, second = own[0].tally.resamples, others[0].tally.resamples
         if first is None or second is None or not np.array_equal(first[:, :, 0], second[:, :, 0]):

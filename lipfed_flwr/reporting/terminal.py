@@ -32,7 +32,7 @@ def audit_text(audit: StoredAudit) -> str:
 
 def run_text(run: StoredRun) -> str:
     text, answer = _text(run_overview(run), run.path), answer_of(run)
-    if not answer or answer.analysis.crowd:
+    if not answer or answer.analysis.crowd or not answer.analysis.evidence.tally.count.any():
         return text
     return f"{_tpr_text(answer.analysis.evidence, run.task.groups)}\n\n{text}"
 

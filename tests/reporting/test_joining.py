@@ -28,7 +28,7 @@ def test_intervals_cover_the_true_change(metric, resample):
     )
     before, change, variance = paired(*evidence, metric)
     truth = -0.04 + 0.1 * (0.25 if metric == "accuracy" else 0.5)
-    found = [_estimate(change[[k]], variance[[k]], 0.2) for k in range(600)]
+    found = [_estimate(np.array([[change[k], variance[k]]]), 0.2) for k in range(600)]
     coverage = np.mean([each.low <= truth <= each.high for each in found])
     assert 0.93 < coverage < (0.99 if resample else 1.01)
     assert before.mean() == pytest.approx(0.7, abs=0.01)

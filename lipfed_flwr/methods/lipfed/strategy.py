@@ -122,7 +122,8 @@ class LipFed(AppWrapper):
                 "LipFedBarrier the same num_classes everywhere."
             )
         # Risks fall as the model learns, so an old one would hold the other clients back.
-        age = _MAX_REPORT_AGE * (max(len(self.state) // len(replies), 1) if replies else 1)
+        turn = (len(self.state) - 1) // len(replies) if replies else 1  # in rounds
+        age = _MAX_REPORT_AGE * max(turn, 1)
         self.state = {k: v for k, v in self.state.items() if v[2, 0] > round - age}
         if len(recent := self._recent(round)) < len(self.state):
             change = np.nan_to_num(_mean_risks(recent) - _mean_risks(before))
