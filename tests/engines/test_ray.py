@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from safetensors.numpy import load_file
-from support import CHECKOUT, TINY, command, final_model, flags, same_bits
+from support import CHECKOUT, TINY, command, final_model, flags, plan_for, same_bits
 
 import lipfed_flwr
 from experiments.common.local_deployment import config_text, free_port
@@ -260,7 +260,8 @@ def test_flwr_run_runs_the_example_on_the_message_api(tmp_path, offline):
 def test_flwr_run_gives_the_same_bits(tmp_path, offline):
     offline["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = str(free_port())
     settings = {name: value for name, value in SMALL.items() if name != "num_clients"}
-    settings |= {"method": "afl+lipfed"}
+    settings |= {"method": "afl+lipfed", "model": "logistic", "batch_size": 128}
+    assert plan_for(**settings, num_clients=2).stack_size == 2
     # The README's line for a GPU machine, with fewer nodes and no GPU.
     readme = (CHECKOUT / "README.md").read_text()
     [line] = re.findall(r"^flwr run .*num-gpus.*", readme, re.MULTILINE)
@@ -272,5 +273,5 @@ def test_flwr_run_gives_the_same_bits(tmp_path, offline):
 
     assert "Flower started 2 nodes. For 10 clients, set" in printed
     assert "The worst subgroup" in printed
-    alone = final_model(tmp_path / "alone", **settings, num_clients=2)
-    assert same_bits(alone, saved_model(tmp_path / "run"))
+    local = lipfed_flwr.run(out=tmp_path / "local", engine="local", num_clients=2, **settings)
+    assert same_bits(saved_model(local.path), saved_model(tmp_path / "run"))
