@@ -256,7 +256,7 @@ class ComparedSweep(StoredSweep[Run]):
 
     @cached_property
     def paired(self) -> list[Difference]:
-        found = [_difference(*pair) for pair in paired_with(BASELINE, self.tested)]
+        found = [difference(*pair) for pair in paired_with(BASELINE, self.tested)]
         tests = {test.name: test for test in distinct(found)}
         p_values = [(test.discrepancy.p_value, test.worst.p_value) for test in tests.values()]
         adjusted = dict(
@@ -320,7 +320,7 @@ def paired_with(
             yield variant, reference, seeds
 
 
-def _difference(variant: Variant, baseline: Variant, seeds: list[int]) -> Difference:
+def difference(variant: Variant, baseline: Variant, seeds: list[int]) -> Difference:
     pairs = [(variant.runs[seed], baseline.runs[seed]) for seed in seeds]
     moves = variant.values.loc[seeds] - baseline.values.loc[seeds]
     ends = pd.DataFrame(_ends(ours) - _ends(base) for ours, base in pairs).mean()

@@ -64,7 +64,8 @@ def site_gains(variants: Sequence[Variant]) -> list[Gain]:
             alone = {m: Estimate.of(each[:, 0, k]).mean for m, each in found.items()}
             by_seed = {m: each[:, 1:, k] for m, each in found.items()}
             changes = {m: _estimate(each, variant.test_share) for m, each in by_seed.items()}
-            gains.append(Gain(variant, site, alone, changes, {}, by_seed))
+            if not variant.is_crowd or any(change.n for change in changes.values()):
+                gains.append(Gain(variant, site, alone, changes, {}, by_seed))
     by_site: dict[str, list[tuple[Gain, str]]] = defaultdict(list)
     for gain in gains:
         by_site[gain.site] += [(gain, metric) for metric in METRICS]

@@ -14,8 +14,10 @@ from lipfed_flwr.reporting.comparison import (
     Difference,
     Variant,
     caveats,
+    difference,
     distinct,
     obstacle,
+    paired_with,
 )
 from lipfed_flwr.reporting.joining import ALONE, Gain, joining_table, joining_verdict, site_gains
 from lipfed_flwr.reporting.overview import Overview
@@ -100,7 +102,7 @@ def _verdict(sweep: AnySweep, gains: list[Gain]) -> list[str]:
     if own := [f"{m} has {assigned(values)}" for m, values in sweep.layout.method_settings.items()]:
         lines.append(f"The methods' settings differ: {'; '.join(own)}.")
     if sweep.variants:
-        lines += [] if blocked else joining_verdict(gains)
+        lines += [] if blocked else [*_against_alone(sweep), *joining_verdict(gains)]
         if len(sweep.layout.seeds) == 1:
             lines.append("There is one seed, so there is no interval over seeds. Add more seeds.")
         if BASELINE not in sweep.layout.methods:
@@ -111,6 +113,16 @@ def _verdict(sweep: AnySweep, gains: list[Gain]) -> list[str]:
             lines.append(f"Add {ALONE} to the methods to see whether joining helped each site.")
         lines += caveats(sweep.variants)
     return list(dict.fromkeys(lines))
+
+
+def _against_alone(sweep: AnySweep) -> list[str]:
+    """Small sites cannot be told one by one whether joining helped."""
+    found = (difference(*pair) for pair in paired_with(ALONE, sweep.tested) if pair[0].is_crowd)
+    return [
+        f"Against training alone, {each.variant.name} changed the average site's accuracy by "
+        f"{_points(each.changes['accuracy'], '+')}."
+        for each in distinct(found)
+    ]
 
 
 def _start(sweep: AnySweep, variant: Variant) -> Variant:
@@ -152,10 +164,10 @@ def _condition_verdict(start: Variant, paired: list[Difference]) -> list[str]:
     if unmeasured := [each.variant.name for each in paired if is_missing(each.discrepancy.mean)]:
         lines.insert(0, f"Could not be judged, for lack of a discrepancy: {listing(unmeasured)}.")
     paired = [each for each in paired if not is_missing(each.discrepancy.mean)]
-    lower = [difference for difference in paired if difference.discrepancy.mean < 0]
-    helped = [difference for difference in lower if difference.levels_down != "only"]
+    lower = [each for each in paired if each.discrepancy.mean < 0]
+    helped = [each for each in lower if each.levels_down != "only"]
     if helped:
-        best = min(helped, key=lambda difference: difference.discrepancy.mean)
+        best = min(helped, key=lambda each: each.discrepancy.mean)
         lines.append(_what_lowered_the_gap(best, others=len(paired) - 1))
     elif paired:
         how = " by raising the subgroups that are served worse" if lower else ""

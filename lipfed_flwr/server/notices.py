@@ -11,6 +11,7 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import duration, metric_text
 from lipfed_flwr.methods.traits import remedy_for_noisy_variances
+from lipfed_flwr.metrics.crowd import overall
 from lipfed_flwr.metrics.performance import area_under_roc
 from lipfed_flwr.privacy.advice import noise_warning
 from lipfed_flwr.privacy.budget import Budget, outside_the_guarantee
@@ -114,7 +115,8 @@ class RoundProgress:
 
 
 def warn_if_collapsed(scores: Scores, labels: list[str], console: Console) -> None:
-    cells, predicted = scores.evidence.cells.sum(axis=(0, 2)), scores.predicted
+    evidence = overall(scores.evidence) if len(labels) == 2 else scores.evidence
+    cells, predicted = evidence.cells.sum(axis=(0, 2)), scores.predicted
     if len(labels) == 2:  # so that the warning tells no more than the figures
         predicted = cells.correct + (cells.count - cells.correct)[::-1]
     if np.count_nonzero(cells.count) < 2 and scores.evidence.fewest:
@@ -124,7 +126,7 @@ def warn_if_collapsed(scores: Scores, labels: list[str], console: Console) -> No
     true_share = cells.count[predicted.argmax()] / cells.count.sum()
     if len(labels) == 2:
         # With a rare label, good scores may stay under the threshold. The report says so.
-        auc = area_under_roc(scores.evidence)
+        auc = area_under_roc(evidence)
         if true_share >= _COMMON_SHARE if math.isnan(auc.value) else auc.low > _USEFUL_AUC:
             return
     if share >= _COLLAPSED_SHARE and 1 - share <= (1 - true_share) / 5:
