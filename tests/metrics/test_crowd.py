@@ -131,3 +131,13 @@ def test_nodes_send_no_hidden_cell(tmp_path):
     run = lab.flwr_run(label="y", out=tmp_path / "run", **settings)
     assert not [name for name in run.evidence.received.arrays() if name.startswith("small")]
     assert run.summary["accuracy"] is None
+
+
+def test_a_sweep_compares_the_figures_of_all_sites_together(tmp_path):
+    settings = {"methods": ["local", "fedavg"], "seeds": [0], "rounds": 1, "engine": "local"}
+    sweep = lipfed_flwr.compare(data=patients(sites=24), out=tmp_path / "s", **settings | COLUMNS)
+    alone, joined = (run.summary for run in sweep.runs.values())
+    for metric in ("accuracy", "accuracy_spread", "worst_tenth_accuracy", "worst_group_tpr"):
+        assert [*sweep.summary[metric]] == [alone[metric], joined[metric]]
+        assert sweep.differences[metric].item() == pytest.approx(alone[metric] - joined[metric])
+    assert "s1x" not in str(sweep)
