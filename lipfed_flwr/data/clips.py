@@ -64,6 +64,6 @@ def log_mel(sound: Floats, rate: int) -> NDArray[np.uint8]:
 def _bands(size: int, rate: int) -> Floats:
     """Return each frequency's weight in each band: triangles that are evenly spaced in mel."""
     mels = np.log1p(np.fft.rfftfreq(size, 1 / rate) / 700)
-    edges = np.linspace(*np.log1p(np.array([_LOWEST_HZ, _HIGHEST_HZ]) / 700), SIDE + 2)
+    edges = np.linspace(np.log1p(_LOWEST_HZ / 700), np.log1p(_HIGHEST_HZ / 700), SIDE + 2)
     weights: Floats = 1 - abs(mels[:, None] - edges[1:-1]) / (edges[1] - edges[0])
     return weights.clip(min=0)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from made_up import image_list, patients, picture
+from made_up import clip_folders, image_list, notes, patients, picture
 from PIL import Image
 from support import CHECKOUT, command, contents
 from torch import nn
@@ -223,6 +223,15 @@ def test_images_of_sites_that_trained_alone(tmp_path, agree, capsys):
     flags = ["--path-column", "file", "--keep", "file,patient"]
     agree("run", "model", shutil.copy(listed, "clinic.csv"), *flags)
     assert script("model", "odd") == 2 and "no global model" in capsys.readouterr().err
+
+
+def test_texts_and_clips(tmp_path, agree):
+    notes(40).to_csv("notes.csv", index=False)
+    clip_folders(tmp_path / "clips")
+    text = {"label": "outcome", "client_column": "site", "text_column": "note", "local_steps": 2}
+    for data, own in {"notes.csv": text, "clips": {"model": "logistic"}}.items():
+        run = lipfed_flwr.run(data=data, **own, rounds=1, data_dir="cache", quiet=True)
+        agree(run.path, lipfed_flwr.export(run, out=f"model-{data}", quiet=True), data)
 
 
 def test_a_nodes_own_file(agree, capsys):

@@ -71,6 +71,9 @@ def test_a_list_of_clips_and_nodes_train_what_the_folders_train(given, tmp_path,
     columns = {"label": "way", "client_column": "site", "path_column": "file", "dataset": "audio"}
     given["stack_clients"] = False
     folders, listed = (lipfed_flwr.run(**given | o) for o in ({}, columns | {"data": "list.csv"}))
+    pd.read_csv("list.csv").assign(file=files).to_csv("full.csv")
+    with pytest.raises(InputError, match="audio"):
+        lipfed_flwr.dry_run(**given | columns | {"data": "full.csv", "dataset": None})
     del given["data"]
     nodes = ({"data": tmp_path / "clips" / s, "data_dir": tmp_path} for s in ("clinic", "lab"))
     deployed = (lab := Lab(tmp_path, *nodes)).flwr_run(**given, num_clients=2, out="deployed")

@@ -9,13 +9,14 @@ import sys
 from unittest.mock import MagicMock
 
 import pytest
-from made_up import image_list, patients, scores, visits
+from made_up import clip_folders, image_list, notes, patients, scores, visits
 from manual import check_page
 from support import CHECKOUT
 
 from experiments import tables
 from lipfed_flwr import InputError
 from lipfed_flwr.config import catalog
+from lipfed_flwr.data.text.tokens import encoder_file
 from lipfed_flwr.training.pretrained.timm_network import _from_hub
 
 PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted((CHECKOUT / "docs").glob("*.md"))]
@@ -48,6 +49,14 @@ def users_folder(tmp_path, monkeypatch, no_engine, no_reports, small_sample):
 def test_the_examples_of_a_page_work(page, users_folder, real_data, ten_people, monkeypatch):
     for needed in NEEDS.get(page.name, ()):
         (users_folder / needed).symlink_to(real_data(needed))
+    if page.name == "text-and-speech.md":
+        monkeypatch.delitem(sys.modules, "wandb")  # transformers would look into the mock
+        notes().to_csv("notes.csv", index=False)
+        clip_folders(users_folder / "clips")
+        try:
+            encoder_file("hf:sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+        except InputError:
+            pytest.skip("needs transformers, and the download of all-MiniLM-L6-v2")
     if page.name == "training.md":
         try:
             _from_hub("timm:resnet18.a1_in1k")

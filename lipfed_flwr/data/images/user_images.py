@@ -122,6 +122,8 @@ class UserImages(FederatedData):
             )
         if self._media is CLIPS:
             self._decoded = decode_clips(self._files, settings, console, self._problems)
+        elif self._files[0].suffix.lower() in CLIPS.suffixes:
+            raise InputError("The table lists clips, and not images. Set dataset to audio.")
         else:
             self._decoded = decode_files(self._files, settings, console, given_range(settings))
         self._scaled = {given_range(settings): self._decoded}

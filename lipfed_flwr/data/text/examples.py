@@ -1,6 +1,7 @@
 """A column's texts as a model's input: the same for training, scoring and prediction."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -58,7 +59,7 @@ class Texts:
         model = getattr(self.settings, "model", "")
         return self._encoded(self.task.text, lambda: tokens.tokenized(self.texts, model))
 
-    def _encoded(self, how: object, encode: Any) -> Any:
+    def _encoded(self, how: object, encode: Callable[[], Weights]) -> Weights:
         if not self.are_cached:
             return encode()
         from lipfed_flwr.data.features import encoded_once  # an export does without it
