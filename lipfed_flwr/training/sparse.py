@@ -13,7 +13,7 @@ class SparseLinear(nn.Linear):
     def forward(self, features: Tensor) -> Tensor:
         if not (features.is_sparse and features.is_cpu):
             return super().forward(features)
-        outputs: Tensor = _Product.apply(self.weight, features.coalesce())  # type: ignore[no-untyped-call]
+        outputs: Tensor = _Product.apply(self.weight, features.coalesce())
         return outputs + self.bias
 
 

@@ -30,7 +30,7 @@ class TextNetwork(Pretrained):
 
         with torch.random.fork_rng(devices=[]):
             self.backbone = _without_pooler(
-                AutoModel.from_config(config, trust_remote_code=False, **_PLAIN)  # type: ignore[no-untyped-call]
+                AutoModel.from_config(config, trust_remote_code=False, **_PLAIN)
             )
         self._most_tokens = most_tokens(config.to_dict())
         self.add_head(config.hidden_size, num_classes, settings.freeze_backbone)
@@ -48,8 +48,8 @@ class TextNetwork(Pretrained):
 
         file = Path(settings.weights_file or encoder_file(settings.model, WEIGHTS))
         stored, config = read_weights(file), self.backbone.config
-        logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-        logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
         try:
             loaded, report = type(self.backbone).from_pretrained(
                 None, config=config, state_dict=stored, output_loading_info=True, **_PLAIN
