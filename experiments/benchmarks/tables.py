@@ -10,20 +10,22 @@ CONTENDERS = {
     "ours-levelup": "levelup",
     "ours-fresh": "FedAvg with `noise-fresh`",
     "ours-ray": "FedAvg with `engine = ray`",
+    "ours-flwr-run": "FedAvg through `flwr run`",
     "ours-no-kernels": "FedAvg with `cpu-kernels = false`",
     "plain": "Peer: a plain PyTorch loop, one process per core",
     "pfl": "Peer: pfl 0.6.0, one process per core",
     "flower-cached": "Peer: stock Flower on Ray, tensors cached",
     "flower-tutorial": "Peer: stock Flower on Ray, with a DataLoader",
 }
-# What each work is, and the figure that is shown for it.
 SCALE = {
-    "rows-tenth": ("ACSIncome, 112,000 rows in 46 files", "seconds", "s"),
-    "rows-whole": ("The same, 1.1 million rows", "seconds", "s"),
-    "small-files": ("A dry run on 1,000 small site files", "cpu_seconds", "CPU s"),
-    "codes": ("Five columns of 1,000 codes, 100,000 rows", "peak_gb", "GB"),
-    "1000-clients": ("Each added client, from 100 to 1,000", "added_ms", "ms a round"),
+    "bare": "The bare `lipfed run`",
+    "rows-tenth": "ACSIncome, 112,000 rows in 46 files",
+    "rows-whole": "The same, 1.1 million rows",
+    "codes": "Five columns of 1,000 codes, 100,000 rows",
+    "100-clients": "100 clients of 60 rows",
+    "1000-clients": "1,000 clients of 60 rows",
 }
+AT_SCALE = CONTENDERS | {"ours": "**LipFed**", "ours-ray": "LipFed with `engine = ray`"}
 
 
 def medians(name: str, *keys: str) -> pd.DataFrame:
@@ -48,14 +50,18 @@ def speed() -> str:
 
 
 def scale() -> str:
-    rows, found = [], medians("scale", "work")
-    fewer = found.loc["100-clients", "round_seconds"]
-    found["added_ms"] = 1000 * (found["round_seconds"] - fewer) / 900
-    for work, (name, figure, unit) in SCALE.items():
-        r = found.loc[work]
-        accuracy = f"{r.accuracy:.1%}" if pd.notna(r.accuracy) else ""
-        rows.append([name, f"{r[figure]:.3g} {unit}", f"{r.turns:.0f}", accuracy])
-    return markdown(["Work", "Takes", "Turns", "Accuracy"], rows)
+    rows, found = [], medians("scale", "work", "contender")
+    for work, title in SCALE.items():
+        for name in (name for name in AT_SCALE if (work, name) in found.index):
+            r = found.loc[work].loc[name]
+            figures = [
+                f"{r.turns:.0f}",
+                f"{r.seconds:.1f}",
+                f"{r.peak_gb:.2f}",
+                f"{r.accuracy:.1%}",
+            ]
+            rows.append([title if name == "ours" else "", AT_SCALE[name], *figures])
+    return markdown(["Work", "Contender", "Turns", "Seconds", "Peak GB", "Accuracy"], rows)
 
 
 def server_memory() -> str:

@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from functools import lru_cache
 from typing import ClassVar
 
 import numpy as np
@@ -126,4 +127,9 @@ def exact_reply(
 
 
 def _shape(received: Payload) -> BarrierShape:
-    return BarrierShape(**json.loads(received[SHAPE]))
+    return _read_shape(received[SHAPE])
+
+
+@lru_cache(maxsize=1)  # all the clients of a round get the same
+def _read_shape(text: str) -> BarrierShape:
+    return BarrierShape(**json.loads(text))
