@@ -90,5 +90,5 @@ def test_a_model_of_images_trains_and_predicts_from_a_list(tmp_path, monkeypatch
             lipfed_flwr.audit(run, data=source, accept="trained-on").subgroups["correct"].sum()
             == 38
         )
-    with pytest.raises(InputError, match="images have none"):
+    with pytest.raises(InputError, match="a folder has none"):
         run.predict("scans", keep="patient")

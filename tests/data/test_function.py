@@ -303,7 +303,7 @@ def test_what_would_need_the_users_preprocessing_is_refused():
     for use in (lambda: run.predict("new.csv"), lambda: lipfed_flwr.audit("run", data="new.csv")):
         with pytest.raises(InputError, match="only that code knows how to prepare an input"):
             use()
-    with pytest.raises(InputError, match="Only a run with dataset = table or images"):
+    with pytest.raises(InputError, match="dataset = table, images or audio"):
         lipfed_flwr.adapt(run, "new.csv", out="site.safetensors")
     assert "lipfed audit" not in str(run)
 

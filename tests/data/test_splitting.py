@@ -275,7 +275,7 @@ def test_folders_named_train_and_test_are_the_split(tmp_path, images):
     assert (result.task.labels, sizes(result)) == (["down", "up"], [24, 12])
     assert "another side of the split: 1" in result.warnings and result.task.has_split_folders
     assert sizes(images(root, evaluate_on="validation")) == [24, 8]
-    with pytest.raises(InputError, match="would both choose the test images"):
+    with pytest.raises(InputError, match="would both choose the test"):
         images(root, test_fraction=0.5)
     shutil.rmtree(root / "b/test")
     with pytest.raises(InputError, match="site b has no test rows"):
@@ -348,7 +348,7 @@ def test_paths_are_found_as_people_write_them(tmp_path, images):
         ({"path_column": None}, "does not apply to a folder of images"),
         ({"path_column": None, "label": None, "client_column": None}, "or set path-column"),
         ({"label": None}, "needs the setting label"),
-        ({"dp_epsilon": 1}, "needs a schema-file"),
+        ({"dp_epsilon": 1}, "a schema-file"),
     ],
 )
 def test_an_unusable_list_is_refused(settings, cause, tmp_path, images):
