@@ -31,7 +31,7 @@ from lipfed_flwr.privacy.replies import Prepared, Reply, Surveyed
 def handle(run: Workspace, request: RunRequest, arrays: Arrays) -> Reply:
     if isinstance(request, SurveyData):
         return survey(run)
-    if request.client >= len(run.task.clients):
+    if run.is_held_out(request.client):
         _check_can_be_held_out(run, request)
     if isinstance(request, Prepare):
         return prepare(run, request)
@@ -110,7 +110,7 @@ def prepare(run: Workspace, request: Prepare) -> Prepared:
             run.models.store_first_model(request.first_model)
         run.data.source.check(run.task)
     run.check_data_is_unchanged(request.client)
-    trains = request.client < len(run.task.clients)
+    trains = not run.is_held_out(request.client)
     sizes = run.shared_sizes(request.client) if trains else Sizes(np.zeros(0, np.int64), 0)
     device, slower_because = run.models.described_device
     return Prepared(

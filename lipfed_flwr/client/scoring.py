@@ -132,7 +132,7 @@ def score(
 ) -> Scored:
     """Count the decisions of the site's model. A run's last scoring also bins its scores."""
     client, (_, site) = request.client, stored_state(run, request)
-    is_last, trains = isinstance(request, Score) and request.in_full, client < len(run.task.clients)
+    is_last, trains = isinstance(request, Score) and request.in_full, not run.is_held_out(client)
     if run.settings.is_tested or not trains:
         reply, changes = _counted(run, request, model, site, logits, is_last)
     else:

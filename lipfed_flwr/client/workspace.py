@@ -115,6 +115,10 @@ class Workspace:
 
         return PreparedData(source, self.task, self.device, shared)
 
+    def is_held_out(self, client: int) -> bool:
+        """Held-out sites are numbered after those that train."""
+        return client >= len(self.task.clients)
+
     def state(self, client: int) -> ClientState:
         if self.node:
             return ClientState(self.node.folder / "runs" / self.run_id)

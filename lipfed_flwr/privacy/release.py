@@ -20,7 +20,7 @@ from lipfed_flwr.privacy.laplace import Noise
 from lipfed_flwr.privacy.ledger import Ledger
 from lipfed_flwr.privacy.queries import LEVELS, MAX_SPREAD, Integers, Query
 from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, outcomes
-from lipfed_flwr.training.statistics import Released
+from lipfed_flwr.training.statistics import Released, bounded_risks
 
 _FLOOR = 0.01  # methods divide by variances and by losses, which noise can take to zero
 
@@ -87,7 +87,7 @@ class PrivateStatistics:
             # Every record, in eval mode: under a sample or batch statistics, one moves the others.
             each = outcomes(model, self.examples.in_order(EVALUATION_BATCH_SIZE), checked=False)
             values = {
-                BOUNDED: -np.expm1(-each.losses),
+                BOUNDED: bounded_risks(each.losses),
                 CORRECT: each.correct,
                 CROSS_ENTROPY: each.losses,
             }

@@ -51,9 +51,11 @@ class StackingEngine:
         first = next(iter(requests), None)
         if not (self.has_workers or isinstance(first, ModelRequest)):
             return 1
+        if self._stack_size > 1:
+            return self._stack_size
         model = sum(map(len, first.tensors)) if first else 0
         in_turn = min(self._clients // _MESSAGES_A_ROUND, _BYTES_OF_THEIR_MODELS // (model + 1))
-        return self._stack_size if self._stack_size > 1 else max(in_turn, 1)
+        return max(in_turn, 1)
 
     def _message(self, requests: list[Request]) -> Request:
         if len(requests) == 1:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lipfed_flwr.core.types import Indices, Weights
 from lipfed_flwr.data.examples import Batch, joined_batch, sent_to
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
-from lipfed_flwr.training.kernels.fused import FusedSequential
+from lipfed_flwr.training.kernels.fused import FusedSequential, has_hooks
 from lipfed_flwr.training.loop import Steps, epochs, example_weights, margins_of, train_to_finite
 
 # These keep no state, draw no random numbers and never mix examples, so padding changes nothing.
@@ -32,10 +32,7 @@ def can_be_stacked(model: nn.Module) -> bool:
     return (
         names == list(model.state_dict())
         and all(
-            type(layer) in _LAYERS
-            and "forward" not in vars(layer)
-            and not (layer._forward_hooks or layer._forward_pre_hooks)
-            and not (layer._backward_hooks or layer._backward_pre_hooks)
+            type(layer) in _LAYERS and "forward" not in vars(layer) and not has_hooks(layer)
             for layer in model.modules()
         )
         and not any(each._backward_hooks for each in model.parameters())
@@ -68,9 +65,6 @@ class _Member:
     def __init__(self, turn: Turn, hooks: Sequence[TrainingHooks], steps: int | None) -> None:
         self.turn, self.hooks, self.trained = turn, hooks, Weights()
         self.batches: list[Indices] = [rows for _, parts in epochs(turn, steps) for rows in parts]
-        self.weighs = any(
-            type(hook).example_weights is not TrainingHooks.example_weights for hook in hooks
-        )
 
 
 class _Models(nn.Module):
@@ -106,6 +100,10 @@ class _Stack(Steps, TrainingHooks):
         self._models = _Models([member.turn.model for member in members])
         super().__init__(replace(first, model=self._models, steps=0), len(members[0].batches))
         self._groups, self._finished = len(first.task.groups), list[list[Tensor]]()
+        self._has_own_weights = any(  # all members have hooks of the same classes
+            type(hook).example_weights is not TrainingHooks.example_weights
+            for hook in members[0].hooks
+        )
         margins = [margins_of(member.hooks) for member in members]
         if some := [each for each in margins if each is not None]:
             none = torch.zeros_like(some[0])
@@ -143,9 +141,9 @@ class _Stack(Steps, TrainingHooks):
             yield Batch(features[:, step], labels[:, step].flatten(), numbered[:, step].flatten())
 
     def example_weights(self, batch: Batch) -> Tensor:
-        for place, member in enumerate(self._members[: self._active]):
-            if not member.weighs:
-                break
+        for place, member in enumerate(
+            self._members[: self._active] if self._has_own_weights else ()
+        ):
             member.turn.steps, size = self.turn.steps, self._sizes[place]
             own = Batch(*(each[place, :size] for each in self._now))
             if (weights := example_weights(own, member.hooks)) is not None:

@@ -28,6 +28,11 @@ def example_risks(losses: Tensor, risk: Risk) -> Tensor:
     return losses if risk == CROSS_ENTROPY else -(-losses).expm1()
 
 
+def bounded_risks(losses: Floats) -> Floats:
+    """Return 1 - p as `example_risks` does, for measured losses, which are arrays."""
+    return -np.expm1(-losses)
+
+
 @dataclass(frozen=True)
 class Released:
     """A private client's estimates, by statistic. They are made from noisy totals alone."""
@@ -67,7 +72,7 @@ class GroupLosses:
         members, losses = np.asarray(groups), np.asarray(losses, np.float64)
         measured = np.bincount(members, minlength=len(size))
         told = few.counts(members, len(size)) * (measured >= MIN_SHARED_SIZE)
-        values = losses, -np.expm1(-losses), np.asarray(correct)
+        values = losses, bounded_risks(losses), np.asarray(correct)
         loss, bounded, right = (np.bincount(members, v, len(size)).astype(float) for v in values)
         has_rest = few.are_enough(told[members] == 0)
         return cls(size, measured, loss, bounded, right, told, few.least, has_rest)

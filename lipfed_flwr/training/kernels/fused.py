@@ -80,12 +80,15 @@ def _fuse_convolution(layers: list[Any], images: Tensor) -> tuple[Tensor, int] |
     return result, used
 
 
+def has_hooks(layer: nn.Module) -> bool:
+    forward = layer._forward_hooks or layer._forward_pre_hooks
+    return bool(forward or layer._backward_hooks or layer._backward_pre_hooks)
+
+
 def _starts_with(layers: list[Any], *types: type[nn.Module]) -> bool:
     """A subclass or a layer with hooks does not count, since a kernel would skip its code."""
     return len(layers) >= len(types) and all(
-        type(layer) is wanted
-        and not (layer._forward_hooks or layer._forward_pre_hooks)
-        and not (layer._backward_hooks or layer._backward_pre_hooks)
+        type(layer) is wanted and not has_hooks(layer)
         for layer, wanted in zip(layers, types, strict=False)
     )
 
