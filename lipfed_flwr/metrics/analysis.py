@@ -117,8 +117,11 @@ class Analysis:
 
     @cached_property
     def new_site(self) -> dict[str, dict[str, float]]:
-        """Of a crowd, only the few sites with enough cases of both labels would be in it."""
-        return {} if self.crowd else new_site(self.evidence, self.by_client)
+        """Of a crowd, only the few sites with enough cases of both labels would be in it. Sites
+        that score the same examples are no sample of sites."""
+        if self.crowd or self.evidence.shares_test:
+            return {}
+        return new_site(self.evidence, self.by_client)
 
     @cached_property
     def wrong_slopes(self) -> dict[int | None, float]:
@@ -167,7 +170,7 @@ class Analysis:
     def category_rows(self) -> list[Row]:
         rows = []
         for (column, category), strata in self.layout.categories().items():
-            rates = self.overall.cells[:, :, strata].sum(axis=(0, 2))
+            rates = self.overall.for_pooling.cells[:, :, strata].sum(axis=(0, 2))
             tprs = map(Figure.of_share, rates.value, rates.size)
             named = self._named(self.by_category[column, category])
             figures = [(metric, None, each) for metric, each in named.items()]

@@ -1,6 +1,6 @@
 """Counts with their names, and with what a person's repeated rows are worth."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -61,6 +61,21 @@ class Evidence:
     hide_below: int = 0
     reference: "Evidence | None" = None
     """What to compare with in place of the other clients, where there is only one."""
+    shares_test: bool = False
+    """Whether all clients score the same examples, if perhaps with other noise."""
+
+    @cached_property
+    def copies(self) -> int:
+        """How many times each example was scored."""
+        return max(int(self.answered.sum()), 1) if self.shares_test else 1
+
+    @cached_property
+    def for_pooling(self) -> "Evidence":
+        """The same counts for sums over clients, in which an example's copies are worth one."""
+        if self.copies == 1:
+            return self
+        tally = replace(self.tally, effects=self.effects * self.copies)
+        return replace(self, received=tally, shares_test=False)
 
     @cached_property
     def fewest(self) -> int:
@@ -125,8 +140,8 @@ class Evidence:
     def elsewhere(self) -> Rate:
         """For each cell, the same group at all the other clients."""
         if self.reference:
-            return self.reference.cells.sum(axis=0)[None]
-        return self.cells.sum(axis=0) - self.cells
+            return self.reference.for_pooling.cells.sum(axis=0)[None]
+        return self._at_the_others(self.cells)
 
     @cached_property
     def by_label(self) -> Rate:
@@ -138,8 +153,12 @@ class Evidence:
     @cached_property
     def labels_elsewhere(self) -> Rate:
         if self.reference:
-            return self.reference.by_label.sum(axis=0)[None]
-        return self.by_label.sum(axis=0) - self.by_label
+            return self.reference.for_pooling.by_label.sum(axis=0)[None]
+        return self._at_the_others(self.by_label)
+
+    def _at_the_others(self, rates: Rate) -> Rate:
+        others = rates.sum(axis=0) - rates
+        return replace(others, weight=others.weight * max(self.copies - 1, 1))
 
     @cached_property
     def cells_within_labels(self) -> Rate:

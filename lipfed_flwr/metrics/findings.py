@@ -81,7 +81,7 @@ def find(
         tests += [(whole, i, (i[1], i[0], None, None, True)) for i in _places(has_rows & ~is_apart)]
         crude = Gaps.between(own[..., None], others[..., None])
         tests += [(crude, i, (i[1], i[0], None, None, False)) for i in _places(is_apart)]
-    every = (overall or evidence).cells
+    every = (overall or evidence).for_pooling.cells
     for category, strata in evidence.layout.categories().items():
         ours, theirs = (every[:, :, mask].sum(axis=2).transposed() for mask in (strata, ~strata))
         both = (ours.count > 0) & (theirs.count > 0)

@@ -21,7 +21,7 @@ _OF_RISKS += ["brier", "expected_auc", "net_benefit"]
 def largest_effect(evidence: Evidence, clients: Any = ALL) -> float:
     if len(effects := evidence.largest_effects[clients]) == 1:
         return float(effects[0])
-    return float(_Parts(evidence, clients, ALL).largest_effect[0])
+    return float(_Parts(evidence.for_pooling, clients, ALL).largest_effect[0])
 
 
 def auc_and_size(evidence: Evidence, clients: Any = ALL, strata: Any = ALL) -> tuple[float, float]:
@@ -50,7 +50,10 @@ def performance(
 
     Each is a slice or a mask. `threshold` weighs the false alarms in the net benefit.
     """
-    return _Parts(evidence, clients, strata).figures(threshold)[0]
+    is_one = len(evidence.answered[clients]) == 1
+    return _Parts(evidence if is_one else evidence.for_pooling, clients, strata).figures(threshold)[
+        0
+    ]
 
 
 def performance_by_client(evidence: Evidence, threshold: float = 0.5) -> list[dict[str, Figure]]:

@@ -27,6 +27,8 @@ def sampling_variances(evidence: Evidence) -> dict[str, float]:
         if source[0].tally.resamples is not None:
             halves = _resampled(*source, seed=0)
             found |= {n: max(found[n], float(v.var(ddof=1))) for n, v in halves.items()}
+    if evidence.tally.resamples is None:
+        found["accuracy"] *= evidence.copies
     if crowd:  # draws around the observed rates would add their noise to the spread
         found["accuracy_spread"] = (
             max(abs(end - crowd.spread.value) for end in crowd.spread) / Z
