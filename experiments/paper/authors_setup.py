@@ -12,7 +12,7 @@ from experiments.common.paths import RESULTS
 from experiments.common.profiles import AUTHORS
 from experiments.common.results import Experiment, Results, as_in_paper
 from lipfed_flwr.config.resolve import by_setting_name
-from lipfed_flwr.storage.stored_tuning import Tuning
+from lipfed_flwr.storage.sweep_layout import Tuning
 
 SEEDS = (0, 1, 2, 3, 4)
 SEARCH = Tuning.read(RESULTS / "authors-tuning")

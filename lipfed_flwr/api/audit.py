@@ -27,7 +27,7 @@ from lipfed_flwr.metrics.performance import ALL
 from lipfed_flwr.metrics.tally import Tally, bins_for, fitted_edges, standard_edges
 from lipfed_flwr.reporting.page import audit_page
 from lipfed_flwr.storage import run_folder as folder
-from lipfed_flwr.storage.stored_audit import tables_of
+from lipfed_flwr.storage.stored_run import tables_of
 
 
 def audit(
@@ -156,8 +156,11 @@ def finish(
     summary |= {"versions": {"lipfed-flwr": __version__}}
     tables = tables_of(analysis)
     words, page = audit_page(analysis, summary, tables["subgroups"], run)
-    result = Audit(summary | words, **tables, _page=page, path=None)
-    return result._saved(settings.folder) if settings.out else result
+    path = settings.folder if settings.out else None
+    result = Audit(summary | words, **tables, _page=page, path=path)
+    if path:
+        result._write(path)
+    return result
 
 
 def _mistakes(analysis: Analysis, settings: AuditSettings, run: Run | None) -> Iterator[Problem]:

@@ -191,13 +191,13 @@ class Audited(EvaluationWrapper):
         if unbinned := [layout.clients[k] for k, each in tallies.items() if each.bins is None]:
             problems.append(Problem("no-score-bins", facts={"sites": listing(unbinned)}))
 
-        named = {"label": "label", "client_column": "site", "score": "score", "out": None}
+        named = {"label": "label", "client_column": "site", "score": "score"}
         named["positive"] = layout.labels[layout.positive] if layout.is_binary else None
-        settings = self._settings.changed(**named)
+        settings = self._settings.changed(**named, out=str(self._folder))
         tally = Tally.of_clients(tallies, len(sites))
         facts = {"data": None, "round": self._rounds, "labels": self._labels}
         facts |= {"missing_clients": sorted(missing)}
-        self.audit = finish(layout, tally, settings, problems, facts)._saved(self._folder)
+        self.audit = finish(layout, tally, settings, problems, facts)
         self._console.say(str(self.audit))
 
 

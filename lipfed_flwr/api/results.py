@@ -5,6 +5,7 @@ import shlex
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.resolve import core_settings
 from lipfed_flwr.core.console import Console, print_line
 from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.reporting.comparison import ComparedSweep
@@ -26,28 +28,53 @@ from lipfed_flwr.reporting.terminal import audit_text, run_text, sweep_text
 from lipfed_flwr.reporting.tuning import trials_frame
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run
-from lipfed_flwr.storage.stored_audit import StoredAudit
-from lipfed_flwr.storage.stored_run import StoredRun
+from lipfed_flwr.storage.stored_run import StoredRun, read_table, write_tables
 
 if TYPE_CHECKING:
     from torch import nn
 
     from lipfed_flwr.api.models import Models
 
+_AUDIT_TABLES = ("sites", "subgroups", "categories")
 
-class Audit(StoredAudit):
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Audit:
     """The results of an audit. `lipfed_flwr.audit` and `lipfed_flwr.load` return it.
 
     `summary` is a dict, and `sites`, `subgroups` and `categories` are DataFrames, each as in the
     file of that name. `path` is the audit's folder, or None if it has none.
     """
 
+    summary: dict[str, Any]
+    sites: pd.DataFrame
+    subgroups: pd.DataFrame
+    categories: pd.DataFrame
+    _page: str
+    path: Path | None
+
+    def _write(self, path: Path) -> None:
+        """The summary comes last, so that a folder with one is whole."""
+        with folder.locked(path):
+            folder.check_free(path)
+            write_tables(path, {name: getattr(self, name) for name in _AUDIT_TABLES})
+            write_atomically(path / folder.REPORT, self._page)
+            folder.write_summary(path, self.summary)
+
+    @classmethod
+    def _read(cls, path: Path) -> "Audit":
+        names = ("client", "group", "column", "category", "label")
+        tables = {name: read_table(path / f"{name}.csv", names) for name in _AUDIT_TABLES}
+        with folder.reading(path / folder.REPORT) as file:
+            page = file.read_text("utf-8")
+        return cls(folder.read_summary(path), **tables, _page=page, path=path.absolute())
+
     def __repr__(self) -> str:
         findings = sum(len(v) for name, v in self.summary.items() if name.endswith("findings"))
         return f"<Audit of {self.sites['client'].nunique()} sites: {findings} findings>"
 
     def __str__(self) -> str:
-        return audit_text(self)
+        return audit_text(self.summary, self.path)
 
     def _repr_html_(self) -> str:
         return self._page.partition("<body>")[2].rpartition("</body>")[0]
@@ -245,7 +272,7 @@ def load(path: str | os.PathLike[str]) -> Audit | Run | SavedSiteModel | Sweep:
     if (path / folder.SWEEP).is_file():
         return Sweep(path)
     if (path / folder.SUMMARY).is_file():
-        return Audit._read(path) if folder.holds_audit(path) else Run(path)
+        return Run(path) if folder.status_of(path) else Audit._read(path)
     if (path / folder.TUNING).is_file():
         command = f"lipfed tune --resume {shlex.quote(str(path.absolute()))}"
         raise InputError(f"The search in {path} has not finished. Run: {command}")

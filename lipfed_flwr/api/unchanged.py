@@ -9,7 +9,7 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.data.examples import FederatedData
 from lipfed_flwr.data.loading import open_data
-from lipfed_flwr.storage.client_state import ClientState
+from lipfed_flwr.storage.checkpoints import ClientState
 from lipfed_flwr.storage.resuming import DATA_PATHS
 from lipfed_flwr.storage.run_folder import CLIENT_STATE, MODEL, SETTINGS, read_summary, stored_task
 from lipfed_flwr.storage.settings_file import read_settings_file

@@ -11,7 +11,7 @@ from lipfed_flwr.privacy.accounting import mechanism_for
 from lipfed_flwr.privacy.consent import PART_OF_ROSTER
 from lipfed_flwr.privacy.ledger import Ledger, Values
 from lipfed_flwr.privacy.terms import Terms, digest_of
-from lipfed_flwr.storage.client_state import ClientState
+from lipfed_flwr.storage.checkpoints import ClientState
 from lipfed_flwr.training import loop
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
 from lipfed_flwr.training.private.steps import Mechanism, PrivateSteps

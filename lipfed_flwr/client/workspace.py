@@ -33,8 +33,7 @@ from lipfed_flwr.data.sites import open_site
 from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private, sharing_of
 from lipfed_flwr.methods.declarations import Regression
 from lipfed_flwr.methods.summing import why_not_summed
-from lipfed_flwr.storage.checkpoints import FIRST_MODEL
-from lipfed_flwr.storage.client_state import ClientState
+from lipfed_flwr.storage.checkpoints import FIRST_MODEL, ClientState
 from lipfed_flwr.storage.run_folder import CHECKPOINTS, CLIENT_STATE, SUMMARY
 from lipfed_flwr.training.schedule import scheduled
 

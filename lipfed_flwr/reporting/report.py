@@ -20,9 +20,8 @@ from lipfed_flwr.reporting.tables import (
     summary_table,
 )
 from lipfed_flwr.reporting.tuning import trials_frame, trials_table
-from lipfed_flwr.storage.joined_folds import JoinedFolds
 from lipfed_flwr.storage.run_folder import REPORT
-from lipfed_flwr.storage.stored_run import StoredRun
+from lipfed_flwr.storage.stored_run import JoinedFolds, StoredRun
 from lipfed_flwr.storage.sweep_layout import COMPARISON, FIGURES, TABLES
 
 _SCREEN_DPI = 105

@@ -6,6 +6,7 @@ import shutil
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table as RichTable
@@ -19,15 +20,14 @@ from lipfed_flwr.reporting.sites.next_step import NextStep
 from lipfed_flwr.reporting.sweep_overview import sweep_overview
 from lipfed_flwr.reporting.tables import Table
 from lipfed_flwr.storage.run_folder import REPORT
-from lipfed_flwr.storage.stored_audit import StoredAudit
 from lipfed_flwr.storage.stored_run import StoredRun
 
 _MAX_ROWS = 60
 
 
-def audit_text(audit: StoredAudit) -> str:
-    summary, step = audit.summary, NextStep(**audit.summary["next_step"])
-    return _text(Overview("", summary["answer"], summary["warnings"], step=step), audit.path)
+def audit_text(summary: dict[str, Any], path: Path | None) -> str:
+    step = NextStep(**summary["next_step"])
+    return _text(Overview("", summary["answer"], summary["warnings"], step=step), path)
 
 
 def run_text(run: StoredRun) -> str:

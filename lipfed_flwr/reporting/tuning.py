@@ -7,8 +7,7 @@ import pandas as pd
 from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.text import METRIC_TITLES, MISSING, metric_text
 from lipfed_flwr.reporting.tables import Table
-from lipfed_flwr.storage.stored_tuning import Trial, Tuning
-from lipfed_flwr.storage.sweep_layout import SweepLayout
+from lipfed_flwr.storage.sweep_layout import SweepLayout, Trial, Tuning
 
 _SHOWN = ("accuracy", "subgroup_discrepancy", "worst_subgroup_tpr")
 

@@ -23,8 +23,7 @@ from lipfed_flwr.server.plan import Plan, without_paths
 from lipfed_flwr.server.rounds import RoundLoop, Scores
 from lipfed_flwr.server.stacking import StackingEngine
 from lipfed_flwr.server.tracker import Track, tracking
-from lipfed_flwr.storage.checkpoints import Checkpoints
-from lipfed_flwr.storage.client_state import ClientState
+from lipfed_flwr.storage.checkpoints import Checkpoints, ClientState
 from lipfed_flwr.storage.recorder import Recorder
 from lipfed_flwr.storage.resuming import check_can_go_on, is_complete
 from lipfed_flwr.storage.run_folder import CLIENT_STATE, HELD_OUT, HELD_OUT_COUNTS, read_summary

@@ -17,7 +17,7 @@ from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import FederatedData
 from lipfed_flwr.data.names import key_of
 from lipfed_flwr.storage import run_folder as folder
-from lipfed_flwr.storage.client_state import ClientState
+from lipfed_flwr.storage.checkpoints import ClientState
 from lipfed_flwr.storage.stored_run import StoredRun
 from lipfed_flwr.storage.trained_on import TrainedOn, sketch
 

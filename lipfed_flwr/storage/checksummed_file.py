@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.types import Weights
-from lipfed_flwr.storage.run_folder import FORMAT_VERSION
+from lipfed_flwr.storage.run_folder import FORMAT_VERSION, read_versioned
 
 
-class DamagedError(InputError):
+class DamagedError(RefusalError):
     """A checksummed file is missing, or is not as it was written."""
 
 
@@ -28,22 +28,21 @@ def write_checksummed(
     # The order of the arrays is kept, since sums over them depend on it.
     text = json.dumps({"format_version": FORMAT_VERSION, "order": list(plain), "facts": facts})
     content = save(plain, metadata={"content": text, "sha256": _digest(plain, text)})
+    path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content, durable)
 
 
-def read_checksummed(path: Path) -> tuple[Weights, dict[str, Any]]:
+def read_checksummed(path: Path, way_out: str = "") -> tuple[Weights, dict[str, Any]]:
     try:
         with safe_open(path, "numpy") as file:
             text, digest = file.metadata()["content"], file.metadata()["sha256"]
-            content = json.loads(text)
-            arrays = {name: file.get_tensor(name) for name in content["order"]}
+            arrays = {name: file.get_tensor(name) for name in json.loads(text)["order"]}
         if digest != _digest(arrays, text):
             raise ValueError("wrong checksum")
     except (OSError, SafetensorError, KeyError, TypeError, ValueError):
-        raise DamagedError(f"{path} is {'damaged' if path.exists() else 'missing'}.") from None
-    if content["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a later release. Upgrade lipfed-flwr to open it.")
-    return arrays, content["facts"]
+        state = "damaged" if path.exists() else "missing"
+        raise DamagedError(f"{path} is {state}. {way_out}".strip()) from None
+    return arrays, read_versioned(path, text=text)["facts"]
 
 
 def _digest(arrays: Weights, text: str) -> str:

@@ -5,9 +5,9 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
@@ -25,13 +25,11 @@ from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.text import METRIC_TITLES, csv_text
 from lipfed_flwr.core.types import Weights
 from lipfed_flwr.core.version import __version__
-from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.metrics.analysis import Analysis
-from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.storage import migrations
 from lipfed_flwr.storage import run_folder as folder
-from lipfed_flwr.storage.stored_audit import tables_of, write_table, write_tables
+from lipfed_flwr.storage.stored_run import at_held_out_sites, evidence_of, tables_of, write_tables
 
 Privacy = Callable[[int, dict[int, float], float], dict[str, Any]]
 """The summary's entries, from the rounds done, what clients say they spent, and the stored total."""
@@ -53,10 +51,8 @@ class Recorder:
     ) -> Iterator[Self]:
         """Lock the folder. A new run's is written at once, a resumed one's not until `begin`."""
         path = settings.folder
-        if not (resumes and folder.status_of(path)):
-            folder.check_free(path)
         with folder.locked(path):
-            if not (resumes and folder.status_of(path)):  # another run may have come first
+            if not (resumes and folder.status_of(path)):
                 folder.check_free(path)
             folder.check_free(path, migrations.files_of_the_user(path))
             recorder = cls(settings, task, is_deployed, privacy)
@@ -70,17 +66,12 @@ class Recorder:
     def __init__(self, settings: Settings, task: Task, is_deployed: bool, privacy: Privacy) -> None:
         self.path, self._settings, self._task = settings.folder, settings, task
         self._privacy, self._is_deployed = privacy, is_deployed
-        has_started = folder.status_of(self.path)
-        self._earlier = folder.read_summary(self.path) if has_started else {}
+        self._earlier = folder.read_summary(self.path) if folder.status_of(self.path) else {}
         self.run_id: str = self._earlier.get("run_id") or secrets.token_hex(16)
         self.rounds: list[dict[str, Any]] = []
         self._missing: dict[str, dict[str, list[int]]] = {}
         self._summary: dict[str, Any] = {}
-        self._has_begun = False
-
-    @property
-    def earlier_devices(self) -> dict[str, str]:
-        return dict(self._earlier.get("client_devices", {}))
+        self.earlier_devices: dict[str, str] = dict(self._earlier.get("client_devices", {}))
 
     def results(self, problems: list[Problem]) -> dict[str, Any]:
         """Return the results so far, for a checkpoint."""
@@ -111,7 +102,6 @@ class Recorder:
             "given": self._earlier.get("given", [spelled(name) for name in self._settings.given]),
             "versions": _versions(),
         }
-        self._has_begun = True
         # The summary comes first and the task last, so that a kill in between can be told.
         self.write(results["problems"] if results else [])
         write_atomically(self.path / folder.SETTINGS, tomli_w.dumps(self._settings.as_table()))
@@ -120,8 +110,10 @@ class Recorder:
         write_atomically(self.path / folder.TASK, self._task.model_dump_json(indent=1) + "\n")
         self._remove(*folder.RESULT_FILES, folder.REPORT)
         shutil.rmtree(self.path / folder.SITE_MODELS, ignore_errors=True)
-        for file in folder.unfinished_files(self.path) if self._earlier else ():
-            file.unlink(missing_ok=True)
+        if self._earlier:  # a killed run leaves temporary files
+            patterns = [f".{name}" for name in folder.RUN_FILES]
+            patterns += [f"{name}/**/.*" for name in folder.RUN_FOLDERS]
+            self._remove(*(f for each in patterns for f in self.path.glob(f"{each}.[0-9]*.tmp")))
 
     def add_round(
         self, number: int, seconds: float, logged: Mapping[str, Any], missing: list[int]
@@ -141,7 +133,7 @@ class Recorder:
 
     def record_fit(self, facts: dict[str, Any], coefficients: dict[str, Any]) -> None:
         self._summary["fit"] = facts
-        write_table(self.path / folder.COEFFICIENTS, pd.DataFrame(coefficients))
+        write_tables(self.path, {"coefficients": pd.DataFrame(coefficients)})
 
     def record_decisions(self, threshold: float | None, sites: Mapping[int, SiteReport]) -> None:
         told = {self._task.clients[k]: s.model_dump(exclude_none=True) for k, s in sites.items()}
@@ -170,14 +162,15 @@ class Recorder:
             self._summary["has_global_model"] = False
         else:
             write_atomically(self.path / folder.MODEL, save(model), durable=True)
-        task, apart = self._task, None
-        if held_out and task.turns:
-            analysis = apart = self._stored(folder.COUNTS, held_out, task.clients)
-        else:
-            analysis = self._stored(folder.COUNTS, counts, task.clients)
+        task, settings = self._task, self._settings
+        own = self._stored(folder.COUNTS, held_out if held_out and task.turns else counts)
+        evidence = evidence_of(own, settings.as_table(), task)
+        analysis = Analysis(evidence, settings.min_gap, self._summary.get("threshold"))
+        apart = analysis if held_out else None
         if held_out and not task.turns:
-            apart = self._stored(folder.HELD_OUT_COUNTS, held_out, task.held_out)
-        tables, is_scored = tables_of(analysis, apart), analysis.evidence.answered
+            tally = self._stored(folder.HELD_OUT_COUNTS, held_out)
+            apart = at_held_out_sites(analysis, tally, task)
+        tables, is_scored = tables_of(analysis, apart), evidence.answered
         cells = tables["subgroups"][["client", "group", "count", "correct"]]
         if self._missing:
             cells = cells.assign(missing=np.repeat(~is_scored, len(self._task.groups)))
@@ -201,17 +194,14 @@ class Recorder:
             figures["new_site"] = {}
         return figures | {"tested": bool(scored or apart)}
 
-    def _stored(self, name: str, tally: Tally, sites: list[str]) -> Analysis:
+    def _stored(self, name: str, tally: Tally) -> Tally:
         with replacing(self.path / name) as temporary, temporary.open("wb") as file:
             np.savez_compressed(file, **cast(dict[str, Any], tally.arrays()))
-        own = self._settings
-        layout = replace(layout_of(self._task, own.positive), clients=sites)
-        evidence = Evidence(layout, tally, own.min_subgroup_size, own.hide_below)
-        return Analysis(evidence, own.min_gap, self._summary.get("threshold"))
+        return tally
 
     def fail(self, message: str, problems: list[Problem]) -> None:
         """A resume that fails before it has begun leaves the folder as it was."""
-        if self._has_begun:
+        if self._summary:
             with suppress(OSError):  # on a full disk the status stays `interrupted`
                 self._remove(*folder.RESULT_FILES)
                 self._summary |= dict.fromkeys(METRIC_TITLES)
@@ -240,6 +230,6 @@ class Recorder:
         self._summary |= {"rounds_completed": len(self.rounds), "missing_clients": self._missing}
         folder.write_summary(self.path, self._summary)
 
-    def _remove(self, *names: str) -> None:
+    def _remove(self, *names: str | Path) -> None:
         for name in names:
             (self.path / name).unlink(missing_ok=True)

@@ -1,7 +1,9 @@
 """Continuing a run or a sweep: which settings it takes, and which may change."""
 
 import os
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from lipfed_flwr.config.resolve import (
 )
 from lipfed_flwr.config.sections import FAULTS
 from lipfed_flwr.config.settings import FIELDS, Settings, names_in
+from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.settings_file import read_settings_file
@@ -34,10 +37,11 @@ def folder_to_resume(resume: Resume, given: Mapping[str, Any], marker: str) -> P
     """Return the folder that `resume` means. One that it names must hold the file `marker`."""
     if resume is False:
         return None
+    out = None if is_unset(given.get("out")) else Path(str(given["out"])).expanduser().absolute()
     if resume is True:
-        if is_unset(given.get("out")):
+        if out is None:
             raise InputError("resume needs a folder: write --resume DIR, or set out.")
-        return Path(given["out"]).expanduser().absolute()
+        return out
     path = Path(resume).expanduser().absolute()
     if not (path / marker).is_file():
         makers = {folder.SUMMARY: "run", folder.TUNING: "tune", folder.SWEEP: "compare"}
@@ -45,7 +49,7 @@ def folder_to_resume(resume: Resume, given: Mapping[str, Any], marker: str) -> P
             if (path / name).is_file():
                 raise InputError(f"{path} was made by `lipfed {verb}`. Resume it with that.")
         raise InputError(f"{path} holds nothing to resume: it has no {marker}. Check the path.")
-    if not is_unset(given.get("out")) and not _is_same(given["out"], path):
+    if out and out.resolve() != path.resolve():
         raise InputError(
             f"resume goes on in {path}, but out is {given['out']}. Leave out unset. To keep the "
             "folder as it is, copy it and resume the copy."
@@ -53,8 +57,21 @@ def folder_to_resume(resume: Resume, given: Mapping[str, Any], marker: str) -> P
     return path
 
 
-def _is_same(out: Any, path: Path) -> bool:
-    return Path(str(out)).expanduser().resolve() == path.resolve()
+def resume_command(verb: str, path: Path, data: Any = None) -> str:
+    if is_frame(data):
+        return f"lipfed_flwr.{verb}(resume={str(path)!r}, data=frame)"
+    return f"lipfed {verb} --resume {shlex.quote(str(path))}"
+
+
+@contextmanager
+def saying_how_to_continue(verb: str, marker: Path, data: Any) -> Iterator[None]:
+    """Add a note to an interrupt. Once the file `marker` is there, its folder can be resumed."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        note = f"To continue: {resume_command(verb, marker.parent, data)}"
+        interrupt.add_note(note if marker.exists() else "Nothing was trained yet.")
+        raise
 
 
 def relocated(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
@@ -72,10 +89,8 @@ def continued(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
     """Return the stored settings, overridden by the given ones. What the run filled in stays."""
     resettable = FIELDS.keys() - _FILLED_IN
     changed = {k: v for k, v in given.items() if k in resettable or not is_unset(v)}
-    accepted = [
-        values["accept"] for values in (stored, given) if not is_unset(values.get("accept"))
-    ]
-    entries = dict.fromkeys(entry for each in accepted for entry in split_list(each))
+    lists = (values.get("accept") for values in (stored, given))
+    entries = dict.fromkeys(e for each in lists if not is_unset(each) for e in split_list(each))
     return by_setting_name(stored) | changed | {"accept": list(entries) or None}
 
 
@@ -137,10 +152,7 @@ def refused_changes(before: Settings, now: Settings, may_grow: bool) -> list[str
             budget = "dp-total-epsilon" if before.dp_total_epsilon else "dp-model-epsilon"
             changes.append(f"{change}, but {budget} is divided among the first number")
         elif before.schedule == "cosine":
-            changes.append(
-                f"{change}, but the {before.schedule} schedule spans the first number (start-from "
-                "trains on in a new run)"
-            )
+            changes.append(f"{change}, but the cosine schedule spans the first number")
         elif not may_grow:
             changes.append(f"{change}, which needs --resume")
     return changes

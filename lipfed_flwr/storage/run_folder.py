@@ -1,4 +1,4 @@
-"""The files of a run folder, and who may write there. `docs/run-folder.md` defines its format."""
+"""The files of a run folder, and who may write there. `docs/reference.md` defines its format."""
 
 import json
 import os
@@ -37,15 +37,13 @@ def check_free(path: Path, names: tuple[str, ...] = (*RUN_FILES, *RUN_FOLDERS, S
         existing = next(folder for folder in (path, *path.parents) if folder.exists())
         if not existing.is_dir():
             raise InputError(f"{existing} is a file, not a folder. Choose another out.")
-        for name in names:
-            if name == SUMMARY and holds_audit(path):
-                raise InputError(f"{path} already holds an audit. Choose another out.")
-            if (path / name).exists():
-                what = {SUMMARY: "a run", SWEEP: "a sweep", TUNING: "a search"}.get(name, name)
-                instead = "resume it" if name in (SUMMARY, SWEEP, TUNING) else "move it"
-                raise InputError(f"{path} already holds {what}. Choose another out, or {instead}.")
+        taken = next((name for name in names if (path / name).exists()), None)
     except OSError as error:
         raise InputError(f"Cannot use {path}: {error.strerror}. Choose another out.") from None
+    if taken:
+        what = {SUMMARY: "a run or an audit", SWEEP: "a sweep", TUNING: "a search"}.get(taken)
+        instead = "resume it" if what else "move it"
+        raise InputError(f"{path} already holds {what or taken}. Choose another out, or {instead}.")
     if not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"You cannot write to {existing}. Choose another out.")
 
@@ -64,9 +62,9 @@ def reading(path: Path) -> Iterator[Path]:
         ) from error
 
 
-def read_versioned(path: Path, latest: int = FORMAT_VERSION) -> dict[str, Any]:
-    """Read a JSON file that carries a `format_version`, and refuse one from a later release."""
-    content: dict[str, Any] = json.loads(path.read_bytes())
+def read_versioned(path: Path, latest: int = FORMAT_VERSION, text: str = "") -> dict[str, Any]:
+    """Read a file's JSON, or parse that `text` from it. Refuse that of a later release."""
+    content: dict[str, Any] = json.loads(text or path.read_bytes())
     if content["format_version"] > latest:
         raise InputError(f"{path} was written by a later release. Upgrade lipfed-flwr to open it.")
     return content
@@ -77,18 +75,10 @@ def read_summary(path: Path) -> dict[str, Any]:
         return migrations.summary(read_versioned(file), path)
 
 
-def holds_audit(path: Path) -> bool:
-    with suppress(OSError, ValueError):
-        return bool(json.loads((path / SUMMARY).read_bytes()).get("kind") == "audit")
-    return False
-
-
 def status_of(path: Path) -> str | None:
     """Return the status of the run in a folder, or None if none has started there."""
-    if not (path / SUMMARY).exists():
-        return None
-    with reading(path / SUMMARY) as file:
-        return str(read_versioned(file)["status"])
+    summary = read_summary(path) if (path / SUMMARY).exists() else {}
+    return None if summary.get("kind") == "audit" else summary.get("status")
 
 
 def mark_failed(path: Path, message: str) -> None:
@@ -117,14 +107,6 @@ def stored_task(path: Path) -> Task | None:
         return None
     with reading(path / TASK) as file:
         return migrations.task(file.read_bytes())
-
-
-def unfinished_files(path: Path) -> Iterator[Path]:
-    """Yield the temporary files that a killed run left of its own files."""
-    for name in RUN_FILES:
-        yield from path.glob(f".{name}.[0-9]*.tmp")
-    for name in RUN_FOLDERS:
-        yield from (path / name).rglob(".*.[0-9]*.tmp")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Weights
 from lipfed_flwr.storage import migrations
-from lipfed_flwr.storage.checksummed_file import DamagedError, read_checksummed, write_checksummed
+from lipfed_flwr.storage.checksummed_file import read_checksummed, write_checksummed
 from lipfed_flwr.storage.run_folder import SITE_MODELS
 
 _WEIGHTS, _RULE = "run.site.weights/", "run.site.rule"
@@ -52,7 +52,7 @@ def file_at_node(folder: Path, rounds: int) -> Path:
 
 @dataclass(frozen=True)
 class SiteModelFile:
-    """A site's finished model. `docs/run-folder.md` defines the format."""
+    """A site's finished model. `docs/reference.md` defines the format."""
 
     site: str
     model: SiteModel
@@ -72,20 +72,13 @@ class SiteModelFile:
     def write(self, path: Path) -> None:
         facts = {"site": self.site, "run_id": self.run_id, "rounds": self.rounds}
         if self.task:
-            facts |= {
-                "settings": self.settings,
-                "task": self.task.model_dump_json(),
-                "code": self.code,
-            }
-        path.parent.mkdir(parents=True, exist_ok=True)
+            task = self.task.model_dump_json()
+            facts |= {"settings": self.settings, "task": task, "code": self.code}
         write_checksummed(path, self.model.weights, facts | _rule(self.model))
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            weights, facts = read_checksummed(path)
-        except DamagedError as error:
-            raise InputError(f"{error} Name a site's model file, or restore this one.") from None
+        weights, facts = read_checksummed(path, "Name a site's model file, or restore this one.")
         if "site" not in facts:
             raise InputError(f"{path} is not a site's model. Name a run's folder instead.")
         file = cls(facts["site"], _site_model(weights, facts), facts["run_id"], facts["rounds"])

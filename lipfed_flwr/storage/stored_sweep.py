@@ -10,14 +10,13 @@ import pandas as pd
 
 from lipfed_flwr.core.text import METRIC_TITLES
 from lipfed_flwr.storage import run_folder as folder
-from lipfed_flwr.storage.joined_folds import JoinedFolds
 from lipfed_flwr.storage.resuming import mismatches
-from lipfed_flwr.storage.stored_run import StoredRun
-from lipfed_flwr.storage.stored_tuning import Tuning
-from lipfed_flwr.storage.sweep_layout import Slot, SweepLayout
+from lipfed_flwr.storage.stored_run import JoinedFolds, StoredRun
+from lipfed_flwr.storage.sweep_layout import Slot, SweepLayout, Tuning
 
 Run = TypeVar("Run", bound=StoredRun)
 _HELD_OUT_METRICS = (*METRIC_TITLES, "worst_tenth_accuracy")
+_SPREAD_METRICS = ("accuracy_spread", "worst_tenth_accuracy", "worst_group_tpr")
 
 
 class StoredSweep(Generic[Run]):
@@ -43,6 +42,8 @@ class StoredSweep(Generic[Run]):
         """A run with other settings than the sweep's must not be compared with the rest."""
         if run is None:
             return "not started"
+        if self.layout.joined:
+            return run.status
         own = {"method": slot.method, "seed": slot.seed, "fold": slot.fold or "auto"}
         wanted = self.layout.table(slot.method, slot.key) | own
         if run.status == "completed" and (others := mismatches(wanted, run.settings)):
@@ -60,9 +61,8 @@ class StoredSweep(Generic[Run]):
             elif unfinished := [status for _, _, status in runs if status != "completed"]:
                 results.append((whole, None, unfinished[0]))
             else:
-                results.append(
-                    (whole, JoinedFolds([run for _, run, _ in runs if run]), "completed")
-                )
+                joined = JoinedFolds([run for _, run, _ in runs if run])
+                results.append((whole, joined, "completed"))
         return results
 
     @property
@@ -91,20 +91,18 @@ class StoredSweep(Generic[Run]):
             | (run.metrics if run and status == "completed" else dict.fromkeys(METRIC_TITLES))
             | {"sampling_floor": run.summary.get("sampling_floor") if run else None}
             | {"status": status}
-            | (_marks(run) if run else {})
+            | (_further_columns(run) if run else {})
             | ({"same_as": s.folder.as_posix()} if (s := self.layout.source(slot)) != slot else {})
             for slot, run, status in self._results
         ]
         return pd.DataFrame(rows).astype(dict.fromkeys([*METRIC_TITLES, "sampling_floor"], float))
 
 
-def _marks(run: StoredRun) -> dict[str, Any]:
-    """Return the columns that only a private run, or one that held out or lost clients, has."""
-    marks = {
-        "dp_epsilon_spent": run.summary.get("dp_epsilon_spent"),
-        "dp_delta": run.summary.get("dp_delta"),
-        "missing_clients": "; ".join(run.summary["missing_clients"]),
-    }
-    apart = run.summary.get("held_out", {}) if run.task.held_out else {}
-    figures = {f"held_out_{name}": apart[name] for name in _HELD_OUT_METRICS if name in apart}
-    return figures | {name: value for name, value in marks.items() if value}
+def _further_columns(run: StoredRun) -> dict[str, Any]:
+    """Return those that not every run has, such as a private one or one that lost clients."""
+    summary, apart = run.summary, run.summary.get("held_out", {}) if run.task.held_out else {}
+    columns = {name: summary.get(name) for name in _SPREAD_METRICS if "accuracy_spread" in summary}
+    columns |= {f"held_out_{name}": apart[name] for name in _HELD_OUT_METRICS if name in apart}
+    marks = {name: summary.get(name) for name in ("dp_epsilon_spent", "dp_delta")}
+    marks["missing_clients"] = "; ".join(summary["missing_clients"])
+    return columns | {name: value for name, value in marks.items() if value}

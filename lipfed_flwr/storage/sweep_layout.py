@@ -1,4 +1,4 @@
-"""Which runs a sweep has, and where they lie."""
+"""`sweep.json` and `tuning.json`: which runs a sweep has and where, and what a search tried."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, computed_field
 
+from lipfed_flwr.config.search import Range
+from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.storage import migrations
-from lipfed_flwr.storage.run_folder import SWEEP, read_versioned, reading
+from lipfed_flwr.storage.run_folder import FORMAT_VERSION, SWEEP, TUNING, read_versioned, reading
 
 COMPARISON, TABLES, FIGURES = "comparison.csv", "tables", "figures"
 _FORMAT_VERSION = 2
@@ -66,6 +68,8 @@ class SweepLayout(BaseModel):
     """By method and key: those, and the defaults that follow from them."""
     ignored: dict[str, dict[str, str]] = {}
     """By method, each varied setting that it ignores, with the one value at which it trains."""
+    joined: list[Slot] = []
+    """The runs that `lipfed report` joined. They need not fill a grid, or share their settings."""
 
     @computed_field
     def varied_setting(self) -> str | None:
@@ -75,6 +79,9 @@ class SweepLayout(BaseModel):
     def read(cls, folder: Path) -> "SweepLayout":
         with reading(folder / SWEEP) as file:
             return cls(**migrations.sweep(read_versioned(file, _FORMAT_VERSION)))
+
+    def write(self, folder: Path) -> None:
+        write_atomically(folder / SWEEP, self.model_dump_json(indent=1) + "\n")
 
     @property
     def conditions(self) -> list[dict[str, str]]:
@@ -90,6 +97,9 @@ class SweepLayout(BaseModel):
 
     def slots(self) -> Iterator[Slot]:
         """Yield the slots seed by seed, so that a sweep that stops early still has pairs."""
+        if self.joined:
+            yield from self.joined
+            return
         for seed, varied, method in product(self.seeds, self.conditions, self.methods):
             folds = self.settings[key_of(varied)]["folds"]
             for fold in [None] if folds == "auto" else range(1, folds + 1):
@@ -97,3 +107,55 @@ class SweepLayout(BaseModel):
 
     def trained_slots(self) -> list[Slot]:
         return [slot for slot in self.slots() if self.source(slot) == slot]
+
+
+class Trial(BaseModel):
+    """One try. It is stored before it trains, so that a resume never has to propose it again."""
+
+    values: Table
+    score: float | None = None
+    """The objective's mean over the tuning seeds, negated if lower is better."""
+    metrics: dict[str, float | None] = {}
+    is_constant: bool = False
+    error: str | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return self.score is not None or self.error is not None
+
+
+class Tuning(BaseModel):
+    """The content of `tuning.json`."""
+
+    format_version: int = FORMAT_VERSION
+    methods: list[str]
+    seeds: list[int]
+    tuning_seeds: list[int]
+    trials: int
+    objective: str
+    settings: Table
+    """Only those that the user gave, and `split-seed`."""
+    method_settings: dict[str, Table]
+    ranges: dict[str, dict[str, Range]]
+    """By method and setting."""
+    tried: dict[str, list[Trial]] = {}
+
+    @classmethod
+    def read(cls, folder: Path) -> "Tuning | None":
+        if not (folder / TUNING).is_file():
+            return None
+        with reading(folder / TUNING) as file:
+            return cls(**migrations.tuning(read_versioned(file), folder))
+
+    def write(self, folder: Path) -> None:
+        write_atomically(folder / TUNING, self.model_dump_json(indent=1) + "\n", durable=True)
+
+    def best(self, method: str) -> Trial | None:
+        """Return the trial with the best score, and the first of equals. Constant models are last."""
+        scored = (trial for trial in self.tried.get(method, ()) if trial.score is not None)
+        return max(scored, key=lambda trial: (not trial.is_constant, trial.score), default=None)
+
+    def chosen(self, method: str) -> dict[str, Any]:
+        """Return the settings of its own with which a method is tested."""
+        best = self.best(method)
+        return self.method_settings.get(method, {}) | (best.values if best else {})

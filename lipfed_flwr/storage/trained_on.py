@@ -95,7 +95,6 @@ def remember(folder: Path, task: Task, files: set[str], sides: dict[str, Example
         arrays[side] = np.sort(found[:, 0]) if side == "train" else found[np.argsort(found[:, 0])]
     stored = {name: array.astype(np.uint32) for name, array in arrays.items()} | {"gaps": gaps}
     facts = {"files": sorted(files), "total": total, "rows": sum(map(len, sides.values()))}
-    folder.mkdir(parents=True, exist_ok=True)
     write_checksummed(folder / _FILE, stored, facts, durable=False)
 
 

@@ -183,7 +183,7 @@ def test_the_folder_opens_again_keeps_names_as_text_and_is_never_overwritten(tmp
     page = (tmp_path / "audit/report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;x" in stored._repr_html_()
     assert "'=1+1" in (tmp_path / "audit/sites.csv").read_text()
-    with pytest.raises(InputError, match="already holds an audit"):
+    with pytest.raises(InputError, match="already holds a run or an audit"):
         audit(table, out="audit")
 
 

@@ -16,7 +16,7 @@ from lipfed_flwr import InputError
 from lipfed_flwr.metrics.hiding import count_for_sending, merged, shown
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Tally, standard_edges
-from lipfed_flwr.storage.joined_folds import JoinedFolds
+from lipfed_flwr.storage.stored_run import JoinedFolds
 
 pytestmark = pytest.mark.usefixtures("ten_people", "no_charts", "no_waiting")
 COLUMNS = {"label": "died", "client_column": "hospital"}

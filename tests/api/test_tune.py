@@ -22,7 +22,7 @@ from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.objectives import is_constant, score
 from lipfed_flwr.metrics.tally import Tally
-from lipfed_flwr.storage.stored_tuning import Trial
+from lipfed_flwr.storage.sweep_layout import Trial
 
 pytestmark = [pytest.mark.usefixtures("no_charts", "no_run_reports"), pytest.mark.timeout(120)]
 

@@ -30,7 +30,7 @@ from lipfed_flwr import Batch, FedAvg, InputError, Setup, Step, Turn, Update
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.methods.composition import load_parts
-from lipfed_flwr.storage.client_state import ClientState
+from lipfed_flwr.storage.checkpoints import ClientState
 from lipfed_flwr.training.hooks import TrainingHooks
 from lipfed_flwr.training.loop import train, weighted_loss
 

@@ -24,7 +24,7 @@ from lipfed_flwr.core.errors import MachineError
 from lipfed_flwr.core.messages import Cause, Fault
 from lipfed_flwr.core.payload import pack, unpack
 from lipfed_flwr.engines.local import simulate
-from lipfed_flwr.storage.client_state import ClientState
+from lipfed_flwr.storage.checkpoints import ClientState
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_charts", "small_sample")
 SETTINGS = TINY | {"method": "scaffold+lipfed", "rounds": 4}

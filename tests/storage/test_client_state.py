@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.storage.client_state import ClientState
+from lipfed_flwr.storage.checkpoints import ClientState
 
 
 def test_a_client_starts_from_the_turn_that_the_server_accepted(tmp_path):

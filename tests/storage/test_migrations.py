@@ -15,7 +15,7 @@ from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.storage import migrations
 from lipfed_flwr.storage.settings_file import given_settings
-from lipfed_flwr.storage.stored_tuning import Tuning
+from lipfed_flwr.storage.sweep_layout import Tuning
 
 STORED = CHECKOUT / "tests/formats/0.2.0"
 

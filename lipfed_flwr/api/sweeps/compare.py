@@ -202,7 +202,10 @@ def _warn_if_rates_differ(runs: list[Settings], console: Console) -> None:
 
 
 def _stored_layout(path: Path) -> SweepLayout | None:
-    return SweepLayout.read(path) if os.path.isfile(path / folder.SWEEP) else None
+    layout = SweepLayout.read(path) if os.path.isfile(path / folder.SWEEP) else None
+    if layout and layout.joined:
+        raise InputError(f"{path} holds runs that `lipfed report` joined. Choose another out.")
+    return layout
 
 
 def _check_new_folders(path: Path, stored: SweepLayout | None, layout: SweepLayout) -> None:

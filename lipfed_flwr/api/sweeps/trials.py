@@ -26,8 +26,7 @@ from lipfed_flwr.server.plan import make_plans
 from lipfed_flwr.storage.migrations import check_rules_are_not_mixed
 from lipfed_flwr.storage.resuming import is_complete
 from lipfed_flwr.storage.run_folder import SWEEP, TRIALS
-from lipfed_flwr.storage.stored_tuning import Trial, Tuning
-from lipfed_flwr.storage.sweep_layout import Table, folder_name
+from lipfed_flwr.storage.sweep_layout import Table, Trial, Tuning, folder_name
 
 _TRIALS_BEFORE_LEARNING = 5
 _QUIET = Console.for_user(quiet=True)

@@ -33,7 +33,7 @@ from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.resuming import Resume, folder_to_resume, refused_changes, relocated
 from lipfed_flwr.storage.settings_file import given_settings
-from lipfed_flwr.storage.stored_tuning import Tuning
+from lipfed_flwr.storage.sweep_layout import Tuning
 
 if TYPE_CHECKING:
     from lipfed_flwr.api.callback import OnRound
