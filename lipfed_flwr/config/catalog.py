@@ -193,7 +193,7 @@ TABLE_MODELS = ("logistic", "mlp", "authors-acs")
 METHODS = {
     "fedavg": "lipfed_flwr.methods.fedavg:FedAvg",
     "lipfed": "lipfed_flwr.methods.lipfed.method:LipFed",
-    "levelup": "lipfed_flwr.methods.levelup.method:LevelUp",
+    "levelup": "baselines.levelup.method:LevelUp",
     "adapt": "lipfed_flwr.methods.adapt.method:Adapt",
     "regression": "lipfed_flwr.methods.exact.method:Regression",
     "mixed": "lipfed_flwr.methods.exact.method:Mixed",
@@ -212,7 +212,7 @@ METHODS = {
     "drfa": "baselines.drfa:DRFA",
     "fedmgda": "baselines.fedmgda:FedMGDA",
     "mwr": "baselines.mwr:MWR",
-    "fedavgm": "lipfed_flwr.methods.momentum:FedAvgM",
+    "fedavgm": "baselines.fedavgm:FedAvgM",
     "fedbn": "baselines.fedbn:FedBN",
     "ditto": "baselines.ditto:Ditto",
     "local": "baselines.references:Local",

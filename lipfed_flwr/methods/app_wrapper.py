@@ -111,13 +111,6 @@ class AppWrapper(StrategyWrapper, MessageStrategy):
         arrays, metrics = self.strategy.aggregate_train(server_round, replies)
         return arrays, MetricRecord({**(metrics or {}), **added}) if added else metrics
 
-    # Both APIs have these two, with different arguments.
-    def configure_evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        return self.strategy.configure_evaluate(*args, **kwargs)
-
-    def aggregate_evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        return self.strategy.aggregate_evaluate(*args, **kwargs)
-
     def _recount(self, round: int, replies: list[Message]) -> None:
         key = getattr(self._inside[-1], "weighted_by_key", "num-examples")
         records = {

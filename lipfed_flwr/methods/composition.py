@@ -10,7 +10,7 @@ from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.methods import flower_rules
 from lipfed_flwr.methods.fedavg import FedAvg, Setup
 from lipfed_flwr.methods.method import Method, Strategy
-from lipfed_flwr.methods.momentum import RestartingMomentum
+from lipfed_flwr.methods.momentum import ServerMomentum
 from lipfed_flwr.methods.recipe import with_site_weights
 from lipfed_flwr.methods.traits import Sharing, Traits, check_can_be_joined, check_suits_run
 
@@ -101,7 +101,7 @@ def build_strategy(setup: Setup) -> Strategy:
         strategy = part.wrap(strategy, setup)
     suits = flower_rules.takes_momentum(rule) and all(p.takes_server_momentum for p in parts)
     if setup.settings.server_momentum and suits:
-        strategy = RestartingMomentum(strategy, setup, setup.settings.server_momentum)
+        strategy = ServerMomentum(strategy, setup, setup.settings.server_momentum)
     return strategy
 
 

@@ -75,6 +75,10 @@ class Setup:
     def clients_per_round(self) -> int:
         return max(1, int(self.settings.fraction_fit * len(self.group_sizes) + 0.5))
 
+    def named(self, model: Parameters) -> Weights:
+        """Return a model that is in Flower's form as a state dict."""
+        return dict(zip(self.initial_model, parameters_to_ndarrays(model), strict=True))
+
 
 @dataclass(frozen=True)
 class Update:
@@ -223,9 +227,6 @@ class FedAvg(Strategy):
         arrays = [weights[name].ravel() for name in self.setup.trainable]
         return np.concatenate(arrays, dtype=np.float64)
 
-    def _named(self, parameters: Parameters) -> Weights:
-        return dict(zip(self.model, parameters_to_ndarrays(parameters), strict=True))
-
     # Flower's interface.
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
@@ -234,7 +235,7 @@ class FedAvg(Strategy):
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        self.round, self.model, self.logged = server_round, self._named(parameters), {}
+        self.round, self.model, self.logged = server_round, self.setup.named(parameters), {}
         if self.setup.settings.schedule != "constant":
             self.settings = scheduled(self.setup.settings, server_round)
         needs = {CROSS_ENTROPY: self.needs_losses, CORRECT: self.needs_accuracies}

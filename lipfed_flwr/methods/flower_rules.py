@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any
 
-from flwr.common import FitRes, Parameters, Scalar, ndarrays_to_parameters
+from flwr.common import Parameters, ndarrays_to_parameters
 from flwr.server import strategy as stock
-from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 from flwr.serverapp.strategy import Strategy as MessageStrategy
 
@@ -126,13 +125,8 @@ class _AveragedBuffers(StrategyWrapper):
         super().__init__(strategy)
         self._average = FedAvg(setup)
 
-    def aggregate_fit(
-        self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: list[Any]
-    ) -> tuple[Parameters | None, dict[str, Scalar]]:
-        stepped, logged = self.strategy.aggregate_fit(server_round, results, failures)
-        if stepped is None:
-            return None, logged
-        mean, setup = self._average.aggregate_fit(server_round, results, [])[0], self._average.setup
-        pairs = zip(setup.initial_model, stepped.tensors, mean.tensors, strict=True)
+    def aggregated(self, model: Parameters, results: list[Any]) -> Parameters:
+        mean, setup = self._average.aggregate_fit(0, results, [])[0], self._average.setup
+        pairs = zip(setup.initial_model, model.tensors, mean.tensors, strict=True)
         tensors = [own if name in setup.trainable else usual for name, own, usual in pairs]
-        return Parameters(tensors, stepped.tensor_type), logged
+        return Parameters(tensors, model.tensor_type)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
+from flwr.common import FitIns, FitRes, Parameters, Scalar
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
@@ -13,7 +13,7 @@ from lipfed_flwr.core.types import Payload, Weights
 
 
 class StrategyWrapper(Strategy):
-    """A subclass overrides `prepare`, `instruct` and `collect`, which know no type of Flower's.
+    """A subclass overrides some of the first six methods, which a round calls in this order.
 
     They name a client by its `cid`. What it remembers between rounds belongs in `state`.
     """
@@ -28,6 +28,10 @@ class StrategyWrapper(Strategy):
     def prepare(self, round: int) -> None:
         """Called before the Strategy inside chooses the round's clients."""
 
+    def sent(self, model: Parameters) -> Parameters:
+        """Return the model that the clients start from."""
+        return model
+
     def instruct(self, round: int, clients: list[str]) -> dict[str, Payload]:
         """Return what to add to each client's request."""
         return {client: {} for client in clients}
@@ -36,6 +40,16 @@ class StrategyWrapper(Strategy):
         """Take in the wrapper's part of each reply, and return numbers to log."""
         return {}
 
+    def _counted_sizes(self, round: int, sizes: dict[str, Any]) -> dict[str, Any]:
+        """Return the numbers of examples that the Strategy inside should see, if they differ."""
+        return {}
+
+    def aggregated(self, model: Parameters, results: list[Any]) -> Parameters:
+        """Return the next model, given the one that the Strategy inside made of these results."""
+        return model
+
+    # Flower's interface.
+
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         return self.strategy.initialize_parameters(client_manager)
 
@@ -43,7 +57,7 @@ class StrategyWrapper(Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         self.prepare(server_round)
-        requests = self.strategy.configure_fit(server_round, parameters, client_manager)
+        requests = self.strategy.configure_fit(server_round, self.sent(parameters), client_manager)
         added = self.instruct(server_round, [proxy.cid for proxy, _ in requests])
         return [(p, replace(r, config=r.config | pack(added[p.cid]))) for p, r in requests]
 
@@ -52,44 +66,28 @@ class StrategyWrapper(Strategy):
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
         replies, plain = self._separated(results)
         added = self.collect(server_round, replies)
-        # Flower's secure aggregation gives every result the same object, which holds the sum.
-        if len(results) > 1 and all(r.parameters is results[0][1].parameters for _, r in results):
-            self._check_summed(list(replies))
         if sizes := self._counted_sizes(server_round, {p.cid: r.num_examples for p, r in plain}):
             plain = [(p, replace(r, num_examples=sizes[p.cid])) for p, r in plain]
-        parameters, logged = self.strategy.aggregate_fit(server_round, plain, failures)
-        return parameters, logged | added
+        model, logged = self.strategy.aggregate_fit(server_round, plain, failures)
+        return model and self.aggregated(model, plain), logged | added
 
-    def configure_evaluate(
-        self, server_round: int, parameters: Parameters, client_manager: ClientManager
-    ) -> list[tuple[ClientProxy, EvaluateIns]]:
-        return self.strategy.configure_evaluate(server_round, parameters, client_manager)
+    # Flower's Message API has the next two as well, with other arguments.
+    def configure_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        return self.strategy.configure_evaluate(*args, **kwargs)
 
-    def aggregate_evaluate(
-        self, server_round: int, results: list[tuple[ClientProxy, EvaluateRes]], failures: list[Any]
-    ) -> tuple[float | None, dict[str, Scalar]]:
-        return self.strategy.aggregate_evaluate(server_round, results, failures)
+    def aggregate_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        return self.strategy.aggregate_evaluate(*args, **kwargs)
 
-    def evaluate(
-        self, server_round: int, parameters: Parameters
-    ) -> tuple[float, dict[str, Scalar]] | None:
+    def evaluate(self, server_round: int, parameters: Parameters) -> Any:
         return self.strategy.evaluate(server_round, parameters)
 
-    def _check_summed(self, clients: list[str]) -> None:
-        """Raise an error if the wrapper would lose its effect on models that are already summed."""
-
-    def _counted_sizes(self, round: int, sizes: dict[str, Any]) -> dict[str, Any]:
-        """Return the numbers of examples that the Strategy inside should see, if they differ."""
-        return {}
-
-    def _separated(
-        self, results: list[tuple[ClientProxy, Any]]
-    ) -> tuple[dict[str, Payload], list[tuple[ClientProxy, Any]]]:
+    def _separated(self, results: list[Any]) -> tuple[dict[str, Payload], list[Any]]:
         """Return the wrapper's part of each result, and the results without it."""
-        replies, plain = {}, []
-        for proxy, result in results:
+        replies, plain = {}, list(results)
+        for place, (proxy, result) in enumerate(results):
             own = {k: v for k, v in result.metrics.items() if k.startswith(self.prefix)}
-            rest = {k: v for k, v in result.metrics.items() if k not in own}
             replies[proxy.cid] = unpack(own)
-            plain.append((proxy, replace(result, metrics=rest)))
+            if own:
+                rest = {k: v for k, v in result.metrics.items() if k not in own}
+                plain[place] = proxy, replace(result, metrics=rest)
         return replies, plain

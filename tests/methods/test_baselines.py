@@ -1,6 +1,8 @@
 """Each method against a round worked by hand, and against its FedAvg limit."""
 
 import math
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -28,6 +30,7 @@ from baselines.simplex import project
 from baselines.term import TERM
 from lipfed_flwr import Batch, FedAvg, InputError, Setup, Step, Turn, Update
 from lipfed_flwr.config import catalog
+from lipfed_flwr.config.importing import forget_user_modules
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.storage.checkpoints import ClientState
@@ -352,3 +355,11 @@ def test_two_server_rules_are_refused_with_the_reason(method):
 def test_a_stock_flower_strategy_can_be_the_server_rule(fedavg, tmp_path):
     stock = final_model(tmp_path, **STEPS, method="flwr.server.strategy:FedAvg")
     assert distance(fedavg, stock) < 1e-6
+
+
+def test_a_users_own_baselines_file_is_not_hidden_by_ours(table, monkeypatch):
+    monkeypatch.delitem(sys.modules, "baselines")
+    Path("baselines.py").write_text("import lipfed_flwr\nclass Mine(lipfed_flwr.Method): pass\n")
+    parts = load_parts("afl+baselines:Mine")
+    forget_user_modules()
+    assert [part.__name__ for part in parts] == ["AFL", "Mine"]

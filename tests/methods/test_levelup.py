@@ -14,14 +14,14 @@ from support import TINY, RecordingEngine, distance, final_model, plan_for, roun
 
 import lipfed_flwr
 from baselines.fedminmax import FedMinMax
+from baselines.levelup.imitation import Federation, Imitation, excess_risks, thinned
+from baselines.levelup.method import LevelUp
+from baselines.levelup.strategy import GROUP_WEIGHTS, NOISE_STDS
 from lipfed_flwr import Batch, InputError, Step, Task, Turn
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.messages import Kind
 from lipfed_flwr.core.payload import unpack
 from lipfed_flwr.methods.group_report import Report
-from lipfed_flwr.methods.levelup.imitation import Federation, Imitation, excess_risks, thinned
-from lipfed_flwr.methods.levelup.method import LevelUp
-from lipfed_flwr.methods.levelup.strategy import GROUP_WEIGHTS, NOISE_STDS
 from lipfed_flwr.privacy.advice import spread_errors
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.laplace import SeededNoise

@@ -58,7 +58,7 @@ def train_on_meta(method, device="meta", sent="lipfed.references", **settings):
     turn._losses = GroupLosses.of(torch.ones(16), torch.ones(16), groups, np.full(4, 4))
     turn.logits = lambda model, examples: np.zeros((16, 2))
     turn.examples._variances = {4: np.ones(4)}
-    with mock.patch("lipfed_flwr.methods.levelup.method._skill_ratio", return_value=1):
+    with mock.patch("lipfed_flwr_baselines.levelup.method._skill_ratio", return_value=1):
         hooks = [part(turn) for part in load_parts(method)]
     with OnlyOnMeta():
         return train(turn, hooks), turn

@@ -137,13 +137,17 @@ class LipFed(AppWrapper):
         held, steps = (sum(r.get(key, 0) for r in replies.values()) for key in (STEPS_HELD, STEPS))
         return {"constraint_held": held / steps} if steps else {}
 
-    def _check_summed(self, clients: list[str]) -> None:
-        if self._has_weights and self._options.weight and set(clients) - self._have_weighted:
+    def aggregated(self, model: Any, results: list[Any]) -> Any:
+        # Flower's secure aggregation gives every result the same object, which holds the sum.
+        is_summed = len(results) > 1 and len({id(each.parameters) for _, each in results}) == 1
+        unweighted = {proxy.cid for proxy, _ in results} - self._have_weighted
+        if is_summed and unweighted and self._has_weights and self._options.weight:
             raise InputError(
                 "The clients' models arrive already summed, as under SecAgg+, so the server cannot "
                 "weight them. In fit, take size = barrier.weighted(len(loader.dataset)) before "
                 "barrier.metrics(), and return that as the number of examples."
             )
+        return model
 
     def _counted_sizes(self, round: int, sizes: dict[str, Any]) -> dict[str, Any]:
         clients = sorted(sizes)  # so that the order of the replies changes no bit

@@ -2,16 +2,17 @@
 
 import numpy as np
 
+from lipfed_flwr import Setup
 from lipfed_flwr.core.payload import BOUNDED, VARIANCES, asking_for
 from lipfed_flwr.core.types import Floats, Payload, Scalar
-from lipfed_flwr.methods.declarations import LevelUp
-from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.methods.group_report import Report
-from lipfed_flwr.methods.levelup.imitation import Federation, Imitation, excess_risks
-from lipfed_flwr.methods.momentum import ServerMomentum
 from lipfed_flwr.methods.wrapper import Strategy, StrategyWrapper
 from lipfed_flwr.privacy.advice import spread_errors
 from lipfed_flwr.privacy.budget import Budget
+
+from ..declarations import LevelUp
+from ..fedavgm import Momentum
+from .imitation import Federation, Imitation, excess_risks
 
 PREFIX = "levelup."
 NOISE_STDS, GROUP_WEIGHTS = PREFIX + "noise-stds", PREFIX + "group-weights"
@@ -29,7 +30,7 @@ class LevelUpStrategy(StrategyWrapper):
     prefix = PREFIX
 
     def __init__(self, strategy: Strategy, setup: Setup) -> None:
-        self._momentum = ServerMomentum(strategy, setup, 0)
+        self._momentum = Momentum(strategy, setup, 0)
         super().__init__(self._momentum)
         self._settings, self._num_labels = setup.settings, len(setup.task.labels)
         shape = setup.group_sizes.shape

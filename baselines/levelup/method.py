@@ -8,22 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipfed_flwr.core.types import Payload
-from lipfed_flwr.data.examples import Batch, sent_to
-from lipfed_flwr.methods import declarations
-from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr import Batch, Method, Payload, Setup, Turn
+from lipfed_flwr.data.examples import sent_to
 from lipfed_flwr.methods.group_report import Report, check_report
-from lipfed_flwr.methods.levelup.imitation import thinned
-from lipfed_flwr.methods.levelup.strategy import (
+from lipfed_flwr.methods.wrapper import Strategy
+from lipfed_flwr.training.evaluation import outcomes
+
+from .. import declarations
+from .imitation import thinned
+from .strategy import (
     GROUP_WEIGHTS,
     IMITATED_SHARE,
     NOISE_STDS,
     PREFIX,
     LevelUpStrategy,
 )
-from lipfed_flwr.methods.method import Method, Strategy
-from lipfed_flwr.training.evaluation import outcomes
-from lipfed_flwr.training.hooks import Turn
 
 _MIN_WINDOWS = 2**16
 _TRIAL_SIZE = 256
