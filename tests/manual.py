@@ -23,9 +23,11 @@ from lipfed_flwr.config.audit import DEPLOYED, audit_settings, check_columns
 from lipfed_flwr.config.resolve import by_setting_name, resolve_settings
 from lipfed_flwr.core.schema import read_schema
 
+MANUAL = sorted(CHECKOUT.glob("docs/*.md"))
+PAGES = [*sorted(CHECKOUT.glob("*.md")), *MANUAL]
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))
 # Modules that would rewrite the checkout, with the test that runs each.
-RUN_BY_A_TEST = {"lipfed_flwr.cli.reference": "test_the_run_config_and_the_reference_are_in_step"}
+RUN_BY_A_TEST = {"experiments.reference": "test_the_run_config_and_the_reference_are_in_step"}
 # A line, or a line with its here-document.
 _COMMAND = re.compile(r"^.*<<(\w+)\n(?s:.*?)^\1$|^.*\S.*$", re.MULTILINE)
 _COMMAND_IN_TEXT = re.compile(r"(make|pip install|python -m|flwr) \S")
@@ -92,13 +94,23 @@ def export(words):
 
 
 def lipfed(words):
-    if "--seeds" in words:  # every third, to save time
+    if "--seeds" in words:  # only the first, to save time
         place = words.index("--seeds") + 1
-        words[place] = ",".join(map(str, [int(seed) for seed in words[place].split(",")][::3]))
+        words[place] = words[place].split(",")[0]
     if words[0] in ("check", "start"):  # the manual's addresses are not ours
-        with patch(f"lipfed_flwr.cli.{words[0]}.main", autospec=True):
-            assert main(words) == 0 and Path(words[1], "link.toml").exists(), words
+        assert Path(words[1], "link.toml").exists(), words
+        parse_only(words)
+    elif any(word.startswith(("hf:", "timm:")) for word in words):  # these need a download
+        parse_only(words)
+    elif words[-1].startswith("--help"):
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main(words)
     else:
+        assert main(words) == 0, words
+
+
+def parse_only(words):
+    with patch(f"lipfed_flwr.cli.{words[0]}.main", autospec=True):
         assert main(words) == 0, words
 
 
@@ -153,12 +165,13 @@ def python(words):
     if words[0] != "-m":
         done = command(sys.executable, *words, cwd=".")
         assert done.returncode == 0, done.stderr
-    elif words[1].startswith("experiments."):  # tests/experiments runs every script
-        parse_arguments_of(words[1], words[2:])
-    else:
-        assert words[1] in RUN_BY_A_TEST and find_spec(words[1]), f"No test runs {words[1]}"
+    elif words[1] in RUN_BY_A_TEST:
         tests = (file.read_text("utf-8") for file in CHECKOUT.glob("tests/**/test_*.py"))
         assert any(f"def {RUN_BY_A_TEST[words[1]]}(" in text for text in tests)
+        assert find_spec(words[1]), f"No module {words[1]}"
+    else:  # tests/experiments runs every script
+        assert words[1].startswith("experiments."), f"No test runs {words[1]}"
+        parse_arguments_of(words[1], words[2:])
 
 
 # Flower's commands are parsed and never started, since the manual's addresses are not ours.
@@ -213,6 +226,7 @@ BLOCKS = {
     "python": lambda code: exec(code, {}),
     "toml": toml_block,
     "text": text_block,
+    "output": lambda printed: None,  # what a command prints, which a short run would not repeat
 }
 PROGRAMS = {
     "export": export,
