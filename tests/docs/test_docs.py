@@ -6,14 +6,13 @@
 import shutil
 import sys
 
+import pandas as pd
 import pytest
 from made_up import clip_folders, image_list, notes, patients, scores, visits
 from manual import PAGES, check_page
 from support import CHECKOUT
 
 from lipfed_flwr.config import catalog
-
-REAL_DATA = {"tutorial.md": ["impact"]}
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +50,11 @@ def users_folder(users_files, tmp_path, monkeypatch, no_engine, no_reports, smal
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_work(page, users_folder, real_data, ten_people, monkeypatch):
-    for needed in REAL_DATA.get(page.name, ()):
-        (users_folder / needed).symlink_to(real_data(needed))
+    if page.name == "tutorial.md":  # it trains once for each study, so it gets four of the 15
+        impact = pd.read_csv(real_data("impact") / "impact.csv", dtype=str)
+        (users_folder / "impact").mkdir()
+        is_kept = impact["name"].isin(["APOE", "EBIC", "PEG", "UK4"])
+        impact[is_kept].to_csv("impact/impact.csv", index=False)
     monkeypatch.setenv("LIPFED_DATA_DIR", str(users_folder))
     check_page(page.read_text("utf-8"))
 
