@@ -55,7 +55,7 @@ def one_core(monkeypatch):
 @pytest.fixture
 def in_turn(monkeypatch):
     """Simulated clients train one by one, with a message each, and so end with a deployment's bits."""
-    monkeypatch.setattr("lipfed_flwr.server.stack_size._MOST_CLIENTS", 1)
+    monkeypatch.setattr("lipfed_flwr.server.model_trial._MOST_CLIENTS", 1)
 
 
 @pytest.fixture

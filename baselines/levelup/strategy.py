@@ -7,8 +7,7 @@ from lipfed_flwr.core.payload import BOUNDED, VARIANCES, asking_for
 from lipfed_flwr.core.types import Floats, Payload, Scalar
 from lipfed_flwr.methods.group_report import Report
 from lipfed_flwr.methods.wrapper import Strategy, StrategyWrapper
-from lipfed_flwr.privacy.advice import spread_errors
-from lipfed_flwr.privacy.budget import Budget
+from lipfed_flwr.privacy.budget import Budget, spread_errors
 
 from ..declarations import LevelUp
 from ..fedavgm import Momentum

@@ -3,15 +3,18 @@
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from typing import Any
 
+import msgpack
 import numpy as np
 from filelock import FileLock
 
+from lipfed_flwr.client.node_config import DOMINANT_SITE, PART_OF_ROSTER, REPEATABLE
 from lipfed_flwr.client.sum_rules import SumRules
 from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.files import write_atomically
+from lipfed_flwr.core.messages import Response
 from lipfed_flwr.core.payload import pack, unpack
 from lipfed_flwr.core.requests import Train
 from lipfed_flwr.core.types import Payload, Weights
@@ -19,31 +22,21 @@ from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.methods.fedavg import SQUARED_LENGTH
 from lipfed_flwr.methods.summing import model_replies, site_instructions
 from lipfed_flwr.privacy import masks
-from lipfed_flwr.privacy.consent import DOMINANT_SITE, PART_OF_ROSTER
+from lipfed_flwr.privacy.masks import Terms, counters_in, digest_of, split_off
 from lipfed_flwr.privacy.replies import Trained
 from lipfed_flwr.privacy.roster import public_key, read_key, simulated_key
-from lipfed_flwr.privacy.terms import (
-    BUFFERS,
-    PARAMETERS,
-    REPLIES,
-    Terms,
-    counters_in,
-    digest_of,
-    split_off,
-)
 from lipfed_flwr.storage.checksummed_file import DamagedError, read_checksummed, write_checksummed
 from lipfed_flwr.training.hooks import Turn
 from lipfed_flwr.training.weights import get_weights, trainable_names
 
 HISTORY = "secure.exchange"
 """In a client's state: the exchange that made it."""
-_VECTOR = "run.vector"
 
 
 class MaskedTurn:
     """Building one checks the request, before any training."""
 
-    def __init__(self, run: Workspace, request: Train, turn: Turn) -> None:
+    def __init__(self, run: Workspace, request: Train, turn: Turn, history: Any) -> None:
         self._run, self._turn, self._start = run, turn, get_weights(turn.model)
         self._terms = terms = Terms.model_validate_json(str(request.secure))
         if request.steps_done or turn.client not in terms.members:
@@ -57,22 +50,19 @@ class MaskedTurn:
             self._key, roster = read_key(rules.node.folder), rules.roster.keys
             self._keys = [roster[run.task.clients[member]] for member in terms.members]
             if self._keys[self._place] != public_key(self._key):
-                raise RefusalError(
-                    "its place in the sum has another key in the roster than its own."
-                )
-            turn.own_seed = secrets.randbits(128) if rules.has_own_randomness else None
+                raise RefusalError("its roster has another key than its own at its place.")
+            turn.own_seed = secrets.randbits(128) if REPEATABLE not in rules.consents else None
         else:
             self._key = simulated_key(turn.client)
             self._keys = [public_key(simulated_key(member)) for member in terms.members]
 
         # Each site hashes what it will really train from. If two differ, the sum is noise.
-        history = turn.state.pop(HISTORY, None)
         self.exchange = digest_of(
             {
                 "request": request.model_dump(exclude={"client", "last_turn", "best_turn"}),
                 "payload": common,
                 "model": self._start,
-                "frozen": run.models.frozen if rules else None,
+                "frozen": run.frozen if rules else None,
                 "history": history if terms.same_history else None,
                 "roster": rules.roster.fingerprint if rules else None,
             }
@@ -86,7 +76,7 @@ class MaskedTurn:
         for name, (low, high) in site_instructions(method).items():
             if name in own and np.any((own[name] < low) | (own[name] > high)):
                 rules.allow(DOMINANT_SITE, f"its {name} is not from {low:g} to {high:g}")
-        are_alike = np.allclose(shares[PARAMETERS], shares[REPLIES], rtol=1e-9, atol=0)
+        are_alike = np.allclose(shares[masks.PARAMETERS], shares[masks.REPLIES], rtol=1e-9, atol=0)
         if model_replies(method, self._start) and not (are_alike and self._turn.planned_steps):
             rules.allow_plain(
                 f"{method} takes a second sum of the updates, in which other weights or the sites' "
@@ -95,33 +85,33 @@ class MaskedTurn:
 
     def once(self, take_turn: Callable[[], Trained]) -> Trained:
         """Let only one vector leave under an exchange's masks. A retry gets the same one again."""
-        if not (node := self._run.node):
-            return take_turn()
+        assert self._run.node
         file = self._run.state(self._turn.client).folder / "masked-reply.safetensors"
-        mark = node.folder / "exchanges" / self.exchange  # it outlasts the run's folder
+        mark = self._run.node.folder / "exchanges" / self.exchange  # it outlasts the run's folder
         mark.parent.mkdir(exist_ok=True)
         with FileLock(mark.with_name(".lock")):
             if not mark.exists():
-                _store(file, reply := take_turn(), self.exchange)
+                reply = take_turn()
+                metrics = np.frombuffer(msgpack.packb(reply.metrics), np.uint8)
+                arrays = {"vector": reply.model[0], "metrics": metrics}
+                write_checksummed(file, arrays, {"exchange": self.exchange})
                 write_atomically(mark, "", durable=True)
                 return reply
             with suppress(DamagedError):
                 arrays, facts = read_checksummed(file)
                 if facts["exchange"] == self.exchange:
-                    vector, payload = arrays.pop(_VECTOR), facts["payload"]
-                    payload |= {key: array.tobytes() for key, array in arrays.items()}
-                    return Trained(**facts["reply"], model=[vector], payload=payload)
+                    reply = Trained.read(Response(msgpack.unpackb(arrays["metrics"].data)))
+                    reply.model = [arrays["vector"]]
+                    return reply
         raise RefusalError("it has answered this exchange, and no longer has that reply. Resume.")
 
     def masked(self, trained: Weights, payload: Payload, keeps_state: bool) -> Trained:
         method, trainable = self._run.settings.method, trainable_names(self._turn.model)
-        counters = counters_in(self._start)
-        starts = split_off(self._start, counters)[1]
         like = model_replies(method, self._start)
         summed, payload = split_off(payload, like)
-        rows = dict.fromkeys(starts, BUFFERS) | dict.fromkeys(trainable, PARAMETERS)
-        rows |= dict.fromkeys(summed, REPLIES)
-        starts |= {key: np.zeros_like(self._start[like[key]]) for key in summed}
+        starts = masks.starts_of(self._start, {key: like[key] for key in summed})
+        rows = dict.fromkeys(starts, masks.BUFFERS) | dict.fromkeys(trainable, masks.PARAMETERS)
+        rows |= dict.fromkeys(summed, masks.REPLIES)
         shares = self._terms.shares[:, self._place]
         vector = masks.encoded(trained | summed, starts, {n: shares[r] for n, r in rows.items()})
         peers = (key for place, key in enumerate(self._keys) if place != self._place)
@@ -133,15 +123,6 @@ class MaskedTurn:
             model=[vector],
             payload=pack(payload),
             keeps_state=keeps_state,
-            counters=[int(trained[name]) for name in counters],
+            counters=[int(trained[name]) for name in counters_in(self._start)],
             summed=list(summed),
         )
-
-
-def _store(file: Path, reply: Trained, exchange: str) -> None:
-    arrays = {
-        k: np.frombuffer(v, np.uint8) for k, v in reply.payload.items() if isinstance(v, bytes)
-    }
-    scalars = split_off(reply.payload, arrays)[1]
-    facts = {"exchange": exchange, "reply": reply.model_dump(), "payload": scalars}
-    write_checksummed(file, arrays | {_VECTOR: reply.model[0]}, facts)

@@ -1,13 +1,14 @@
 """What a node's operator decides in `--node-config`. No run can override it."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import quote
 
+import tomli_w
 from platformdirs import user_state_path
 from pydantic import (
     AfterValidator,
@@ -19,23 +20,50 @@ from pydantic import (
     ValidationError,
 )
 
-from lipfed_flwr.client.study import check_study, known_groups
 from lipfed_flwr.config import catalog
-from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.resolve import Checked, default_data_dir, is_unset
 from lipfed_flwr.config.sections import MAX_CLIENTS
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.config.split import check_split
-from lipfed_flwr.config.values import ColumnAndLimit, Encoding, known_problems
+from lipfed_flwr.config.values import ColumnAndLimit, Encoding, as_name_list, known_problems
 from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
 from lipfed_flwr.core.files import TABLE_FILE
 from lipfed_flwr.core.formats import dataset_of_file, files_below, is_parquet_folder
 from lipfed_flwr.core.version import __version__
-from lipfed_flwr.privacy.consent import known_consents
+from lipfed_flwr.data.grouping import Attribute, parse_group_by
+from lipfed_flwr.data.names import key_of
 from lipfed_flwr.privacy.ledger import Limit
 
 _OVERRIDES = {"device", "threads", "columns", "sheet", "decimal", "date_order", "encoding"}
 SPLIT_KEYS = ("id_column", "split_column", "test_after", "test_fraction")
+STUDY = ("label", "label_threshold", "group_by", "text_column")
+_OWN_WINS = ("id_column", "split_column", "test_after", "columns", "sheet")
+COUNTING = (*_OWN_WINS, "client_column", "missing_values", "accept")
+"""With these a server could count one person as many, or single someone out."""
+_LISTS = ("group_by", "missing_values", "accept")
+
+TWO_SITES, PART_OF_ROSTER = "two-sites", "part-of-roster"
+DOMINANT_SITE, REPEATABLE = "dominant-site", "repeatable"
+RISKS = {
+    TWO_SITES: "In a sum of two, each site can work out the other's update.",
+    PART_OF_ROSTER: "Two sums that differ by one site give away that site's update.",
+    DOMINANT_SITE: "A sum that one site dominates is nearly that site's update.",
+    REPEATABLE: "With batches that follow from the run's seed, a round can be repeated exactly.",
+}
+"""The weaker forms of a secure sum, which a site can allow with `secure-consent`."""
+
+
+def _known_consents(given: str | None) -> str | None:
+    if unknown := set(split_list(given)) - RISKS.keys():
+        raise ValueError(f"'{min(unknown)}' is none of {', '.join(RISKS)}")
+    return given
+
+
+def known_groups(group_by: str | None) -> str | None:
+    for entry in split_list(group_by):
+        _attribute(entry)
+    return group_by
 
 
 class NodeConfig(BaseModel):
@@ -63,7 +91,7 @@ class NodeConfig(BaseModel):
     dp_limit_covers: Literal["all", "statistics"] = "all"
     dp_delta_limit: float = Field(default=1e-4, gt=0, lt=1, strict=True)
     secure_aggregation: StrictBool | Literal["auto"] = "auto"
-    secure_consent: Annotated[str | None, AfterValidator(known_consents)] = None
+    secure_consent: Annotated[str | None, AfterValidator(_known_consents)] = None
     hide_below: int = Field(default=catalog.FEWEST_PEOPLE, ge=0, strict=True)
     score_bins: int | None = Field(default=None, ge=0, strict=True)
     device: Literal["auto", "cpu", "cuda"] | None = None
@@ -96,9 +124,8 @@ class NodeConfig(BaseModel):
             problem = error.errors()[0]
             key, reason = str(problem["loc"][0]), problem["msg"].replace("Input", "It") + "."
             if problem["type"] == "extra_forbidden":
-                reason = (
-                    f"That key does not exist. {suggestion(key, map(spelled, cls.model_fields))}"
-                )
+                known = map(spelled, cls.model_fields)
+                reason = f"That key does not exist. {suggestion(key, known)}"
             raise RefusalError(f"its --node-config has {key}={values[key]!r}. {reason}") from None
         if (config.partition_id is None) != (config.num_partitions is None):
             raise RefusalError("its --node-config needs both partition-id and num-partitions.")
@@ -150,7 +177,7 @@ class NodeConfig(BaseModel):
         """Return a run's settings with this node's own paths. No path of the run's is ever opened."""
         self._check_has_data(run.dataset)
         if not catalog.DATASETS[run.dataset].is_public:
-            check_study(dict(self), run, self.fewest_people(run))
+            self._check_study(run)
         if self.test_fraction and run.test_fraction == 0:
             raise RefusalError(
                 "the run trains on all rows, but its --node-config has test-fraction."
@@ -179,6 +206,29 @@ class NodeConfig(BaseModel):
             ) from None
         return settings
 
+    def lines_to_add(self, run: Settings, hide_below: int) -> Iterator[tuple[str, Any]]:
+        """Yield the keys and values with which the node would take part. "auto" removes a key."""
+        if run.model.startswith(catalog.HF) and not self.model:
+            yield "model", run.model  # or the run would choose what the node downloads, or opens
+        for name in (*STUDY, *(COUNTING if hide_below > 1 else ())):
+            own, asked = getattr(self, name), getattr(run, name)
+            if name in _LISTS:
+                entries = split_list(own)
+                if lacking := [e for e in split_list(asked) if not _is_allowed(name, e, entries)]:
+                    yield spelled(name), as_name_list([*entries, *lacking])
+            elif name == "label_threshold":
+                if run.label and own != asked:
+                    yield spelled(name), "auto" if asked is None else asked
+            elif asked and not (own and (name in _OWN_WINS or key_of(own) == key_of(asked))):
+                yield spelled(name), asked
+
+    def _check_study(self, run: Settings) -> None:
+        if lines := dict(self.lines_to_add(run, self.fewest_people(run))):
+            raise RefusalError(
+                f"it has not agreed to the run's {', '.join(lines)}. To agree, set in node.toml:\n"
+                + tomli_w.dumps(lines).strip()
+            )
+
     def _check_has_data(self, name: str) -> None:
         dataset, start = catalog.DATASETS[name], f"the run's dataset is {name}, but"
         if self.dataset not in (None, name):
@@ -190,6 +240,23 @@ class NodeConfig(BaseModel):
         if not (self.partition_id is not None if dataset.is_public else self.data):
             keys = "partition-id and num-partitions" if dataset.is_public else "data"
             raise RefusalError(f"{start} its --node-config lacks {keys}.")
+
+
+def _is_allowed(name: str, entry: str, allowed: list[str]) -> bool:
+    if name == "group_by":  # with fewer cuts, bands are only joined
+        asked = _attribute(entry)
+        return any(
+            key_of(a.name) == key_of(asked.name)
+            and bool(a.cuts) == bool(asked.cuts)
+            and set(asked.cuts) <= set(a.cuts)
+            for a in map(_attribute, allowed)
+        )
+    is_harmless = name == "accept" and not key_of(entry).startswith(("same-person", "identifier"))
+    return is_harmless or key_of(entry) in map(key_of, allowed)
+
+
+def _attribute(entry: str) -> Attribute:
+    return parse_group_by(as_name_list([entry]))[0]
 
 
 def this_node(node_config: Mapping[str, Any]) -> NodeConfig | None:

@@ -15,6 +15,7 @@ from lipfed_flwr.config.private_training import check_can_train_privately, requi
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import RefusalError, RunError
 from lipfed_flwr.core.problems import Problem
+from lipfed_flwr.core.requests import Prepare, Request, Score
 from lipfed_flwr.core.types import Floats
 from lipfed_flwr.data.survey import ColumnProfile, Kind, Survey
 from lipfed_flwr.metrics.layout import Layout
@@ -43,7 +44,7 @@ class Policy:
 
     @classmethod
     def for_audit(cls, node: NodeConfig, asked: Settings) -> Self:
-        if node.dp_limit is not None:
+        if node.limit:
             raise RefusalError(
                 "it has a dp-limit, and an audit's counts are exact. To take part, start it without one."
             )
@@ -52,9 +53,8 @@ class Policy:
     @classmethod
     def for_run(cls, node: NodeConfig | None, asked: Settings, run: str) -> Self:
         """`asked` are the server's settings, before the node has applied its own."""
-        policy = cls(
-            node, Budget.of(asked), node.fewest_people(asked) if node else asked.hide_below
-        )
+        fewest = node.fewest_people(asked) if node else asked.hide_below
+        policy = cls(node, Budget.of(asked), fewest)
         if node:
             _check_privacy(node, asked)
         if asked.dp_model_epsilon:
@@ -71,6 +71,15 @@ class Policy:
             SecureNoise()  # which refuses if the node lacks OpenDP
             policy.ledger(run, node.folder).check_whole_run_fits()
         return policy
+
+    def check_held_out(self, request: Request) -> None:
+        if not isinstance(request, Prepare | Score):
+            raise RefusalError("it is held out, so it only scores the model.")
+        if self.node and self.node.limit:
+            raise RefusalError(
+                "it has a dp-limit, and a held-out site gives exact counts on all its rows. Hold out "
+                "other sites (hold-out-sites)."
+            )
 
     @property
     def trains_privately(self) -> bool:
@@ -94,14 +103,13 @@ class Policy:
         folder, limit = (self.node.folder, self.node.limit) if self.node else (client_folder, None)
         return Ledger(folder / _LEDGER, run, self.budget, limit, migrations.ledger)
 
-    def spent(self, run: str, client_folder: Path) -> float | None:
-        return self.ledger(run, client_folder).spent() if self.budget else None
-
     def noise(self, seed: int, client: int) -> Noise:
         return SecureNoise() if self.node else SeededNoise(seed, client)
 
     def passed(self, reply: Sent) -> Sent:
         """Take out of a reply what has to stay at the site."""
+        if isinstance(reply, Named) and self.score_bins == 0:
+            reply.names.span = None
         match reply:
             case Surveyed():
                 self._thin_out(reply.survey)
@@ -156,9 +164,9 @@ def _has_bad_cells(column: ColumnProfile) -> bool:
 
 def _check_privacy(node: NodeConfig, asked: Settings) -> None:
     dataset = catalog.DATASETS[asked.dataset]
-    if node.dp_limit is not None and not asked.is_private:
+    if node.limit and not asked.is_private:
         raise RefusalError(
-            f"it has a dp-limit of {node.dp_limit:g}, so it takes part in private runs alone. "
+            f"it has a dp-limit of {node.limit.epsilon:g}, so it takes part in private runs alone. "
             "Set dp-total-epsilon or dp-epsilon."
         )
     if node.limit and node.limit.covers_model and not asked.dp_model_epsilon:
@@ -166,7 +174,7 @@ def _check_privacy(node: NodeConfig, asked: Settings) -> None:
             "it has a dp-limit, and the run's model updates are not private. Set dp-model-epsilon. "
             'If the limit is for the statistics alone, put in node.toml: dp-limit-covers = "statistics"'
         )
-    if node.dp_limit is not None and asked.evaluate_on == "validation":
+    if node.limit and asked.evaluate_on == "validation":
         raise RefusalError(
             "it has a dp-limit, and validation scores are exact statistics of records that "
             "other runs train on. Set evaluate-on to test."
@@ -182,7 +190,7 @@ def _check_fixes_split(node: NodeConfig, asked: Settings) -> None:
     """A server that could move a row to the test side would get exact counts on it."""
     names = [*SPLIT_KEYS]
     if node.id_column or node.split_column or node.test_after:  # these decide their cells
-        names += ["columns", "sheet", "encoding"] if node.dp_limit is None else []
+        names += ["columns", "sheet", "encoding"] if not node.limit else []
         names += ["date_order", "decimal"] if node.test_after else []
     for name in names:
         if getattr(asked, name) not in (getattr(node, name), Settings.model_fields[name].default):

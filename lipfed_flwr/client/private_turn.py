@@ -4,13 +4,13 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from lipfed_flwr.client.node_config import PART_OF_ROSTER
 from lipfed_flwr.client.workspace import Workspace
 from lipfed_flwr.core.errors import RefusalError, RunError
 from lipfed_flwr.core.requests import Train
 from lipfed_flwr.privacy.accounting import mechanism_for
-from lipfed_flwr.privacy.consent import PART_OF_ROSTER
-from lipfed_flwr.privacy.ledger import Ledger, Values
-from lipfed_flwr.privacy.terms import Terms, digest_of
+from lipfed_flwr.privacy.ledger import Values
+from lipfed_flwr.privacy.masks import Terms, digest_of
 from lipfed_flwr.storage.checkpoints import ClientState
 from lipfed_flwr.training import loop
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
@@ -24,10 +24,9 @@ def train_privately(
     """Train `turn.model` in place. A node does so once for each round, whatever it is asked."""
     if request.steps_done:  # a closing step may have trained the site's own model without noise
         raise RefusalError("a private turn cannot start from the state after a closing step.")
-    ledger = run.policy.ledger(run.run_id, run.state(turn.client).folder)
-    mechanism = _paid_for(run, turn, ledger)
+    mechanism = _paid_for(run, turn)
     if run.node:
-        _train_once(run, request, turn, hooks, mechanism, ledger)
+        _train_once(run, request, turn, hooks, mechanism)
     else:  # a simulated turn repeats exactly
         key = turn.random("private steps").bytes(32)
         loop.train(turn, hooks, PrivateSteps(mechanism, turn, hooks, key))
@@ -35,14 +34,14 @@ def train_privately(
         raise RunError("the trained model is not finite. Lower learning-rate.")
 
 
-def _paid_for(run: Workspace, turn: Turn, ledger: Ledger) -> Mechanism:
+def _paid_for(run: Workspace, turn: Turn) -> Mechanism:
     """The first turn charges the whole budget, and fixes the steps that it pays for."""
     settings, statistics = run.settings, run.private_statistics(turn.client)
     assert statistics is not None
     budget, size = statistics.budget, int(statistics.sizes.sum())
     # Under another method, a site's own model could become the one to send.
     asked = {"method": settings.method, "planned_steps": turn.planned_steps}
-    stored = ledger.release(
+    stored = run.ledger(turn.client).release(
         "model",
         budget.model,
         lambda: asked | asdict(mechanism_for(settings, size, turn.planned_steps)),
@@ -59,13 +58,9 @@ def _paid_for(run: Workspace, turn: Turn, ledger: Ledger) -> Mechanism:
 
 
 def _train_once(
-    run: Workspace,
-    request: Train,
-    turn: Turn,
-    hooks: Sequence[TrainingHooks],
-    mechanism: Mechanism,
-    ledger: Ledger,
+    run: Workspace, request: Train, turn: Turn, hooks: Sequence[TrainingHooks], mechanism: Mechanism
 ) -> None:
+    ledger = run.ledger(turn.client)
     name, start = f"model, round {turn.round}", get_weights(turn.model)
     kept = ClientState(run.state(turn.client).folder / "private-turns")
     terms = request.secure and Terms.model_validate_json(request.secure)

@@ -16,7 +16,7 @@ _DESCRIPTION = "run.description"
 
 
 class RequestLog:
-    """`requests.jsonl` gets a line for each request and each reply. `docs/deployment.md` has the keys."""
+    """`requests.jsonl` gets a line for each request and each reply. `docs/reference.md` has the keys."""
 
     def __init__(self, site_folder: Path, flower_run: int, message: str) -> None:
         self._folder = site_folder / "log"

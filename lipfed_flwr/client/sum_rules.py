@@ -4,14 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from lipfed_flwr.client.node_config import NodeConfig
+from lipfed_flwr.client.node_config import (
+    DOMINANT_SITE,
+    PART_OF_ROSTER,
+    RISKS,
+    TWO_SITES,
+    NodeConfig,
+)
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import RefusalError, listing
 from lipfed_flwr.core.types import Floats
 from lipfed_flwr.data.names import key_of
-from lipfed_flwr.privacy.consent import DOMINANT_SITE, PART_OF_ROSTER, REPEATABLE, RISKS, TWO_SITES
+from lipfed_flwr.methods.summing import why_not_summed
 from lipfed_flwr.privacy.roster import Roster
 
 MAX_SHARE = 0.8
@@ -36,10 +42,6 @@ class SumRules:
     @property
     def consents(self) -> list[str]:
         return split_list(self.node.secure_consent)
-
-    @property
-    def has_own_randomness(self) -> bool:
-        return REPEATABLE not in self.consents
 
     @cached_property
     def roster(self) -> Roster:
@@ -74,6 +76,8 @@ class SumRules:
     def check_run(self, sites: Sequence[str] | None) -> None:
         """Refuse at the start what the rounds would be refused for. `sites` is None until agreed."""
         settings = self.settings
+        if cause := why_not_summed(settings.method):
+            self.allow_plain(cause)
         if settings.secure_aggregation is False:
             self.allow_plain("the run has secure-aggregation = false")
         if not (self.insists or settings.secure_aggregation):

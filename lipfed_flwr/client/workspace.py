@@ -1,4 +1,4 @@
-"""A run as one client process sees it: its policy, device, models, examples and folders."""
+"""A run as one client process sees it: its policy, examples, models and folders."""
 
 from __future__ import annotations
 
@@ -6,15 +6,12 @@ import logging
 import math
 import zlib
 from collections.abc import Callable, Iterable
-from functools import lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 
-from lipfed_flwr.client.examples import PlainData, SiteExamples
-from lipfed_flwr.client.failures import without_data
-from lipfed_flwr.client.models import Models, prepared_device
 from lipfed_flwr.client.node_config import NodeConfig
 from lipfed_flwr.client.policy import Policy
 from lipfed_flwr.client.sum_rules import SumRules
@@ -23,96 +20,83 @@ from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import RefusalError
+from lipfed_flwr.core.files import write_atomically
+from lipfed_flwr.core.payload import asked_in, unpack
+from lipfed_flwr.core.randomness import stream
+from lipfed_flwr.core.requests import ClosingStep, Measure, ModelRequest, Train
+from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.task import NGRAMS, Task
-from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.examples import Examples, FederatedData
+from lipfed_flwr.core.types import Arrays, Floats, Weights
+from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.fewest import Fewest, rounded
 from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.sites import open_site
-from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private, sharing_of
+from lipfed_flwr.data.views import Joined, Subset
+from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private, load_parts
 from lipfed_flwr.methods.declarations import Regression
-from lipfed_flwr.methods.summing import why_not_summed
+from lipfed_flwr.methods.exact.sums import ENTRIES
+from lipfed_flwr.methods.recipe import STEPS, TO_SCORE, drawn_equally
+from lipfed_flwr.privacy.ledger import Ledger
 from lipfed_flwr.storage.checkpoints import FIRST_MODEL, ClientState
+from lipfed_flwr.storage.checksummed_file import read_checksummed
 from lipfed_flwr.storage.run_folder import CHECKPOINTS, CLIENT_STATE, SUMMARY
+from lipfed_flwr.storage.site_models import split_state
+from lipfed_flwr.training.class_weights import balanced_weights
+from lipfed_flwr.training.hooks import Turn
+from lipfed_flwr.training.linear import Linear
 from lipfed_flwr.training.schedule import scheduled
 
-if TYPE_CHECKING:  # these import PyTorch, which an exact method does without
-    from lipfed_flwr.privacy.release import PrivateStatistics
-    from lipfed_flwr.training.prepared import PreparedData
+if TYPE_CHECKING:
+    from torch import nn
 
+    from lipfed_flwr.privacy.release import PrivateStatistics
+
+Source = Callable[[], FederatedData]
+Rows = Callable[[int, Split], Examples]
+Side = Literal["train", "validation", "evaluate"]
 _VALUES_IN_A_FINGERPRINT, _VALUES_IN_A_BATCH, _NGRAMS_IN_A_TEXT = 2**26, 2**18, 2**10
 
 
-class Sizes(NamedTuple):
-    groups: Indices
-    total: int
-
-
 class Workspace:
-    """Building one makes every check that needs no data. Before the surveys it has no task."""
+    """Building one makes every check that needs no data. Before the surveys it has no task.
 
-    @without_data()
+    It serves an exact method, without PyTorch. `TorchWorkspace` adds what the others need.
+    """
+
     def __init__(
-        self, node: NodeConfig | None, description: str, opened: FederatedData | None = None
+        self, node: NodeConfig | None, run: RunDescription, opened: FederatedData | None
     ) -> None:
-        run = RunDescription.model_validate_json(description)
         self.node, self.run_id = node, run.run
         self.policy = Policy.for_run(node, run.settings, run.run)
         self.settings = settings = node.applied_to(run.settings) if node else run.settings
-        self.console = Console(logging.getLogger("flwr").info if node else lambda _: None)
-        # No bound method, whose cycle of references would keep an ended run's data alive.
-        self.open_source = partial(_open_source, node, settings, self.console)
-        self.is_exact = catalog.is_exact(settings.method)
+        self.is_exact, self._parts = catalog.is_exact(settings.method), load_parts(settings.method)
+        self.federates = self._parts[0].shares != "nothing"
         if self.is_exact:
             Regression.check_settings(settings)
-        self.device = None if self.is_exact else prepared_device(settings)
-        self.sum_rules = None
         if node:
             check_can_be_deployed(settings.method)
-        if node and sharing_of(settings.method) == "models":
-            self.sum_rules = SumRules(node, settings)
-            if cause := why_not_summed(settings.method):
-                self.sum_rules.allow_plain(cause)
+        self.sum_rules = SumRules(node, settings) if node and self.federates else None
+        if self.sum_rules:
             self.sum_rules.check_run(run.task.clients if run.task else None)
         if self.policy.budget:
             check_can_be_private(settings.method)
-        if settings.model.startswith(catalog.TIMM):
-            from lipfed_flwr.training.pretrained.timm_network import require_timm
-
-            require_timm()
         if settings.ray_address and not (node or (settings.folder / SUMMARY).exists()):
             raise RefusalError(
                 f"a machine of the Ray cluster cannot see {settings.out}. Choose an out, and data, "
                 "on a file system that all its machines share."
             )
-        if run.task:
-            self._set_up(run.task, Path(run.shared) if run.shared and not node else None, opened)
 
-    def _set_up(self, task: Task, shared: Path | None, opened: FederatedData | None) -> None:
-        self.task, settings = task, self.settings
-        self._sizes: dict[int, Sizes] = {}
+        self.console = Console(logging.getLogger("flwr").info if node else lambda _: None)
+        # No bound methods, whose cycle of references would keep an ended run's data alive.
+        self.source: Source = cache(partial(_open_source, node, settings, self.console, opened))
+        self._settings_in = lru_cache(maxsize=1)(partial(scheduled, settings))
+        self._shared = Path(run.shared) if run.shared and not node else None
+        self._holding_out = [part for part in self._parts if part._overrides("held_out_rows")]
+        self._sizes: dict[int, tuple[list[int], int]] = {}
         self._unchanged: set[int] = set()
-        self.layout = layout_of(task, settings.positive)
-        self.settings_in = lru_cache(maxsize=1)(partial(scheduled, settings))
-        source = (lambda: opened) if opened else self.open_source
-        self.data = with_validation = self._prepared(source, shared)
-        if settings.patience and settings.evaluate_on == "test":
-            other, quiet = settings.changed(evaluate_on="validation"), Console(lambda _: None)
-            source = partial(_open_source, self.node, other, quiet)
-            with_validation = self._prepared(source, shared and shared / "validation")
-        first = self.state(0).folder if self.node else settings.folder / CHECKPOINTS
-        self.models = Models(settings, task, self.device, first / FIRST_MODEL)
-        self.examples = SiteExamples(self.data, with_validation, self.models)
-
-    def _prepared(
-        self, source: Callable[[], FederatedData], shared: Path | None
-    ) -> PreparedData | PlainData:
-        if not self.device:
-            return PlainData(source, self.task)
-        from lipfed_flwr.training.prepared import PreparedData
-
-        return PreparedData(source, self.task, self.device, shared)
+        if run.task:
+            self.task, self.layout = run.task, layout_of(run.task, settings.positive)
 
     def is_held_out(self, client: int) -> bool:
         """Held-out sites are numbered after those that train."""
@@ -123,40 +107,161 @@ class Workspace:
             return ClientState(self.node.folder / "runs" / self.run_id)
         return ClientState(self.settings.folder / CLIENT_STATE / str(client))
 
+    def ledger(self, client: int) -> Ledger:
+        return self.policy.ledger(self.run_id, self.state(client).folder)
+
+    # The examples
+
+    @cached_property
+    def rows(self) -> Rows:
+        """A client's examples as the data has them."""
+        return self._kept(self.source, self._shared)
+
+    @cached_property
+    def _rows_with_validation(self) -> Rows:
+        """With `patience`, the training and validation rows are those of evaluate-on = validation."""
+        if not (self.settings.patience and self.settings.evaluate_on == "test"):
+            return self.rows
+        other, quiet = self.settings.changed(evaluate_on="validation"), Console(lambda _: None)
+        source = cache(partial(_open_source, self.node, other, quiet, None))
+        return self._kept(source, self._shared and self._shared / "validation")
+
+    def _kept(self, source: Source, shared: Path | None) -> Rows:
+        task = self.task
+        return cache(lambda client, split: source().examples(task, client, split))
+
+    def examples(self, client: int, side: Side) -> Examples:
+        """Return a client's examples as its model gets them."""
+        rows = self.rows if side == "evaluate" else self._rows_with_validation
+        return rows(client, "train" if side == "train" else "evaluate")
+
+    def _for_training(self, client: int) -> tuple[Examples, Examples | None]:
+        """Return the examples to train on, and those that the method's parts hold out."""
+        examples, settings = self.examples(client, "train"), self.settings
+        is_held = np.zeros(len(examples), dtype=bool)
+        for part in self._holding_out:
+            rows = part.held_out_rows(examples, settings, stream(settings.seed, "held out", client))
+            is_held[np.asarray(rows, dtype=np.int64)] = True
+        if not is_held.any():
+            return examples, None
+        if is_held.all():
+            raise RefusalError("the method holds out all its training examples.")
+        return Subset(examples, np.flatnonzero(~is_held)), Subset(examples, np.flatnonzero(is_held))
+
+    def _pooled(self, round: int) -> Examples:
+        sites = [self.examples(client, "train") for client in range(len(self.task.clients))]
+        if self.settings.site_weights != "equal":
+            return Joined(sites)
+        random = stream(self.settings.seed, "pooled", round)
+        return Subset(Joined(sites), drawn_equally([*map(len, sites)], random))
+
+    def check_data_is_unchanged(self, client: int) -> None:
+        if client not in self._unchanged:  # a process reads its data once
+            parts = self.rows(client, "train"), self.rows(client, "evaluate")
+            self.state(client).check_fingerprint(fingerprint(parts, self.task))
+            self._unchanged.add(client)
+
     def private_statistics(self, client: int) -> PrivateStatistics | None:
         """Return None if the policy lets exact statistics leave."""
         if not (budget := self.policy.budget):
             return None
-        from lipfed_flwr.privacy.release import PrivateStatistics
+        from lipfed_flwr.privacy.release import PrivateStatistics  # it imports PyTorch
 
-        ledger = self.policy.ledger(self.run_id, self.state(client).folder)
-        examples = self.examples.of(client, "train")
+        examples, ledger = self.examples(client, "train"), self.ledger(client)
         noise = self.policy.noise(self.settings.seed, client)
         return PrivateStatistics(self.settings, self.task, examples, budget, ledger, noise)
 
-    def shared_sizes(self, client: int) -> Sizes:
-        """Return the training examples, as the server may know them."""
+    def sizes(self, client: int) -> tuple[list[int], int]:
+        """Return the training examples by group and in all, as the server may know them."""
         if client not in self._sizes:
             least = self.policy.hide_below
             if private := self.private_statistics(client):
                 groups, total = rounded(private.sizes, least), int(private.sizes.sum())
             else:
-                examples, _ = self.examples.for_training(client)
+                examples, _ = self._for_training(client)
                 few, total = Fewest(least, examples.people), len(examples)
                 groups = few.counts(examples.groups, len(self.task.groups))
-            self._sizes[client] = Sizes(groups, max(rounded(total, least), least))
+            self._sizes[client] = groups.tolist(), max(rounded(total, least), least)
         return self._sizes[client]
 
-    def check_data_is_unchanged(self, client: int) -> None:
-        if client not in self._unchanged:  # a process reads its data once
-            parts = (self.data.examples(client, "train"), self.data.examples(client, "evaluate"))
-            self.state(client).check_fingerprint(fingerprint(parts, self.task))
-            self._unchanged.add(client)
+    # The model
+
+    @cached_property
+    def described_device(self) -> tuple[str, str]:
+        """Its name, and why it trains more slowly than this machine could."""
+        return "cpu", ""
+
+    def model(self, arrays: Arrays) -> nn.Module:
+        """Return a new one each time, so that nothing a client leaves in it can reach another."""
+        return cast("nn.Module", Linear(dict(zip(ENTRIES, arrays, strict=True))))
+
+    def _task_of(self, model: nn.Module) -> Task:
+        """Return the task as methods see it."""
+        return self.task
+
+    @property
+    def _first_model_file(self) -> Path:
+        folder = self.state(0).folder if self.node else self.settings.folder / CHECKPOINTS
+        return folder / FIRST_MODEL
+
+    def store_first_model(self, content: bytes) -> None:
+        self._first_model_file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(self._first_model_file, content, durable=True)
+
+    @cached_property
+    def frozen(self) -> Weights:
+        """The entries of the state dict that no request brings."""
+        if not (self._first_model_file.exists() or self.settings.freeze_backbone):
+            return {}
+        way_out = "Resume the run, which sends it again."
+        weights, facts = read_checksummed(self._first_model_file, way_out)
+        return {name: weights[name] for name in facts.get("frozen", ())}
+
+    # What a request starts from
+
+    def stored(self, request: ModelRequest) -> tuple[Weights, SiteModel]:
+        """Return the methods' state and the site's model, from the point that the request names."""
+        state, site = Weights(), SiteModel()
+        if steps := request.steps_done:
+            state, site = split_state(self.state(request.client).closing.after(steps))
+        elif request.last_turn:
+            state, site = split_state(self.state(request.client).after(request.last_turn))
+        if site.threshold is None:
+            is_sent = request.threshold is not None
+            site.threshold = request.threshold if is_sent else self.settings.fixed_threshold
+        return state, site
+
+    def class_weights(self, request: ModelRequest) -> Floats | None:
+        """Return the federation's or, if the site trains alone, its own."""
+        if self.federates or self.settings.class_weight != "balanced":
+            return request.class_weights
+        sizes = self._for_training(request.client)[0].group_sizes(len(self.task.groups))
+        return balanced_weights(sizes[None], len(self.task.labels))
+
+    def begin_turn(self, request: Train | Measure | ClosingStep, model: nn.Module) -> Turn:
+        """`model` is the global one, and all that a private client releases is measured on that."""
+        client, round, settings = request.client, request.round, self.settings
+        received = unpack({k: v for k, v in request.payload.items() if not k.startswith(TO_SCORE)})
+        examples, held_out = self._for_training(client)
+        if self._parts[0].shares == "rows":
+            examples = self._pooled(round)
+        if not isinstance(request, ClosingStep):  # a closing step has the full learning rate
+            settings = self._settings_in(round)
+        turn = Turn(settings, self._task_of(model), client, round, model, examples, received)
+        turn.planned_steps, turn.held_out = received.pop(STEPS, None), held_out
+        turn.state, turn.site = self.stored(request)
+        turn.class_weights = self.class_weights(request)
+        if private := self.private_statistics(client):
+            due = min(round, settings.rounds)  # a closing step has no budget of its own
+            turn.released = private.of_round(due, model, asked_in(received))
+        return turn
 
 
-def _open_source(node: NodeConfig | None, settings: Settings, console: Console) -> FederatedData:
+def _open_source(
+    node: NodeConfig | None, settings: Settings, console: Console, opened: FederatedData | None
+) -> FederatedData:
     if node is None:
-        return open_data(settings, console)
+        return opened or open_data(settings, console)
     partition = node.partition_id if catalog.DATASETS[settings.dataset].is_public else None
     return open_site(settings, node.name, partition, console)
 

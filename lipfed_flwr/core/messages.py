@@ -35,8 +35,6 @@ class Response:
     metrics: dict[str, Scalar]
     tensors: Sequence[bytes] = ()
     num_examples: int = 0
-    is_of_a_stack: bool = False
-    """Whether the server's own simulation made it. The sender has no say in this."""
 
 
 class Hello(BaseModel):

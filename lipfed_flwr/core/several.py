@@ -25,14 +25,9 @@ def joined(messages: Iterable[tuple[dict[str, Scalar], Sequence[bytes], int]]) -
     return bytes(msgpack.packb(([value for _, value in places], rows)))
 
 
-def separated(message: bytes, is_stack: bool = False) -> list[Response]:
+def separated(message: bytes) -> list[Response]:
     values, rows = msgpack.unpackb(message)
     return [
-        Response(
-            {key: values[at] for key, at in entries.items()},
-            [values[at] for at in model],
-            size,
-            is_stack,
-        )
+        Response({key: values[at] for key, at in entries.items()}, [values[k] for k in model], size)
         for entries, model, size in rows
     ]

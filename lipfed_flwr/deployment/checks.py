@@ -170,7 +170,6 @@ def _data_for_run(
     """Do what the node does before round one, as if it were the only site."""
     # These import PyTorch.
     from lipfed_flwr.client import handlers
-    from lipfed_flwr.client.workspace import Workspace
     from lipfed_flwr.data.sites import agree_on_task, open_site
     from lipfed_flwr.training.models import build_model
     from lipfed_flwr.training.private.steps import check_model
@@ -181,7 +180,8 @@ def _data_for_run(
     settings = resolve_settings(given)
     if config.num_partitions:
         settings = settings.changed(num_clients=config.num_partitions)
-    run = Workspace(config, RunDescription(run="0" * 8, settings=settings).model_dump_json())
+    description = RunDescription(run="0" * 8, settings=settings).model_dump_json()
+    run = handlers.open_run(config, description)
     sent = run.policy.passed(handlers.survey(run)).survey
     # Other sites may name what is rare here.
     own = run.settings if settings.schema_file else run.settings.changed(hide_below=0)

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import date
 from textwrap import TextWrapper
 
-from lipfed_flwr.client.node_config import NodeConfig, package_version
+from lipfed_flwr.client.node_config import COUNTING, STUDY, NodeConfig, package_version
 from lipfed_flwr.client.policy import Policy
-from lipfed_flwr.client.study import COUNTING, STUDY
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.settings import AuditSettings, Settings
 from lipfed_flwr.data.names import RARE_NAME, natural_order

@@ -12,8 +12,13 @@ from typing import Any
 import tomli_w
 from platformdirs import user_cache_path
 
-from lipfed_flwr.client.node_config import NodeConfig, package_version
-from lipfed_flwr.client.study import COUNTING, STUDY, known_groups, lines_to_add
+from lipfed_flwr.client.node_config import (
+    COUNTING,
+    STUDY,
+    NodeConfig,
+    known_groups,
+    package_version,
+)
 from lipfed_flwr.config.catalog import HF
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import by_setting_name, checked, is_unset
@@ -133,7 +138,7 @@ def _agreeing_to(study: dict[str, Any], config: NodeConfig, file: Path) -> str:
         asked.pop("model", None)
     run = checked(Settings, asked | {"dataset": "table"})
     known_groups(run.group_by)
-    lines = dict(lines_to_add(dict(config), run, config.hide_below))
+    lines = dict(config.lines_to_add(run, config.hide_below))
     if lines.keys() & set(map(spelled, config.model_fields_set)):
         raise InputError(
             f"{file} has another study. To change it, put in:\n{tomli_w.dumps(lines)}".strip()

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 
 from lipfed_flwr.client.failures import fault_for
-from lipfed_flwr.client.numpy_client import SubgroupClient
 from lipfed_flwr.client.site import Site
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.engine import Answers, Outcomes
@@ -31,7 +30,7 @@ class LocalEngine:
 
     def __init__(self, data: FederatedData | None = None, at_once: int = 1) -> None:
         self._site = Site(None, data)
-        self._answer = partial(_answer, SubgroupClient(self._site))
+        self._answer = partial(_answer, self._site)
         self._workers = Workers(at_once, self._answer) if at_once > 1 else None
 
     def ask(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
@@ -51,7 +50,7 @@ class LocalEngine:
         self._site.forget()
 
 
-def _answer(client: SubgroupClient, request: Request) -> Response | Fault:
+def _answer(client: Site, request: Request) -> Response | Fault:
     model = [view_of(tensor) for tensor in request.tensors]
     try:
         if request.kind is Kind.GET_PROPERTIES:

@@ -11,7 +11,7 @@ from lipfed_flwr.core.payload import BOUNDED, VARIANCES, check_counts, check_sum
 from lipfed_flwr.core.schema import MAX_STANDARD_SCORE
 from lipfed_flwr.core.types import Payload
 from lipfed_flwr.methods.fedavg import Setup
-from lipfed_flwr.privacy.queries import MAX_SPREAD
+from lipfed_flwr.privacy.budget import MAX_SPREAD
 from lipfed_flwr.training.statistics import GroupLosses, Released, Risk
 
 MIN_VARIANCE = 1e-6  # the least that a method divides by

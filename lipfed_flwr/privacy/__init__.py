@@ -1,1 +1,1 @@
-"""Laplace noise on the shared subgroup statistics, and its accounting."""
+"""Noise on what a site shares, the ledger of it, and secure sums."""

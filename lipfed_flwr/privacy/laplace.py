@@ -3,18 +3,45 @@
 import math
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.randomness import stream
-from lipfed_flwr.privacy.queries import Query
+from lipfed_flwr.core.types import Indices
+
+LEVELS = 2**16
 
 
-class Noise(Protocol):
-    def add(self, query: Query, epsilon: float, purpose: str) -> list[int]:
-        """Return the query's totals, noised so that the release is epsilon-private."""
+@dataclass(frozen=True)
+class Query:
+    """One whole number per group. A record lies in one group, and adds 0 to `sensitivity` there.
+
+    These exact totals never leave a client. Whole numbers can take exact discrete noise,
+    while floating-point noise leaks through its low bits.
+    """
+
+    totals: Indices
+    sensitivity: int
+
+
+def counts(groups: Indices, num_groups: int) -> Query:
+    """N[g] = the number of records in group g."""
+    return Query(np.bincount(groups, minlength=num_groups), 1)
+
+
+def clipped_sums(values: ArrayLike, bound: float, groups: Indices, num_groups: int) -> Query:
+    """S[g] = sum over g's records of round(LEVELS * clip(value, 0, bound) / bound).
+
+    A value that is not finite counts as the bound.
+    """
+    values = np.asarray(values, dtype=np.float64)
+    shares = np.where(np.isfinite(values), values.clip(0, bound) / bound, 1)
+    totals = np.zeros(num_groups, dtype=np.int64)
+    np.add.at(totals, groups, np.rint(LEVELS * shares).astype(np.int64))
+    return Query(totals, LEVELS)
 
 
 def scale_for(sensitivity: int, epsilon: float) -> float:
@@ -33,6 +60,7 @@ class SecureNoise:
             )
 
     def add(self, query: Query, epsilon: float, purpose: str) -> list[int]:
+        """Return the query's totals, noised so that the release is epsilon-private."""
         return list(self.mechanism(query.sensitivity, epsilon)(query.totals.tolist()))
 
     @staticmethod
@@ -58,3 +86,6 @@ class SeededNoise:
         draws = generator.standard_exponential((2, len(query.totals)))
         up, down = np.floor(draws * scale_for(query.sensitivity, epsilon)).astype(np.int64)
         return list((query.totals + up - down).tolist())
+
+
+Noise = SecureNoise | SeededNoise

@@ -1,4 +1,4 @@
-"""A client's own record of all that it has released. `docs/privacy.md` defines the file."""
+"""A client's own record of all that it has released. `docs/reference.md` defines the file."""
 
 import json
 import math

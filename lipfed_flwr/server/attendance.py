@@ -2,9 +2,10 @@
 
 import math
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from time import monotonic
 from typing import TypeVar
 
 from pydantic import ValidationError
@@ -19,9 +20,9 @@ from lipfed_flwr.core.text import duration
 from lipfed_flwr.core.types import Scalar
 
 Checked = TypeVar("Checked")
+Read = Callable[[int, Response], Checked]
 TRAFFIC = _TO_CLIENTS, _FROM_CLIENTS = "bytes_to_clients", "bytes_from_clients"
-_SECONDS_BETWEEN_REMINDERS = 300
-_SECONDS_OF_A_SHORT_ROUND = 10
+_BETWEEN_REMINDERS, _SHORT_ROUND = 300, 10  # seconds
 
 
 class ClientError(RunError):
@@ -32,18 +33,18 @@ class ClientMachineError(ClientError, MachineError):
     """None of those that did not answer was at fault itself."""
 
 
+@dataclass
 class Attendance:
-    def __init__(
-        self,
-        engine: Engine,
-        settings: EngineSettings,
-        names: list[str],
-        console: Console,
-        first_step: str = "before training",
-    ) -> None:
-        self._engine, self._settings, self._names, self._console = engine, settings, names, console
-        self._first_step = first_step
-        self._away: set[int] = set()
+    _engine: Engine
+    _settings: EngineSettings
+    _names: list[str]
+    _console: Console
+    _places: Sequence[int] = ()
+    """The number that the engine has for each client, if that is another."""
+    first_step: str = "before training"
+
+    def __post_init__(self) -> None:
+        self._places, self._away = self._places or range(len(self._names)), set[int]()
         self.traffic: Counter[str] = Counter()
         """The bytes of the requests that were answered, and of their replies."""
 
@@ -55,7 +56,7 @@ class Attendance:
     def ask(
         self,
         requests: Mapping[int, Request],
-        read: Callable[[int, Response], Checked],
+        read: Read[Checked],
         round: int | None,
         needs_all: bool = False,
     ) -> dict[int, Checked]:
@@ -63,12 +64,10 @@ class Attendance:
 
         `round` is None before the first, where opening the data may take any time.
         """
-        settings = self._settings
-        when = f"in round {round}" if round else self._first_step
-        everyone = len(self._names)
-        may_miss = (
-            0 if needs_all else everyone - max(1, math.ceil(settings.quorum * everyone - 1e-9))
-        )
+        settings, everyone = self._settings, len(self._names)
+        when = f"in round {round}" if round else self.first_step
+        quorum = 1 if needs_all else settings.quorum
+        may_miss = everyone - max(1, math.ceil(quorum * everyone - 1e-9))
         needed = len(requests) - max(0, may_miss - len(self._away - requests.keys()))
         seconds = settings.round_deadline if round else None
         replies: dict[int, Checked] = {}
@@ -77,23 +76,15 @@ class Attendance:
         for attempt in range(settings.retries + 1):
             if attempt:
                 for client in pending:
-                    self._console.say(
-                        f"{self._described(client, faults[client], when)} Trying again "
-                        f"({attempt} of {settings.retries})."
-                    )
-                self._engine.wait_for(pending, settings.node_wait)
+                    again = f"Trying again ({attempt} of {settings.retries})."
+                    self._console.say(f"{self._described(client, faults[client], when)} {again}")
+                self._engine.wait_for([self._places[k] for k in pending], settings.node_wait)
+            answers = self._answers({k: requests[k] for k in pending}, seconds)
+            title = f"Clients that have answered {when}"
             for client, answer in self._console.progress(
-                self._answers({k: requests[k] for k in pending}, seconds),
-                f"Clients that have answered {when}",
-                len(pending),
-                after=_SECONDS_OF_A_SHORT_ROUND,
+                answers, title, len(pending), _SHORT_ROUND
             ):
-                result = (
-                    answer
-                    if isinstance(answer, Fault)
-                    else self._read(read, client, requests[client], answer)
-                )
-                if isinstance(result, Fault):
+                if isinstance(result := self._read(read, client, requests[client], answer), Fault):
                     faults[client] = result
                 else:
                     replies[client] = result
@@ -111,8 +102,11 @@ class Attendance:
         return dict(sorted(replies.items()))
 
     def _read(
-        self, read: Callable[[int, Response], Checked], client: int, asked: Request, reply: Response
+        self, read: Read[Checked], client: int, asked: Request, reply: Response | Fault
     ) -> Checked | Fault:
+        if isinstance(reply, Fault):
+            reply.log()
+            return reply
         self.traffic[_TO_CLIENTS] += _bytes_in(asked.tensors, asked.payload)
         self.traffic[_FROM_CLIENTS] += _bytes_in(reply.tensors, reply.metrics)
         try:
@@ -127,22 +121,20 @@ class Attendance:
 
     def _answers(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
         """Ask once. A long wait says from time to time for whom."""
-        waiting, start, is_over = set(requests), time.monotonic(), threading.Event()
+        waiting, start, is_over = set(requests), monotonic(), threading.Event()
 
         def remind() -> None:
-            while not is_over.wait(_SECONDS_BETWEEN_REMINDERS):
+            while not is_over.wait(_BETWEEN_REMINDERS):
                 names = clients_named(self._names[client] for client in sorted(waiting.copy()))
-                self._console.say(
-                    f"Waiting for {names} ({duration(time.monotonic() - start)} so far)"
-                )
+                self._console.say(f"Waiting for {names} ({duration(monotonic() - start)} so far)")
 
         threading.Thread(target=remind, daemon=True).start()
+        clients = {self._places[client]: client for client in requests}
+        sent = {place: requests[client] for place, client in clients.items()}
         try:
-            for client, answer in self._engine.ask(requests, seconds):
-                waiting.discard(client)
-                if isinstance(answer, Fault):
-                    answer.log()
-                yield client, answer
+            for place, answer in self._engine.ask(sent, seconds):
+                waiting.discard(clients[place])
+                yield clients[place], answer
         finally:
             is_over.set()
 
@@ -162,10 +154,8 @@ class Attendance:
         first, *others = sorted(faults, key=lambda client: (faults[client].may_pass, client))
         message = self._described(first, faults[first], when)
         if others:
-            message = message.removesuffix(".")
-            message += (
-                f". Also without a usable reply: {clients_named(self._names[k] for k in others)}."
-            )
+            names = clients_named(self._names[client] for client in others)
+            message = f"{message.removesuffix('.')}. Also without a usable reply: {names}."
         if may_go_on and faults[first].may_pass:
             message += " To go on without a lost client, resume with a lower quorum."
         return message

@@ -5,7 +5,7 @@ from functools import partial
 
 from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.core.messages import Response
-from lipfed_flwr.core.payload import check_counts, pack, unpack
+from lipfed_flwr.core.payload import check_counts, pack
 from lipfed_flwr.core.requests import ClosingStep, Score
 from lipfed_flwr.core.types import Payload
 from lipfed_flwr.methods.closing import Check, Closing, Instructions
@@ -14,7 +14,7 @@ from lipfed_flwr.methods.fedavg import Setup
 from lipfed_flwr.metrics.tally import MAX_BINS
 from lipfed_flwr.privacy.replies import Reply
 from lipfed_flwr.server.attendance import Attendance
-from lipfed_flwr.server.replies import check_finite
+from lipfed_flwr.server.replies import finite_payload
 from lipfed_flwr.training.threshold import DEVIATIONS, threshold_for
 
 
@@ -32,12 +32,11 @@ class ClosingExchanges:
         self.threshold = setup.settings.fixed_threshold
         """That of the global model."""
 
-    def run(self) -> None:
+    def run(self) -> dict[int, Score]:
+        """Return the requests of the last scoring."""
         for number, part in enumerate(load_parts(self._setup.settings.method)):
             part.close(Closing(self._setup, partial(self._exchange, number), self._fit_threshold))
         self._fit_threshold()
-
-    def last_scoring(self) -> dict[int, Score]:
         return {client: Score(**self._position(client), in_full=True) for client in self._common}
 
     def _position(self, client: int) -> Payload:
@@ -48,8 +47,7 @@ class ClosingExchanges:
         self, part: int | None, step: str, instructions: Instructions, check: Check
     ) -> dict[int, Payload]:
         def read(client: int, response: Response) -> Payload:
-            check_finite(reply := unpack(Reply.read(response).payload))
-            check(client, reply)
+            check(client, reply := finite_payload(Reply.read(response)))
             return reply
 
         ask = partial(ClosingStep, round=self._round + 1, part=part, step=step)

@@ -1,4 +1,7 @@
-"""Trying a run's PyTorch model, before anything trains."""
+"""Trying a run's PyTorch model, before anything trains: whether it works, and can be stacked."""
+
+import math
+import time
 
 import torch
 from torch import nn
@@ -9,24 +12,36 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Weights
-from lipfed_flwr.methods.composition import trains_on_features
-from lipfed_flwr.training.device import fresh_torch_state
+from lipfed_flwr.data.examples import Batch
+from lipfed_flwr.methods.composition import only_weights, trains_on_features
+from lipfed_flwr.training.device import choose_device, fresh_torch_state, make_repeatable
 from lipfed_flwr.training.frozen import frozen_names
 from lipfed_flwr.training.gpus import training_bytes
+from lipfed_flwr.training.hooks import Turn
+from lipfed_flwr.training.loop import train
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.own_models import are_probabilities, trial_features
-from lipfed_flwr.training.pretrained.frozen import HEAD, head_with
+from lipfed_flwr.training.prepared import DenseExamples
+from lipfed_flwr.training.pretrained.frozen import HEAD, head_with, task_of_head
 from lipfed_flwr.training.private import steps
+from lipfed_flwr.training.stack import can_be_stacked, train_together
 from lipfed_flwr.training.weights import get_weights, trainable_names
 
 _CHANGE_PIXELS = ("augment", "noise_clip", "blur_std", "contrast", "resolution")
+_MOST_CLIENTS, _MOST_BYTES = 128, 2**30
+# A CPU takes a few times as long for these as PyTorch takes to start a step. More gain nothing.
+_MOST_PRODUCTS = 2**24
+_TIMED_STEPS = 4
+_timed: dict[object, bool] = {}
+"""A sweep's runs all get the same answer."""
 
 
-def as_trained(settings: Settings, task: Task, first: Weights) -> nn.Module:
-    """Return the model in the form that methods get it."""
-    if trains_on_features(settings):
-        return head_with(*(first[name] for name in HEAD))
-    return build_model(settings, task)
+def as_trained(settings: Settings, task: Task, first: Weights) -> tuple[nn.Module, Task]:
+    """Return the model and the task in the form that methods get them."""
+    if not trains_on_features(settings):
+        return build_model(settings, task), task
+    head = head_with(*(first[name] for name in HEAD))
+    return head, task_of_head(task, head)
 
 
 @fresh_torch_state()
@@ -107,3 +122,52 @@ def _check_keeps_examples_apart(model: nn.Module, task: Task) -> None:
             "With privacy on, a model in eval mode must give each example logits that follow from "
             "that example alone, and this one does not. Let BatchNorm track running statistics."
         )
+
+
+@fresh_torch_state()
+def choose_stacks(settings: Settings, task: Task, training_bytes: int) -> tuple[Settings, int]:
+    """Return the settings, with the choice if it was timed, and the clients in a stack."""
+    changes_steps = settings.augment or settings.noise_fresh or settings.dp_model_epsilon
+    if settings.stack_clients is False or changes_steps or not only_weights(settings):
+        return settings, 1
+    model = build_model(settings, task)
+    if trains_on_features(settings):
+        model, task = as_trained(settings, task, get_weights(model))
+    if not can_be_stacked(model):
+        return settings, 1
+    device = choose_device("cpu" if settings.ray_address else settings.device)
+    has_convolutions = any(isinstance(layer, nn.Conv2d) for layer in model.modules())
+    most = _MOST_BYTES // training_bytes
+    if device.type == "cpu" and not settings.stack_clients:
+        most = 1 if has_convolutions else _most_on_a_cpu(model, settings, task)
+    stacks = math.ceil(len(task.clients) / max(min(most, _MOST_CLIENTS), 1))
+    size = math.ceil(len(task.clients) / stacks)  # so that they are about equal
+    if size > 1 and settings.stack_clients is None and has_convolutions:
+        key = settings.model, settings.batch_size, settings.precision, task.input_shape, size
+        if key not in _timed:
+            _timed[key] = stacking_is_faster(settings, task, device, size)
+        settings, size = settings.changed(stack_clients=_timed[key]), size if _timed[key] else 1
+    return settings, size
+
+
+def _most_on_a_cpu(model: nn.Module, settings: Settings, task: Task) -> int:
+    """Gathering a feature takes about as long as 16 products."""
+    a_row = sum(each.numel() for each in model.parameters()) + 16 * math.prod(task.input_shape)
+    return _MOST_PRODUCTS // (settings.batch_size * a_row)
+
+
+def stacking_is_faster(settings: Settings, task: Task, device: torch.device, size: int) -> bool:
+    """Time a few steps on made-up rows each way, after as many to warm up."""
+    make_repeatable(settings.threads, device)
+    labels = torch.zeros(settings.batch_size, dtype=torch.int64)
+    whole = Batch(torch.rand(len(labels), *task.input_shape), labels, labels)
+    examples, model = DenseExamples.of(whole).on(device), build_model(settings, task).to(device)
+    turns = [Turn(settings, task, client, 1, model, examples) for client in range(size)]
+    seconds = []
+    for _ in range(2):
+        start = time.perf_counter()
+        train_together(turns, [[] for _ in turns], [_TIMED_STEPS] * size)
+        middle = time.perf_counter()
+        float(train(turns[0], [], _TIMED_STEPS * size))  # reading the loss waits for the device
+        seconds = [middle - start, time.perf_counter() - middle]
+    return seconds[0] < seconds[1]

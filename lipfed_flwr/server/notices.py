@@ -13,8 +13,7 @@ from lipfed_flwr.core.text import duration, metric_text
 from lipfed_flwr.methods.traits import remedy_for_noisy_variances
 from lipfed_flwr.metrics.crowd import overall
 from lipfed_flwr.metrics.performance import area_under_roc
-from lipfed_flwr.privacy.advice import noise_warning
-from lipfed_flwr.privacy.budget import Budget, outside_the_guarantee
+from lipfed_flwr.privacy.budget import Budget, noise_warning, outside_the_guarantee
 from lipfed_flwr.server.rounds import RoundLoop, RoundResult, Scores
 from lipfed_flwr.server.strategy import statistics_asked_for
 from lipfed_flwr.training.statistics import MIN_SHARED_SIZE

@@ -29,7 +29,6 @@ from lipfed_flwr.methods.composition import (
     build_rule,
     build_strategy,
     load_parts,
-    trains_on_features,
     traits_of,
     with_client_weights,
 )
@@ -39,8 +38,7 @@ from lipfed_flwr.methods.method import Method
 from lipfed_flwr.methods.summing import check_can_be_summed
 from lipfed_flwr.methods.traits import Traits, check_suits_run, warn_of_unused
 from lipfed_flwr.server.checks import check_fits_data, check_part
-from lipfed_flwr.server.first_model import first_model
-from lipfed_flwr.server.start_from import check_rows_are_new
+from lipfed_flwr.server.first_model import check_rows_are_new, first_model
 from lipfed_flwr.server.strategy import first_config
 from lipfed_flwr.storage import migrations
 from lipfed_flwr.storage.checkpoints import Checkpoints
@@ -84,24 +82,18 @@ class Plan:
 
     def setup(self, group_sizes: NDArray[np.int64], first: Weights | None = None) -> Setup:
         first = first or first_model(self.settings, self.task)
-        model = _as_trained(self.settings, self.task, first)
+        model, _ = _as_trained(self.settings, self.task, first)
         frozen, trainable = set(self.frozen), trainable_names(model)
         weights = {name: array for name, array in first.items() if name not in frozen}
         return with_client_weights(Setup(self.settings, self.task, weights, trainable, group_sizes))
 
 
-def _as_trained(settings: Settings, task: Task, first: Weights) -> Any:
+def _as_trained(settings: Settings, task: Task, first: Weights) -> tuple[Any, Task]:
     if catalog.is_exact(settings.method):
-        return Linear(first)
+        return Linear(first), task
     from lipfed_flwr.server.model_trial import as_trained
 
     return as_trained(settings, task, first)
-
-
-def _task_of(model: Any, settings: Settings, task: Task) -> Task:
-    from lipfed_flwr.training.pretrained.frozen import task_of_head
-
-    return task_of_head(task, model) if trains_on_features(settings) else task
 
 
 def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False) -> list[Plan]:
@@ -138,10 +130,9 @@ def make_plans(runs: Sequence[Settings], console: Console, resumes: bool = False
         plan = plan_run(settings, task, console.for_one_run(kept), resumes)
         # The clients call a user's function again, which shows whether it repeats itself.
         is_reused = len(runs) == 1 and not catalog.DATASETS[settings.dataset].is_function
-        if not (
-            catalog.is_exact(settings.method) or (plan.frozen and not settings.freeze_backbone)
-        ):
-            from lipfed_flwr.server.stack_size import choose_stacks
+        is_partly_frozen = plan.frozen and not settings.freeze_backbone
+        if not (catalog.is_exact(settings.method) or is_partly_frozen):
+            from lipfed_flwr.server.model_trial import choose_stacks
 
             chosen, size = choose_stacks(plan.settings, task, plan.training_bytes)
             needed = size * plan.training_bytes
@@ -214,10 +205,8 @@ def _check_method(plan: Plan, console: Console) -> None:
     try:
         for part in parts:
             check_part(part, settings, task, console)
-            if part._overrides("check_model"):  # a model can take long to build
-                model = _as_trained(settings, task, first)
-                part.check_model(model, settings, _task_of(model, settings, task), console.warn)
-            _warn_if_idle(part, plan, first, console)
+            if part._overrides("check_model") or part._overrides("own_parameters"):
+                _check_on_model(part, plan, first, console)  # a model can take long to build
         sizes = np.ones((len(task.clients), len(task.groups)), dtype=np.int64)
         build_strategy(setup := plan.setup(sizes, first))
         _check_rule(setup, parts, console)
@@ -248,11 +237,11 @@ def _check_rule(setup: Setup, parts: Sequence[type[Method]], console: Console) -
         )
 
 
-def _warn_if_idle(part: type[Method], plan: Plan, first: Weights, console: Console) -> None:
+def _check_on_model(part: type[Method], plan: Plan, first: Weights, console: Console) -> None:
     settings = plan.settings
-    if not part._overrides("own_parameters"):
-        return
-    if set(part.own_parameters(_as_trained(settings, plan.task, first))) <= set(plan.frozen):
+    model, task = _as_trained(settings, plan.task, first)
+    part.check_model(model, settings, task, console.warn)
+    if part._overrides("own_parameters") and set(part.own_parameters(model)) <= set(plan.frozen):
         console.warn(
             f"The model '{settings.model}' trains none of the layers that {part.__name__} keeps at each "
             f"site, so {part.__name__} changes nothing here."

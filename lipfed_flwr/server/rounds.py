@@ -10,33 +10,31 @@ import numpy as np
 from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.engine import Engine
-from lipfed_flwr.core.messages import Response
+from lipfed_flwr.core.errors import RunError
 from lipfed_flwr.core.payload import to_bytes
 from lipfed_flwr.core.requests import Prepare, Score, Train, Validate
 from lipfed_flwr.core.site_model import SiteReport
-from lipfed_flwr.core.types import Floats, Payload, Scalar, Weights
+from lipfed_flwr.core.types import Floats, Indices, Payload, Scalar, Weights
 from lipfed_flwr.data.fewest import with_rest
-from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.methods.composition import sharing_of
 from lipfed_flwr.methods.recipe import STEPS, TO_SCORE, planned_steps, warning_of_tiny_sites
 from lipfed_flwr.metrics.crowd import headline
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.privacy.budget import Budget
-from lipfed_flwr.privacy.replies import Scored, Trained, Validated
+from lipfed_flwr.privacy.replies import Prepared, Scored, Trained, Validated
 from lipfed_flwr.server.attendance import TRAFFIC, Attendance
 from lipfed_flwr.server.closing import ClosingExchanges
-from lipfed_flwr.server.first_model import first_model, is_loaded
-from lipfed_flwr.server.patience import is_lower, mean_loss
+from lipfed_flwr.server.first_model import stored_first_model, warn_if_rows_were_seen
 from lipfed_flwr.server.plan import Plan
-from lipfed_flwr.server.replies import read_prepared, read_scored, read_trained
-from lipfed_flwr.server.secure_sum import SecureSum
-from lipfed_flwr.server.spool import Spool
-from lipfed_flwr.server.start_from import warn_if_rows_were_seen
+from lipfed_flwr.server.replies import Reader, read_prepared
+from lipfed_flwr.server.secure_sum import ask_for_sum
+from lipfed_flwr.server.stacking import StackingEngine
 from lipfed_flwr.server.strategy import StrategyRunner
 from lipfed_flwr.storage.checkpoints import Best, Checkpoints, Progress
 from lipfed_flwr.training.class_weights import balanced_weights
 from lipfed_flwr.training.linear import Linear
+from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
 
 
 @dataclass(frozen=True)
@@ -67,19 +65,6 @@ class RoundResult:
     """Clients score a model as they receive it for training, so one round after it was made."""
 
 
-def _stored_first_model(plan: Plan, start: Progress | None) -> tuple[Weights, Weights]:
-    """Return the first model, and its frozen part. What a checkpoint holds goes on being sent."""
-    checkpoints, names = Checkpoints(plan.settings.folder), plan.frozen
-    if start and names - start.model.keys():
-        first = checkpoints.first_model() or {}
-        names = [name for name in first if name not in start.model]
-    else:
-        first, names = first_model(plan.settings, plan.task), [] if start else names
-    if names or (is_loaded(plan.settings) and not start):
-        checkpoints.save_first_model(first, names)
-    return first, {name: first[name] for name in names}
-
-
 class RoundLoop:
     """Asks the clients for their properties when it is built. Iterating over it trains the rounds."""
 
@@ -91,31 +76,44 @@ class RoundLoop:
         console: Console,
         start: Progress | None = None,
     ) -> None:
-        self._settings, self._description = plan.settings, run.model_dump_json()
-        self._shares_nothing = sharing_of(plan.settings.method) == "nothing"
-        self._clients = range(len(plan.task.clients))
-        self._last_turns = np.zeros(len(self._clients), dtype=np.int64)
+        settings, task = plan.settings, plan.task
+        self._settings, self._description = settings, run.model_dump_json()
+        self._shares_nothing = sharing_of(settings.method) == "nothing"
+        self._clients = range(len(task.clients))
+        self.round, self._last_turns = 0, np.zeros(len(self._clients), dtype=np.int64)
         self._best: Best | None = None
-        self.round = 0
-        self._attendance = Attendance(engine, plan.settings, plan.task.clients, console)
-        first, self._frozen = _stored_first_model(plan, start)
-        plan = replace(plan, frozen=list(self._frozen))
-        sent = None if engine.is_simulated else self.first_model_for_nodes()
-        prepare = partial(Prepare, description=self._description, first_model=sent)
+        first, self._frozen = stored_first_model(settings, task, plan.frozen, start)
+
+        prepare = partial(Prepare, description=self._description)
+        if self._frozen and not engine.is_simulated:  # simulated clients read the run's folder
+            file = Checkpoints(settings.folder).first_model_file
+            prepare = partial(prepare, first_model=file.read_bytes())
+        places = task.places[: len(task.clients)], task.places[len(task.clients) :]
+        self._attendance = Attendance(engine, settings, task.clients, console, places[0])
+        self._held_out = Attendance(engine, settings, task.held_out, console, places[1])
         self.properties = self._attendance.ask(
             {client: prepare(client=client) for client in self._clients},
-            lambda _, response: read_prepared(response, plan.task),
+            lambda _, response: read_prepared(response, task),
             round=None,
             needs_all=start is None or engine.is_simulated,
         )
+        # Tuning must not see their figures.
+        self._apart = range(len(task.held_out) if settings.evaluate_on == "test" else 0)
+        if self._apart and not engine.is_simulated:  # so that none refuses only after training
+            requests = {k: prepare(client=len(task.clients) + k) for k in self._apart}
+            for k, own in self._held_out.ask(requests, lambda _, r: Prepared.read(r), None).items():
+                console.warn(*(replace(problem, site=task.held_out[k]) for problem in own.problems))
+
         sizes = [with_rest(own.group_sizes, own.rest) for own in self.properties.values()]
+        plan = replace(plan, frozen=list(self._frozen))
         self.setup = plan.setup(start.group_sizes if start else np.array(sizes), first)
-        if plan.settings.start_from and not start:
-            warn_if_rows_were_seen(plan.settings, plan.task, console)
+        if settings.start_from and not start:
+            warn_if_rows_were_seen(settings, task, console)
         if warning := warning_of_tiny_sites(self.setup):
             console.warn(warning)
-        self._steps = planned_steps(self.setup, sharing_of(plan.settings.method))
-        self.runner = StrategyRunner(self.setup)
+        self._steps = planned_steps(self.setup, sharing_of(settings.method))
+        trusts = isinstance(engine, StackingEngine) and engine.has_own_stacks
+        self._reader, self.runner = Reader(self.setup, trusts), StrategyRunner(self.setup)
         self.model = self.runner.initial_model()
         if start and self.runner.is_restorable:
             self.round, self.model, self._last_turns = start.round, start.model, start.last_turns
@@ -131,11 +129,6 @@ class RoundLoop:
     def whole_model(self) -> Weights:
         """`model` lacks what is frozen."""
         return Linear(self.model).state_dict if self.runner.exact else self._frozen | self.model
-
-    def first_model_for_nodes(self) -> bytes | None:
-        """Simulated clients read it in the run's folder."""
-        file = Checkpoints(self._settings.folder).first_model_file
-        return file.read_bytes() if self._frozen else None
 
     def __iter__(self) -> Iterator[RoundResult]:
         while self.round < self._settings.rounds:
@@ -164,8 +157,16 @@ class RoundLoop:
     def close(self) -> tuple[Scores, float | None]:
         """Hold the closing exchanges. Return the last scores, and the global model's threshold."""
         closing = ClosingExchanges(self.setup, self._attendance, self.round, self._common())
-        closing.run()
-        return self._scores(self._ask(closing.last_scoring(), self.round)), closing.threshold
+        return self._scores(self._ask(closing.run(), self.round)), closing.threshold
+
+    def score_held_out(self, threshold: float | None) -> Tally | None:
+        """Have those sites score the global model on all their rows. An absent one counts zero."""
+        if not self._apart:
+            return None
+        fields = self._shared() | {"threshold": threshold, "in_full": True}
+        requests = {k: Score(**fields, client=len(self._clients) + k) for k in self._apart}
+        replies = self._held_out.ask(requests, Reader(self.setup).of(requests), self.round)
+        return Tally.of_clients({k: r.tally for k, r in replies.items() if r.tally}, len(requests))
 
     def _next_round(self) -> RoundResult:
         start, round, common = time.monotonic(), self.round + 1, self._common()
@@ -189,7 +190,7 @@ class RoundLoop:
         if is_due:
             requests |= {k: Score(**common[k]) for k in self._clients if k not in fits}
         if self._settings.secure_aggregation and not self._shares_nothing:
-            replies = SecureSum(self.setup, self.runner, self._attendance).ask(requests, round)
+            replies = ask_for_sum(requests, round, self._attendance, self._reader, self.runner)
         else:
             replies = self._ask(requests, round)
         scores = self._scores(replies) if is_due else None
@@ -209,27 +210,24 @@ class RoundLoop:
         return RoundResult(round, time.monotonic() - start, self.model, logged, missing, scores)
 
     def _validate(self) -> float:
-        """Return the current model's validation loss, and keep the model if it is the best so far."""
+        """Return the validation loss, weighted as the models are, and keep the best model so far."""
         requests = {client: Validate(**common) for client, common in self._common().items()}
         told = self._attendance.ask(requests, lambda _, r: Validated.read(r).loss, self.round)
         losses = np.array([told.get(client) for client in self._clients], float)  # None is NaN
         if not self._best or is_lower(losses, self._best.losses, self.setup.sizes):
             self._best = Best(self.round, self.model, self._last_turns.copy(), losses)
-        return mean_loss(losses, self.setup.sizes)
+        if not (is_known := ~np.isnan(losses)).any():
+            raise RunError(
+                f"no site that answered has the {MIN_SHARED_SIZE} validation rows that patience needs, and "
+                "as many people among them as hide-below asks. Leave out patience."
+            )
+        return float(np.average(losses[is_known], weights=self.setup.sizes[is_known]))
 
     def _ask(self, requests: Mapping[int, Train | Score], round: int) -> dict[int, Scored]:
-        spool = Spool()
-
-        def read(client: int, response: Response) -> Scored:
-            if isinstance(request := requests[client], Score):
-                return read_scored(response, self.setup)
-            response.tensors = spool.keep(response.tensors)
-            return read_trained(response, request, self.setup)
-
-        return self._attendance.ask(requests, read, round)
+        return self._attendance.ask(requests, self._reader.of(requests), round)
 
     def _scores(self, replies: dict[int, Scored]) -> Scores:
-        settings, layout = self._settings, layout_of(self.setup.task, self._settings.positive)
+        settings, layout = self._settings, self._reader.layout
         tallies = {k: reply.tally for k, reply in replies.items() if reply.tally}
         nothing = Tally(*np.zeros((2, 1, len(layout.groups)), np.int64))
         tally = Tally.of_clients(tallies or {0: nothing}, len(self._clients))
@@ -249,13 +247,20 @@ class RoundLoop:
         least = max(budget.min_count if budget else 1, self._settings.hide_below)
         return balanced_weights(self.setup.counted_group_sizes, len(self.setup.task.labels), least)
 
-    def _common(self) -> dict[int, Payload]:
-        """Return, for each client, the fields of a `ModelRequest` with the current model."""
-        shared = {
+    def _shared(self) -> Payload:
+        """Return the fields that every request with the current model has."""
+        return {
             "description": self._description,
             "tensors": [to_bytes(array) for array in self.model.values()],
             "model_round": self.round,
             "class_weights": self._class_weights(),
         }
-        turns = enumerate(self._last_turns.tolist())
+
+    def _common(self) -> dict[int, Payload]:
+        shared, turns = self._shared(), enumerate(self._last_turns.tolist())
         return {client: shared | {"client": client, "last_turn": turn} for client, turn in turns}
+
+
+def is_lower(losses: Floats, best: Floats, sizes: Indices) -> bool:
+    """Only sites that answered in both rounds count, or a hard site's absence would be a gain."""
+    return bool(np.nansum(sizes * (losses - best)) < 0)

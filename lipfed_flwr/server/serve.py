@@ -18,7 +18,6 @@ from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.privacy.budget import privacy_summary
 from lipfed_flwr.server import notices
 from lipfed_flwr.server.attendance import ClientError, ClientMachineError
-from lipfed_flwr.server.held_out import HeldOutSites, SomeSites
 from lipfed_flwr.server.plan import Plan, without_paths
 from lipfed_flwr.server.rounds import RoundLoop, Scores
 from lipfed_flwr.server.stacking import StackingEngine
@@ -72,15 +71,10 @@ def _train(
     console: Console,
     track: Track,
 ) -> None:
-    checkpoints, rounds = Checkpoints(recorder.path), plan.settings.rounds
+    settings, task, checkpoints = plan.settings, plan.task, Checkpoints(recorder.path)
     start, results = checkpoints.latest(console.warn) or (None, None)
-    clients: Engine = SomeSites(engine, [*map(plan.task.place_of, range(len(plan.task.clients)))])
-    if engine.is_simulated:
-        clients = StackingEngine(engine, len(plan.task.clients), plan.stack_size)
+    clients = StackingEngine(engine, plan) if engine.is_simulated else engine
     loop = RoundLoop(clients, plan, run, console, start)
-    # Tuning must not see their figures.
-    is_due = plan.task.held_out and plan.settings.evaluate_on == "test"
-    held_out = HeldOutSites(engine, run, loop, console) if is_due else None
     if results:  # among them may be one about the first model, which is given only at the start
         earlier = results["problems"]
         console.problems = [*earlier, *(p for p in console.problems if p not in earlier)]
@@ -102,11 +96,11 @@ def _train(
     if not loop.round:
         save()
 
-    progress = notices.RoundProgress(rounds, plan.task.clients, bool(loop.runner.exact))
+    progress = notices.RoundProgress(settings.rounds, task.clients, bool(loop.runner.exact))
 
     def record(scores: Scores) -> None:
         recorder.record_scores(scores.round, scores.metrics, scores.missing)
-        if plan.settings.is_tested:
+        if settings.is_tested:
             console.say(progress.line(scores.round, scores))
 
     for result in loop:
@@ -118,31 +112,29 @@ def _train(
         recorder.write(console.problems)
         track(recorder.rounds[:-1])  # the last is scored in the next round
         console.round_saved()
-        is_skipped = result.round % plan.settings.evaluate_every and result.round < rounds
-        if is_skipped or not plan.settings.is_tested:
+        is_skipped = result.round % settings.evaluate_every and result.round < settings.rounds
+        if is_skipped or not settings.is_tested:
             console.say(progress.line(result.round))
     last = loop.progress
     if last_scores := loop.go_back_to_best():
         record(last_scores)
-    if plan.settings.patience:
+    if settings.patience:
         console.say(f"Keeping the model of round {loop.round}, with the lowest validation loss")
         recorder.record_round_kept(loop.round)
     scores, threshold = loop.close()
     record(scores)
-    if plan.settings.is_tested:
-        notices.warn_if_collapsed(scores, plan.task.labels, console)
-    for part in load_parts(plan.settings.method):
+    if settings.is_tested:
+        notices.warn_if_collapsed(scores, task.labels, console)
+    for part in load_parts(settings.method):
         if warning := part._warning_after(recorder.rounds):
             console.warn(warning)
     if exact := loop.runner.exact:
         console.warn(*warnings_of(facts := exact.facts(loop.model)))
-    if has_site_models(plan.settings.method) or plan.settings.threshold is not None:
+    if has_site_models(settings.method) or settings.threshold is not None:
         recorder.record_decisions(threshold, scores.sites)
-    model = None if sharing_of(plan.settings.method) == "nothing" else loop.whole_model
+    model = None if sharing_of(settings.method) == "nothing" else loop.whole_model
     track(recorder.rounds)
-    apart = held_out.score(threshold) if held_out else None
-    if plan.task.turns:
-        apart = _hold_out_each(engine, plan, console)
+    apart = _hold_out_each(engine, plan, console) if task.turns else loop.score_held_out(threshold)
     if exact:
         recorder.record_fit(facts, exact.coefficients())
     recorder.complete(model, scores.evidence.received, apart, scores.spent, console.problems)
@@ -164,10 +156,9 @@ def _hold_out_each(engine: Engine, plan: Plan, console: Console) -> Tally:
         if not is_complete(settings):
             console.say(f"Training without {site}: {place + 1} of {len(plan.task.turns)}")
             turn = replace(plan, settings=settings, task=task, problems=[], resumes=path.exists())
+            quieter = console.with_progress_only() if engine.is_simulated else console
             try:
-                serve(
-                    engine, turn, console.with_progress_only() if engine.is_simulated else console
-                )
+                serve(engine, turn, quieter)
             except RunError as error:
                 if isinstance(error.__cause__, WorkerDiedError):  # the engine starts again for it
                     raise error.__cause__ from None

@@ -244,7 +244,7 @@ def test_an_audit_of_scores_imports_neither_pytorch_nor_ray(tmp_path):
     scores(300).to_csv("scores.csv", index=False)
     code = (
         "import sys, lipfed_flwr.cli, lipfed_flwr.client_app, lipfed_flwr.server_app\n"
-        "import lipfed_flwr.client.auditing\n"
+        "import lipfed_flwr.client.site\n"
         f"assert lipfed_flwr.cli.main({['audit', 'scores.csv', *flags(COLUMNS)]}) == 0\n"
         "assert not {'torch', 'ray'} & sys.modules.keys()"
     )

@@ -77,7 +77,7 @@ def test_each_equals_a_loop_over_scikit_learn_and_resumes(monkeypatch):
     linear = pytest.importorskip("sklearn.linear_model")
     table = people()[["site", "age", "outcome"]]
     table.to_csv("p.csv", index=False)
-    real, done = lipfed_flwr.server.held_out.HeldOutSites.score, []
+    real, done = lipfed_flwr.server.rounds.RoundLoop.score_held_out, []
 
     def killed_in_the_second_turn(self, threshold):
         done.append(self)
@@ -85,7 +85,9 @@ def test_each_equals_a_loop_over_scikit_learn_and_resumes(monkeypatch):
             raise KeyboardInterrupt
         return real(self, threshold)
 
-    monkeypatch.setattr("lipfed_flwr.server.held_out.HeldOutSites.score", killed_in_the_second_turn)
+    monkeypatch.setattr(
+        "lipfed_flwr.server.rounds.RoundLoop.score_held_out", killed_in_the_second_turn
+    )
     with pytest.raises(KeyboardInterrupt):
         lipfed_flwr.run(data="p.csv", client_column="site", hold_out_sites="each", out="a", **EXACT)
     assert lipfed_flwr.load("a").status == "interrupted"

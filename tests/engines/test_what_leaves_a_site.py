@@ -79,10 +79,10 @@ def test_a_record_that_is_taken_for_the_header_stays_at_the_site(tmp_path, caplo
     "error", [KeyError(MARKER), InputError(MARKER), OSError(errno.EACCES, "Denied", MARKER)]
 )
 def test_an_unforeseen_error_stays_at_the_site(error, tmp_path, caplog, monkeypatch):
-    def fail(turn, private):
+    def fail(*_):
         raise error
 
-    monkeypatch.setattr(turns, "take_turn", fail)
+    monkeypatch.setattr(turns, "take_turns", fail)
     with pytest.raises(RunError, match="in round 1"):
         (lab := one_site(tmp_path)).flwr_run(out=tmp_path / "run", **RUN)
     assert_kept_at_the_site(lab, caplog)
@@ -229,21 +229,21 @@ def clinics(tmp_path, **own):
 
 
 def test_the_server_receives_no_name_no_small_group_and_no_sites_update(tmp_path, monkeypatch):
-    received, updates, groups, take_turn = [], [], {}, turns.take_turn
+    received, updates, groups, take_turn = [], [], {}, turns.take_turns
 
     def answer(message, context):
         reply = app(message, context)
         received.append((Path(context.node_config["data"]).stem, values_in(reply)))
         return reply
 
-    def keep_update(turn, private):
-        weights, payload = take_turn(turn, private)
+    def keep_update(run, request, own):
+        [turn], [(weights, payload)] = own, take_turn(run, request, own)
         updates.extend(weights.values())
         groups[turn.task.clients[turn.client]] = turn.examples
-        return weights, payload
+        return [(weights, payload)]
 
     monkeypatch.setattr("lab.app", answer)
-    monkeypatch.setattr(turns, "take_turn", keep_update)
+    monkeypatch.setattr(turns, "take_turns", keep_update)
     lab, asked = clinics(tmp_path), STUDY | {"hide_below": 0}  # which the nodes do not follow
     audit = lab.flwr_run(out=tmp_path / "audit", score="risk", **asked)
     audited, run = len(received), {"rounds": 2, "lipfed_warmup_rounds": 1, "drop_columns": "risk"}

@@ -22,10 +22,8 @@ from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.messages import Kind
 from lipfed_flwr.core.payload import unpack
 from lipfed_flwr.methods.group_report import Report
-from lipfed_flwr.privacy.advice import spread_errors
-from lipfed_flwr.privacy.budget import Budget
-from lipfed_flwr.privacy.laplace import SeededNoise
-from lipfed_flwr.privacy.queries import LEVELS, MAX_SPREAD, Query
+from lipfed_flwr.privacy.budget import MAX_SPREAD, Budget, spread_errors
+from lipfed_flwr.privacy.laplace import LEVELS, Query, SeededNoise
 from lipfed_flwr.training.loop import weighted_loss
 from lipfed_flwr.training.prepared import DenseExamples
 

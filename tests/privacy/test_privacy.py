@@ -31,11 +31,10 @@ from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.payload import BOUNDED, CORRECT, CROSS_ENTROPY, VARIANCES, unpack
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.methods.lipfed.references import reference_risks
-from lipfed_flwr.privacy import laplace, queries
+from lipfed_flwr.privacy import laplace
 from lipfed_flwr.privacy.budget import Budget
-from lipfed_flwr.privacy.laplace import SecureNoise, SeededNoise
+from lipfed_flwr.privacy.laplace import LEVELS, Query, SecureNoise, SeededNoise
 from lipfed_flwr.privacy.ledger import Ledger, Limit
-from lipfed_flwr.privacy.queries import LEVELS, Query
 from lipfed_flwr.privacy.release import PrivateStatistics
 from lipfed_flwr.training.prepared import DenseExamples
 
@@ -82,8 +81,8 @@ def records(number=300, labels=3, seed=0):
 def test_one_record_moves_a_query_by_at_most_its_sensitivity(values, extra, bound):
     def asked(rows):
         groups = np.array([group for _, group in rows], dtype=np.int64)
-        sums = queries.clipped_sums([value for value, _ in rows], bound, groups, 4)
-        return queries.counts(groups, 4), sums
+        sums = laplace.clipped_sums([value for value, _ in rows], bound, groups, 4)
+        return laplace.counts(groups, 4), sums
 
     for without, with_it in zip(asked(values), asked([extra, *values]), strict=True):
         assert np.abs(with_it.totals - without.totals).sum() <= without.sensitivity

@@ -23,7 +23,7 @@ from lipfed_flwr.core.requests import ClosingStep, Train
 from lipfed_flwr.methods.recipe import STEPS
 from lipfed_flwr.privacy.budget import Budget
 from lipfed_flwr.privacy.ledger import Ledger, Limit
-from lipfed_flwr.privacy.terms import Terms, digest_of
+from lipfed_flwr.privacy.masks import Terms, digest_of
 from lipfed_flwr.server.first_model import first_model
 from lipfed_flwr.storage import migrations
 

@@ -24,6 +24,7 @@ from lipfed_flwr.core.payload import pack, view_of
 from lipfed_flwr.core.requests import ClosingStep, Train
 from lipfed_flwr.methods.summing import why_not_summed
 from lipfed_flwr.privacy import masks
+from lipfed_flwr.privacy.masks import Terms, digest_of
 from lipfed_flwr.privacy.roster import (
     PRIVATE_KEY,
     ROSTER,
@@ -32,7 +33,6 @@ from lipfed_flwr.privacy.roster import (
     public_key,
     simulated_key,
 )
-from lipfed_flwr.privacy.terms import Terms, digest_of
 from lipfed_flwr.server.first_model import first_model
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "no_waiting")

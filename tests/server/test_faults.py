@@ -201,5 +201,5 @@ def test_an_impossible_reply_is_rejected_by_name_and_never_reaches_the_model(
 @pytest.mark.parametrize("method", ["fedfv", "flwr.server.strategy:FedMedian"])
 def test_replies_that_wait_on_disk_give_the_same_bits(method, tmp_path, monkeypatch):
     in_memory = final_model(tmp_path / "a", **TINY, method=method)
-    monkeypatch.setattr("lipfed_flwr.server.spool._MAX_BYTES_IN_MEMORY", 40_000)
+    monkeypatch.setattr("lipfed_flwr.server.replies._MAX_BYTES_IN_MEMORY", 40_000)
     assert same_bits(in_memory, final_model(tmp_path / "b", **TINY, method=method))

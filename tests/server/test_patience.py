@@ -10,7 +10,7 @@ from support import contents, model_bytes
 
 import lipfed_flwr
 from lipfed_flwr import InputError, RunError
-from lipfed_flwr.server.patience import is_lower
+from lipfed_flwr.server.rounds import is_lower
 from lipfed_flwr.storage.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_reports")

@@ -223,6 +223,6 @@ def test_private_steps_on_stored_features_are_those_on_the_pixels(tiny, monkeypa
     private = tiny | {"freeze_backbone": True, "dp_model_epsilon": 1, "dp_total_epsilon": 100}
     loop = round_loop("stored", **private | {"rounds": 1, "local_steps": 2})
     start, [stored] = loop.model, loop
-    monkeypatch.setattr("lipfed_flwr.client.models.trains_on_features", lambda _: False)
+    monkeypatch.setattr("lipfed_flwr.client.torch_workspace.trains_on_features", lambda _: False)
     [from_pixels] = round_loop("pixels", **private | {"rounds": 1, "local_steps": 2})
     assert distance(stored.model, from_pixels.model) < 1e-6 < distance(stored.model, start) / 100

@@ -12,7 +12,7 @@ import lipfed_flwr
 from lipfed_flwr import Method, RunError
 from lipfed_flwr.client import turns
 from lipfed_flwr.config import catalog
-from lipfed_flwr.server import stack_size
+from lipfed_flwr.server import model_trial
 from lipfed_flwr.training.stack import can_be_stacked
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -148,18 +148,21 @@ def test_convolutions_are_stacked_on_a_cpu_only_when_asked(model, stacks, tmp_pa
 def test_on_a_gpu_the_timed_choice_is_stored_and_a_resume_keeps_it(monkeypatch, stacks, tmp_path):
     settings = TINY | {"model": "lenet", "rounds": 1, "batch_size": 8, "local_steps": 1}
     plan = plan_for(**settings)
-    assert stack_size.stacking_is_faster(plan.settings, plan.task, torch.device("cpu"), 2) in (0, 1)
-    monkeypatch.setattr(stack_size, "choose_device", lambda _: torch.device("cuda"))
+    assert model_trial.stacking_is_faster(plan.settings, plan.task, torch.device("cpu"), 2) in (
+        0,
+        1,
+    )
+    monkeypatch.setattr(model_trial, "choose_device", lambda _: torch.device("cuda"))
     for is_faster, more in ((True, {}), (False, {"rounds": 2, "resume": True})):
-        monkeypatch.setattr(stack_size, "_timed", {})
-        monkeypatch.setattr(stack_size, "stacking_is_faster", lambda *_, said=is_faster: said)
+        monkeypatch.setattr(model_trial, "_timed", {})
+        monkeypatch.setattr(model_trial, "stacking_is_faster", lambda *_, said=is_faster: said)
         run = lipfed_flwr.run(out=tmp_path, quiet=True, divide_test=True, **settings | more)
         assert run.settings["stack-clients"] is True
     assert stacks == [3, 3]
 
 
 def test_the_number_of_workers_changes_no_bit(sites, monkeypatch, tmp_path):
-    monkeypatch.setattr(stack_size, "_MOST_CLIENTS", 2)
+    monkeypatch.setattr(model_trial, "_MOST_CLIENTS", 2)
     runs = [lipfed_flwr.run(out=tmp_path / str(n), parallel_clients=n, **sites) for n in (1, 2)]
     assert model_bytes(runs[0].path) == model_bytes(runs[1].path)
 

@@ -27,10 +27,9 @@ from lipfed_flwr.privacy.roster import Roster
 @lru_cache(maxsize=1)
 def client_for(node: NodeConfig | None) -> Client:
     """Flower copies the app for every message, so its `Site` is kept here, with the open examples."""
-    from lipfed_flwr.client.numpy_client import SubgroupClient
     from lipfed_flwr.client.site import Site
 
-    return SubgroupClient(Site(node)).to_client()
+    return Site(node).to_client()
 
 
 def client_fn(context: Context) -> Client:

@@ -38,7 +38,7 @@ _SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_KEPT_IDLE = 600
 _HANDLERS = ["lipfed_flwr.client.handlers", "lipfed_flwr.client.turns"]
 # Each worker is a copy of a process that has imported these, which saves seconds.
-_IMPORTED_ONCE = [__name__, "lipfed_flwr.client.numpy_client", *_HANDLERS]
+_IMPORTED_ONCE = [__name__, "lipfed_flwr.client.site", *_HANDLERS]
 
 
 class _Worker:
