@@ -1,6 +1,6 @@
 """Subgroup fairness across the sites of a federation, on Flower.
 
-The names in `__all__` are the public interface, and `docs/python.md` describes them. Each is
+The names in `__all__` are the public interface, and `docs/reference.md` describes them. Each is
 imported on first use, so that the command line starts without PyTorch. `__init__.pyi` has the same
 names for type checkers; it cannot be the only list, since Flower's app bundle drops it.
 """

@@ -80,7 +80,7 @@ def ridge(features: np.ndarray, labels: np.ndarray) -> LogisticRegressionCV:
 
 def site_losses(name: str, seed: int, folder: Path) -> list[dict]:
     run = fitted(name, folder, method="mixed", seed=seed)
-    data, models = open_data(resolve_settings(run.settings), QUIET), run._models(None)
+    data, models = open_data(resolve_settings(run.settings), QUIET), run._predictor(QUIET)
 
     def rows(client: int, split: str) -> tuple[np.ndarray, np.ndarray]:
         examples = data.examples(run.task, client, split)
@@ -89,7 +89,9 @@ def site_losses(name: str, seed: int, folder: Path) -> list[dict]:
     training = [rows(client, "train") for client in range(len(run.task.clients))]
     pooled, found = ridge(*map(np.concatenate, zip(*training, strict=True))), []
     local = (
-        fitted(name, folder, method="local", seed=seed)._models(None) if name == "heart" else None
+        fitted(name, folder, method="local", seed=seed)._predictor(QUIET)
+        if name == "heart"
+        else None
     )
     for client, site in enumerate(run.task.clients):
         features, labels = rows(client, "evaluate")

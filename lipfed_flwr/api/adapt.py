@@ -9,7 +9,6 @@ from typing import Any, get_args
 
 import numpy as np
 
-from lipfed_flwr.api.models import stored_linear
 from lipfed_flwr.api.results import Run, SavedSiteModel, load_run
 from lipfed_flwr.config.catalog import OWN_DATA
 from lipfed_flwr.config.resolve import core_settings
@@ -42,7 +41,6 @@ from lipfed_flwr.methods.adapt.method import Adapt
 from lipfed_flwr.methods.adapt.offsets import Target
 from lipfed_flwr.methods.composition import trains_on_features
 from lipfed_flwr.methods.exact.sums import VARIANCES, SiteFit
-from lipfed_flwr.storage.run_folder import MODEL
 from lipfed_flwr.storage.site_models import SiteModelFile
 from lipfed_flwr.training.class_weights import balanced_weights
 from lipfed_flwr.training.hooks import Turn
@@ -51,7 +49,7 @@ from lipfed_flwr.training.weights import get_weights
 
 _LEAST_INTERCEPT_SD = 0.3
 # What describes the run's own sites, files or machine, and not the model.
-_NOT_INHERITED = {"dp-epsilon", "dp-total-epsilon", "evaluate-on", "device", "sheet", "noise-std"}
+_NOT_INHERITED = {"dp-epsilon", "dp-total-epsilon", "evaluate-on", "device", "noise-std"}
 _NOT_INHERITED |= {"blur-std", "contrast", "resolution", "data-dir", "schema-file"}
 _NOT_INHERITED |= {"partition", "divide-test", "dp-model-epsilon", "dp-delta", "hold-out-sites"}
 _NOT_INHERITED |= {"split-column", "test-after", "test-fraction", "folds", "fold"}
@@ -107,10 +105,10 @@ def adapt(
     if run.status != "completed" or not run.summary.get("has_global_model", True):
         raise InputError(f"The run in {run.path} has no global model to adapt. Name another.")
     console = Console.for_user(quiet)
-    reading = {"columns": columns, "decimal": decimal, "date-order": date_order, "sheet": sheet}
-    reading["encoding"] = encoding
-    changes = dict.fromkeys(_NOT_INHERITED) | {k: v for k, v in reading.items() if v}
-    settings = core_settings(run.settings | changes | {"method": "adapt", "accept": accept})
+    given = {"columns": columns, "decimal": decimal, "date-order": date_order, "encoding": encoding}
+    changes = dict.fromkeys(_NOT_INHERITED) | {k: v for k, v in given.items() if v}
+    changes |= {"method": "adapt", "sheet": sheet, "accept": accept}
+    settings = core_settings(run.settings | changes)
     options = {k.replace("-", "_"): v for k, v in run.settings.items() if k.startswith("adapt-")}
     settings = settings.changed(**options)
 
@@ -118,11 +116,9 @@ def adapt(
     source.check(task := run.task.at_new_site(site))
     console.warn(*confirmed(source.unlike_training(task), settings.accepted))
     sides = [source.examples(task, 0, split) for split in get_args(Split)]
-    if fit := run.summary.get("fit"):
-        model: Any = stored_linear(run.path / MODEL)
-        whole = get_weights(model)
-    else:
-        whole = get_weights(model := Run(run.path).model)
+    model, fit = Run(run.path)._global_model(), run.summary.get("fit")  # a copy of its own
+    whole = get_weights(model)
+    if not fit:
         model, sides = _as_trained(model, whole, sides, settings, task)
     turn = Turn(settings, task, 0, settings.rounds + 1, model, sides[0])
     turn.site.threshold = run.summary.get("threshold")
@@ -174,9 +170,7 @@ def _open(
     """Return the data and the site's name."""
     if settings.dataset in MEDIA:
         if not isinstance(data, Path):
-            raise InputError(
-                f"This model takes {settings.dataset}. Set data to a folder of LABEL/*."
-            )
+            raise InputError(f"This model takes {settings.dataset}. Give a folder of LABEL/*.")
         name = tidy(name or data.resolve().name)
         return UserImages(settings.changed(data=str(data.absolute())), console, name), name
     if is_folder(data):
@@ -186,9 +180,8 @@ def _open(
     if site is None:
         choice = listing((each.name for each in found), most=20)
         raise InputError(f"The data holds several sites. Set site to one of: {choice}.")
-    return FederatedTable(
-        table_rules(settings), dict([as_found(site)]), problems, console
-    ), site.name
+    table = FederatedTable(table_rules(settings), dict([as_found(site)]), problems, console)
+    return table, site.name
 
 
 def _reversal(turn: Turn) -> Iterator[Problem]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -28,6 +28,9 @@ from lipfed_flwr.metrics.tally import Tally, bins_for, fitted_edges, standard_ed
 from lipfed_flwr.reporting.page import audit_page
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.stored_run import tables_of
+
+if TYPE_CHECKING:
+    from lipfed_flwr.api.audit_run import NewData
 
 
 def audit(
@@ -58,68 +61,90 @@ def audit(
         result = lipfed_flwr.audit(frame, label="died", client_column="hospital", score="risk")
         result.summary["findings"]
     """
-    source: Source | str = table.path if isinstance(table, Run) else as_source(table)
-    console, run = Console.for_user(quiet).with_progress_only(), None
-    if isinstance(source, Path) and any(
-        (source / f).is_file() for f in (folder.SUMMARY, folder.SWEEP)
-    ):
-        from lipfed_flwr.api import audit_run
-
-        run = load_run(source)
-        if data is None:
-            raise InputError(
-                "Set data to the labelled cases to audit this run on. For its own test data, see "
-                f"{run.path / folder.REPORT}."
-            )
-        resolved = _with_free_folder(audit_run.settings_for(run, settings))
-        new = audit_run.NewData(run, resolved, console)
-        sites, problems = new.read(source := new.source_of(data), site)
+    source = table.path if isinstance(table, Run) else as_source(table)
+    console, markers = Console.for_user(quiet), (folder.SUMMARY, folder.SWEEP)
+    if isinstance(source, Path) and any((source / name).is_file() for name in markers):
+        result = _audit_run(load_run(source), data, site, settings, console.with_progress_only())
     elif data is not None or site is not None:
         name = "site" if data is None else "data"
-        raise InputError(
-            f"{name} goes with a run's folder. To audit a table of scores, leave it out."
-        )
+        raise InputError(f"{name} goes with a run. To audit a table of scores, leave it out.")
     else:
-        assert not isinstance(source, str)
-        check_columns(resolved := _with_free_folder(audit_settings(settings)))
-        if not resolved.client_column and not is_folder(source):
-            raise InputError(
-                "Set client-column to the column that names each row's site. Or give a folder with "
-                "one file per site."
-            )
-        sites, problems = read_scores(source, resolved, console)
+        result = _audit_scores(source, audit_settings(settings), console.with_progress_only())
+    console.say(str(result))
+    return result
 
-    fewest, labels = resolved.hide_below, run.task.labels if run else None
-    found = [rows.names(fewest) for rows in sites.values()]
+
+def _audit_scores(source: Source, settings: AuditSettings, console: Console) -> Audit:
+    check_columns(settings)
+    if settings.out:
+        folder.check_free(settings.folder)
+    if not settings.client_column and not is_folder(source):
+        raise InputError(
+            "Set client-column to the column that names each row's site. Or give a folder with "
+            "one file per site."
+        )
+    layout, tally = _count(*read_scores(source, settings, console), settings, console)
+    facts = {"data": str(source) if isinstance(source, Path) else None}
+    return finish(layout, tally, settings, console.problems, facts)
+
+
+def _audit_run(
+    run: Run, data: Any, site: str | None, given: dict[str, Any], console: Console
+) -> Audit:
+    from lipfed_flwr.api.audit_run import NewData, settings_for  # slow to import
+
+    if data is None:
+        raise InputError(
+            "Set data to the labelled cases to audit this run on. For its own test data, see "
+            f"{run.path / folder.REPORT}."
+        )
+    settings = settings_for(run, given)
+    if settings.out:
+        folder.check_free(settings.folder)
+    new = NewData(run, data, site, settings, console)
+    layout, tally = _count(new.sites, new.problems, settings, console, run)
+    facts = {"data": str(new.source) if isinstance(new.source, Path | str) else None}
+    facts |= {"site": site} if site else {}
+    # Rows that the model trained on are told together with a reversal of their labels.
+    return finish(layout, tally, settings, [*new.trained_on(), *console.problems], facts, new)
+
+
+def _count(
+    sites: dict[str, ScoredRows],
+    problems: list[Problem],
+    settings: AuditSettings,
+    console: Console,
+    run: Run | None = None,
+) -> tuple[Layout, Tally]:
+    """Check the sites against each other, agree on their names, and count their rows."""
+    fewest, found = settings.hide_below, [r.names(settings.hide_below) for r in sites.values()]
     for names in found if run else ():  # a run's scores are known to be probabilities
         names.span = None
-    problems += problems_in([*sites], found, resolved, labels_given=bool(run))
-    # Rows that the model trained on are told together with a reversal of their labels.
-    late = [problem for problem in problems if problem.code == "trained-on"]
-    console.warn(*confirmed([p for p in problems if p not in late], resolved.accepted))
-    if run and (own := audit_run.names_of(run, resolved)):
-        found.append(own)
-    layout, rows = (
-        agree_on_layout([*sites], found, resolved, labels),
-        ScoredRows.joined([*sites.values()]),
-    )
+    problems = problems + problems_in([*sites], found, settings, labels_given=bool(run))
+    console.warn(*confirmed(problems, settings.accepted))
+    if run and (settings.group_by or "auto") == run.settings["group-by"]:  # it keeps its groups
+        own = {name: dict.fromkeys(v, 0) for name, v in run.evidence.layout.attributes.items()}
+        found.append(NamesFound(labels={}, attributes=own))
+    layout = agree_on_layout([*sites], found, settings, run.task.labels if run else None)
+    rows = every = ScoredRows.joined([*sites.values()])
     edges = None if rows.scores is None else standard_edges(bins_for(layout))
+    # A label that a site can name is not rare. If a run lacks it, counting refuses the data.
+    named = {key_of(label) for names in found for label in names.labels}
     if fewest < 2 and (scores := rows.scores_for(layout)) is not None:
         edges = fitted_edges(scores, bins_for(layout))
-    elif fewest > 1 and not (run and _has_new_label(found, layout)):
-        every, rows = rows, rows.without_rare_labels(layout.labels, fewest)
-        if rows is not every:
-            console.warn(f"Rows are left out whose label no {fewest} people at a site share.")
-    tally = rows.count(layout, resolved.threshold, edges, fewest, with_small=len(sites) >= MANY)
-    _warn_about_people(rows, resolved, console)
-    reference = audit_run.reference_for(run, layout, resolved) if run else None
-    facts = {"data": str(source) if isinstance(source, Path | str) else None}
-    facts |= {"site": site} if site else {}
-    compare = new.compared if run else None
-    problems = [*late, *console.problems]
-    result = finish(layout, tally, resolved, problems, facts, run, reference, compare)
-    Console.for_user(quiet).say(str(result))
-    return result
+    elif fewest > 1 and not (run and named - {*map(key_of, layout.labels)}):
+        rows = every.without_rare_labels(layout.labels, fewest)
+    if rows is not every:
+        console.warn(f"Rows are left out whose label no {fewest} people at a site share.")
+    if rows.people is not None and (settings.id_column or _has_found_an_id(console)):
+        pairs = pd.DataFrame({"id": rows.people, "site": rows.sites}).drop_duplicates()
+        if pairs["id"][pairs["id"] != ""].duplicated().any():
+            console.warn(Problem("shared-ids"))
+    return layout, rows.count(layout, settings.threshold, edges, fewest, len(sites) >= MANY)
+
+
+def _has_found_an_id(console: Console) -> bool:
+    return any(problem.code == "same-person" and problem.column for problem in console.problems)
 
 
 def finish(
@@ -128,11 +153,10 @@ def finish(
     settings: AuditSettings,
     problems: Sequence[Problem],
     facts: dict[str, Any],
-    run: Run | None = None,
-    reference: Evidence | None = None,
-    compare: Callable[[Evidence], dict[str, Any]] | None = None,
+    new: "NewData | None" = None,
 ) -> Audit:
     """Go from counts to the result, and write its folder if there is to be one."""
+    run, reference = (new.run, new.reference(layout)) if new else (None, None)
     evidence = Evidence(layout, tally, settings.min_subgroup_size, settings.hide_below, reference)
     cut = run.summary.get("threshold") if run else None
     if settings.threshold is not None:
@@ -148,11 +172,9 @@ def finish(
     summary |= {"deployed": False, "run": str(run.path) if run else None} | facts
     summary |= {"settings": {name: value for name, value in used.items() if value is not None}}
     summary |= analysis.summary() | summary_of([*problems], evidence.fewest)
-    summary |= compare(evidence) if compare else {}
-    if (
-        run and run.summary.get("site_models") and "site" not in facts
-    ):  # a new site has no such model
-        summary["new_site"] = {}
+    summary |= new.compared(evidence) if new else {}
+    if run and run.summary.get("site_models") and "site" not in facts:
+        summary["new_site"] = {}  # a new site has no such model
     summary |= {"versions": {"lipfed-flwr": __version__}}
     tables = tables_of(analysis)
     words, page = audit_page(analysis, summary, tables["subgroups"], run)
@@ -188,26 +210,3 @@ def _mistakes(analysis: Analysis, settings: AuditSettings, run: Run | None) -> I
                     "reversed. Set positive to the label that they are the probability of."
                 )
             yield problem
-
-
-def _has_new_label(found: Sequence[NamesFound], layout: Layout) -> bool:
-    """A label that a site can name is not rare, so a run that lacks it refuses the data."""
-    named = {key_of(label) for names in found for label in names.labels}
-    return bool(named - {*map(key_of, layout.labels)})
-
-
-def _with_free_folder(settings: AuditSettings) -> AuditSettings:
-    if settings.out:
-        folder.check_free(settings.folder)
-    return settings
-
-
-def _warn_about_people(rows: ScoredRows, settings: AuditSettings, console: Console) -> None:
-    is_named = settings.id_column or any(
-        p.code == "same-person" and p.column for p in console.problems
-    )
-    if rows.people is None or not is_named:
-        return
-    pairs = pd.DataFrame({"id": rows.people, "site": rows.sites}).drop_duplicates()
-    if pairs["id"][pairs["id"] != ""].duplicated().any():
-        console.warn(Problem("shared-ids"))

@@ -1,7 +1,6 @@
 """`Audit`, `Run`, `Sweep` and `load`: stored results, as users get them."""
 
 import os
-import shlex
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+from safetensors.numpy import load_file
 
-from lipfed_flwr.config.catalog import DATASETS
+from lipfed_flwr.config.catalog import is_exact
 from lipfed_flwr.config.checksums import changed_code, code_checksums
 from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.resolve import core_settings
@@ -21,21 +21,27 @@ from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.task import Task
+from lipfed_flwr.data.examples import Features, aligned_tensor
+from lipfed_flwr.data.layouts import positive_index
 from lipfed_flwr.reporting.comparison import ComparedSweep
 from lipfed_flwr.reporting.joining import joining_frame, site_gains
 from lipfed_flwr.reporting.page import run_html, sweep_html
 from lipfed_flwr.reporting.terminal import audit_text, run_text, sweep_text
 from lipfed_flwr.reporting.tuning import trials_frame
 from lipfed_flwr.storage import run_folder as folder
+from lipfed_flwr.storage.resuming import resume_command
 from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run
 from lipfed_flwr.storage.stored_run import StoredRun, read_table, write_tables
+from lipfed_flwr.training.linear import Linear
+from lipfed_flwr.training.weights import with_weights
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from lipfed_flwr.api.models import Models
+    from lipfed_flwr.api.predict import Predictor
 
 _AUDIT_TABLES = ("sites", "subgroups", "categories")
+_ON_STDERR = Console(lambda line: print_line(line, sys.stderr))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -80,20 +86,31 @@ class Audit:
         return self._page.partition("<body>")[2].rpartition("</body>")[0]
 
 
-class _Predictor(ABC):
+class _WithModels(ABC):
     settings: dict[str, Any]
     task: Task
 
     @abstractmethod
-    def _models(self, site: str | None) -> "Models": ...
+    def _models(self) -> dict[str, Any]:
+        """Return the arguments of `Predictor` that say which models there are."""
 
-    def _warn_if_code_changed(self, before: dict[str, str]) -> None:
-        if changed := changed_code(before, code_checksums([self.settings["model"]])):
-            print_line(
-                f"Warning: the code of {listing(changed)} has changed since this run was trained. If "
-                "the model computes anything differently now, its predictions are wrong.",
-                sys.stderr,
+    def _predictor(self, console: Console, site: str | None = None, **changes: Any) -> "Predictor":
+        from lipfed_flwr.api.predict import Predictor  # slow to import
+
+        settings, task = core_settings(self.settings | changes), self.task
+        positive = positive_index(task.labels, settings.positive)
+        return Predictor(settings, task, positive, console, _logits, site=site, **self._models())
+
+    def _untrained(self, checksums: dict[str, str]) -> "nn.Module":
+        from lipfed_flwr.training.models import build_model  # imports PyTorch
+
+        model = build_model(core_settings(self.settings), self.task)
+        if changed := changed_code(checksums, code_checksums([self.settings["model"]])):
+            _ON_STDERR.for_one_run().warn(
+                f"the code of {listing(changed)} has changed since this run was trained. If the "
+                "model computes anything differently now, its predictions are wrong."
             )
+        return model.eval()
 
     def predict(
         self,
@@ -128,30 +145,30 @@ class _Predictor(ABC):
         Example:
             run.predict("new_patients.csv", decimal="comma")["prediction"]
         """
-        from lipfed_flwr.api.predict import predict
-
-        given = {"columns": columns, "decimal": decimal, "date-order": date_order, "sheet": sheet}
-        given["encoding"] = encoding
-        changed = {name: value for name, value in given.items() if value or name == "sheet"}
-        changed |= {"path-column": path_column} if path_column else {}
-        settings = core_settings(self.settings | changed | {"accept": accept})
-        console = Console(lambda line: print_line(line, sys.stderr))
-        if DATASETS[settings.dataset].is_function:
-            from lipfed_flwr.api.function_inputs import predict_items
-
-            if keep:
-                raise InputError(
-                    "keep passes on a table's columns, and items have none. Leave it out."
-                )
-            return predict_items(self._models(site), source, console)
-        if callable(source):
-            raise InputError(
-                "Only a run on a dataset function takes a function. Give a table or a path."
-            )
-        return predict(self._models(site), self.task, settings, source, console, split_list(keep))
+        given = {"columns": columns, "decimal": decimal, "date_order": date_order}
+        given |= {"encoding": encoding, "path_column": path_column}
+        changes = {name: value for name, value in given.items() if value}
+        console = _ON_STDERR.for_one_run()
+        predictor = self._predictor(console, site, sheet=sheet, accept=accept, **changes)
+        return predictor.predict(source, split_list(keep))
 
 
-class Run(StoredRun, _Predictor):
+def _logits(model: Any, features: Features) -> Any:
+    if isinstance(model, Linear):
+        return model(features)
+    import torch
+
+    with torch.no_grad():
+        return model(aligned_tensor(features)).double().numpy()
+
+
+def _site_model(base: Any, file: Path) -> tuple[Any, SiteModel]:
+    own = SiteModelFile.read(file).model
+    with folder.reading(file):
+        return with_weights(base, own.weights), own
+
+
+class Run(StoredRun, _WithModels):
     """The results of one run. `lipfed_flwr.run` and `lipfed_flwr.load` return it.
 
     `path` is its folder, and `status`, `settings`, `summary` and `task` are what the files hold.
@@ -162,35 +179,36 @@ class Run(StoredRun, _Predictor):
     @cached_property
     def model(self) -> "nn.Module":
         """The trained global model, on the CPU and in eval mode."""
-        from safetensors.torch import load_file
-
-        from lipfed_flwr.training.models import build_model
+        import safetensors.torch
 
         if not self.summary.get("has_global_model", True):
             raise InputError(
                 f"The run in {self.path} has no global model: each site trained alone. Use predict."
             )
-        model = build_model(core_settings(self.settings), self.task)
-        self._warn_if_code_changed(self.summary["code"])
+        model = self._untrained(self.summary["code"])
         with folder.reading(self._result(folder.MODEL)) as file:
-            model.load_state_dict(load_file(file))
-        return model.eval()
+            model.load_state_dict(safetensors.torch.load_file(file))
+        return model
 
-    def _models(self, site: str | None) -> "Models":
-        from lipfed_flwr.api.models import Models, stored_linear
+    def _global_model(self) -> Any:
+        """That of an exact method is in NumPy."""
+        with folder.reading(self._result(folder.MODEL)) as file:
+            linear = Linear(load_file(file)) if "fit" in self.summary else None
+        return linear or self.model
 
-        file = self._result(folder.MODEL)
-        own, shared = self.summary.get("site_models", {}), None
+    def _models(self) -> dict[str, Any]:
+        self._result(folder.MODEL)
         if self.summary.get("has_global_model", True):
-            model = stored_linear(file) if "fit" in self.summary else self.model
-            shared = model, SiteModel(threshold=self.summary.get("threshold"))
+            base = self._global_model()
+            shared = base, SiteModel(threshold=self.summary.get("threshold"))
         else:
-            self._warn_if_code_changed(self.summary["code"])
-        models = partial(Models, core_settings(self.settings), self.task, shared, site=site)
+            base, shared = self._untrained(self.summary["code"]), None
+        sites = self.summary.get("site_models", {})
         if self.summary["deployed"]:
-            return models(at_nodes=own)
-        clients = enumerate(self.task.clients)
-        return models({name: file_in_run(self.path, k) for k, name in clients if name in own})
+            return {"shared": shared, "own": {}, "at_nodes": [*sites]}
+        files = {name: file_in_run(self.path, k) for k, name in enumerate(self.task.clients)}
+        own = {name: partial(_site_model, base, files[name]) for name in files if name in sites}
+        return {"shared": shared, "own": own}
 
     def __repr__(self) -> str:
         return f"<Run {self.settings['method']} on {self.settings['dataset']}, {self.status}>"
@@ -202,7 +220,7 @@ class Run(StoredRun, _Predictor):
         return run_html(self)
 
 
-class SavedSiteModel(_Predictor):
+class SavedSiteModel(_WithModels):
     """One site's model, from a file that needs no run folder. `lipfed_flwr.load` returns it.
 
     `site` is the site's name and `notes` say what it took. `settings` and `task` are as for a `Run`.
@@ -219,12 +237,10 @@ class SavedSiteModel(_Predictor):
         self.site, self.notes = file.site, file.model.notes
         self.settings, self.task, self._code = file.settings, file.task, file.code
 
-    def _models(self, site: str | None) -> "Models":
-        from lipfed_flwr.api.models import Models
-
-        self._warn_if_code_changed(self._code)
-        settings, files = core_settings(self.settings), {self.site: self.path}
-        return Models(settings, self.task, None, files, site=site, usual_site=self.site)
+    def _models(self) -> dict[str, Any]:
+        base = Linear({}) if is_exact(self.settings["method"]) else self._untrained(self._code)
+        own = {self.site: partial(_site_model, base, self.path)}
+        return {"shared": None, "own": own, "usual_site": self.site}
 
     def __repr__(self) -> str:
         return f"<SavedSiteModel of {self.site}, from {self.settings['method']}>"
@@ -274,7 +290,7 @@ def load(path: str | os.PathLike[str]) -> Audit | Run | SavedSiteModel | Sweep:
     if (path / folder.SUMMARY).is_file():
         return Run(path) if folder.status_of(path) else Audit._read(path)
     if (path / folder.TUNING).is_file():
-        command = f"lipfed tune --resume {shlex.quote(str(path.absolute()))}"
+        command = resume_command("tune", path.absolute())
         raise InputError(f"The search in {path} has not finished. Run: {command}")
     raise InputError(
         f"{path.absolute()} holds no run or sweep: it has no {folder.SUMMARY} or {folder.SWEEP}. "

@@ -1,20 +1,23 @@
 """`lipfed_flwr.run`: one simulation."""
 
 import os
-import shlex
 from typing import TYPE_CHECKING, Any
 
-from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RunError
 from lipfed_flwr.data.tables.frames import takes_frames
-from lipfed_flwr.storage.resuming import Resume, is_complete, settings_for_run
+from lipfed_flwr.storage.resuming import (
+    Resume,
+    resume_command,
+    saying_how_to_continue,
+    settings_for_run,
+)
 from lipfed_flwr.storage.run_folder import REPORT, TASK
 from lipfed_flwr.storage.settings_file import given_settings
 
 if TYPE_CHECKING:
-    from lipfed_flwr.api.callback import OnRound
     from lipfed_flwr.api.results import Run
+    from lipfed_flwr.api.simulate import OnRound
 
 
 @takes_frames
@@ -32,7 +35,8 @@ def run(
     Args:
         file: A TOML file of settings.
         on_round: Called as `on_round(run, round, metrics)` once for each round, in this process,
-            also across a resume. An error in it stops the run, which can be resumed.
+            also across a resume. A round arrives once the next has trained. An error in it stops
+            the run, which can be resumed.
         resume: A run folder to continue. True continues `out`, or starts there.
         quiet: Print nothing.
         **settings: Override the file. `method` and `model` also take a class or a function, and
@@ -49,32 +53,16 @@ def run(
     console = Console.for_user(quiet)
     resolved = settings_for_run(given_settings(file, settings), resume, is_deployed=False)
 
-    from lipfed_flwr.api.callback import RoundCallback  # late, so that a refusal need not wait
-    from lipfed_flwr.api.results import Run
+    from lipfed_flwr.api.results import Run  # late, so that a refusal need not wait
     from lipfed_flwr.api.simulate import report_on, simulate
-    from lipfed_flwr.api.unchanged import check_same_data, has_moved
 
-    callback = RoundCallback(on_round)
-    if resume and has_moved(resolved):
-        check_same_data([resolved], console)
     folder = resolved.folder
-    command = f"lipfed run --resume {shlex.quote(str(folder))}"
-    if is_frame(resolved.data):
-        command = f"lipfed_flwr.run(resume={str(folder)!r}, data=frame)"
-    try:
-        error = None
-        if is_complete(resolved):
-            callback.catch_up(folder)
-        else:
-            [error] = simulate([resolved], console, bool(resume), callback=callback)
-    except KeyboardInterrupt as interrupt:
-        interrupt.add_note(
-            f"To continue: {command}" if (folder / TASK).exists() else "Nothing was trained yet."
-        )
-        raise
+    with saying_how_to_continue("run", folder / TASK, resolved.data):
+        [error] = simulate([resolved], console, bool(resume), on_round=on_round)
     if isinstance(error, InputError):
         raise error
     if error:
+        command = resume_command("run", folder, resolved.data)
         raise RunError(
             f"{error}\nThe run failed. Its folder has the log. If the settings can stay: {command}"
         )

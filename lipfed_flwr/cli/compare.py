@@ -3,7 +3,8 @@
 import shlex
 from typing import TYPE_CHECKING, Any
 
-from lipfed_flwr.api.sweeps.compare import DEFAULT_METHODS, DEFAULT_SEEDS, compare
+from lipfed_flwr.api.sweeps.compare import compare
+from lipfed_flwr.api.sweeps.layout import DEFAULT_METHODS, DEFAULT_SEEDS
 from lipfed_flwr.cli.arguments import add_settings
 from lipfed_flwr.config.flags import Parser
 from lipfed_flwr.core.errors import RunError

@@ -168,6 +168,12 @@ def mismatches(wanted: Mapping[str, Any], found: Mapping[str, Any]) -> list[str]
     ]
 
 
+def has_moved(run: Settings) -> bool:
+    """Tell whether a stored run is given its data at another path than it had."""
+    stored = read_settings_file(run.folder / folder.SETTINGS)
+    return any(stored[name] != (getattr(run, name) or "auto") for name in DATA_PATHS)
+
+
 def is_complete(settings: Settings) -> bool:
     path = settings.folder
     if folder.status_of(path) != "completed":

@@ -255,7 +255,7 @@ def test_convolutions_export_while_the_c_kernel_is_on(monkeypatch):
     monkeypatch.setattr(fused, "_enabled", True)
     model, images = models.vgg((1, 9, 9), 3).eval(), torch.rand(5, 1, 9, 9)
     session = open_model(graph.to_onnx([model], (1, 9, 9))[0])
-    assert np.allclose(logits_of(session, images.numpy(), 0), model(images).detach(), atol=1e-5)
+    assert np.allclose(logits_of(session, 0, images.numpy()), model(images).detach(), atol=1e-5)
 
 
 class Branching(nn.Linear):

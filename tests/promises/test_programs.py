@@ -1,4 +1,4 @@
-"""Programs written against the releases' docs: every name in docs/python.md, and every hook."""
+"""Programs written against the releases' docs: every name in docs/reference.md, and every hook."""
 
 import inspect
 import io

@@ -1,25 +1,33 @@
 """`lipfed_flwr.export`: a folder that predicts with neither PyTorch nor this package."""
 
+import ast
+import json
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from lipfed_flwr.api.export.carried import carried_files
 from lipfed_flwr.api.export.graph import to_onnx
+from lipfed_flwr.api.predict import Predictor, Served
 from lipfed_flwr.api.results import Run, SavedSiteModel, load_model
 from lipfed_flwr.config.catalog import HF
+from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import write_atomically
+from lipfed_flwr.core.version import __version__
 from lipfed_flwr.data.loading import refuse_new_inputs
 from lipfed_flwr.training.linear import Linear
-from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.weights import with_weights
 
 _LIBRARIES = ("onnx", "onnxruntime", "onnxscript")
 _UNFINISHED = ".unfinished-export"
+_NEEDED = ("chardet", "numpy", "onnxruntime", "pandas", "pillow", "pyarrow", "pydantic")
+_PACKAGE, _ROOT = "lipfed_flwr", Path(__file__).parents[2]
+_CARRIED_AS = "lipfed_reader"  # so that an installed release can never stand in for it
 
 
 def export(
@@ -61,23 +69,14 @@ def export(
         )
     _check_is_free(folder)
     refuse_new_inputs(run.settings["dataset"])
-    models = run._models(None)
-    served = [*filter(None, [models.shared]), *map(models.load, models.own.values())]
+    models = run._predictor(console)
+    served = [*filter(None, [models.shared]), *(load() for load in models.own.values())]
     networks = [
-        with_weights(build_model(models.settings, run.task), m.weights)
-        if isinstance(m, Linear)
-        else m
-        for m, _ in served
+        with_weights(run._untrained({}), model.weights) if isinstance(model, Linear) else model
+        for model, _ in served
     ]
     graph, difference = to_onnx(networks, run.task.input_shape)
-
-    _check_is_free(folder)  # converting takes a while
-    try:
-        _write(folder, {"model.onnx": graph, **carried_files(models, served)})
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Choose another out."
-        ) from None
+    _write(folder, {"model.onnx": graph, **carried_files(models, served)})
     if models.at_nodes:
         console.warn(
             "This is the global model alone. For a site's own, export the file "
@@ -88,18 +87,69 @@ def export(
     return folder
 
 
-def _write(folder: Path, files: Mapping[str, bytes | str]) -> None:
+def _write(folder: Path, files: dict[str, Any]) -> None:
     """While the mark is there the folder counts as free, so that a killed export can run again."""
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    (folder / _UNFINISHED).touch()
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / name, content)
-    (folder / _UNFINISHED).unlink()
+    _check_is_free(folder)  # converting took a while
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        (folder / _UNFINISHED).touch()
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(folder / name, content)
+        (folder / _UNFINISHED).unlink()
+    except OSError as error:
+        raise InputError(f"Cannot write {folder}: {error.strerror}. Choose another out.") from None
 
 
 def _check_is_free(folder: Path) -> None:
-    if (folder / _UNFINISHED).exists():
-        return
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    is_used = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+    if is_used and not (folder / _UNFINISHED).exists():
         raise InputError(f"{folder} is in use. Set out to a new or empty folder.")
+
+
+def carried_files(models: Predictor, served: list[Served]) -> dict[str, str]:
+    """Return each file's text, by its path. `served` has the global model first, if there is one."""
+    files = {"model.json": json.dumps(_facts(models, served), indent=1, allow_nan=False)}
+    needed = [*_NEEDED, "python-calamine"]  # which reads workbooks
+    needed += ["scipy"] if models.task.text else []
+    needed += ["soundfile"] if models.settings.dataset == "audio" else []
+    files["requirements.txt"] = "".join(f"{name}>={metadata.version(name)}\n" for name in needed)
+    left = [(_ROOT / "api" / "export" / "script.py", "predict.py")]
+    for file, name in left:
+        if name not in files:
+            files[name] = (code := file.read_text("utf-8")).replace(_PACKAGE, _CARRIED_AS)
+            paths = (path.relative_to(_ROOT).as_posix() for path in _imported_by(code))
+            left += ((_ROOT / path, f"{_CARRIED_AS}/{path}") for path in paths)
+    return files
+
+
+def _imported_by(code: str) -> Iterator[Path]:
+    for node in ast.parse(code).body:
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith(f"{_PACKAGE}."):
+            place = _ROOT.joinpath(*str(node.module).split(".")[1:])
+            modules = [place / each.name for each in node.names] if place.is_dir() else [place]
+            yield from (module.with_suffix(".py") for module in modules)
+
+
+def _facts(models: Predictor, served: list[Served]) -> dict[str, Any]:
+    rules = [
+        {
+            "weights": number,
+            "offsets": None if rule.offsets is None else rule.offsets.tolist(),
+            "threshold": rule.threshold,
+        }
+        for number, (_, rule) in enumerate(served)
+    ]
+    reading = {*TableSettings.model_fields, "dataset"} - {"schema_file", "sheet", "accept"}
+    return {
+        "exported_by": f"lipfed-flwr {__version__}",
+        "labels": models.task.labels,
+        "positive": models.positive,
+        "input_shape": models.task.input_shape,
+        "global": rules.pop(0) if models.shared else None,
+        "sites": dict(zip(models.own, rules, strict=True)),
+        "at_nodes": list(models.at_nodes),
+        "usual_site": models.usual_site,
+        "task": models.task.model_dump(mode="json", exclude={"turns"}),
+        "settings": models.settings.model_dump(include=reading),
+    }

@@ -59,7 +59,7 @@ def to_onnx(models: Sequence[nn.Module], input_shape: tuple[int, ...]) -> tuple[
             content = _convert(chooser, features[:3])
             session = open_model(content)
             found = [
-                [logits_of(session, part.numpy(), number) for part in (features[:1], features[1:])]
+                [logits_of(session, number, part.numpy()) for part in (features[:1], features[1:])]
                 for number in range(len(models))
             ]
     except Exception as error:  # the exporter, the runtime and a user's code each have their own

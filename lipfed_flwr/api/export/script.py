@@ -9,14 +9,14 @@ It reads the input with the very code of `lipfed predict`, which lies in the fol
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lipfed_flwr.api.predict import predict
-from lipfed_flwr.api.serving import Served, Serving
+from lipfed_flwr.api.predict import Predictor, Served
 from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.flags import Parser, add_prediction_flags
 from lipfed_flwr.config.sections import DataSettings
@@ -33,36 +33,35 @@ def open_model(model: Path | bytes) -> Any:
     return onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
 
 
-def logits_of(session: Any, features: NDArray[np.float32], weights: int) -> NDArray[Any]:
+def logits_of(session: Any, weights: int, features: NDArray[np.float32]) -> NDArray[Any]:
     dense = features if isinstance(features, np.ndarray) else features.toarray()
     inputs = {"features": dense, "weights": np.array([weights], np.int64)}
     [logits] = session.run(None, {i.name: inputs[i.name] for i in session.get_inputs()})
     return np.asarray(logits, np.float64)
 
 
-class OnnxModels(Serving):
+def _served(stored: dict[str, Any]) -> Served:
     """A model is its number in the graph."""
+    offsets = stored["offsets"] and np.array(stored["offsets"])
+    return stored["weights"], SiteModel(offsets=offsets, threshold=stored["threshold"])
 
-    def __init__(self, folder: Path, site: str | None) -> None:
-        facts = json.loads((folder / "model.json").read_bytes())
-        self._session = open_model(folder / "model.onnx")
-        super().__init__(
-            DataSettings(**facts["settings"]),
-            Task(**facts["task"]),
-            facts["positive"],
-            facts["global"] and self.load(facts["global"]),
-            facts["sites"],
-            facts["at_nodes"],
-            site,
-            facts["usual_site"],
-        )
 
-    def load(self, stored: dict[str, Any]) -> Served:
-        offsets = stored["offsets"] and np.array(stored["offsets"])
-        return stored["weights"], SiteModel(offsets=offsets, threshold=stored["threshold"])
-
-    def logits(self, model: int, features: NDArray[np.float32]) -> NDArray[Any]:
-        return logits_of(self._session, features, model)
+def _predictor(
+    folder: Path, console: Console, site: str | None = None, **changes: Any
+) -> Predictor:
+    facts = json.loads((folder / "model.json").read_bytes())
+    return Predictor(
+        DataSettings(**facts["settings"]).changed(**changes),
+        Task(**facts["task"]),
+        facts["positive"],
+        console,
+        partial(logits_of, open_model(folder / "model.onnx")),
+        facts["global"] and _served(facts["global"]),
+        {name: partial(_served, stored) for name, stored in facts["sites"].items()},
+        facts["at_nodes"],
+        facts["usual_site"],
+        site,
+    )
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -71,10 +70,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         given = vars(parser.parse_args(argv))
         source, keep = given.pop("source"), split_list(given.pop("keep", None))
-        models = OnnxModels(Path(__file__).parent, given.pop("site", None))
-        table = predict(
-            models, models.task, models.settings.changed(**given), source, console, keep
-        )
+        table = _predictor(Path(__file__).parent, console, **given).predict(source, keep)
     except (ValueError, OSError) as error:  # an InputError is a ValueError
         console.say(f"Error: {error}")
         return 2

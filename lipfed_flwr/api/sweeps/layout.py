@@ -1,6 +1,7 @@
 """From a sweep's arguments to its layout, and to each run's settings."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,10 @@ from lipfed_flwr.config.sections import RUN, TRAINING
 from lipfed_flwr.config.settings import FIELDS, Settings, names_in
 from lipfed_flwr.core.errors import InputError, listing, suggestion
 from lipfed_flwr.storage.resuming import continued, refused_changes
+from lipfed_flwr.storage.settings_file import given_settings
 from lipfed_flwr.storage.sweep_layout import SweepLayout, Table, conditions_of, key_of
 
-MAX_RUNS = 2000
+DEFAULT_METHODS, DEFAULT_SEEDS, MAX_RUNS = "fedavg,lipfed", "0,1,2", 2000
 Vary = str | Sequence[str] | Mapping[str, Iterable[Any]] | None
 MethodSettings = str | Sequence[str] | Mapping[Any, Mapping[str, Any]] | None
 _PER_RUN = ("method", "seed", "fold", "out")
@@ -31,12 +33,23 @@ _PER_RUN = ("method", "seed", "fold", "out")
 _MAY_BE_OWN = names_in(RUN, TRAINING) - {*_PER_RUN, "dataset", "evaluate_on", "accept"}
 
 
+def shared_settings(
+    file: str | os.PathLike[str] | None, settings: Mapping[str, Any], varied: Iterable[str] = ()
+) -> dict[str, Any]:
+    """Return what is given for all runs of a sweep or a search."""
+    for name in map(spelled, settings):
+        if name in ("method", "seed", "fold", *varied):
+            instead = "vary" if name in varied else f"{name}s"
+            raise InputError(f"In a comparison, give {name} through {instead} alone.")
+    given = given_settings(file, settings, for_sweep=True)
+    given.pop("fold", None)  # the file may be one fold's
+    return given
+
+
 def method_names(methods: Any) -> list[str]:
-    if isinstance(methods, Iterable) and not isinstance(methods, str):
-        methods = [method_name(method) for method in methods]
-    else:
-        methods = method_name(methods)
-    return [core_settings({"method": name}).method for name in split_list(methods)]
+    is_many = isinstance(methods, Iterable) and not isinstance(methods, str)
+    names = split_list([*map(method_name, methods)] if is_many else method_name(methods))
+    return [core_settings({"method": name}).method for name in names]
 
 
 def seed_numbers(seeds: str | Iterable[int]) -> list[int]:
@@ -72,7 +85,7 @@ def varied_values(vary: Vary) -> dict[str, list[str]]:
     return found
 
 
-def own_settings(methods: list[str], *sources: MethodSettings) -> dict[str, Table]:
+def _own_settings(methods: list[str], *sources: MethodSettings) -> dict[str, Table]:
     """Return the settings by method, given `METHOD.SETTING=X` texts or mappings. The last wins."""
     found: dict[str, Table] = {}
     for method, values in (pair for source in sources for pair in _by_method(source)):
@@ -115,20 +128,25 @@ def _texts(value: Any) -> Iterable[Any]:
 
 
 def make_layout(
-    methods: list[str],
-    seeds: list[int],
+    methods: Any,
+    seeds: Any,
     vary: dict[str, list[str]],
-    own: dict[str, Table],
+    method_settings: list[MethodSettings],
     given: Mapping[str, Any],
     old: SweepLayout | None = None,
 ) -> SweepLayout:
     """Check and resolve every method in every condition. `old` supplies what is not given."""
+    usual = (old.methods, old.seeds) if old else (DEFAULT_METHODS, DEFAULT_SEEDS)
+    methods = method_names(usual[0] if methods is None else methods)
+    seeds = seed_numbers(usual[1] if seeds is None else seeds)
+    vary, given = vary or (old.vary if old else {}), dict(given)
+    kept = {m: own for m, own in old.method_settings.items() if m in methods} if old else None
+    own = _own_settings(methods, kept, given.pop("method_settings", None), *method_settings)
     check_size(len(methods) * len(seeds) * math.prod(map(len, vary.values())))
     for what, items in (("methods", [sorted(m.split("+")) for m in methods]), ("seeds", seeds)):
         check_distinct(what, items)
     if clashes := vary.keys() & {name for values in own.values() for name in values}:
         raise InputError(f"Give {min(clashes)} through vary or method-settings, not both.")
-    given = dict(given)
     others = [core_settings({"method": given.pop("method", None)}).method]
     others += old.methods if old else ()
 

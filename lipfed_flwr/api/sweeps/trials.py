@@ -1,7 +1,7 @@
 """Proposing, training and scoring the trials of `lipfed tune`."""
 
-import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,9 @@ import numpy as np
 import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-from lipfed_flwr.api.callback import RoundCallback
 from lipfed_flwr.api.results import Run
-from lipfed_flwr.api.simulate import simulate
+from lipfed_flwr.api.simulate import OnRound, check_same_code, check_same_data, simulate
 from lipfed_flwr.api.sweeps.layout import run_settings
-from lipfed_flwr.api.unchanged import check_same_code, check_same_data
 from lipfed_flwr.config.search import Range, rounded
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
@@ -24,7 +22,7 @@ from lipfed_flwr.metrics.objectives import is_constant, score
 from lipfed_flwr.reporting.tuning import trial_line
 from lipfed_flwr.server.plan import make_plans
 from lipfed_flwr.storage.migrations import check_rules_are_not_mixed
-from lipfed_flwr.storage.resuming import is_complete
+from lipfed_flwr.storage.resuming import resume_command
 from lipfed_flwr.storage.run_folder import SWEEP, TRIALS
 from lipfed_flwr.storage.sweep_layout import Table, Trial, Tuning, folder_name
 
@@ -32,13 +30,16 @@ _TRIALS_BEFORE_LEARNING = 5
 _QUIET = Console.for_user(quiet=True)
 
 
+@dataclass
 class Trials:
-    def __init__(self, tuning: Tuning, path: Path, console: Console) -> None:
-        self._tuning, self._path, self._console = tuning, path, console
+    tuning: Tuning
+    path: Path
+    console: Console
+    on_round: OnRound | None
 
     def check(self) -> None:
         """Refuse now what would stop a trial, or the runs on test data after them all."""
-        tuning = self._tuning
+        tuning = self.tuning
         first = [self._settings(method, 1, {}, tuning.tuning_seeds[0]) for method in tuning.methods]
         started = [
             run
@@ -47,16 +48,16 @@ class Trials:
             if trial.score is not None
             for run in self._runs(method, number)
         ]
-        if not (self._path / SWEEP).exists():  # then each method's winner is still to run
-            winners = [run.changed(out=str(self._path)) for run in first]
+        if not (self.path / SWEEP).exists():  # then each method's winner is still to run
+            winners = [run.changed(out=str(self.path)) for run in first]
             check_rules_are_not_mixed([*started, *winners])
         check_same_code(started)
-        check_same_data(started, self._console)
+        check_same_data(started, self.console)
         make_plans([*first, *(run.changed(evaluate_on="test") for run in first)], _QUIET)
 
-    def run(self, callback: RoundCallback) -> None:
+    def run(self) -> None:
         """Give every method its first trial, then its second, and so on."""
-        tuning = self._tuning
+        tuning = self.tuning
         for number in range(1, tuning.trials + 1):
             pending = {}
             for method in tuning.methods:
@@ -66,41 +67,38 @@ class Trials:
                 if len(tried) >= number and not tried[number - 1].is_done:
                     pending[method] = tried[number - 1]
             if pending:
-                tuning.write(self._path)
-                self._console.say(f"\nTrial {number} of {tuning.trials}")
-                self._try(pending, number, callback)
-                tuning.write(self._path)
+                tuning.write(self.path)
+                self.console.say(f"\nTrial {number} of {tuning.trials}")
+                self._try(pending, number)
+                tuning.write(self.path)
                 for method, trial in pending.items():
-                    self._console.say(trial_line(tuning, method, number, trial))
+                    self.console.say(trial_line(tuning, method, number, trial))
 
     def _proposal(self, method: str, tried: Sequence[Trial]) -> Table:
         """The first trial is the method's defaults."""
-        ranges, seed = self._tuning.ranges[method], self._tuning.tuning_seeds[0]
+        ranges, seed = self.tuning.ranges[method], self.tuning.tuning_seeds[0]
         if tried:
             return propose(ranges, tried, seed)
         defaults = self._settings(method, 1, {}, seed).as_table()
         return {name: defaults[name] for name in ranges}
 
-    def _try(self, trials: dict[str, Trial], number: int, callback: RoundCallback) -> None:
+    def _try(self, trials: dict[str, Trial], number: int) -> None:
         try:
-            runs = {m: self._runs(m, number) for m, trial in trials.items() if not trial.error}
-            every = [run for each in runs.values() for run in each]
-            callback.catch_up(*(run.folder for run in every if is_complete(run)))
-            left = [run for run in every if not is_complete(run)]
-            errors = simulate(left, self._console, resumes=True, callback=callback, reports=False)
+            runs = [run for m in trials if not trials[m].error for run in self._runs(m, number)]
+            errors = simulate(runs, self.console, True, on_round=self.on_round, reports=False)
         except InputError:
             if not self._fail_refused(trials, number):
                 raise
-            return self._try(trials, number, callback)
-        for run, failure in zip(left, errors, strict=True):
+            return self._try(trials, number)
+        for run, failure in zip(runs, errors, strict=True):
             if isinstance(failure, InputError | MachineError):  # these must not cost a trial
-                place = shlex.quote(str(self._path))
-                raise RunError(f"{failure}\nTo continue: lipfed tune --resume {place}")
+                command = resume_command("tune", self.path, run.data)
+                raise RunError(f"{failure}\nTo continue: {command}")
             if failure:
                 trials[run.method].error = str(failure)
         for method, trial in trials.items():
             if trial.error is None:
-                self._score(trial, [Run(run.folder) for run in runs[method]])
+                self._score(trial, [Run(run.folder) for run in runs if run.method == method])
 
     def _fail_refused(self, trials: dict[str, Trial], number: int) -> bool:
         """Fail the trials whose values their method refuses, and tell if there were any."""
@@ -118,7 +116,7 @@ class Trials:
             trial.error = f"It went on without {clients_named(sorted(missing))}."
             return
 
-        objective = self._tuning.objective
+        objective = self.tuning.objective
         trial.score = _mean([score(objective, run.evidence) for run in runs])
         if trial.score is None:
             raise RunError(
@@ -129,13 +127,13 @@ class Trials:
         trial.is_constant = any(is_constant(run.evidence) for run in runs)
 
     def _runs(self, method: str, number: int) -> list[Settings]:
-        values = self._tuning.tried[method][number - 1].values
-        return [self._settings(method, number, values, s) for s in self._tuning.tuning_seeds]
+        values = self.tuning.tried[method][number - 1].values
+        return [self._settings(method, number, values, s) for s in self.tuning.tuning_seeds]
 
     def _settings(self, method: str, number: int, values: Table, seed: int) -> Settings:
-        tuning = self._tuning
+        tuning = self.tuning
         table = tuning.settings | tuning.method_settings.get(method, {}) | values
-        out = self._path / TRIALS / folder_name(method) / f"trial-{number}" / f"seed-{seed}"
+        out = self.path / TRIALS / folder_name(method) / f"trial-{number}" / f"seed-{seed}"
         own = {"method": method, "seed": seed, "out": out, "evaluate_on": "validation"}
         return run_settings(table, tuning.methods, table, **own)
 

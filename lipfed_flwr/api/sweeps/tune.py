@@ -2,28 +2,14 @@
 
 import os
 from collections.abc import Iterable
+from functools import partial
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lipfed_flwr.api.sweeps.compare import (
-    DEFAULT_METHODS,
-    DEFAULT_SEEDS,
-    SWEEP_FILES,
-    compare,
-    refuse_per_run,
-    saying_how_to_continue,
-)
-from lipfed_flwr.api.sweeps.layout import (
-    MethodSettings,
-    check_distinct,
-    check_size,
-    make_layout,
-    method_names,
-    own_settings,
-    seed_numbers,
-)
+from lipfed_flwr.api.sweeps import layout as layouts
+from lipfed_flwr.api.sweeps.compare import SWEEP_FILES, compare
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import core_settings, is_unset, resolve_settings, sweep_folder
 from lipfed_flwr.config.search import OBJECTIVES, ranges_of
@@ -31,13 +17,18 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, suggestion
 from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.storage import run_folder as folder
-from lipfed_flwr.storage.resuming import Resume, folder_to_resume, refused_changes, relocated
-from lipfed_flwr.storage.settings_file import given_settings
+from lipfed_flwr.storage.resuming import (
+    Resume,
+    folder_to_resume,
+    refused_changes,
+    relocated,
+    saying_how_to_continue,
+)
 from lipfed_flwr.storage.sweep_layout import Tuning
 
 if TYPE_CHECKING:
-    from lipfed_flwr.api.callback import OnRound
     from lipfed_flwr.api.results import Sweep
+    from lipfed_flwr.api.simulate import OnRound
 
 DEFAULT_TRIALS, _FIRST_TUNING_SEED = 20, 100
 _BRING_THEIR_TEST_SET = ("sample", "mnist", "fashion-mnist", "fer2013")
@@ -54,7 +45,7 @@ def tune(
     seeds: str | Iterable[int] | None = None,
     objective: str | None = None,
     tuning_seeds: str | Iterable[int] | None = None,
-    method_settings: MethodSettings = None,
+    method_settings: layouts.MethodSettings = None,
     on_round: "OnRound | None" = None,
     resume: Resume = False,
     quiet: bool = False,
@@ -85,9 +76,7 @@ def tune(
         lipfed_flwr.tune(methods=["fedavg", "lipfed"], trials=10, seeds=[0, 1]).trials
     """
     console = Console.for_user(quiet)
-    refuse_per_run(settings)
-    given = given_settings(file, settings, for_sweep=True)
-    given = {k: v for k, v in given.items() if k != "fold" and not is_unset(v)}
+    given = {k: v for k, v in layouts.shared_settings(file, settings).items() if not is_unset(v)}
     resumed = folder_to_resume(resume, given, folder.TUNING)
     path = resumed or sweep_folder("tune", given)
     stored = Tuning.read(path)
@@ -104,11 +93,10 @@ def tune(
     if find_spec("optuna") is None:
         raise InputError("Tuning needs Optuna. In a checkout, run: pip install '.[tune]'")
 
-    from lipfed_flwr.api.callback import RoundCallback  # late, so that a refusal need not wait
-    from lipfed_flwr.api.sweeps.trials import Trials
+    from lipfed_flwr.api.sweeps.trials import Trials  # late, so that a refusal need not wait
     from lipfed_flwr.reporting.tuning import plan_lines
 
-    callback, search = RoundCallback(on_round), Trials(tuning, path, console)
+    search = Trials(tuning, path, console, on_round)
     if not stored:
         folder.check_free(path, _TUNING_FILES)
         search.check()
@@ -120,45 +108,35 @@ def tune(
         console.say("\n".join([f"Tuning folder: {path}", *plan_lines(tuning)]))
         with saying_how_to_continue("tune", path / folder.TUNING, tuning.settings.get("data")):
             tuning.write(path)
-            search.run(callback)
+            search.run()
+    winners = partial(compare, on_round=on_round, quiet=quiet)
     if (path / folder.SWEEP).exists():  # `compare` may have added to it
         given = {k: v for k, v in given.items() if k not in ("method", "seed", "out")}
-        return compare(
-            resume=path, seeds=seeds and tuning.seeds, on_round=on_round, quiet=quiet, **given
-        )
+        return winners(resume=path, seeds=seeds and tuning.seeds, **given)
     console.say("\nThe winners now run on test data.")
-    return compare(
-        methods=tuning.methods,
-        seeds=tuning.seeds,
-        method_settings={method: tuning.chosen(method) for method in tuning.methods},
-        on_round=on_round,
-        quiet=quiet,
-        out=path,
-        **tuning.settings,
+    chosen = {method: tuning.chosen(method) for method in tuning.methods}
+    return winners(
+        methods=[*chosen], seeds=tuning.seeds, method_settings=chosen, out=path, **tuning.settings
     )
 
 
-def _checked(plan: dict[str, Any], own: list[MethodSettings], given: dict[str, Any]) -> Tuning:
+def _checked(plan: dict[str, Any], own: list[Any], given: dict[str, Any]) -> Tuning:
     trials, objective = plan.get("trials", DEFAULT_TRIALS), plan.get("objective", OBJECTIVES[0])
     if not str(trials).isdecimal() or int(trials) < 1:
         raise InputError(f"Bad value for trials: {trials!r}. It should be a whole number from 1.")
     if (objective := spelled(str(objective))) not in OBJECTIVES:
         raise InputError(f"Unknown objective '{objective}'. {suggestion(objective, OBJECTIVES)}")
-    methods = method_names(plan.get("methods", DEFAULT_METHODS))
-    seeds = seed_numbers(plan.get("seeds", DEFAULT_SEEDS))
-    unreported = next(seed for seed in count(_FIRST_TUNING_SEED) if seed not in seeds)
-    tuning_seeds = seed_numbers(plan.get("tuning_seeds", [unreported]))
-    check_distinct("tuning-seeds", tuning_seeds)
-    check_size(len(methods) * int(trials) * len(tuning_seeds))
-
     given = _with_one_split(given)
-    layout = make_layout(methods, seeds, {}, own_settings(methods, *own), given)
+    layout = layouts.make_layout(plan.get("methods"), plan.get("seeds"), {}, own, given)
+    unreported = next(seed for seed in count(_FIRST_TUNING_SEED) if seed not in layout.seeds)
+    tuning_seeds = layouts.seed_numbers(plan.get("tuning_seeds", [unreported]))
+    layouts.check_distinct("tuning-seeds", tuning_seeds)
+    layouts.check_size(len(layout.methods) * int(trials) * len(tuning_seeds))
     settings = {name: v for name, v in layout.settings[""].items() if name in map(spelled, given)}
     ranges = {}
-    for method in methods:
-        table = layout.table(method, "")
+    for method in layout.methods:
         fixed = settings | layout.method_settings.get(method, {})
-        declared = ranges_of(method, table["learning-rate"])
+        declared = ranges_of(method, layout.table(method, "")["learning-rate"])
         ranges[method] = {name: each for name, each in declared.items() if name not in fixed}
     if not any(ranges.values()):
         raise InputError(
@@ -166,8 +144,8 @@ def _checked(plan: dict[str, Any], own: list[MethodSettings], given: dict[str, A
             "learning-rate, or use `lipfed compare`."
         )
     return Tuning(
-        methods=methods,
-        seeds=seeds,
+        methods=layout.methods,
+        seeds=layout.seeds,
         tuning_seeds=tuning_seeds,
         trials=int(trials),
         objective=objective,
@@ -190,12 +168,10 @@ def _with_one_split(given: dict[str, Any]) -> dict[str, Any]:
         )
     if settings.folds:
         raise InputError(
-            "With folds every row is a test row, so none is left to tune on. Leave it out."
+            "With folds every row is tested, so none is left to tune on. Leave it out."
         )
     if settings.evaluate_on != "test":
-        raise InputError(
-            "Trials score validation data, and the winners test data. Leave out evaluate-on."
-        )
+        raise InputError("Trials score validation data, winners test data. Leave out evaluate-on.")
     return given if settings.dataset in _BRING_THEIR_TEST_SET else {"split_seed": 0} | given
 
 
