@@ -1,6 +1,8 @@
 """The methods that LipFed is compared with.
 
-All but `fedavgm` and `levelup` use only the interface that is open to your own.
+All but `fedavgm` and `levelup` use only the interface that is open to your own. A client's loss F_k
+is that of the model it received, in eval mode, on a fixed sample of its training rows. Projections
+and norms use trainable parameters only.
 """
 
 import os

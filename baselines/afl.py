@@ -1,4 +1,8 @@
-"""Agnostic federated learning (Mohri, Sivek and Suresh 2019)."""
+"""Agnostic federated learning (Mohri, Sivek and Suresh 2019).
+
+Unlike in the paper, clients take several local steps, and the result is the last model, not the
+mean of all.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike

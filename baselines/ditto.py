@@ -1,4 +1,7 @@
-"""Ditto (Li, Hu, Beirami and Smith 2021)."""
+"""Ditto (Li, Hu, Beirami and Smith 2021).
+
+Unlike in the paper, the pull is added after clipping, and one strength serves all sites.
+"""
 
 from functools import partial
 

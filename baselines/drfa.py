@@ -1,4 +1,9 @@
-"""Distributionally robust federated averaging (Deng, Kamani and Mahdavi 2020)."""
+"""Distributionally robust federated averaging (Deng, Kamani and Mahdavi 2020).
+
+Unlike in the paper, clients are weighted, not sampled by their weights, which have a floor. The
+moment is a share of the round. The step is for a whole round and does not decay, and the result is
+the last model.
+"""
 
 from copy import deepcopy
 from dataclasses import replace

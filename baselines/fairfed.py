@@ -1,4 +1,7 @@
-"""FairFed (Ezzeldin, Yan, He, Ferrara and Avestimehr 2023)."""
+"""FairFed (Ezzeldin, Yan, He, Ferrara and Avestimehr 2023).
+
+Unlike in the paper, the server sees each client's counts, and not only their secure sum.
+"""
 
 import numpy as np
 import torch

@@ -1,4 +1,9 @@
-"""Fair and consistent federated learning (Cui, Pan, Liang, Zhang and Wang 2021)."""
+"""Fair and consistent federated learning (Cui, Pan, Liang, Zhang and Wang 2021).
+
+Unlike in the paper, one budget serves all clients. It is checked on the smooth gap on training
+rows, so too long a step can leave `worst_training_disparity` above it. Of the training settings
+only `class-weight` applies, and dropout is off.
+"""
 
 from collections.abc import Callable
 

@@ -1,7 +1,7 @@
 """FedAvgM (Hsu, Qi and Brown 2019)."""
 
 from lipfed_flwr import Method, Setup, Weights
-from lipfed_flwr.methods.momentum import ServerMomentum
+from lipfed_flwr.methods.recipe import ServerMomentum
 from lipfed_flwr.methods.wrapper import Strategy
 
 from . import declarations

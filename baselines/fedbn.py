@@ -1,4 +1,7 @@
-"""FedBN (Li, Jiang, Zhang, Kamp and Dou 2021)."""
+"""FedBN (Li, Jiang, Zhang, Kamp and Dou 2021).
+
+Unlike in the paper, GroupNorm and LayerNorm count too.
+"""
 
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase

@@ -1,4 +1,7 @@
-"""Federated fair averaging (Wang, Fan, Qi, Wen, Wang and Yu 2021)."""
+"""Federated fair averaging (Wang, Fan, Qi, Wen, Wang and Yu 2021).
+
+Unlike in the paper, only earlier rounds count for absent clients.
+"""
 
 import math
 

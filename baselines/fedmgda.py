@@ -1,4 +1,7 @@
-"""FedMGDA+ (Hu, Shaloudegi, Zhang and Yu 2022)."""
+"""FedMGDA+ (Hu, Shaloudegi, Zhang and Yu 2022).
+
+Unlike in the paper, the step is in units of the median update's length, and does not decay.
+"""
 
 import numpy as np
 from numpy.typing import NDArray

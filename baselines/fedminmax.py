@@ -1,4 +1,8 @@
-"""FedMinMax (Papadaki, Martinez, Bertran, Sapiro and Rodrigues 2022)."""
+"""FedMinMax (Papadaki, Martinez, Bertran, Sapiro and Rodrigues 2022).
+
+Unlike in the paper, clients take several local steps in place of one on all their rows, the weights
+have a floor, and the result is the last model.
+"""
 
 import numpy as np
 import torch

@@ -1,4 +1,7 @@
-"""Federated not-true distillation (Lee, Jeong, Shin, Bae and Yun 2022)."""
+"""Federated not-true distillation (Lee, Jeong, Shin, Bae and Yun 2022).
+
+Unlike in the paper, the teacher is in eval mode.
+"""
 
 from copy import deepcopy
 

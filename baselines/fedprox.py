@@ -1,4 +1,7 @@
-"""FedProx (Li, Sahu, Zaheer, Sanjabi, Talwalkar and Smith 2020)."""
+"""FedProx (Li, Sahu, Zaheer, Sanjabi, Talwalkar and Smith 2020).
+
+Unlike in the paper, the pull is added after clipping, and every client takes all its steps.
+"""
 
 from lipfed_flwr import Method, Turn
 

@@ -1,4 +1,9 @@
-"""FjORD, ordered dropout (Horvath, Laskaridis, Almeida, Leontiadis, Venieris and Lane 2021)."""
+"""FjORD, ordered dropout (Horvath, Laskaridis, Almeida, Leontiadis, Venieris and Lane 2021).
+
+Unlike in the paper, every client is scored at full width, and the model travels whole. A user's
+model must declare its layers in the order of use, flatten channel by channel, and not concatenate
+layers.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""GIFAIR-FL, the global form with one client per group (Yue, Nouiehed and Al Kontar 2023)."""
+"""GIFAIR-FL, the global form with one client per group (Yue, Nouiehed and Al Kontar 2023).
+
+Unlike in the paper, the ranks are one round old, and the scale is applied after clipping.
+"""
 
 from typing import ClassVar
 

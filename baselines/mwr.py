@@ -1,7 +1,8 @@
 """Multiplicative weights with regularisation (Selialia, Chandio and Anwar 2024).
 
 A reconstruction from the paper's abstract and from its authors' code, which holds only parts of the
-method. It has not been checked against the paper's equations.
+method. It has not been checked against the paper's equations. It weights labels, whatever
+`group-by` is.
 """
 
 import numpy as np

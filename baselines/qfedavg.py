@@ -1,4 +1,7 @@
-"""q-FedAvg (Li, Sanjabi, Beirami and Smith 2020)."""
+"""q-FedAvg (Li, Sanjabi, Beirami and Smith 2020).
+
+Unlike in the paper, clients are weighted by size, and L is not 1 / learning rate by default.
+"""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -1,4 +1,7 @@
-"""SCAFFOLD, option II (Karimireddy, Kale, Mohri, Reddi, Stich and Suresh 2020)."""
+"""SCAFFOLD, option II (Karimireddy, Kale, Mohri, Reddi, Stich and Suresh 2020).
+
+Unlike in the paper, the correction is added after clipping.
+"""
 
 import numpy as np
 import torch

@@ -1,4 +1,8 @@
-"""Tilted empirical risk minimisation over clients (Li, Beirami, Sanjabi and Smith 2021)."""
+"""Tilted empirical risk minimisation over clients (Li, Beirami, Sanjabi and Smith 2021).
+
+Unlike in the paper, clients take several local steps, and there is no running estimate of the
+normaliser.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike

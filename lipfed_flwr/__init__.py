@@ -27,11 +27,10 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "core.types": ["Payload", "Weights"],
         "core.version": ["__version__"],
         "data.examples": ["Batch", "Examples"],
-        "methods.closing": ["Closing"],
         "methods.fedavg": ["FedAvg", "Setup", "Update"],
-        "methods.lipfed.own_loop": ["LipFedBarrier"],
+        "methods.lipfed.method": ["LipFedBarrier"],
         "methods.lipfed.strategy": ["LipFed"],
-        "methods.method": ["Method"],
+        "methods.method": ["Closing", "Method"],
         "training.hooks": ["Step", "Turn"],
     },
 )

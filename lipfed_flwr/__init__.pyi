@@ -23,12 +23,12 @@ from lipfed_flwr.core.types import Weights as Weights
 from lipfed_flwr.core.version import __version__ as __version__
 from lipfed_flwr.data.examples import Batch as Batch
 from lipfed_flwr.data.examples import Examples as Examples
-from lipfed_flwr.methods.closing import Closing as Closing
 from lipfed_flwr.methods.fedavg import FedAvg as FedAvg
 from lipfed_flwr.methods.fedavg import Setup as Setup
 from lipfed_flwr.methods.fedavg import Update as Update
-from lipfed_flwr.methods.lipfed.own_loop import LipFedBarrier as LipFedBarrier
+from lipfed_flwr.methods.lipfed.method import LipFedBarrier as LipFedBarrier
 from lipfed_flwr.methods.lipfed.strategy import LipFed as LipFed
+from lipfed_flwr.methods.method import Closing as Closing
 from lipfed_flwr.methods.method import Method as Method
 from lipfed_flwr.training.hooks import Step as Step
 from lipfed_flwr.training.hooks import Turn as Turn

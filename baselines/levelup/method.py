@@ -1,4 +1,8 @@
-"""levelup, which is ours: clients with clean data train on the noise of those served worst."""
+"""levelup, which is ours: clients with clean data train on the noise of those served worst.
+
+It adds only Gaussian noise, and cannot tell noise from another cause of variance. Clipping hides
+noise from it.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -57,11 +61,7 @@ class LevelUp(declarations.LevelUp, Method):
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
-        if turn.released:
-            self._report = Report.noisy(turn.released, "bounded")
-        else:
-            variances = turn.examples.group_variances(len(turn.task.groups))
-            self._report = Report.exact(turn.received_model_losses(), variances, "bounded")
+        self._report = Report.of(turn, "bounded")
         self._noise = _Noise(turn) if NOISE_STDS in turn.received else None
         weights = turn.received.get(GROUP_WEIGHTS)
         self._weights = None if weights is None else torch.from_numpy(weights).to(turn.device)

@@ -18,7 +18,7 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.server.first_model import first_model
-from lipfed_flwr.training.pretrained.frozen import Backbone
+from lipfed_flwr.training.backbone import Backbone
 
 _noise_multiplier = cache(get_noise_multiplier)
 

@@ -23,10 +23,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from experiments.common.paths import RESULTS
 from lipfed_flwr import Batch, Task, Turn
 from lipfed_flwr.config.resolve import resolve_settings
-from lipfed_flwr.training import loop
+from lipfed_flwr.training.backbone import HEAD, Backbone, head_with
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.prepared import DenseExamples
-from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, head_with
 from lipfed_flwr.training.private.steps import Mechanism, PrivateSteps
 from lipfed_flwr.training.weights import get_weights
 
@@ -68,7 +67,7 @@ def gradient_error(turn: Turn, examples: int = 32) -> float:
     """Return the largest distance from a backward pass on one example, relative to its length."""
     model, whole = plain_form(turn)
     private = PrivateSteps(Mechanism(0, 1, 1, 1, 1), turn, [], KEY)
-    found, errors = private.gradients(next(private.batches()), sum), []
+    found, errors = private.gradients(next(private.batches())), []
     for row, only in enumerate(torch.eye(ROWS)[:examples]):
         loss = cross_entropy(model(whole.features[[row]]), whole.labels[[row]])
         wanted = torch.cat([g.flatten() for g in torch.autograd.grad(loss, [*model.parameters()])])
@@ -80,7 +79,7 @@ def gradient_error(turn: Turn, examples: int = 32) -> float:
 
 def ours(turn: Turn, steps: int) -> None:
     mechanism = Mechanism(1.0, BATCH_SIZE / ROWS, BATCH_SIZE, steps, rounds=1)
-    loop.train(turn, [], PrivateSteps(mechanism, turn, [], KEY))
+    PrivateSteps(mechanism, turn, [], KEY).take_steps()
 
 
 def with_opacus(turn: Turn, mode: str) -> Callable[[int], None]:

@@ -41,11 +41,10 @@ from lipfed_flwr.methods.adapt.method import Adapt
 from lipfed_flwr.methods.adapt.offsets import Target
 from lipfed_flwr.methods.composition import trains_on_features
 from lipfed_flwr.methods.exact.sums import VARIANCES, SiteFit
+from lipfed_flwr.methods.recipe import balanced_weights
 from lipfed_flwr.storage.site_models import SiteModelFile
-from lipfed_flwr.training.class_weights import balanced_weights
 from lipfed_flwr.training.hooks import Turn
-from lipfed_flwr.training.linear import Linear
-from lipfed_flwr.training.weights import get_weights
+from lipfed_flwr.training.weights import Linear, get_weights
 
 _LEAST_INTERCEPT_SD = 0.3
 # What describes the run's own sites, files or machine, and not the model.
@@ -144,8 +143,8 @@ def adapt(
 def _as_trained(
     model: Any, whole: Weights, sides: list[Examples], settings: Settings, task: Task
 ) -> tuple[Any, list[Examples]]:
+    from lipfed_flwr.training.backbone import HEAD, Backbone, head_with
     from lipfed_flwr.training.device import choose_device  # these import PyTorch
-    from lipfed_flwr.training.pretrained.frozen import HEAD, Backbone, head_with
 
     device = choose_device(settings.device)
     if trains_on_features(settings):

@@ -14,7 +14,7 @@ from lipfed_flwr.core.schema import CategoryColumn, NumberColumn, Schema
 from lipfed_flwr.core.task import NGRAMS
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.tables.frames import takes_frames
-from lipfed_flwr.methods.traits import declared_risks, remedy_for_noisy_variances
+from lipfed_flwr.methods.declarations import declared_risks, remedy_for_noisy_variances
 from lipfed_flwr.privacy.budget import Budget, noise_warning, outside_the_guarantee
 from lipfed_flwr.reporting.sites.terms import counted
 from lipfed_flwr.reporting.tables import Table

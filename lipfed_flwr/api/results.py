@@ -32,8 +32,7 @@ from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.resuming import resume_command
 from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run
 from lipfed_flwr.storage.stored_run import StoredRun, read_table, write_tables
-from lipfed_flwr.training.linear import Linear
-from lipfed_flwr.training.weights import with_weights
+from lipfed_flwr.training.weights import Linear, with_weights
 
 if TYPE_CHECKING:
     from torch import nn

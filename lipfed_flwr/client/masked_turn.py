@@ -18,9 +18,8 @@ from lipfed_flwr.core.messages import Response
 from lipfed_flwr.core.payload import pack, unpack
 from lipfed_flwr.core.requests import Train
 from lipfed_flwr.core.types import Payload, Weights
-from lipfed_flwr.methods.composition import load_parts
+from lipfed_flwr.methods.composition import load_parts, model_replies, site_instructions
 from lipfed_flwr.methods.fedavg import SQUARED_LENGTH
-from lipfed_flwr.methods.summing import model_replies, site_instructions
 from lipfed_flwr.privacy import masks
 from lipfed_flwr.privacy.masks import Terms, counters_in, digest_of, split_off
 from lipfed_flwr.privacy.replies import Trained

@@ -12,7 +12,6 @@ from lipfed_flwr.privacy.accounting import mechanism_for
 from lipfed_flwr.privacy.ledger import Values
 from lipfed_flwr.privacy.masks import Terms, digest_of
 from lipfed_flwr.storage.checkpoints import ClientState
-from lipfed_flwr.training import loop
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
 from lipfed_flwr.training.private.steps import Mechanism, PrivateSteps
 from lipfed_flwr.training.weights import all_finite, get_weights, trainable_names, update_weights
@@ -29,7 +28,7 @@ def train_privately(
         _train_once(run, request, turn, hooks, mechanism)
     else:  # a simulated turn repeats exactly
         key = turn.random("private steps").bytes(32)
-        loop.train(turn, hooks, PrivateSteps(mechanism, turn, hooks, key))
+        PrivateSteps(mechanism, turn, hooks, key).take_steps()
     if not all_finite(get_weights(turn.model).values()):
         raise RunError("the trained model is not finite. Lower learning-rate.")
 
@@ -73,7 +72,7 @@ def _train_once(
 
     if not ledger.has(name):
         turn.own_seed = secrets.randbits(128)  # or one more record would shift known augmentations
-        loop.train(turn, hooks, PrivateSteps(mechanism, turn, hooks, secrets.token_bytes(32)))
+        PrivateSteps(mechanism, turn, hooks, secrets.token_bytes(32)).take_steps()
     # Of two requests at once, only the first to get here is stored, and both send that.
     if ledger.release(name, 0, store)["sum"] != summed_with and run.sum_rules:
         run.sum_rules.allow(PART_OF_ROSTER, "this round's update was in a sum of other weights")

@@ -17,7 +17,7 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import RefusalError, listing
 from lipfed_flwr.core.types import Floats
 from lipfed_flwr.data.names import key_of
-from lipfed_flwr.methods.summing import why_not_summed
+from lipfed_flwr.methods.composition import why_not_summed
 from lipfed_flwr.privacy.roster import Roster
 
 MAX_SHARE = 0.8

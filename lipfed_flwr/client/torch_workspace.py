@@ -16,13 +16,13 @@ from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Arrays
 from lipfed_flwr.data.examples import Examples, FederatedData
 from lipfed_flwr.methods.composition import trains_on_features
+from lipfed_flwr.training.backbone import Backbone, head_with, task_of_head
 from lipfed_flwr.training.device import choose_device, describe_device, make_repeatable, why_slower
 from lipfed_flwr.training.frozen import ModelMaker
 from lipfed_flwr.training.kernels.fused import use_kernels
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.prepared import PreparedData
-from lipfed_flwr.training.pretrained.frozen import Backbone, head_with, task_of_head
-from lipfed_flwr.training.pretrained.timm_network import require_timm
+from lipfed_flwr.training.pretrained import require_timm
 from lipfed_flwr.training.weights import set_weights
 
 

@@ -13,15 +13,14 @@ from lipfed_flwr.core.payload import CORRECT, CROSS_ENTROPY, asked_in, pack
 from lipfed_flwr.core.requests import Measure, Train, Validate
 from lipfed_flwr.core.types import Payload, Weights
 from lipfed_flwr.data.fewest import rounded
-from lipfed_flwr.methods.composition import load_parts
+from lipfed_flwr.methods.composition import load_parts, model_replies
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE
 from lipfed_flwr.methods.method import Method
-from lipfed_flwr.methods.summing import model_replies
 from lipfed_flwr.privacy.masks import split_off
 from lipfed_flwr.privacy.replies import Reply, Validated
 from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, outcomes
 from lipfed_flwr.training.hooks import Turn, stacked
-from lipfed_flwr.training.loop import seed_torch, train_to_finite
+from lipfed_flwr.training.loop import Loop, seed_torch
 from lipfed_flwr.training.stack import can_be_stacked, train_together
 from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
 from lipfed_flwr.training.weights import get_weights, update_weights, with_weights
@@ -42,7 +41,7 @@ def take_turns(
         hooks = [[part(turn) for part in parts] for turn in turns]
         # A user's method may just have changed its model so that it cannot be stacked.
         if share_model or (is_stack and all(can_be_stacked(turn.model) for turn in turns)):
-            trained = train_together(turns, hooks, [turn.planned_steps for turn in turns])
+            trained = train_together(turns, hooks)
         else:
             trained = [_train_alone(run, request, *each) for each in zip(turns, hooks, strict=True)]
         first.site.weights |= split_off(trained[0], own)[0]
@@ -59,7 +58,7 @@ def _train_alone(run: Workspace, request: Train, turn: Turn, hooks: Sequence[Met
     if run.policy.trains_privately:
         train_privately(run, request, turn, hooks)
     elif all(hook.trains_locally for hook in hooks):
-        train_to_finite(turn, hooks, turn.planned_steps)
+        return Loop(turn, hooks).train()
     return get_weights(turn.model)
 
 

@@ -36,16 +36,15 @@ from lipfed_flwr.data.views import Joined, Subset
 from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private, load_parts
 from lipfed_flwr.methods.declarations import Regression
 from lipfed_flwr.methods.exact.sums import ENTRIES
-from lipfed_flwr.methods.recipe import STEPS, TO_SCORE, drawn_equally
+from lipfed_flwr.methods.recipe import STEPS, TO_SCORE, balanced_weights, drawn_equally
 from lipfed_flwr.privacy.ledger import Ledger
 from lipfed_flwr.storage.checkpoints import FIRST_MODEL, ClientState
 from lipfed_flwr.storage.checksummed_file import read_checksummed
 from lipfed_flwr.storage.run_folder import CHECKPOINTS, CLIENT_STATE, SUMMARY
 from lipfed_flwr.storage.site_models import split_state
-from lipfed_flwr.training.class_weights import balanced_weights
 from lipfed_flwr.training.hooks import Turn
-from lipfed_flwr.training.linear import Linear
 from lipfed_flwr.training.schedule import scheduled
+from lipfed_flwr.training.weights import Linear
 
 if TYPE_CHECKING:
     from torch import nn

@@ -179,12 +179,11 @@ OWN_DATA = ("table", "images", "audio")
 
 TIMM, HF = "timm:", "hf:"
 """How the name of a pretrained model starts."""
+_NETWORKS = ("lenet", "vgg", "resnet18", "logistic", "mlp")
+_OF_THE_AUTHORS = ("mnist", "fashion-mnist", "fer2013", "utkface", "acs")
 MODELS = {
-    name: f"lipfed_flwr.training.models:{name}"
-    for name in ("lenet", "vgg", "resnet18", "logistic", "mlp")
-} | {
-    f"authors-{name}": f"lipfed_flwr.training.authors_models:{name.replace('-', '_')}"
-    for name in ("mnist", "fashion-mnist", "fer2013", "utkface", "acs")
+    name: f"lipfed_flwr.training.networks:{name.replace('-', '_')}"
+    for name in (*_NETWORKS, *(f"authors-{data}" for data in _OF_THE_AUTHORS))
 }
 
 TABLE_MODELS = ("logistic", "mlp", "authors-acs")

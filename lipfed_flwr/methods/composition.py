@@ -6,13 +6,16 @@ from typing import Any, cast
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.options import is_built_in, method_classes
 from lipfed_flwr.config.settings import Settings
-from lipfed_flwr.core.errors import RefusalError
+from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.methods import flower_rules
+from lipfed_flwr.methods.declarations import Sharing, Traits, check_can_be_joined, check_suits_run
 from lipfed_flwr.methods.fedavg import FedAvg, Setup
 from lipfed_flwr.methods.method import Method, Strategy
-from lipfed_flwr.methods.momentum import ServerMomentum
-from lipfed_flwr.methods.recipe import with_site_weights
-from lipfed_flwr.methods.traits import Sharing, Traits, check_can_be_joined, check_suits_run
+from lipfed_flwr.methods.recipe import ServerMomentum, with_site_weights
+
+_OF_A_PART = ("reply", "closing_step", "wrap")
+_OF_A_RULE = ("aggregate", "aggregate_fit", "average")
+_WORK_FROM_SUMS = (*Method.__mro__, FedAvg, *flower_rules.AVERAGING)
 
 
 def load_parts(method: str) -> list[type[Method]]:
@@ -21,7 +24,9 @@ def load_parts(method: str) -> list[type[Method]]:
 
 
 def _load(method: str) -> list[type[Method]]:
-    parts = {name: _as_method(name, found) for name, found in method_classes(method).items()}
+    parts = {
+        name: flower_rules.as_method(name, found) for name, found in method_classes(method).items()
+    }
     check_can_be_joined({name: traits_of(part) for name, part in parts.items()})
     # An exact method comes first, since adapt works on the site models that it makes.
     return [parts[name] for name in sorted(parts, key=lambda n: (n not in catalog.EXACT, n))]
@@ -78,8 +83,7 @@ def check_can_be_deployed(method: str) -> None:
 
 
 def with_client_weights(setup: Setup) -> Setup:
-    factors = (part.client_weights(setup) for part in load_parts(setup.settings.method))
-    return with_site_weights(setup, [each for each in factors if each is not None])
+    return with_site_weights(setup, load_parts(setup.settings.method))
 
 
 def check_can_be_private(method: str) -> None:
@@ -105,10 +109,38 @@ def build_strategy(setup: Setup) -> Strategy:
     return strategy
 
 
-def _as_method(name: str, found: Any) -> type[Method]:
-    if isinstance(found, type) and issubclass(found, Method):
-        return found
-    flower_rules.check_is_rule(name, found)
-    return type(
-        name.partition(":")[2] or found.__name__, (flower_rules.Alone,), {"server_rule": found}
-    )
+def why_not_summed(method: str) -> str | None:
+    """Return why the server needs each site's update, so that a secure sum will not do, or None."""
+    for part in load_parts(method):
+        if part.shares == "rows":
+            return f"{part.__name__} puts all sites' rows in one place"
+        rule = flower_rules.class_of(part.server_rule or FedAvg)
+        is_declared = _needs_only_sums(part, _OF_A_PART) and _needs_only_sums(rule, _OF_A_RULE)
+        if not (is_declared and hasattr(rule, "aggregate_fit")):
+            return f"{part.__name__} needs each site's own update"
+    return None
+
+
+def _needs_only_sums(kind: type, hooks: tuple[str, ...]) -> bool:
+    """A subclass that overrides a hook does not inherit the declaration."""
+    owners = (next((k for k in kind.__mro__ if hook in vars(k)), FedAvg) for hook in hooks)
+    return all(owner in _WORK_FROM_SUMS or vars(owner).get("needs_only_sums") for owner in owners)
+
+
+def check_can_be_summed(method: str) -> None:
+    if cause := why_not_summed(method):
+        raise InputError(
+            f"{cause}, which secure aggregation hides. Choose another method, or set "
+            "secure-aggregation = false in the run and, in a deployment, in every site's node.toml. "
+            "A class of your own that can do with sums says so with needs_only_sums = True."
+        )
+
+
+def site_instructions(method: str) -> dict[str, tuple[float, float]]:
+    return {k: v for part in load_parts(method) for k, v in part.site_instructions.items()}
+
+
+def model_replies(method: str, model: Any) -> dict[str, str]:
+    """Return each key that a reply may use for an array like one of the model's, with its name."""
+    prefixes = [prefix for part in load_parts(method) for prefix in part.model_replies]
+    return {prefix + name: name for prefix in prefixes for name in model}

@@ -1,21 +1,130 @@
-"""Our methods' options, and what is checked before they run. Their own classes inherit them.
+"""What the help and a dry run know of a method without PyTorch: its options, traits and checks.
 
-They lie apart so that the help and a dry run can read them without PyTorch. LipFed's are in
-`lipfed/options.py`.
+Our methods' own classes inherit the declarations at the end. LipFed's is in `lipfed/options.py`.
 """
 
-from collections.abc import Callable
-from typing import Annotated, ClassVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.config.options import declared_classes
 from lipfed_flwr.config.search import Search
 from lipfed_flwr.config.sections import TRAINING
 from lipfed_flwr.config.settings import FIELDS, Settings, names_in
-from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.errors import InputError, RefusalError, listing
+from lipfed_flwr.core.payload import CORRECT
 from lipfed_flwr.core.task import Task
+
+Sharing = Literal["models", "nothing", "rows"]
+_OF_AN_EXACT_FIT: dict[str, object] = {"model": "logistic", "class_weight": "none", "quorum": 1}
+_OF_AN_EXACT_FIT |= {
+    "site_weights": "size",
+    "fraction_fit": 1,
+    "patience": None,
+    "start_from": None,
+}
+
+
+class Traits(NamedTuple):
+    """What decides whether the parts of a method go together, and suit a run."""
+
+    name: str
+    shares: Sharing = "models"
+    trains_locally: bool = True
+    needs_sgd: bool = False
+    has_server_rule: bool = False
+    has_exact_reply: bool = False
+    gives_logits: bool = False
+    takes_server_momentum: bool = True
+    takes_site_weights: bool = True
+
+    @classmethod
+    def of(cls, part: Any) -> Self:
+        """Return those that a class has as attributes."""
+        return cls(
+            part.__name__, **{n: getattr(part, n) for n in cls._fields[1:] if hasattr(part, n)}
+        )
+
+
+def check_can_be_joined(parts: Mapping[str, Traits]) -> None:
+    if len(parts) == 1:
+        return
+    rules = [name for name, part in parts.items() if part.has_server_rule]
+    if len(rules) > 1:
+        raise InputError(
+            f"'{rules[0]}' and '{rules[1]}' cannot be combined: each is a server rule, which decides "
+            "how much every client counts in the next model, and a round can follow only one. "
+            f"Join one of them with a part that works on the clients, as in {rules[0]}+lipfed."
+        )
+    for name, part in parts.items():
+        if part.shares != "models" or not part.trains_locally:
+            is_reference = part.shares != "models"
+            cause = (
+                "is a reference that does not federate" if is_reference else "has no local training"
+            )
+            raise InputError(
+                f"'{name}' {cause}, so it cannot be joined with another method. Put the two side by "
+                "side with `lipfed compare --methods`."
+            )
+    if len(passes := [name for name, part in parts.items() if part.gives_logits]) > 1:
+        raise InputError(
+            f"'{passes[0]}' and '{passes[1]}' would both give the logits to train on. Choose one."
+        )
+
+
+def check_suits_run(parts: Iterable[Traits], is_private: bool, optimizer: str = "sgd") -> None:
+    for part in parts:
+        if is_private and part.shares == "rows":
+            raise RefusalError(
+                f"{part.name.lower()} puts all sites' rows in one place. Leave out the privacy budget."
+            )
+        if is_private and part.has_exact_reply:
+            raise RefusalError(
+                f"{part.name} sends a reply of its own, which no noise covers. Leave out the "
+                "privacy budget or, if it holds no exact statistic, set replies_under_privacy = True."
+            )
+        if part.needs_sgd and optimizer != "sgd":
+            raise InputError(
+                f"The mathematics of {part.name} holds for SGD alone, and optimizer is "
+                f"{optimizer}. Set optimizer to sgd, or choose another method."
+            )
+
+
+def warn_of_unused(part: Traits, settings: Settings, warn: Callable[[str], None]) -> None:
+    """Name what a part or a server rule leaves out, though the user or LipFed asks for it."""
+    parts = settings.method.split("+")
+    usual = catalog.DATASETS[settings.dataset].defaults["server_momentum"]
+    is_asked = settings.server_momentum != usual or any(":" in name for name in parts)
+    if settings.server_momentum and is_asked and not part.takes_server_momentum:
+        warn(
+            f"{part.name} runs without server-momentum, which does not suit it or could add to its "
+            "own. A class that should get it sets takes_server_momentum = True."
+        )
+    if "lipfed" in parts and settings.lipfed_barrier == "round" and not part.takes_site_weights:
+        warn(f"{part.name} ignores the sites' weights, so only LipFed's margins on the groups act.")
+
+
+def declared_risks(settings: Settings, num_labels: int) -> set[str]:
+    """Return the sums that a built-in method asks private clients for in each round."""
+    parts = declared_classes(settings.method)
+    asked = {name for part in parts.values() for name in getattr(part, "asks_for", ())}
+    if "lipfed" in parts:
+        asked.add(settings.lipfed_risk)
+    if "adapt" in parts and settings.adapt_thresholds and num_labels == 2:
+        asked.add(CORRECT)
+    return asked
+
+
+def remedy_for_noisy_variances(settings: Settings) -> str | None:
+    """Return what helps, apart from a larger budget. None if the method uses no variances."""
+    parts = settings.method.split("+")
+    if "levelup" in parts:
+        return "use fewer groups"
+    is_used = "lipfed" in parts and settings.lipfed_weighting != "uniform"
+    return 'set lipfed-weighting to "uniform"' if is_used else None
 
 
 class FedAvg:
@@ -49,20 +158,13 @@ class Regression:
             )
         if others := set(settings.method.split("+")) - {name, "adapt"}:
             raise InputError(f"{name} can be joined only with adapt. Leave out {min(others)}.")
-        fixed: dict[str, object] = {
-            "model": "logistic",
-            "site_weights": "size",
-            "class_weight": "none",
-        }
-        fixed |= {"fraction_fit": 1, "quorum": 1, "patience": None, "start_from": None}
-        for setting, value in fixed.items():
+        for setting, value in _OF_AN_EXACT_FIT.items():
             if getattr(settings, setting) != value:
-                instead = " To find more of a rare label, set threshold." * (
-                    setting == "class_weight"
-                )
+                instead = " To find more of a rare label, set threshold."
                 raise InputError(
                     f"{name} is the exact logistic fit to all training rows, in which each counts "
-                    f"once, so it takes no {spelled(setting)}. Leave that out.{instead}"
+                    f"once, so it takes no {spelled(setting)}. Leave that out."
+                    + (instead if setting == "class_weight" else "")
                 )
 
     @classmethod

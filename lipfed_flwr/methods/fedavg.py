@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 from flwr.common import (
-    EvaluateIns,
     FitIns,
     FitRes,
     Parameters,
@@ -263,14 +262,10 @@ class FedAvg(Strategy):
 
     # The round loop scores the model itself, so that no server rule ever sees a test result.
 
-    def configure_evaluate(
-        self, server_round: int, parameters: Parameters, client_manager: ClientManager
-    ) -> list[tuple[ClientProxy, EvaluateIns]]:
+    def configure_evaluate(self, *args: Any, **kwargs: Any) -> list[Any]:
         return []
 
-    def aggregate_evaluate(
-        self, server_round: int, results: list[Any], failures: list[Any]
-    ) -> tuple[None, dict[str, Scalar]]:
+    def aggregate_evaluate(self, *args: Any, **kwargs: Any) -> tuple[None, dict[str, Scalar]]:
         return None, {}
 
     def evaluate(self, server_round: int, parameters: Parameters) -> None:

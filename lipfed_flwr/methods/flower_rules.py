@@ -18,6 +18,8 @@ from lipfed_flwr.methods.wrapper import StrategyWrapper
 from lipfed_flwr.training.hooks import Turn
 
 PROXIMAL_MU = "proximal_mu"
+AVERAGING: tuple[type, ...] = (stock.FedAvg, stock.FaultTolerantFedAvg, stock.FedAvgM)
+AVERAGING += (stock.FedAdam, stock.FedAdagrad, stock.FedYogi)
 _UNWEIGHTED = (stock.FedMedian, stock.FedTrimmedAvg, stock.Krum, stock.Bulyan, stock.QFedAvg)
 _WITHOUT_MEMORY = (stock.FedAvg, stock.FaultTolerantFedAvg, *_UNWEIGHTED[:-1])
 
@@ -28,9 +30,9 @@ class Alone(Method):
     @classmethod
     def _acts_on_steps(cls, settings: Settings) -> set[str]:
         """Another rule may ask for the term too. That shows in its requests, which then go in turn."""
-        rule = getattr(cls.server_rule, "func", cls.server_rule)
-        kind = rule if isinstance(rule, type) else type(rule)
-        return {"correct_gradients"} if issubclass(kind, stock.FedProx) else set()
+        return (
+            {"correct_gradients"} if issubclass(class_of(cls.server_rule), stock.FedProx) else set()
+        )
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
@@ -43,7 +45,20 @@ class Alone(Method):
             parameter.grad.add_(parameter.detach() - anchor, alpha=self.turn.received[PROXIMAL_MU])
 
 
-def check_is_rule(name: str, found: Any) -> None:
+def class_of(rule: Any) -> type:
+    rule = getattr(rule, "func", rule)  # as of a partial
+    return rule if isinstance(rule, type) else type(rule)
+
+
+def as_method(name: str, found: Any) -> type[Method]:
+    """Return a method as it is, and for a server rule a method that has it."""
+    if isinstance(found, type) and issubclass(found, Method):
+        return found
+    _check_is_rule(name, found)
+    return type(name.partition(":")[2] or found.__name__, (Alone,), {"server_rule": found})
+
+
+def _check_is_rule(name: str, found: Any) -> None:
     kind = found if isinstance(found, type) else type(found)
     if issubclass(kind, StrategyWrapper):
         raise InputError(
@@ -76,7 +91,7 @@ def build(maker: Any, setup: Setup) -> Strategy:
         n for n in offered if n in taken and taken[n].default in (None, inspect.Parameter.empty)
     ]
     made = maker(**{name: offered[name] for name in unset})
-    check_is_rule(f"What {setup.settings.method} returns", type(made))
+    _check_is_rule(f"What {setup.settings.method} returns", type(made))
     return deepcopy(made) if inspect.isfunction(maker) else made  # type: ignore[no-any-return]
 
 

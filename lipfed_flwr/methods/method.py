@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from inspect import getattr_static
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -17,13 +17,15 @@ from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Payload
 from lipfed_flwr.data.examples import Examples
-from lipfed_flwr.methods.closing import Closing
+from lipfed_flwr.methods.declarations import Sharing
 from lipfed_flwr.methods.fedavg import Setup
-from lipfed_flwr.methods.traits import Sharing
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
 
 if TYPE_CHECKING:
     from torch import nn
+
+Instructions = Callable[[int], Payload]
+Check = Callable[[int, Payload], object]
 
 
 class Method(TrainingHooks):
@@ -42,7 +44,8 @@ class Method(TrainingHooks):
     """
 
     Options: ClassVar[Any] = NoOptions
-    """A pydantic model, whose fields become settings."""
+    """A pydantic model, whose fields become settings. A field is a number, bool, text or Literal, and
+    may be None. Its alias is the setting's whole name."""
 
     server_rule: ClassVar[type[Strategy] | None] = None
     """Usually a subclass of `FedAvg`. None leaves the rule to another part, or to FedAvg."""
@@ -163,7 +166,7 @@ class Method(TrainingHooks):
             self.train(own := self.turn.site_model(), steps=200, learning_rate=0.001)
             self.turn.keep(own)
         """
-        from lipfed_flwr.training.loop import seed_torch, train_to_finite
+        from lipfed_flwr.training.loop import Loop, seed_torch
 
         if unknown := settings.keys() - dict(self.turn.settings).keys():
             raise TypeError(f"There is no setting '{min(unknown)}'.")
@@ -177,7 +180,7 @@ class Method(TrainingHooks):
         )
         if len(turn.examples):
             seed_torch(turn)
-            train_to_finite(turn, [hook(turn) for hook in hooks], steps)
+            Loop(turn, [hook(turn) for hook in hooks]).train()
 
     @classmethod
     def _closing_steps(cls, sites: Sequence[Self], step: str) -> list[Payload]:
@@ -188,8 +191,7 @@ class Method(TrainingHooks):
     def _acts_on_steps(cls, settings: Settings) -> set[str]:
         """Return the hooks that it uses, of those that keep clients from training together."""
         names = {"transform_batch", "training_logits", "loss_term", "correct_gradients"}
-        names |= {"_rate_factor", "own_parameters"}
-        return set(filter(cls._overrides, names))
+        return set(filter(cls._overrides, {*names, "own_parameters"}))
 
     @classmethod
     def _overrides(cls, name: str) -> bool:
@@ -199,3 +201,43 @@ class Method(TrainingHooks):
     def _warning_after(cls, rounds: Sequence[Mapping[str, Any]]) -> str | None:
         """Return what the user should know of a finished run, given the rows of `rounds.csv`."""
         return None
+
+
+@dataclass(frozen=True)
+class Closing:
+    """What `Method.close` gets. The exchanges start again after a kill, and after more rounds."""
+
+    setup: Setup
+    _exchange: Callable[[str, Instructions, Check], dict[int, Payload]] = field(repr=False)
+    _fit_threshold: Callable[[], None] = field(repr=False)
+
+    def ask(
+        self, step: str, payload: Payload | Instructions | None = None, check: Check | None = None
+    ) -> dict[int, Payload]:
+        """Have every site run this method's `closing_step(step)`.
+
+        Args:
+            step: A name of the method's choice.
+            payload: What arrives in `turn.received`, or a function that gives it for a client.
+            check: Called with a client and its reply. It raises `ValueError` to reject that.
+
+        Returns:
+            The replies by client. Under a `quorum` some may be missing, and a site that has missed
+            one step is not asked again.
+
+        Raises:
+            RunError: Too few sites answered.
+
+        Example:
+            counts = closing.ask("count")
+            closing.ask("shift", {"total": sum(reply["count"] for reply in counts.values())})
+        """
+        instructions = payload if callable(payload) else lambda client: payload or {}
+        return self._exchange(step, instructions, check or (lambda client, reply: None))
+
+    def fit_threshold(self) -> None:
+        """Fit a `threshold` that aims at a sensitivity now, and not after the last step.
+
+        Later steps find it in `turn.site.threshold`. Without such a setting this does nothing.
+        """
+        self._fit_threshold()

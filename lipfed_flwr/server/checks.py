@@ -12,8 +12,13 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.layouts import check_can_be_judged, positive_index
-from lipfed_flwr.methods.declarations import Regression
-from lipfed_flwr.methods.traits import Traits, check_can_be_joined, check_suits_run, warn_of_unused
+from lipfed_flwr.methods.declarations import (
+    Regression,
+    Traits,
+    check_can_be_joined,
+    check_suits_run,
+    warn_of_unused,
+)
 from lipfed_flwr.server.first_model import check_can_start_from
 from lipfed_flwr.server.tracker import check_tracker
 from lipfed_flwr.storage.run_folder import stored_task

@@ -8,9 +8,9 @@ from lipfed_flwr.core.messages import Response
 from lipfed_flwr.core.payload import check_counts, pack
 from lipfed_flwr.core.requests import ClosingStep, Score
 from lipfed_flwr.core.types import Payload
-from lipfed_flwr.methods.closing import Check, Closing, Instructions
 from lipfed_flwr.methods.composition import load_parts, sharing_of
 from lipfed_flwr.methods.fedavg import Setup
+from lipfed_flwr.methods.method import Check, Closing, Instructions
 from lipfed_flwr.metrics.tally import MAX_BINS
 from lipfed_flwr.privacy.replies import Reply
 from lipfed_flwr.server.attendance import Attendance

@@ -32,7 +32,7 @@ def first_model(settings: Settings, task: Task) -> Weights:
     if task.table and catalog.is_exact(settings.method):
         return empty_model(task.table)
     from lipfed_flwr.training.models import build_model  # these import PyTorch
-    from lipfed_flwr.training.pretrained.network import Pretrained
+    from lipfed_flwr.training.pretrained import Pretrained
 
     if _is_loaded(settings) and (kept := Checkpoints(settings.folder).first_model()):
         return kept

@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -14,15 +15,18 @@ from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Weights
 from lipfed_flwr.data.examples import Batch
 from lipfed_flwr.methods.composition import only_weights, trains_on_features
-from lipfed_flwr.training.device import choose_device, fresh_torch_state, make_repeatable
+from lipfed_flwr.training.backbone import HEAD, head_with, task_of_head
+from lipfed_flwr.training.device import (
+    choose_device,
+    fresh_torch_state,
+    make_repeatable,
+    training_bytes,
+)
 from lipfed_flwr.training.frozen import frozen_names
-from lipfed_flwr.training.gpus import training_bytes
 from lipfed_flwr.training.hooks import Turn
-from lipfed_flwr.training.loop import train
-from lipfed_flwr.training.models import build_model
-from lipfed_flwr.training.own_models import are_probabilities, trial_features
+from lipfed_flwr.training.loop import Loop
+from lipfed_flwr.training.models import are_probabilities, build_model, trial_features
 from lipfed_flwr.training.prepared import DenseExamples
-from lipfed_flwr.training.pretrained.frozen import HEAD, head_with, task_of_head
 from lipfed_flwr.training.private import steps
 from lipfed_flwr.training.stack import can_be_stacked, train_together
 from lipfed_flwr.training.weights import get_weights, trainable_names
@@ -162,12 +166,13 @@ def stacking_is_faster(settings: Settings, task: Task, device: torch.device, siz
     labels = torch.zeros(settings.batch_size, dtype=torch.int64)
     whole = Batch(torch.rand(len(labels), *task.input_shape), labels, labels)
     examples, model = DenseExamples.of(whole).on(device), build_model(settings, task).to(device)
-    turns = [Turn(settings, task, client, 1, model, examples) for client in range(size)]
+    alone = Turn(settings, task, 0, 1, model, examples, planned_steps=_TIMED_STEPS * size)
+    turns = [replace(alone, client=k, planned_steps=_TIMED_STEPS) for k in range(size)]
     seconds = []
     for _ in range(2):
         start = time.perf_counter()
-        train_together(turns, [[] for _ in turns], [_TIMED_STEPS] * size)
+        train_together(turns, [[] for _ in turns])
         middle = time.perf_counter()
-        float(train(turns[0], [], _TIMED_STEPS * size))  # reading the loss waits for the device
+        float(Loop(alone).take_steps())  # reading the loss waits for the device
         seconds = [middle - start, time.perf_counter() - middle]
     return seconds[0] < seconds[1]

@@ -10,7 +10,7 @@ from lipfed_flwr.config.checksums import changed_code
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import duration, metric_text
-from lipfed_flwr.methods.traits import remedy_for_noisy_variances
+from lipfed_flwr.methods.declarations import remedy_for_noisy_variances
 from lipfed_flwr.metrics.crowd import overall
 from lipfed_flwr.metrics.performance import area_under_roc
 from lipfed_flwr.privacy.budget import Budget, noise_warning, outside_the_guarantee

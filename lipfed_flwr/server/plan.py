@@ -28,15 +28,14 @@ from lipfed_flwr.methods import flower_rules
 from lipfed_flwr.methods.composition import (
     build_rule,
     build_strategy,
+    check_can_be_summed,
     load_parts,
     traits_of,
     with_client_weights,
 )
-from lipfed_flwr.methods.declarations import Regression
+from lipfed_flwr.methods.declarations import Regression, Traits, check_suits_run, warn_of_unused
 from lipfed_flwr.methods.fedavg import FedAvg, Setup
 from lipfed_flwr.methods.method import Method
-from lipfed_flwr.methods.summing import check_can_be_summed
-from lipfed_flwr.methods.traits import Traits, check_suits_run, warn_of_unused
 from lipfed_flwr.server.checks import check_fits_data, check_part
 from lipfed_flwr.server.first_model import check_rows_are_new, first_model
 from lipfed_flwr.server.strategy import first_config
@@ -45,9 +44,8 @@ from lipfed_flwr.storage.checkpoints import Checkpoints
 from lipfed_flwr.storage.resuming import check_can_go_on
 from lipfed_flwr.storage.run_folder import CHECKPOINTS, SETTINGS, read_summary, stored_task
 from lipfed_flwr.storage.settings_file import read_settings_file
-from lipfed_flwr.training.linear import Linear
 from lipfed_flwr.training.schedule import scheduled
-from lipfed_flwr.training.weights import trainable_names
+from lipfed_flwr.training.weights import Linear, trainable_names
 
 _DECIDE_THE_DATA = names_in(DATA, TABLES, SPLIT) | {"dataset", "seed", "evaluate_on", "accept"}
 

@@ -24,9 +24,8 @@ from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices, Payload
 from lipfed_flwr.data.fewest import rounded
 from lipfed_flwr.data.layouts import layout_of
-from lipfed_flwr.methods.composition import load_parts, sharing_of
+from lipfed_flwr.methods.composition import load_parts, model_replies, sharing_of
 from lipfed_flwr.methods.fedavg import SUMS_FOR_RULE, Setup
-from lipfed_flwr.methods.summing import model_replies
 from lipfed_flwr.metrics.checking import one_clients_tally
 from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.privacy.replies import Prepared, Reply, Scored, Trained, scores_in

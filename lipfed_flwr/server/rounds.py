@@ -17,7 +17,13 @@ from lipfed_flwr.core.site_model import SiteReport
 from lipfed_flwr.core.types import Floats, Indices, Payload, Scalar, Weights
 from lipfed_flwr.data.fewest import with_rest
 from lipfed_flwr.methods.composition import sharing_of
-from lipfed_flwr.methods.recipe import STEPS, TO_SCORE, planned_steps, warning_of_tiny_sites
+from lipfed_flwr.methods.recipe import (
+    STEPS,
+    TO_SCORE,
+    balanced_weights,
+    planned_steps,
+    warning_of_tiny_sites,
+)
 from lipfed_flwr.metrics.crowd import headline
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.tally import Tally
@@ -32,9 +38,8 @@ from lipfed_flwr.server.secure_sum import ask_for_sum
 from lipfed_flwr.server.stacking import StackingEngine
 from lipfed_flwr.server.strategy import StrategyRunner
 from lipfed_flwr.storage.checkpoints import Best, Checkpoints, Progress
-from lipfed_flwr.training.class_weights import balanced_weights
-from lipfed_flwr.training.linear import Linear
 from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
+from lipfed_flwr.training.weights import Linear
 
 
 @dataclass(frozen=True)

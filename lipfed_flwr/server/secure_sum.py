@@ -10,7 +10,7 @@ from lipfed_flwr.core.messages import Response
 from lipfed_flwr.core.payload import pack, to_bytes, unpack, view_of
 from lipfed_flwr.core.requests import Measure, Score, Train
 from lipfed_flwr.core.types import Floats, Payload
-from lipfed_flwr.methods.summing import model_replies, site_instructions
+from lipfed_flwr.methods.composition import model_replies, site_instructions
 from lipfed_flwr.privacy import masks
 from lipfed_flwr.privacy.masks import Terms, counters_in, digest_of, split_off
 from lipfed_flwr.privacy.replies import Reply, Scored, Trained

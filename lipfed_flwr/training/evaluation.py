@@ -1,6 +1,6 @@
 """Measuring a model, in eval mode, on one client's examples."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -19,7 +19,6 @@ from lipfed_flwr.core.types import Indices, Marks
 from lipfed_flwr.data.examples import Batch, Examples, joined_batch
 
 EVALUATION_BATCH_SIZE = 256
-MEASURED_PER_GROUP = 150
 _VALUES_IN_A_SHARED_BATCH = 2**19
 
 
@@ -94,20 +93,3 @@ def training_mode_copy(model: nn.Module) -> nn.Module | None:
     """Return a copy to measure in training mode, if the model has BatchNorm and so differs there."""
     has_batch_norm = any(isinstance(module, _BatchNorm) for module in model.modules())
     return deepcopy(model) if has_batch_norm else None
-
-
-def logits_of(model: nn.Module, examples: Examples, epoch: int | None = None) -> NDArray[Any]:
-    return outcomes(model, examples.in_order(EVALUATION_BATCH_SIZE, epoch=epoch)).logits
-
-
-def measured_rows(groups: Indices, generator: Callable[[], np.random.Generator]) -> Indices:
-    """Pick the training examples that stand for each group: all of them, up to a limit.
-
-    The limit is 150 a group, or more where there are few groups: about 1,500 a client.
-    """
-    present = (sizes := np.bincount(groups)).nonzero()[0]
-    limit = max(MEASURED_PER_GROUP, 10 * MEASURED_PER_GROUP // len(present))
-    if sizes.max() <= limit:
-        return np.arange(len(groups))
-    order = generator().permutation(len(groups))
-    return np.sort(np.concatenate([order[groups[order] == group][:limit] for group in present]))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Floats, Payload
 from lipfed_flwr.data.examples import Batch, Examples
-from lipfed_flwr.data.fewest import NO_RULE, Fewest
+from lipfed_flwr.data.fewest import Fewest
 from lipfed_flwr.data.layouts import positive_index
 from lipfed_flwr.training.statistics import GroupLosses, Released, too_few_for_a_mean
 from lipfed_flwr.training.weights import get_logits, get_weights, trainable_parameters, with_weights
@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # an exact method's turn does without PyTorch
     import torch
     from torch import Tensor, nn
 
-    from lipfed_flwr.training.evaluation import Outcomes
+MEASURED_PER_GROUP = 150
 
 
 @dataclass
@@ -57,6 +57,8 @@ class Turn:
     """Optimiser steps taken so far in this turn."""
     planned_steps: int | None = None
     """The steps that the turn will take. None: `local-epochs` passes over `examples`."""
+    fades_over: float = math.inf
+    """The steps over which their length falls to 0, so that a model ends on no one batch's noise."""
     own_seed: int | None = None
     """A node's secret for this turn's random draws, so that the server cannot repeat them."""
     stack: Sequence[Turn] = field(init=False, default=(), repr=False, compare=False)
@@ -113,38 +115,28 @@ class Turn:
             if self.steps:
                 raise RuntimeError("The received model must be measured before training starts.")
             turns = self.stack or [self]
-            found = outcomes_of_each(self.model, [(t.examples, t._measured_rows) for t in turns])
+            found = outcomes_of_each(self.model, [(t.examples, t.measured_rows) for t in turns])
             for turn, own in zip(turns, found, strict=True):
-                turn._losses = turn._summed(own, turn.fewest.among(turn._measured_rows))
+                turn._losses = GroupLosses.of(
+                    own.losses,
+                    own.correct,
+                    own.groups,
+                    turn.group_sizes,
+                    turn.fewest.among(turn.measured_rows),
+                )
         assert self._losses
         return self._losses
 
-    def training_mode_losses(self) -> GroupLosses | None:
-        """Measure the same as training sees it, if BatchNorm or `augment` makes that differ."""
-        from lipfed_flwr.training import evaluation
-        from lipfed_flwr.training.augmentation import augmented
-
-        copy, augment = evaluation.training_mode_copy(self.model), self.settings.augment
-        if copy is None and not augment:
-            return None
-        rows = (random := self.random("training mode")).permutation(self._measured_rows)
-        batches = self.examples.in_order(size := evaluation.EVALUATION_BATCH_SIZE, rows)
-        if copy is not None:  # of equal size: BatchNorm cannot take a last batch of one example
-            parts = np.array_split(rows, math.ceil(len(rows) / size))
-            batches = map(self.examples.batch, parts)
-        batches = (augmented(batch.to(self.device), augment, random) for batch in batches)
-        model = self.model if copy is None else copy
-        return self._summed(evaluation.outcomes(model, batches, copy is not None), NO_RULE)
-
-    def _summed(self, found: Outcomes, few: Fewest) -> GroupLosses:
-        return GroupLosses.of(found.losses, found.correct, found.groups, self.group_sizes, few)
-
     @cached_property
-    def _measured_rows(self) -> NDArray[np.int64]:
-        from lipfed_flwr.training.evaluation import measured_rows
-
-        generator = partial(stream, self.settings.seed, "measured", self.client)
-        return measured_rows(self.examples.groups, generator)
+    def measured_rows(self) -> NDArray[np.int64]:
+        """The examples that stand for each group: 150 at most, or about 1,500 in all if that is more."""
+        groups = self.examples.groups
+        present = (sizes := np.bincount(groups)).nonzero()[0]
+        limit = max(MEASURED_PER_GROUP, 10 * MEASURED_PER_GROUP // len(present))
+        if sizes.max() <= limit:
+            return np.arange(len(groups))
+        order = stream(self.settings.seed, "measured", self.client).permutation(len(groups))
+        return np.sort(np.concatenate([order[groups[order] == group][:limit] for group in present]))
 
     def random(self, purpose: str) -> np.random.Generator:
         """Return this turn's generator for a purpose. It follows from the seed, client and round."""
@@ -206,7 +198,3 @@ class TrainingHooks:
     def reply(self) -> Payload:
         """Return what the server should get beside the trained model. Called after training."""
         return {}
-
-    def _rate_factor(self) -> float:
-        """Return a factor on this step's learning rate."""
-        return 1.0

@@ -108,28 +108,24 @@ class PreparedData:
 
     def _make(self, client: int, split: Split) -> Examples:
         file = self._shared and self._shared / f"{client}-{split}.safetensors"
-        if not (file and file.exists()):
-            examples = self.source.examples(self._task, client, split)
-            if self._task.text:  # its features are cached already, in a smaller form
-                return examples
-            size = 4 * len(examples) * int(np.prod(self._task.input_shape))
-            has_room = size <= min(_MAX_DENSE_BYTES, _MAX_KEPT_BYTES - self._kept_bytes)
-            table = self._task.table
-            if table and table.width > _MAX_FEATURES_PER_COLUMN * len(table.columns):
-                has_room = False  # so many indicators are made as fast as they are copied
-            passes_through = (
-                size <= _MAX_KEPT_BYTES and not self._is_worker and self._fits_on_gpu(size)
-            )
-            if not (examples.are_fixed and (has_room or passes_through)):
-                return examples
-            rows = np.arange(len(examples))
-            arrays = examples.features(rows, None), examples.labels[rows], examples.groups[rows]
-            whole = Batch(*map(torch.as_tensor, arrays))  # gathering a batch aligns it
-            if not (file and has_room and _saved(whole, examples.people, file)):
-                return DenseExamples.of(whole, examples.people)
-        tensors = load_file(file)
-        people = tensors.pop("people", None)
-        return DenseExamples.of(Batch(**tensors), None if people is None else people.numpy())
+        if file and file.exists():
+            return _mapped(file)
+        examples, table = self.source.examples(self._task, client, split), self._task.table
+        if self._task.text or not examples.are_fixed:  # a text's are cached, in a smaller form
+            return examples
+        size = 4 * len(examples) * int(np.prod(self._task.input_shape))
+        has_room = size <= min(_MAX_DENSE_BYTES, _MAX_KEPT_BYTES - self._kept_bytes)
+        if table and table.width > _MAX_FEATURES_PER_COLUMN * len(table.columns):
+            has_room = False  # so many indicators are made as fast as they are copied
+        stays_on_gpu = size <= _MAX_KEPT_BYTES and not self._is_worker and self._fits_on_gpu(size)
+        if not (has_room or stays_on_gpu):
+            return examples
+        rows = np.arange(len(examples))
+        arrays = examples.features(rows, None), examples.labels[rows], examples.groups[rows]
+        whole = Batch(*map(torch.as_tensor, arrays))  # gathering a batch aligns it
+        if file and _saved(whole, examples.people, file):
+            return _mapped(file)
+        return DenseExamples.of(whole, examples.people)
 
     def _fits_on_gpu(self, size: int) -> bool:
         if self._device.type != "cuda":
@@ -142,3 +138,9 @@ def _saved(whole: Batch, people: Indices | None, file: Path) -> bool:
     with suppress(OSError, SafetensorError), replacing(file) as temporary:  # a full disk only slows
         save_file({name: t.contiguous() for name, t in tensors.items()}, temporary)
     return file.exists()
+
+
+def _mapped(file: Path) -> DenseExamples:
+    tensors = load_file(file)
+    people = tensors.pop("people", None)
+    return DenseExamples.of(Batch(**tensors), None if people is None else people.numpy())

@@ -5,9 +5,10 @@ sum of the clients' own, so each row gets the gradient that its client would hav
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from lipfed_flwr.core.types import Indices, Weights
 from lipfed_flwr.data.examples import Batch, joined_batch, sent_to
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
 from lipfed_flwr.training.kernels.fused import FusedSequential, has_hooks
-from lipfed_flwr.training.loop import Steps, epochs, example_weights, margins_of, train_to_finite
+from lipfed_flwr.training.loop import Loop, epochs, example_weights, margins_of
 
 # These keep no state, draw no random numbers and never mix examples, so padding changes nothing.
 _LAYERS = {nn.Sequential, FusedSequential, nn.Linear, nn.Flatten, nn.Identity, nn.LayerNorm}
@@ -40,31 +41,28 @@ def can_be_stacked(model: nn.Module) -> bool:
 
 
 def train_together(
-    turns: Sequence[Turn],
-    hooks: Sequence[Sequence[TrainingHooks]],
-    steps: Sequence[int | None],
-    *common: Callable[[Turn], TrainingHooks],
+    turns: Sequence[Turn], hooks: Sequence[Sequence[TrainingHooks]]
 ) -> list[Weights]:
     """Return each turn's trained weights. A model that the turns share stays as it is.
 
-    Args:
-        turns: With the same settings, and models that `can_be_stacked`.
-        hooks: Each turn's, which may only weight examples.
-        steps: Each turn's, as for `train`.
-        common: Make hooks that act on the whole stack, and on each of its values alike.
+    The turns have the same settings and models that `can_be_stacked`. Hooks may only weight examples.
     """
-    members = [_Member(*each) for each in zip(turns, hooks, steps, strict=True)]
-    # Those with steps left are then always the first.
-    stack = _Stack(sorted(members, key=lambda member: -len(member.batches)))
-    train_to_finite(stack.turn, [stack, *(make(stack.turn) for make in common)], stack)
-    stack.settle()
-    return [member.trained for member in members]
+    members = [
+        _Member(turn, own, [rows for _, parts in epochs(turn) for rows in parts])
+        for turn, own in zip(turns, hooks, strict=True)
+    ]
+    order = np.argsort([-len(member.batches) for member in members], kind="stable")
+    stacked = _Stack([members[k] for k in order]).train().values()
+    for member in members:
+        member.turn.steps = len(member.batches)
+    arrays = dict(zip(turns[0].model.state_dict(), stacked, strict=True))
+    return [{name: rows[place] for name, rows in arrays.items()} for place in order.argsort()]
 
 
-class _Member:
-    def __init__(self, turn: Turn, hooks: Sequence[TrainingHooks], steps: int | None) -> None:
-        self.turn, self.hooks, self.trained = turn, hooks, Weights()
-        self.batches: list[Indices] = [rows for _, parts in epochs(turn, steps) for rows in parts]
+class _Member(NamedTuple):
+    turn: Turn
+    hooks: Sequence[TrainingHooks]
+    batches: list[Indices]
 
 
 class _Models(nn.Module):
@@ -72,7 +70,7 @@ class _Models(nn.Module):
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         super().__init__()
-        self.names, first = [name for name, _ in models[0].named_parameters()], deepcopy(models[0])
+        self._names, first = list(models[0].state_dict()), deepcopy(models[0])
         own = {model: list(model.parameters()) for model in set(models)}
         columns = zip(*(own[model] for model in models), strict=True)
         self.rows = nn.ParameterList(torch.stack(each).detach() for each in columns)
@@ -85,21 +83,17 @@ class _Models(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         active = len(features)
         rows = (each if active == len(each) else each[:active] for each in self.rows)
-        logits: Tensor = self._call(dict(zip(self.names, rows, strict=True)), features)
+        logits: Tensor = self._call(dict(zip(self._names, rows, strict=True)), features)
         return logits.flatten(0, 1)
 
 
-class _Stack(Steps, TrainingHooks):
-    """In its batches, group g of the member at place k is group k G + g."""
-
-    are_stacked = True
+class _Stack(Loop):
+    """The members with the most steps come first. Group g of member k is group k G + g of a batch."""
 
     def __init__(self, members: list[_Member]) -> None:
-        first = members[0].turn
-        self._members, self._active = members, len(members)
-        self._models = _Models([member.turn.model for member in members])
-        super().__init__(replace(first, model=self._models, steps=0), len(members[0].batches))
-        self._groups, self._finished = len(first.task.groups), list[list[Tensor]]()
+        models = _Models([member.turn.model for member in members])
+        super().__init__(replace(members[0].turn, model=models, steps=0))
+        self._members = members
         self._has_own_weights = any(  # all members have hooks of the same classes
             type(hook).example_weights is not TrainingHooks.example_weights
             for hook in members[0].hooks
@@ -107,64 +101,50 @@ class _Stack(Steps, TrainingHooks):
         margins = [margins_of(member.hooks) for member in members]
         if some := [each for each in margins if each is not None]:
             none = torch.zeros_like(some[0])
-            self._group_margins = torch.cat([none if each is None else each for each in margins])
+            self.margins = torch.cat([none if each is None else each for each in margins])
+
+    def norms(self, gradients: list[Tensor]) -> list[Tensor]:
+        return [torch.linalg.vector_norm(each.flatten(1), dim=1) for each in gradients]
+
+    def factors(self, batch: Batch) -> list[Tensor]:
+        return [*super().factors(batch), self._shares.flatten()]
 
     def batches(self) -> Iterator[Batch]:
+        lengths = np.array([len(member.batches) for member in self._members])
         width = max(len(rows) for member in self._members for rows in member.batches)
-        for end in sorted({len(member.batches) for member in self._members}):
-            active = [member for member in self._members if len(member.batches) >= end]
-            self._keep_all_from(len(active))
+        at_the_end = {rows: torch.empty_like(rows) for rows in self.parameters}
+        for end in sorted(set(lengths)):
+            active = self._members[: (lengths >= end).sum()]
             values = len(active) * width * math.prod(self.turn.task.input_shape)
             at_once = max(_GATHERED_VALUES // values, 1)
             for start in range(self.turn.steps, end, at_once):
                 yield from self._gathered(active, slice(start, min(start + at_once, end)))
+            done = slice((lengths > end).sum(), len(active))
+            for rows, kept in at_the_end.items():  # momentum and decay will move these on
+                kept[done] = rows.data[done]
+        for rows, kept in at_the_end.items():
+            rows.data.copy_(kept)
 
     def _gathered(self, members: list[_Member], steps: slice) -> Iterator[Batch]:
         """Yield these steps' batches. A short one is filled up with its first row, without weight."""
         parts = [rows for member in members for rows in member.batches[steps]]
-        shape, device = (len(members), steps.stop - steps.start), self.turn.device
+        shape, device = (len(members), steps.stop - steps.start, -1), self.turn.device
         sizes = np.array([len(rows) for rows in parts])[:, None]
         is_real = np.arange(width := sizes.max()) < sizes
         places = (sizes.cumsum() - sizes[:, 0])[:, None] + np.arange(width) * is_real
         rows = np.concatenate(parts)[places].reshape(len(members), -1)
         own = [(member.turn.examples, each) for member, each in zip(members, rows, strict=True)]
-        features, labels, groups = (
-            t.unflatten(0, (*shape, -1)) for t in joined_batch(own).to(device)
-        )
-        numbered = groups + self._groups * torch.arange(len(members), device=device)[:, None, None]
+        features, labels, groups = (t.unflatten(0, shape) for t in joined_batch(own).to(device))
+        firsts = len(self.turn.task.groups) * torch.arange(len(members), device=device)
+        numbered = groups + firsts[:, None, None]
         # The loop takes the mean over all rows, and each member needs that over its own.
         shares = torch.from_numpy((is_real * len(members) * width / sizes).astype(np.float32))
-        shares, sizes = sent_to(device, shares.view(*shape, -1)), sizes.reshape(shape)
+        shares = sent_to(device, shares.view(shape))
         for step in range(shape[1]):
-            self._now = Batch(features[:, step], labels[:, step], groups[:, step])
-            self._shares, self._sizes = shares[:, step], sizes[:, step]
+            self._shares = shares[:, step]
+            for place, member in enumerate(members if self._has_own_weights else ()):
+                member.turn.steps, size = self.turn.steps, len(member.batches[self.turn.steps])
+                batch = Batch(*(each[place, step, :size] for each in (features, labels, groups)))
+                for factor in example_weights(batch, member.hooks):
+                    self._shares[place, :size] *= factor
             yield Batch(features[:, step], labels[:, step].flatten(), numbered[:, step].flatten())
-
-    def example_weights(self, batch: Batch) -> Tensor:
-        for place, member in enumerate(
-            self._members[: self._active] if self._has_own_weights else ()
-        ):
-            member.turn.steps, size = self.turn.steps, self._sizes[place]
-            own = Batch(*(each[place, :size] for each in self._now))
-            if (weights := example_weights(own, member.hooks)) is not None:
-                self._shares[place, :size] *= weights
-        return self._shares.flatten()
-
-    def _keep_all_from(self, place: int) -> None:
-        """Set aside the rows of members that are done, which momentum and decay would move on."""
-        self._finished.insert(
-            0, [rows.data[place : self._active].clone() for rows in self._models.rows]
-        )
-        self._active = place
-
-    def settle(self) -> None:
-        self._keep_all_from(0)
-        arrays = {}
-        for place, (name, rows) in enumerate(
-            zip(self._models.names, self._models.rows, strict=True)
-        ):
-            rows.data.copy_(torch.cat([part[place] for part in self._finished]))
-            arrays[name] = rows.data.cpu().numpy().copy(order="C")
-        for place, member in enumerate(self._members):
-            member.trained = {name: array[place] for name, array in arrays.items()}
-            member.turn.steps = len(member.batches)

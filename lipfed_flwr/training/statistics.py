@@ -1,9 +1,7 @@
 """The per-group aggregates of its training data that a client may share."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,9 +11,6 @@ from lipfed_flwr.core.payload import CROSS_ENTROPY
 from lipfed_flwr.core.types import Floats, Indices, Marks
 from lipfed_flwr.data.fewest import NO_RULE, Fewest, rounded
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 # Below this size a subgroup's mean comes close to one example's value, and its variance can be
 # zero, which would give it all the weight in every reference.
 MIN_SHARED_SIZE = 5
@@ -23,13 +18,8 @@ MIN_SHARED_SIZE = 5
 Risk = Literal["cross-entropy", "bounded"]
 
 
-def example_risks(losses: Tensor, risk: Risk) -> Tensor:
-    """Turn each example's cross-entropy, -ln p, into the chosen risk: -ln p or 1 - p."""
-    return losses if risk == CROSS_ENTROPY else -(-losses).expm1()
-
-
 def bounded_risks(losses: Floats) -> Floats:
-    """Return 1 - p as `example_risks` does, for measured losses, which are arrays."""
+    """Turn each example's cross-entropy, -ln p, into 1 - p."""
     return -np.expm1(-losses)
 
 
@@ -67,7 +57,7 @@ class GroupLosses:
         groups: ArrayLike,
         size: Indices,
         few: Fewest = NO_RULE,
-    ) -> GroupLosses:
+    ) -> Self:
         """Sum up each measured example's cross-entropy and whether it was predicted correctly."""
         members, losses = np.asarray(groups), np.asarray(losses, np.float64)
         measured = np.bincount(members, minlength=len(size))

@@ -2,19 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, cast
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lipfed_flwr.core.types import Weights
-from lipfed_flwr.data.examples import Examples
-from lipfed_flwr.training.linear import Linear
+from lipfed_flwr.core.types import Floats, Indices, Weights
+from lipfed_flwr.data.examples import Examples, Features
 
 if TYPE_CHECKING:
     from torch import nn
+
+WEIGHT, BIAS = "1.weight", "1.bias"
+_FEATURES_IN_A_BATCH = 2**16
+
+
+@dataclass(frozen=True)
+class Linear:
+    """The model `logistic` in NumPy, for the exact methods, which do without PyTorch.
+
+    During a run, `weights` has entries of the method's beside those of the state dict.
+    """
+
+    weights: Weights
+
+    @classmethod
+    def of(cls, coefficients: Floats) -> Self:
+        """Each row has the intercept and the slopes of a label's log-odds against the first's."""
+        rows = np.vstack([np.zeros(coefficients.shape[1]), coefficients])
+        return cls({WEIGHT: rows[:, 1:].copy(), BIAS: rows[:, 0].copy()})
+
+    @property
+    def coefficients(self) -> Floats:
+        return np.column_stack([self.weights[BIAS], self.weights[WEIGHT]])[1:].astype(np.float64)
+
+    @property
+    def state_dict(self) -> Weights:
+        """As a run stores it, and as PyTorch's `logistic` loads it."""
+        return {name: self.weights[name].astype(np.float32) for name in (WEIGHT, BIAS)}
+
+    def __call__(self, features: Features) -> Floats:
+        return np.asarray(features.astype(np.float64) @ self.weights[WEIGHT].T + self.weights[BIAS])
+
+    def batches(self, examples: Examples) -> Iterator[Indices]:
+        """Yield the examples' numbers, in parts whose features stay in the cache."""
+        size = max(_FEATURES_IN_A_BATCH // self.weights[WEIGHT].shape[1], 1024)
+        return (np.arange(s, min(s + size, len(examples))) for s in range(0, len(examples), size))
 
 
 def get_weights(model: nn.Module | Linear) -> Weights:
@@ -69,6 +105,6 @@ def get_logits(model: nn.Module | Linear, examples: Examples, epoch: int | None 
         return np.concatenate(
             [model(examples.features(at, epoch)) for at in model.batches(examples)]
         )
-    from lipfed_flwr.training.evaluation import logits_of
+    from lipfed_flwr.training.evaluation import EVALUATION_BATCH_SIZE, outcomes
 
-    return logits_of(model, examples, epoch)
+    return outcomes(model, examples.in_order(EVALUATION_BATCH_SIZE, epoch=epoch)).logits

@@ -22,7 +22,7 @@ from lipfed_flwr.api.export import graph
 from lipfed_flwr.api.export.script import logits_of, open_model
 from lipfed_flwr.api.results import load_model
 from lipfed_flwr.cli import main
-from lipfed_flwr.training import models
+from lipfed_flwr.training import networks
 from lipfed_flwr.training.kernels import fused
 
 pytestmark = [pytest.mark.usefixtures("no_engine", "no_reports"), pytest.mark.timeout(120)]
@@ -253,7 +253,7 @@ def test_a_deployed_run_points_to_the_nodes(tmp_path, agree, monkeypatch, capsys
 
 def test_convolutions_export_while_the_c_kernel_is_on(monkeypatch):
     monkeypatch.setattr(fused, "_enabled", True)
-    model, images = models.vgg((1, 9, 9), 3).eval(), torch.rand(5, 1, 9, 9)
+    model, images = networks.vgg((1, 9, 9), 3).eval(), torch.rand(5, 1, 9, 9)
     session = open_model(graph.to_onnx([model], (1, 9, 9))[0])
     assert np.allclose(logits_of(session, 0, images.numpy()), model(images).detach(), atol=1e-5)
 

@@ -18,7 +18,7 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.options import declared_classes
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.methods.composition import load_parts, traits_of
-from lipfed_flwr.methods.traits import Traits, declared_risks
+from lipfed_flwr.methods.declarations import Traits, declared_risks
 from lipfed_flwr.server.plan import Plan
 from lipfed_flwr.server.strategy import statistics_asked_for
 from lipfed_flwr.storage.settings_file import given_settings

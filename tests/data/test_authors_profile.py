@@ -10,7 +10,7 @@ from lipfed_flwr import InputError
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.storage.settings_file import given_settings
-from lipfed_flwr.training import authors_models as models
+from lipfed_flwr.training import networks
 
 pytestmark = pytest.mark.usefixtures("small_sample", "no_reports")
 
@@ -68,10 +68,10 @@ def test_clients_count_the_same():
 @pytest.mark.parametrize(
     ("model", "shape", "count"),
     [
-        (models.mnist, (1, 28, 28), 520 + 25_050 + 400_500 + 5_010),
-        (models.fashion_mnist, (1, 28, 28), 100 + 1_820 + 125_568 + 1_290),
-        (models.utkface, (3, 32, 32), 11_173_962),  # the usual ResNet-18 for CIFAR-10
-        (models.acs, (5,), 192 + 1_056 + 1_056 + 330),
+        (networks.authors_mnist, (1, 28, 28), 520 + 25_050 + 400_500 + 5_010),
+        (networks.authors_fashion_mnist, (1, 28, 28), 100 + 1_820 + 125_568 + 1_290),
+        (networks.authors_utkface, (3, 32, 32), 11_173_962),  # the usual ResNet-18 for CIFAR-10
+        (networks.authors_acs, (5,), 192 + 1_056 + 1_056 + 330),
     ],
 )
 def test_the_models_have_the_described_sizes(model, shape, count):
@@ -79,7 +79,7 @@ def test_the_models_have_the_described_sizes(model, shape, count):
 
 
 def test_crops_lie_anywhere_in_training_and_in_the_centre_otherwise():
-    crop, image = models.CropAndFlip(4), torch.arange(36.0).view(6, 6)
+    crop, image = networks.CropAndFlip(4), torch.arange(36.0).view(6, 6)
     windows = [image[y : y + 2, x : x + 2] for y in range(5) for x in range(5)]
     expected = {tuple(w.flatten().tolist()) for each in windows for w in (each, each.flip(1))}
     torch.manual_seed(0)

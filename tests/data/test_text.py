@@ -17,8 +17,7 @@ from lipfed_flwr import InputError, RunError
 from lipfed_flwr.data.examples import aligned_tensor
 from lipfed_flwr.data.text import ngrams, tokens
 from lipfed_flwr.server.first_model import first_model
-from lipfed_flwr.training.models import build_model
-from lipfed_flwr.training.sparse import SparseLinear
+from lipfed_flwr.training.models import SparseLinear, build_model
 from lipfed_flwr.training.weights import update_weights
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "ten_people")

@@ -138,7 +138,7 @@ def test_a_node_that_cannot_log_sends_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "own", [{"method": "site_parts:Finish"}, {"model": "lipfed_flwr.training.models:mlp"}]
+    "own", [{"method": "site_parts:Finish"}, {"model": "lipfed_flwr.training.networks:mlp"}]
 )
 def test_a_pinned_node_imports_only_the_code_that_it_allows(own, tmp_path, monkeypatch):
     monkeypatch.setattr(catalog, "MODELS", {"logistic": catalog.MODELS["logistic"]})

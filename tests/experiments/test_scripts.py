@@ -36,7 +36,7 @@ from experiments.sites import audit_targets
 from lipfed_flwr.cli import main
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.data.datasets.sample import SAMPLE_FILE
-from lipfed_flwr.training import models
+from lipfed_flwr.training import networks
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "small_sample")
 SMALLER = ["--dataset=sample", "--model=logistic", "--batch-size=4096"]
@@ -87,7 +87,7 @@ def test_the_peers_models_compute_what_ours_do(name, small_mnist, tmp_path, monk
         speed.write_larger_mnist(tmp_path / "larger")
         monkeypatch.setenv("LIPFED_DATA_DIR", str(tmp_path / "larger"))
     images = work.read_mnist.__wrapped__(work.TEST, 0.01)[0] / 255
-    ours, theirs = getattr(models, name)(images.shape[1:], 10), work.MODELS[name]("cpu")
+    ours, theirs = getattr(networks, name)(images.shape[1:], 10), work.MODELS[name]("cpu")
     theirs.load_state_dict(ours.state_dict())
     assert images.shape[-1] == (48 if name == "resnet18" else 28)
     assert torch.allclose(ours(images), theirs(images), atol=1e-4)

@@ -35,7 +35,7 @@ from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.storage.checkpoints import ClientState
 from lipfed_flwr.training.hooks import TrainingHooks
-from lipfed_flwr.training.loop import train, weighted_loss
+from lipfed_flwr.training.loop import Loop, example_weights, weighted_mean
 
 
 def rule(kind, group_sizes=((10,), (30,)), **settings):
@@ -79,6 +79,10 @@ def step_with(losses, groups=None, logits=None, labels=None, features=None):
     return Step(Batch(features, labels, groups), logits, torch.tensor(losses))
 
 
+def weighted_loss(step, hooks):
+    return weighted_mean(step.losses, example_weights(step.batch, hooks))
+
+
 def test_fedavg_by_hand():
     model = rule(FedAvg).aggregate(PAIR)
     assert (model["w"].tolist(), model["variance"], model["batches"]) == ([1, 6], 4, 200)
@@ -119,7 +123,7 @@ def test_gifair_by_hand():
     settings = {"momentum": 0, "weight_decay": 0, "local_epochs": 1, "learning_rate": 0.1}
     turn = turn_with(received={"gifair.scale": 1.5}, examples=Zeros(), **settings)
     before = turn.model.bias.item()
-    train(turn, [ConstantGradient(turn), GIFAIR(turn)])
+    Loop(turn, [ConstantGradient(turn), GIFAIR(turn)]).take_steps()
     assert before - turn.model.bias.item() == pytest.approx(0.1 * 1.5 * 2)
 
 
@@ -240,7 +244,7 @@ def test_scaffold_by_hand(momentum):
     turn = turn_with(received=received, examples=Zeros(), learning_rate=0.1, **settings)
     turn.state[CONTROL + "bias"], before = np.array([1.5]), turn.model.bias.item()
     client = Scaffold(turn)
-    train(turn, [ConstantGradient(turn), client])
+    Loop(turn, [ConstantGradient(turn), client]).take_steps()
     reply = client.reply()
     # Three steps on 2 + 0.5 - 1.5.
     assert before - turn.model.bias.item() == pytest.approx(0.561 if momentum else 0.3, abs=1e-6)

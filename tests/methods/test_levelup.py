@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from support import TINY, RecordingEngine, distance, final_model, plan_for, round_loop, same_bits
+from test_baselines import weighted_loss
 
 import lipfed_flwr
 from baselines.fedminmax import FedMinMax
@@ -24,7 +25,6 @@ from lipfed_flwr.core.payload import unpack
 from lipfed_flwr.methods.group_report import Report
 from lipfed_flwr.privacy.budget import MAX_SPREAD, Budget, spread_errors
 from lipfed_flwr.privacy.laplace import LEVELS, Query, SeededNoise
-from lipfed_flwr.training.loop import weighted_loss
 from lipfed_flwr.training.prepared import DenseExamples
 
 NOISY = TINY | {"method": "levelup", "partition": "equal", "noise_std": "0,0.5,1", "rounds": 4}

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from support import TINY, RecordingEngine, distance, final_model, plan_for, round_loop
-from test_baselines import PAIR, ConstantGradient, Zeros, rule, turn_with, update
+from test_baselines import PAIR, ConstantGradient, Zeros, rule, turn_with, update, weighted_loss
 from torch import nn
 
 import lipfed_flwr
@@ -18,7 +18,7 @@ from lipfed_flwr import Batch, FedAvg, InputError, Method, Step, Task
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.importing import import_object
 from lipfed_flwr.core.payload import unpack
-from lipfed_flwr.training.loop import train, weighted_loss
+from lipfed_flwr.training.loop import Loop
 from lipfed_flwr.training.prepared import DenseExamples
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "small_sample")
@@ -97,7 +97,7 @@ def test_drfa_takes_its_snapshot_after_the_step_in_which_the_moment_falls(moment
     settings = {"momentum": 0, "weight_decay": 0, "batch_size": 4, "learning_rate": 0.1}
     turn = turn_with(received={drfa.MOMENT: moment}, examples=Zeros(), local_epochs=2, **settings)
     before, client = turn.model.bias.item(), DRFA(turn)
-    train(turn, [ConstantGradient(turn), client])
+    Loop(turn, [ConstantGradient(turn), client]).take_steps()
     assert before - client.reply()[drfa.SNAPSHOT + "bias"] == pytest.approx([0.2 * steps], abs=1e-6)
 
 

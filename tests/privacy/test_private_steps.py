@@ -15,11 +15,9 @@ from lipfed_flwr.config.private_training import PRIVATE_METHODS
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.methods.composition import load_parts
 from lipfed_flwr.privacy.accounting import mechanism_for, noise_multiplier
-from lipfed_flwr.training import loop
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.prepared import DenseExamples
-from lipfed_flwr.training.private.randomness import SecretStream
-from lipfed_flwr.training.private.steps import Mechanism, PrivateSteps, check_model
+from lipfed_flwr.training.private.steps import Mechanism, PrivateSteps, SecretStream, check_model
 from lipfed_flwr.training.statistics import Released
 
 KEY = bytes(range(32))
@@ -81,7 +79,7 @@ def flat(model):
 def moved(turn, hooks=(), noise=0.0, rate=1.0, batch_size=1, steps=1):
     """With the plain step, and a batch size of 1, this is the sum of the steps' sums."""
     start, mechanism = flat(turn.model), Mechanism(noise, rate, batch_size, steps, rounds=1)
-    loop.train(turn, hooks, PrivateSteps(mechanism, turn, hooks, KEY))
+    PrivateSteps(mechanism, turn, hooks, KEY).take_steps()
     return start - flat(turn.model)
 
 
@@ -102,7 +100,7 @@ def test_each_examples_gradient_is_that_of_a_backward_pass_on_it_alone(model):
     batch = records(5, side=18)
     turn = turn_on(batch, model=model)
     steps = PrivateSteps(Mechanism(0, 1, 1, 1, 1), turn, [], KEY)
-    found = steps.gradients(batch, lambda one: cross_entropy(turn.model(one.features), one.labels))
+    found = steps.gradients(batch)
     for row, only in enumerate(torch.eye(5)):
         wanted = gradient_alone(turn.model, batch, row)
         assert (

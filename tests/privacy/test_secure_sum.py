@@ -22,7 +22,7 @@ from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.payload import pack, view_of
 from lipfed_flwr.core.requests import ClosingStep, Train
-from lipfed_flwr.methods.summing import why_not_summed
+from lipfed_flwr.methods.composition import why_not_summed
 from lipfed_flwr.privacy import masks
 from lipfed_flwr.privacy.masks import Terms, digest_of
 from lipfed_flwr.privacy.roster import (

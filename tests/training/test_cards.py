@@ -12,8 +12,8 @@ from lipfed_flwr.client.failures import fault_for
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.gpu_memory import Gpu
 from lipfed_flwr.core.messages import Cause
-from lipfed_flwr.training import device, gpus
-from lipfed_flwr.training.gpus import Card
+from lipfed_flwr.training import device
+from lipfed_flwr.training.device import Card
 
 GB = 2**30
 AUTO, CPU = resolve_settings({"cpu_kernels": False}), torch.device("cpu")
@@ -43,7 +43,9 @@ def test_a_lost_card_is_skipped_and_one_may_not_tell_its_memory(monkeypatch):
     }
     for name, function in driver.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", function)
-    found = [(card.name, card.driver_cuda, card.free) for card in gpus.machine_cards.__wrapped__()]
+    found = [
+        (card.name, card.driver_cuda, card.free) for card in device.machine_cards.__wrapped__()
+    ]
     assert found == [("0", 12, GB), ("2", 12, None)]
 
 
@@ -64,7 +66,7 @@ def machine(monkeypatch):
             for card in seen
         ]
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setattr(gpus, "machine_cards", lambda: cards)
+        monkeypatch.setattr(device, "machine_cards", lambda: cards)
         monkeypatch.setattr(torch.version, "cuda", "13.0")
         monkeypatch.setattr(torch._C, "_cuda_getArchFlags", lambda: targets, raising=False)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(seen))
@@ -104,7 +106,7 @@ def test_an_old_card_beside_a_new_one_is_named_only_if_workers_would_get_it(mach
     machine(OLD, NEW, visible=[NEW, OLD])
     assert device.choose_device("cuda").type == "cuda"
     with pytest.raises(InputError, match=r"GPU 1 .*GTX 1080.*CUDA_VISIBLE_DEVICES"):
-        gpus.visible_gpus()
+        device.visible_gpus()
 
 
 def test_an_old_card_that_the_checks_missed_is_not_taken_for_a_lack_of_memory():
@@ -116,13 +118,13 @@ def test_an_old_card_that_the_checks_missed_is_not_taken_for_a_lack_of_memory():
 def test_free_memory_is_found_without_a_context_however_cuda_numbers_the_cards(machine):
     other = Card("RTX 4090", "GPU-other", (8, 9), 13, 3 * GB)
     machine(OLD, other, NEW, visible=[NEW, other])
-    assert gpus.visible_gpus() == [Gpu(20 * GB, 24 * GB), Gpu(3 * GB, 24 * GB)]
+    assert device.visible_gpus() == [Gpu(20 * GB, 24 * GB), Gpu(3 * GB, 24 * GB)]
 
 
 def test_cuda_tells_the_memory_that_nvml_does_not(machine, monkeypatch):
     machine(visible=[NEW])
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: (GB, 2 * GB))
-    assert gpus.visible_gpus() == [Gpu(GB, 2 * GB)]
+    assert device.visible_gpus() == [Gpu(GB, 2 * GB)]
 
 
 def test_asking_about_the_gpu_does_not_start_cuda(machine, monkeypatch):

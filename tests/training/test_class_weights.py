@@ -4,7 +4,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from support import examples, final_model, round_loop
 
 from lipfed_flwr.core.messages import Kind
-from lipfed_flwr.training.class_weights import balanced_weights
+from lipfed_flwr.methods.recipe import balanced_weights
 
 
 def test_the_weights_are_scikit_learns_for_all_clients_together():

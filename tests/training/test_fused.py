@@ -8,7 +8,7 @@ from torch import nn
 
 from lipfed_flwr.training.kernels.compiler import load_kernel
 from lipfed_flwr.training.kernels.fused import FusedSequential, kernels_work, use_kernels
-from lipfed_flwr.training.models import lenet
+from lipfed_flwr.training.networks import lenet
 
 
 @pytest.fixture(autouse=True)

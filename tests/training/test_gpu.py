@@ -20,8 +20,8 @@ from lipfed_flwr.methods.lipfed import barrier
 from lipfed_flwr.methods.method import Method
 from lipfed_flwr.server.plan import Plan
 from lipfed_flwr.server.strategy import StrategyRunner
-from lipfed_flwr.training.gpus import training_bytes
-from lipfed_flwr.training.loop import train
+from lipfed_flwr.training.device import training_bytes
+from lipfed_flwr.training.loop import Loop
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.prepared import DenseExamples
 from lipfed_flwr.training.statistics import GroupLosses
@@ -61,7 +61,7 @@ def train_on_meta(method, device="meta", sent="lipfed.references", **settings):
     with mock.patch("lipfed_flwr_baselines.levelup.method._skill_ratio", return_value=1):
         hooks = [part(turn) for part in load_parts(method)]
     with OnlyOnMeta():
-        return train(turn, hooks), turn
+        return Loop(turn, hooks).take_steps(), turn
 
 
 @pytest.mark.parametrize("method", sorted(catalog.METHODS.keys() - catalog.EXACT))
@@ -97,8 +97,13 @@ def test_that_check_catches_both_faults(fault):
 
 
 def test_mixed_precision_changes_little_and_keeps_the_barrier_in_float32(tmp_path, monkeypatch):
-    seen, risks = set(), barrier.example_risks
-    monkeypatch.setattr(barrier, "example_risks", lambda x, r: seen.add(x.dtype) or risks(x, r))
+    seen, gradient = set(), barrier.Barrier._gradient
+
+    def watched(self, losses, groups):
+        seen.add(losses.dtype)
+        return gradient(self, losses, groups)
+
+    monkeypatch.setattr(barrier.Barrier, "_gradient", watched)
     full, mixed = (
         final_model(tmp_path / p, **TINY, lipfed_preset="tuned", precision=p)
         for p in ("float32", "bfloat16")
@@ -115,7 +120,7 @@ def test_the_memory_estimate_of_a_linear_model_by_hand():
 LOOKS_AT_THE_GPUS = """
 import os, torch
 from lipfed_flwr.engines.forked import can_fork
-from lipfed_flwr.training.gpus import visible_gpus
+from lipfed_flwr.training.device import visible_gpus
 
 assert not can_fork(1)
 if os.fork() == 0:
@@ -143,14 +148,14 @@ class TestOnARealGpu:
 
     @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
     def test_no_step_waits_for_the_host(self, precision, monkeypatch):
-        def strictly(turn, hooks, train=train):
+        def strictly(loop, take_steps=Loop.take_steps):
             torch.cuda.set_sync_debug_mode("error")
             try:
-                return train(turn, hooks)
+                return take_steps(loop)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
 
-        monkeypatch.setattr("test_gpu.train", strictly)
+        monkeypatch.setattr(Loop, "take_steps", strictly)
         monkeypatch.setattr("test_gpu.OnlyOnMeta", torch.enable_grad)
         loss, _ = train_on_meta("scaffold+lipfed", "cuda", model="lenet", precision=precision)
         assert loss.isfinite()

@@ -18,9 +18,9 @@ from lipfed_flwr.config.resolve import core_settings
 from lipfed_flwr.core.messages import Kind
 from lipfed_flwr.data.images.decoding import read_image
 from lipfed_flwr.server.first_model import first_model
+from lipfed_flwr.training import backbone
+from lipfed_flwr.training import pretrained as network
 from lipfed_flwr.training.models import build_model
-from lipfed_flwr.training.pretrained import frozen
-from lipfed_flwr.training.pretrained import timm_network as network
 from lipfed_flwr.training.weights import get_weights, update_weights
 
 timm = pytest.importorskip("timm")
@@ -143,7 +143,7 @@ def _last(settings, **own):
 def test_changed_pixels_reach_a_frozen_backbone(own, tiny):
     settings = tiny | {"freeze_backbone": True, "learning_rate": 1, "rounds": 1}
     changed = _last(settings, **own).model
-    assert set(changed) == set(frozen.HEAD) and distance(changed, _last(settings).model) > 1e-4
+    assert set(changed) == set(backbone.HEAD) and distance(changed, _last(settings).model) > 1e-4
 
 
 @pytest.mark.parametrize("method", ["ditto", "local"])
@@ -170,7 +170,7 @@ def test_a_new_site_adapts_only_the_head_of_a_frozen_run(tiny, monkeypatch):
     monkeypatch.setattr("lipfed_flwr.methods.adapt.finishing.choose_share", lambda *_: 1)
     model = lipfed_flwr.adapt(run, "more/lab", out="lab.safetensors")
     before, after = get_weights(run.model), load_file("lab.safetensors")
-    assert {n for n in before if (before[n] != after[n].numpy()).any()} == set(frozen.HEAD)
+    assert {n for n in before if (before[n] != after[n].numpy()).any()} == set(backbone.HEAD)
     assert len(model.predict("scans/lab")) == 20
 
 

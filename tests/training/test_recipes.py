@@ -12,10 +12,10 @@ from torch.nn.functional import cross_entropy
 import lipfed_flwr
 from lipfed_flwr import FedAvg, InputError, Method
 from lipfed_flwr.config.resolve import resolve_settings
-from lipfed_flwr.methods.adapt.method import _Decay
+from lipfed_flwr.methods.lipfed.method import training_mode_losses
 from lipfed_flwr.storage.settings_file import given_settings
 from lipfed_flwr.training import augmentation
-from lipfed_flwr.training.loop import train
+from lipfed_flwr.training.loop import Loop
 from lipfed_flwr.training.weights import get_weights
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "small_sample")
@@ -48,7 +48,8 @@ def test_adam_and_the_decay_of_finishing_equal_pytorchs_own(name, decays):
     own = {"momentum": 0.8, "weight_decay": 0.5, "max_gradient_norm": 0, "batch_size": 4}
     turn = make_turn(model="logistic", optimizer=name.lower(), **own)
     model, hook = copy.deepcopy(turn.model), KeepBatches(turn)
-    train(turn, [hook, *[_Decay(turn, 6)] * decays], steps=6)
+    turn.planned_steps, turn.fades_over = 6, 6 if decays else np.inf
+    Loop(turn, [hook]).train()
 
     optimiser = getattr(torch.optim, name)(model.parameters(), 0.01, (0.8, 0.999), weight_decay=0.5)
     for step, (features, labels, _) in enumerate(hook.batches):
@@ -130,7 +131,7 @@ def test_augmentation_repeats_and_touches_only_training(tmp_path):
 
     # LipFed's barrier sees augmented losses, so it must know how much harder those are.
     turn = make_turn(model="mlp", augment="shift")
-    plain, seen = turn.received_model_losses(), turn.training_mode_losses()
+    plain, seen = turn.received_model_losses(), training_mode_losses(turn)
     assert (plain.measured == seen.measured).all() and (plain.loss_sum != seen.loss_sum).all()
     assert (plain.loss_sum == make_turn(model="mlp").received_model_losses().loss_sum).all()
 

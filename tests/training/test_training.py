@@ -11,8 +11,9 @@ from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.training import device
 from lipfed_flwr.training.hooks import TrainingHooks, Turn
-from lipfed_flwr.training.loop import train
-from lipfed_flwr.training.models import build_model, lenet
+from lipfed_flwr.training.loop import Loop
+from lipfed_flwr.training.models import build_model
+from lipfed_flwr.training.networks import lenet
 from lipfed_flwr.training.weights import get_weights
 
 
@@ -42,7 +43,7 @@ def test_the_loop_equals_pytorchs_own_sgd():
         max_gradient_norm=0.5,
     )
     model, hook = copy.deepcopy(turn.model), KeepBatches(turn)
-    train(turn, [hook])
+    Loop(turn, [hook]).take_steps()
 
     optimiser = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
     for features, labels, _ in hook.batches:
@@ -60,7 +61,7 @@ def test_the_loop_equals_pytorchs_own_sgd():
 def test_an_epoch_sees_each_example_once_and_ends_on_no_lone_example(batch_size, sizes):
     turn = make_turn(model="logistic", local_epochs=1, batch_size=batch_size)
     hook = KeepBatches(turn)
-    train(turn, [hook])
+    Loop(turn, [hook]).take_steps()
     assert [len(batch.labels) for batch in hook.batches] == sizes
     assert len(torch.cat([batch.features for batch in hook.batches]).unique(dim=0)) == 600
 

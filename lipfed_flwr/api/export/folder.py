@@ -20,8 +20,7 @@ from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.version import __version__
 from lipfed_flwr.data.loading import refuse_new_inputs
-from lipfed_flwr.training.linear import Linear
-from lipfed_flwr.training.weights import with_weights
+from lipfed_flwr.training.weights import Linear, with_weights
 
 _LIBRARIES = ("onnx", "onnxruntime", "onnxscript")
 _UNFINISHED = ".unfinished-export"

@@ -20,8 +20,12 @@ from lipfed_flwr.engines.flower.deployed import (
     check_nodes,
     gather_sites,
 )
-from lipfed_flwr.methods.composition import check_can_be_deployed, sharing_of
-from lipfed_flwr.methods.summing import check_can_be_summed, why_not_summed
+from lipfed_flwr.methods.composition import (
+    check_can_be_deployed,
+    check_can_be_summed,
+    sharing_of,
+    why_not_summed,
+)
 from lipfed_flwr.privacy.replies import Surveyed
 from lipfed_flwr.server.attendance import Attendance
 from lipfed_flwr.server.plan import Plan, plan_run, without_paths

@@ -29,8 +29,7 @@ def gpus_for(plans: Sequence["Plan"]) -> list[Gpu]:
     devices = {plan.settings.device for plan in plans if plan.training_bytes} - {"cpu"}
     if not devices:
         return []
-    from lipfed_flwr.training.device import choose_device
-    from lipfed_flwr.training.gpus import visible_gpus
+    from lipfed_flwr.training.device import choose_device, visible_gpus
 
     return visible_gpus() if any(choose_device(each).type == "cuda" for each in devices) else []
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -24,12 +23,10 @@ from lipfed_flwr.methods.adapt.offsets import (
     fit_offset,
     has_enough,
 )
-from lipfed_flwr.methods.closing import Closing
 from lipfed_flwr.methods.fedavg import Setup
-from lipfed_flwr.methods.method import Method, Strategy
+from lipfed_flwr.methods.method import Closing, Method, Strategy
 from lipfed_flwr.methods.wrapper import StrategyWrapper
 from lipfed_flwr.privacy.budget import Budget
-from lipfed_flwr.training.hooks import TrainingHooks, Turn
 from lipfed_flwr.training.weights import get_weights, update_weights
 
 TOO_FEW = "too few rows"
@@ -186,39 +183,26 @@ def _finish(sites: Sequence[Adapt]) -> None:
 
 def _finished(parts: Sequence[tuple[Adapt, Indices]], steps: int) -> list[Weights]:
     """Return each site's model after training on these of its rows."""
+    from lipfed_flwr.training.loop import Loop, seed_torch
     from lipfed_flwr.training.stack import train_together
 
-    decay = partial(_Decay, steps=steps)
-    turns = [
-        replace(site.turn, model=site.turn.site_model(), examples=Subset(site.turn.examples, rows))
-        for site, rows in parts
-    ]
+    turns = []
+    for site, rows in parts:
+        own = replace(
+            site.turn, model=site.turn.site_model(), examples=Subset(site.turn.examples, rows)
+        )
+        turns.append(replace(own, steps=0, planned_steps=steps, fades_over=steps))
     if parts and parts[0][0].turn.stack:
-        return train_together(turns, [[] for _ in turns], [steps] * len(turns), decay)
-    for (site, _), turn in zip(parts, turns, strict=True):
-        site.train(turn.model, decay, examples=turn.examples, steps=steps)
-    return [get_weights(turn.model) for turn in turns]
+        return train_together(turns, [[] for _ in turns])
+    ends = []
+    for turn in turns:
+        seed_torch(turn)
+        ends.append(Loop(turn).train())
+    return ends
 
 
 def _moves_thresholds(setup: Setup) -> bool:
     return bool(setup.settings.adapt_thresholds) and len(setup.task.labels) == 2
-
-
-class _Decay(TrainingHooks):
-    """Shrinks the steps linearly to 0, so that the model does not end on one batch's noise."""
-
-    def __init__(self, turn: Turn, steps: int) -> None:
-        super().__init__(turn)
-        self._steps, self._is_sgd = steps, turn.settings.optimizer == "sgd"
-
-    def _rate_factor(self) -> float:
-        """Adam divides by the gradients' size, so there the rate has to shrink."""
-        return 1 if self._is_sgd else 1 - self.turn.steps / self._steps
-
-    def correct_gradients(self) -> None:
-        for parameter in self.turn.parameters.values() if self._is_sgd else ():
-            assert parameter.grad is not None
-            parameter.grad.mul_(1 - self.turn.steps / self._steps)
 
 
 class _AskForAccuracies(StrategyWrapper):

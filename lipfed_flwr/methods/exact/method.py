@@ -4,11 +4,10 @@ from typing import cast
 
 from lipfed_flwr.core.types import Payload
 from lipfed_flwr.methods import declarations
-from lipfed_flwr.methods.closing import Closing
 from lipfed_flwr.methods.exact.strategy import Newton
 from lipfed_flwr.methods.exact.sums import SiteFit
-from lipfed_flwr.methods.method import Method
-from lipfed_flwr.training.linear import Linear
+from lipfed_flwr.methods.method import Closing, Method
+from lipfed_flwr.training.weights import Linear
 
 
 class Regression(declarations.Regression, Method):

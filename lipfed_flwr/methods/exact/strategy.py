@@ -13,7 +13,7 @@ from lipfed_flwr.data.layouts import positive_index
 from lipfed_flwr.methods.exact.sums import SCALE, TOLERANCE, VARIANCES, Sums
 from lipfed_flwr.methods.exact.terms import Terms, independent
 from lipfed_flwr.methods.fedavg import FedAvg, Setup, Update
-from lipfed_flwr.training.linear import Linear
+from lipfed_flwr.training.weights import Linear
 
 _FIRST_VARIANCES, _VARIANCE_RANGE = (0.25, 0.01), (1e-6, 25)
 _SEPARATED_SD = 2.5

@@ -17,7 +17,7 @@ from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.core.types import Floats, Indices, Weights
 from lipfed_flwr.data.examples import Examples
 from lipfed_flwr.methods.exact.terms import Terms
-from lipfed_flwr.training.linear import BIAS, WEIGHT, Linear
+from lipfed_flwr.training.weights import BIAS, WEIGHT, Linear
 
 VARIANCES = "variances"
 """In the model: those of the sites' intercepts, and of their slopes."""

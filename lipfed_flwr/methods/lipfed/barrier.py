@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from lipfed_flwr.core.payload import BOUNDED
-from lipfed_flwr.training.statistics import Risk, example_risks
+from lipfed_flwr.core.types import Floats
+from lipfed_flwr.training.statistics import Risk
 
 
 def extended_log_barrier(z: Tensor, t: float, max_slope: float = math.inf) -> Tensor:
@@ -52,9 +52,7 @@ class Barrier:
     batch, or whose reference is NaN, is left out. No step reads a value back from the device.
     """
 
-    def __init__(
-        self, references: NDArray[np.float64], shape: BarrierShape, device: torch.device
-    ) -> None:
+    def __init__(self, references: Floats, shape: BarrierShape, device: torch.device) -> None:
         self._shape = shape
         self._references = torch.tensor(np.nan_to_num(references), dtype=torch.float32).to(device)
         has_reference = ~np.isnan(references)
@@ -81,7 +79,7 @@ class Barrier:
         membership = (groups[:, None] == self._group_ids).float()
         counts = membership.sum(dim=0)
         compared, counts = counts.sign(), counts.clamp(min=1)
-        each = example_risks(losses, shape.risk)
+        each = -(-losses).expm1() if shape.risk == BOUNDED else losses  # 1 - p, or -ln p
         clipped = each if shape.max_risk == math.inf else each.clamp(max=shape.max_risk)
         differences = (clipped @ membership / counts - self._references) * compared
         gaps = differences.relu() if shape.one_sided else differences

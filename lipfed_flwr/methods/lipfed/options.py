@@ -1,4 +1,4 @@
-"""LipFed's settings, and their presets. `docs/method.md` says how the values were chosen."""
+"""LipFed's settings, and their presets. `docs/methods.md` describes them."""
 
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal

@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -16,14 +15,14 @@ from lipfed_flwr.core.types import Floats, Payload, Scalar
 from lipfed_flwr.methods.app_wrapper import AppWrapper, MessageStrategy, Strategy
 from lipfed_flwr.methods.fedavg import FedAvg
 from lipfed_flwr.methods.group_report import Report
-from lipfed_flwr.methods.lipfed.barrier import BarrierShape
 from lipfed_flwr.methods.lipfed.options import LipFedOptions
 from lipfed_flwr.methods.lipfed.references import (
     capped_references,
+    constraints_of,
+    factors_and_margins,
     reference_risks,
     without_the_misled,
 )
-from lipfed_flwr.methods.lipfed.slopes import Slopes
 from lipfed_flwr.metrics.intervals import ratio
 
 PREFIX = "lipfed."
@@ -90,19 +89,19 @@ class LipFed(AppWrapper):
 
     def instruct(self, round: int, clients: list[str]) -> dict[str, Payload]:
         options, self._weights = self._options, {}
-        common = asking_for(options.risk, VARIANCES) | {
-            SHAPE: json.dumps(asdict(self._shape(round)))
-        }
+        common = asking_for(options.risk, VARIANCES) | {SHAPE: self._shape(round)}
         if not (clients and self._is_on(round)):
             return dict.fromkeys(clients, common)
-        if options.barrier == "round":
-            slopes = self._slopes(clients)
-            factors = slopes.client_factors() if self._has_weights else np.ones(len(clients))
-            self._weights = dict(zip(clients, (factors / factors.max()).tolist(), strict=True))
-            pairs = zip(clients, slopes.group_margins(), strict=True)
-            return {k: common | {WEIGHT: self._weights[k], MARGINS: own} for k, own in pairs}
-        _, references = self._risks_and_references(clients)
-        return {k: common | {REFERENCES: own} for k, own in zip(clients, references, strict=True)}
+        risks, references = self._risks_and_references(clients)
+        if options.barrier == "minibatch":
+            return {
+                k: common | {REFERENCES: own} for k, own in zip(clients, references, strict=True)
+            }
+        factors, margins = factors_and_margins(risks, references, options)
+        weights = factors / factors.max() if self._has_weights else np.ones(len(clients))
+        self._weights = dict(zip(clients, weights.tolist(), strict=True))
+        pairs = zip(clients, margins, strict=True)
+        return {k: common | {WEIGHT: self._weights[k], MARGINS: own} for k, own in pairs}
 
     def collect(self, round: int, replies: dict[str, Payload]) -> dict[str, Scalar]:
         self._have_weighted = {k for k, reply in replies.items() if reply.get(IS_WEIGHTED)}
@@ -132,7 +131,7 @@ class LipFed(AppWrapper):
                 self.state[client] = np.array([np.maximum(risks + change, 0), *others])
 
         if self._options.barrier == "round" and replies and self._is_on(round):
-            constraints = self._slopes([*replies]).constraints
+            constraints = constraints_of(*self._risks_and_references([*replies]))
             return {"constraint_held": float(np.mean(constraints <= self._options.tolerance))}
         held, steps = (sum(r.get(key, 0) for r in replies.values()) for key in (STEPS_HELD, STEPS))
         return {"constraint_held": held / steps} if steps else {}
@@ -185,17 +184,15 @@ class LipFed(AppWrapper):
         )
         return np.where(is_sound.all(axis=0), report.risks, np.nan)
 
-    def _shape(self, round: int) -> BarrierShape:
+    def _shape(self, round: int) -> str:
+        """Return the fields of this round's `BarrierShape`, as JSON."""
         options = self._options
         growth = min((round - 1) * math.log(options.t_growth), math.log(_MAX_T))
-        return BarrierShape(
-            t=options.t * math.exp(growth),
-            max_slope=options.max_slope or math.inf,
-            **options.model_dump(include={"tolerance", "weight", "risk", "reduction", "one_sided"}),
+        shape = {"t": options.t * math.exp(growth), "max_slope": options.max_slope or math.inf}
+        given = options.model_dump(
+            include={"tolerance", "weight", "risk", "reduction", "one_sided"}
         )
-
-    def _slopes(self, clients: list[str]) -> Slopes:
-        return Slopes.of(*self._risks_and_references(clients), self._options)
+        return json.dumps(shape | given)
 
     def _risks_and_references(self, asked: list[str]) -> tuple[Floats, Floats]:
         """Return a row of each for every client that is asked for."""

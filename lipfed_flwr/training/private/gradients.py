@@ -3,7 +3,7 @@
 Each returns a `Gradient` for every trainable parameter, in the model's order.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -98,11 +98,7 @@ def by_vmap(model: nn.Module, batch: Batch, margins: Tensor | None) -> list[Grad
     return [Gradient(each.reshape(len(margins), -1)) for each in found.values()]
 
 
-def one_by_one(
-    model: nn.Module, batch: Batch, loss_of: Callable[[Batch], Tensor]
-) -> list[Gradient]:
-    """A backward pass for each example, which suits any model and any loss."""
-    parameters = [*trainable_parameters(model).values()]
-    losses = (loss_of(Batch(*one)) for one in zip(*(t.split(1) for t in batch), strict=True))
+def one_by_one(parameters: list[Tensor], losses: Iterable[Tensor]) -> list[Gradient]:
+    """A backward pass for each example's own loss, which suits any model and any loss."""
     found = [torch.autograd.grad(loss, parameters, materialize_grads=True) for loss in losses]
     return [Gradient(torch.stack([g.flatten() for g in each])) for each in zip(*found, strict=True)]

@@ -6,24 +6,31 @@ C is `max-gradient-norm`, and b the expected size of B. Clipping would cancel a 
 loss, so it comes afterwards. The optimiser and `correct_gradients` see g alone.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lipfed_flwr.core.errors import RefusalError, RunError
+from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.examples import Batch
-from lipfed_flwr.training.hooks import Step, TrainingHooks, Turn
-from lipfed_flwr.training.loop import Steps, example_weights, margins_of
-from lipfed_flwr.training.private import gradients
-from lipfed_flwr.training.private.gradients import Gradient
-from lipfed_flwr.training.private.randomness import SecretStream
+from lipfed_flwr.training.hooks import Turn
+from lipfed_flwr.training.loop import Loop
+from lipfed_flwr.training.private.gradients import (
+    Gradient,
+    by_layers,
+    by_vmap,
+    clipped_sum,
+    one_by_one,
+)
 from lipfed_flwr.training.stack import can_be_stacked
 
 _MADE_OF_KNOWN_LAYERS = ("logistic", "mlp", "lenet", "vgg", "authors-mnist", "authors-acs")
@@ -62,19 +69,15 @@ def check_model(model: nn.Module, name: str, input_shape: tuple[int, ...]) -> No
         )
 
 
-class PrivateSteps(Steps):
-    """Gives the training loop its batches and their gradients."""
+class PrivateSteps(Loop):
+    """Its loss is always 0, since the real one is no part of what the noise covers."""
 
     def __init__(self, mechanism: Mechanism, turn: Turn, hooks: Sequence[Any], key: bytes) -> None:
-        super().__init__(turn, mechanism.steps)
-        self._mechanism, self._hooks, settings = mechanism, hooks, turn.settings
-        self._secret, self._is_empty = SecretStream(key), False
-        self._sizes = [parameter.numel() for parameter in turn.parameters.values()]
-        is_ours = settings.model in _MADE_OF_KNOWN_LAYERS or (
-            settings.freeze_backbone and can_be_stacked(turn.model)
-        )  # the last layer alone
-
-        if not is_ours:
+        super().__init__(turn, hooks)
+        self._mechanism, self._secret, settings = mechanism, SecretStream(key), turn.settings
+        self._sizes = [parameter.numel() for parameter in self.parameters]
+        is_last_layer = settings.freeze_backbone and can_be_stacked(turn.model)
+        if not (is_ours := is_last_layer or settings.model in _MADE_OF_KNOWN_LAYERS):
             check_model(turn.model, settings.model, turn.task.input_shape)
         acting = {name for hook in hooks for name in hook._acts_on_steps(settings)}
         has_plain_loss = not acting & {"loss_term", "training_logits"}
@@ -96,41 +99,35 @@ class PrivateSteps(Steps):
             batch = turn.examples.batch(rows, epoch).to(turn.device)
             yield batch._replace(features=batch.features.to_dense())  # for each example's gradient
 
-    def mean_loss(self, step: Step, hooks: Sequence[TrainingHooks]) -> Tensor:
-        return step.losses.mean()  # the weights come after the clip
+    def factors(self, batch: Batch) -> list[Tensor]:
+        return []  # the weights come after the clip
 
-    def set_gradients(self, batch: Batch, loss_of: Callable[[Batch], Tensor]) -> Tensor:
-        """Return 0 for the loss, which is no part of what the noise covers."""
+    def set_gradients(self, batch: Batch) -> Tensor:
         mechanism, turn = self._mechanism, self.turn
         total = self._secret.normal(sum(self._sizes), mechanism.noise_multiplier).to(turn.device)
         if not self._is_empty:
-            total += self.bounded_sum(batch, loss_of)
+            total += self.bounded_sum(batch)
         total = total.float()
         total *= turn.settings.max_gradient_norm * self._largest / mechanism.batch_size
-        for parameter, own in zip(turn.parameters.values(), total.split(self._sizes), strict=True):
-            assert parameter.grad is not None
+        for parameter, own in zip(self.parameters, total.split(self._sizes), strict=True):
             parameter.grad.copy_(own.view(parameter.shape))
         return torch.zeros((), device=turn.device)
 
-    def bounded_sum(self, batch: Batch, loss_of: Callable[[Batch], Tensor]) -> Tensor:
+    def bounded_sum(self, batch: Batch) -> Tensor:
         """Return the sum in units of C max w, so that one record moves it by 1 at most."""
-        parts = [batch]
+        parts, clip = [batch], self.turn.settings.max_gradient_norm
         if not self._is_by_layers:
-            size = max(1, _VALUES_AT_ONCE // sum(self._sizes))
-            parts = [*map(Batch, *(tensor.split(size) for tensor in batch))]
-        clipped = partial(gradients.clipped_sum, clip=self.turn.settings.max_gradient_norm)
-        sums = (clipped(self.gradients(p, loss_of), self._weights[p.groups]) for p in parts)
+            parts = _split(batch, max(1, _VALUES_AT_ONCE // sum(self._sizes)))
+        sums = (clipped_sum(self.gradients(p), self._weights[p.groups], clip) for p in parts)
         return sum(sums, next(sums))
 
-    def gradients(self, batch: Batch, loss_of: Callable[[Batch], Tensor]) -> list[Gradient]:
-        model = self.turn.model
-        if not (self._is_by_layers or self._is_by_vmap):
-            return gradients.one_by_one(model, batch, loss_of)
-        by_group = margins_of(self._hooks)
-        margins = None if by_group is None else by_group[batch.groups]
+    def gradients(self, batch: Batch) -> list[Gradient]:
+        margins = None if self.margins is None else self.margins[batch.groups]
+        if self._is_by_layers:
+            return by_layers(self.turn.model.children(), batch, margins)
         if self._is_by_vmap:
-            return gradients.by_vmap(model, batch, margins)
-        return gradients.by_layers(model.children(), batch, margins)
+            return by_vmap(self.turn.model, batch, margins)
+        return one_by_one(self.parameters, map(self.loss, _split(batch, 1)))
 
     def _one_of_each_group(self, value: float) -> Batch:
         task, device = self.turn.task, self.turn.device
@@ -141,8 +138,8 @@ class PrivateSteps(Steps):
     def _group_weights(self) -> Tensor:
         """The hooks are asked about no real example, so the largest weight is known in advance."""
         batch = self._one_of_each_group(torch.nan)
-        given = example_weights(batch, self._hooks, self.by_label)
-        weights = (torch.ones_like(batch.groups) if given is None else given.detach()).float()
+        ones = torch.ones_like(batch.groups)
+        weights = reduce(torch.mul, super().factors(batch), ones).detach().float()
         if not (weights.isfinite().all() and weights.min() >= 0 and weights.max() > 0):
             raise RunError(
                 "with dp-model-epsilon, example_weights must give numbers of 0 or more that follow "
@@ -155,8 +152,39 @@ class PrivateSteps(Steps):
         model = deepcopy(self.turn.model).train()
         two = Batch(*(tensor[:2].clone() for tensor in self._one_of_each_group(1.0)))
         try:
-            gradients.by_vmap(model, two, None)
+            by_vmap(model, two, None)
         except Exception:  # a user's model can raise anything
             return False
         # A layer that has two names does not get its parameters back.
         return all(isinstance(each, nn.Parameter) for each in model.parameters())
+
+
+def _split(batch: Batch, size: int) -> list[Batch]:
+    return list(map(Batch, *(tensor.split(size) for tensor in batch)))
+
+
+class SecretStream:
+    """The draws on which the guarantee rests: AES in counter mode, with a key of 32 bytes."""
+
+    def __init__(self, key: bytes) -> None:
+        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+
+    def seed(self) -> int:
+        return int.from_bytes(self._cipher.update(bytes(8)))
+
+    def sample(self, rows: int, rate: float) -> Indices:
+        """Take each row by itself, with a chance of `rate`, which is rounded down to 32 bits."""
+        return np.flatnonzero(self._integers(rows, "<u4") < int(rate * 2**32))
+
+    def normal(self, size: int, std: float) -> Tensor:
+        """By Box and Muller, in float64. Rounding a sum with it to float32 hides its low bits."""
+        draws = self._integers(size + size % 2, "<i8").astype(np.float64)
+        radii, angles = (values := torch.from_numpy(draws)).view(2, -1)
+        radii.abs_().add_(0.5).mul_(2.0**-63).log_().mul_(-2 * std**2).sqrt_()
+        cosines = angles.mul_(math.pi * 2.0**-63).cos()
+        angles.sin_().mul_(radii)
+        radii.mul_(cosines)
+        return values[:size]
+
+    def _integers(self, size: int, kind: str) -> Indices:
+        return np.frombuffer(self._cipher.update(bytes(size * np.dtype(kind).itemsize)), kind)

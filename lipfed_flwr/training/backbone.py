@@ -4,6 +4,7 @@ from collections import OrderedDict
 from functools import cached_property
 from importlib import metadata
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +17,8 @@ from lipfed_flwr.data.examples import Batch, Examples
 from lipfed_flwr.data.features import encoded_once
 from lipfed_flwr.data.text.tokens import PADDING
 from lipfed_flwr.training.device import describe_device
+from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.prepared import DenseExamples
-from lipfed_flwr.training.pretrained.choice import pretrained_network
-from lipfed_flwr.training.pretrained.network import Pretrained
 from lipfed_flwr.training.weights import set_weights, update_weights
 
 HEAD = ("head.weight", "head.bias")
@@ -69,8 +69,7 @@ class Backbone:
         return {"features": features}
 
     @cached_property
-    def _network(self) -> Pretrained:
-        with torch.random.fork_rng(devices=[]):
-            network = pretrained_network(self._settings, self._task)
+    def _network(self) -> Any:
+        network = build_model(self._settings, self._task)
         update_weights(network, self._weights)
         return network.to(self._device)
