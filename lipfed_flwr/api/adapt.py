@@ -93,7 +93,7 @@ def adapt(
     Example:
         lipfed_flwr.adapt("runs/heart", "oslo.csv", out="oslo.safetensors").predict("new.csv")
     """
-    run, path = run if isinstance(run, Run) else load_run(run), Path(out).expanduser()
+    run, path = load_run(run), Path(out).expanduser()
     if path.suffix != ".safetensors" or path.exists():
         raise InputError(f"Cannot write {path}. Set out to a new file that ends in .safetensors.")
     if run.settings["dataset"] not in OWN_DATA:

@@ -47,8 +47,7 @@ def run_on(link: Link, run_config: Mapping[str, Any], console: Console) -> Run |
     defaults = run_config_defaults()
     changed = {k: v for k, v in run_config.items() if k in typed or v != defaults.get(k, "auto")}
     resume = changed.pop("resume", False)
-    given = by_setting_name(changed)
-    return _train_on(link, given, resume, console)
+    return _train_on(link, by_setting_name(changed), resume, console)
 
 
 def _audit_on(link: Link, given: dict[str, Any], console: Console) -> Audit:
@@ -88,10 +87,10 @@ def _train_on(link: Link, given: dict[str, Any], resume: Resume, console: Consol
     console.say(f"Run folder: {(path := settings.folder)}")
     if is_complete(settings):
         return Run(path)
-    if settings.ray_address:
-        raise InputError("ray-address goes with `lipfed run`. Leave it out here.")
-    if given.get("engine") == "local":
-        raise InputError("engine = local goes with `lipfed run`. Leave it out here.")
+    if settings.ray_address or given.get("engine") == "local":
+        raise InputError(
+            "ray-address and engine = local go with `lipfed run`. Leave them out here."
+        )
 
     hellos = _wait_for_a_node(registry, settings)
     is_simulated = all(hello.is_simulated for hello in hellos)

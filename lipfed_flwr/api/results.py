@@ -171,13 +171,14 @@ class Run(StoredRun, _WithModels):
     """The results of one run. `lipfed_flwr.run` and `lipfed_flwr.load` return it.
 
     `path` is its folder, and `status`, `settings`, `summary` and `task` are what the files hold.
+    The keys of `settings` have hyphens, and an unset value is "auto".
     `sites`, `subgroups`, `categories`, `tpr`, `model` and `predict` raise `InputError` unless the
     run has completed.
     """
 
     @cached_property
     def model(self) -> "nn.Module":
-        """The trained global model, on the CPU and in eval mode."""
+        """The trained global model, on the CPU and in eval mode. It imports a model of your own."""
         import safetensors.torch
 
         if not self.summary.get("has_global_model", True):
@@ -297,17 +298,17 @@ def load(path: str | os.PathLike[str]) -> Audit | Run | SavedSiteModel | Sweep:
     )
 
 
-def load_run(path: str | os.PathLike[str]) -> Run:
-    if isinstance(result := load_model(path), SavedSiteModel):
-        raise InputError(f"{result.path} is one site's model. Name a run's folder.")
-    return result
-
-
-def load_model(path: str | os.PathLike[str]) -> Run | SavedSiteModel:
-    result = load(path)
+def load_model(given: Run | SavedSiteModel | str | os.PathLike[str]) -> Run | SavedSiteModel:
+    result = given if isinstance(given, Run | SavedSiteModel) else load(given)
     if isinstance(result, Sweep):
         example = result.path / next(result.layout.slots()).folder
         raise InputError(f"{result.path} is a sweep. Name one of its runs, such as {example}.")
     if isinstance(result, Audit):
         raise InputError(f"{result.path} holds an audit, which has no model. Name a run.")
+    return result
+
+
+def load_run(given: Run | str | os.PathLike[str]) -> Run:
+    if isinstance(result := load_model(given), SavedSiteModel):
+        raise InputError(f"{result.path} is one site's model. Name a run's folder.")
     return result

@@ -52,7 +52,8 @@ def file_at_node(folder: Path, rounds: int) -> Path:
 
 @dataclass(frozen=True)
 class SiteModelFile:
-    """A site's finished model. `docs/reference.md` defines the format."""
+    """A site's finished model. The file's arrays replace those entries of the global model, and its
+    metadata holds `site`, `run_id`, `rounds`, `offsets`, `threshold` and `notes`."""
 
     site: str
     model: SiteModel

@@ -92,7 +92,7 @@ class SweepLayout(BaseModel):
         return self.settings[key] | self.overrides.get(method, {}).get(key, {})
 
     def source(self, slot: Slot) -> Slot:
-        """Return the slot whose run fills this one. That is itself, unless it would be a repeat."""
+        """Return the slot whose run fills this one. A repeat's folder is a link to that."""
         return slot._replace(varied=slot.varied | self.ignored.get(slot.method, {}))
 
     def slots(self) -> Iterator[Slot]:

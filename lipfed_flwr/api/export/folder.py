@@ -57,7 +57,7 @@ def export(
         lipfed_flwr.export("runs/heart", out="heart-model")
     """
     folder, console = Path(out).expanduser().absolute(), Console.for_user(quiet)
-    run = run if isinstance(run, Run | SavedSiteModel) else load_model(run)
+    run = load_model(run)
     if lacking := [name for name in _LIBRARIES if find_spec(name) is None]:
         raise InputError(
             f"Exporting needs {listing(lacking)}. In a checkout, run: pip install '.[export]'"

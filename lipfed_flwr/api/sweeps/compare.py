@@ -94,9 +94,7 @@ def compare(
         if given.keys() & {"method", "seed"}:
             console.say(f"methods and seeds take the place of method and seed in {file}.")
         if finished := sum(map(is_complete, runs)):
-            console.say(
-                f"{finished} runs have completed already, and {len(runs) - finished} are left."
-            )
+            console.say(f"{finished} of the {len(runs)} runs have completed already.")
         if finished < len(runs):
             check_rules_are_not_mixed(runs)
             check_same_code(runs)
@@ -132,15 +130,9 @@ def _runs_of(layout: SweepLayout, stored: SweepLayout | None, path: Path) -> lis
             folder.check_free(path / slot.folder)
     runs = []
     for slot in layout.trained_slots():
-        own = {
-            "method": slot.method,
-            "seed": slot.seed,
-            "fold": slot.fold,
-            "out": path / slot.folder,
-        }
         given = [*layout.given, *slot.varied, *layout.method_settings.get(slot.method, ())]
         table = layout.table(slot.method, slot.key)
-        runs.append(layouts.run_settings(table, layout.methods, given, **own))
+        runs.append(layouts.run_settings(table, layout.methods, given, slot, path / slot.folder))
     if not all(run.is_tested or run.hold_out_sites for run in runs):
         raise InputError(
             "With test-fraction = 0 nothing is tested, so there is nothing to compare. Leave it "

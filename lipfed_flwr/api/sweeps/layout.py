@@ -23,7 +23,7 @@ from lipfed_flwr.config.settings import FIELDS, Settings, names_in
 from lipfed_flwr.core.errors import InputError, listing, suggestion
 from lipfed_flwr.storage.resuming import continued, refused_changes
 from lipfed_flwr.storage.settings_file import given_settings
-from lipfed_flwr.storage.sweep_layout import SweepLayout, Table, conditions_of, key_of
+from lipfed_flwr.storage.sweep_layout import Slot, SweepLayout, Table, conditions_of, key_of
 
 DEFAULT_METHODS, DEFAULT_SEEDS, MAX_RUNS = "fedavg,lipfed", "0,1,2", 2000
 Vary = str | Sequence[str] | Mapping[str, Iterable[Any]] | None
@@ -62,22 +62,25 @@ def check_size(runs: int) -> None:
         raise InputError(f"That makes {runs} runs, and a sweep has at most {MAX_RUNS}. Split it.")
 
 
+def _pairs(given: Vary | MethodSettings) -> list[tuple[Any, Any]]:
+    """Return the items of a mapping, or of one or more texts KEY=VALUE."""
+    if isinstance(given, Mapping):
+        return [*given.items()]
+    texts = given if isinstance(given, list | tuple) else [given] if given else []
+    return [str(text).partition("=")[::2] for text in texts]
+
+
 def varied_values(vary: Vary) -> dict[str, list[str]]:
     """Return each varied setting's values as text, given `SETTING=X,Y` texts or a mapping."""
-    pairs: list[tuple[str, Any]] = []
-    if isinstance(vary, Mapping):
-        pairs = list(vary.items())
-    elif vary:
-        parts = (str(text).partition("=") for text in _texts(vary))
-        # Semicolons separate values that are lists themselves: noise-std=0,1;0,2
-        pairs = [(name, text.split(";" if ";" in text else ",")) for name, _, text in parts]
     found = {}
-    for key, raw in pairs:
+    for key, raw in _pairs(vary):
         name = spelled(key.strip())
         if name in (*_PER_RUN, "engine", "parallel-clients", "ray-address", "tracker"):
             raise InputError(f"{name} cannot be varied. Use methods and seeds, or vary another.")
         if name in found:
             raise InputError(f"vary names {name} twice. Give all its values at once.")
+        if isinstance(raw, str) and ";" in raw:  # the values are lists, as in noise-std=0,1;0,2
+            raw = raw.split(";")
         items = split_list(raw) if isinstance(raw, str) or not isinstance(raw, Iterable) else raw
         found[name] = [text for item in items if (text := ",".join(split_list(name_of(item))))]
         if not found[name]:
@@ -88,7 +91,15 @@ def varied_values(vary: Vary) -> dict[str, list[str]]:
 def _own_settings(methods: list[str], *sources: MethodSettings) -> dict[str, Table]:
     """Return the settings by method, given `METHOD.SETTING=X` texts or mappings. The last wins."""
     found: dict[str, Table] = {}
-    for method, values in (pair for source in sources for pair in _by_method(source)):
+    for method, values in (pair for source in sources for pair in _pairs(source)):
+        if isinstance(values, str) and values:
+            method, _, key = method.rpartition(".")
+            values = {key.strip(): values}
+        if not (method and isinstance(values, Mapping)):
+            raise InputError(
+                "method-settings needs a method, a setting and a value, as in "
+                "lipfed.learning-rate=0.1 or, in Python, {'lipfed': {'learning_rate': 0.1}}."
+            )
         [name] = method_names([method])
         if name not in methods:
             raise InputError(
@@ -104,27 +115,6 @@ def _own_settings(methods: list[str], *sources: MethodSettings) -> dict[str, Tab
                 raise InputError(f"{name} cannot have a {setting} of its own. {advice}")
             found.setdefault(name, {})[setting] = name_of(value)
     return found
-
-
-def _by_method(source: MethodSettings) -> list[tuple[Any, Any]]:
-    pairs: list[tuple[Any, Any]] = []
-    if isinstance(source, Mapping):
-        pairs += source.items()
-    else:
-        for text in _texts(source or []):
-            key, _, value = str(text).partition("=")
-            method, _, name = key.rpartition(".")
-            pairs.append((method, {name.strip(): value} if method and value else None))
-    if not all(isinstance(values, Mapping) for _, values in pairs):
-        raise InputError(
-            "method-settings needs a method, a setting and a value, as in lipfed.learning-rate=0.1 "
-            "or, in Python, {'lipfed': {'learning_rate': 0.1}}."
-        )
-    return pairs
-
-
-def _texts(value: Any) -> Iterable[Any]:
-    return value if isinstance(value, list | tuple) else [value]
 
 
 def make_layout(
@@ -209,8 +199,11 @@ def find_ignored(layout: SweepLayout, stored: SweepLayout | None) -> dict[str, d
     return {method: ignored for method, ignored in found.items() if ignored}
 
 
-def run_settings(table: Table, methods: list[str], given: Iterable[str], **own: Any) -> Settings:
+def run_settings(
+    table: Table, methods: list[str], given: Iterable[str], slot: Slot, out: Path
+) -> Settings:
     """Return one run's settings. It keeps no options of the user's other methods."""
+    own = {"method": slot.method, "seed": slot.seed, "fold": slot.fold, "out": out}
     settings = resolve_settings(by_setting_name(table) | own, methods)
     options = {name: settings.options[name] for name in option_fields([settings.method])}
     return settings.changed(options=options, given=sorted(name.replace("-", "_") for name in given))
@@ -218,15 +211,12 @@ def run_settings(table: Table, methods: list[str], given: Iterable[str], **own: 
 
 def check_continues(path: Path, old: SweepLayout, new: SweepLayout, may_grow: bool) -> None:
     """A sweep may gain methods, seeds and varied values. Any other change is refused."""
-    changes = [
-        f"{what} no longer has {listing(lost)}"
-        for what, earlier, later in (
-            ("methods", old.methods, new.methods),
-            ("seeds", old.seeds, new.seeds),
-            ("vary", old.conditions, new.conditions),
-        )
-        if (lost := [item or "the plain runs" for item in earlier if item not in later])
-    ]
+    changes = []
+    for name, what in {"methods": "methods", "seeds": "seeds", "conditions": "vary"}.items():
+        lost = [item for item in getattr(old, name) if item not in getattr(new, name)]
+        if lost:
+            names = "the plain runs" if lost == [{}] else listing(lost)
+            changes.append(f"{what} no longer has {names}")
     with_own = [m for m in old.methods if m in new.methods and m in old.overrides | new.overrides]
     for key in (key_of(varied) for varied in old.conditions if varied in new.conditions):
         for method in ["", *with_own]:

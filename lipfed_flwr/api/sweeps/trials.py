@@ -24,7 +24,7 @@ from lipfed_flwr.server.plan import make_plans
 from lipfed_flwr.storage.migrations import check_rules_are_not_mixed
 from lipfed_flwr.storage.resuming import resume_command
 from lipfed_flwr.storage.run_folder import SWEEP, TRIALS
-from lipfed_flwr.storage.sweep_layout import Table, Trial, Tuning, folder_name
+from lipfed_flwr.storage.sweep_layout import Slot, Table, Trial, Tuning, folder_name
 
 _TRIALS_BEFORE_LEARNING = 5
 _QUIET = Console.for_user(quiet=True)
@@ -134,8 +134,8 @@ class Trials:
         tuning = self.tuning
         table = tuning.settings | tuning.method_settings.get(method, {}) | values
         out = self.path / TRIALS / folder_name(method) / f"trial-{number}" / f"seed-{seed}"
-        own = {"method": method, "seed": seed, "out": out, "evaluate_on": "validation"}
-        return run_settings(table, tuning.methods, table, **own)
+        validated = table | {"evaluate-on": "validation"}
+        return run_settings(validated, tuning.methods, table, Slot(method, {}, seed), out)
 
 
 def _mean(values: list[float]) -> float | None:
