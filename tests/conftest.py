@@ -49,7 +49,7 @@ def no_progress(monkeypatch):
 @pytest.fixture(autouse=True)
 def one_core(monkeypatch):
     """Clients stay in this process, where a test can watch them, unless it sets parallel-clients."""
-    monkeypatch.setattr("lipfed_flwr.engines.forked.usable_cores", lambda: 1)
+    monkeypatch.setattr("lipfed_flwr.engines.choice.usable_cores", lambda: 1)
 
 
 @pytest.fixture

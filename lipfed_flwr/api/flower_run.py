@@ -18,10 +18,13 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.engine import Engine
 from lipfed_flwr.core.errors import InputError, RunError, listing
 from lipfed_flwr.core.messages import Hello
-from lipfed_flwr.engines.flower.auditing import gather_counts
-from lipfed_flwr.engines.flower.deployed import DeployedEngine, NodeRegistry, gather_sites
-from lipfed_flwr.engines.flower.link import Link
-from lipfed_flwr.engines.flower.simulated import SimulatedEngine
+from lipfed_flwr.engines.flower.deployed import (
+    DeployedEngine,
+    NodeRegistry,
+    gather_counts,
+    gather_sites,
+)
+from lipfed_flwr.engines.flower.link import Link, SimulatedEngine
 from lipfed_flwr.engines.ray.resources import advise_on_share, gpus_for
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.resuming import (

@@ -31,12 +31,6 @@ def without_data() -> Iterator[None]:
         raise RefusalError(str(error)) from None
 
 
-def is_out_of_gpu_memory(error: Exception) -> bool:
-    return (
-        isinstance(error, RuntimeError) and "CUDA" in str(error) and "out of memory" in str(error)
-    )
-
-
 def fault_for(error: Exception, is_simulated: bool) -> Fault:
     """Return the cause alone. A deployed node sends only text that is known to hold no cell."""
     if not is_simulated:
@@ -55,7 +49,7 @@ def fault_for(error: Exception, is_simulated: bool) -> Fault:
         return Fault(Cause.MACHINE, f"it {file_trouble(told)}", trace)
     name = type(error).__name__
     whole = f"{name}: {error}"
-    if is_out_of_gpu_memory(error):
+    if isinstance(error, RuntimeError) and "CUDA" in whole and "out of memory" in whole:
         return Fault(Cause.MACHINE, f"the GPU ran out of memory. {GPU_MEMORY_ADVICE}", trace)
     if "no kernel image is available" in whole:
         return Fault(Cause.MACHINE, _NO_CODE_FOR_THE_GPU, trace)

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
-from lipfed_flwr.client.failures import is_out_of_gpu_memory
 from lipfed_flwr.client.node_config import SPLIT_KEYS, NodeConfig
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.private_training import check_can_train_privately, require_opacus
 from lipfed_flwr.config.settings import Settings
-from lipfed_flwr.core.errors import RefusalError, RunError
+from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.requests import Prepare, Request, Score
 from lipfed_flwr.core.types import Floats
@@ -128,16 +127,10 @@ class Policy:
         """A private node keeps even the counts and line numbers of an error to itself."""
         try:
             yield
-        except (RefusalError, RunError, OSError):
+        except InputError as error:
+            if self.budget:
+                error.sendable = None
             raise
-        except Exception as error:
-            if not (self.budget and self.node) or is_out_of_gpu_memory(error):
-                raise
-            logging.getLogger("flwr").exception("The client failed")
-            raise RefusalError(
-                f"it hit {type(error).__name__}. The message may quote its data, so with privacy on "
-                "it is only in that node's log."
-            ) from None
 
     def _told(self, problems: list[Problem]) -> list[Problem]:
         return [problem.without_cells(self.hide_below) for problem in problems]

@@ -52,27 +52,6 @@ class SumRules:
             )
         return roster
 
-    def describe(self) -> list[str]:
-        """Return plain sentences on what the server can learn of this site's model updates."""
-        if not self.insists:
-            return [
-                "The server can get this site's model update on its own, since the site does not "
-                "insist on secure aggregation. An update can reveal single records."
-            ]
-        roster = self.roster
-        return [
-            "This site's model update leaves only masked. The server can read only its weighted sum "
-            f"with those of the roster: {', '.join(roster.keys)}.",
-            f"The roster's fingerprint is {roster.fingerprint}. Compare it with each of those sites, "
-            "and not through the server.",
-            f"The site refuses a sum that lacks one of them, has fewer than three, or gives one over "
-            f"{MAX_SHARE:.0%} of the weight{', except as follows' if self.consents else ''}.",
-            *(f"The site has consented to {name}. {RISKS[name]}" for name in self.consents),
-            "Counts and statistics are not masked. The sum and the model can still reveal records, "
-            "above all to a server that departs from the protocol or works with the other sites.",
-            "This secure aggregation has had no outside review.",
-        ]
-
     def check_run(self, sites: Sequence[str] | None) -> None:
         """Refuse at the start what the rounds would be refused for. `sites` is None until agreed."""
         settings = self.settings

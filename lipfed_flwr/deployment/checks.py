@@ -3,7 +3,7 @@
 import os
 import ssl
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,29 +11,19 @@ from typing import Any
 import httpx
 
 from lipfed_flwr.client.node_config import NodeConfig, package_version
-from lipfed_flwr.client.policy import Policy
-from lipfed_flwr.config.audit import DEPLOYED, audit_settings, check_columns
-from lipfed_flwr.config.fields import split_list
-from lipfed_flwr.config.importing import allow_only
-from lipfed_flwr.config.resolve import is_unset, resolve_settings
-from lipfed_flwr.config.run_description import RunDescription
-from lipfed_flwr.config.settings import Settings
+from lipfed_flwr.config.resolve import is_unset
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import InputError, RefusalError, listing
-from lipfed_flwr.core.problems import Problem
-from lipfed_flwr.core.requests import AuditNames
+from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.deployment import folders, keys
-from lipfed_flwr.deployment.page import page
 from lipfed_flwr.deployment.templates import STATUS_PATH
 from lipfed_flwr.engines.flower.supernode import is_registered, read_run_config
 
-KeepPage = Callable[[Callable[[str], str]], None]
 _MOST_SECONDS_OFF = 3  # Flower turns a node away at 5
 
 
 def check_site(folder: Path, run_config: str | None, console: Console) -> bool:
     """Say what is in order and what is not. Nothing of the data leaves the site."""
-    if folders.read_link(folder).site is None:
+    if (link := folders.read_link(folder)).site is None:
         raise InputError(f"{folder} is the server's folder. Run this at a site, on its own.")
     config = folders.read_node_config(folder)
     given = read_run_config(run_config) if run_config is not None else {}
@@ -41,10 +31,7 @@ def check_site(folder: Path, run_config: str | None, console: Console) -> bool:
         given["schema-file"] = os.path.abspath(os.path.expanduser(str(schema)))
     os.chdir(folder)  # where the node's own paths start
     is_connected = check_connection(folder, console)
-    pages: list[Callable[[str], str]] = []
-    fits = _passes("Data", partial(_data, config, given, pages.append, console), console)
-    for own in pages if config.data else ():
-        console.say(f"\n{own(folders.read_link(folder).address)}")
+    fits = _passes("Data", partial(_data, config, given, link.address, console), console)
     return fits and is_connected
 
 
@@ -139,89 +126,15 @@ def _key(folder: Path, address: str) -> str:
     )
 
 
-def _data(config: NodeConfig, given: Mapping[str, Any], keep: KeepPage, console: Console) -> str:
+def _data(config: NodeConfig, given: Mapping[str, Any], server: str, console: Console) -> str:
     if config.data and not os.access(config.data.expanduser(), os.R_OK):
         raise InputError(f"This user cannot read {config.data}. Check data in {folders.NODE}.")
     if not given:
         found = f"{config.data} can be opened" if config.data else "A share of a public data set"
         return f"{found}. To check what it holds, and see what would leave, give the run's --run-config."
+    from lipfed_flwr.deployment.page import try_audit, try_run  # slow to import
+
     given = {name: value for name, value in given.items() if name != "resume"}
     if any(not is_unset(given.get(name)) for name in ("score", "prediction")):
-        return _data_for_audit(config, given, keep)
-    return _data_for_run(config, given, keep, console)
-
-
-def _data_for_audit(config: NodeConfig, given: Mapping[str, Any], keep: KeepPage) -> str:
-    from lipfed_flwr.client.site import Site
-    from lipfed_flwr.privacy.replies import Named
-
-    check_columns(settings := audit_settings(given, DEPLOYED))
-    reply = Site(config).answer(AuditNames(description=settings.model_dump_json()))
-    assert isinstance(reply, Named)
-    named = {"Outcomes": reply.names.labels, **_values(reply.names.attributes)}
-    people = _people(config.applied_to(settings), reply.problems)
-    keep(partial(page, Policy.for_audit(config, settings), settings, named, [], people))
-    return "Fits the audit."
-
-
-def _data_for_run(
-    config: NodeConfig, given: Mapping[str, Any], keep: KeepPage, console: Console
-) -> str:
-    """Do what the node does before round one, as if it were the only site."""
-    # These import PyTorch.
-    from lipfed_flwr.client import handlers
-    from lipfed_flwr.data.sites import agree_on_task, open_site
-    from lipfed_flwr.training.models import build_model
-    from lipfed_flwr.training.private.steps import check_model
-
-    allow_only(split_list(config.allow_code))
-    if is_unset(given.get("dataset")) and is_unset(given.get("path-column")):
-        given = {**given, "dataset": config.own_dataset}
-    settings = resolve_settings(given)
-    if config.num_partitions:
-        settings = settings.changed(num_clients=config.num_partitions)
-    description = RunDescription(run="0" * 8, settings=settings).model_dump_json()
-    run = handlers.open_run(config, description)
-    sent = run.policy.passed(handlers.survey(run)).survey
-    # Other sites may name what is rare here.
-    own = run.settings if settings.schema_file else run.settings.changed(hide_below=0)
-    source = open_site(own, config.name, config.partition_id, run.console)
-    [survey] = source.surveys()
-    survey.site, labels = survey.site or config.name, listing(sorted(survey.labels))
-    if len(survey.labels) == 1:  # other sites may have the rest
-        for counted in (survey, survey.profile or survey):
-            counted.labels["(another label)"] = 1
-    source.check(task := agree_on_task(own.changed(hold_out_sites=None), [survey], console.warn))
-    model = build_model(own, task)
-    if run.policy.trains_privately:
-        check_model(model, own.model, task.input_shape)
-
-    columns = sent.profile.columns.values() if sent.profile else ()
-    values = {column.name: column.categories for column in columns} | sent.attributes
-    named = {
-        "Column headings": sent.column_names,
-        "Outcomes": (sent.profile or sent).labels,
-        **_values(values),
-    }
-    updates = run.sum_rules.describe() if run.sum_rules else ["No model leaves."]
-    people = _people(run.settings, sent.problems)
-    keep(partial(page, run.policy, run.settings, named, updates, people))
-    return f"Fits the run.{f' Its labels are {labels}.' if labels else ''}"
-
-
-def _values(columns: Mapping[str, Iterable[str]]) -> dict[str, Iterable[str]]:
-    return {f"Values of '{name}'": values for name, values in columns.items()}
-
-
-def _people(settings: Settings, problems: list[Problem]) -> str:
-    if settings.id_column:
-        return (
-            f"People are told apart by the column '{settings.id_column}', whose values stay here."
-        )
-    found = next((p.facts["sign"] for p in problems if p.code == "same-person"), None)
-    guess = (
-        f"People are told apart by a guess, since {found}"
-        if found
-        else "Each row or image is taken for one person"
-    )
-    return f"{guess}. If that is wrong, the protection fails: set id-column in node.toml."
+        return try_audit(config, given, server)
+    return try_run(config, given, server, console)

@@ -15,6 +15,7 @@ from lipfed_flwr.core.errors import InputError
 _AUTHORITY = x509.Name.from_rfc4514_string("CN=lipfed-flwr authority")
 _SERVER = x509.Name.from_rfc4514_string("CN=lipfed-flwr server")
 _AUTHORITY_DAYS, _SERVER_DAYS = 3650, 825
+Key = ec.EllipticCurvePrivateKey
 Pair = tuple[bytes, bytes]
 """A private key, and its certificate or public key."""
 
@@ -22,23 +23,20 @@ Pair = tuple[bytes, bytes]
 def new_authority() -> Pair:
     key = ec.generate_private_key(ec.SECP256R1())
     signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
-    draft = _draft(_AUTHORITY, key, _AUTHORITY_DAYS)
-    draft = draft.add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-    return _signed(draft.add_extension(signs_certificates, critical=True), key, key)
+    extensions = [x509.BasicConstraints(ca=True, path_length=0), signs_certificates]
+    return _certified(_AUTHORITY, key, key, _AUTHORITY_DAYS, extensions)
 
 
 def new_server_certificate(host: str, authority_key: Path) -> Pair:
     """It also names loopback, where the proxy and `flwr` reach the SuperLink."""
     signer, key = read_key(authority_key), ec.generate_private_key(ec.SECP256R1())
     names = [_name_of(each) for each in dict.fromkeys([host, "localhost", "127.0.0.1"])]
-    draft = _draft(_SERVER, key, _SERVER_DAYS)
-    for extension in (
+    extensions = [
         x509.SubjectAlternativeName(names),
         x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]),
         x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
-    ):
-        draft = draft.add_extension(extension, critical=False)
-    return _signed(draft, key, signer)
+    ]
+    return _certified(_SERVER, key, signer, _SERVER_DAYS, extensions)
 
 
 def new_node_key() -> Pair:
@@ -47,10 +45,10 @@ def new_node_key() -> Pair:
     return private, key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"
 
 
-def read_key(path: Path) -> ec.EllipticCurvePrivateKey:
+def read_key(path: Path) -> Key:
     for load in (serialization.load_ssh_private_key, serialization.load_pem_private_key):
         with suppress(OSError, TypeError, ValueError):
-            if isinstance(key := load(path.read_bytes(), None), ec.EllipticCurvePrivateKey):
+            if isinstance(key := load(path.read_bytes(), None), Key):
                 return key
     raise InputError(f"{path} is missing or unreadable, or is no private key. Restore it.")
 
@@ -63,27 +61,16 @@ def describe(certificate: Path) -> str:
     )
 
 
-def _draft(
-    subject: x509.Name, key: ec.EllipticCurvePrivateKey, days: int
-) -> x509.CertificateBuilder:
-    now = datetime.now(UTC)
-    draft = x509.CertificateBuilder(
-        issuer_name=_AUTHORITY,
-        subject_name=subject,
-        public_key=key.public_key(),
-        serial_number=x509.random_serial_number(),
-    )
+def _certified(
+    subject: x509.Name, key: Key, signer: Key, days: int, extensions: list[x509.ExtensionType]
+) -> Pair:
+    now, public = datetime.now(UTC), key.public_key()
+    draft = x509.CertificateBuilder(_AUTHORITY, subject, public, x509.random_serial_number())
     # A day early, so that a slow clock is reported as that, and not as a bad certificate.
     draft = draft.not_valid_before(now - timedelta(1)).not_valid_after(now + timedelta(days))
-    identifier = x509.SubjectKeyIdentifier.from_public_key(key.public_key())
-    return draft.add_extension(identifier, critical=False)
-
-
-def _signed(
-    draft: x509.CertificateBuilder,
-    key: ec.EllipticCurvePrivateKey,
-    signer: ec.EllipticCurvePrivateKey,
-) -> Pair:
+    draft = draft.add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
+    for extension in extensions:
+        draft = draft.add_extension(extension, critical=subject == _AUTHORITY)
     private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption())
     return private, draft.sign(signer, hashes.SHA256()).public_bytes(Encoding.PEM)
 

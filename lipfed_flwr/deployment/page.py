@@ -1,34 +1,100 @@
-"""The page that a data-protection officer signs. It follows from the policy that the node enforces."""
+"""The page that a data-protection officer signs. It follows from the node's policy and its reply."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import date
 from textwrap import TextWrapper
+from typing import Any
 
-from lipfed_flwr.client.node_config import COUNTING, STUDY, NodeConfig, package_version
+from lipfed_flwr.client import handlers
+from lipfed_flwr.client.node_config import COUNTING, RISKS, STUDY, NodeConfig, package_version
 from lipfed_flwr.client.policy import Policy
-from lipfed_flwr.config.fields import spelled
+from lipfed_flwr.client.site import Site
+from lipfed_flwr.client.sum_rules import MAX_SHARE, SumRules
+from lipfed_flwr.config import catalog
+from lipfed_flwr.config.audit import DEPLOYED, audit_settings, check_columns
+from lipfed_flwr.config.fields import spelled, split_list
+from lipfed_flwr.config.importing import allow_only
+from lipfed_flwr.config.resolve import is_unset, resolve_settings
+from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.config.settings import AuditSettings, Settings
+from lipfed_flwr.core.console import Console
+from lipfed_flwr.core.errors import listing
+from lipfed_flwr.core.problems import Problem
+from lipfed_flwr.core.requests import AuditNames
 from lipfed_flwr.data.names import RARE_NAME, natural_order
+from lipfed_flwr.data.sites import agree_on_task, open_site
 from lipfed_flwr.privacy.budget import outside_the_guarantee
+from lipfed_flwr.privacy.replies import Named
 
-Named = Mapping[str, Iterable[str]]
 _ITEM = TextWrapper(100, "- ", "  ", break_on_hyphens=False, break_long_words=False)
 
 
-def page(
-    policy: Policy, settings: Settings, named: Named, updates: list[str], people: str, server: str
+def try_audit(config: NodeConfig, given: Mapping[str, Any], server: str) -> str:
+    """Give the audit's first answer. Return the verdict, and the page."""
+    check_columns(settings := audit_settings(given, DEPLOYED))
+    reply = Site(config).answer(AuditNames(description=settings.model_dump_json()))
+    assert isinstance(reply, Named)
+    words = _words({"Outcomes": reply.names.labels}, reply.names.attributes)
+    policy, own = Policy.for_audit(config, settings), config.applied_to(settings)
+    return f"Fits the audit.\n\n{_page(policy, own, words, [], reply.problems, server)}"
+
+
+def try_run(config: NodeConfig, given: Mapping[str, Any], server: str, console: Console) -> str:
+    """Do what the node does before round one, as if it were the only site."""
+    from lipfed_flwr.training.models import build_model  # these import PyTorch
+    from lipfed_flwr.training.private.steps import check_model
+
+    allow_only(split_list(config.allow_code))
+    if is_unset(given.get("dataset")) and is_unset(given.get("path-column")):
+        given = {**given, "dataset": config.own_dataset}
+    settings = resolve_settings(given)
+    if config.num_partitions:
+        settings = settings.changed(num_clients=config.num_partitions)
+    description = RunDescription(run="0" * 8, settings=settings).model_dump_json()
+    run = handlers.open_run(config, description)
+    sent = run.policy.passed(handlers.survey(run)).survey
+    # Other sites may name what is rare here.
+    own = run.settings if settings.schema_file else run.settings.changed(hide_below=0)
+    source = open_site(own, config.name, config.partition_id, run.console)
+    [survey] = source.surveys()
+    survey.site, labels = survey.site or config.name, listing(sorted(survey.labels))
+    if len(survey.labels) == 1:  # other sites may have the rest
+        for counted in (survey, survey.profile or survey):
+            counted.labels["(another label)"] = 1
+    source.check(task := agree_on_task(own.changed(hold_out_sites=None), [survey], console.warn))
+    model = build_model(own, task)
+    if run.policy.trains_privately:
+        check_model(model, own.model, task.input_shape)
+
+    verdict = f"Fits the run. Its labels are {labels}." if labels else "Fits the run."
+    if not config.data:
+        return verdict
+    columns = sent.profile.columns.values() if sent.profile else ()
+    words = _words(
+        {"Column headings": sent.column_names, "Outcomes": (sent.profile or sent).labels},
+        {column.name: column.categories for column in columns} | sent.attributes,
+    )
+    updates = _updates(run.sum_rules)
+    return f"{verdict}\n\n{_page(run.policy, run.settings, words, updates, sent.problems, server)}"
+
+
+def _page(
+    policy: Policy,
+    settings: Settings,
+    words: list[str],
+    updates: Iterable[str],
+    problems: list[Problem],
+    server: str,
 ) -> str:
-    """`named` has the names in the node's real first reply, and `people` how it tells people apart."""
     node, trains = policy.node, not isinstance(settings, AuditSettings)
     assert node is not None
-    lists = {k: sorted(set(v) - {"", RARE_NAME}, key=natural_order) for k, v in named.items()}
-    sent = [f"{what}: {', '.join(names)}" for what, names in lists.items() if names]
+    people = [*_protection(policy.hide_below, trains), _people(settings, problems)]
     sections = {
         "The study": _study(node, settings),
         "Who receives it": _recipients(server, trains),
         "What leaves this site": [*_what_leaves(policy, settings, trains), *updates],
-        "The only words from the data that are sent": sent or ["None."],
-        "How single people are protected": [*_protection(policy.hide_below, trains), people],
+        "The only words from the data that are sent": words or ["None."],
+        "How single people are protected": people,
         "What it can still reveal": _what_is_left(policy, settings, trains),
         "What else the node would agree to": _limits(node),
     }
@@ -36,6 +102,12 @@ def page(
     for heading, items in sections.items():
         lines += ["", heading, *map(_ITEM.fill, items)]
     return "\n".join([*lines, "", "Approved by (name, date, signature): " + "_" * 50])
+
+
+def _words(names: Mapping[str, Iterable[str]], columns: Mapping[str, Iterable[str]]) -> list[str]:
+    found = {**names, **{f"Values of '{name}'": values for name, values in columns.items()}}
+    lists = {k: sorted(set(v) - {"", RARE_NAME}, key=natural_order) for k, v in found.items()}
+    return [f"{what}: {', '.join(names)}" for what, names in lists.items() if names]
 
 
 def _study(node: NodeConfig, settings: Settings) -> Iterator[str]:
@@ -74,6 +146,11 @@ def _what_leaves(policy: Policy, settings: Settings, trains: bool) -> Iterator[s
             )
         elif settings.dataset not in ("table", "audio"):
             yield "Training images: whether they are grey, and their range of brightness."
+    if trains and catalog.is_exact(settings.method):
+        yield (
+            "Training rows: the update is exact sums over them, for each pair of features. Such a sum "
+            "can be one person's, and hide-below does not cover that."
+        )
     if trains and settings.text_column and not settings.dp_model_epsilon:
         yield (
             f"Training texts: the model's updates can show that a word or a name occurs in "
@@ -86,6 +163,39 @@ def _what_leaves(policy: Policy, settings: Settings, trains: bool) -> Iterator[s
     if policy.score_bins != 0:
         rows += ", and training rows with the outcome" if trains and settings.sensitivity else ""
         yield f"{rows}: how many lie in each range of the model's scores, and summaries of those."
+
+
+def _updates(rules: SumRules | None) -> Iterator[str]:
+    if not rules:
+        yield "No model leaves."
+        return
+    if not rules.insists:
+        yield (
+            "The server can get this site's model update on its own, since the site does not "
+            "insist on secure aggregation. An update can reveal single records."
+        )
+        return
+    yield from (
+        "This site's model update leaves only masked. The server can read only its weighted sum "
+        f"with those of the roster: {', '.join(rules.roster.keys)}.",
+        f"The roster's fingerprint is {rules.roster.fingerprint}. Compare it with each of those sites, "
+        "and not through the server.",
+        f"The site refuses a sum that lacks one of them, has fewer than three, or gives one over "
+        f"{MAX_SHARE:.0%} of the weight{', except as follows' if rules.consents else ''}.",
+        *(f"The site has consented to {name}. {RISKS[name]}" for name in rules.consents),
+        "Counts and statistics are not masked. The sum and the model can still reveal records, "
+        "above all to a server that departs from the protocol or works with the other sites.",
+        "This secure aggregation has had no outside review.",
+    )
+
+
+def _people(settings: Settings, problems: list[Problem]) -> str:
+    if column := settings.id_column:
+        return f"People are told apart by the column '{column}', whose values stay here."
+    guess = "Each row or image is taken for one person"
+    if sign := next((p.facts["sign"] for p in problems if p.code == "same-person"), None):
+        guess = f"People are told apart by a guess, since {sign}"
+    return f"{guess}. If that is wrong, the protection fails: set id-column in node.toml."
 
 
 def _protection(least: int, trains: bool) -> Iterator[str]:

@@ -98,9 +98,11 @@ def set_up_site(folder: Path, data: str | None, study: dict[str, Any], console: 
         earlier = NodeConfig(site=site).folder
         state = earlier.parent if earlier.exists() else folder / "state"
         config = NodeConfig.parse({"site": site, "data": path, "state-dir": state})
-    state = (folder / (config.state_dir or config.folder.parent).expanduser()).absolute()
+    own = _state_folder(folder, config)
     cache = folder / (config.data_dir or user_cache_path()).expanduser()
-    places = dict.fromkeys([state, user_cache_path(), cache])  # timm downloads to the user's cache
+    places = dict.fromkeys(
+        [own.parent, user_cache_path(), cache]
+    )  # timm downloads to the user's cache
     service = templates.service("node", folder, [p for p in places if not p.is_relative_to(folder)])
 
     values = config.model_dump(mode="json", by_alias=True, exclude_unset=True)
@@ -115,9 +117,7 @@ def set_up_site(folder: Path, data: str | None, study: dict[str, Any], console: 
     for place in places:  # systemd opens only what exists
         with suppress(OSError):
             place.mkdir(mode=0o700, parents=True, exist_ok=True)
-    _write(
-        (own := state / config.folder.name) / roster.PRIVATE_KEY, roster.new_key(), console, 0o600
-    )
+    _write(own / roster.PRIVATE_KEY, roster.new_key(), console, 0o600)
     line = roster.Roster({config.name: roster.public_key(roster.read_key(own))})
     write_atomically(folder / folders.ROSTER_LINE, line.text)
     console.say(keys.describe(folder / AUTHORITY))
@@ -129,13 +129,9 @@ def set_up_site(folder: Path, data: str | None, study: dict[str, Any], console: 
 
 def _agreeing_to(study: dict[str, Any], config: NodeConfig, file: Path) -> str:
     """Return the lines that the node's file lacks for a run with these settings."""
-    asked = {
-        n: v
-        for n, v in by_setting_name(study).items()
-        if n in (*STUDY, *COUNTING, "model") and not is_unset(v)
-    }
-    if not str(asked.get("model")).startswith(HF):
-        asked.pop("model", None)
+    given = by_setting_name(study)
+    names = [*STUDY, *COUNTING, *(["model"] if str(given.get("model")).startswith(HF) else [])]
+    asked = {name: given[name] for name in names if not is_unset(given.get(name))}
     run = checked(Settings, asked | {"dataset": "table"})
     known_groups(run.group_by)
     lines = dict(config.lines_to_add(run, config.hide_below))
@@ -149,11 +145,10 @@ def _agreeing_to(study: dict[str, Any], config: NodeConfig, file: Path) -> str:
 def pin_roster(folder: Path, file: Path, console: Console) -> None:
     """Replace the site's roster, if the new one has its key under its name."""
     config = folders.read_node_config(folder)
-    own = folder / (config.state_dir or config.folder.parent).expanduser() / config.folder.name
+    own = _state_folder(folder, config)
+    text = read_small_text(file, "roster", megabytes=1)
     try:
-        pinned = roster.Roster.parse(read_small_text(file, "roster", megabytes=1))
-    except InputError:
-        raise
+        pinned = roster.Roster.parse(text)
     except ValueError as error:
         raise InputError(
             f"{file} is no roster: {error}. It is all sites' {folders.ROSTER_LINE}, joined."
@@ -171,6 +166,11 @@ def pin_roster(folder: Path, file: Path, console: Console) -> None:
         "Compare that with each of those sites, and not through the server. Then run: lipfed start "
         f"{shlex.quote(str(folder))}"
     )
+
+
+def _state_folder(folder: Path, config: NodeConfig) -> Path:
+    """A node's own paths start in the site's folder."""
+    return folder / (config.state_dir or config.folder.parent).expanduser() / config.folder.name
 
 
 def _link_of_server(server: Path, address: str | None, local_port: int | None) -> Link:

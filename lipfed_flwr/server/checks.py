@@ -1,5 +1,6 @@
 """The checks before training that need neither PyTorch nor Flower."""
 
+from importlib.util import find_spec
 from typing import Any
 
 from lipfed_flwr.config import catalog
@@ -20,7 +21,6 @@ from lipfed_flwr.methods.declarations import (
     warn_of_unused,
 )
 from lipfed_flwr.server.first_model import check_can_start_from
-from lipfed_flwr.server.tracker import check_tracker
 from lipfed_flwr.storage.run_folder import stored_task
 
 
@@ -68,7 +68,8 @@ def check_fits_data(settings: Settings, task: Task, console: Console) -> Setting
         )
     if not (settings.out and stored_task(settings.folder)):  # a stored run must still resume
         check_can_be_judged(task, settings)
-    check_tracker(settings)
+    if settings.tracker == "tensorboard" and find_spec("tensorboard") is None:
+        raise InputError("tracker needs TensorBoard. In a checkout: pip install '.[tensorboard]'")
     if settings.dp_model_epsilon:
         require_opacus()
     if settings.augment and len(task.input_shape) != 3:

@@ -25,10 +25,9 @@ class ClosingExchanges:
         self, setup: Setup, attendance: Attendance, round: int, common: Mapping[int, Payload]
     ) -> None:
         """`common` has, for each client, the fields that every request with the last model has."""
-        self._setup, self._attendance, self._round, self._common = setup, attendance, round, common
-        self._steps_done = [0] * len(setup.task.clients)
-        self._has_fitted = False
-        self._threshold_of_sites: float | None = None
+        self._setup, self._attendance, self._round = setup, attendance, round
+        self._fields = {client: own | {"steps_done": 0} for client, own in common.items()}
+        self._steps, self._has_fitted = 0, False
         self.threshold = setup.settings.fixed_threshold
         """That of the global model."""
 
@@ -37,11 +36,7 @@ class ClosingExchanges:
         for number, part in enumerate(load_parts(self._setup.settings.method)):
             part.close(Closing(self._setup, partial(self._exchange, number), self._fit_threshold))
         self._fit_threshold()
-        return {client: Score(**self._position(client), in_full=True) for client in self._common}
-
-    def _position(self, client: int) -> Payload:
-        own = {"steps_done": self._steps_done[client], "threshold": self._threshold_of_sites}
-        return self._common[client] | own
+        return {client: Score(**own, in_full=True) for client, own in self._fields.items()}
 
     def _exchange(
         self, part: int | None, step: str, instructions: Instructions, check: Check
@@ -51,12 +46,12 @@ class ClosingExchanges:
             return reply
 
         ask = partial(ClosingStep, round=self._round + 1, part=part, step=step)
-        done = max(self._steps_done)
-        present = [client for client, steps in enumerate(self._steps_done) if steps == done]
-        requests = {k: ask(**self._position(k), payload=pack(instructions(k))) for k in present}
+        present = {k: own for k, own in self._fields.items() if own["steps_done"] == self._steps}
+        requests = {k: ask(**own, payload=pack(instructions(k))) for k, own in present.items()}
         replies = self._attendance.ask(requests, read, self._round)
+        self._steps += bool(replies)
         for client in replies:
-            self._steps_done[client] += 1
+            self._fields[client]["steps_done"] += 1
         return replies
 
     def _fit_threshold(self) -> None:
@@ -73,7 +68,7 @@ class ClosingExchanges:
 
         replies = self._exchange(None, "threshold", lambda client: {}, check).values()
         if models:  # otherwise each site has fitted its own
-            self._threshold_of_sites, self.threshold = (
+            of_sites, self.threshold = (
                 threshold_for(settings.sensitivity, *((r[m], r[m + DEVIATIONS]) for r in replies))
                 for m in models
             )
@@ -82,3 +77,5 @@ class ClosingExchanges:
                     "no site trains on enough people with the positive label (hide-below). Give "
                     "threshold a probability."
                 )
+            for own in self._fields.values():
+                own["threshold"] = of_sites

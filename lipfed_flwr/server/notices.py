@@ -1,23 +1,31 @@
-"""What the server tells the user while a run goes on."""
+"""What the server tells the user while a run goes on, in the terminal and in TensorBoard."""
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from lipfed_flwr.config.checksums import changed_code
+from lipfed_flwr.config.sections import ReportSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import clients_named, listing
-from lipfed_flwr.core.text import duration, metric_text
+from lipfed_flwr.core.text import duration, figures_in, metric_text
 from lipfed_flwr.methods.declarations import remedy_for_noisy_variances
 from lipfed_flwr.metrics.crowd import overall
 from lipfed_flwr.metrics.performance import area_under_roc
 from lipfed_flwr.privacy.budget import Budget, noise_warning, outside_the_guarantee
 from lipfed_flwr.server.rounds import RoundLoop, RoundResult, Scores
 from lipfed_flwr.server.strategy import statistics_asked_for
+from lipfed_flwr.storage.run_folder import TENSORBOARD
 from lipfed_flwr.training.statistics import MIN_SHARED_SIZE
 
+Track = Callable[[Sequence[Mapping[str, Any]]], None]
+_SUFFIX = ".lipfed"
 _COLLAPSED_SHARE, _COMMON_SHARE, _USEFUL_AUC = 0.98, 0.8, 0.6
 _USUAL = {
     "accuracy": "accuracy",
@@ -134,3 +142,35 @@ def warn_if_collapsed(scores: Scores, labels: list[str], console: Console) -> No
             f"'{labels[predicted.argmax()]}'. It treats all clients alike, so its low "
             "discrepancy means nothing. Train for longer, change learning-rate, or weaken the method."
         )
+
+
+@contextmanager
+def tracking(settings: ReportSettings) -> Iterator[Track]:
+    """Yield a function that takes all the settled rows of `rounds.csv`, and logs the new ones.
+
+    A resumed run replaces its event file, so that no kill can leave a round out or in twice.
+    """
+    path, written = settings.folder / TENSORBOARD, 0
+
+    @cache
+    def writer() -> Any:
+        from torch.utils.tensorboard import SummaryWriter
+
+        path.mkdir(0o700, exist_ok=True)
+        for file in path.glob(f"events.*{_SUFFIX}"):
+            file.unlink()
+        # `purge_step` tells a TensorBoard that is open to forget what the old file held.
+        return stack.enter_context(SummaryWriter(str(path), purge_step=0, filename_suffix=_SUFFIX))
+
+    def track(rows: Sequence[Mapping[str, Any]]) -> None:
+        nonlocal written
+        if settings.tracker == "none":
+            return
+        for row in rows[written:]:
+            for name, value in figures_in(row).items():
+                writer().add_scalar(name, value, row["round"])
+        written = len(rows)
+        writer().flush()
+
+    with ExitStack() as stack:
+        yield track

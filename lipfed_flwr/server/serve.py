@@ -21,7 +21,6 @@ from lipfed_flwr.server.attendance import ClientError, ClientMachineError
 from lipfed_flwr.server.plan import Plan, without_paths
 from lipfed_flwr.server.rounds import RoundLoop, Scores
 from lipfed_flwr.server.stacking import StackingEngine
-from lipfed_flwr.server.tracker import Track, tracking
 from lipfed_flwr.storage.checkpoints import Checkpoints, ClientState
 from lipfed_flwr.storage.recorder import Recorder
 from lipfed_flwr.storage.resuming import check_can_go_on, is_complete
@@ -38,7 +37,7 @@ def serve(engine: Engine, plan: Plan, console: Console) -> None:
     with (
         Recorder.opened(settings, task, plan.resumes, is_deployed, privacy) as recorder,
         temporary_folder() as scratch,
-        tracking(settings) as track,
+        notices.tracking(settings) as track,
     ):
         if plan.resumes:  # again, now that no other run can come between
             check_can_go_on(settings)
@@ -69,7 +68,7 @@ def _train(
     run: RunDescription,
     recorder: Recorder,
     console: Console,
-    track: Track,
+    track: notices.Track,
 ) -> None:
     settings, task, checkpoints = plan.settings, plan.task, Checkpoints(recorder.path)
     start, results = checkpoints.latest(console.warn) or (None, None)

@@ -269,3 +269,9 @@ def test_the_page_has_the_models_budget_and_the_nodes_limit(proxy, capsys):
     assert main([*check, run + " dp-model-epsilon=2"]) == 0
     page = " ".join(capsys.readouterr().out.split())
     assert "epsilon 2.25 and delta 1e-05" in page and "epsilon 7.5 and delta 0.0001" in page
+
+
+@pytest.mark.parametrize("method", ["mixed+adapt", "fedavg"])
+def test_the_page_tells_of_exact_sums_where_a_method_sends_them(method, proxy, capsys):
+    assert main(["check", str(SITE), "--run-config", RUN.replace("fedavg", method)]) == 0
+    assert ("exact sums" in capsys.readouterr().out) == (method != "fedavg")

@@ -74,13 +74,13 @@ def node(monkeypatch, no_waiting):
 @pytest.mark.parametrize(("first", "deadline"), [(20, 600), (500, 5000)])
 def test_a_hung_node_is_given_up_after_ten_times_its_usual_time(node, first, deadline):
     assert node.ask(TRAIN, first) == (None, first)
-    assert node.ask(TRAIN, math.inf) == (Cause.LATE, deadline + 10)
+    assert node.ask(TRAIN, math.inf) == (Cause.LATE, deadline)
 
 
 def test_a_second_try_has_time_to_wait_for_the_late_first_one(node):
     node.ask(TRAIN, 100)
     assert node.ask(TRAIN, 1200)[0] is Cause.LATE
-    assert node.ask(TRAIN, 1200) == (None, 1390)
+    assert node.ask(TRAIN, 1200) == (None, 1400)
 
 
 @pytest.mark.parametrize(

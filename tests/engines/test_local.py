@@ -19,9 +19,8 @@ import lipfed_flwr
 from lipfed_flwr import InputError, Method, RunError
 from lipfed_flwr.cli import main
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.engines import forked
-from lipfed_flwr.engines.choice import uses_ray
-from lipfed_flwr.engines.forked import can_fork
+from lipfed_flwr.engines import choice, local
+from lipfed_flwr.engines.choice import can_fork, uses_ray
 from lipfed_flwr.training.device import fresh_torch_state
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -53,19 +52,19 @@ def test_a_card_that_pytorch_cannot_use_leaves_forking_on(monkeypatch):
 
 def test_a_containers_memory_limits_the_workers(monkeypatch, tmp_path):
     plan, limit = plan_for(**TINY, stack_clients=False), tmp_path / "memory.max"
-    monkeypatch.setattr(forked, "can_fork", lambda threads: True)
-    monkeypatch.setattr(forked, "usable_cores", lambda: 2)
-    monkeypatch.setattr(forked, "_MEMORY_LIMITS", [limit])
+    monkeypatch.setattr(choice, "can_fork", lambda threads: True)
+    monkeypatch.setattr(choice, "usable_cores", lambda: 2)
+    monkeypatch.setattr(choice, "_MEMORY_LIMITS", [limit])
     limit.write_text("max\n")
-    assert forked.worker_count(plan) == 2
+    assert choice.worker_count(plan) == 2
     limit.write_text(f"{psutil.Process().memory_info().rss + 300 * 2**20}\n")
-    assert forked.worker_count(plan) == 1
+    assert choice.worker_count(plan) == 1
 
 
 def test_an_interrupt_during_a_fork_is_raised_after_it():
     steps = []
     usual = signal.signal(signal.SIGINT, lambda *_: steps.append("interrupted"))
-    with forked._interrupts_put_off():
+    with local._interrupts_put_off():
         signal.raise_signal(signal.SIGINT)
         steps.append("forked")
     signal.signal(signal.SIGINT, usual)
@@ -87,7 +86,7 @@ def test_a_run_leaves_the_callers_precision_as_either_of_pytorchs_switches_set_i
 def test_beside_a_gpu_auto_takes_the_local_engine_for_small_tables_alone(table, monkeypatch):
     small, images = (plan_for(**each, stack_clients=False) for each in (table, TINY))
     stacked = replace(plan_for(**table), rows=10**8)
-    monkeypatch.setattr(forked, "_has_usable_gpu", lambda: True)
+    monkeypatch.setattr(choice, "_has_usable_gpu", lambda: True)
     assert chosen(small) == chosen(stacked) == chosen(images, engine="local") == ("local", "")
     assert chosen(images) == chosen(replace(small, rows=10**8)) == ("ray", "")
     for name, value in {
@@ -108,7 +107,7 @@ def test_on_windows_the_local_engine_trains_without_posix_and_ray_is_refused(
     table, monkeypatch, capsys
 ):
     monkeypatch.setattr("lipfed_flwr.engines.choice._IS_WINDOWS", True)
-    monkeypatch.setattr("lipfed_flwr.engines.forked._IS_LINUX", False)
+    monkeypatch.setattr("lipfed_flwr.engines.choice._IS_LINUX", False)
     for name in ("execv", "fork", "getsid", "getuid", "killpg", "sched_getaffinity", "setsid"):
         monkeypatch.delattr(f"os.{name}", raising=False)
     assert lipfed_flwr.run(model=linear, **table).status == "completed"

@@ -10,8 +10,10 @@ from flwr.common import Code, EvaluateRes, Status
 from flwr.compat.common.recorddict_compat import evaluateres_to_recorddict
 from pydantic import ValidationError
 
+from lipfed_flwr.client.failures import fault_for
 from lipfed_flwr.client.node_config import NodeConfig
 from lipfed_flwr.client.policy import Policy
+from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.messages import Kind, Response
 from lipfed_flwr.core.payload import to_bytes, view_of
 from lipfed_flwr.core.problems import Problem, notice
@@ -67,6 +69,14 @@ def test_under_privacy_no_note_and_no_validation_loss_leaves(budget):
     site = policy.passed(Scored(site=SiteReport(threshold=0.3, notes={"rows": 7}))).site
     assert (site.threshold, site.notes) == (0.3, {} if budget else {"rows": 7})
     assert policy.passed(Validated(loss=0.5)).loss == (None if budget else 0.5)
+
+
+@pytest.mark.parametrize("budget", [None, BUDGET])
+def test_under_privacy_an_error_does_not_even_name_its_column(budget):
+    with pytest.raises(InputError) as raised, Policy(NODE, budget).guarding_errors():
+        raise InputError("Jane Doe is no age.").sent_as("a cell of 'weight' cannot be read.")
+    told = fault_for(raised.value, is_simulated=False).reason
+    assert "Jane" not in told and ("weight" in told) == (budget is None)
 
 
 def test_large_metrics_travel_as_arrays_which_flower_uploads_in_pieces(no_waiting):

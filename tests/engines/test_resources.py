@@ -10,7 +10,7 @@ from lipfed_flwr import InputError
 from lipfed_flwr.api import flower_run
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.gpu_memory import Gpu
-from lipfed_flwr.engines.ray.resources import advise_on_share, share_out
+from lipfed_flwr.engines.ray.resources import advise_on_share, gpu_share, nodes_for, worker_count
 
 GB = 2**30
 
@@ -35,13 +35,13 @@ GB = 2**30
 )
 def test_workers_fit_on_the_machine(clients, cores, threads, at_once, free_gb, expected):
     gpus = [Gpu(free * GB, 24 * GB) for free in free_gb]
-    shares = share_out(clients, cores, threads, at_once, gpus, int(2.3 * GB))
-    assert (shares.workers, shares.gpus_per_worker, shares.nodes) == expected
+    workers = worker_count(clients, cores, threads, at_once, gpus, int(2.3 * GB))
+    assert (workers, gpu_share(workers, len(gpus)), nodes_for(clients, workers)) == expected
 
 
 def test_a_full_gpu_among_free_ones_is_named():
     with pytest.raises(InputError, match=r"GPU 1 has too little.*CUDA_VISIBLE_DEVICES"):
-        share_out(10, 16, 1, None, [Gpu(24 * GB, 24 * GB), Gpu(GB // 2, 24 * GB)])
+        worker_count(10, 16, 1, None, [Gpu(24 * GB, 24 * GB), Gpu(GB // 2, 24 * GB)], 0)
 
 
 @pytest.mark.parametrize(

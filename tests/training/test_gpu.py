@@ -119,7 +119,7 @@ def test_the_memory_estimate_of_a_linear_model_by_hand():
 
 LOOKS_AT_THE_GPUS = """
 import os, torch
-from lipfed_flwr.engines.forked import can_fork
+from lipfed_flwr.engines.choice import can_fork
 from lipfed_flwr.training.device import visible_gpus
 
 assert not can_fork(1)

@@ -5,26 +5,44 @@ import os
 import time
 import tomllib
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
 from pathlib import Path
+
+from pydantic import TypeAdapter
 
 from lipfed_flwr.client.node_config import package_version
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.sections import DataSettings
+from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.engine import Answers
-from lipfed_flwr.core.errors import InputError, RunError, clients_named
-from lipfed_flwr.core.messages import Cause, Fault, Hello
+from lipfed_flwr.core.engine import Answers, Engine
+from lipfed_flwr.core.errors import InputError, RunError, clients_named, listing
+from lipfed_flwr.core.messages import Cause, Fault, Hello, Response
 from lipfed_flwr.core.problems import Problem, confirmed
-from lipfed_flwr.core.requests import Request
+from lipfed_flwr.core.requests import (
+    AuditCounts,
+    AuditNames,
+    ClosingStep,
+    Greet,
+    ModelRequest,
+    Request,
+    Train,
+)
+from lipfed_flwr.data.layouts import agree_on_layout, problems_in
 from lipfed_flwr.data.names import key_of, natural_order
-from lipfed_flwr.engines.flower.deadlines import Deadlines
 from lipfed_flwr.engines.flower.link import Address, Link
+from lipfed_flwr.metrics.checking import one_clients_tally
+from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.tally import Tally
+from lipfed_flwr.privacy.replies import Named, scores_in
+from lipfed_flwr.server.attendance import Attendance
 
 _SERVER_FOLDER = "LIPFED_SERVER_FOLDER"  # `lipfed start` sets it
 _SECONDS_FOR_A_HELLO = 90  # a little more than Flower takes to notice that a node is dead
 _SECONDS_BEFORE_ASKING_AGAIN = 600
 _SECONDS_BETWEEN_LOOKS = 0.5
+_LEAST_SECONDS, _TIMES_THE_LONGEST, _MOST_DOUBLINGS = 600, 10, 2
 
 
 class NodeRegistry:
@@ -39,7 +57,9 @@ class NodeRegistry:
 
     def refresh(self) -> dict[Address, Hello | Fault]:
         due = [a for a in self.link.online() if self._next_try.get(a, -math.inf) < time.monotonic()]
-        for address, answer in self.link.hellos(due, _SECONDS_FOR_A_HELLO).items():
+        hellos, seconds = dict.fromkeys(due, Greet()), dict.fromkeys(due, _SECONDS_FOR_A_HELLO)
+        for address, reply in self.link.exchange(hellos, seconds):
+            answer = reply if isinstance(reply, Fault) else Hello.model_validate(reply.metrics)
             if isinstance(answer, Fault) and answer.cause is Cause.LATE:
                 answer = Fault(Cause.LATE, f"it gave no sign of life in {_SECONDS_FOR_A_HELLO} s.")
             may_change = isinstance(answer, Fault) and answer.may_pass
@@ -143,6 +163,25 @@ def check_nodes(hellos: list[Hello], is_public: bool) -> None:
         )
 
 
+def gather_counts(
+    engine: Engine, sites: list[str], settings: AuditSettings, console: Console
+) -> tuple[Layout, Tally]:
+    """Every site has to answer, since one that is missing may be the one that is served worst."""
+    attendance = Attendance(engine, settings, sites, console, first_step="in the audit")
+    sent = settings.changed(out=None, data_dir=None).model_dump_json()
+    found = attendance.ask_all(AuditNames(description=sent), Named.read)
+    names = [reply.names for reply in found]
+    own = [replace(p, site=site) for site, r in zip(sites, found, strict=True) for p in r.problems]
+    console.warn(*confirmed([*own, *problems_in(sites, names, settings)], settings.accepted))
+    layout = agree_on_layout(sites, names, settings)
+    request = AuditCounts(description=sent, layout=TypeAdapter(Layout).dump_json(layout).decode())
+    tallies = attendance.ask_all(request, lambda reply: one_clients_tally(scores_in(reply), layout))
+    silent = [site for site, each in zip(sites, tallies, strict=True) if each.bins is None]
+    if settings.score and silent:
+        console.warn(Problem("no-score-bins", facts={"sites": listing(silent)}))
+    return layout, Tally.of_clients(dict(enumerate(tallies)), len(sites))
+
+
 class DeployedEngine:
     """Flower's node ids are random, so a client is known by its site name or its partition-id."""
 
@@ -152,19 +191,18 @@ class DeployedEngine:
         self._registry, self._is_public = registry, is_public
         self._clients = {site: client for client, site in enumerate(sites)}
         self._addresses: dict[int, Address] = {}
-        self._deadlines = Deadlines()
+        self._deadlines = _Deadlines()
 
     def ask(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
         self._find(requests)
         for client in requests.keys() - self._addresses.keys():
             yield client, Fault(Cause.LOST, "no node of that name and release is connected.")
-        sent = {client: requests[client] for client in requests if client in self._addresses}
-        nodes, link, start = self._addresses, self._registry.link, time.monotonic()
-        usual = {k: self._deadlines.seconds(nodes[k], request) for k, request in sent.items()}
-        own = {k: limit for k, limit in usual.items() if limit and seconds is None}
-        for client, answer in link.exchange(sent, lambda k, _: nodes[k], seconds, own):
-            self._deadlines.note(nodes[client], sent[client], answer, time.monotonic() - start)
-            yield client, answer
+        clients = {self._addresses[k]: k for k in requests if k in self._addresses}
+        sent, start = {node: requests[k] for node, k in clients.items()}, time.monotonic()
+        limits = {node: seconds or self._deadlines.seconds(node, sent[node]) for node in sent}
+        for node, answer in self._registry.link.exchange(sent, limits):
+            self._deadlines.note(node, sent[node], answer, time.monotonic() - start)
+            yield clients[node], answer
 
     def wait_for(self, clients: Collection[int], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -182,3 +220,43 @@ class DeployedEngine:
                     if client is not None:
                         self._addresses.setdefault(client, address)
         return self._addresses.keys() >= set(clients)
+
+
+class _Deadlines:
+    """Where `round-deadline` is unset, a request's is
+    max(10 minutes, 10 x the longest that this node took for the same work) x 2^misses.
+
+    Work that a node has not yet done since its last start has no deadline. A missed one is doubled,
+    since the next try may have to wait for the late one to end.
+    """
+
+    def __init__(self) -> None:
+        self._longest: dict[Hashable, float] = {}
+        self._misses: Counter[Address] = Counter()
+        self._tries: dict[int, tuple[str, float]] = {}
+
+    def seconds(self, node: Address, request: Request) -> float:
+        if (longest := self._longest.get((node, _work(request)))) is None:
+            return math.inf
+        factor: int = 2 ** min(self._misses[node], _MOST_DOUBLINGS)
+        return max(_LEAST_SECONDS, _TIMES_THE_LONGEST * longest) * factor
+
+    def note(self, node: Address, request: Request, answer: Response | Fault, took: float) -> None:
+        if isinstance(request, Train) and request.secure:
+            # A retry may get the stored reply at once, so the time of all the tries counts.
+            terms, before = self._tries.get(request.client, ("", 0))
+            took += before if terms == request.secure else 0
+            self._tries[request.client] = request.secure, took
+        if isinstance(answer, Fault):
+            self._misses[node] += answer.cause is Cause.LATE
+        elif isinstance(request, ModelRequest):
+            key = node, _work(request)
+            self._longest[key], self._misses[node] = max(took, self._longest.get(key, 0)), 0
+
+
+def _work(request: Request) -> Hashable:
+    """Requests with other entries, other switches or another closing step ask for other work."""
+    config = request.config
+    switches = frozenset(name for name, value in config.items() if value is True)
+    step = (request.part, request.step) if isinstance(request, ClosingStep) else None
+    return type(request), frozenset(config), switches, step

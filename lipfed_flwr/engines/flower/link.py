@@ -3,11 +3,11 @@
 import math
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import cast
+from typing import NamedTuple, cast
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.common import EvaluateIns, FitIns, GetPropertiesIns, Parameters
@@ -16,32 +16,30 @@ from flwr.compat.common import recorddict_compat as compat
 from flwr.serverapp import Grid
 
 from lipfed_flwr.core.engine import Answers
-from lipfed_flwr.core.messages import Cause, Fault, Hello, Kind, Response
+from lipfed_flwr.core.errors import OUT_OF_MEMORY_ADVICE
+from lipfed_flwr.core.messages import Cause, Fault, Hello, Kind, Response, WorkerDiedError
 from lipfed_flwr.core.requests import Greet, Request
 
+MAX_NODES = 64  # in a simulation, where every node's poll scans all stored messages
 _SECONDS_BETWEEN_NODE_CHECKS = 2
 _SECONDS_BETWEEN_PROBES = 300
 _LONGEST_LIFE = 30 * 24 * 3600  # by default Flower drops a message after 12 hours
-_FAR_TOO_LONG = (
-    "it did not reply within {:.0f} s, far longer than such a request took before. If that is "
-    "to be expected, set round-deadline."
-)
+_LATE = "it did not reply within {:g} s. If that is to be expected, set a longer round-deadline."
+_NOT_SENT = Fault(Cause.LOST, "Flower could not hand it the request.")
 _CODES = {Cause.RAISED: 1000, Cause.REFUSED: 1001, Cause.MACHINE: 1002}  # beyond Flower's own
 _JOINED, _NUMPY = "joined.", "numpy.ndarray"
 _CHUNKED, _MOST_BYTES_IN_AN_ENTRY = "chunked.", 4096
 _TRACEBACK = "\n--- traceback ---\n"  # it travels in the reply, as Ray passes logs on too late
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(NamedTuple):
     """A node and its last start. With authentication it keeps its id, but loses its messages."""
 
     node_id: int
     started: str
 
 
-@dataclass(frozen=True)
-class Registration:
+class Registration(NamedTuple):
     node_id: int
     name: str
     has_left: bool = False
@@ -70,103 +68,99 @@ class Link:
 
         if not isinstance(grid := self.grid, HttpGrid):
             return []
-        connection = grid._addr, grid._insecure, grid._cert
-        with (
-            suppress(httpx.HTTPError),
-            ControlHttpClient.from_server_address(*connection, []) as it,
-        ):
+        place = grid._addr, grid._insecure, grid._cert
+        with suppress(httpx.HTTPError), ControlHttpClient.from_server_address(*place, []) as it:
             nodes = it.ListNodes(ListNodesRequest()).nodes_info
             return [Registration(n.node_id, n.name, n.status == "unregistered") for n in nodes]
         return []
 
-    def hellos(self, nodes: list[Address], seconds: float) -> dict[Address, Hello | Fault]:
-        requests = dict.fromkeys(range(len(nodes)), Greet())
-        answers = self.exchange(requests, lambda i, _: nodes[i], seconds)
-        return {
-            nodes[i]: a if isinstance(a, Fault) else Hello.model_validate(a.metrics)
-            for i, a in answers
-        }
-
     def exchange(
-        self,
-        requests: Mapping[int, Request],
-        address_for: Callable[[int, set[Address]], Address | None],
-        seconds: float | None,
-        own_seconds: Mapping[int, float] | None = None,
-    ) -> Answers:
-        """Yield a response or a fault for each key.
+        self, requests: Mapping[Address, Request], seconds: Mapping[Address, float]
+    ) -> Iterator[tuple[Address, Response | Fault]]:
+        """Ask these SuperNodes, and yield each one's response, or a fault once its `seconds` are up.
 
-        `address_for(key, busy)` says where a request goes, or None if it has to wait. SuperNodes
-        come with `own_seconds`, the deadlines of single keys, and are probed for lost messages.
+        From time to time a node that has not replied is sent a hello. It takes its messages in order,
+        so if it answers that first, the request was lost. One that is only slow is never taken for that.
         """
-        start = time.monotonic()
-        deadline, limits = start + (seconds or math.inf), own_seconds or {}
-        next_check = start + _SECONDS_BETWEEN_NODE_CHECKS
-        next_probe = math.inf if own_seconds is None else start + _SECONDS_BETWEEN_PROBES
-        unsent = list(reversed(list(requests)))
-        in_flight: dict[str, tuple[int, Address]] = {}
-        probes: dict[str, Address] = {}
-        while (unsent or in_flight) and time.monotonic() < deadline:
-            busy = {address for _, address in in_flight.values()}
-            while unsent and (address := address_for(unsent[-1], busy)):
-                key = unsent.pop()
-                if message_id := self._send(requests[key], address, limits.get(key, seconds)):
-                    in_flight[message_id] = key, address
-                    busy.add(address)
-                else:
-                    yield key, Fault(Cause.LOST, "Flower could not hand it the request.")
-            if time.monotonic() > next_probe:
-                probes, next_probe = self._probe(busy), time.monotonic() + _SECONDS_BETWEEN_PROBES
+        start = checked = probed = time.monotonic()
+        waiting, probes = dict[str, Address](), dict[str, Address]()
+        for node, request in requests.items():
+            if message := self.send(request, node, seconds[node]):
+                waiting[message] = node
+            else:
+                yield node, _NOT_SENT
+        while waiting:
+            if time.monotonic() > probed + _SECONDS_BETWEEN_PROBES:
+                sent = {self.send(Greet(), n, _SECONDS_BETWEEN_PROBES): n for n in waiting.values()}
+                probes, probed = {m: node for m, node in sent.items() if m}, time.monotonic()
             time.sleep(self.poll_seconds)
             # The nodes are checked before the pull, so that a last reply is not taken for lost.
-            gone: set[Address] = set()
-            if time.monotonic() > next_check:
-                gone = busy - set(self.online())
-                next_check = time.monotonic() + _SECONDS_BETWEEN_NODE_CHECKS
-            idle = self._idle(probes)
-            for reply in self.grid.pull_messages(list(in_flight)) if in_flight else ():
-                key, _ = in_flight.pop(reply.metadata.reply_to_message_id)
-                yield key, _decoded(reply, requests[key].kind)
-            for message_id, (key, address) in list(in_flight.items()):
-                if address in gone:
-                    fault = Fault(Cause.LOST, "its node went offline.")
-                elif address in idle:
-                    fault = Fault(Cause.LOST, "the request or its reply was lost on the way.")
-                elif time.monotonic() > start + limits.get(key, math.inf):
-                    fault = Fault(Cause.LATE, _FAR_TOO_LONG.format(limits[key]))
-                else:
-                    continue
-                del in_flight[message_id]
-                yield key, fault
-        for key in [*(key for key, _ in in_flight.values()), *unsent]:
-            yield key, Fault(Cause.LATE, f"it did not reply within {seconds:g} s (round-deadline).")
+            lost: dict[Address, str] = {}
+            if time.monotonic() > checked + _SECONDS_BETWEEN_NODE_CHECKS:
+                lost = dict.fromkeys(requests.keys() - self.online(), "its node went offline.")
+                checked = time.monotonic()
+            for node, reply in self.pull(probes):
+                if not reply.has_error():  # as Flower answers for a hello that has expired
+                    lost.setdefault(node, "the request or its reply was lost on the way.")
+            for node, reply in self.pull(waiting):
+                yield node, _decoded(reply, requests[node].kind)
+            for message, node in list(waiting.items()):
+                if node in lost:
+                    yield waiting.pop(message), Fault(Cause.LOST, lost[node])
+                elif time.monotonic() >= start + seconds[node]:
+                    yield waiting.pop(message), Fault(Cause.LATE, _LATE.format(seconds[node]))
 
-    def _probe(self, nodes: set[Address]) -> dict[str, Address]:
-        """Send each node a hello, which waits behind its request.
-
-        A SuperNode takes its messages in order. So if it answers the hello first, the request was
-        lost, and a node that is only slow is never taken for one that lost it.
-        """
-        hello = Greet()
-        sent = {self._send(hello, node, _SECONDS_BETWEEN_PROBES): node for node in nodes}
-        return {message_id: node for message_id, node in sent.items() if message_id}
-
-    def _idle(self, probes: dict[str, Address]) -> set[Address]:
-        idle = set()
-        for reply in self.grid.pull_messages(list(probes)) if probes else ():
-            node = probes.pop(reply.metadata.reply_to_message_id)
-            if not reply.has_error():  # as Flower answers for a hello that has expired
-                idle.add(node)
-        return idle
-
-    def _send(self, request: Request, address: Address, seconds: float | None) -> str | None:
-        # A request expires soon after its deadline, so that no node works on one that nobody awaits.
-        life = min(seconds + 5, _LONGEST_LIFE) if seconds else _LONGEST_LIFE
+    def send(self, request: Request, node: Address, seconds: float) -> str | None:
+        """Return the message's id. It expires soon after its deadline, when nobody awaits it."""
         content = _encoded(request) if self.is_simulated else join_arrays(_encoded(request))
-        message = Message(content, address.node_id, request.kind.value, ttl=life)
-        with suppress(StopIteration):
-            return next(iter(self.grid.push_messages([message])))
-        return None
+        life = min(seconds + 5, _LONGEST_LIFE)
+        message = Message(content, node.node_id, request.kind.value, ttl=life)
+        return next(iter(self.grid.push_messages([message])), None)
+
+    def pull(self, waiting: dict[str, Address]) -> Iterator[tuple[Address, Message]]:
+        """Yield the replies that have come, and take their messages out of `waiting`."""
+        for reply in self.grid.pull_messages(list(waiting)) if waiting else ():
+            yield waiting.pop(reply.metadata.reply_to_message_id), reply
+
+
+class SimulatedEngine:
+    """Any node of a simulation serves any client, so a few do for thousands."""
+
+    is_simulated, has_workers = True, True
+
+    def __init__(self, link: Link) -> None:
+        self._link = replace(link, is_simulated=True)
+
+    def ask(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
+        link, limit, start = self._link, seconds or math.inf, time.monotonic()
+        unsent, idle, waiting = list(requests)[::-1], list[Address](), dict[str, Address]()
+        clients: dict[Address, int] = {}
+        while unsent or waiting:
+            if not clients:  # Flower may still be registering them
+                idle = link.online()[:MAX_NODES]
+            while unsent and idle:
+                node, client = idle.pop(), unsent.pop()
+                if not (message := link.send(requests[client], node, limit)):
+                    raise _died(_NOT_SENT)
+                waiting[message], clients[node] = node, client
+            time.sleep(0.02)
+            for node, reply in link.pull(waiting):
+                answer = _decoded(reply, requests[clients[node]].kind)
+                if isinstance(answer, Fault) and answer.may_pass:
+                    raise _died(answer)
+                idle.append(node)
+                yield clients[node], answer
+            # A late worker cannot be stopped or told apart from a hung one, so it counts as dead.
+            if (unsent or waiting) and time.monotonic() > start + limit:
+                raise _died(Fault(Cause.LATE, _LATE.format(limit)))
+
+    def wait_for(self, clients: Collection[int], seconds: float) -> None:
+        pass
+
+
+def _died(fault: Fault) -> WorkerDiedError:
+    fault.log()
+    return WorkerDiedError(f"a Ray worker failed: {fault.reason} {OUT_OF_MEMORY_ADVICE}")
 
 
 def _encoded(request: Request) -> RecordDict:

@@ -10,10 +10,11 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 from pydantic import TypeAdapter
 
@@ -67,72 +68,61 @@ def simulate(plans: Sequence[Plan], console: Console) -> Outcomes:
 
 def _launch(plans: Sequence[Plan], console: Console) -> Outcomes:
     """Yield the runs' outcomes, until all have ended or a process has died."""
-    folders, current, has_started = (plan.settings.folder for plan in plans), None, False
-    with _scratch_folders() as scratch:
-        save_for_workers((plan.settings.data for plan in plans), Path(scratch[1]))
-        log_path = Path(scratch[0], LOG)
-        log_path.touch()
-        with log_path.open(errors="replace") as log, closing(_events(plans, scratch)) as events:
-            for kind, text in events:
-                if kind == "say":
-                    console.say(text)
-                elif kind == "round":
-                    console.round_saved()
-                elif kind == "started":
-                    current, has_started = next(folders), True
-                elif kind == "done":
-                    return
-                elif current is None:  # Ray could not start
-                    raise InputError(text)
-                else:
-                    append_log(current, log.read())
-                    current = None
-                    yield _ERRORS[kind](text) if text else None
-            text = log.read()
+    with _driver(plans) as (events, log):
+        if error := _next_outcome(events, console, log):  # that of Ray's start
+            raise error
+        for plan in plans:
+            if isinstance(error := _next_outcome(events, console, log), WorkerDiedError):
+                mark_failed(plan.settings.folder, str(error))
+            append_log(plan.settings.folder, log.read())
+            yield error
+            if isinstance(error, WorkerDiedError):
+                return
 
-    last_lines = "\n".join(text.splitlines()[-8:])
-    message = f"The simulation engine died. {OUT_OF_MEMORY_ADVICE} Its log ends:\n{last_lines}"
-    if not has_started:
-        raise MachineError(message)
-    if current:
-        mark_failed(current, message)
-        append_log(current, text)
-        yield WorkerDiedError(message)
+
+def _next_outcome(events: IO[str], console: Console, log: IO[str]) -> InputError | RunError | None:
+    # A library may print as it is imported.
+    for kind, text in (json.loads(line) for line in events if line.startswith('["')):
+        if kind == "say":
+            console.say(text)
+        elif kind == "round":
+            console.round_saved()
+        else:
+            return None if kind == "done" else _ERRORS[kind](text)
+    end = "\n".join(Path(log.name).read_text(errors="replace").splitlines()[-8:])
+    return WorkerDiedError(
+        f"The simulation engine died. {OUT_OF_MEMORY_ADVICE} Its log ends:\n{end}"
+    )
 
 
 @contextmanager
-def _scratch_folders() -> Iterator[tuple[str, str]]:
-    """Yield a home for Ray, whose path is short, and a folder for temporary data."""
-    base = "/tmp" if len(tempfile.gettempdir()) > _MAX_TEMP_PATH and os.name == "posix" else None
+def _driver(plans: Sequence[Plan]) -> Iterator[tuple[IO[str], IO[str]]]:
+    """Start it, with a home for Ray and a folder for temporary data. Yield its events and its log."""
+    base = "/tmp" if len(tempfile.gettempdir()) > _MAX_TEMP_PATH else None
     with temporary_folder(base) as home, temporary_folder() as data:
-        yield home, data
-
-
-def _events(plans: Sequence[Plan], scratch: tuple[str, str]) -> Generator[list[str], None, None]:
-    job = {
-        "plans": TypeAdapter(list[Plan]).dump_python(list(plans), mode="json"),
-        "scratch": scratch,
-    }
-    environment = engine_environment(Path(scratch[0]), bool(plans[0].settings.ray_address))
-    with (
-        Path(scratch[0], LOG).open("a") as log,
-        subprocess.Popen(
-            [sys.executable, "-P", "-m", "lipfed_flwr.engines.ray.driver"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env=environment | {"TMPDIR": scratch[1]},
-            text=True,
-            start_new_session=True,  # Ctrl-C reaches only us, and we end the rest in order
-        ) as driver,
-    ):
-        assert driver.stdin and driver.stdout
-        try:
-            print(json.dumps(job), file=driver.stdin, flush=True)
-            # A library may print as it is imported.
-            yield from (json.loads(line) for line in driver.stdout if line.startswith('["'))
-        finally:
-            end_process_tree(driver.pid)
+        save_for_workers((plan.settings.data for plan in plans), Path(data))
+        sent = TypeAdapter(list[Plan]).dump_python(list(plans), mode="json")
+        environment = engine_environment(Path(home), bool(plans[0].settings.ray_address))
+        with (
+            Path(home, LOG).open("a") as printed,
+            Path(home, LOG).open(errors="replace") as log,
+            subprocess.Popen(
+                [sys.executable, "-P", "-m", "lipfed_flwr.engines.ray.driver"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=printed,
+                env=environment | {"TMPDIR": data},
+                text=True,
+                start_new_session=True,  # Ctrl-C reaches only us, and we end the rest in order
+            ) as driver,
+        ):
+            assert driver.stdin and driver.stdout
+            try:
+                job = json.dumps({"plans": sent, "scratch": [home, data]})
+                print(job, file=driver.stdin, flush=True)
+                yield driver.stdout, log
+            finally:
+                end_process_tree(driver.pid)
 
 
 def engine_environment(scratch: Path, joins_cluster: bool = False) -> dict[str, str]:

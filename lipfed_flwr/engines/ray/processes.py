@@ -26,11 +26,10 @@ def _started_by(leader: int) -> set[psutil.Process]:
     found: set[psutil.Process] = set()
     with suppress(psutil.Error):
         found.update(psutil.Process(leader).children(recursive=True))
-    if os.name == "posix":  # orphans have lost their parent, but not their session
-        for process in psutil.process_iter():
-            with suppress(OSError):
-                if process.pid != leader and os.getsid(process.pid) == leader:
-                    found.add(process)
+    for process in psutil.process_iter():  # orphans have lost their parent, but not their session
+        with suppress(OSError):
+            if process.pid != leader and os.getsid(process.pid) == leader:
+                found.add(process)
     return found
 
 

@@ -2,26 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.gpu_memory import Gpu
-from lipfed_flwr.engines.flower.simulated import MAX_NODES
+from lipfed_flwr.engines.flower.link import MAX_NODES
 
 if TYPE_CHECKING:
     from lipfed_flwr.server.plan import Plan
 
 _NODES_PER_WORKER = 8  # Flower hands each node one message every 0.1 s
-
-
-@dataclass(frozen=True)
-class Resources:
-    workers: int
-    gpus_per_worker: float
-    nodes: int
-    """Flower's simulated nodes. They queue the requests for the workers."""
 
 
 def gpus_for(plans: Sequence["Plan"]) -> list[Gpu]:
@@ -34,19 +25,17 @@ def gpus_for(plans: Sequence["Plan"]) -> list[Gpu]:
     return visible_gpus() if any(choose_device(each).type == "cuda" for each in devices) else []
 
 
-def share_out(
-    clients: int,
-    cores: int,
-    threads: int,
-    at_once: int | None,
-    gpus: Sequence[Gpu] = (),
-    bytes_per_client: int = 0,
-) -> Resources:
-    """Give each worker a core per thread, and spread the workers evenly over the GPUs."""
+def worker_count(
+    clients: int, cores: int, threads: int, at_once: int | None, gpus: Sequence[Gpu], needed: int
+) -> int:
+    """Give each worker a core per thread, and spread the workers evenly over the GPUs.
+
+    `needed` is a client's memory, in bytes.
+    """
     workers = min(clients, at_once or max(1, cores // threads, len(gpus)), most_workers(cores))
     if gpus and not at_once:
         # Ray gives every GPU the same number, so the fullest one decides.
-        room = [gpu.workers_that_fit(bytes_per_client) for gpu in gpus]
+        room = [gpu.workers_that_fit(needed) for gpu in gpus]
         if min(room) == 0 < max(room):
             raise InputError(
                 f"GPU {room.index(0)} has too little free memory for a client. Name the others in "
@@ -55,7 +44,7 @@ def share_out(
         workers = min(workers, max(1, min(room)) * len(gpus))
         # Ray fills one GPU after the other, so with a remainder the last could stay idle.
         workers -= workers % len(gpus) if workers > len(gpus) else 0
-    return Resources(workers, gpu_share(workers, len(gpus)), nodes_for(clients, workers))
+    return workers
 
 
 def advise_on_share(
@@ -87,4 +76,5 @@ def gpu_share(workers: int, gpus: int) -> float:
 
 
 def nodes_for(clients: int, workers: int) -> int:
+    """Flower's simulated nodes queue the requests for the workers."""
     return min(clients, MAX_NODES, _NODES_PER_WORKER * workers)
