@@ -149,13 +149,7 @@ def checkpoint_results(results: Table, folder: Path) -> Table:
 
 def ledger(content: Table) -> Table:
     """Format 1 has only the statistics, which cost no delta."""
-    if content["format_version"] != 1:
-        return content
-    runs = {
-        run: {name: release | {"delta": 0} for name, release in releases.items()}
-        for run, releases in content["runs"].items()
-    }
-    return {"format_version": 2, "runs": runs}
+    return content | {"format_version": 2} if content["format_version"] == 1 else content
 
 
 def files_of_the_user(folder: Path) -> tuple[str, ...]:
