@@ -26,7 +26,6 @@ from lipfed_flwr.data.checks.labels import auc_if_reversed
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.images.user_images import UserImages
 from lipfed_flwr.data.names import tidy
-from lipfed_flwr.data.tables.federated import FederatedTable
 from lipfed_flwr.data.tables.finding import (
     Given,
     Source,
@@ -36,7 +35,8 @@ from lipfed_flwr.data.tables.finding import (
     is_folder,
     one_site,
 )
-from lipfed_flwr.data.tables.user_table import table_rules
+from lipfed_flwr.data.tables.rules import TableRules
+from lipfed_flwr.data.tables.user_table import FederatedTable
 from lipfed_flwr.methods.adapt.method import Adapt
 from lipfed_flwr.methods.adapt.offsets import Target
 from lipfed_flwr.methods.composition import trains_on_features
@@ -179,7 +179,7 @@ def _open(
     if site is None:
         choice = listing((each.name for each in found), most=20)
         raise InputError(f"The data holds several sites. Set site to one of: {choice}.")
-    table = FederatedTable(table_rules(settings), dict([as_found(site)]), problems, console)
+    table = FederatedTable(TableRules.of(settings), dict([as_found(site)]), problems, console)
     return table, site.name
 
 

@@ -17,22 +17,21 @@ from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import TABLE_FILE
-from lipfed_flwr.core.formats import CLIPS, media_of
+from lipfed_flwr.core.formats import media_of
 from lipfed_flwr.core.problems import Problems, confirmed
 from lipfed_flwr.core.site_model import SiteModel, softmax
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Floats, Indices
-from lipfed_flwr.data.clips import MAX_SECONDS, read_clip
+from lipfed_flwr.data.clips import MAX_SECONDS
 from lipfed_flwr.data.examples import Features
 from lipfed_flwr.data.images.pictures import find_images, read_image, with_channels
 from lipfed_flwr.data.images.scale import compare_new_images
 from lipfed_flwr.data.images.sources import listed_files
 from lipfed_flwr.data.names import Names, key_of, tidy
-from lipfed_flwr.data.tables.encoding import encode
+from lipfed_flwr.data.tables.encoding import check_new_rows, encode
 from lipfed_flwr.data.tables.finding import Source, as_source, is_folder, read_table, site_name
-from lipfed_flwr.data.tables.new_data import check_new_rows
 from lipfed_flwr.data.tables.reading.sheet import Sheet
-from lipfed_flwr.data.tables.text_column import rows_with_text, texts_in
+from lipfed_flwr.data.tables.site import rows_with_text, texts_in
 from lipfed_flwr.data.text.examples import Texts
 
 if TYPE_CHECKING:
@@ -132,7 +131,7 @@ class Predictor:
             if column.name in names:
                 kept[column.name] = frame.iloc[:, names.index(column.name)].array
             else:  # the reader marks the numbers of workbooks and Parquet files with e0
-                texts = column.texts.str.replace(r"^(-?\d+\.\d+)e0$", r"\1", regex=True)
+                texts = pd.Series(column.texts).str.replace(r"^(-?\d+\.\d+)e0$", r"\1", regex=True)
                 kept[column.name] = texts.to_numpy(object)[column.codes]
         table = self.of_table(sheet, source)
         for place, (name, values) in enumerate(kept.items(), start=1):
@@ -220,17 +219,13 @@ class Predictor:
         while part := list(islice(left, _INPUTS_IN_A_BATCH)):
             pixels = {}
             for at, file in part:
-                if media is CLIPS and (clip := read_clip(file)):
-                    pixels[at], _, is_cut = clip
-                    if is_cut:
-                        self.problems.add("long-clip", file, most=str(MAX_SECONDS))
-                elif media is CLIPS:
-                    self.problems.add("broken-clip", file)
-                elif picture := read_image(file, task.input_shape[1], task.pixel_range):
-                    pixels[at] = with_channels(picture.pixels, task.input_shape[0])
-                    ranges.append(picture.values)
-                else:
-                    self.problems.add("broken-image", file)
+                if not (picture := read_image(file, task.input_shape[1], task.pixel_range, media)):
+                    self.problems.add(f"broken-{media.item}", file)
+                    continue
+                pixels[at] = with_channels(picture.pixels, task.input_shape[0])
+                ranges.append(picture.values)
+                if picture.is_cut:
+                    self.problems.add("long-clip", file, most=str(MAX_SECONDS))
             if pixels:
                 yield np.array([*pixels]), _scaled(np.stack([*pixels.values()]))
         found = compare_new_images(ranges, task.pixel_range)

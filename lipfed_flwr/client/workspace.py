@@ -30,8 +30,7 @@ from lipfed_flwr.core.types import Arrays, Floats, Weights
 from lipfed_flwr.data.examples import Examples, FederatedData, Split
 from lipfed_flwr.data.fewest import Fewest, rounded
 from lipfed_flwr.data.layouts import layout_of
-from lipfed_flwr.data.loading import open_data
-from lipfed_flwr.data.sites import open_site
+from lipfed_flwr.data.loading import open_data, open_site
 from lipfed_flwr.data.views import Joined, Subset
 from lipfed_flwr.methods.composition import check_can_be_deployed, check_can_be_private, load_parts
 from lipfed_flwr.methods.declarations import Regression

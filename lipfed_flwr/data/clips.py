@@ -4,7 +4,6 @@ Bands are placed in hertz and frames in seconds, so no clip is resampled. Stored
 step here.
 """
 
-import hashlib
 from functools import lru_cache
 from pathlib import Path
 
@@ -22,8 +21,8 @@ _SILENCE_DB, _RANGE_DB = 35, 60
 _RATES = range(1000, 400_000)
 
 
-def read_clip(path: Path) -> tuple[NDArray[np.uint8], int, bool] | None:
-    """Return the picture, a number that identical clips share, and whether the clip was cut short.
+def read_clip(path: Path) -> tuple[NDArray[np.uint8], bytes, bool] | None:
+    """Return the picture, what identical clips share, and whether the clip was cut short.
 
     A file that is broken, empty or silent gives None.
     """
@@ -40,8 +39,7 @@ def read_clip(path: Path) -> tuple[NDArray[np.uint8], int, bool] | None:
     sound = samples.mean(axis=1, dtype=np.float64)
     if not (len(sound) and np.isfinite(sound).all() and np.ptp(sound) > 0):
         return None
-    identity = int.from_bytes(hashlib.blake2b(sound.tobytes(), digest_size=7).digest()) + 1
-    return log_mel(sound, rate), identity, is_cut
+    return log_mel(sound, rate), sound.tobytes(), is_cut
 
 
 def log_mel(sound: Floats, rate: int) -> NDArray[np.uint8]:

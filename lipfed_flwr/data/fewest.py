@@ -10,9 +10,8 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.types import Floats, Indices, Marks
-from lipfed_flwr.data.names import RARE_NAME, Names, key_of, positions, tally, vocabulary
+from lipfed_flwr.data.names import RARE_NAME, Names, positions, tally, vocabulary
 from lipfed_flwr.metrics.people import people_by
 
 Count = TypeVar("Count", int, Indices)
@@ -76,22 +75,3 @@ class Fewest:
 
 
 NO_RULE = Fewest(0)
-
-
-def check_most_are_named(site: str, is_named: Marks, least: int) -> None:
-    """Training rows with a label that no site may name are left out, but only a few of them."""
-    if least > 1 and (~is_named).sum() > max(len(is_named) / 10, 2 * least):
-        cause = (
-            "have a label or group that too few people at any site share to be named (hide-below). "
-            "Merge those, list them in a schema-file, or cut a number with label-threshold."
-        )
-        error = InputError(f"Many training rows of site {site} {cause}")
-        raise error.sent_as(f"many of its training rows {cause}")
-
-
-def merged(counts: Counter[str], least: int) -> Counter[str]:
-    """Round the counts of names, with each in its commonest spelling."""
-    totals: Counter[str] = Counter()
-    for name, count in counts.items():
-        totals[key_of(name)] += count
-    return +Counter({name: rounded(totals[key_of(name)], least) for name in vocabulary([counts])})

@@ -3,18 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lipfed_flwr.config.fields import split_list
+from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.core.task import Task
-from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.names import MISSING_NAME, RARE_NAME, Names, positions, vocabulary
+from lipfed_flwr.core.types import Floats, Indices
+from lipfed_flwr.data.names import MISSING_NAME, RARE_NAME, Names, key_of, vocabulary
 
 MAX_GROUPS, MAX_SUBGROUPS = 2000, 100_000
 
@@ -32,8 +31,43 @@ class Attribute:
         between = [f"{low} to under {high}" for low, high in pairwise(cuts)]
         return [f"under {cuts[0]}", *between, f"{cuts[-1]} or more"]
 
-    def band_of(self, values: NDArray[np.float64]) -> Indices:
-        return np.searchsorted(self.cuts, values, side="right")
+    def bands_of(self, values: Floats) -> Names:
+        places = np.where(np.isnan(values), -1, np.searchsorted(self.cuts, values, side="right"))
+        return np.array([*self.bands, MISSING_NAME], dtype=object)[places]
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What each column is for."""
+
+    label: str
+    threshold: float | None = None
+    attributes: list[Attribute] = field(default_factory=list)
+    categorical: set[str] = field(default_factory=set)
+    not_features: set[str] = field(default_factory=set)
+    """Both sets hold `key_of` the names."""
+    value_names: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Words for the codes of an attribute."""
+
+    @classmethod
+    def of(cls, settings: TableSettings) -> "Roles":
+        unused = [settings.label, settings.client_column, *split_list(settings.drop_columns)]
+        return cls(
+            settings.label or "label",
+            settings.label_threshold,
+            parse_group_by(settings.group_by),
+            {key_of(name) for name in split_list(settings.categorical)},
+            {key_of(name or "") for name in (*unused, *settings.split_columns.values())},
+        )
+
+    @property
+    def threshold_labels(self) -> list[str]:
+        return [f"{self.label} {sign} {self.threshold:.15g}" for sign in ("<=", ">")]
+
+    def cut_labels(self, values: Floats) -> Names:
+        """Return the side of the threshold on which each number lies, or "" for a missing one."""
+        places = np.where(np.isnan(values), 2, values > float(self.threshold or 0))
+        return np.array([*self.threshold_labels, ""], dtype=object)[places]
 
 
 def values_of(
@@ -63,9 +97,8 @@ def parse_group_by(text: str | None) -> list[Attribute]:
             except ValueError:
                 break
             name = rest.strip()
-        if not all(map(math.isfinite, cuts)) or name.casefold() in (
-            a.name.casefold() for a in attributes
-        ):
+        is_repeated = name.casefold() in (attribute.name.casefold() for attribute in attributes)
+        if is_repeated or not all(map(math.isfinite, cuts)):
             raise InputError(
                 f"Bad value for group-by: '{entry}'. Name each column once, as in sex,age:40:60."
             )
@@ -99,14 +132,3 @@ def group_indices(labels: Indices, attributes: Sequence[tuple[Indices, int]]) ->
     for indices, size in attributes:
         groups = groups * size + indices
     return groups
-
-
-def known_groups(task: Task, label_names: Names, columns: dict[str, Names]) -> Indices:
-    """Return each example's group from its names, or -1 if the task lacks it."""
-    labels = positions(label_names, task.labels)
-    attributes = [
-        (positions(columns[column], values), len(values))
-        for column, values in task.attributes.items()
-    ]
-    is_known = np.min([labels, *(places for places, _ in attributes)], axis=0) >= 0
-    return np.where(is_known, group_indices(labels, attributes), -1)

@@ -1,7 +1,8 @@
-"""The names of what is scored, from a run's task or from the names that sites found."""
+"""The names of what is scored, from a run's task or from what sites found, and which label an output is."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,13 +15,18 @@ from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Task
+from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.checks.surveys import check_names
 from lipfed_flwr.data.grouping import check_subgroups, group_names, parse_group_by, values_of
-from lipfed_flwr.data.names import vocabulary
-from lipfed_flwr.data.outputs import classes_named, is_no_and_yes, label_places, other_scales
+from lipfed_flwr.data.names import Names, key_of, positions, vocabulary
 from lipfed_flwr.data.survey import Survey
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.scale import Scale
+
+Span = tuple[float, float]
+_NO = ("0", "-1", "false", "no", "n", "negative", "neg", "absent")
+_YES = ("1", "true", "yes", "y", "positive", "pos", "present")
+_MIN_ROWS = 20
 
 
 class NamesFound(BaseModel):
@@ -89,23 +95,19 @@ def problems_in(
     }
     # Of a few labels, a site that names only others has its own spelling.
     common = sum((Counter(own.labels) for own in found if len(labels) > 4), Counter[str]())
-    surveys = [
-        Survey(
-            site,
-            _with_unnamed(own.labels, common, own.fewest),
-            attributes={
-                c: _with_unnamed(own.attributes[c], v, own.fewest) for c, v in everywhere.items()
-            },
+    surveys = []
+    for site, own in zip(sites, found, strict=True):
+        named = {c: _with_unnamed(own.attributes[c], v, own.fewest) for c, v in everywhere.items()}
+        surveys.append(
+            Survey(site, _with_unnamed(own.labels, common, own.fewest), attributes=named)
         )
-        for site, own in zip(sites, found, strict=True)
-    ]
     scores, unwanted = split_list(settings.score), {"site-column"}
     unwanted |= {"measurement"} if labels_given or len(scores) > 2 else set()
     unwanted |= {"one-label", "lone-label"} if any(own.fewest for own in found) else set()
     problems = check_names(surveys, settings.label or "label", attributes)
     if spans := {site: own.span for site, own in zip(sites, found, strict=True) if own.span}:
         rows = {survey.site: survey.labels.total() for survey in surveys}
-        problems += other_scales(spans, rows, settings.score_scale or "probability", scores[0])
+        problems += _other_scales(spans, rows, settings.score_scale or "probability", scores[0])
     return [problem for problem in problems if problem.code not in unwanted]
 
 
@@ -127,17 +129,11 @@ def agree_on_layout(
         labels = vocabulary([Counter(classes_named(columns, labels))])
     fewest = max(names.fewest for names in found)
     shared = f"shared by {fewest} people at any site (hide-below)"
-    if len(labels) < 2 and fewest:
-        raise InputError(
-            f"An audit needs at least two labels, but no label other than '{listing(labels)}' is "
-            f"{shared}. Check label and label-threshold, or gather more cases."
-            if labels
-            else f"No value of '{settings.label}' is {shared}. Check label and label-threshold."
-        )
     if len(labels) < 2:
+        only = f"only the label '{labels[0]}'" if labels else f"no value of '{settings.label}'"
         raise InputError(
-            f"Every row has the label '{listing(labels)}', and an audit needs at least two. Check "
-            "label and label-threshold."
+            f"An audit needs at least two labels, but {only} is {shared if fewest else 'in the data'}. "
+            "Check label and label-threshold, or gather more cases."
         )
     if len(labels) > MAX_CLASSES:
         raise InputError(
@@ -177,3 +173,61 @@ def positive_index(labels: list[str], positive: str | None) -> int:
             f"positive is '{positive}', which is no label. Choose from: {listing(labels)}."
         )
     return int(place)
+
+
+def is_no_and_yes(labels: Sequence[str]) -> bool:
+    return len(labels) == 2 and key_of(labels[0]) in _NO and key_of(labels[1]) in _YES
+
+
+def label_places(names: Names, labels: list[str]) -> Indices:
+    """Return each name's place among the labels, or -1. Of no and yes, True and 1 are yes too."""
+    places = positions(names, labels)
+    if is_no_and_yes(labels) and (places < 0).any():
+        other = positions(names, [*_NO, *_YES])
+        # In a model that says -1, 0 and 1, the first two are not the same.
+        if len(np.unique(other[other < len(_NO)])) <= 1:
+            return np.where(other < 0, -1, other >= len(_NO))
+    return places
+
+
+def classes_named(columns: Sequence[str], labels: list[str]) -> list[str]:
+    """Return the class of each column, as in p0,p1 or cat_prob,dog_prob. Some may have no row."""
+    keys, known = [*map(key_of, columns)], {key_of(label): label for label in labels}
+    for names in (
+        [known, dict(zip("01", labels, strict=True))] if is_no_and_yes(labels) else [known]
+    ):
+        for key in keys:
+            for match in re.finditer(re.escape(next(iter(names))), key):
+                pattern = f"{re.escape(key[: match.start()])}(.+){re.escape(key[match.end() :])}"
+                inner = [found[1] for each in keys if (found := re.fullmatch(pattern, each))]
+                if len(inner) == len(keys) and names.keys() <= set(inner):
+                    return [names.get(name, name) for name in inner]
+    endings = {name: re.compile(rf"(?<![^\W_]){re.escape(name)}\W?$") for name in known}
+    fitting = ([name for name in known if endings[name].search(key)] for key in keys)
+    ends = [known[max(names, key=len)] if names else "" for names in fitting]
+    if sorted(ends) != sorted(labels):
+        raise InputError(
+            f"There are {len(labels)} labels: {listing(labels)}. So score needs a column for each, "
+            f"whose name ends in that label, as in p_{labels[0]}. Or set prediction in its place. If "
+            "there should be two labels, correct the others."
+        )
+    return ends
+
+
+def _other_scales(
+    spans: Mapping[str, Span], rows: Mapping[str, int], scale: str, column: str
+) -> Iterator[Problem]:
+    """Find the sites whose scores do not fit `score-scale`, or span far more or less than most."""
+    sizes = {s: max(-low, high) for s, (low, high) in spans.items() if rows[s] >= _MIN_ROWS}
+    ordered, factor = sorted(sizes, key=sizes.__getitem__), 8 if scale == "points" else 32
+    for site, size in sizes.items():
+        usual, (low, high) = ordered[len(ordered) // 2], spans[site]
+        facts = {"own": f"within {low:g} to {high:g}", "where": "score-scale says", "other": scale}
+        if (scale == "percent" and max(sizes.values()) <= 1) or (
+            scale == "logit" and low == 0 and not 1 < high < 64
+        ):
+            yield Problem("other-scale", site, column, facts)
+        elif scale != "logit" and max(size, sizes[usual]) >= factor * min(size, sizes[usual]) > 0:
+            other = "within {:g} to {:g}".format(*spans[usual])
+            facts |= {"where": f"at site {usual}", "other": other}
+            yield Problem("other-scale", site, column, facts)

@@ -5,28 +5,33 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Names = NDArray[np.object_]
-INVISIBLE = "[\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u200e\u200f\u2060\ufeff]"
+_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 MISSING_NAME = "missing"
 RARE_NAME = "(rare)"
 """Stands for all the values of a `group-by` column that no site may name."""
 MISSING_WORDS = {"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", r"\n"}
-NO_VALUE_MARKS = {".", "#value!", "#div/0!", "#ref!", "#num!", "#null!"}
-"""What SAS, Stata and spreadsheets write where they have no value."""
+NO_VALUE_WORDS = MISSING_WORDS | {".", "#value!", "#div/0!", "#ref!", "#num!", "#null!"}
+"""With what SAS, Stata and spreadsheets write where they have no value."""
 GAP_WORDS = {"none", "nil", "missing", "unknown", "n.a.", "-", "--", "\u2013", "\u2014"}
 """These can be names, so they count as missing only among numbers and dates."""
 
 
+def single_spaced(text: str) -> str:
+    """Return a text without stray spaces and invisible characters."""
+    return " ".join((text if text.isprintable() else _INVISIBLE.sub("", text)).split())
+
+
 def tidy(text: str) -> str:
-    """Return a name without stray spaces, invisible characters or variant encodings of accents."""
-    if text.isascii() and text.isprintable():  # as nearly all are
-        return " ".join(text.split())
-    text = text.encode(errors="replace").decode()  # a file name need not be valid UTF-8
-    return unicodedata.normalize("NFC", " ".join(re.sub(INVISIBLE, "", text).split()))
+    """Return a name single-spaced, and with one encoding of its accents."""
+    if not text.isascii():  # a file name need not be valid UTF-8
+        return unicodedata.normalize("NFC", single_spaced(text.encode(errors="replace").decode()))
+    return single_spaced(text)
 
 
 @lru_cache(maxsize=2**16)
@@ -51,6 +56,15 @@ def vocabulary(tallies: Iterable[Counter[str]], most: int | None = None) -> list
     commonest = sorted(spellings, key=lambda key: (-spellings[key].total(), key))[:most]
     names = (max(sorted(spellings[key]), key=spellings[key].__getitem__) for key in commonest)
     return sorted(names, key=natural_order)
+
+
+def by_key(tallies: Iterable[Mapping[str, Any]]) -> Counter[str]:
+    """Add up the counts of names, whatever their spelling."""
+    totals: Counter[str] = Counter()
+    for tally in tallies:
+        for name, count in tally.items():
+            totals[key_of(name)] += count
+    return totals
 
 
 def positions(names: Names, vocabulary: list[str]) -> NDArray[np.int64]:

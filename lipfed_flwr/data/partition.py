@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lipfed_flwr.config.sections import MAX_CLIENTS
+from lipfed_flwr.config.sections import MAX_CLIENTS, SplitSettings
+from lipfed_flwr.config.split import USUAL_CLIENTS
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.types import Indices
 
-MIN_DIRICHLET_CLIENT_SIZE = 10
+_LEAST_UNDER_DIRICHLET = 10
 
 
 def _shuffled_by_label(labels: Indices, generator: np.random.Generator) -> Indices:
@@ -19,44 +20,39 @@ def _shuffled_by_label(labels: Indices, generator: np.random.Generator) -> Indic
     return order[np.argsort(labels[order], kind="stable")]
 
 
-def equal_split(labels: Indices, num_clients: int, generator: np.random.Generator) -> list[Indices]:
-    """Give every client the same share of every label, to within one example (Table 2)."""
-    sizes = np.bincount(labels)
-    rarest = sizes[sizes > 0].min()
-    if num_clients > rarest or 2 * num_clients > len(labels):
+def check_can_feed(clients: int, least: int, count: int, what: str) -> None:
+    if count < least * clients:
         raise InputError(
-            f"The data cannot feed {num_clients} clients: each needs every label, and the rarest "
-            f"has {rarest} training examples. Lower num-clients, or take a larger data set."
+            f"The data cannot feed {clients} clients: each needs {least} of the {count:,} {what}. "
+            "Lower num-clients."
         )
-    return dealt(labels, num_clients, generator)
+
+
+def training_shares(
+    labels: Indices, settings: SplitSettings, least: int, what: str, generator: np.random.Generator
+) -> list[Indices]:
+    """Divide examples as `partition` says, with at least `least` for each client."""
+    clients, is_equal = settings.num_clients or USUAL_CLIENTS, settings.partition == "equal"
+    least = least if is_equal else max(least, _LEAST_UNDER_DIRICHLET)
+    check_can_feed(clients, least, len(labels), f"{what} that can be trained on")
+    if is_equal:
+        return dealt(labels, clients, generator)
+    return dirichlet_split(labels, clients, settings.dirichlet_alpha, generator, least)
 
 
 def dealt(labels: Indices, num_clients: int, generator: np.random.Generator) -> list[Indices]:
-    """Deal examples like cards, one label after the other."""
-    if num_clients > len(labels):
-        raise InputError(
-            f"{len(labels)} examples cannot be divided among {num_clients} clients. Lower num-clients."
-        )
+    """Deal examples like cards, one label after the other, so that all get the same shares (Table 2)."""
     order = _shuffled_by_label(labels, generator)
     return [np.sort(order[client::num_clients]) for client in range(num_clients)]
 
 
 def dirichlet_split(
-    labels: Indices,
-    num_clients: int,
-    alpha: float,
-    generator: np.random.Generator,
-    least: int = MIN_DIRICHLET_CLIENT_SIZE,
+    labels: Indices, num_clients: int, alpha: float, generator: np.random.Generator, least: int
 ) -> list[Indices]:
     """Split each label in shares drawn from Dirichlet(alpha), after Hsu et al. (2019).
 
     A client left with fewer than `least` examples is topped up from the largest one.
     """
-    if len(labels) < least * num_clients:
-        raise InputError(
-            f"The data cannot feed {num_clients} clients: each needs {least} "
-            f"of the {len(labels)} training examples. Lower num-clients, or take a larger data set."
-        )
     owner = np.empty(len(labels), dtype=np.int64)
     for label in np.unique(labels):
         rows = generator.permutation(np.flatnonzero(labels == label))
@@ -80,11 +76,7 @@ def split_by_mix(
     A client with the share s of a label's training examples gets s * n of its n test examples, rounded
     up or down at random. One left with none takes one, of its commonest label that can be spared.
     """
-    if len(labels) < len(trained):
-        raise InputError(
-            f"{len(labels)} examples to score cannot be divided among {len(trained)} clients. Lower "
-            "num-clients."
-        )
+    check_can_feed(len(trained), 1, len(labels), "examples to score")
     size = 1 + max(each.max() for each in (labels, *trained))
     mix = np.array([np.bincount(each, minlength=size) for each in trained])
     owner = np.empty(len(labels), dtype=np.int64)

@@ -17,14 +17,14 @@ from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.problems import Problem, Problems
+from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.grouping import group_indices, parse_group_by
-from lipfed_flwr.data.layouts import NamesFound
+from lipfed_flwr.data.layouts import NamesFound, Span, classes_named, label_places
 from lipfed_flwr.data.names import Names, key_of, positions, tally, vocabulary
-from lipfed_flwr.data.outputs import classes_named, known_predictions, label_places, span_of
-from lipfed_flwr.data.splitting import number_people
+from lipfed_flwr.data.splitting import count_people, number_people
+from lipfed_flwr.data.survey import Kind
 from lipfed_flwr.data.tables.finding import Source, find_sites, site_at_node
 from lipfed_flwr.data.tables.people import is_named_like_id
-from lipfed_flwr.data.tables.reading.values import Kind
 from lipfed_flwr.data.tables.site import Site
 from lipfed_flwr.metrics.hiding import count_for_sending
 from lipfed_flwr.metrics.layout import Layout
@@ -67,7 +67,7 @@ class ScoredRows:
     def names(self, fewest: int = 0) -> NamesFound:
         columns = [self.labels, *self.attributes.values()]
         labels, *values = self._shared(columns, fewest) if fewest > 1 else map(tally, columns)
-        span = None if self.scores is None else span_of(self.scores)
+        span = None if self.scores is None else _span_of(self.scores)
         attributes = dict(zip(self.attributes, values, strict=True))
         return NamesFound.model_construct(
             labels=labels, attributes=attributes, span=span, fewest=fewest if fewest > 1 else 0
@@ -104,7 +104,7 @@ class ScoredRows:
                 f"{listing(distinct(self.labels[labels < 0]))}. Spell them alike, or remove those rows."
             )
         if self.predictions is not None:
-            predictions = known_predictions(self.predictions, labels, self.sites, layout.labels)
+            predictions = _known_predictions(self.predictions, labels, self.sites, layout.labels)
         elif scores is not None and layout.is_binary:
             is_positive = scores >= (0.5 if threshold is None else layout.scale.to_unit(threshold))
             predictions = np.where(is_positive, layout.positive, 1 - layout.positive)
@@ -163,6 +163,34 @@ def _combined(parts: Sequence[ScoredRows], combine: Callable[[list[Any]], Any]) 
     attributes = {name: combine([p.attributes[name] for p in parts]) for name in first.attributes}
     whole = {name: combine([vars(part)[name] for part in parts]) for name in arrays}
     return replace(first, attributes=attributes, **whole)
+
+
+def _known_predictions(
+    predictions: Names, true: Indices, sites: Names, labels: list[str]
+) -> Indices:
+    """Among many labels a model may name one that no row has, which is an error like any other.
+
+    It is another spelling if a common label is never predicted at that site.
+    """
+    places = label_places(predictions, labels)
+    members = pd.Series(places).groupby(sites).indices if (places < 0).any() else {}
+    for site, rows in members.items():
+        own = places[rows]
+        doubts = min((own < 0).sum(), np.isin(true[rows], own, invert=True).sum())
+        if (own < 0).any() and (len(labels) == 2 or doubts > max(2, 0.05 * len(own))):
+            unknown = listing(vocabulary([tally(predictions[rows][own < 0])]), 4)
+            advice = "Spell them alike. For probabilities, set score instead."
+            raise InputError(
+                f"At site {site}, the predictions include {unknown}, but the labels are "
+                f"{listing(labels)}. {advice}"
+            ).sent_as(f"some of its predictions are none of the labels. {advice}")
+    return places
+
+
+def _span_of(scores: Floats) -> Span:
+    """Return bounds on the scores. They are 0 or powers of two, so that they quote no row."""
+    low, high = (2.0 ** np.ceil(np.log2(x)) if x > 0 else 0 for x in (-scores.min(), scores.max()))
+    return 0.0 - float(low), float(high)
 
 
 def distinct(names: Names) -> list[str]:
@@ -237,7 +265,7 @@ def _find_people(site: Site, settings: AuditSettings, outputs: list[str], has_ti
     passed_over = {n for n in names if key_of(n) not in keys} - set(_telling(names, keys))
     site.find_people([*passed_over, *outputs[1 if has_ties else 0 :]])
     if outputs and [*map(key_of, site.person or ())] == [key_of(outputs[0])]:
-        pairs = pd.DataFrame({"id": site.ids(site.rows), "label": site.label_names(site.rows)})
+        pairs = pd.DataFrame({"id": site.ids(), "label": site.labels()})
         sizes = pairs["id"].value_counts()
         if len(pairs.drop_duplicates()) > 1.05 * len(sizes) or (sizes > 1).mean() < 0.25:
             site.person = []
@@ -245,55 +273,44 @@ def _find_people(site: Site, settings: AuditSettings, outputs: list[str], has_ti
 
 def scored_rows(site: Site, settings: AuditSettings) -> tuple[ScoredRows, list[Problem]]:
     """Return the rows that can be used, and what is wrong with them. The site is left with those."""
-    score_names, predictions, scores = split_list(settings.score), None, None
+    names, said, fewest = split_list(settings.score), settings.prediction, settings.hide_below
     in_file, top = len(site.rows), TOPS.get(settings.score_scale or "probability")
     site.keep_labelled()
-    is_stray = in_file < _FEWEST_ROWS and not len(site.rows)
-    if settings.prediction:
-        site.keep_those_with("prediction", _predictions(site, settings.prediction) != "")
-    for name in score_names:
-        site.keep_those_with("score", np.isfinite(_scores(site, name, top)))
-    if settings.prediction:
-        predictions = _predictions(site, settings.prediction)
-    if score_names:
-        scores = np.column_stack([_scores(site, name, top) for name in score_names])
-    found: list[Problem] = []
-    if is_stray:
+    if site.is_stray and not len(site.rows):
         site.sheet.problems.add("stray-site", site.name)
-    elif len(site.rows) < min(in_file, _FEWEST_ROWS) and (
-        in_file >= _FEWEST_ROWS or not len(site.rows)
-    ):
-        what = "rows with a label and a model's output"
-        found.append(Problem("lost-site", site.name, facts={"least": _FEWEST_ROWS, "what": what}))
-        site.rows = site.rows[:0]
-    if not len(site.rows):
-        return ScoredRows(np.empty(0, object), np.empty(0, object), {}), found
+        return _no_rows(), []
+    if said:
+        site.keep_those_with("prediction", _predictions(site, said) != "")
+    for name in names:
+        site.keep_those_with("score", np.isfinite(_scores(site, name, top)))
+    if len(site.rows) < (_FEWEST_ROWS if in_file >= _FEWEST_ROWS else 1):
+        return _lost(site, _FEWEST_ROWS, "rows with a label and a model's output")
+    scores = np.column_stack([_scores(site, name, top) for name in names]) if names else None
     has_ties = scores is None or len(np.unique(scores[:, 0])) < len(scores)
-    _find_people(site, settings, [*score_names, *filter(None, [settings.prediction])], has_ties)
-    ids, fewest = site.ids(site.rows), settings.hide_below
-    if (len(site.rows) if ids is None else len(set(ids) - {""}) + (ids == "").sum()) < fewest:
-        what, site.rows = "people with a label and a model's output (hide-below)", site.rows[:0]
-        lost = Problem("lost-site", site.name, facts={"least": fewest, "what": what})
-        return ScoredRows(np.empty(0, object), np.empty(0, object), {}), [lost]
-    found += site.own_problems([] if top else score_names)
-    if top and scores is not None and len(score_names) > 1:
-        tolerance = max(0.02, 0.005 * len(score_names))  # as after rounding to two places
+    _find_people(site, settings, [*names, *filter(None, [said])], has_ties)
+    if count_people(ids := site.ids(), len(site.rows)) < fewest:
+        return _lost(site, fewest, "people with a label and a model's output (hide-below)")
+    if ids is not None:
+        site.sheet.note("no-id", site.rows[ids == ""])
+    found = [*site.own_problems([] if top else names)]
+    if top and scores is not None and len(names) > 1:
+        tolerance = max(0.02, 0.005 * len(names))  # as after rounding to two places
         if off := np.count_nonzero(abs(scores.sum(axis=1) / top - 1) > tolerance):
-            many = f"{off:,}" if fewest < 2 else "some"
-            facts = {"columns": listing(score_names), "rows": many}
+            facts = {"columns": listing(names), "rows": f"{off:,}" if fewest < 2 else "some"}
             found.append(Problem("score-sum", site.name, facts=facts))
-    rows, people = site.rows, ids
-    if people is not None and len(nameless := rows[people == ""]):
-        site.sheet.problems.add("no-id", site.sheet.place(nameless[0]), len(nameless))
-    return ScoredRows(
-        np.full(len(rows), site.name, dtype=object),
-        site.label_names(rows),
-        {a.name: site.attribute_names(a, rows) for a in site.roles.attributes},
-        people,
-        predictions,
-        scores,
-        score_names,
-    ), found
+    sites = np.full(len(site.rows), site.name, dtype=object)
+    attributes = {attribute.name: site.values_of(attribute) for attribute in site.roles.attributes}
+    predictions = _predictions(site, said) if said else None
+    return ScoredRows(sites, site.labels(), attributes, ids, predictions, scores, names), found
+
+
+def _no_rows() -> ScoredRows:
+    return ScoredRows(np.empty(0, object), np.empty(0, object), {})
+
+
+def _lost(site: Site, least: int, what: str) -> tuple[ScoredRows, list[Problem]]:
+    site.rows = site.rows[:0]
+    return _no_rows(), [Problem("lost-site", site.name, facts={"least": least, "what": what})]
 
 
 def _predictions(site: Site, name: str) -> Names:
@@ -301,11 +318,10 @@ def _predictions(site: Site, name: str) -> Names:
     column = site.sheet.column(name, "prediction")
     if site.roles.threshold is None:
         return column.names(site.rows)
-    names, cells = np.array([*site.roles.threshold_labels, ""], object), column.names(site.rows)
+    cells = column.names(site.rows)
     if ((classes := label_places(cells, ["0", "1"])) >= 0)[cells != ""].all():
-        return names[classes]
-    values = site.sheet.numbers(column, site.rows, Kind.NUMBER)
-    return names[np.where(np.isnan(values), 2, values > site.roles.threshold)]
+        return np.array([*site.roles.threshold_labels, ""], object)[classes]
+    return site.roles.cut_labels(site.sheet.numbers(column, site.rows, Kind.NUMBER))
 
 
 def _scores(site: Site, name: str, top: int | None) -> Floats:

@@ -1,6 +1,6 @@
-"""Which of a site's rows train and which are scored, and making sites for data that has none."""
+"""A site's records: which of them train and which are scored, and making sites for data that has none."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
@@ -12,22 +12,14 @@ from numpy.typing import NDArray
 from pandas.util import hash_array
 
 from lipfed_flwr.config.sections import SplitSettings
-from lipfed_flwr.config.split import USUAL_CLIENTS, VALIDATION_FRACTION
+from lipfed_flwr.config.split import VALIDATION_FRACTION
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.randomness import derive_seed, stream
-from lipfed_flwr.core.task import Task
-from lipfed_flwr.core.types import Floats, Indices
-from lipfed_flwr.data.holding_out import on_both_sides
-from lipfed_flwr.data.names import Names, key_of
-from lipfed_flwr.data.partition import (
-    MIN_DIRICHLET_CLIENT_SIZE,
-    dealt,
-    dirichlet_split,
-    hold_out,
-    split_by_mix,
-    turns,
-)
+from lipfed_flwr.core.types import Floats, Indices, Marks
+from lipfed_flwr.data.grouping import Attribute
+from lipfed_flwr.data.names import Names, key_of, numbered
+from lipfed_flwr.data.partition import hold_out, split_by_mix, training_shares, turns
 
 Hashes = NDArray[np.uint64]
 
@@ -43,209 +35,52 @@ SIDE_NAMES = {
 }
 
 
-@dataclass(frozen=True)
-class SiteRows:
-    """What a split needs to know of one site. Each array has an entry for each row."""
+@dataclass
+class Records:
+    """One site's usable rows, files or items. Each array has an entry for each."""
 
     name: str
-    labels: Indices
+    rows: Indices
+    """The numbers under which their table, or their list of files or items, keeps them."""
+    labels: Names
+    attributes: dict[Attribute, Names]
     place: Callable[[int], object]
-    """Where the user finds a row."""
+    """Tells where the user finds one of the `rows`."""
     contents: Callable[[Indices], Hashes]
-    """Hashes some rows, each from itself alone."""
+    """Hashes some of the `rows`, each from itself alone."""
     ids: Names | None = None
-    """Each row's person, or "" for a person who has no other row."""
+    """Each record's person, or "" for a person who has no other."""
     copies: Indices | None = None
-    """Equal for identical images."""
+    """Equal for identical images, clips or texts."""
     sides: Indices | None = None
     """The user's own split."""
+    is_stray: bool = False
+    """Whether it is no site at all, but a table's total or a note."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, which: Indices | Marks) -> "Records":
+        names = ("rows", "labels", "ids", "copies", "sides")
+        arrays = {n: vars(self)[n][which] for n in names if vars(self)[n] is not None}
+        attributes = {attribute: values[which] for attribute, values in self.attributes.items()}
+        return replace(self, attributes=attributes, **arrays)
+
+    def note(self, problems: Problems, code: str, is_hit: Marks, **facts: Any) -> None:
+        if len(hit := self.rows[is_hit]):
+            problems.add(code, self.place(hit[0]), len(hit), **facts)
+
+    @cached_property
+    def people(self) -> Indices | None:
+        return number_people(self.ids)
 
     @cached_property
     def person_hashes(self) -> Hashes:
         assert self.ids is not None
         hashes: Hashes = hash_array(self.ids)
-        if len(unnamed := np.flatnonzero(self.ids == "")):
-            hashes[unnamed] = self.contents(unnamed)
+        if (is_unnamed := self.ids == "").any():
+            hashes[is_unnamed] = self.contents(self.rows[is_unnamed])
         return hashes
-
-
-def split_site(
-    site: SiteRows, settings: SplitSettings, problems: Problems
-) -> tuple[Indices, Indices]:
-    """Return the rows to train on and the rows to score on.
-
-    For validation the test rows are set aside unused. Unless the user has marked validation rows, a
-    fifth of the rest is scored. A site that `hold-out-sites` names needs no split, so it has none.
-    """
-    rows = np.arange(len(site.labels))
-    if site.ids is not None and len(unnamed := rows[site.ids == ""]):
-        problems.add("no-id", site.place(unnamed[0]), len(unnamed))
-    is_held_out = key_of(site.name) in map(key_of, settings.named_to_hold_out)
-    if is_held_out or not settings.test_fraction:
-        site, sides = replace(site, sides=None), np.full(len(rows), Side.TRAIN)
-    elif site.sides is None:
-        sides = np.where(_drawn(site, rows, Side.TEST, settings), Side.TEST, Side.TRAIN)
-    else:
-        sides = _without_overlap(site, site.sides, settings, problems)
-    scored = Side[settings.evaluate_on.upper()]
-    is_marked = sides == Side.VALIDATION
-    # Under privacy, whether another row is marked must not decide where this one goes.
-    must_be_marked = settings.is_private and site.sides is not None and not settings.test_after
-    if scored == Side.VALIDATION and not (is_marked.any() or must_be_marked):
-        rest = rows[sides == Side.TRAIN]
-        sides[rest[_drawn(site, rest, Side.VALIDATION, settings)]] = Side.VALIDATION
-    elif scored == Side.TEST and is_marked.any():
-        problems.add("validation-unused", site.place(rows[is_marked][0]), is_marked.sum())
-    for side in (Side.TRAIN, scored) if settings.is_tested and not is_held_out else ():
-        if side not in sides:
-            raise _empty_side(site, side, settings)
-    least, train = settings.hide_below, rows[sides == Side.TRAIN]
-    if least and count_people(site.ids, len(rows)) < least:
-        raise too_few_people(f"Site {site.name}", least)
-    if (
-        least
-        and count_people(site.ids if site.ids is None else site.ids[train], len(train)) < least // 2
-    ):
-        cause = (
-            f"would train on fewer than {least // 2} people (half of hide-below). Change the split."
-        )
-        raise InputError(f"Site {site.name} {cause}").sent_as(f"it {cause}")
-    return train, rows[sides == scored]
-
-
-def deal_out(whole: SiteRows, settings: SplitSettings) -> dict[str, Indices]:
-    """Return the rows of each made-up site, which then splits them as a real one does.
-
-    A person, or an image with its copies, goes to one site, by the label of its first row. Where the
-    user has marked the sides, the training rows are dealt, and the others follow their label mixes.
-    """
-    keys: Any = np.arange(len(whole.labels)) if whole.copies is None else whole.copies
-    if whole.ids is not None:
-        keys = _joined(whole.person_hashes, whole.copies)
-    units = pd.factorize(keys)[0]
-    labels = whole.labels[np.unique(units, return_index=True)[1]]
-    is_marked = whole.sides is not None and settings.test_fraction
-    marked = whole.sides if is_marked else np.zeros_like(units)
-    sides = pd.Series(marked).groupby(units).min().to_numpy()
-
-    clients, train = settings.num_clients or USUAL_CLIENTS, np.flatnonzero(sides == Side.TRAIN)
-    least = min_site_size(settings)
-    if settings.partition == "dirichlet":
-        least = max(least, MIN_DIRICHLET_CLIENT_SIZE)
-    if len(train) < least * clients:
-        raise InputError(
-            f"The data cannot feed {clients} clients: each needs {least} of the {len(train):,} "
-            f"{'different examples' if whole.ids is None else 'people'} that can be trained on. "
-            "Lower num-clients."
-        )
-    generator = stream(settings.split_by, "partition")
-    if settings.partition == "equal":
-        shares = dealt(labels[train], clients, generator)
-    else:
-        alpha = settings.dirichlet_alpha
-        shares = dirichlet_split(labels[train], clients, alpha, generator, least)
-    mixes, owner = [labels[train[share]] for share in shares], np.zeros_like(labels)
-    for client, share in enumerate(shares):
-        owner[train[share]] = client
-    # Site 0 gets the rows of any other side, and does not use them.
-    if len(scored := np.flatnonzero(sides == Side[settings.evaluate_on.upper()])):
-        for client, share in enumerate(split_by_mix(labels[scored], mixes, generator)):
-            owner[scored[share]] = client
-    return {str(client): np.flatnonzero(owner[units] == client) for client in range(clients)}
-
-
-def _drawn(site: SiteRows, rows: Indices, side: Side, settings: SplitSettings) -> NDArray[np.bool_]:
-    """Mark those of the rows that go to the test or the validation side."""
-    share = settings.test_fraction if side == Side.TEST else VALIDATION_FRACTION
-    if settings.is_private:
-        # Under a stratified split one more record would move many others, and the exact test counts
-        # would give the training counts away. With a seed, one run would score another's training.
-        hashes = site.contents(rows) if site.ids is None else site.person_hashes[rows]
-        return np.asarray(_spread(hashes if side == Side.TEST else hashes // 5) < share)
-
-    purpose, folds = side.name.lower(), settings.folds
-    units: Any = None if site.copies is None else site.copies[rows]
-    if site.ids is not None:
-        # By the ID alone, so that all sites put a person on the same side without telling each other.
-        units = _joined(site.person_hashes[rows], units)
-        spread = _spread(hash_array(units ^ np.uint64(derive_seed(settings.split_by, purpose))))
-        # A site that is too small to leave to chance draws among its own people, below.
-        if folds and len(np.unique(fold := (spread * folds).astype(int) + 1)) == folds:
-            return np.asarray(fold == settings.fold)
-        if not folds and spread.min(initial=1) < share <= spread.max(initial=0):
-            return spread < share
-    generator = stream(settings.split_by, purpose, key_of(site.name))
-    if folds:
-        turn = turns(site.labels[rows], generator, units)
-        if turn.max() + 1 < folds:
-            raise InputError(
-                f"Site {site.name} has {turn.max() + 1} people, which is too few for {folds} folds. "
-                "Lower folds, or remove the site."
-            )
-        return np.asarray(turn % folds + 1 == settings.fold)
-    _, held = hold_out(site.labels[rows], share, generator, units)
-    return np.bincount(held, minlength=len(rows)) > 0
-
-
-def _spread(hashes: Hashes) -> Floats:
-    """Spread hashes evenly over [0, 1). The multiples of 5, a private run's usual test rows, are first."""
-    return np.asarray((hashes % 5 + hashes // 25 % 10**6 / 10**6) / 5)
-
-
-def _joined(people: Hashes, copies: Indices | None) -> Hashes:
-    """Take people who share an image for one person."""
-    if copies is None or not len(people):
-        return people
-    from scipy.sparse import coo_array  # slow to import
-    from scipy.sparse.csgraph import connected_components
-
-    (hashes, person), image = np.unique(people, return_inverse=True), pd.factorize(copies)[0]
-    size = len(hashes) + len(copies)
-    links = coo_array((np.ones(len(person)), (person, len(hashes) + image)), shape=(size, size))
-    linked = connected_components(links, directed=False)[1][person]
-    return pd.Series(people).groupby(linked).transform("min").to_numpy(np.uint64)
-
-
-def _without_overlap(
-    site: SiteRows, given: Indices, settings: SplitSettings, problems: Problems
-) -> Indices:
-    """Return the user's own split, in which no person and no image is on two sides."""
-    sides = given.copy()
-    people = None if site.ids is None else site.person_hashes
-    for keys, code in ((people, "earlier-rows"), (site.copies, "copy-across-split")):
-        if keys is None:
-            continue
-        first_side = pd.Series(sides).groupby(keys).transform("min").to_numpy()
-        if not len(rows := np.flatnonzero((sides > first_side) & (sides != Side.UNUSED))):
-            continue
-        place = site.place(rows[0])
-        if settings.is_private:  # no row may move another
-            problems.add("on-both-sides", place, len(rows))
-        elif keys is people and settings.id_column and not settings.test_after:
-            split = f"'{settings.split_column}'" if settings.split_column else "the split"
-            raise InputError(
-                f"{place}: this person has rows on two sides of {split}, which would flatter the "
-                f"results ({len(rows):,} such rows at site {site.name}). Give each person one side, "
-                f"or leave out {'split-column' if settings.split_column else 'your test set'}."
-            )
-        else:
-            problems.add(code, place, len(rows))
-            sides[rows] = Side.UNUSED
-    return sides
-
-
-def _empty_side(site: SiteRows, side: Side, settings: SplitSettings) -> InputError:
-    if site.sides is None:
-        what = "rows" if site.ids is None else "people"
-        return InputError(f"Site {site.name} has too few {what} to both train and test. Remove it.")
-    source = "test-after" if settings.test_after else "split-column"
-    if not (settings.test_after or settings.split_column):
-        source = "its folders or data sets"
-    return InputError(
-        f"By {source}, site {site.name} has no {side.name.lower()} rows, and every site must both "
-        "train and be scored. Change the split, or remove the site. To only score it, name it in "
-        "hold-out-sites."
-    )
 
 
 def number_people(ids: Names | None) -> Indices | None:
@@ -260,18 +95,182 @@ def count_people(ids: Names | None, rows: int) -> int:
     return rows if ids is None else len(set(ids) - {""}) + int((ids == "").sum())
 
 
-def too_few_people(site: str, least: int) -> InputError:
-    cause = f"has fewer than {least} people with a label, which it needs to take part (hide-below)."
-    return InputError(f"{site} {cause}").sent_as(f"it {cause}")
-
-
-def note_people_on_both_sides(
-    task: Task, parts: Iterable[Sequence[Any]], problems: Problems
-) -> None:
-    """`parts` has each site's training and scored IDs. Only the user knows if sites share them."""
-    if shared := on_both_sides(task, parts) - {""}:
-        problems.add("id-at-two-sites", "see id-column", len(shared))
-
-
 def min_site_size(settings: SplitSettings) -> int:
     return max(3 if settings.evaluate_on == "test" else 4, settings.folds or 0, settings.hide_below)
+
+
+def choose_sides(site: Records, settings: SplitSettings, problems: Problems) -> Indices:
+    """Return each record's `Side`.
+
+    For validation the test rows are set aside unused. Unless the user has marked validation rows, a
+    fifth of the rest is scored. A site that `hold-out-sites` names needs no split, so it has none.
+    """
+    site, scored = _texts_as_people(site, settings), Side[settings.evaluate_on.upper()]
+    if site.ids is not None:
+        site.note(problems, "no-id", site.ids == "")
+    is_held_out = key_of(site.name) in map(key_of, settings.named_to_hold_out)
+    if is_held_out or not settings.test_fraction:
+        site, sides = replace(site, sides=None), np.full(len(site), Side.TRAIN)
+    elif site.sides is None:
+        sides = np.where(_drawn(site, Side.TEST, settings), Side.TEST, Side.TRAIN)
+    else:
+        column = settings.split_column or settings.split_columns.get("test-after", "")
+        site.note(problems, "no-side", site.sides == Side.UNUSED, column=column)
+        sides = _without_overlap(site, site.sides.copy(), settings, problems)
+
+    # Under privacy, whether another row is marked must not decide where this one goes.
+    must_be_marked = settings.is_private and site.sides is not None and not settings.test_after
+    if scored == Side.TEST:
+        site.note(problems, "validation-unused", sides == Side.VALIDATION)
+    elif not (Side.VALIDATION in sides or must_be_marked):
+        rest = np.flatnonzero(sides == Side.TRAIN)
+        sides[rest[_drawn(site.take(rest), Side.VALIDATION, settings)]] = Side.VALIDATION
+
+    for side in (Side.TRAIN, scored) if settings.is_tested and not is_held_out else ():
+        if side not in sides:
+            raise _empty_side(site, side, settings)
+    _check_people(site, site.take(sides == Side.TRAIN), settings.hide_below)
+    return sides
+
+
+def deal_out(whole: Records, settings: SplitSettings) -> dict[str, Indices]:
+    """Return the places of each made-up site's records, which it then splits as a real one does.
+
+    A person, or an image with its copies, goes to one site, by the label of its first row. Where the
+    user has marked the sides, the training rows are dealt, and the others follow their label mixes.
+    """
+    whole = _texts_as_people(whole, settings)
+    keys = _units(whole)
+    units = np.arange(len(whole)) if keys is None else pd.factorize(keys)[0]
+    labels = numbered(whole.labels)[np.unique(units, return_index=True)[1]]
+    is_marked = whole.sides is not None and settings.test_fraction
+    marked = whole.sides if is_marked else np.zeros_like(units)
+    sides = pd.Series(marked).groupby(units).min().to_numpy()
+
+    train, generator = np.flatnonzero(sides == Side.TRAIN), stream(settings.split_by, "partition")
+    what = "different examples" if whole.ids is None else "people"
+    shares = training_shares(labels[train], settings, min_site_size(settings), what, generator)
+    owner = np.zeros_like(labels)  # site 0 gets the rows of any other side, and does not use them
+    for client, share in enumerate(shares):
+        owner[train[share]] = client
+    if len(scored := np.flatnonzero(sides == Side[settings.evaluate_on.upper()])):
+        mixes = [labels[train[share]] for share in shares]
+        for client, share in enumerate(split_by_mix(labels[scored], mixes, generator)):
+            owner[scored[share]] = client
+    return {str(client): np.flatnonzero(owner[units] == client) for client in range(len(shares))}
+
+
+def dealt_out(whole: Records, settings: SplitSettings) -> list[Records]:
+    return [replace(whole.take(at), name=name) for name, at in deal_out(whole, settings).items()]
+
+
+def _texts_as_people(site: Records, settings: SplitSettings) -> Records:
+    """A person's side follows from the ID alone, so all sites then agree on a text's side too."""
+    if settings.text_column and site.ids is None and site.sides is None:
+        return replace(site, ids=np.asarray(site.copies).astype(str).astype(object), copies=None)
+    return site
+
+
+def _units(site: Records) -> Any:
+    """Return a key for the records that stay together. People who share an image are as one."""
+    if site.ids is None:
+        return site.copies
+    if site.copies is None or not len(site):
+        return site.person_hashes
+    from scipy.sparse import coo_array  # slow to import
+    from scipy.sparse.csgraph import connected_components
+
+    person, image = (pd.factorize(keys)[0] for keys in (site.person_hashes, site.copies))
+    size = len(site)
+    links = coo_array((np.ones(size), (person, size + image)), shape=(2 * size, 2 * size))
+    linked = connected_components(links, directed=False)[1][person]
+    return pd.Series(site.person_hashes).groupby(linked).transform("min").to_numpy(np.uint64)
+
+
+def _drawn(site: Records, side: Side, settings: SplitSettings) -> Marks:
+    """Mark the records that go to the test or the validation side."""
+    share = settings.test_fraction if side == Side.TEST else VALIDATION_FRACTION
+    if settings.is_private:
+        # Under a stratified split one more record would move many others, and the exact test counts
+        # would give the training counts away. With a seed, one run would score another's training.
+        hashes = site.contents(site.rows) if site.ids is None else site.person_hashes
+        return _spread(hashes if side == Side.TEST else hashes // 5) < share
+
+    purpose, folds, units = side.name.lower(), settings.folds, _units(site)
+    if site.ids is not None:
+        # By the ID alone, so that all sites put a person on the same side without telling each other.
+        spread = _spread(hash_array(units ^ np.uint64(derive_seed(settings.split_by, purpose))))
+        # A site that is too small to leave to chance draws among its own people, below.
+        if folds and len(np.unique(fold := (spread * folds).astype(int) + 1)) == folds:
+            return np.asarray(fold == settings.fold)
+        if not folds and spread.min(initial=1) < share <= spread.max(initial=0):
+            return spread < share
+    labels, generator = numbered(site.labels), stream(settings.split_by, purpose, key_of(site.name))
+    if not folds:
+        return np.bincount(hold_out(labels, share, generator, units)[1], minlength=len(site)) > 0
+    turn = turns(labels, generator, units)
+    if turn.max() + 1 < folds:
+        raise InputError(
+            f"Site {site.name} has {turn.max() + 1} people, which is too few for {folds} folds. "
+            "Lower folds, or remove the site."
+        )
+    return np.asarray(turn % folds + 1 == settings.fold)
+
+
+def _spread(hashes: Hashes) -> Floats:
+    """Spread hashes evenly over [0, 1). The multiples of 5, a private run's usual test rows, are first."""
+    return np.asarray((hashes % 5 + hashes // 25 % 10**6 / 10**6) / 5)
+
+
+def _without_overlap(
+    site: Records, sides: Indices, settings: SplitSettings, problems: Problems
+) -> Indices:
+    """Return the user's own split, in which no person and no image is on two sides."""
+    people = None if site.ids is None else site.person_hashes
+    for keys, code in ((people, "earlier-rows"), (site.copies, "copy-across-split")):
+        if keys is None:
+            continue
+        first_side = pd.Series(sides).groupby(keys).transform("min").to_numpy()
+        is_late = (sides > first_side) & (sides != Side.UNUSED)
+        if settings.is_private:  # no row may move another
+            site.note(problems, "on-both-sides", is_late)
+        elif is_late.any() and keys is people and settings.id_column and not settings.test_after:
+            split = f"'{settings.split_column}'" if settings.split_column else "the split"
+            raise InputError(
+                f"{site.place(site.rows[is_late][0])}: this person has rows on two sides of {split}, "
+                f"which would flatter the results ({is_late.sum():,} such rows at site {site.name}). "
+                "Give each person one side, or leave out "
+                f"{'split-column' if settings.split_column else 'your test set'}."
+            )
+        else:
+            site.note(problems, code, is_late)
+            sides[is_late] = Side.UNUSED
+    return sides
+
+
+def _empty_side(site: Records, side: Side, settings: SplitSettings) -> InputError:
+    if site.sides is None:
+        what = "rows" if site.ids is None else "people"
+        return InputError(f"Site {site.name} has too few {what} to both train and test. Remove it.")
+    source = "test-after" if settings.test_after else "split-column"
+    if not (settings.test_after or settings.split_column):
+        source = "its folders or data sets"
+    return InputError(
+        f"By {source}, site {site.name} has no {side.name.lower()} rows, and every site must both "
+        "train and be scored. Change the split, or remove the site. To only score it, name it in "
+        "hold-out-sites."
+    )
+
+
+def _check_people(site: Records, train: Records, least: int) -> None:
+    if count_people(site.ids, len(site)) < least:
+        cause = (
+            f"has fewer than {least} people with a label, which it needs to take part (hide-below)."
+        )
+    elif count_people(train.ids, len(train)) < least // 2:
+        cause = (
+            f"would train on fewer than {least // 2} people (half of hide-below). Change the split."
+        )
+    else:
+        return
+    raise InputError(f"Site {site.name} {cause}").sent_as(f"it {cause}")

@@ -43,13 +43,10 @@ class ColumnProfile:
 @dataclass
 class Profile:
     source: str
-    labels: Counter[str]
-    attributes: dict[str, Counter[str]]
     columns: dict[str, ColumnProfile]
     rows: int
     people: int
     linked_label: str
-    has_rare_labels: bool = False
 
 
 @dataclass
@@ -58,12 +55,13 @@ class Survey:
 
     site: str
     labels: Counter[str] = field(default_factory=Counter)
+    """Their training rows. A label that only all rows together allow to name has 0."""
     has_rare_labels: bool = False
     column_names: list[str] = field(default_factory=list)
     profile: Profile | None = None
     """A table's aggregates."""
     attributes: dict[str, Counter[str]] = field(default_factory=dict)
-    """For a list of images, the values of each `group-by` column."""
+    """Likewise, the values of each `group-by` column."""
     has_split_folders: bool = False
     is_grey: bool = False
     pixel_range: tuple[float, float] | None = None

@@ -21,8 +21,8 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.requests import AuditNames
+from lipfed_flwr.data.loading import agree_on_task, open_site
 from lipfed_flwr.data.names import RARE_NAME, natural_order
-from lipfed_flwr.data.sites import agree_on_task, open_site
 from lipfed_flwr.privacy.budget import outside_the_guarantee
 from lipfed_flwr.privacy.replies import Named
 
@@ -55,13 +55,12 @@ def try_run(config: NodeConfig, given: Mapping[str, Any], server: str, console: 
     sent = run.policy.passed(handlers.survey(run)).survey
     # Other sites may name what is rare here.
     own = run.settings if settings.schema_file else run.settings.changed(hide_below=0)
-    source = open_site(own, config.name, config.partition_id, run.console)
-    [survey] = source.surveys()
+    [survey] = open_site(own, config.name, config.partition_id, run.console).surveys()
     survey.site, labels = survey.site or config.name, listing(sorted(survey.labels))
     if len(survey.labels) == 1:  # other sites may have the rest
-        for counted in (survey, survey.profile or survey):
-            counted.labels["(another label)"] = 1
-    source.check(task := agree_on_task(own.changed(hold_out_sites=None), [survey], console.warn))
+        survey.labels["(another label)"] = 1
+    task = agree_on_task(own.changed(hold_out_sites=None), [survey], console.warn)
+    open_site(own, config.name, config.partition_id, run.console).check(task)  # with its spellings
     model = build_model(own, task)
     if run.policy.trains_privately:
         check_model(model, own.model, task.input_shape)
@@ -71,7 +70,7 @@ def try_run(config: NodeConfig, given: Mapping[str, Any], server: str, console: 
         return verdict
     columns = sent.profile.columns.values() if sent.profile else ()
     words = _words(
-        {"Column headings": sent.column_names, "Outcomes": (sent.profile or sent).labels},
+        {"Column headings": sent.column_names, "Outcomes": sent.labels},
         {column.name: column.categories for column in columns} | sent.attributes,
     )
     updates = _updates(run.sum_rules)

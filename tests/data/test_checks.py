@@ -10,8 +10,7 @@ from lipfed_flwr.config.resolve import core_settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.problems import Problem, StopError, summed_up
 from lipfed_flwr.data.checks.labels import auc_if_reversed
-from lipfed_flwr.data.loading import open_data
-from lipfed_flwr.data.sites import agree_on_task, open_site
+from lipfed_flwr.data.loading import agree_on_task, open_data, open_site
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_reports")
 BASE = {"dataset": "table", "label": "ill", "client_column": "site"}

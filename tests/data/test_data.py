@@ -13,9 +13,9 @@ from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.data.datasets.sample import SAMPLE_FILE
 from lipfed_flwr.data.images import examples as images
-from lipfed_flwr.data.images.shifts import Shift
+from lipfed_flwr.data.images.examples import Shift
 from lipfed_flwr.data.loading import open_data
-from lipfed_flwr.data.partition import dirichlet_split, equal_split, hold_out
+from lipfed_flwr.data.partition import dealt, dirichlet_split, hold_out
 from lipfed_flwr.data.views import Joined, Subset
 
 LABELS = np.repeat(np.arange(4), [200, 90, 55, 31])
@@ -27,7 +27,7 @@ def pixels(examples, epoch=None):
 
 @given(st.integers(1, 31), st.integers(0, 99))
 def test_an_equal_split_deals_every_label_evenly(clients, seed):
-    shares = equal_split(LABELS, clients, np.random.default_rng(seed))
+    shares = dealt(LABELS, clients, np.random.default_rng(seed))
     assert sorted(np.concatenate(shares)) == list(range(len(LABELS)))
     per_label = np.array([np.bincount(LABELS[rows]) for rows in shares])
     assert np.ptp(per_label, axis=0).max() <= 1
@@ -35,14 +35,14 @@ def test_an_equal_split_deals_every_label_evenly(clients, seed):
 
 @given(st.integers(1, 37), st.sampled_from([0.001, 0.1, 1, 100]), st.integers(0, 99))
 def test_a_dirichlet_split_starves_no_client(clients, alpha, seed):
-    shares = dirichlet_split(LABELS, clients, alpha, np.random.default_rng(seed))
+    shares = dirichlet_split(LABELS, clients, alpha, np.random.default_rng(seed), 10)
     assert sorted(np.concatenate(shares)) == list(range(len(LABELS)))
     assert min(map(len, shares)) >= 10
 
 
 def test_a_small_alpha_gives_more_uneven_labels():
     def largest_share(alpha):
-        shares = dirichlet_split(LABELS, 4, alpha, np.random.default_rng(0))
+        shares = dirichlet_split(LABELS, 4, alpha, np.random.default_rng(0), 10)
         per_label = np.array([np.bincount(LABELS[rows], minlength=4) for rows in shares])
         return (per_label.max(axis=0) / per_label.sum(axis=0)).mean()
 

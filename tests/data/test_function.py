@@ -23,8 +23,7 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.importing import name_of
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.errors import RefusalError
-from lipfed_flwr.data.loading import open_data
-from lipfed_flwr.data.sites import open_site
+from lipfed_flwr.data.loading import open_data, open_site
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 CLINICS = {"dataset": "my_data:two_clinics", "engine": "local", "local_epochs": 1}
@@ -350,8 +349,12 @@ def odd_one(item):
         (Made(lambda n: ([n], 1)), {}, "must be from 2 to"),
         (Made(lambda n: (np.zeros(2**20), 0), 513), {}, "limit is 2 GB"),
         (numbers(0, 10**9), {}, "limit is 5,000,000"),
-        ([{"train": numbers(0), "test": Made(lambda n: ([n], "a"))}], {}, "Label them all alike"),
-        ({"train": numbers(0), "test": numbers(50, 9)}, {}, "9 examples to score cannot"),
+        (
+            [{"train": numbers(0), "test": Made(lambda n: ([n], "a"))}],
+            {},
+            "item 0 of the test set of site 0",
+        ),
+        ({"train": numbers(0), "test": numbers(50, 9)}, {}, "10 clients.* 9 examples to score"),
         ({"train": numbers(0), "test": numbers(50)}, {"test_fraction": 0.5}, "its own test set"),
         ([numbers(0), numbers(50)], {"partition": "dirichlet"}, "data that has no sites"),
         ([numbers(0), numbers(50)], {"num_clients": 3}, "Leave num-clients out"),

@@ -17,8 +17,7 @@ from lipfed_flwr import InputError
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.problems import Problems
-from lipfed_flwr.data.sites import agree_on_task, open_site
-from lipfed_flwr.data.tables.reading.records import TextFile
+from lipfed_flwr.data.loading import agree_on_task, open_site
 from lipfed_flwr.data.tables.reading.sheet import read_sheet
 from lipfed_flwr.data.tables.reading.values import Kind
 
@@ -183,8 +182,12 @@ def test_under_privacy_one_row_changes_no_other(row, tmp_path):
         sheet = sheet_of(content, tmp_path, dp_epsilon=1, schema_file=tmp_path / "s.toml")
         rows = np.arange(len(sheet.lines))[-240:]
         return [
-            [*c.names(rows), *c.contents(rows), *map(str, sheet.numbers(c, rows, Kind.NUMBER))]
-            for c in sheet.columns.values()
+            [
+                *c.names(rows),
+                *c.contents[c.codes[rows]],
+                *map(str, sheet.numbers(c, rows, Kind.NUMBER)),
+            ]
+            for c in (sheet.column(name, "") for name in sheet.names)
         ]
 
     header, body = (
@@ -197,14 +200,13 @@ def test_the_quick_and_the_general_reader_agree(tmp_path, monkeypatch):
     def read():
         sheet = sheet_of(content, tmp_path)
         rows = np.arange(len(sheet.lines))
-        return sheet.lines.tolist(), [c.names(rows).tolist() for c in sheet.columns.values()]
+        return sheet.lines.tolist(), [sheet.column(n, "").names(rows).tolist() for n in sheet.names]
 
     content = 'Title\r\n\r\nsite,x,y\r\na,"1,""2""", 3\r\n\r\n,,\r\nSITE,x,y\r\nnote,,\r\nb,,4'
     expected = [4, 9], [["a", "b"], ['1,"2"', ""], ["3", "4"]]
-    with monkeypatch.context() as patch:
-        patch.delattr("lipfed_flwr.data.tables.reading.body.as_table")
-        assert read() == expected
-    monkeypatch.setattr(TextFile, "regular_table", lambda *_: None)
+    assert read() == expected
+    monkeypatch.setattr("lipfed_flwr.data.tables.reading.formats._LEAST_BYTES_FOR_ARROW", 0)
+    monkeypatch.delattr("lipfed_flwr.data.tables.reading.layout.as_table")
     assert read() == expected
 
 
@@ -288,7 +290,7 @@ def test_a_run_keeps_warnings_by_site_unless_it_is_private(opened, tmp_path, cap
 
 
 def by_the_manual(table, schema):
-    """Follows "Preprocessing" in docs/your-data.md, and uses nothing of the package."""
+    """Follows docs/data.md, and uses nothing of the package."""
     numbers, indicators = [], []
     for name, rule in schema["columns"].items():
         x = table[name]

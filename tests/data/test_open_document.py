@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from lipfed_flwr import InputError
-from lipfed_flwr.data.tables.reading.workbooks import workbook_sheets
+from lipfed_flwr.data.tables.reading.formats import workbook_sheets
 
 EMPTY_ROWS = (
     '<table:table-row table:number-rows-repeated="1048574"><table:table-cell/></table:table-row>'

@@ -19,8 +19,7 @@ from lipfed_flwr.cli import main
 from lipfed_flwr.config.resolve import resolve_settings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.data.loading import open_data
-from lipfed_flwr.data.tables.profile import profile_site
-from lipfed_flwr.data.tables.reading import records
+from lipfed_flwr.data.tables.reading import formats
 
 TABLE = patients()
 CLEAN = TABLE.to_csv(index=False)
@@ -283,7 +282,7 @@ def test_doubtful_years_get_a_warning(opened):
 
 
 def test_a_file_past_the_limit_is_refused(opened, monkeypatch):
-    monkeypatch.setattr(records, "MAX_FILE_BYTES", 5000)
+    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 5000)
     for content in (CLEAN, VARIANTS["gzip"]):
         with pytest.raises(InputError, match="over the limit"):
             opened(content)
@@ -307,8 +306,8 @@ def test_features_by_hand(opened, tmp_path):
 
 
 def test_scaling_is_that_of_the_training_rows_and_test_rows_change_nothing(opened, clean):
-    sites = [clean.data._site(name) for name in clean.task.clients]
-    train, test = map(np.concatenate, zip(*(clean.data._split(s) for s in sites), strict=True))
+    sides = zip(*map(clean.data._split, clean.task.clients), strict=True)
+    train, test = (np.concatenate([part.rows for part in side]) for side in sides)
     assert len(test) == pytest.approx(len(TABLE) / 5, abs=2) and not set(train) & set(test)
     dose = clean.task.table.columns["dose"]
     assert (dose.mean, dose.std) == pytest.approx(
@@ -329,8 +328,7 @@ def test_scaling_is_that_of_the_training_rows_and_test_rows_change_nothing(opene
 
 def test_a_profile_names_no_value_of_a_single_row(opened):
     table = opened(TABLE.assign(name=[f"person {row}" for row in TABLE.index]))
-    site = table.data._site("North")
-    assert "person" not in repr(profile_site(site, site.rows))
+    assert "person" not in repr(table.data.surveys())
 
 
 def test_codes_thresholds_and_more_classes(opened):

@@ -24,7 +24,7 @@ _MIN_ERRORS, SHARE_OF_ERRORS = 30, 0.05
 
 def check_labels(surveys: Sequence[Survey]) -> Iterator[Problem]:
     """Find sites with one class, and labels that may be another site's in other words."""
-    keys = {survey.site: frozenset(map(key_of, survey.labels)) for survey in surveys}
+    keys = {survey.site: frozenset(map(key_of, +survey.labels)) for survey in surveys}
     with_rare = {survey.site for survey in surveys if survey.has_rare_labels}
     if single := [s for s, labels in keys.items() if len(labels) == 1 and s not in with_rare]:
         yield Problem("one-label", facts={"sites": listing(single)})
@@ -33,11 +33,8 @@ def check_labels(surveys: Sequence[Survey]) -> Iterator[Problem]:
     if len(keys) > 1 and (lone := [n for n in lone if all(n in keys[s] for s in with_rare)]):
         yield Problem("lone-label", facts={"labels": listing(lone)})
     # With many labels, small sites can miss each other's by chance.
-    kinds = {
-        keys[s.site]: s.site
-        for s in surveys
-        if 1 < len(keys[s.site]) <= max(2, s.labels.total() / 10)
-    }
+    large = (s.site for s in surveys if 1 < len(keys[s.site]) <= max(2, s.labels.total() / 10))
+    kinds = {keys[site]: site for site in large}
     for pair in combinations(list(kinds)[:_MAX_SITES_COMPARED], 2):
         if not pair[0] & pair[1]:
             own, other = sorted(pair, key=lambda labels: sum(sites_with[key] for key in labels))
@@ -56,25 +53,19 @@ def check_is_no_measurement(column: str, counts: Mapping[str, int]) -> Iterator[
         yield Problem("measurement", column=column, facts={"values": f"{len(counts):,}"})
 
 
-def find_copies(profiles: Mapping[str, Profile], schema: Schema) -> Iterator[Problem]:
+def find_copies(surveys: Sequence[Survey], schema: Schema) -> Iterator[Problem]:
     """Find the columns that alone get nearly every label right, at all sites or at one."""
-    profiles = {site: profile for site, profile in profiles.items() if profile.labels.total()}
-    guessing = {site: p.labels.total() - max(p.labels.values()) for site, p in profiles.items()}
-    in_people = {s: guessing[s] * p.people / p.rows for s, p in profiles.items()}
-    for name in (name for name, rule in schema.columns.items() if rule.width):
+    profiles = {s.site: s.profile for s in surveys if s.profile and s.labels.total()}
+    guessing = {s.site: s.labels.total() - max(s.labels.values(), default=0) for s in surveys}
+    in_people = {site: guessing[site] * p.people / p.rows for site, p in profiles.items()}
+    can_tell = sum(in_people.values()) >= _MIN_ERRORS / 3
+    for name in schema.used_columns:
         errors = {site: p.columns[key_of(name)].label_errors for site, p in profiles.items()}
-        total = sum(guessing.values())
-        if (
-            sum(in_people.values()) >= _MIN_ERRORS / 3
-            and sum(errors.values()) <= SHARE_OF_ERRORS * total
-        ):
+        if can_tell and sum(errors.values()) <= SHARE_OF_ERRORS * sum(guessing.values()):
             yield Problem("label-copy", column=name)
             continue
-        for site in profiles:
-            if (
-                in_people[site] >= _MIN_ERRORS
-                and errors[site] <= SHARE_OF_ERRORS / 2 * guessing[site]
-            ):
+        for site, own in errors.items():
+            if in_people[site] >= _MIN_ERRORS and own <= SHARE_OF_ERRORS / 2 * guessing[site]:
                 yield Problem("label-copy", site, name)
 
 
@@ -85,7 +76,7 @@ def find_reversed(profiles: Mapping[str, Profile], schema: Schema, label: str) -
     weighted by q^2. Its standard error is at most 1 / sqrt(people), however the features are related.
     A mean of several features gets up to 0.3 of that off, since a real site's mean is above 0 anyway.
     """
-    used = [key_of(name) for name, rule in schema.columns.items() if rule.width]
+    used = [*map(key_of, schema.used_columns)]
     links = {
         site: {
             (key, value): r if key_of(profile.linked_label) == key_of(schema.labels[-1]) else -r
@@ -111,7 +102,7 @@ def find_reversed(profiles: Mapping[str, Profile], schema: Schema, label: str) -
     is_reversed = (own < -_critical(len(links)) * errors) & (own < -usual / 3)
     for site in np.array(list(links), dtype=object)[is_reversed]:
         yield Problem(
-            "reversed-labels", site, facts={"where": "at the other sites", "label": label}
+            "reversed-labels", site, None, {"where": "at the other sites", "label": label}
         )
 
 
@@ -121,10 +112,8 @@ def auc_if_reversed(scores: Floats, is_positive: Marks, people: int, sites: int)
     if not (pairs := len(negatives) * len(positives)):
         return None
     below = (negatives.searchsorted(positives) + negatives.searchsorted(positives, "right")).sum()
-    auc, error = (
-        below / 2 / pairs,
-        math.sqrt((len(scores) + 1) / (12 * pairs) * len(scores) / people),
-    )
+    auc = below / 2 / pairs
+    error = math.sqrt((len(scores) + 1) / (12 * pairs) * len(scores) / people)
     return float(auc) if auc < min(0.45, 0.5 - _critical(sites) * error) else None
 
 

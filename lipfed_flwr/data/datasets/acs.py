@@ -21,12 +21,12 @@ from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.schema import Schema
 from lipfed_flwr.data.datasets.acs_schema import NUMBERS, public_column, public_values
 from lipfed_flwr.data.datasets.download import Archive, fetch
-from lipfed_flwr.data.grouping import Attribute, parse_group_by
+from lipfed_flwr.data.grouping import Attribute, Roles, parse_group_by
 from lipfed_flwr.data.names import key_of, vocabulary
-from lipfed_flwr.data.tables.federated import FederatedTable
 from lipfed_flwr.data.tables.reading.sheet import sheet_from_frame
 from lipfed_flwr.data.tables.rules import TableRules
-from lipfed_flwr.data.tables.site import Roles, Site
+from lipfed_flwr.data.tables.site import Site
+from lipfed_flwr.data.tables.user_table import FederatedTable
 
 BASE_URL = "https://www2.census.gov/programs-surveys/acs/data/pums/2018/1-Year/"
 AGE_CUTS = (30.0, 45.0, 60.0)
@@ -76,7 +76,7 @@ def acs_rules(settings: DataSettings) -> TableRules:
         groups={attribute.name: _values_of(attribute) for attribute in roles.attributes},
         columns={name: public_column(name) for name in sorted(features)},
     )
-    return TableRules(settings, roles, schema)
+    return TableRules(settings, roles, public_schema=schema)
 
 
 def _values_of(attribute: Attribute) -> list[str]:

@@ -12,7 +12,7 @@ from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, suggestion
 from lipfed_flwr.core.files import visible_entries
 from lipfed_flwr.core.problems import Problems
-from lipfed_flwr.data.images.decoding import Decoded, decode, decode_files, sound_rows
+from lipfed_flwr.data.images.decoding import Decoded, decode, decode_files, side_of
 from lipfed_flwr.data.images.examples import DealtImages, Images
 from lipfed_flwr.data.images.pictures import Picture, find_images, to_picture
 
@@ -42,7 +42,7 @@ def open_fer2013(settings: DataSettings, console: Console) -> DealtImages:
             "or the folders train/EMOTION/ and test/EMOTION/."
         )
     places, labels, is_train = (np.array(column) for column in zip(*entries, strict=True))
-    sound = sound_rows(decoded, list(places), problems)
+    sound = decoded.sound_rows(list(places), problems)
     train, test = sound[is_train[sound]], sound[~is_train[sound]]
     # The official test set stays whole, and the model never trains on any of it.
     is_copy = np.isin(decoded.identity[train], decoded.identity[test])
@@ -80,7 +80,7 @@ def _from_csv(path: Path, settings: DataSettings, console: Console) -> tuple[lis
         for row in rows():
             try:
                 grey = np.array(row["pixels"].split(), dtype=np.uint8).reshape(_SIDE, _SIDE)
-                yield to_picture(Image.fromarray(grey), int(settings.image_size or 0))
+                yield to_picture(Image.fromarray(grey), side_of(settings))
             except (ValueError, OverflowError):
                 yield None
 

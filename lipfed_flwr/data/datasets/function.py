@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from hashlib import blake2b
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from lipfed_flwr.config.importing import import_object
 from lipfed_flwr.config.sections import DataSettings
@@ -18,37 +18,15 @@ from lipfed_flwr.core.problems import Problem, Problems, confirmed
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Input, Task
 from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.agreement import sites_to_hold_out, unseen_labels, with_sites_held_out
 from lipfed_flwr.data.datasets.items import Items, read_items, same_draws
-from lipfed_flwr.data.examples import Examples, FederatedData, Split
-from lipfed_flwr.data.grouping import group_names, known_groups, parse_group_by, values_of
-from lipfed_flwr.data.holding_out import (
-    on_both_sides,
-    sites_to_hold_out,
-    unseen_labels,
-    with_sites_held_out,
-)
-from lipfed_flwr.data.images.examples import ImageExamples, Images
-from lipfed_flwr.data.images.shifts import Shift
-from lipfed_flwr.data.names import (
-    Names,
-    key_of,
-    natural_order,
-    numbered,
-    positions,
-    tidy,
-    vocabulary,
-)
+from lipfed_flwr.data.examples import Examples, Split
+from lipfed_flwr.data.grouping import group_names, parse_group_by, values_of
+from lipfed_flwr.data.images.examples import ImageExamples, Shift
+from lipfed_flwr.data.names import Names, key_of, natural_order, tally, tidy, vocabulary
 from lipfed_flwr.data.partition import check_sites
-from lipfed_flwr.data.splitting import (
-    SIDE_NAMES,
-    Side,
-    SiteRows,
-    deal_out,
-    note_people_on_both_sides,
-    number_people,
-    split_site,
-)
-from lipfed_flwr.data.survey import Survey
+from lipfed_flwr.data.sites import SitesOfRecords
+from lipfed_flwr.data.splitting import SIDE_NAMES, Records, Side, dealt_out
 
 Parts = dict[Side, Any]
 """One site's data sets."""
@@ -60,109 +38,60 @@ _FORMS = (
 _FOR_IMAGES = {"noise-clip": False, "blur-std": "auto", "contrast": "auto", "resolution": "auto"}
 
 
-class FunctionData(FederatedData):
+class FunctionData(SitesOfRecords):
     """Every process calls the function for itself. The task's checksum shows that they agree."""
 
+    _noun = "items"
+
     def __init__(self, settings: DataSettings, console: Console) -> None:
-        self._settings, self._console, self._problems = settings, console, Problems()
         console.say(f"Data: {settings.dataset}")
         with same_draws():
-            sites = _sites(_call(settings.dataset))
-            self._check_settings(sites)
-            if not settings.test_fraction:
-                sites = _without_shared_parts(sites)
-            rows_of = self._read(sites)
-        if self._items.features.ndim == 2:
-            _refuse_image_settings(settings)
-
-        self._splits: dict[str, list[Indices]] = {}
-        self._rows: dict[str, Indices] = {}
-        for name, parts in sites.items():
-            rows = np.concatenate([rows_of[id(dataset)] for dataset in parts.values()])
-            sides = np.repeat(list(parts), [len(dataset) for dataset in parts.values()])
-            shares = {name: np.arange(len(rows))}
-            if self._is_dealt:
-                shares = deal_out(self._to_split(name, rows, sides, len(parts) > 1), settings)
-            for client, own in shares.items():
-                site = self._to_split(client, rows[own], sides[own], len(parts) > 1)
-                split = split_site(site, settings, self._problems)
-                self._splits[client] = [rows[own][part] for part in split]
-                self._rows[client] = rows[own]
+            check_sites(len(given := _sites(_call(settings.dataset))))
+            self._is_dealt = _NO_SITE in given
+            if not self._is_dealt:
+                refuse_dealing(settings)
+            self._has_own_split = any(Side.TEST in parts for parts in given.values())
+            if self._has_own_split and (ways := ways_to_split(settings)):
+                raise InputError(f"{settings.dataset} gives its own test set. Leave out {ways[0]}.")
+            self._items, sites = _read_sites(given, settings, console)
+        used = [name for name, unset in _FOR_IMAGES.items() if settings.as_table()[name] != unset]
+        if used and self._items.features.ndim == 2:
+            raise InputError(
+                f"{used[0]} goes with images, and the items are vectors. Leave it out."
+            )
+        sites = dealt_out(sites[0], settings) if self._is_dealt else sites
+        super().__init__(settings, console, Problems(), (site.name for site in sites))
+        self._sites = {site.name: site for site in sites}
 
         checksum = blake2b(self._items.hashes.tobytes(), digest_size=8)
         for names in (self._items.labels, *self._items.attributes.values()):
             checksum.update("\n".join(names).encode())
-        for part in (part for parts in self._splits.values() for part in parts):
-            checksum.update(np.append(part, -1).tobytes())
+        for part in (part for name in self._names for part in self._split(name)):
+            checksum.update(np.append(part.rows, -1).tobytes())
         self._checksum = checksum.hexdigest()
 
-    def _check_settings(self, sites: dict[str, Parts]) -> None:
-        check_sites(len(sites))
-        self._is_dealt = _NO_SITE in sites
-        if not self._is_dealt:
-            refuse_dealing(self._settings)
-        self._has_own_split = any(Side.TEST in parts for parts in sites.values())
-        if self._has_own_split and (ways := ways_to_split(self._settings)):
-            raise InputError(
-                f"{self._settings.dataset} gives its own test set. Leave out {ways[0]}."
-            )
-
-    def _read(self, sites: dict[str, Parts]) -> dict[int, Indices]:
-        """Return each data set's rows, by its `id`. One that several sites have is read once."""
-        datasets, self._titles = {}, []
-        for site, parts in sites.items():
-            for side, dataset in parts.items():
-                title = f"the {side.name.lower()} set" if len(parts) > 1 else "the data set"
-                title += f" of site {site}" if site else ""
-                if not len(dataset):
-                    raise InputError(f"There is no item in {title}. Add some, or leave it out.")
-                if id(dataset) not in datasets:
-                    datasets[id(dataset)] = dataset
-                    self._titles.append(title)
-        self._starts = np.cumsum([0, *map(len, datasets.values())])
-        self._items = read_items(
-            list(datasets.values()), self._settings, self._place, self._console
-        )
-        return {key: np.arange(*self._starts[at : at + 2]) for at, key in enumerate(datasets)}
-
-    def _place(self, row: int) -> str:
-        at = np.searchsorted(self._starts, row, side="right") - 1
-        return f"item {row - self._starts[at]} of {self._titles[at]}"
-
-    def _to_split(self, name: str, rows: Indices, sides: Indices, is_marked: bool) -> SiteRows:
-        """Equal vectors may well be different cases, so only images count as copies."""
-        hashes = self._items.hashes[rows]
-        return SiteRows(
-            name,
-            numbered(self._items.labels[rows]),
-            place=lambda at: self._place(rows[at]),
-            contents=lambda at: hashes[at],
-            ids=None if self._items.ids is None else self._items.ids[rows],
-            copies=pd.factorize(hashes)[0] if self._items.features.ndim > 2 else None,
-            sides=sides if is_marked else None,
-        )
-
     def task(self) -> Task:
+        """No site sends a survey, so any name may be told, and sites may have quite other labels."""
         items, settings = self._items, self._settings
-        held_out = sites_to_hold_out(settings, list(self._splits))
-        sides = {name: self._sides(name, held_out) for name in self._splits}
-        train, held = (np.concatenate(rows) for rows in zip(*sides.values(), strict=True))
-        named = np.concatenate([train, held]) if settings.folds else train
-        labels = vocabulary([Counter(items.labels[named])])
+        held_out, by = sites_to_hold_out(settings, self._names), parse_group_by(settings.group_by)
+        named = [
+            site if settings.folds or name in held_out else self._split(name)[0]
+            for name, site in self._sites.items()
+        ]
+        labels = vocabulary(tally(site.labels) for site in named if site.name not in held_out)
         if not 2 <= len(labels) <= MAX_CLASSES:
             raise InputError(
                 f"The training items have the labels {listing(labels)}, and there must be from 2 "
                 f"to {MAX_CLASSES:,}. Check that each item is (features, label)."
             )
-        theirs = {name: set(items.labels[self._rows[name]]) for name in held_out}
-        self._console.warn(*confirmed(unseen_labels(theirs, labels), settings.accepted))
-        named = np.concatenate([named, *(self._rows[name] for name in held_out)])
-        columns = {name: names[named] for name, names in items.attributes.items()}
-        attributes = values_of(parse_group_by(self._settings.group_by), [columns])
-        scored = {np.sort(items.hashes[rows]).tobytes() for _, rows in sides.values()}
-        is_shared = len(scored) == 1 or np.bincount(held).max() == len(sides)
+        unseen = unseen_labels({site.name: set(site.labels) for site in named}, labels)
+        self._console.warn(*confirmed(unseen, settings.accepted))
+        attributes = values_of(by, [{a.name: site.attributes[a] for a in by} for site in named])
+        scored = [(s if n in held_out else self._split(n)[1]).rows for n, s in self._sites.items()]
+        are_equal = len({np.sort(items.hashes[rows]).tobytes() for rows in scored}) == 1
+        sites_scoring = np.bincount(np.concatenate(scored)).max(initial=0)
         task = Task(
-            clients=list(self._splits),
+            clients=self._names,
             labels=labels,
             groups=group_names(labels, attributes),
             attributes=attributes,
@@ -170,47 +99,17 @@ class FunctionData(FederatedData):
             inputs=items.inputs,
             has_split_folders=self._has_own_split,
             is_dealt=self._is_dealt,
-            shares_test=bool(is_shared and len(held)),
+            shares_test=bool(sites_scoring and (are_equal or sites_scoring == len(scored))),
             checksum=self._checksum,
         )
-        self._check_scored(task := with_sites_held_out(task, settings), sides)
-        return task
-
-    def _sides(self, name: str, held_out: list[str]) -> list[Indices]:
-        return [self._rows[name][:0], self._rows[name]] if name in held_out else self._splits[name]
-
-    def resumed_task(self, stored: Task) -> Task:
-        """A model that began on floats goes on with them."""
-        return self.task().model_copy(update={} if stored.inputs else {"inputs": []})
-
-    def _groups(self, task: Task, rows: Indices) -> Indices:
-        columns = {name: names[rows] for name, names in self._items.attributes.items()}
-        return known_groups(task, self._items.labels[rows], columns)
-
-    def _check_scored(self, task: Task, sides: dict[str, list[Indices]]) -> None:
-        train, held = (np.unique(np.concatenate(r)) for r in zip(*sides.values(), strict=True))
-        items = self._items
-        for name, (_, rows) in sides.items():
-            if len(rows) and (self._groups(task, rows) < 0).all():
-                raise InputError(
-                    f"No training item has a label and group that site {name} is scored on, such as "
-                    f"'{items.labels[rows[0]]}' ({self._place(rows[0])}). Label them all alike."
-                )
-        if len(unknown := held[self._groups(task, held) < 0]):
-            place, where = self._place(unknown[0]), "no training item has"
-            self._problems.add("unknown-group", place, len(unknown), what="items", where=where)
-        seen = held[np.isin(items.hashes[held], items.hashes[train])]
-        if task.turns:
-            hashes = ([items.hashes[rows] for rows in parts] for parts in sides.values())
-            seen = train[np.isin(items.hashes[train], [*on_both_sides(task, hashes)])]
-        if len(seen):
-            self._problems.add("scored-copy", self._place(seen[0]), len(seen))
-        if (ids := items.ids) is not None:
-            people = ([ids[rows] for rows in parts] for parts in sides.values())
-            note_people_on_both_sides(task, people, self._problems)
-        self._problems.tell(self._console.warn)
+        self.check(task := with_sites_held_out(task, settings))
         if items.are_random:
             self._console.warn(Problem("random-transform"))
+        return task
+
+    def resumed_task(self, stored: Task) -> Task:
+        task = stored.model_copy(update={"checksum": self._checksum})
+        return super().resumed_task(task) if task == stored else task
 
     @cached_property
     def _checksum_of_test_split(self) -> str:
@@ -218,23 +117,51 @@ class FunctionData(FederatedData):
         other = FunctionData(self._settings.changed(evaluate_on="test"), Console.for_user(True))
         return other._checksum if np.array_equal(other._items.hashes, self._items.hashes) else ""
 
-    def surveys(self) -> list[Survey]:
-        return [Survey("", task=self.task())]
-
-    def examples(self, task: Task, client: int, split: Split) -> Examples:
+    def _follow(self, task: Task) -> None:
         if task.checksum != self._checksum and task.checksum != self._checksum_of_test_split:
             raise InputError(
                 f"{self._settings.dataset} gave other data when it was called again. It must always "
                 "give the same: seed any generator of its own, and sort lists of files."
             )
-        rows = self._sides(task.sites[client], task.held_out)[split != "train"]
-        items, rows = self._items, rows[self._groups(task, rows) >= 0]
-        labels = positions(items.labels[rows], task.labels)
-        images = Images(items.features, rows, labels, self._groups(task, rows), rows)
-        people = None if items.ids is None else number_people(items.ids[rows])
-        return ImageExamples.of(
-            images, Shift.of(self._settings, task.place_of(client), split), people
+
+    def _identity(self, site: Records) -> Indices:
+        return self._items.hashes[site.rows].view(np.int64)
+
+    def _examples(
+        self, task: Task, client: int, split: Split, site: Records, labels: Indices, groups: Indices
+    ) -> Examples:
+        features, shift = (
+            self._items.features,
+            Shift.of(self._settings, task.place_of(client), split),
         )
+        return ImageExamples(labels, groups, features, site.rows, shift, people=site.people)
+
+
+def _read_sites(
+    given: dict[str, Parts], settings: DataSettings, console: Console
+) -> tuple[Items, list[Records]]:
+    """A data set that several sites have is read once. When all rows train, it is none of theirs."""
+    uses = Counter(id(dataset) for parts in given.values() for dataset in parts.values())
+    datasets, rows_of, end = {}, {}, 0
+    for name, parts in given.items():
+        for side, dataset in list(parts.items()):
+            if side != Side.TRAIN and uses[id(dataset)] > 1 and not settings.test_fraction:
+                del parts[side]
+            elif id(dataset) not in rows_of:
+                title = f"the {side.name.lower()} set" if len(parts) > 1 else "the data set"
+                datasets[title + (f" of site {name}" if name else "")] = dataset
+                rows_of[id(dataset)] = range(end, end := end + len(dataset))
+    items = read_items(datasets, settings, console)
+    attributes = {a: items.attributes[a.name] for a in parse_group_by(settings.group_by)}
+    # Equal vectors may well be different cases, so only images count as copies.
+    copies = items.hashes.view(np.int64) if items.features.ndim > 2 else None
+    known = items.labels, attributes, items.place, items.hashes.take, items.ids, copies
+    whole, sites = Records("", np.arange(end), *known), []
+    for name, parts in given.items():
+        site = whole.take(np.concatenate([rows_of[id(dataset)] for dataset in parts.values()]))
+        sides = np.repeat(list(parts), [*map(len, parts.values())]) if len(parts) > 1 else None
+        sites.append(replace(site, name=name, sides=sides))
+    return items, sites
 
 
 def new_items(
@@ -248,16 +175,11 @@ def new_items(
     """Return the items for a trained model, and their sites. Of a split they are the test sets."""
     with same_draws():
         given = _sites(_call(function))
-        datasets = [own[Side.TEST if Side.TEST in own else Side.TRAIN] for own in given.values()]
-        if not all(sizes := [len(each) for each in datasets]):
-            raise InputError(f"{function} gave a data set without items. Leave that out.")
-        sites = np.repeat(np.array([*given], object), sizes)
-
-        def place(row: int) -> str:
-            site = sites[row]
-            return f"item {(sites[:row] == site).sum()} of {f'site {site}' if site else function}"
-
-        items = read_items(datasets, settings, place, console, labelled, ignored)
+        datasets = {
+            f"site {name}" if name else function: own.get(Side.TEST, own[Side.TRAIN])
+            for name, own in given.items()
+        }
+        items = read_items(datasets, settings, console, labelled, ignored)
     found = items.inputs or [Input(None, items.features.shape[1:], "float32")]
     wanted = task.inputs or [Input(None, task.input_shape, "float32")]
     if len(found) != len(wanted) or any(
@@ -271,7 +193,7 @@ def new_items(
         raise InputError(
             f"{function} gives {now}, and the model was trained on {before}. Prepare them alike."
         )
-    return items, sites
+    return items, np.repeat(np.array([*given], object), [*map(len, datasets.values())])
 
 
 def _call(name: str) -> Any:
@@ -308,15 +230,6 @@ def _is_of_items(given: Any) -> bool:
     return hasattr(first, "ndim")
 
 
-def _without_shared_parts(sites: dict[str, Parts]) -> dict[str, Parts]:
-    """When all rows train, a test set that sites share is none of theirs."""
-    uses = Counter(id(dataset) for parts in sites.values() for dataset in parts.values())
-    return {
-        name: {s: data for s, data in parts.items() if s == Side.TRAIN or uses[id(data)] == 1}
-        for name, parts in sites.items()
-    }
-
-
 def _by_side(given: Any) -> Parts | None:
     if not isinstance(given, Mapping):
         return None
@@ -349,9 +262,3 @@ def _checked(parts: Parts) -> Parts:
     if parts.keys() != {Side.TRAIN} and not parts.keys() >= {Side.TRAIN, Side.TEST}:
         raise InputError(f"A split of your own needs both train and test. {_FORMS}")
     return parts
-
-
-def _refuse_image_settings(settings: DataSettings) -> None:
-    table = settings.as_table()
-    if used := [name for name, unset in _FOR_IMAGES.items() if table[name] != unset]:
-        raise InputError(f"{used[0]} goes with images, and the items are vectors. Leave it out.")

@@ -2,10 +2,12 @@
 
 import math
 import random
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -41,6 +43,7 @@ class Items:
     hashes: Hashes
     are_random: bool
     """Whether reading an item again gave other features."""
+    place: Callable[[int], str]
 
 
 @contextmanager
@@ -68,22 +71,25 @@ def named_keys(settings: DataSettings) -> list[str]:
 
 
 def read_items(
-    datasets: list[Any],
+    datasets: dict[str, Any],
     settings: DataSettings,
-    place: Callable[[int], str],
     console: Console,
     labelled: bool = True,
     ignored: Sequence[str] = (),
 ) -> Items:
-    """Read the data sets one after the other. `place` tells where a row of the result came from.
-
-    The `ignored` keys of an item are no part of its input.
-    """
-    if (count := sum(map(len, datasets))) > MAX_ITEMS:
+    """Read the data sets, which are given by their titles. The `ignored` keys are no part of an input."""
+    titles, starts = list(datasets), [0, *accumulate(map(len, datasets.values()))]
+    if empty := [title for title in titles if not len(datasets[title])]:
+        raise InputError(f"There is no item in {empty[0]}. Add some, or leave it out.")
+    if (count := starts[-1]) > MAX_ITEMS:
         raise InputError(
             f"There are {count:,} items, and the limit is {MAX_ITEMS:,}. Return fewer."
         )
-    sources = [(dataset, index) for dataset in datasets for index in range(len(dataset))]
+    sources = [(dataset, index) for dataset in datasets.values() for index in range(len(dataset))]
+
+    def place(row: int) -> str:
+        at = bisect_right(starts, row) - 1
+        return f"item {row - starts[at]} of {titles[at]}"
 
     grouped = parse_group_by(settings.group_by)
     ids, keys = [settings.id_column] if settings.id_column else [], named_keys(settings)
@@ -130,7 +136,7 @@ def read_items(
     are_random = any(not np.array_equal(_features(read(row)[0]), features[row]) for row in again)
     attributes = {attribute.name: names[at] for at, attribute in enumerate(grouped, start=1)}
     inputs, people = _inputs(like, kinds, features, console), names[-1] if ids else None
-    return Items(features, inputs, names[0], attributes, people, hashes, are_random)
+    return Items(features, inputs, names[0], attributes, people, hashes, are_random, place)
 
 
 def _inputs(like: Values, kinds: set[str], features: NDArray[Any], console: Console) -> list[Input]:
@@ -205,7 +211,7 @@ def _described(values: Values) -> str:
 
 
 def _numbers(x: Any, name: str) -> NDArray[Any]:
-    array = _array(x)
+    array = x.numpy(force=True) if isinstance(x, torch.Tensor) else np.asarray(x)
     if array.dtype.kind not in "biuf" or not array.size:
         raise InputError(f"its {name} must be numbers. Convert it, or leave it out.")
     if array.dtype.kind == "f" and not np.abs(array).max() <= _LARGEST:
@@ -246,9 +252,4 @@ def _name(given: Any, key: str) -> str:
 def _group(given: Any, attribute: Attribute) -> str:
     if not attribute.cuts:
         return _name(given, attribute.name) or MISSING_NAME
-    value = np.array([np.nan if given is None else float(given)])
-    return MISSING_NAME if np.isnan(value[0]) else attribute.bands[attribute.band_of(value)[0]]
-
-
-def _array(value: Any) -> NDArray[Any]:
-    return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
+    return str(attribute.bands_of(np.array([np.nan if given is None else float(given)]))[0])

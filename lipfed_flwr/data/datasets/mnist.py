@@ -9,8 +9,7 @@ from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.data.datasets.download import Archive, fetch
-from lipfed_flwr.data.images.examples import DealtImages, Images
-from lipfed_flwr.data.images.shifts import Pixels
+from lipfed_flwr.data.images.examples import DealtImages, Images, Pixels
 
 GARMENTS = [
     "T-shirt/top",

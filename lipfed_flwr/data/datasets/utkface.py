@@ -12,9 +12,10 @@ from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.data.grouping import group_indices, group_names, parse_group_by
-from lipfed_flwr.data.images.decoding import decode_files, sound_rows
+from lipfed_flwr.data.images.decoding import decode_files
 from lipfed_flwr.data.images.examples import DealtImages, Images
 from lipfed_flwr.data.images.pictures import find_images
+from lipfed_flwr.data.names import positions
 from lipfed_flwr.data.partition import hold_out
 
 GENDERS = ["male", "female"]
@@ -46,7 +47,7 @@ def open_utkface(settings: DataSettings, console: Console) -> DealtImages:
             f"not be republished. Put the .jpg files in {folder}."
         )
     decoded = decode_files(list(fields), settings, console)
-    sound = sound_rows(decoded, list(fields), problems)
+    sound = decoded.sound_rows(list(fields), problems)
     problems.tell(console.warn)
 
     ages, genders, races = np.array(list(fields.values())).T
@@ -58,7 +59,7 @@ def open_utkface(settings: DataSettings, console: Console) -> DealtImages:
         else:
             banded = replace(attribute, cuts=attribute.cuts or AGE_CUTS)
             values["age"] = banded.bands
-            indices.append((banded.band_of(ages), len(banded.bands)))
+            indices.append((positions(banded.bands_of(ages), banded.bands), len(banded.bands)))
     images = Images.whole(decoded.pixels, genders, decoded.identity)
     images = replace(images, groups=group_indices(genders, indices)).take(sound)
     train, test = hold_out(

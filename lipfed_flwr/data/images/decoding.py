@@ -1,4 +1,4 @@
-"""Decoded images, kept on disk so that any number of them fit."""
+"""Decoded images and clips, kept on disk so that any number of them fit."""
 
 import hashlib
 import os
@@ -8,38 +8,46 @@ from pathlib import Path
 from shutil import disk_usage, rmtree
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import writing_to
+from lipfed_flwr.core.formats import CLIPS, media_of
 from lipfed_flwr.core.problems import Problems
-from lipfed_flwr.core.types import Floats, Indices
+from lipfed_flwr.core.types import Floats, Indices, Marks
+from lipfed_flwr.data.clips import MAX_SECONDS, SIDE
 from lipfed_flwr.data.features import cache_root
 from lipfed_flwr.data.images.pictures import Picture, Pixels, check_size, read_image
 from lipfed_flwr.data.images.scale import Range
 
 _CACHE_VERSION = 2
+_IS_GREY, _IS_CUT = 1, 2
 
 
 @dataclass(frozen=True)
 class Decoded:
     pixels: Pixels
     """Mapped from disk, and so shared between processes."""
-    identity: NDArray[np.int64]
+    identity: Indices
     """Equal for identical images, and 0 for a broken one."""
-    is_grey: NDArray[np.bool_]
+    is_grey: Marks
+    is_cut: Marks
     ranges: Floats
     """Each image's `Picture.values`."""
 
+    def sound_rows(
+        self, places: Sequence[object], problems: Problems, item: str = "image"
+    ) -> Indices:
+        for row in np.flatnonzero(self.identity == 0):
+            problems.add(f"broken-{item}", places[row])
+        for row in np.flatnonzero(self.is_cut):
+            problems.add("long-clip", places[row], most=str(MAX_SECONDS))
+        return np.flatnonzero(self.identity)
 
-def sound_rows(
-    decoded: Decoded, places: Sequence[object], problems: Problems, item: str = "image"
-) -> Indices:
-    for row in np.flatnonzero(decoded.identity == 0):
-        problems.add(f"broken-{item}", places[int(row)])
-    return np.flatnonzero(decoded.identity)
+
+def side_of(settings: DataSettings) -> int:
+    return SIDE if media_of(settings) is CLIPS else int(settings.image_size or 0)
 
 
 def decode_files(
@@ -48,12 +56,11 @@ def decode_files(
     console: Console,
     pixel_range: Range | None = None,
 ) -> Decoded:
-    size = int(settings.image_size or 0)
-
     def images() -> Iterator[Picture | None]:
-        for file in console.progress(files, "Checking images"):  # refuses a huge one early
-            check_size(file)
-        yield from (read_image(file, size, pixel_range) for file in files)
+        if (media := media_of(settings)) is not CLIPS:
+            for file in console.progress(files, "Checking images"):  # refuses a huge one early
+                check_size(file)
+        yield from (read_image(file, side_of(settings), pixel_range, media) for file in files)
 
     return decode(files, len(files), images, settings, console, pixel_range)
 
@@ -67,9 +74,9 @@ def decode(
     pixel_range: Range | None = None,
 ) -> Decoded:
     """Return the decoded images, from the cache unless a source file has changed."""
-    size = int(settings.image_size or 0)
+    size = side_of(settings)
     place = _digest([_CACHE_VERSION, os.path.commonpath(sources), size, pixel_range])
-    folder = cache_root(settings) / place / _digest(map(fingerprint, sources))
+    folder = cache_root(settings) / place / _digest(map(_fingerprint, sources))
     if not (folder / "identity.npy").exists():
         with writing_to(folder.parent):
             if not (folder / "identity.npy").exists():
@@ -77,8 +84,8 @@ def decode(
                     rmtree(outdated)
                 _fill(folder, (count, 3, size, size), images(), console)
     pixels = np.memmap(folder / "pixels", np.uint8, "r", shape=(count, 3, size, size))
-    identity, is_grey = np.load(folder / "identity.npy", allow_pickle=False)
-    return Decoded(pixels, identity, is_grey.astype(bool), np.load(folder / "ranges.npy"))
+    (identity, flags), ranges = np.load(folder / "identity.npy"), np.load(folder / "ranges.npy")
+    return Decoded(pixels, identity, flags & _IS_GREY > 0, flags & _IS_CUT > 0, ranges)
 
 
 def _fill(
@@ -90,21 +97,24 @@ def _fill(
             f"The decoded images need {needed / 1e9:.1f} GB in {folder.parent}, which has less free. "
             "Lower image-size, or choose another data-dir."
         )
-    console.say(f"Decoding {shape[0]:,} images, once, into {folder}")
+    console.say(f"Decoding {shape[0]:,} files, once, into {folder}")
     facts, ranges = np.zeros((2, shape[0]), dtype=np.int64), np.full((shape[0], 2), np.nan)
     with (folder / "pixels").open("wb") as file:
-        for index, picture in enumerate(console.progress(images, "Decoding images", shape[0])):
+        for index, picture in enumerate(console.progress(images, "Decoding", shape[0])):
             file.write(picture.pixels.tobytes() if picture else bytes(needed // shape[0]))
             if picture:
-                pixels, content, ranges[index] = picture
+                pixels, content, ranges[index], is_cut = picture
                 identity = int.from_bytes(hashlib.blake2b(content, digest_size=7).digest()) + 1
-                facts[:, index] = identity, (pixels == pixels[0]).all()
+                facts[:, index] = (
+                    identity,
+                    _IS_GREY * (pixels == pixels[0]).all() + _IS_CUT * is_cut,
+                )
     np.save(folder / "ranges.npy", ranges)
     np.save(folder / "unfinished.npy", facts)
     (folder / "unfinished.npy").replace(folder / "identity.npy")
 
 
-def fingerprint(path: Path) -> tuple[str, int, int]:
+def _fingerprint(path: Path) -> tuple[str, int, int]:
     try:
         status = path.stat()
     except OSError:  # a dead link counts as a broken image

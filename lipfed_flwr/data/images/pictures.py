@@ -1,4 +1,4 @@
-"""Finding image files, and reading one as pixels: upright, and of one size."""
+"""Finding images or clips, and reading one as pixels: upright, and of one size."""
 
 import warnings
 from collections.abc import Iterator
@@ -12,8 +12,9 @@ from PIL import Image, ImageOps
 
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.files import visible_entries
-from lipfed_flwr.core.formats import BUNDLES, IMAGES, SCANS, Media, refuse_unread
+from lipfed_flwr.core.formats import BUNDLES, CLIPS, IMAGES, SCANS, Media, refuse_unread
 from lipfed_flwr.core.problems import Problems
+from lipfed_flwr.data.clips import read_clip
 from lipfed_flwr.data.images.scale import Range, image_range
 
 Pixels = NDArray[np.uint8]
@@ -30,6 +31,8 @@ class Picture(NamedTuple):
     """What tells it from other images, whatever the scale."""
     values: Range = (np.nan, np.nan)
     """What its values span, if it has over 8 bits."""
+    is_cut: bool = False
+    """Whether it is only the start of a long clip."""
 
 
 def find_images(
@@ -56,8 +59,13 @@ def check_size(path: Path) -> None:
         pass
 
 
-def read_image(path: Path, size: int, pixel_range: Range | None = None) -> Picture | None:
-    """Return an image, or None if the file is broken."""
+def read_image(
+    path: Path, size: int, pixel_range: Range | None = None, media: Media = IMAGES
+) -> Picture | None:
+    """Return an image or a clip's picture, or None if the file is broken."""
+    if media is CLIPS:
+        clip = read_clip(path)
+        return clip and Picture(clip[0].repeat(3, axis=0), clip[1], is_cut=clip[2])
     with suppress(*_BROKEN), _opened(path) as image:
         image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster when scaled
         return to_picture(ImageOps.exif_transpose(image), size, pixel_range)

@@ -1,15 +1,14 @@
-"""Where a user's images or clips are, and what is known of each: from folders, or from a table."""
+"""Where a user's images or clips are: in folders of sites and labels, or as a table lists them."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
 from functools import cache
 from os.path import exists
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 
 from lipfed_flwr.config.sections import DataSettings, TableSettings
-from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import visible_entries
@@ -20,23 +19,15 @@ from lipfed_flwr.data.images.pictures import find_images
 from lipfed_flwr.data.names import Names, key_of, tidy, vocabulary
 from lipfed_flwr.data.splitting import SIDE_NAMES, Side
 from lipfed_flwr.data.tables.reading.sheet import Sheet
-from lipfed_flwr.data.tables.site import Site
-from lipfed_flwr.data.tables.split_columns import read_sides
 
 
-@dataclass
-class SiteImages:
-    """One site's images. Each array has an entry for each file."""
-
+class SiteFolder(NamedTuple):
     name: str
     files: list[Path]
     labels: Names
-    sides: Indices | None = None
-    ids: Names | None = None
-    attributes: dict[str, Names] = field(default_factory=dict)
-    label_folders: set[str] = field(default_factory=set)
+    sides: Indices | None
+    label_folders: set[str]
     """Empty ones too."""
-    problems: list[Problem] = field(default_factory=list)
 
 
 def lacks_site_folders(root: Path) -> bool:
@@ -46,9 +37,10 @@ def lacks_site_folders(root: Path) -> bool:
     return bool(folders) and (is_flat or {key_of(f.name) for f in folders} <= SIDE_NAMES.keys())
 
 
-def images_in_folders(
+def sites_in_folders(
     settings: DataSettings, only_site: str | None, problems: Problems, console: Console
-) -> list[SiteImages]:
+) -> list[SiteFolder]:
+    """Folders whose names differ only in their spelling are one site."""
     root, media = Path(str(settings.data)), media_of(settings)
     if not root.is_dir():
         refuse_unread([root])
@@ -56,11 +48,10 @@ def images_in_folders(
             f"{root} is not a folder. Lay the {media.item}s out as SITE/LABEL/*, or set path-column if "
             "this is a table that lists them."
         )
-    folders: dict[str, list[tuple[str, Side | None, Path]]] = defaultdict(list)
-    names_of_sites = {}
+    spellings, folders = defaultdict(list), defaultdict(list)
     for site in [root] if only_site else _subfolders(root, problems):
         name = only_site or tidy(site.name)
-        names_of_sites[key_of(name)] = name
+        spellings[key_of(name)].append(name)
         folders[key_of(name)] += [(name, *found) for found in _label_folders(site, problems)]
     if folders and folders.keys() <= SIDE_NAMES.keys():
         taken = Problem("split-as-sites", facts={"folders": listing(folders)})
@@ -72,19 +63,13 @@ def images_in_folders(
             for name, side, folder in folders[key]
             for file in find_images(folder, problems, media)
         ]
-        if not found:  # it is told of as a lost site
-            sites.append(SiteImages(names_of_sites[key], [], np.array([], object)))
-            continue
         # An order that the spelling of the folders does not change.
         found.sort(key=lambda item: (key_of(item[2]), item[3].name))
-        names, sides, labels, files = zip(*found, strict=True)
-        site_images = SiteImages(
-            vocabulary([Counter(names)])[0], [*files], np.array(labels, object)
-        )
-        site_images.label_folders = {tidy(folder.name) for _, _, folder in folders[key]}
-        if set(sides) != {None}:
-            site_images.sides = np.array([Side.TRAIN if s is None else s for s in sides])
-        sites.append(site_images)
+        names, marks, labels, files = np.array(found, object).reshape(-1, 4).T
+        [name] = vocabulary([Counter(names.tolist() or spellings[key])])
+        sides = None if set(marks) <= {None} else np.array([side or Side.TRAIN for side in marks])
+        label_folders = {tidy(folder.name) for _, _, folder in folders[key]}
+        sites.append(SiteFolder(name, list(files), labels, sides, label_folders))
     if not any(site.files for site in sites):
         example = media.item + media.suffixes[0]
         layout = f"{root}/LABEL" if only_site else f"{root}/SITE/LABEL"
@@ -115,29 +100,6 @@ def _label_folders(site: Path, problems: Problems) -> list[tuple[Side | None, Pa
     if others := [folder.name for folder in folders if folder not in parts]:
         problems.add("loose-folder", f"{listing(others)} in {site}", len(others))
     return [(side, label) for part, side in parts.items() for label in _subfolders(part, problems)]
-
-
-def images_in_table(
-    sites: list[Site], settings: DataSettings, problems: Problems
-) -> list[SiteImages]:
-    found = []
-    for site in sites:
-        site.keep_labelled()
-        site.find_people(passed_over=[settings.path_column])
-        source = Path() if is_frame(settings.data) else Path(site.sheet.source).parent
-        files, site.rows = listed_files(site.sheet, site.rows, source, settings, problems)
-        found.append(
-            SiteImages(
-                site.name,
-                files,
-                site.label_names(site.rows),
-                read_sides(site.sheet, site.rows, settings, problems),
-                site.ids(site.rows),
-                {a.name: site.attribute_names(a, site.rows) for a in site.roles.attributes},
-                problems=[] if settings.is_private else [*site.own_problems()],
-            )
-        )
-    return found
 
 
 def listed_files(
@@ -171,7 +133,7 @@ def listed_files(
             [path] = alike
         return path if path.is_file() else None
 
-    texts = column.texts.take(column.codes[rows]).tolist()
+    texts = column.cells(rows)
     files = [find(text) for text in texts]
     is_found = np.array([file is not None for file in files], dtype=bool)
     if len(rows) and not is_found.any():

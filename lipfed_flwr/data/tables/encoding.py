@@ -1,16 +1,21 @@
-"""Applying a schema: the same for training, scoring and prediction."""
+"""Applying a schema, alike for training, scoring and prediction, and comparing new rows with it."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.schema import MAX_STANDARD_SCORE, CategoryColumn, ColumnSchema, Schema
+from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
-from lipfed_flwr.data.names import positions
+from lipfed_flwr.data.checks import columns
+from lipfed_flwr.data.names import key_of, positions
+from lipfed_flwr.data.survey import Kind
 from lipfed_flwr.data.tables.reading.sheet import Sheet
-from lipfed_flwr.data.tables.reading.values import Kind
 
 MIN_INDICATOR_STD = 0.25  # so that a rare category does not become a huge feature
 
@@ -79,3 +84,41 @@ def cells_of(sheet: Sheet, rows: Indices, name: str, rule: ColumnSchema) -> NDAr
     if isinstance(rule, CategoryColumn):
         return column.names(rows)
     return sheet.numbers(column, rows, Kind[rule.type.upper()], rule.unit)
+
+
+def check_new_rows(sheet: Sheet, sites: Mapping[str, Indices], task: Task) -> Iterator[Problem]:
+    """Compare each site's rows with the schema. Sites of a few rows are taken together, as "".
+
+    Cells that the model cannot use are counted among the sheet's `problems`.
+    """
+    assert task.table is not None
+    sheet.respell(task.table.spellings)
+    rows, parts = np.concatenate([*sites.values()]), defaultdict(list)
+    starts = np.cumsum([*map(len, sites.values())])[:-1]
+    for site, at in zip(sites, np.split(np.arange(len(rows)), starts), strict=True):
+        parts[site if len(at) >= columns.MIN_ROWS or len(sites) == 1 else ""].append(at)
+    known = {name: columns.of_rule(task.table.columns[name]) for name in task.table.used_columns}
+    differing: dict[str, dict[str, columns.Compared]] = {site: {} for site in parts}
+    for name, usual in known.items():
+        cells = cells_of(sheet, rows, name, rule := task.table.columns[name])
+        _count_unusable(sheet, rows, name, rule, cells)
+        if rule.type == "number" and (codes := [*columns.find_missing_codes(name, cells, rule)]):
+            yield from (replace(problem, quotes_few=True) for problem in codes)
+            continue
+        expected = {key_of(site) for column in (name, "") for site in task.unlike.get(column, ())}
+        for site, places in parts.items():
+            own = columns.of_cells(rule, cells[np.concatenate(places)])
+            if expected.isdisjoint({"", key_of(site)}) and (kind := columns.difference(own, usual)):
+                differing[site][name] = kind, own, usual, "in the model's training data"
+    for site, compared in differing.items():
+        for problem in columns.problems_of(site or None, compared, known):
+            yield replace(problem, quotes_few="own" in problem.facts)
+
+
+def _count_unusable(sheet: Sheet, rows: Indices, name: str, rule: ColumnSchema, cells: Any) -> None:
+    if isinstance(rule, CategoryColumn):
+        is_new = positions(cells, rule.values) < 0
+        sheet.note("missing-cell", rows[is_new & (cells == "")], name)
+        sheet.note("unknown-category", rows[is_new & (cells != "")], name)
+    elif not rule.missing:
+        sheet.note("missing-cell", rows[np.isnan(cells)], name)

@@ -17,11 +17,12 @@ from lipfed_flwr.core.files import TABLE_FILE, visible_entries
 from lipfed_flwr.core.formats import files_below, is_parquet_folder, is_table, refuse_unread
 from lipfed_flwr.core.problems import Problem, Problems, confirmed
 from lipfed_flwr.core.schema import MAX_CLASSES
+from lipfed_flwr.data.agreement import not_classes
+from lipfed_flwr.data.grouping import Roles
 from lipfed_flwr.data.names import key_of, natural_order, positions, tally, tidy, vocabulary
 from lipfed_flwr.data.partition import check_sites
-from lipfed_flwr.data.tables.agreement import not_classes
 from lipfed_flwr.data.tables.reading.sheet import Sheet, read_sheet, sheet_from_frame
-from lipfed_flwr.data.tables.site import Roles, Site
+from lipfed_flwr.data.tables.site import Site
 
 Source = Path | pd.DataFrame
 Given = str | os.PathLike[str] | pd.DataFrame

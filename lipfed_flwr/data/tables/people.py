@@ -152,7 +152,7 @@ def is_identifier(column: Column, rows: Indices) -> bool:
     if _CONTACT.fullmatch(name) and len(distinct) >= 0.1 * len(codes):
         return True
     if _is_text(column):
-        words = column.texts.take(distinct[:200]).str.count(" ").mean() + 1
+        words = np.mean([text.count(" ") for text in column.texts[distinct[:200]]]) + 1
         return bool(len(distinct) >= (0.2 if words >= 6 else 0.9) * len(codes))
     values = column.values(Kind.NUMBER)[0][codes]
     if len(distinct) < len(codes) or not (values == np.rint(values)).all():

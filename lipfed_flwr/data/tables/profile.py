@@ -13,73 +13,37 @@ import numpy as np
 from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.schema import MAX_CATEGORIES
 from lipfed_flwr.core.types import Floats, Indices, Marks
+from lipfed_flwr.data.checks.columns import MAX_CODES, MIN_ROWS
 from lipfed_flwr.data.checks.labels import SHARE_OF_ERRORS
-from lipfed_flwr.data.checks.overlap import MAX_CODES, MIN_ROWS
-from lipfed_flwr.data.fewest import Fewest, merged, rounded
-from lipfed_flwr.data.grouping import Attribute
-from lipfed_flwr.data.names import MISSING_NAME, RARE_NAME, Names, key_of, numbered
-from lipfed_flwr.data.splitting import number_people
-from lipfed_flwr.data.survey import ColumnProfile, Profile
+from lipfed_flwr.data.fewest import Fewest, rounded
+from lipfed_flwr.data.names import by_key, key_of, numbered, vocabulary
+from lipfed_flwr.data.splitting import Records, count_people
+from lipfed_flwr.data.survey import ColumnProfile, Kind, Profile, Survey
 from lipfed_flwr.data.tables.people import is_identifier
-from lipfed_flwr.data.tables.reading.values import Column, Kind
+from lipfed_flwr.data.tables.reading.values import Column
 from lipfed_flwr.data.tables.site import Site
 
 _MIN_NAMED_COUNT, _MAX_CELLS, _MOST_LINKS = 2, 10**6, 5
 _MOST_TOLD_BY_MOMENTS, _FARTHEST = 4, 10
 
 
-def profile_site(site: Site, train: Indices) -> Profile:
-    names, few = site.label_names(train), _rule_for(site, train)
-    labels, unused = numbered(names), site.roles.not_features
-    named, attributes = _groups(site, train)
-    has_rare_labels = named.pop(RARE_NAME, None) is not None
-    are_linked = labels.max() == 1 and not has_rare_labels
-    people = rounded(int(few.people_in(np.zeros_like(train))[0]), few.least)
-    columns = {} if site.sheet.settings.text_column else site.sheet.columns
-    profile = Profile(
-        site.sheet.source,
-        named,
-        attributes,
-        {
-            key_of(column.name): _profile_column(site, column, train, labels, few, are_linked)
-            for key, column in columns.items()
-            if key not in unused
-        },
-        rounded(len(train), few.least),
-        people,
-        next((name for name in named if key_of(name) == key_of(names[labels.argmax()])), ""),
-        has_rare_labels,
-    )
-    for column in profile.columns.values() if few.hides else ():
-        _blur(column, profile, len(labels) - np.bincount(labels).max(), few.least)
+def profile_site(site: Site, train: Records, survey: Survey) -> Profile:
+    """`survey` has the labels as they may be told."""
+    sheet, labels, named = site.sheet, numbered(train.labels), +survey.labels
+    few = Fewest(sheet.settings.hide_below, train.people)
+    people = rounded(count_people(train.ids, len(train)), few.least)
+    last = key_of(train.labels[labels.argmax()])
+    linked = next((name for name in named if key_of(name) == last), "")
+    profile = Profile(sheet.source, {}, rounded(len(train), few.least), people, linked)
+    are_linked = labels.max() == 1 and not survey.has_rare_labels
+    guessing = len(labels) - np.bincount(labels).max()
+    for name in () if sheet.settings.text_column else sheet.names:
+        if key_of(name) not in site.roles.not_features:
+            own = _profile_column(site, sheet.column(name, ""), train.rows, labels, few, are_linked)
+            profile.columns[key_of(name)] = own
+            if few.hides:
+                _blur(own, named, people, guessing, few.least)
     return profile
-
-
-def name_every_group(profile: Profile, site: Site) -> None:
-    """Add the labels and groups that all rows allow to name, uncounted, so that no split loses one."""
-    labels, attributes = _groups(site, site.rows)
-    profile.labels.update(dict.fromkeys(labels.keys() - {RARE_NAME}, 0))
-    for name, values in attributes.items():
-        profile.attributes[name].pop(RARE_NAME, None)
-        profile.attributes[name].update(dict.fromkeys(values, 0))
-
-
-def named_values(attribute: Attribute, names: Names, few: Fewest) -> Counter[str]:
-    """Count a `group-by` column's values. The server knows the bands, so none of them is rare."""
-    named = few.named(names)
-    if attribute.cuts and (MISSING_NAME in named or MISSING_NAME not in names):
-        named.pop(RARE_NAME, None)
-    return named
-
-
-def _rule_for(site: Site, rows: Indices) -> Fewest:
-    return Fewest(site.sheet.settings.hide_below, number_people(site.ids(rows)))
-
-
-def _groups(site: Site, rows: Indices) -> tuple[Counter[str], dict[str, Counter[str]]]:
-    few, by = _rule_for(site, rows), site.roles.attributes
-    values = {a.name: named_values(a, site.attribute_names(a, rows), few) for a in by}
-    return few.named(site.label_names(rows)), values
 
 
 def _profile_column(
@@ -90,25 +54,22 @@ def _profile_column(
     told = Counter(dict(enumerate(few.counts(column.text_kinds[cells]).tolist())))
     unit = column.unit if told[Kind.NUMBER] or not few.hides else ""
     profile = ColumnProfile(column.name, told, distinct=0, unit=unit)
-    is_kept = is_code or Problem("identifier", column=column.name).is_among(
-        site.sheet.settings.accepted
-    )
+    settings = site.sheet.settings
+    is_kept = is_code or Problem("identifier", column=column.name).is_among(settings.accepted)
     one_each = rows if people is None else rows[np.unique(people, return_index=True)[1]]
     profile.is_identifier = not is_kept and is_identifier(column, one_each)
     if profile.is_identifier and kinds[Kind.TEXT] > kinds[Kind.NUMBER]:
         return replace(profile, distinct=len(one_each), label_errors=len(rows))
-    has_decimal_comma = site.sheet.delimiter != "," or site.sheet.settings.decimal == "comma"
+    has_decimal_comma = site.sheet.delimiter != "," or settings.decimal == "comma"
     profile.may_be_lists = column.may_be_lists and not has_decimal_comma
     kind = Kind.DATE if kinds[Kind.DATE] > kinds[Kind.NUMBER] else Kind.NUMBER
     values = (of_texts := column.values(kind)[0])[cells]
     known = values[is_known := ~np.isnan(values)]
-    is_measured = not (
-        is_code or (few.hides and profile.is_identifier)
-    )  # a mean of IDs is near one
+    # A mean of IDs is near one of them.
+    is_measured = not (is_code or (few.hides and profile.is_identifier))
     if len(known) >= _MIN_NAMED_COUNT and is_measured and few.are_enough(is_known):
-        profile.numbers, profile.mean, profile.squared_deviations = _moments(
-            known, few.among(is_known)
-        )
+        moments = _moments(known, few.among(is_known))
+        profile.numbers, profile.mean, profile.squared_deviations = moments
         profile.is_whole = bool((known == np.rint(known)).all())
         profile.is_signed = bool(np.count_nonzero(known < 0) >= 0.1 * len(known))
 
@@ -129,7 +90,9 @@ def _profile_column(
         )
         for name, count in zip(column.text_names[common], times[common].tolist(), strict=True):
             named[name] += count
-        named = merged(named, few.least) if few.hides else named
+        if few.hides and named:  # each in its commonest spelling, with one rounded count
+            totals = by_key([named])
+            named = Counter({n: rounded(totals[key_of(n)], few.least) for n in vocabulary([named])})
         profile.categories = Counter(dict(named.most_common(2 * MAX_CATEGORIES)))
     if are_linked and is_text:
         for code in np.argsort(-sizes)[:_MOST_LINKS]:
@@ -164,17 +127,19 @@ def _moments(values: Floats, few: Fewest) -> tuple[int, float, float]:
     return count, round(mean, digits), count * round(std, digits) ** 2
 
 
-def _blur(column: ColumnProfile, profile: Profile, guessing: int, least: int) -> None:
+def _blur(
+    column: ColumnProfile, labels: Counter[str], people: int, guessing: int, least: int
+) -> None:
     """Make the rest of a column's figures too coarse to count people. A guess errs `guessing` times."""
     named = len(column.categories.keys() - {""})
     column.has_rare = column.distinct > named
     is_code = column.distinct <= MAX_CODES
     column.distinct = named + column.has_rare if is_code else -rounded(-column.distinct, least)
     is_copy = column.label_errors <= SHARE_OF_ERRORS * guessing
-    most = profile.labels.total() - max(profile.labels.values(), default=0)
+    most = labels.total() - max(labels.values(), default=0)
     errors = rounded(column.label_errors, least) or (0 if is_copy else least)
     column.label_errors = min(errors, most)
-    step = min(least / max(profile.people, 1), 0.25)
+    step = min(least / max(people, 1), 0.25)
     column.links = {name: round(step * round(r / step), 3) for name, r in column.links.items()}
 
 
@@ -202,13 +167,8 @@ def _label_errors(codes: Indices, labels: Indices, is_shared: Marks, are_ordered
         sizes = counts[pairs := counts.nonzero()[0]]
     else:
         pairs, sizes = np.unique(codes * classes + labels, return_counts=True)
-    is_pure = len(pairs) == len(is_shared)
-    if (
-        are_ordered
-        and is_pure
-        and len(is_shared) >= 2 * MIN_ROWS
-        and np.count_nonzero(np.diff(pairs % classes)) < classes
-    ):
+    is_pure = len(pairs) == len(is_shared) >= 2 * MIN_ROWS
+    if are_ordered and is_pure and np.count_nonzero(np.diff(pairs % classes)) < classes:
         return 0
     commonest = np.zeros(len(is_shared), dtype=np.int64)
     np.maximum.at(commonest, pairs // classes, sizes)

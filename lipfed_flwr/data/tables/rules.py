@@ -1,120 +1,78 @@
-"""The server's side of a table: from the settings and the sites' surveys to one task."""
+"""The server's side of a table: one schema from the sites' profiles, and the checks on its columns."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from lipfed_flwr.config.catalog import is_exact
 from lipfed_flwr.config.fields import split_list
-from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.errors import InputError, suggestion
-from lipfed_flwr.core.problems import Problem, Warn, confirmed
-from lipfed_flwr.core.schema import MAX_FEATURES, Schema, read_schema
+from lipfed_flwr.core.problems import Problem, Warn
+from lipfed_flwr.core.schema import (
+    MAX_CATEGORIES,
+    MAX_FEATURES,
+    CategoryColumn,
+    ColumnSchema,
+    NumberColumn,
+    Schema,
+)
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.data.checks.columns import respelled_survey
-from lipfed_flwr.data.checks.surveys import check_features, check_names, unlike_sites
-from lipfed_flwr.data.grouping import group_names, values_of
-from lipfed_flwr.data.holding_out import training_surveys, unseen_labels, with_sites_held_out
-from lipfed_flwr.data.names import key_of
-from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.data.tables.agreement import agree_on_columns, agree_on_labels
-from lipfed_flwr.data.tables.site import Roles
+from lipfed_flwr.data.agreement import Rules, Values, not_classes
+from lipfed_flwr.data.checks.columns import MAX_CODES, MIN_ROWS
+from lipfed_flwr.data.checks.surveys import check_features
+from lipfed_flwr.data.names import by_key, key_of, respelled, vocabulary
+from lipfed_flwr.data.survey import ColumnProfile, Kind, Profile, Survey
 from lipfed_flwr.data.text.examples import text_form
+
+_MIN_ROWS_TO_JUDGE = 20
 
 
 @dataclass(frozen=True)
-class TableRules:
-    settings: DataSettings
-    roles: Roles
+class TableRules(Rules):
     public_schema: Schema | None = None
     """A built-in data set's own schema, which a private run takes if it is given no other."""
-    is_dealt: bool = False
-
-    @property
-    def makes_schema(self) -> bool:
-        return not (self.settings.schema_file or self.settings.is_private)
 
     @property
     def _clips(self) -> bool:
         """An exact fit's coefficients must hold for the values as they are."""
         return not is_exact(getattr(self.settings, "method", None))
 
-    def task(self, surveys: Sequence[Survey], warn: Warn, is_deployed: bool = False) -> Task:
-        # A private node names no columns, and checks its own against the schema.
-        naming = [survey for survey in surveys if survey.column_names]
-        schema, problems = self.fixed_schema(), list[Problem]()
-        if naming:
-            self._check_named_columns(naming, schema)
-        training = training_surveys(self.settings, surveys)
-        profiles = {survey.site: survey.profile for survey in training if survey.profile}
-        if schema is None:
-            labels = agree_on_labels([*profiles.values()], self.roles)
-            columns, problems = agree_on_columns([*profiles.values()], self.roles)
-            groups = values_of(self.roles.attributes, [survey.attributes for survey in surveys])
-            schema = Schema(labels=labels, groups=groups, columns=columns, clips=self._clips)
-            problems += unseen_labels({survey.site: survey.labels for survey in surveys}, labels)
-        _check_has_columns(naming, schema)
-        if is_deployed:
-            surveys = [respelled_survey(survey, self.roles.label, schema) for survey in surveys]
-        is_text = bool(self.settings.text_column)
-        if not is_text and not 0 < schema.width <= MAX_FEATURES:
-            raise InputError(
-                f"The columns make {schema.width:,} features, and there must be from 1 to "
-                f"{MAX_FEATURES:,}. Check drop-columns and categorical."
-            )
-        if not self.settings.is_private:
-            label, are_real = self.roles.label, not self.is_dealt
-            problems += check_names(surveys, label, self.roles.attributes, are_real)
-            if all(problem.code != "measurement" for problem in problems):
-                problems += check_features(surveys, schema, label, are_real)
-        elif schema.looks_measured:
-            problems.append(Problem("measured-schema"))
-        unused = {key_of(name) for name, rule in schema.columns.items() if not rule.width}
-        problems = [
-            p for p in problems if p.code != "missing-code" or key_of(p.column or "") not in unused
-        ]
-        warn(*confirmed(problems, self.settings.accepted))
-        task = Task(
-            clients=[survey.site for survey in surveys],
-            labels=schema.labels,
-            groups=group_names(schema.labels, schema.groups),
-            table=schema,
-            is_dealt=self.is_dealt,
-            unlike=dict(unlike_sites(problems)),
-            **text_form(self.settings) if is_text else {"input_shape": (schema.width,)},
-        )
-
-        def without(site: str) -> dict[str, Any]:
-            if is_text or not self.makes_schema:
-                return {}
-            others = [profile for name, profile in profiles.items() if name != site]
-            table = schema.model_copy(update={"columns": agree_on_columns(others, self.roles)[0]})
-            return {"table": table, "input_shape": (table.width,)}
-
-        return with_sites_held_out(task, self.settings, without)
-
     def fixed_schema(self) -> Schema | None:
-        if self.settings.schema_file is None:
+        if not (schema := super().fixed_schema()):
             return self.public_schema if self.settings.is_private else None
-        path = Path(self.settings.schema_file)
-        schema, roles = read_schema(path), self.roles
-        listed = {key_of(name): values for name, values in schema.groups.items()}
-        for attribute in roles.attributes:
-            if not listed.get(key_of(attribute.name)):
-                raise InputError(f"List the values of '{attribute.name}' under [groups] in {path}.")
-        groups = {attribute.name: listed[key_of(attribute.name)] for attribute in roles.attributes}
         columns = {
             name: rule
             for name, rule in schema.columns.items()
-            if not (self.settings.text_column or key_of(name) in roles.not_features)
+            if not (self.settings.text_column or key_of(name) in self.roles.not_features)
         }
-        return schema.model_copy(
-            update={"groups": groups, "columns": columns, "clips": self._clips}
-        )
+        return schema.model_copy(update={"columns": columns, "clips": self._clips})
+
+    def respell(self, surveys: Sequence[Survey]) -> None:
+        """Give surveys the schema's spellings, which a node does not know when it sends one."""
+        schema, label = self.fixed_schema(), key_of(self.roles.label)
+        spellings = {key_of(name): own for name, own in schema.spellings.items()} if schema else {}
+        for survey in surveys if spellings else ():
+            tallies = [(label, survey.labels), *survey.attributes.items()]
+            if profile := survey.profile:
+                [profile.linked_label] = respelled([profile.linked_label], spellings.get(label, {}))
+                tallies += ((key, column.categories) for key, column in profile.columns.items())
+            for name, counts in tallies:
+                meant = respelled(counts, spellings.get(key_of(name), {}))
+                pairs = list(zip(meant, counts.values(), strict=True))
+                counts.clear()
+                for new, count in pairs:
+                    counts.update({new: count} if new else {})
+
+    def task(self, surveys: Sequence[Survey], warn: Warn) -> Task:
+        # A private node names no columns, and checks its own against the schema.
+        if naming := [survey for survey in surveys if survey.column_names]:
+            self._check_named_columns(naming, self.fixed_schema())
+        return super().task(surveys, warn)
 
     def _check_named_columns(self, surveys: Sequence[Survey], schema: Schema | None) -> None:
-        """These settings may name a column that only some sites have, but not a misspelt one."""
+        """Some settings may name a column that only some sites have, but not a misspelt one."""
         names = {key_of(name): name for survey in surveys for name in survey.column_names}
         settings = self.settings
         scopes = [entry.rpartition("=")[0] for entry in split_list(settings.missing_values)]
@@ -124,22 +82,127 @@ class TableRules:
             ("missing-values", scopes),
             ("[spellings] in the schema", list(schema.spellings) if schema else []),
         ):
-            if unknown := [name for name in listed if name and key_of(name) not in names]:
-                name = unknown[0]
+            if name := next((name for name in listed if name and key_of(name) not in names), None):
                 raise InputError(
                     f"{setting} names '{name}', but {settings.data or 'the data'} has no such "
                     f"column. {suggestion(name, names.values())}"
                 )
+        needed = [*schema.used_columns, *schema.groups] if schema else []
+        for survey in surveys:
+            keys = set(map(key_of, survey.column_names))
+            if name := next((name for name in needed if key_of(name) not in keys), None):
+                raise InputError(
+                    f"Site {survey.site} has no column '{name}', which the schema lists. "
+                    f"{suggestion(name, survey.column_names)}"
+                )
 
+    def _form(
+        self, labels: list[str], values: Values, training: list[Survey], problems: list[Problem]
+    ) -> dict[str, Any]:
+        if not (schema := self.fixed_schema()):
+            rows = sum(survey.labels.total() for survey in training)
+            if len(labels) > max(_MIN_ROWS_TO_JUDGE, rows / 2):
+                raise not_classes(self.roles.label, len(labels), rows)
+            profiles = [survey.profile for survey in training if survey.profile]
+            columns = _columns(profiles, self.roles.categorical, problems)
+            schema = Schema(labels=labels, groups=values, columns=columns, clips=self._clips)
+        if self.settings.text_column:
+            return {"table": schema, **text_form(self.settings)}
+        return {"table": schema, "input_shape": (schema.width,)}
 
-def _check_has_columns(surveys: Sequence[Survey], schema: Schema) -> None:
-    for survey in surveys:
-        keys = set(map(key_of, survey.column_names))
-        if lacking := [
-            name for name in (*schema.used_columns, *schema.groups) if key_of(name) not in keys
-        ]:
-            name = lacking[0]
+    def _checked(
+        self, task: Task, surveys: Sequence[Survey], found: list[Problem]
+    ) -> list[Problem]:
+        schema = task.table
+        assert schema is not None
+        if not task.text and not 0 < schema.width <= MAX_FEATURES:
             raise InputError(
-                f"Site {survey.site} has no column '{name}', which the schema lists. "
-                f"{suggestion(name, survey.column_names)}"
+                f"The columns make {schema.width:,} features, and there must be from 1 to "
+                f"{MAX_FEATURES:,}. Check drop-columns and categorical."
             )
+        if self.settings.is_private:
+            return [Problem("measured-schema")] if schema.looks_measured else []
+        if all(problem.code != "measurement" for problem in found):
+            found += check_features(surveys, schema, self.roles.label, not self.is_dealt)
+        unused = {key_of(name) for name, rule in schema.columns.items() if not rule.width}
+        return [
+            p for p in found if p.code != "missing-code" or key_of(p.column or "") not in unused
+        ]
+
+
+def _columns(
+    profiles: Sequence[Profile], categorical: set[str], problems: list[Problem]
+) -> dict[str, ColumnSchema]:
+    columns: dict[str, ColumnSchema] = {}
+    for key in sorted({key for profile in profiles for key in profile.columns}):
+        having = next(profile for profile in profiles if key in profile.columns)
+        name = having.columns[key].name
+        if lacking := [profile for profile in profiles if key not in profile.columns]:
+            raise InputError(
+                f"{lacking[0].source} has no column '{name}', but {having.source} has. "
+                "Give it the same name in both, or list it in drop-columns."
+            )
+        sites = [profile.columns[key] for profile in profiles]
+        if _identifies(sites):
+            columns[name] = CategoryColumn(values=[])
+            problems.append(Problem("identifier", column=name))
+            continue
+        is_code = key in categorical
+        if not is_code and (is_code := _holds_lists(sites)):
+            problems.append(Problem("several-answers", column=name))
+        columns[name] = column = _column(sites, is_code or _are_grades(sites))
+        if not column.width:
+            problems.append(Problem("unused-column", column=name))
+        elif column.width == MAX_CATEGORIES:
+            problems.append(Problem("many-categories", None, name, {"most": f"{MAX_CATEGORIES:,}"}))
+    return columns
+
+
+def _identifies(sites: Sequence[ColumnProfile]) -> bool:
+    """In a small site alone, the values of a category can all differ."""
+    rows = [site.kinds.total() for site in sites]
+    doubting = (n for site, n in zip(sites, rows, strict=True) if site.is_identifier)
+    return sum(doubting) >= sum(rows) / 2
+
+
+def _holds_lists(sites: Sequence[ColumnProfile]) -> bool:
+    are_codes = (s.may_be_lists or (s.is_whole and s.categories) or not s.numbers for s in sites)
+    return any(site.may_be_lists for site in sites) and all(are_codes)
+
+
+def _are_grades(sites: Sequence[ColumnProfile]) -> bool:
+    """Tell a few values of which some are text, such as 1/2, 3 and 4."""
+    names = {key_of(name) for site in sites for name in site.categories} - {""}
+    are_few = all(site.distinct <= MAX_CODES for site in sites) and 0 < len(names) <= MAX_CODES
+    named = sum(site.categories.total() for site in sites)
+    are_named = named >= 0.9 * sum(site.kinds.total() for site in sites)
+    # A site with only text has other codes. If it is too small to show that, its text is refused.
+    are_mixed = all(s.kinds[Kind.NUMBER] or not 5 <= s.kinds[Kind.TEXT] < MIN_ROWS for s in sites)
+    return are_few and are_named and are_mixed and sum(site.kinds[Kind.TEXT] for site in sites) > 1
+
+
+def _column(sites: Sequence[ColumnProfile], is_code: bool) -> ColumnSchema:
+    kinds: Counter[int] = sum((site.kinds for site in sites), Counter())
+    kind = Kind.DATE if kinds[Kind.DATE] > kinds[Kind.NUMBER] else Kind.NUMBER
+    # One site of numbers is enough: text at the others is then refused, not silently mixed in.
+    tallies = [kinds, *(site.kinds for site in sites if site.kinds[kind] >= _MIN_ROWS_TO_JUDGE)]
+    if is_code or not any(tally[kind] > tally[Kind.TEXT] for tally in tallies):
+        has_values = kinds[Kind.TEXT] + kinds[Kind.BOUND] + kinds[kind] > 0
+        values = vocabulary((site.categories for site in sites), MAX_CATEGORIES)
+        if not (has_values and any(values)):
+            return CategoryColumn(values=[])
+        counts = by_key(site.categories for site in sites)
+        shares = [round(counts[key_of(value)] / kinds.total(), 6) for value in values]
+        return CategoryColumn(values=values, shares=shares)
+
+    count = max(sum(site.numbers for site in sites), 1)
+    mean = math.fsum(site.numbers * site.mean for site in sites) / count
+    spread = math.fsum(s.squared_deviations + s.numbers * (s.mean - mean) ** 2 for s in sites)
+    std = math.sqrt(spread / count)
+    return NumberColumn(
+        type="date" if kind == Kind.DATE else "number",
+        mean=mean,
+        std=std if std > 1e-12 * abs(mean) else 1,
+        missing=kinds[Kind.MISSING] + kinds[Kind.GAP] > 0,
+        unit=next((site.unit for site in sites if site.unit), ""),
+    )

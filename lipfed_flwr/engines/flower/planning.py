@@ -11,9 +11,9 @@ from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.messages import Hello
 from lipfed_flwr.core.requests import SurveyData
 from lipfed_flwr.core.task import Task
-from lipfed_flwr.data.holding_out import sites_to_hold_out
-from lipfed_flwr.data.sites import agree_on_task, check_data_can_be_deployed
-from lipfed_flwr.data.tables.user_table import table_rules
+from lipfed_flwr.data.agreement import sites_to_hold_out
+from lipfed_flwr.data.loading import agree_on_task, check_data_can_be_deployed
+from lipfed_flwr.data.tables.rules import TableRules
 from lipfed_flwr.engines.flower.deployed import (
     DeployedEngine,
     NodeRegistry,
@@ -99,7 +99,7 @@ def _check_schema_is_the_same(settings: Settings, task: Task, console: Console) 
         return
     stored = relocated(read_settings_file(settings.folder / SETTINGS), settings.folder)
     try:
-        schema = table_rules(settings).fixed_schema()
+        schema = TableRules.of(settings).fixed_schema()
         assert schema is not None
         names = schema.labels, schema.groups
         if not (schema == task.table if task.table else names == (task.labels, task.attributes)):

@@ -19,15 +19,17 @@ from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.core.errors import InputError, RefusalError, suggestion
 from lipfed_flwr.core.problems import Problems
 from lipfed_flwr.core.types import Floats, Indices, Marks
-from lipfed_flwr.data.names import MISSING_WORDS, NO_VALUE_MARKS, key_of, respelled, tidy
-from lipfed_flwr.data.tables.reading import body, dates, numbers, records
-from lipfed_flwr.data.tables.reading.header import find_table
-from lipfed_flwr.data.tables.reading.typed import read_parquet, read_stata
-from lipfed_flwr.data.tables.reading.values import TEXT, Column, Kind
-from lipfed_flwr.data.tables.reading.workbooks import workbook_sheets
+from lipfed_flwr.data.names import NO_VALUE_WORDS, key_of, respelled, tidy
+from lipfed_flwr.data.survey import Kind
+from lipfed_flwr.data.tables.reading import formats, layout, notation
+from lipfed_flwr.data.tables.reading.values import Column
 
-_STYLES = {Kind.NUMBER: ("decimal", numbers.STYLES), Kind.DATE: ("date-order", dates.STYLES)}
+_STYLES = {
+    Kind.NUMBER: ("decimal", ("point", "comma")),
+    Kind.DATE: ("date-order", ("day-first", "month-first")),
+}
 Named = tuple[str, Any]
+"""A column's name, and its cells as Arrow's texts."""
 
 
 @dataclass(eq=False)
@@ -46,16 +48,17 @@ class Sheet:
         if not len(self.lines):
             raise InputError(f"{self.source} has no rows of data. Remove it, or save it again.")
         self.is_private, self.names = self.settings.is_private, [c[0] for c in self.cells.values()]
-        self._column = cache(self._read_column)
+        self._column, self._style = cache(self._read_column), cache(self._find_style)
         self._is_respelled = False
         self._checked: set[tuple[str, Kind]] = set()
 
-    @property
-    def columns(self) -> dict[str, Column]:
-        return {key: self._column(key) for key in self.cells}
-
     def place(self, row: int) -> str:
         return f"{self.source}, {self.unit} {self.lines[row]}"
+
+    def note(self, code: str, rows: Indices, column: str | None = None, **facts: str) -> None:
+        """Count the rows that have a problem, if there are any."""
+        if len(rows):
+            self.problems.add(code, self.place(rows.min()), len(rows), column, **facts)
 
     def column(self, name: str, role: str) -> Column:
         if key_of(name) in self.cells:
@@ -73,13 +76,17 @@ class Sheet:
         for name in () if self._is_respelled else filter(self.has, spellings):
             column = self.column(name, "spellings")
             column.text_names[:] = respelled(column.text_names, spellings[name])
-        self._is_respelled = True
+        self._is_respelled |= bool(spellings)
 
     def _read_column(self, key: str) -> Column:
         (name, texts), self.cells[key] = self.cells[key], ("", None)
-        return Column(name, texts, missing_words(key, self.settings), self.is_private, self._style)
+        entries = (entry.rpartition("=") for entry in split_list(self.settings.missing_values))
+        missing = {tidy(value).lower() for scope, _, value in entries if key_of(scope) in ("", key)}
+        is_site = key == key_of(self.settings.client_column or "")  # NA may be North America
+        missing |= {""} if is_site else NO_VALUE_WORDS
+        return Column(name, texts, missing, self.is_private, self._style)
 
-    def _style(self, kind: Kind) -> int | None:
+    def _find_style(self, kind: Kind) -> int | None:
         """Return the style that the file's numbers or dates show, or else the settings."""
         (setting, styles), settings = _STYLES[kind], self.settings
         unused = map(key_of, split_list(settings.drop_columns) + split_list(settings.categorical))
@@ -129,69 +136,59 @@ class Sheet:
                 f"{self.source}, column '{column.name}': some numbers have a % and others do not. "
                 "94% is read as 0.94 and 94 as 94. Write them all in one way."
             )
-        is_short = is_read & column.matches(dates.SHORT_YEAR) & (kind == Kind.DATE)
-        is_short &= len(set(values[is_short] >= dates.YEAR_2000)) == 2
-        for code, marks in (
-            ("unreadable-cell", is_bad),
-            ("bound", is_read & column.matches(numbers.BOUND)),
-            ("no-percent-sign", lacks_sign),
-            ("short-year", is_short),
-        ):
+        doubts = {"unreadable-cell": is_bad, "no-percent-sign": lacks_sign}
+        doubts["bound"] = is_read & column.matches(notation.BOUND)
+        if kind == Kind.DATE:
+            is_short = is_read & ~column.matches(r"\d{4}")
+            doubts["short-year"] = is_short & (
+                len(set(values[is_short] >= notation.YEAR_2000)) == 2
+            )
+        for code, marks in doubts.items():
             if marks.any():
-                rows = np.flatnonzero(marks[column.codes])
-                self.problems.add(code, self.place(rows[0]), len(rows), column.name)
-
-
-def missing_words(key: str, settings: TableSettings) -> set[str]:
-    """Return what stands for a missing value in a column, in lower case."""
-    entries = (entry.rpartition("=") for entry in split_list(settings.missing_values))
-    missing = {tidy(value).lower() for scope, _, value in entries if key_of(scope) in ("", key)}
-    is_site = key == key_of(settings.client_column or "")  # NA may be North America
-    return missing | ({""} if is_site else MISSING_WORDS | NO_VALUE_MARKS)
+                self.note(code, np.flatnonzero(marks[column.codes]), column.name)
 
 
 def read_sheet(
     path: Path, settings: TableSettings, wanted: Sequence[str], problems: Problems
 ) -> Sheet:
     """Read a table. `wanted` are column names that it should have, which mark its header."""
-    readers: dict[str, Callable[[], Iterator[records.Record]]]
+    readers: dict[str, Callable[[], Iterator[formats.Record]]]
     try:
-        kind, text = records.file_format(path), None
+        kind, text = formats.file_format(path), None
         if kind in ("parquet", "stata"):
-            frame = read_parquet(path) if kind == "parquet" else read_stata(path)
+            frame = formats.read_parquet(path) if kind == "parquet" else formats.read_stata(path)
             return sheet_from_frame(frame, str(path), settings, problems)
         if kind == "workbook":
-            sheets = workbook_sheets(path, settings.sheet)
+            sheets = formats.workbook_sheets(path, settings.sheet)
             readers = {name: rows.__iter__ for name, rows in sheets.items()}
         else:
-            text = records.TextFile(path, settings, problems)
+            text = formats.TextFile(path, settings, problems)
             readers = {mark: partial(text.records, mark) for mark in text.delimiters}
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {cause}. Check it, or save it again.") from None
-    choice, header = find_table(readers, path, settings, wanted, are_sheets=not text)
-    records.check_width(str(path), width := len(header.names))
+    choice, header = layout.find_table(readers, path, settings, wanted, are_sheets=not text)
+    formats.check_width(str(path), width := len(header.names))
     where = f"{path}, {'line' if text else 'row'}"
     rows = islice(readers[choice](), header.first_row, None)
     table = text.regular_table(choice, header.first_row, width) if text else None
-    table = table or body.as_table(rows, width, where, problems)
-    lines, cells = body.data_rows(table, header.names, where, problems)
+    table = table or layout.as_table(rows, width, where, problems)
+    lines, cells = layout.data_rows(table, header.names, where, problems)
     named = _named([*zip(header.names, cells, strict=True)], str(path), settings, wanted, problems)
     unit, delimiter = ("line", choice) if text else ("row", ",")
     return Sheet(str(path), lines, named, settings, problems, unit, delimiter)
 
 
 def sheet_from_frame(
-    frame: pd.DataFrame, source: str, settings: TableSettings, problems: Problems | None = None
+    frame: pd.DataFrame, source: str, settings: TableSettings, problems: Problems
 ) -> Sheet:
-    problems = problems or Problems()
     named = _named(frame_cells(frame, source), source, settings, [settings.label or ""], problems)
     return Sheet(source, np.arange(1, len(frame) + 1), named, settings, problems)
 
 
 def frame_cells(frame: pd.DataFrame, source: str) -> list[Named]:
     """Return each column's name, and its cells as text."""
-    records.check_width(source, frame.shape[1])
+    formats.check_width(source, frame.shape[1])
     cells: list[Named] = []
     for name, column in frame.items():
         if str(column.dtype).lower() == "float32":
@@ -200,15 +197,15 @@ def frame_cells(frame: pd.DataFrame, source: str) -> list[Named]:
             codes, distinct = column.factorize()
         except (TypeError, pa.ArrowException):
             codes, distinct = column.astype(str).factorize()
-        texts: Any = pd.array(pa.concat_arrays([_cell_texts(distinct), pa.array([""])]), dtype=TEXT)
-        cells.append((tidy(str(name)), texts[codes]))
+        texts = _cell_texts(distinct).cast(pa.large_string()).take(pa.array(codes, mask=codes < 0))
+        cells.append((tidy(str(name)), texts.fill_null("")))
     return cells
 
 
 def _cell_texts(values: Any) -> Any:
     """Arrow writes most numbers as `cell_text` would, and ten times as fast."""
     if values.dtype != np.float64:
-        return pa.array(map(records.cell_text, values.tolist()), pa.string())
+        return pa.array(map(formats.cell_text, values.tolist()), pa.string())
     numbers = values.to_numpy()
     is_usual = (numbers != np.rint(numbers)) & (abs(numbers) >= 1e-4) & (abs(numbers) < 1e9)
     usual = compute.binary_join_element_wise(pa.array(numbers).cast(pa.string()), "e0", "")
@@ -231,7 +228,7 @@ def _named(
     namesakes: dict[str, list[Named]] = {}
     for position, (name, texts) in enumerate(cells, start=1):
         if not name or re.fullmatch(r"Unnamed: \d+", name):
-            if position == 1 or is_private or not any(pd.Series(texts, dtype=TEXT).str.strip()):
+            if position == 1 or is_private or not any(map(str.strip, texts.to_pylist())):
                 continue  # the row numbers that pandas and R write, or a margin
             name = f"column {position}"
         namesakes.setdefault(key_of(name), []).append((name, texts))

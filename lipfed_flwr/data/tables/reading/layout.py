@@ -1,4 +1,4 @@
-"""Finding the table in a file: its delimiter or sheet, its header, and its first row."""
+"""Finding the table in a file's rows: its delimiter or sheet, its header, and its rows of data."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,14 +6,23 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute
 
 from lipfed_flwr.config.fields import split_list
 from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.problems import Problems
+from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.names import key_of, tidy
-from lipfed_flwr.data.tables.reading.records import Record
+from lipfed_flwr.data.tables.reading.formats import Record
 
 Rows = list[list[str]]
+Table = tuple[Indices, list[Any]]
+"""Each row's line, and the columns as Arrow's arrays."""
 _START_RECORDS = 100
 
 
@@ -59,7 +68,7 @@ def find_table(
                 f"{path} has {width} columns, but the setting columns names {len(given)}. "
                 "Name every column, in order."
             )
-    elif not found[best].fit[0] and any(map(is_numeral, found[best].names)):
+    elif not found[best].fit[0] and any(map(_is_numeral, found[best].names)):
         raise InputError(
             f"{path} has no column '{wanted[0]}', and seems to have no header. "
             "Name its columns, in order, with the setting columns."
@@ -96,8 +105,8 @@ def _header(rows: Rows, wanted: set[str], is_private: bool) -> Header:
         header.insert(0, "")
     as_wide = 0 if is_private else sum(len(row) == len(header) > 1 for row in body)
     fit = (found[index], round(as_wide / max(len(body), 1), 1), _filled(header))
-    if used_width(header) < len(header):
-        header = header[: max(map(used_width, [header, *body]))]
+    if _used_width(header) < len(header):
+        header = header[: max(map(_used_width, [header, *body]))]
     return Header(header, index + 1, fit)
 
 
@@ -112,21 +121,70 @@ def _uncommented(row: list[str], wanted: set[str]) -> list[str]:
 def _given_header(rows: Rows, names: list[str]) -> Header:
     """Return the given names, for data that starts at the first row which is not a title."""
     used = [i for i, row in enumerate(rows) if _filled(row)]
-    fitting = [i for i in used if used_width(rows[i]) <= len(names) <= len(rows[i])]
+    fitting = [i for i in used if _used_width(rows[i]) <= len(names) <= len(rows[i])]
     first = next((i for i in fitting if _filled(rows[i]) > min(len(names) - 1, 1)), len(rows))
-    reaches_end = any(used_width(rows[i]) == len(names) for i in fitting)
+    reaches_end = any(_used_width(rows[i]) == len(names) for i in fitting)
     share = round(len(fitting) / len(used), 1) if reaches_end else 0
     return Header(names, first, (0, share, len(names)))
+
+
+def as_table(records: Iterator[Record], width: int, where: str, problems: Problems) -> Table:
+    """Make rows of any length into columns. `where` is like "a.csv, line"."""
+    lines: list[int] = []
+    columns: list[list[Any]] = [[] for _ in range(width)]
+    while chunk := list(islice(records, 500_000 // width)):
+        lines += (line for line, _ in chunk)
+        for line, cells in (record for record in chunk if len(record[1]) != width):
+            if cells and cells[0].startswith("# "):
+                cells[1:] = []  # a comment, which may hold the separator
+            if (used := _used_width(cells)) > width:
+                raise InputError(
+                    f"{where} {line} has {used} cells, but there are {width} columns. "
+                    "Put quotes around a value that contains the separator, or correct the row."
+                )
+            if used > 1 and len(cells) < width:
+                problems.add("short-row", f"{where} {line}")
+            cells[:] = (cells + [""] * width)[:width]
+        for parts, texts in zip(columns, zip(*(row for _, row in chunk), strict=True), strict=True):
+            parts.append(pa.array(texts, pa.large_string()))
+    return np.array(lines, np.int64), [pa.chunked_array(c, pa.large_string()) for c in columns]
+
+
+def data_rows(table: Table, names: list[str], where: str, problems: Problems) -> Table:
+    """Leave out empty rows, notes in the first cell and repeats of the header, each by itself alone."""
+    (lines, columns), keys = table, [key_of(name) for name in names]
+    rows, doubtful = np.arange(len(lines)), pa.array(["", *keys, *map(str.lower, names)])
+    for texts in columns[1:] or columns:  # one cell is enough to clear most rows
+        texts = texts.take(rows) if len(rows) < len(lines) else texts
+        lowered = compute.utf8_lower(compute.utf8_trim_whitespace(texts))
+        if not len(rows := rows[np.asarray(compute.is_in(lowered, doubtful))]):
+            return table
+    is_data = np.ones(len(lines), bool)
+    for row, *cells in zip(rows, *(c.take(rows).to_pylist() for c in columns), strict=True):
+        is_data[row] = False
+        place, found = f"{where} {lines[row]}", [cell and key_of(cell) for cell in cells]
+        if found == keys:
+            problems.add("repeated-header", place)
+        elif sorted(found) == sorted(keys):
+            raise InputError(
+                f"{place} repeats the header with the columns in another order. Put the rows below "
+                "it in the same order, or in a file of their own."
+            )
+        elif _used_width(found) == 1 < len(keys) and not _is_numeral(tidy(cells[0])):
+            problems.add("note-row", place)
+        else:
+            is_data[row] = any(found)
+    return table if is_data.all() else (lines[is_data], [c.filter(is_data) for c in columns])
 
 
 def _filled(cells: Sequence[str]) -> int:
     return sum(map(bool, map(str.strip, cells)))
 
 
-def used_width(cells: Sequence[str]) -> int:
+def _used_width(cells: Sequence[str]) -> int:
     """Return the number of cells, less the empty ones at the end."""
     return next((width for width in range(len(cells), 0, -1) if cells[width - 1].strip()), 0)
 
 
-def is_numeral(text: str) -> bool:
+def _is_numeral(text: str) -> bool:
     return bool(re.fullmatch(r"-?[\d.,]+(e0)?", text))
