@@ -15,6 +15,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "api.dry_run": ["dry_run"],
         "api.export.folder": ["export"],
         "api.own_app": ["Audited", "audit_counts"],
+        "api.report": ["report"],
         "api.results": ["Audit", "Run", "SavedSiteModel", "Sweep", "load"],
         "api.run": ["run"],
         "api.sweeps.compare": ["compare"],

@@ -4,6 +4,7 @@ from lipfed_flwr.api.dry_run import dry_run as dry_run
 from lipfed_flwr.api.export.folder import export as export
 from lipfed_flwr.api.own_app import Audited as Audited
 from lipfed_flwr.api.own_app import audit_counts as audit_counts
+from lipfed_flwr.api.report import report as report
 from lipfed_flwr.api.results import Audit as Audit
 from lipfed_flwr.api.results import Run as Run
 from lipfed_flwr.api.results import SavedSiteModel as SavedSiteModel

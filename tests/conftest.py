@@ -4,7 +4,6 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import zip_longest
 from pathlib import Path
-from types import SimpleNamespace
 
 # Flower and ONNX Runtime read these as they are imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -116,10 +115,8 @@ def table(tmp_path, monkeypatch):
 @pytest.fixture
 def no_charts(monkeypatch):
     """Drawing is slow, and `test_results.py` tests it."""
-    chart = SimpleNamespace(
-        title="", caption="", render=lambda arms, kinds: dict.fromkeys(kinds, b"")
-    )
-    monkeypatch.setattr("lipfed_flwr.reporting.report.CHARTS", {"convergence": chart})
+    files = {"png": b"", "pdf": b""}
+    monkeypatch.setattr("lipfed_flwr.reporting.figures.rendered", lambda draw, variants: files)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from lipfed_flwr.core.problems import StopError
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.causes import cause_of, moved_threshold
 from lipfed_flwr.metrics.evidence import Evidence
-from lipfed_flwr.metrics.findings import find, worst_subgroup_interval
+from lipfed_flwr.metrics.findings import find
 from lipfed_flwr.metrics.hiding import count_for_sending
 from lipfed_flwr.metrics.intervals import Estimate
 from lipfed_flwr.metrics.layout import Layout
@@ -59,7 +59,7 @@ def cells(random, sites, labels, size, rate=0.85, drop=0.0, strata=1, visits=0):
     else:
         tally = Tally(count, random.binomial(count, rates))
     evidence = Evidence(layout, tally, min_size=20, **RULE)
-    found, (low, high) = find(evidence, MIN_GAP), worst_subgroup_interval(evidence)
+    found, (low, high) = find(evidence, MIN_GAP), evidence.worst_interval
     if drop:
         result = {"found": any((c.client, c.label) == (0, 0) for c in found.at_clients)}
     else:

@@ -25,7 +25,7 @@ from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.mistakes import holds_confidences
 from lipfed_flwr.metrics.performance import ALL
 from lipfed_flwr.metrics.tally import Tally, bins_for, fitted_edges, standard_edges
-from lipfed_flwr.reporting.page import audit_page
+from lipfed_flwr.reporting.audit import audit_page
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.stored_run import tables_of
 

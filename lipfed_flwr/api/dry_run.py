@@ -17,9 +17,9 @@ from lipfed_flwr.data.loading import open_data
 from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.methods.declarations import declared_risks, remedy_for_noisy_variances
 from lipfed_flwr.privacy.budget import Budget, noise_warning, outside_the_guarantee
-from lipfed_flwr.reporting.sites.terms import counted
-from lipfed_flwr.reporting.tables import Table
-from lipfed_flwr.reporting.terminal import grid_text, table_text
+from lipfed_flwr.reporting.document import Table
+from lipfed_flwr.reporting.terminal import table_text
+from lipfed_flwr.reporting.words import counted
 from lipfed_flwr.server.checks import check_as_declared, needs_a_trial
 from lipfed_flwr.storage.run_folder import check_free
 from lipfed_flwr.storage.settings_file import given_settings
@@ -105,7 +105,8 @@ def _subgroups(settings: Settings, task: Task, train: Indices, held: Indices) ->
     caption = f"Examples per subgroup, as training+{settings.evaluate_on}."
     if is_small.any():
         caption += f" * is too small to judge: under {least} (min-subgroup-size)."
-    return grid_text(caption, task.sites, [*task.groups, "All"], cells)
+    rows = [[site, *row] for site, row in zip(task.sites, cells, strict=True)]
+    return table_text(Table(caption, ["Client", *task.groups, "All"], rows))
 
 
 def _inputs(settings: Settings, task: Task) -> str:

@@ -23,10 +23,13 @@ from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.examples import Features, aligned_tensor
 from lipfed_flwr.data.layouts import positive_index
+from lipfed_flwr.reporting.audit import audit_document
 from lipfed_flwr.reporting.comparison import ComparedSweep
 from lipfed_flwr.reporting.joining import joining_frame, site_gains
-from lipfed_flwr.reporting.page import run_html, sweep_html
-from lipfed_flwr.reporting.terminal import audit_text, run_text, sweep_text
+from lipfed_flwr.reporting.page import as_html
+from lipfed_flwr.reporting.run import run_document
+from lipfed_flwr.reporting.sweep import sweep_document
+from lipfed_flwr.reporting.terminal import as_text
 from lipfed_flwr.reporting.tuning import trials_frame
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.resuming import resume_command
@@ -79,7 +82,7 @@ class Audit:
         return f"<Audit of {self.sites['client'].nunique()} sites: {findings} findings>"
 
     def __str__(self) -> str:
-        return audit_text(self.summary, self.path)
+        return as_text(audit_document(self.summary, self.subgroups), self.path)
 
     def _repr_html_(self) -> str:
         return self._page.partition("<body>")[2].rpartition("</body>")[0]
@@ -214,10 +217,10 @@ class Run(StoredRun, _WithModels):
         return f"<Run {self.settings['method']} on {self.settings['dataset']}, {self.status}>"
 
     def __str__(self) -> str:
-        return run_text(self)
+        return as_text(run_document(self), self.path)
 
     def _repr_html_(self) -> str:
-        return run_html(self)
+        return as_html(run_document(self))
 
 
 class SavedSiteModel(_WithModels):
@@ -267,10 +270,10 @@ class Sweep(ComparedSweep[Run]):
         return f"<Sweep of {', '.join(self.layout.methods)}: {done} of {total} runs>"
 
     def __str__(self) -> str:
-        return sweep_text(self)
+        return as_text(sweep_document(self), self.path)
 
     def _repr_html_(self) -> str:
-        return sweep_html(self)
+        return as_html(sweep_document(self))
 
 
 def load(path: str | os.PathLike[str]) -> Audit | Run | SavedSiteModel | Sweep:

@@ -1,32 +1,19 @@
-"""Draw the report of a run or a sweep again."""
+"""Draw a report again, or join separate runs into one comparison."""
 
-import sys
-from pathlib import Path
+from typing import Any
 
 import lipfed_flwr
 from lipfed_flwr.config.flags import Parser
-from lipfed_flwr.core.console import print_line
-from lipfed_flwr.core.errors import InputError
-from lipfed_flwr.storage.run_folder import REPORT
 
-USAGE = "DIR"
+USAGE = "DIR [DIR... --out NEW_DIR]"
 
 
 def add_arguments(parser: Parser, words: list[str]) -> None:
-    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("folders", metavar="DIR", nargs="+", help="A run's or a sweep's folder.")
+    text = "Copy the runs into this new folder, and compare them there, seed by seed."
+    parser.add_argument("--out", metavar="NEW_DIR", help=text)
+    parser.add_argument("--quiet", action="store_true", help="Print nothing but errors.")
 
 
-def main(folder: str) -> None:
-    from lipfed_flwr.reporting.report import write_report  # slow to import
-
-    result = lipfed_flwr.load(folder)
-    if isinstance(result, lipfed_flwr.Audit):
-        raise InputError(f"An audit keeps no scores to draw from. Open {Path(folder, REPORT)}.")
-    if isinstance(result, lipfed_flwr.SavedSiteModel):
-        raise InputError("A site's model file has no report. Name its run's folder.")
-    try:
-        for notice in write_report(result):
-            print_line(f"Warning: {notice}", sys.stderr)
-    except OSError as error:
-        raise InputError(f"Cannot write in {result.path}: {error.strerror}.") from None
-    print_line(str(result.path / REPORT))
+def main(folders: list[str], **options: Any) -> None:
+    lipfed_flwr.report(*folders, **options)

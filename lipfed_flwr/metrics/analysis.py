@@ -12,7 +12,7 @@ from lipfed_flwr.metrics.causes import Cause, MovedThreshold, cause_of, moved_th
 from lipfed_flwr.metrics.crowd import Crowd, overall
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.fairness import fairness
-from lipfed_flwr.metrics.findings import Comparison, Findings, find, worst_subgroup_interval
+from lipfed_flwr.metrics.findings import Comparison, Findings, find
 from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Figure, Z, ratio, wilson_interval
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.mistakes import worse_than_guessing
@@ -211,8 +211,7 @@ class Analysis:
     def summary(self) -> Row:
         """Return the entries of `summary.json` that follow from the counts."""
         counts, layout, findings = self.evidence.counts, self.layout, self.findings
-        worst = worst_subgroup_interval(self.evidence)
-        at_clients = list(map(self._client_finding, findings.at_clients))
+        worst = self.evidence.worst_interval
         left_open = [each.gap.high for each in findings.largest_open.values()]
         has_positive = layout.is_binary and layout.is_positive_clear
         turned = [k for k in range(len(layout.clients)) if self.reversed.keys() & {k, None}]
@@ -225,9 +224,7 @@ class Analysis:
             "positive": layout.labels[layout.positive] if has_positive else None,
             "pooled": {name: figure._asdict() for name, figure in self._named(self.pooled).items()},
             "new_site": self.new_site,
-            "findings": [row for row in at_clients if "group" in row],
-            "label_findings": [row for row in at_clients if "label" in row],
-            "group_findings": [self._category_finding(found) for found in findings.in_categories],
+            **self.finding_rows(),
             "largest_gap_not_ruled_out": max(left_open, default=None),
             "detectable_gap": findings.detectable,
             "reversed_clients": [layout.clients[k] for k in turned],
@@ -237,6 +234,14 @@ class Analysis:
             ],
         }
         return dict(_without_nan(summary))
+
+    def finding_rows(self) -> dict[str, list[Row]]:
+        at_clients = list(map(self._client_finding, self.findings.at_clients))
+        return {
+            "findings": [row for row in at_clients if "group" in row],
+            "label_findings": [row for row in at_clients if "label" in row],
+            "group_findings": list(map(self._category_finding, self.findings.in_categories)),
+        }
 
     def _client_finding(self, found: Comparison) -> Row:
         assert found.client is not None

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from lipfed_flwr.metrics.counts import SubgroupCounts
 from lipfed_flwr.metrics.hiding import shown
-from lipfed_flwr.metrics.intervals import ratio
+from lipfed_flwr.metrics.intervals import ratio, worst_interval
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Floats, Integers, Tally
 
@@ -135,6 +135,12 @@ class Evidence:
     def cells(self) -> Rate:
         count, correct = self._by_stratum(self.tally.count), self._by_stratum(self.tally.correct)
         return Rate(correct, count, count * self._design_effects[0].reshape(count.shape))
+
+    @cached_property
+    def worst_interval(self) -> tuple[float, float]:
+        """The 95% interval of the lowest true TPR of any subgroup that is judged."""
+        judged = self.cells[self.judged]
+        return worst_interval(judged.value, judged.size)
 
     @cached_property
     def elsewhere(self) -> Rate:

@@ -7,7 +7,7 @@ import numpy as np
 
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.gaps import Gaps
-from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Figure, holm, worst_interval
+from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Figure, holm
 
 _Subject = tuple[int, int | None, int | None, tuple[str, str] | None, bool]
 
@@ -120,11 +120,6 @@ def find(
         [cell for cell in _places(np.outer(evidence.answered, occurs)) if cell not in tested],
         sorted({c.client or 0 for c in compared if not c.is_like_for_like}),
     )
-
-
-def worst_subgroup_interval(evidence: Evidence) -> tuple[float, float]:
-    judged = evidence.cells[evidence.judged]
-    return worst_interval(judged.value, judged.size)
 
 
 def _places(mask: np.ndarray) -> list[tuple[int, ...]]:

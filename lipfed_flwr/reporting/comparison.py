@@ -1,6 +1,6 @@
 """The statistics of a sweep: means over seeds, and paired differences from FedAvg."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -10,20 +10,19 @@ import pandas as pd
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.split import VALIDATION_FRACTION
-from lipfed_flwr.core.errors import clients_named, listing
+from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.text import METRIC_TITLES, MISSING
 from lipfed_flwr.metrics.crowd import headline
 from lipfed_flwr.metrics.intervals import Estimate, Z, holm, wilson_interval
 from lipfed_flwr.metrics.objectives import is_constant
 from lipfed_flwr.metrics.seeds import paired_variances, sampling_variances, size_over_seeds
-from lipfed_flwr.reporting.sites.alerts import reversed_sites
-from lipfed_flwr.reporting.sites.crowd import CROWD_TITLES, POOLED_NOTE, TITLES
+from lipfed_flwr.reporting.sites.subject import Subject
+from lipfed_flwr.reporting.words import CROWD_TITLES, TITLES
 from lipfed_flwr.storage.stored_run import StoredRun
 from lipfed_flwr.storage.stored_sweep import Run, StoredSweep
 
 BASELINE = "fedavg"
 _NOTABLE_FALL, _VALIDATION_SHARE = 0.002, 1 / 8
-VALIDATION_NOTE = "These are validation figures, for tuning. No test data was scored."
 
 
 @dataclass(frozen=True)
@@ -71,11 +70,6 @@ class Variant:
         return pd.DataFrame(each, list(self.runs), names, dtype=float)
 
     @property
-    def too_small(self) -> int:
-        """The most subgroups that any of the runs had to leave unjudged."""
-        return max(run.counts.too_small for run in self.runs.values())
-
-    @property
     def test_share(self) -> float:
         """The share of the data that each seed draws to score on. 1 if all score the same rows."""
         run = self.first
@@ -93,11 +87,21 @@ class Variant:
         return float(VALIDATION_FRACTION * (1 - share) if is_validation else share)
 
     @cached_property
+    def subjects(self) -> list[Subject]:
+        return [Subject.of_run(run) for run in self.runs.values()]
+
+    @property
     def reversed(self) -> list[str]:
-        """The sites that look reversed in any of the runs. Made-up sites cannot be."""
-        runs = [run for run in self.runs.values() if not run.task.is_dealt]
-        runs = [run for run in runs if not catalog.DATASETS[run.setting("dataset")].is_public]
-        return [r.task.clients[k] for r in runs for k in reversed_sites(r.analysis, r.summary)]
+        """The sites that look reversed in any of the runs. Made-up or public ones cannot be."""
+        if self.first.task.is_dealt or catalog.DATASETS[self.first.setting("dataset")].is_public:
+            return []
+        return [each.layout.clients[k] for each in self.subjects for k in each.reversed]
+
+    def reference(self, method: str, variants: Iterable["Variant"]) -> "Variant | None":
+        """Return that method in this condition. Joined runs may each have varied other settings."""
+        own = {name: str(value) for name, value in self.first.settings.items()} | self.varied
+        alike = (other for other in variants if other.varied.items() <= own.items())
+        return next((other for other in alike if other.method == method), None)
 
     @cached_property
     def sampling(self) -> pd.DataFrame:
@@ -205,7 +209,7 @@ class ComparedSweep(StoredSweep[Run]):
             | {"seeds": len(variant.runs)}
             | _columns({metric: variant.estimate(metric) for metric in variant.metrics}, lowest=0)
             | {"sampling_floor": variant.estimate("sampling_floor").mean}
-            | {"subgroups_too_small": variant.too_small}
+            | {"subgroups_too_small": max(run.counts.too_small for run in variant.runs.values())}
             | _marked(variant)
             for variant in self.variants
         )
@@ -241,13 +245,13 @@ class ComparedSweep(StoredSweep[Run]):
 
     @cached_property
     def variants(self) -> list[Variant]:
-        completed = [(s, run) for s, run, status in self._results if run and status == "completed"]
-        variants = []
-        for varied in self.layout.conditions:
-            for method in self.layout.methods:
-                runs = {slot.seed: run for slot, run in completed if slot[:2] == (method, varied)}
-                variants.append(Variant(method, varied, runs, self.layout.ignored.get(method, ())))
-        return [variant for variant in variants if variant.runs]
+        found: dict[str, Variant] = {}
+        for (method, varied, seed, _), run, status in self._results:
+            empty = Variant(method, varied, {}, self.layout.ignored.get(method, ()))
+            variant = found.setdefault(str(empty.key), empty)
+            if run and status == "completed":
+                variant.runs[seed] = run
+        return [variant for variant in found.values() if variant.runs]
 
     @property
     def tested(self) -> list[Variant]:
@@ -313,9 +317,8 @@ def paired_with(
     method: str, variants: Sequence[Variant]
 ) -> Iterator[tuple[Variant, Variant, list[int]]]:
     """Yield each variant, that method in the same condition, and the seeds that both completed."""
-    references = {str(variant.varied): variant for variant in variants if variant.method == method}
     for variant in variants:
-        reference = references.get(str(variant.varied), variant)
+        reference = variant.reference(method, variants) or variant
         if reference is not variant and (seeds := [s for s in variant.runs if s in reference.runs]):
             yield variant, reference, seeds
 
@@ -339,83 +342,6 @@ def _ends(run: StoredRun) -> "pd.Series[float]":
     """Return the mean over the groups of their lowest and highest TPR."""
     tpr = run.tpr.loc[:, ~np.isnan(run.counts.group_gaps)]
     return pd.Series({"lower": tpr.min().mean(), "upper": tpr.max().mean()})
-
-
-def caveats(variants: Sequence[Variant]) -> list[str]:
-    """Return what must be said wherever these variants' figures appear."""
-    lines = [*filter(None, [obstacle(variants)])]
-    runs = [run for variant in variants for run in variant.runs.values()]
-    if not are_crowds(variants):
-        lines += _left_out(runs)
-    elif any(run.evidence.tally.small is not None for run in runs):
-        lines.append(POOLED_NOTE)
-    if any(variant.first.setting("folds") for variant in variants):
-        lines.append(
-            "With folds, each seed's figures come from the added counts of its folds, in which every "
-            "example is scored once, by a model that did not train on it."
-        )
-    summaries = [run.summary for run in runs]
-    if missing := missing_from(variants):
-        lines.append(
-            f"Some runs trained or were scored without {clients_named(missing)}. "
-            "Their figures may cover fewer sites."
-        )
-    private = sorted(
-        (s for s in summaries if s.get("privacy")), key=lambda s: -s["dp_epsilon_spent"]
-    )
-    if most := next((s for s in private if s["privacy"].get("epsilon_model")), None):
-        lines.append(
-            f"In a run with dp-model-epsilon a site spent up to {model_budget(most)}. Runs on the same "
-            f"records add up. {privacy_limits(most)}"
-        )
-    if most := next((s for s in private if not s["privacy"].get("epsilon_model")), None):
-        lines.append(
-            f"In the runs with Laplace noise on the statistics alone, a client spent an epsilon of up to "
-            f"{most['dp_epsilon_spent']:.6g} a run, at {most['privacy']['epsilon_per_round']:.4g} a "
-            f"round. {privacy_limits(most)}"
-        )
-    is_validation = any(summary["evaluated_on"] == "validation" for summary in summaries)
-    return [*lines, VALIDATION_NOTE] if is_validation else lines
-
-
-def _left_out(runs: Sequence[StoredRun]) -> list[str]:
-    lines = []
-    if small := max((run.counts.too_small for run in runs), default=0):
-        lines.append(
-            f"Up to {small} subgroups a run are too small to judge, and are left out of the "
-            "discrepancies and the worst subgroup."
-        )
-    if hidden := max((int(run.evidence.hidden.sum()) for run in runs), default=0):
-        lines.append(f"Up to {hidden} subgroups a run are empty or hidden (hide-below).")
-    lacking = ((r, np.flatnonzero(r.evidence.answered & (r.counts.sizes == 0))) for r in runs)
-    if few := dict.fromkeys(run.task.clients[k] for run, sites in lacking for k in sites):
-        lines.append(
-            "Accuracy and the worst client leave out a site wherever it has too few people of a "
-            f"label to report: {listing(few)}."
-        )
-    return lines
-
-
-def model_budget(summary: Mapping[str, Any]) -> str:
-    return (
-        f"epsilon {summary['dp_epsilon_spent']:.6g} and delta {summary['dp_delta']:g} for adding or "
-        f"removing one training record. The model's part is at most {summary['privacy']['epsilon_model']:g}"
-    )
-
-
-def privacy_limits(summary: Mapping[str, Any]) -> str:
-    privacy = summary["privacy"]
-    start = (
-        "The noise is seeded, so this simulation is not private. "
-        if privacy["noise"] == "seeded"
-        else ""
-    )
-    if privacy.get("epsilon_model"):
-        return f"{start}{privacy['outside']}"
-    return start + (
-        "Model updates are not differentially private, and the counts of "
-        f"{summary['evaluated_on']} examples and correct predictions are exact."
-    )
 
 
 def _marked(*variants: Variant) -> dict[str, str]:

@@ -17,9 +17,9 @@ from matplotlib.transforms import ScaledTranslation
 
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.reporting.comparison import BASELINE, Variant, are_crowds, missing_from, titles_for
+from lipfed_flwr.reporting.page import DARK_FROM, HEAT_COLOURS
 from lipfed_flwr.reporting.plot_names import fonts_for, shortened, stand_ins
-from lipfed_flwr.reporting.sites.crowd import TITLES, plotted
-from lipfed_flwr.reporting.sites.plots import DARK_FROM, HEAT_COLOURS, MAX_HEAT_PANELS
+from lipfed_flwr.reporting.words import TITLES, headline_metrics
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _LINES = ("-", "--", ":", "-.")
@@ -34,12 +34,11 @@ _STYLE: Any = {
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "figure.constrained_layout.use": True,
 }
-_MAX_TICKS = 60
+_DPI, _MAX_TICKS, _MAX_HEAT_PANELS = 150, 60, 30
 
 
-def rendered(
-    draw: Callable[..., Figure], variants: Sequence[Variant], formats: Sequence[str], dpi: int
-) -> dict[str, bytes]:
+def rendered(draw: Callable[..., Figure], variants: Sequence[Variant]) -> dict[str, bytes]:
+    """Return the figure as a PNG and as a PDF."""
     files = {}
     fonts: Any = {"font.family": fonts_for(_names(variants))[0]}
     with matplotlib.rc_context(_STYLE | fonts):
@@ -51,10 +50,9 @@ def rendered(
         ConstrainedLayoutEngine().execute(figure)
         figure.set_layout_engine("none")
         matplotlib.rcParams["figure.constrained_layout.use"] = False
-        for kind in formats:
+        for kind, undated in (("png", {}), ("pdf", {"CreationDate": None})):
             buffer = io.BytesIO()
-            undated = {"CreationDate": None} if kind == "pdf" else {}
-            figure.savefig(buffer, format=kind, dpi=dpi, metadata=undated)
+            figure.savefig(buffer, format=kind, dpi=_DPI, metadata=undated)
             files[kind] = buffer.getvalue()
     return files
 
@@ -147,7 +145,7 @@ def discrepancy(variants: Sequence[Variant]) -> Figure:
 def accuracy(variants: Sequence[Variant]) -> Figure:
     figure, axes = _one_row_per_variant(variants, 3)
     usual = ["accuracy", "worst_client_accuracy", "worst_subgroup_tpr"]
-    metrics = plotted(is_crowd=True) if are_crowds(variants) else usual
+    metrics = headline_metrics(is_crowd=True) if are_crowds(variants) else usual
     for ax, metric in zip(axes, metrics, strict=True):
         for row, variant in enumerate(variants):
             mean, reach = _error(variant, metric)
@@ -179,7 +177,7 @@ def trade_off(variants: Sequence[Variant]) -> Figure:
 def convergence(variants: Sequence[Variant]) -> Figure:
     figure = Figure((10, 3.2))
     rounds = [pd.concat([run.rounds for run in variant.runs.values()]) for variant in variants]
-    metrics = plotted(all("accuracy_spread" in each for each in rounds))
+    metrics = headline_metrics(all("accuracy_spread" in each for each in rounds))
     means = [each.dropna(subset="accuracy").groupby("round")[metrics].mean() for each in rounds]
     for ax, metric in zip(figure.subplots(1, 3), metrics, strict=True):
         for index, mean in enumerate(means):
@@ -195,13 +193,13 @@ def convergence(variants: Sequence[Variant]) -> Figure:
 
 def against_varied(variants: Sequence[Variant]) -> Figure:
     """Draw a row of panels for each varied setting, with a line for each method and other value."""
-    rows = {setting: _lines_along(setting, variants) for setting in variants[0].varied}
+    rows = {setting: _lines_along(setting, variants) for v in variants for setting in v.varied}
     methods, metrics = [variant.method for variant in variants], titles_for(variants)
     heights = [2.5 + 0.2 * math.ceil(len(lines) / 3) for lines in rows.values()]
     figure = Figure((11, sum(heights)))
     parts = figure.subfigures(len(rows), squeeze=False, height_ratios=heights).ravel()
     for part, (setting, lines) in zip(parts, rows.items(), strict=True):
-        values = list(dict.fromkeys(variant.varied[setting] for variant in variants))
+        values = list(dict.fromkeys(v.varied[setting] for v in variants if setting in v.varied))
         for ax, metric in zip(part.subplots(1, len(metrics)), metrics, strict=True):
             places = _value_axis(ax, values, _shown(values, variants, 16))
             for index, line in enumerate(lines.values()):
@@ -229,7 +227,7 @@ def against_varied(variants: Sequence[Variant]) -> Figure:
 
 def _lines_along(setting: str, variants: Sequence[Variant]) -> dict[str, list[Variant]]:
     lines: dict[str, dict[str, Variant]] = {}
-    for variant in variants:
+    for variant in (variant for variant in variants if setting in variant.varied):
         lines.setdefault(variant.name_without(setting), {})[variant.varied[setting]] = variant
     return {name: list(line.values()) for name, line in lines.items()}
 
@@ -249,7 +247,7 @@ def _value_axis(ax: Axes, values: list[str], labels: list[str]) -> dict[str, flo
 
 
 def heat_map(variants: Sequence[Variant]) -> Figure:
-    everyone, variants = variants, variants[:MAX_HEAT_PANELS]
+    everyone, variants = variants, variants[:_MAX_HEAT_PANELS]
     groups = min(max(len(variant.first.task.groups) for variant in variants), _MAX_TICKS)
     clients = min(max(len(variant.first.task.clients) for variant in variants), _MAX_TICKS)
     task = variants[0].first.task
@@ -289,3 +287,25 @@ def _heat_panel(ax: Axes, variant: Variant, title: str, everyone: Sequence[Varia
             text = f"{100 * tpr[k, g]:.0f}"
             ax.text(g, k, text, ha="center", va="center", size=7, color=colour, in_layout=False)
     return image
+
+
+# By their files' names: what draws each, and its caption. Accuracy comes before any discrepancy.
+CHARTS = {
+    "accuracy": (accuracy, "The mean over seeds with its 95% interval. Each tick is one seed."),
+    "discrepancy": (
+        discrepancy,
+        "Each box holds the gaps of all groups (left) or clients (right), from all seeds. Further "
+        "left is fairer.",
+    ),
+    "trade-off": (trade_off, "Means over seeds, with 95% intervals. The lower left is fairer."),
+    "varied": (
+        against_varied,
+        "Means over seeds, with 95% intervals. A level dashed line is a method that ignores the "
+        "setting, and was trained once.",
+    ),
+    "convergence": (convergence, "The global model after each round, as a mean over any seeds."),
+    "heat-map": (
+        heat_map,
+        "Each subgroup's TPR, as a mean over seeds. Grey is empty or too small.",
+    ),
+}

@@ -7,19 +7,20 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from lipfed_flwr.core.errors import listing
-from lipfed_flwr.core.text import number, percent
+from lipfed_flwr.core.text import MISSING
 from lipfed_flwr.core.types import Floats
 from lipfed_flwr.metrics.evidence import Evidence, Rate
 from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Estimate, holm, ratio, smoothed_spread
 from lipfed_flwr.metrics.pairing import PAIRED
 from lipfed_flwr.metrics.tally import RESAMPLES
-from lipfed_flwr.reporting.comparison import Variant, caveats, distinct, obstacle, paired_with
-from lipfed_flwr.reporting.tables import Table, estimate_text
+from lipfed_flwr.reporting.comparison import Variant, difference, distinct, obstacle, paired_with
+from lipfed_flwr.reporting.document import Cell, Table
+from lipfed_flwr.reporting.tables import estimate_text, name_cell
+from lipfed_flwr.reporting.words import joined as listed
 
 ALONE = "local"
-METRICS = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy"}
-METRICS |= {"log_loss": "log loss", "auc": "AUC"}
+METRICS = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
+METRICS |= {"log_loss": "Log loss", "auc": "AUC"}
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,14 @@ class Gain:
         return max(change.n for change in self.changes.values())
 
     @property
-    def clear(self) -> list[str]:
-        return [metric for metric in METRICS if self.p_values[metric] < SIGNIFICANCE]
-
-    @property
     def answer(self) -> str:
-        signs = {(self.changes[m].mean > 0) != (m == "log_loss") for m in self.clear}
-        if len(signs) != 1:
-            return "mixed" if signs else "unclear"
-        return "helped" if signs.pop() else "hurt"
+        clear = [metric for metric in METRICS if self.p_values[metric] < SIGNIFICANCE]
+        verdicts = {_verdict(metric, self.changes[metric]) for metric in clear} or {"unclear"}
+        return verdicts.pop() if len(verdicts) == 1 else "mixed"
+
+
+def _verdict(metric: str, change: Estimate) -> str:
+    return "helped" if (change.mean > 0) != (metric == "log_loss") else "hurt"
 
 
 def site_gains(variants: Sequence[Variant]) -> list[Gain]:
@@ -165,83 +165,65 @@ def joining_frame(gains: Sequence[Gain]) -> pd.DataFrame:
 
 
 def joining_table(gains: Sequence[Gain]) -> Table:
-    rows, header = [], ["Method", "Site"]
-    metrics = [m for m in METRICS if m not in PAIRED or any(gain.changes[m].n for gain in gains)]
-    for metric in metrics:
-        title, is_share = METRICS[metric][0].upper() + METRICS[metric][1:], metric not in PAIRED
-        header += (
-            [f"{title} alone (%)", "Change (points)"] if is_share else [f"{title} alone", "Change"]
-        )
-    for gain in gains:
-        row = [gain.variant.name, gain.site]
-        for metric in metrics:
-            alone, change = Estimate(1, gain.alone[metric]), gain.changes[metric]
-            row += [estimate_text(metric, alone), estimate_text(metric, change, sign="+")]
-        rows.append([*row, gain.answer])
-    variants = list({gain.variant.name: gain.variant for gain in gains}.values())
-    caption = [
+    columns: dict[str | Cell, list[str | Cell]] = {
+        "Method": [name_cell(gain.variant) for gain in gains]
+    }
+    columns["Site"] = [gain.site for gain in gains]
+    for metric, title in METRICS.items():
+        if metric not in PAIRED or any(gain.changes[metric].n for gain in gains):
+            share, change = ("", "") if metric in PAIRED else (" (%)", " (points)")
+            alone = [estimate_text(metric, Estimate(1, gain.alone[metric])) for gain in gains]
+            changes = [estimate_text(metric, gain.changes[metric], "+") for gain in gains]
+            columns[f"{title} alone{share}"] = [*alone]
+            columns[Cell(f"{title} change{change}", short="Change")] = [*changes]
+    columns["Joining"] = [gain.answer for gain in gains]
+    caption = (
         "Each site under each method, minus that site training alone, ± half its own 95% interval. "
         "Balanced accuracy counts every label alike, and a lower log loss is better. Helped or hurt means "
         "that a change is more than chance, allowing for all of that site's comparisons, and mixed that two "
         "disagree. Of the sites to which joining makes no difference, up to one in twenty gets such "
         "an answer by chance. Unclear does not mean no effect: the interval says what is possible."
-    ]
+    )
     if any(gain.seeds == 1 for gain in gains):
-        caption.append("With one seed the interval allows for the test rows, but not for training.")
-    return Table(" ".join(caption + caveats(variants)), [*header, "Joining"], rows, name_columns=2)
+        caption += " With one seed the interval allows for the test rows, but not for training."
+    return Table.of(caption, columns, name_columns=2)
 
 
-def joining_verdict(gains: Sequence[Gain]) -> list[str]:
-    lines = []
-    for name in dict.fromkeys(gain.variant.name for gain in gains):
-        own = [gain for gain in gains if gain.variant.name == name]
-        parts = []
-        for answer, verb in (("helped", "helped"), ("hurt", "hurt"), ("mixed", "was mixed for")):
-            if sites := [_with_figures(gain) for gain in own if gain.answer == answer]:
-                parts.append(f"{verb} {listing(sites, most=5)}")
-        text = f"the data cannot tell if {name} helped or hurt any one site."
-        if not any(gain.seeds for gain in own):
-            text = f"no site has enough test cases to judge {name}."
-        elif parts:
-            text = f"{name} {'; and '.join(parts)}."
-            if unclear := sum(gain.answer == "unclear" for gain in own):
-                text += f" For {unclear} of the {len(own)} sites the data cannot tell."
-        lines.append(f"Against training alone, {text}{_over_sites(own)}")
+def joining_overview(variants: Sequence[Variant], gains: Sequence[Gain]) -> Table:
+    """Return a row for each method: whom it helped and hurt, and what it did for the average site."""
+    rows = []
+    for each in distinct(difference(*pair) for pair in paired_with(ALONE, variants)):
+        own = [gain for gain in gains if gain.variant.name == each.variant.name]
+        sites = [
+            listed([gain.site for gain in own if gain.answer in (answer, "mixed")] or ["none"], 3)
+            for answer in ("helped", "hurt")
+        ]
+        means = [estimate_text("accuracy", each.changes["accuracy"], "+")]
+        means += (_over_sites(own, metric) for metric in PAIRED)
+        rows.append([each.variant.name, *sites, *means])
+    caption = (
+        "Each method against training alone: the sites that it clearly helped or hurt, and the change "
+        "at the average site, ± half its 95% interval. For the other sites the data cannot tell."
+    )
     if any(gain.answer == "unclear" and gain.variant.test_share < 1 for gain in gains):
-        lines.append(
-            "Set folds to judge each site on all its rows, which tells far smaller changes."
-        )
-    return lines
+        caption += " Set folds to judge each site on all its rows, which tells far smaller changes."
+    return Table(
+        caption, ["Method", "Helped", "Hurt", "Accuracy (points)", "Log loss", "AUC"], rows, 3
+    )
 
 
-def _over_sites(gains: Sequence[Gain]) -> str:
+def _over_sites(gains: Sequence[Gain], metric: str) -> str:
     """Changes that are too small to tell at each site can be plain in their mean."""
-    text = ""
-    for metric in PAIRED:
-        known = [gain for gain in gains if gain.changes[metric].n]
-        if len(known) > 1:
-            # Sites have their own test rows, but share each seed's model.
-            each = np.array([gain.by_seed[metric] for gain in known])
-            sites = np.isfinite(each).sum(axis=0)
-            by_seed = ratio(np.nansum(each, axis=0), sites ** np.array([1, 2]))
-            change = _estimate(by_seed, known[0].variant.test_share)
-            means = np.array([gain.changes[metric].mean for gain in known])
-            better = (means < 0 if metric == "log_loss" else means > 0).sum()
-            if change.p_value < SIGNIFICANCE / len(PAIRED):
-                verb = "helped" if (change.mean > 0) != (metric == "log_loss") else "hurt"
-                text += f" By {METRICS[metric]}, joining {verb} the average site."
-            text += (
-                f" The {METRICS[metric]} was better at {better} of {len(means)} sites, and changed by "
-                f"{change.mean:+z.3f} on average (95% interval {change.low:+z.3f} to {change.high:+z.3f})."
-            )
-    return text
-
-
-def _with_figures(gain: Gain) -> str:
-    shown = gain.clear if gain.answer == "mixed" else gain.clear[:1]
-    figures = []
-    for metric in shown:
-        text, alone = number if metric in PAIRED else percent, gain.alone[metric]
-        joined = alone + gain.changes[metric].mean
-        figures.append(f"{METRICS[metric]} {text(alone)} alone, {text(joined)} joined")
-    return f"{gain.site} ({'; '.join(figures)})"
+    if not (known := [gain for gain in gains if gain.changes[metric].n]):
+        return MISSING
+    each, variant = np.array([gain.by_seed[metric] for gain in known]), known[0].variant
+    # The sites share each seed's model. Their mean is surer only if they have their own test rows.
+    powers = [1, 1 if variant.first.evidence.shares_test else 2]
+    by_seed = ratio(np.nansum(each, axis=0), np.isfinite(each).sum(axis=0) ** np.array(powers))
+    change = _estimate(by_seed, variant.test_share)
+    text = estimate_text(metric, change, "+")
+    return (
+        f"{text}, {_verdict(metric, change)}"
+        if change.p_value < SIGNIFICANCE / len(PAIRED)
+        else text
+    )

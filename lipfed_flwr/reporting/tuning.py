@@ -6,10 +6,11 @@ import pandas as pd
 
 from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.text import METRIC_TITLES, MISSING, metric_text
-from lipfed_flwr.reporting.tables import Table
+from lipfed_flwr.reporting.document import Cell, Table
+from lipfed_flwr.reporting.words import headline_metrics
 from lipfed_flwr.storage.sweep_layout import SweepLayout, Trial, Tuning
 
-_SHOWN = ("accuracy", "subgroup_discrepancy", "worst_subgroup_tpr")
+_SHOWN = headline_metrics(is_crowd=False)
 
 
 def trials_frame(tuning: Tuning | None) -> pd.DataFrame:
@@ -26,15 +27,19 @@ def trials_frame(tuning: Tuning | None) -> pd.DataFrame:
     return pd.DataFrame(rows).assign(error=errors)
 
 
-def trials_table(tuning: Tuning | None, only_chosen: bool = False) -> Table:
+def trials_table(tuning: Tuning | None) -> Table:
     if tuning is None:
         return Table("", [], [])
     rows = [
         [method, str(number), assigned(trial.values), _status(tuning, method, trial)]
-        + [metric_text(tuning.objective, _objective(trial))]
+        + [
+            Cell(
+                metric_text(tuning.objective, _objective(trial)),
+                is_best=trial is tuning.best(method),
+            )
+        ]
         + [metric_text(name, trial.metrics.get(name)) for name in _SHOWN]
         for method, number, trial in _numbered(tuning)
-        if not only_chosen or trial is tuning.best(method)
     ]
     header = ["Method", "Trial", "Settings", "Status", "Objective"]
     caption = (

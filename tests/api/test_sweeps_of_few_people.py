@@ -12,8 +12,8 @@ from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.objectives import is_constant
 from lipfed_flwr.metrics.tally import Tally
-from lipfed_flwr.reporting.comparison import caveats
-from lipfed_flwr.reporting.sweep_overview import sweep_overview
+from lipfed_flwr.reporting.sweep import sweep_document
+from lipfed_flwr.reporting.verdict import caveats
 
 pytestmark = pytest.mark.usefixtures("ten_people", "no_charts", "no_run_reports")
 SHORT = {"model": "logistic", "rounds": 1, "engine": "local", "quiet": True}
@@ -55,7 +55,7 @@ def test_a_sweep_that_sees_no_death_says_so_and_makes_no_figure_of_the_survivors
     assert joining[["accuracy_alone", "balanced_accuracy_alone"]].isna().all(axis=None)
     assert not is_constant(sweep.variants[0].first.evidence)  # it finds the deaths
     assert sweep.differences["seeds"].tolist() == [1]
-    assert "hide-below" in sweep_overview(sweep).verdict[0]
+    assert "hide-below" in sweep_document(sweep).answer[0]
     assert re.search(r"\bA\b.*\bB\b.*\bC\b", " ".join(caveats(sweep.variants)))
 
 

@@ -1,5 +1,7 @@
 """What a report shows where sites were held out, or nothing was tested."""
 
+import re
+
 import pytest
 from made_up import hospitals
 
@@ -18,7 +20,9 @@ def test_a_run_shows_the_sites_that_it_tested(tmp_path, held_out, share, plotted
     split = {"hold_out_sites": held_out, "test_fraction": share}
     run = lipfed_flwr.run(method="regression", out=tmp_path, **SETTINGS | split)
     page = (tmp_path / "report.html").read_text()
-    assert {site for site in ("High", "Low", "Plain") if f"<figcaption>{site}" in page} == plotted
+    assert {
+        site for site in ("High", "Low", "Plain") if re.search(f"<figcaption[^>]*>{site}", page)
+    } == plotted
     assert f"{run.coefficients['odds_ratio'].iloc[-1]:.4g}" in page and "n/a" not in str(run)
     if held_out:
         slope = run.held_out.by_client[0]["calibration_slope"]

@@ -80,5 +80,5 @@ def test_a_sweep_tells_who_was_helped_and_who_was_hurt(table, no_engine, no_char
     assert found["accuracy_change"][:3].tolist() == pytest.approx((joined - alone)[:3])
     assert found.loc["other way", "log_loss_low"] > 0 and found.loc["small", "auc_low"] > 0
     assert np.isnan(found["accuracy_change"]["tiny"])
-    assert "<td>helped</td>" in (sweep.path / "report.html").read_text()
+    assert ">helped</td>" in (sweep.path / "report.html").read_text()
     assert len(pd.read_csv(sweep.path / "tables/joining.csv")) == 4

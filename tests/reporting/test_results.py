@@ -21,10 +21,9 @@ from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.reporting import figures
-from lipfed_flwr.reporting.charts import CHARTS, Chart
 from lipfed_flwr.reporting.plot_names import shortened
 from lipfed_flwr.reporting.report import write_report
-from lipfed_flwr.reporting.sweep_overview import sweep_overview
+from lipfed_flwr.reporting.sweep import sweep_document
 from lipfed_flwr.storage.recorder import Recorder
 from lipfed_flwr.storage.sweep_layout import SweepLayout
 
@@ -113,7 +112,7 @@ def test_names_that_differ_in_the_middle_stay_apart_and_a_missing_font_is_named(
     assert "Oslo" in short[0] and "Bern" in short[1] and max(map(len, short)) <= 24
 
     sweep = made_up_sweep(tmp_path, known_tpr, ["fedavg"], [0], clients=("A", "\U00100000"))
-    monkeypatch.setattr("lipfed_flwr.reporting.report.CHARTS", {"heat-map": CHARTS["heat-map"]})
+    monkeypatch.setattr(figures, "CHARTS", {"heat-map": figures.CHARTS["heat-map"]})
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # Matplotlib warns when it draws an empty box
         [notice] = write_report(sweep)
@@ -125,11 +124,21 @@ def test_levelling_down_is_flagged_and_never_named_the_winner(sweep):
     up = sweep.differences.iloc[0]
     changes = up[["worst_subgroup_tpr", "accuracy", "subgroup_discrepancy"]].tolist()
     assert changes == pytest.approx([0.102, 0.051, -0.102]) and up["p_value"] < 0.05
-    start, found, helped, raised, flagged = sweep_overview(sweep).verdict[:5]
-    assert helped.startswith("up ") and "0.102" in helped and "30%" in helped
-    assert raised.startswith("up ") and "10.2" in raised and "+5.1" in raised
-    assert flagged.endswith("down.")
-    assert "x at B" in start and "B (in 3 of 3)" in found
+    _, helped, start = sweep_document(sweep).answer
+    assert all(figure in helped for figure in ("up ", "0.102", "30%", "+10.2", "+5.1"))
+    assert helped.endswith("down.") and "x at B" in start and "B (in 3 of 3)" in sweep._repr_html_()
+
+
+def test_latex_and_markdown_mark_the_best_figure_unless_it_levels_down(sweep, no_charts):
+    write_report(sweep)
+    latex = (sweep.path / "tables/summary.tex").read_text()
+    rows = {
+        cells[0].strip(): cells for line in latex.splitlines() if (cells := line.split("&"))[1:]
+    }
+    best = [[name for name, row in rows.items() if "textbf" in row[at]] for at in (2, 3, 6)]
+    assert sweep.summary.set_index("method")["subgroup_discrepancy"].idxmin() == "down"
+    assert best == [["up"]] * 3 and max(len(title.strip()) for title in rows["Method"][:-1]) < 20
+    assert "**" in (sweep.path / "tables/summary.md").read_text()
 
 
 def test_runs_that_are_not_alike_and_unjudged_subgroups_are_pointed_out(sweep, tmp_path):
@@ -137,10 +146,10 @@ def test_runs_that_are_not_alike_and_unjudged_subgroups_are_pointed_out(sweep, t
     summary, cells = folder / "up/seed-1/summary.json", folder / "up/seed-1/counts.npz"
     summary.write_text(summary.read_text().replace('"torch": "', '"torch": "0'))
     np.savez(cells, count=[[10, 1000], [1000, 1000]], correct=[[9, 900], [612, 712]])
-    assert not sweep_overview(sweep).warnings
+    assert not sweep_document(sweep).warnings
     text = " ".join(str(lipfed_flwr.load(folder)).split())
     assert "differ in their software versions" in text and "differ in their data" in text
-    assert text.count("Up to 1 subgroups a run are too small to judge") == 3  # and in both captions
+    assert text.count("Up to 1 subgroups a run are too small to judge") == 1
 
 
 def test_a_noisy_gain_is_called_chance(tmp_path):
@@ -150,16 +159,16 @@ def test_a_noisy_gain_is_called_chance(tmp_path):
     sweep = made_up_sweep(tmp_path, tpr, ["fedavg", "luck"])
     [luck] = sweep.differences.itertuples()
     assert luck.subgroup_discrepancy < 0 and luck.p_value > 0.05
-    assert "more than chance" not in " ".join(sweep_overview(sweep).verdict)
+    assert "more than chance" not in " ".join(sweep_document(sweep).answer)
 
 
 def test_the_verdict_of_two_unlike_seeds_has_no_impossible_interval(tmp_path):
     def tpr(method, seed):
         return [[0.9] * 2, [0.2 + (method == "luck") * [0.6, -0.1][seed]] * 2]
 
-    verdict = sweep_overview(made_up_sweep(tmp_path, tpr, ["fedavg", "luck"], (0, 1))).verdict
+    verdict = sweep_document(made_up_sweep(tmp_path, tpr, ["fedavg", "luck"], (0, 1))).answer
     intervals = re.findall(r"interval (\S+) to (\S+\d)", " ".join(verdict))
-    assert np.array(intervals, float).tolist() == [[-1, 1], *[[-100, 100]] * 3]
+    assert np.array(intervals, float).tolist() == [[-1, 1], *[[-100, 100]] * 2]
 
 
 def test_tables_and_figures_are_written_and_names_stay_text(tmp_path):
@@ -227,15 +236,13 @@ def test_names_and_numpy_numbers_come_back_from_rounds_csv(tmp_path):
 
 
 def test_charts_of_many_methods_stay_narrow_enough_to_read_in_the_page(sweep):
-    charts = (
-        getattr(figures, chart.drawn_by) for name, chart in CHARTS.items() if name != "varied"
-    )
+    charts = (draw for name, (draw, _) in figures.CHARTS.items() if name != "varied")
     assert max(draw(sweep.variants * 2).get_figwidth() for draw in charts) < 12
 
 
 MEASURE = """<script>addEventListener("load", () => {
   document.querySelectorAll("details").forEach(section => section.open = true);
-  const cells = [...document.querySelectorAll(".heat td")].map(cell => cell.getBoundingClientRect());
+  const cells = [...document.querySelectorAll(".heat td:not(.name)")].map(c => c.getBoundingClientRect());
   const facts = {
     overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth,
     images: [...document.images].map(image => image.clientWidth / image.naturalWidth),
@@ -253,11 +260,7 @@ def test_reports_with_many_sites_and_groups_fit_a_real_browser(tmp_path, monkeyp
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     if not browser:
         pytest.skip("needs chromium on the PATH")
-    render = Chart.render  # the page shows no PDF
-    monkeypatch.setattr(Chart, "render", lambda self, variants, _: render(self, variants, ["png"]))
-    monkeypatch.setattr(
-        "lipfed_flwr.reporting.report.CHARTS", {"convergence": CHARTS["convergence"]}
-    )
+    monkeypatch.setattr(figures, "CHARTS", {"convergence": figures.CHARTS["convergence"]})
     tpr = np.random.default_rng(0).uniform(0.3, 1, (50, 5))
     clients = [*HOSTILE, *(f"General Hospital {index}" for index in range(47))]
     methods = ["fedavg", "method+lipfed"]

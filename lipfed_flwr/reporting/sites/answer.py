@@ -1,422 +1,281 @@
-"""The answer in plain sentences: is there a gap, for whom, why, and what could have been missed."""
+"""The answer in a few sentences: is there a gap, for whom, why, and how good is the model?"""
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from lipfed_flwr.metrics.analysis import Analysis
-from lipfed_flwr.metrics.causes import MovedThreshold
-from lipfed_flwr.metrics.findings import Comparison, worst_subgroup_interval
-from lipfed_flwr.reporting.sites import alerts, crowd
-from lipfed_flwr.reporting.sites.terms import (
-    Terms,
+from lipfed_flwr.core.text import is_missing, number, percent
+from lipfed_flwr.metrics.findings import Comparison
+from lipfed_flwr.metrics.intervals import worst_interval
+from lipfed_flwr.reporting.sites.limits import not_judged
+from lipfed_flwr.reporting.sites.pictures import warnings_about
+from lipfed_flwr.reporting.sites.subject import Subject
+from lipfed_flwr.reporting.words import (
     counted,
-    figure_text,
     joined,
     points,
     worst_sentence,
+    worst_tenth_sentence,
 )
 
-_CATEGORIES_IN_OPENING, _COARSE_BINS = 2, 64
+_MOST_FALLS = 4
+_FALLS = {
+    "auc": "AUC",
+    "balanced_accuracy": "balanced accuracy",
+    "observed_over_expected": "calibration",
+    "filled": "share of filled cells",
+}
 _CAUSES = {
     "threshold": "the threshold does not suit the site",
-    "separation": "the model tells the cases apart less well there",
-    "case-mix": "the model is right and the patients differ, so no change is advised",
-    "unclear": "the cause is unclear",
+    "separation": "the model tells the cases apart less well",
+    "case-mix": "the model is right and the cases differ, so no change is advised",
 }
 
 
-@dataclass(frozen=True)
-class Answer:
-    analysis: Analysis
-    terms: Terms
-    summary: Mapping[str, Any]
+def answer(subject: Subject) -> tuple[list[str], list[str]]:
+    """Return the paragraphs that a reader must not miss, and those on the model as a whole."""
+    analysis, found = subject.analysis, subject.analysis.findings
+    unjudged, overall = not_judged(subject), _overall(subject)
+    gaps = [_sites(subject, bool(unjudged)), _categories(subject)]
+    largest = [each[0].gap.value if each else 0 for each in (found.at_clients, found.in_categories)]
+    if largest[1] > largest[0]:
+        gaps.reverse()
+    parts = [_crowd(subject), *gaps] if analysis.crowd else [*gaps, _figures(subject)]
+    # That no gap was found says little if much was not judged, or if the model hardly works.
+    is_idle = _is_idle(subject)
+    doubts = [unjudged, overall if is_idle else []]
+    parts = [*parts, *doubts] if any(largest) else [*doubts, *parts]
+    parts = [reversal(subject), _falls(subject), *parts, calibration(subject)]
+    return [" ".join(part) for part in parts if part], [] if is_idle else [" ".join(overall)]
 
-    @cached_property
-    def reversed(self) -> list[int]:
-        return alerts.reversed_sites(self.analysis, self.summary)
 
-    @property
-    def is_all_case_mix(self) -> bool:
-        return {cause.name for cause in self.analysis.causes.values()} == {"case-mix"}
+def size(subject: Subject) -> str:
+    evidence, case = subject.analysis.evidence, subject.names.case
+    sites = counted(int(evidence.answered.sum()), "site")
+    if evidence.hidden.any():  # whoever knows the total could work out the rest
+        return f"{case.title()}s at {sites}"
+    cases = counted(int(evidence.cells.count.sum()) // evidence.copies, case)
+    return f"The same {cases} at each of {sites}" if evidence.copies > 1 else f"{cases} at {sites}"
 
-    def _alerts(self) -> list[list[str]]:
+
+def reversal(subject: Subject) -> list[str]:
+    figures = subject.analysis.reversed
+    if figure := figures.get(None):
+        return [f"The model does clearly worse than guessing ({figure}), as if it were reversed."]
+    if not subject.reversed:
+        return []
+    sites = [
+        subject.site(k) + (f" ({figures[k]})" if k in figures else "") for k in subject.reversed
+    ]
+    lines = [
+        f"The labels or the model's outputs look reversed at {joined(sites)}: what goes with one "
+        "label elsewhere goes with another there. Check how they are coded before you rely on any "
+        "figure."
+    ]
+    if not figures.keys() >= {*subject.reversed}:
+        lines.append("A good figure there only means that the model has learnt the reversal.")
+    return lines
+
+
+def _falls(subject: Subject) -> list[str]:
+    """A site's fall is told unless the same figure fell over all the data."""
+    summary, lines = subject.summary, []
+    if any(problem["code"] == "trained-on" for problem in summary["problems"]):
+        lines.append("The model was trained on this data, so these figures flatter it.")
+    found = summary.get("falls", [])
+    overall = {(fall["metric"], fall["column"]) for fall in found if not fall["client"]}
+    if found := [f for f in found if not f["client"] or (f["metric"], f["column"]) not in overall]:
+        lines.append("This data shows a clear fall from the run's own figures.")
+    for fall in found[:_MOST_FALLS]:
+        metric, client = fall["metric"], fall["client"]
+        form = ".2f" if metric in ("auc", "observed_over_expected") else ".0%"
+        what = f"The {_FALLS[metric]}" + (f" in '{fall['column']}'" if fall["column"] else "")
+        where = f" at {subject.names.site(client)}" if client else ""
+        how = "got worse: observed over expected went" if "observed" in metric else "fell"
+        lines.append(f"{what}{where} {how} from {fall['before']:{form}} to {fall['now']:{form}}.")
+    if rest := len(found[_MOST_FALLS:]):
+        lines.append(f"summary.json lists {rest} more.")
+    if lacking := [_FALLS[metric] for metric in summary.get("not_compared", ())]:
+        lines.append(f"A fall could go unseen, as the run has no comparable {joined(lacking)}.")
+    return lines
+
+
+def _sites(subject: Subject, is_partial: bool) -> list[str]:
+    analysis, summary, findings = subject.analysis, subject.summary, subject.analysis.findings
+    elsewhere = "at the other sites"
+    if analysis.evidence.reference:
+        elsewhere = "at the sites that the model was trained on"
+    if found := findings.at_clients:
+        flagged = dict.fromkeys(each.client for each in found)
+        lines = [
+            "The model's error rates differ between sites, as its own risks predict."
+            if subject.is_all_case_mix
+            else f"The model does not work equally well at every site. At {subject.sites(flagged)}, "
+            f"some {subject.names.case}s are served worse than {elsewhere}, by more than chance.",
+            _largest(subject, found[0], elsewhere),
+            *_causes(subject),
+        ]
+        sites = [subject.layout.clients[k] for k in flagged if k is not None]
+        if doubted := [subject.names.site(name) for name in sites if warnings_about(name, summary)]:
+            lines.append(f"The data of {joined(doubted)} may be at fault: see its warnings.")
+        return lines
+    if (
+        subject.reversed
+        or analysis.reversed
+        or analysis.crowd
+        or "clients" not in findings.largest_open
+    ):
+        return []
+    start = f"No site was found where any group is served worse than {elsewhere}."
+    if is_partial or not analysis.evidence.answered.all():
+        start = f"Of what could be judged, no group is clearly served worse than {elsewhere}."
+    elif summary.get("falls"):
+        start = "No site stands out from the others in that fall."
+    return [start, f"That does not prove the sites equal: {_left_open(subject, 'clients')}."]
+
+
+def _categories(subject: Subject) -> list[str]:
+    findings, columns = subject.analysis.findings, list(subject.layout.attributes)
+    if found := findings.in_categories:
+        differing = list(dict.fromkeys(each.category[0] for each in found if each.category))
         return [
-            alerts.reversal(self.analysis, self.terms, self.reversed),
-            alerts.falls(self.summary, self.terms),
-            alerts.not_judged(self.analysis, self.terms, self.summary),
+            f"Across the sites, the model's errors differ by {joined(differing)}.",
+            _largest(subject, found[0], "for the others at the same sites"),
         ]
-
-    def opening(self) -> list[str]:
-        """Return the paragraphs that a reader must not miss."""
-        findings, parts = self.analysis.findings, [self._sites(), self._categories()]
-        gaps = findings.at_clients, findings.in_categories
-        at_sites, in_categories = (each[0].gap.value if each else 0 for each in gaps)
-        if in_categories > at_sites:
-            parts.reverse()
-        # That sites are alike says little if the model hardly tells the cases apart anywhere.
-        chance = 1 / len(self.analysis.layout.labels)
-        is_idle = (
-            self.analysis.usual_prediction()
-            or self.analysis.pooled["balanced_accuracy"].low < chance
-        )
-        parts.insert(0 if is_idle and not any(gaps) else 2, self._overall() + self.calibration())
-        together = crowd.spread(self.analysis, own) if (own := self.analysis.crowd) else []
-        parts = [*self._alerts(), together, *parts, self._worst()]
-        return [" ".join(sentences) for sentences in parts if sentences]
-
-    def size(self) -> str:
-        evidence = self.analysis.evidence
-        sites = counted(int(evidence.answered.sum()), "site")
-        if evidence.hidden.any():  # whoever knows the total could work out the rest
-            return f"Cases at {sites}"
-        return f"{counted(int(evidence.cells.count.sum()), 'case')} at {sites}"
-
-    def by_site(self) -> dict[str, list[str]]:
-        """Return the paragraphs on each site that has a finding, with the largest gap first."""
-        analysis, sites = self.analysis, {}
-        for client in self._flagged():
-            own = [found for found in analysis.findings.at_clients if found.client == client]
-            lines = [f"{self._gap(found)} {self._cause(found)}".strip() for found in own]
-            if client not in self.reversed and (moved := analysis.moved_thresholds.get(client)):
-                lines.append(self._moved(client, moved))
-            lines += [f"Check the data first: {text}" for text in self.warnings_about(client)]
-            sites[self.terms.site(client)] = lines
-        return sites
-
-    def by_category(self) -> list[str]:
-        return [self._category_gap(found) for found in self.analysis.findings.in_categories]
-
-    def warnings_about(self, client: int | None) -> Sequence[str]:
-        assert client is not None
-        name = self.analysis.layout.clients[client]
-        codes = {problem["code"] for problem in self.summary["problems"] if problem["site"] == name}
-        return () if codes == {"same-person"} else self.summary["site_warnings"].get(name, ())
-
-    def limits(self) -> list[str]:
-        """Return what was left out of the figures, or makes them less exact."""
-        evidence, findings, lines = self.analysis.evidence, self.analysis.findings, []
-        if self.analysis.overall is not evidence:
-            lines, evidence = [crowd.POOLED_NOTE], self.analysis.overall
-        elif evidence.hidden.any():
-            lines.append(
-                f"Subgroups of fewer than {evidence.fewest} people are hidden (hide-below), like empty "
-                "ones. They are not judged, and count in a site's rates only where that many are pooled."
-            )
-        if evidence.layout.is_binary and not evidence.whole.all():
-            lines.append(
-                "Where one label is hidden, figures that need the true mix of labels, such as PPV and "
-                "calibration, leave out the other label's cases of the same site and group too. A site "
-                "that can show only one label has no accuracy."
-            )
-        lines += [] if self.analysis.crowd else self._limits_at_sites()
-        if evidence.tally.rounded is not None and evidence.tally.rounded.any():
-            lines.append(
-                "Where a subgroup has few right or few wrong answers, their number is rounded by "
-                "about half a case, in every figure (hide-below)."
-            )
-        if findings.too_small_to_matter:
-            lines.append(
-                f"Not listed: {counted(findings.too_small_to_matter, 'gap')} beyond chance, but "
-                f"under the {100 * self.analysis.min_gap:g} points that count as mattering (min-gap)."
-            )
-        if not self.analysis.layout.scale.gives_probabilities:
-            lines.append("Points are no probabilities, so there is no calibration.")
-        edges = evidence.tally.edges
-        if edges is not None and len(edges) <= _COARSE_BINS:
-            lines.append(
-                f"Scores were counted in only {len(edges) - 1} bins, which makes every AUC too low, "
-                "and curves and moved thresholds rough."
-            )
-        return lines
-
-    def _limits_at_sites(self) -> list[str]:
-        evidence, lines = self.analysis.evidence, []
-        lacks_label = (evidence.by_label.count == 0).any(axis=1) & (evidence.rest[:, -1, 0] == 0)
-        if (
-            evidence.fewest
-            and (sites := np.flatnonzero(lacks_label & (evidence.counts.sizes > 0))).size
-        ):
-            lines.append(
-                f"At {joined([*map(self.terms.site, sites.tolist())])}, the accuracy leaves out any "
-                "cases of a label that is hidden there."
-            )
-        if (fits := evidence.tally.fits) is not None and evidence.fewest:
-            has_rows = (evidence.cells.count * evidence.whole[:, None]).any(axis=(1, 2))
-            if (sites := np.flatnonzero(has_rows & ~fits.any(axis=(1, 2)))).size:
-                lines.append(
-                    f"At {joined([*map(self.terms.site, sites.tolist())])}, the scores are so sure or "
-                    "so few that a Brier score or calibration slope would count the errors (hide-below)."
-                )
-        absent = (evidence.by_label.count == 0) & ~evidence.hidden.any(axis=2)
-        absent &= evidence.by_label.count.any(axis=1, keepdims=True)
-        if gaps := [
-            f"{self.terms.cases(g)} at {self.terms.site(k)}" for k, g in np.argwhere(absent)
-        ]:
-            lines.append(f"There are no {joined(gaps, 4)}, so figures that need them are empty.")
-        return lines
-
-    def _flagged(self) -> list[int]:
-        clients = (found.client for found in self.analysis.findings.at_clients)
-        return [client for client in dict.fromkeys(clients) if client is not None]
-
-    def _sites(self) -> list[str]:
-        evidence, findings = self.analysis.evidence, self.analysis.findings
-        if flagged := self._flagged():
-            largest, names = findings.at_clients[0], joined(list(map(self.terms.site, flagged)))
-            where = (
-                "There,"
-                if len(flagged) == 1 and not self.is_all_case_mix
-                else f"The largest gap is at {self.terms.site(largest.client)}, where"
-            )
-            lines = [
-                "The model's error rates differ between sites, as its own risks predict."
-                if self.is_all_case_mix
-                else f"The model does not work equally well at every site. At {names}, some cases "
-                f"are served worse than {self._elsewhere()}, by more than chance.",
-                f"{where} the model {self._rates(largest)}.",
-                self._causes(),
-            ]
-            if doubted := [self.terms.site(k) for k in flagged if self.warnings_about(k)]:
-                lines.append(f"The data of {joined(doubted)} may be at fault: see its warnings.")
-            return [line for line in lines if line]
-        is_told = self.reversed or self.analysis.reversed or self.analysis.crowd
-        if is_told or "clients" not in findings.largest_open:
-            return []
-        start = f"No site was found where any group is served worse than {self._elsewhere()}."
-        if any(self._alerts()[2]) or self.summary.get("clients_scored", math.inf) < len(
-            evidence.cells.count
-        ):
-            start = f"Of what could be judged, no group is clearly served worse than {self._elsewhere()}."
-        elif self.summary.get("falls"):
-            start = "No site stands out from the others in that fall."
-        start += " That does not prove the sites equal."
-        if findings.detectable < findings.largest_open["clients"].gap.high:
-            start += (
-                " In a subgroup of typical size, a gap under "
-                f"{points(findings.detectable)} points could easily have been missed."
-            )
-        return [start, self._left_open("clients")]
-
-    def _elsewhere(self) -> str:
-        is_new = self.analysis.evidence.reference
-        return "at the sites that the model was trained on" if is_new else "at the other sites"
-
-    def _left_open(self, kind: str) -> str:
-        widest = self.analysis.findings.largest_open[kind]
-        return (
-            f"The largest gap that the data cannot rule out is {points(max(widest.gap.high, 0))} "
-            f"points, for {self.terms.compared(widest)}."
-        )
-
-    def _rates(self, found: Comparison) -> str:
-        text = (
-            f"gets {found.rate:.1%} of the {self.terms.cases(found.label, found.stratum)} right, "
-            f"against {found.other_rate:.1%} {self._elsewhere()}"
-        )
-        columns = joined([*self.terms.layout.attributes] or [""])
-        if not found.is_like_for_like:
-            text += f", whatever their {columns}"
-        elif found.stratum is None:
-            text += f", for the same mix of {columns}"
-        return text
-
-    def _gap(self, found: Comparison) -> str:
-        return (
-            f"The model {self._rates(found)}. Its {self.terms.metric(found.label)} is "
-            f"{_gap_text(found)}."
-        )
-
-    def _causes(self) -> str:
-        if not self.analysis.layout.is_binary:
-            return ""
-        if self.analysis.evidence.bins is None:
-            return "Without the model's scores, the cause cannot be told."
-        sites: dict[str, dict[str, None]] = {}
-        for found, cause in self.analysis.causes.items():
-            if found.client not in self.reversed:
-                sites.setdefault(cause.name, {})[self.terms.site(found.client)] = None
-        times = Counter(site for names in sites.values() for site in names)
-        for name in ("case-mix", "unclear"):  # a site is named once, and a fault comes first
-            times.subtract(twice := [site for site in sites.get(name, ()) if times[site] > 1])
-            sites[name] = {site: None for site in sites.get(name, ()) if site not in twice}
-        return " ".join(
-            f"At {joined(list(sites[name]))}, {text}."
-            for name, text in _CAUSES.items()
-            if sites.get(name)
-        )
-
-    def _cause(self, found: Comparison) -> str:
-        cause = self.analysis.causes[found]
-        if found.client in self.reversed:
-            return "The site looks reversed."
-        if math.isnan(cause.auc):
-            return ""
-        aucs = f"AUC {cause.auc:.2f} here, {cause.auc_elsewhere:.2f} elsewhere"
-        if cause.name == "separation":
-            return (
-                f"The cause is poorer separation: the model tells the cases apart less well here "
-                f"({aucs}). Another threshold would only trade one kind of error for the other. Look "
-                "at how this site's cases and data differ."
-            )
-        predicted = f"The site's own risks predict {cause.expected_rate:.1%}"
-        if cause.name == "case-mix":
-            return (
-                f"The cause is case mix: the patients differ. {predicted}, and as far as the data can "
-                "tell they come true as they do elsewhere. So the model is right here, and another "
-                "threshold would treat people with the same risk differently. No change is advised."
-            )
-        if cause.is_expected:
-            return (
-                f"{predicted}, so its patients may explain the gap. But those risks may also come true "
-                f"otherwise than elsewhere ({aucs}). Look at its calibration before you change anything."
-            )
-        if cause.name == "unclear":
-            return (
-                "The data cannot tell whether the cause is the threshold, poorer separation or the "
-                f"site's patients ({aucs})."
-            )
-        direction = "less" if found.label == self.analysis.layout.positive else "more"
-        shift = (
-            f"cases of both kinds are flagged {direction} readily here, so the "
-            f"{self.terms.metric(1 - found.label)} is higher than elsewhere"
-        )
-        if cause.has_lower_auc:
-            return f"The main cause is the threshold: {shift}. Separation is poorer too ({aucs})."
-        return f"The cause is the threshold: {shift}. Separation is not clearly poorer ({aucs})."
-
-    def _moved(self, client: int, moved: MovedThreshold) -> str:
-        yes = self.analysis.layout.positive
-        changes = [
-            f"{self.terms.metric(label)} from {moved.before[label]:.1%} to "
-            f"{figure_text('tpr', moved.after[label])}"
-            for label in (yes, 1 - yes)
+    if "categories" in findings.largest_open:
+        gap = f"gap of {100 * subject.analysis.min_gap:g} points or more"
+        return [
+            f"No {gap} was found by {' or '.join(columns)}, but {_left_open(subject, 'categories')}."
         ]
-        return (
-            f"A threshold of {self.terms.score(moved.threshold, 3)} for the whole site would change its "
-            f"{changes[0]}, and its {changes[1]}. Elsewhere they are {moved.elsewhere[yes]:.1%} and "
-            f"{moved.elsewhere[1 - yes]:.1%}."
+    return [f"There are too few cases to compare by {joined(columns)}."] if columns else []
+
+
+def _largest(subject: Subject, found: Comparison, others: str) -> str:
+    return (
+        f"The largest gap is for {subject.compared(found)}: the model gets {found.rate:.1%} of them "
+        f"right, against {found.other_rate:.1%} {others}."
+    )
+
+
+def _left_open(subject: Subject, kind: str) -> str:
+    widest = subject.analysis.findings.largest_open[kind]
+    size = points(max(widest.gap.high, 0))
+    return f"the largest gap that the data cannot rule out is {size} points, for {subject.compared(widest)}"
+
+
+def _causes(subject: Subject) -> list[str]:
+    """A site is named once, for the first of the causes that it has."""
+    if subject.layout.is_binary and subject.analysis.evidence.bins is None:
+        return ["Without the model's scores, the cause cannot be told."]
+    lines, told = [], set[int | None](subject.reversed)
+    for name, text in _CAUSES.items():
+        having = (
+            found.client for found, why in subject.analysis.causes.items() if why.name == name
         )
+        if sites := [client for client in dict.fromkeys(having) if client not in told]:
+            lines.append(f"At {subject.sites(sites)}, {text}.")
+            told.update(sites)
+    return lines
 
-    def _categories(self) -> list[str]:
-        findings, columns = self.analysis.findings, list(self.analysis.layout.attributes)
-        if found := findings.in_categories:
-            differing = list(dict.fromkeys(each.category[0] for each in found if each.category))
-            lines = [f"Across the sites, the model's errors differ by {joined(differing)}."]
-            lines += [
-                self._category_gap(each, briefly=True) for each in found[:_CATEGORIES_IN_OPENING]
-            ]
-            if rest := found[_CATEGORIES_IN_OPENING:]:
-                lines.append(f"The report has {counted(len(rest), 'smaller gap')}.")
-            return lines
-        if "categories" in findings.largest_open:
-            gap = f"gap of {100 * self.analysis.min_gap:g} points or more"
-            return [f"No {gap} was found by {' or '.join(columns)}.", self._left_open("categories")]
-        return [f"There are too few cases to compare by {joined(columns)}."] if columns else []
 
-    def _category_gap(self, found: Comparison, briefly: bool = False) -> str:
-        assert found.category is not None
-        (column, value), layout = found.category, self.analysis.layout
-        strata, cells = layout.categories()[found.category], self.analysis.overall.cells
-        ours, theirs = (cells[:, found.label][:, mask].sum(axis=1) for mask in (strata, ~strata))
-        rest = [other for other in layout.attributes[column] if other != value]
-        others = f"{column} = {rest[0]}" if len(rest) == 1 else f"the other values of {column}"
-        rate, other = ours.sum().value, theirs.sum().value
-        text = (
-            f"For {column} = {value}, the model gets {rate:.1%} of the {self.terms.cases(found.label)} "
-            f"right, against {other:.1%} for {others}."
+def _is_idle(subject: Subject) -> bool:
+    lowest, chance = (
+        subject.analysis.pooled["balanced_accuracy"].low,
+        1 / len(subject.layout.labels),
+    )
+    return bool(subject.analysis.usual_prediction() or lowest < chance)
+
+
+def _overall(subject: Subject) -> list[str]:
+    pooled, evidence, yes = (
+        subject.analysis.pooled,
+        subject.analysis.overall,
+        subject.layout.positive,
+    )
+    if math.isnan(pooled["balanced_accuracy"].value):
+        return []
+    where, auc = "Over all sites", pooled["auc"]
+    if evidence.fewest and not evidence.by_label.count[evidence.answered].all():
+        where = "Over what the sites can report"
+    shares = [f"{pooled['balanced_accuracy'].value:.1%}, as a mean over the labels"]
+    if subject.layout.is_binary:
+        shares = [
+            f"{pooled[metric].value:.1%} of the {subject.cases(label)}"
+            + ("" if subject.is_positive_doubtful else f" ({metric})")
+            for metric, label in (("sensitivity", yes), ("specificity", 1 - yes))
+        ]
+    lines = [f"{where}, the model is right for {joined(shares)}."]
+    if not math.isnan(auc.value):
+        lines.append(f"Its AUC is {auc.value:.2f}, where 0.5 is guessing and 1 is perfect.")
+    if subject.is_positive_doubtful:
+        lines.append("Set positive to the label that the model should detect.")
+    if usual := subject.analysis.usual_prediction():
+        lines.append(
+            f"It answers {subject.label(usual[0])} for {usual[1]:.1%} of all {subject.names.case}s, "
+            "which leaves little room for sites to differ."
         )
-        metric, lower = self.terms.metric(found.label), (ours.value < theirs.value).sum()
-        if self.analysis.overall is not self.analysis.evidence:
-            return text if briefly else f"{text} That is {_gap_text(found)}."
-        if (both := ((ours.count > 0) & (theirs.count > 0)).sum()) > 1:
-            share = "all" if lower == both else f"{lower} of"
-            text += f" That {metric} is lower at {share} {both} sites."
-        if briefly and abs(other - rate - found.gap.value) < 0.01:  # else the mix of sites misleads
-            return text
-        return f"{text} Within the same site it is {_gap_text(found)}."
+        if auc.low > 0.5:
+            lines.append("Its scores do tell them apart, so consider another threshold.")
+    return lines
 
-    def calibration(self, whose: str = "Its") -> list[str]:
-        return [f"{whose} probabilities are {fault}" for fault in self._slopes() + self._levels()]
 
-    def _slopes(self) -> list[str]:
-        if not (slopes := self.analysis.wrong_slopes):
-            return []
+def calibration(subject: Subject, whose: str = "The model's") -> list[str]:
+    analysis, faults = subject.analysis, []
+    if slopes := analysis.wrong_slopes:
         client, slope = min(slopes.items(), key=lambda each: min(each[1], 1 / max(each[1], 1)))
+        where = "" if client is None else f" at {subject.site(client)}"
+        where += f", and off at {counted(len(slopes) - 1, 'other site')}" * (len(slopes) > 1)
         fault = "overconfident" if slope < 1 else "too cautious"
-        where = "" if client is None else f" at {self.terms.site(client)}"
-        text = f"{fault}{where}: the calibration slope is {slope:z.2f}, and not 1."
-        if others := [self.terms.site(k) for k in slopes if k != client]:
-            text += f" It is far from 1 at {joined(others, 4)} too."
-        return [text]
-
-    def _levels(self) -> list[str]:
-        off = self.analysis.miscalibrated
-        if not off:
-            return []
-        ratios = {k: self.analysis.by_client[k]["observed_over_expected"].value for k in off}
-        ends = dict.fromkeys([min(off, key=ratios.__getitem__), max(off, key=ratios.__getitem__)])
-        each = [
-            f"{ratios[k]:.2f} times as common as predicted at {self.terms.site(k)}" for k in ends
-        ]
-        return [
-            f"clearly off at {counted(len(off), 'site')}: "
-            f"{self.terms.cases(self.analysis.layout.positive)} are {joined(each)}."
-        ]
-
-    def _overall(self) -> list[str]:
-        pooled, layout = self.analysis.pooled, self.analysis.layout
-        if math.isnan(pooled["balanced_accuracy"].value):
-            return []
-        yes, evidence, where = layout.positive, self.analysis.overall, "Over all sites"
-        if evidence.fewest and not evidence.by_label.count[evidence.answered].all():
-            where = "Over the cases that the sites can report"
-        if self.terms.is_positive_doubtful:
-            text = (
-                f"{where}, the model gets {pooled['specificity'].value:.1%} of the "
-                f"{self.terms.cases(1 - yes)} right, and {pooled['sensitivity'].value:.1%} of the "
-                f"{self.terms.cases(yes)}."
-            )
-        elif layout.is_binary:
-            text = (
-                f"{where}, the model detects {pooled['sensitivity'].value:.1%} of the "
-                f"{self.terms.cases(yes)} (sensitivity), and rightly clears "
-                f"{pooled['specificity'].value:.1%} of the {self.terms.cases(1 - yes)} (specificity)."
-            )
-        else:
-            share = pooled["balanced_accuracy"].value
-            text = f"{where}, the model gets {share:.1%} right, as a mean over the labels."
-        lines, auc = [text], pooled["auc"]
-        if not math.isnan(auc.value):
-            lines.append(f"Its AUC is {auc.value:.2f}, where 0.5 is guessing and 1 is perfect.")
-        if self.terms.is_positive_doubtful:
-            lines.append("Set positive to the label that the model should detect.")
-        if usual := self.analysis.usual_prediction():
-            lines.append(
-                f"It answers {self.terms.label(usual[0])} for {usual[1]:.1%} of all cases, which "
-                "leaves little room for sites to differ."
-            )
-            if auc.low > 0.5:
-                lines.append("Its scores do tell the cases apart, so consider another threshold.")
-        return lines
-
-    def _worst(self) -> list[str]:
-        evidence = self.analysis.evidence
-        if self.analysis.crowd:
-            return crowd.worst_group(self.analysis.crowd, self.terms)
-        if not evidence.judged.any():
-            return []
-        tpr = np.where(evidence.judged, evidence.cells.value, np.inf)
-        client, label, stratum = map(int, np.unravel_index(tpr.argmin(), tpr.shape))
-        place = f"{self.terms.cases(label, stratum)} at {self.terms.site(client)}"
-        return [worst_sentence(place, tpr.min(), *worst_subgroup_interval(evidence))]
+        faults.append(f"{fault}{where}: the calibration slope is {slope:z.2f}, and not 1")
+    if off := analysis.miscalibrated:
+        ratios = {k: analysis.by_client[k]["observed_over_expected"].value for k in off}
+        worst = max(off, key=lambda k: abs(ratios[k] - 1))
+        faults.append(
+            f"clearly off at {counted(len(off), 'site')}: at {subject.site(worst)}, "
+            f"{subject.cases(subject.layout.positive)} are {ratios[worst]:.2f} times as common as predicted"
+        )
+    return [f"{whose} probabilities are {'. They are also '.join(faults)}."] if faults else []
 
 
-def _gap_text(found: Comparison) -> str:
-    gap, low, high = map(points, found.gap)
-    return f"{gap} points lower (95% interval {low} to {high})"
+def _figures(subject: Subject) -> list[str]:
+    evidence, summary = subject.analysis.evidence, subject.summary
+    counts, lines = evidence.counts, []
+    if not counts.sizes.any():
+        return ["No site has enough cases of two labels to report its accuracy (hide-below)."]
+    metrics = counts.metrics()
+    lines.append(f"Accuracy is {percent(metrics['accuracy'])} on average over the sites.")
+    if evidence.judged.any():
+        rates = np.where(evidence.judged, evidence.cells.value, np.inf)
+        client, label, stratum = map(int, np.unravel_index(rates.argmin(), rates.shape))
+        place = f"{subject.cases(label, stratum)} at {subject.site(client)}"
+        lines.append(worst_sentence("subgroup", place, rates.min(), *evidence.worst_interval))
+    if not is_missing(discrepancy := metrics["subgroup_discrepancy"]):
+        lines.append(
+            "The subgroup discrepancy, a typical group's gap between its best and worst site, is "
+            f"{number(discrepancy)}. Sampling alone would give about {number(summary['sampling_floor'])}."
+        )
+    return lines
+
+
+def _crowd(subject: Subject) -> list[str]:
+    """One small site's figures are mostly chance, so none is named for doing worst."""
+    analysis, summary, crowd = subject.analysis, subject.summary, subject.analysis.crowd
+    assert crowd is not None
+    verdict = (
+        "differ by more than chance" if analysis.has_spread else "show no difference that matters"
+    )
+    spread, low, high = map(points, crowd.spread)
+    lines = [
+        f"Many of the {len(crowd.sizes):,} sites are too small to judge alone. Judged together, they "
+        f"{verdict}: the standard deviation of their true accuracies is {spread} points (95% "
+        f"interval {low} to {high}).",
+        f"Accuracy is {percent(summary['accuracy'])} on average.",
+        worst_tenth_sentence(summary["worst_tenth_accuracy"], summary["worst_tenth_by_chance"]),
+    ]
+    groups = crowd.groups
+    if (is_judged := groups.count >= max(crowd.shown.min_size, 1)).any():
+        rates = np.where(is_judged, groups.value, np.inf)
+        place = subject.names.cases(subject.layout.groups[rates.argmin()])
+        interval = worst_interval(groups[is_judged].value, groups[is_judged].size)
+        lines.append(worst_sentence("group over all sites", place, rates.min(), *interval))
+    return lines

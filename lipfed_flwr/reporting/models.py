@@ -1,0 +1,94 @@
+"""Tables of what a run fitted: an exact method's equation, and what each site took for its own model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lipfed_flwr.core.text import MISSING
+from lipfed_flwr.reporting.document import Table
+from lipfed_flwr.storage.stored_run import StoredRun
+
+_MOST_TERMS_IN_A_LINE = 25
+
+
+def equation_table(run: StoredRun) -> Table | None:
+    if not (fit := run.summary.get("fit")):
+        return None
+    table = run.coefficients
+    columns = {name.title(): table[name].tolist() for name in ("label", "term") if name in table}
+    names = len(columns)
+    for title, name in {
+        "Estimate": "estimate",
+        "Standard error": "se",
+        "Odds ratio": "odds_ratio",
+    }.items():
+        columns[title] = [f"{value:.4g}" for value in table[name]]
+    columns["95% interval"] = [
+        f"{low:.4g} to {high:.4g}" for low, high in table[["low", "high"]].to_numpy()
+    ]
+    caption = " ".join([_equation(run), *_notes(run, fit)])
+    return Table.of(caption, columns, name_columns=names, most_in_terminal=60)
+
+
+def _equation(run: StoredRun) -> str:
+    table, labels = run.coefficients, run.task.labels
+    terms = "the intercept plus each term times its estimate"
+    if len(labels) > 2:
+        return f"A label's log-odds against '{labels[0]}' are {terms}."
+    if len(table) <= _MOST_TERMS_IN_A_LINE:
+        (_, intercept), *others = zip(table["term"], table["estimate"], strict=True)
+        products = (f"{'-' if b < 0 else '+'} {abs(b):.4g} * [{term}]" for term, b in others)
+        terms = " ".join([f"{intercept:.4g}", *products])
+    positive = labels[run.evidence.layout.positive]
+    return f"The probability of '{positive}' is 1 / (1 + exp(-z)), where z is {terms}."
+
+
+def _notes(run: StoredRun, fit: dict[str, Any]) -> list[str]:
+    columns = run.task.table.columns.values() if run.task.table else ()
+    firsts = ", ".join(f"{column}={value}" for column, value in fit["compared_with"].items())
+    notes = {
+        "coefficients.csv has all the digits.": True,
+        f"A value's term is 1 or 0, and is compared with {firsts}.": firsts,
+        "A date counts in days since 1970.": any(rule.type == "date" for rule in columns),
+        "A missing number counts as its mean in schema.toml.": any(
+            rule.type != "category" and rule.missing for rule in columns
+        ),
+        "This is a typical site's equation. The sites' own intercepts vary around it with a "
+        f"standard deviation of {fit['site_intercept_sd']:.2f}.": fit["site_intercept_sd"],
+        "They have slopes of their own too, and all slopes are shrunk towards 0. For unshrunk odds "
+        "ratios, set mixed-slopes to false.": fit["site_slope_sd"],
+        "The errors allow for people with several rows.": fit["errors_by_person"],
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def site_models_table(run: StoredRun) -> Table | None:
+    sites: dict[str, Any] = run.summary.get("site_models", {})
+    columns: dict[str, list[str]] = {}
+    for name in dict.fromkeys(name for site in sites.values() for name in site["notes"]):
+        title = name[:1].upper() + name[1:]
+        columns[title] = [value_text(site["notes"].get(name)) for site in sites.values()]
+    if len({site.get("threshold") for site in sites.values()}) > 1:
+        columns["Own threshold"] = [value_text(site.get("threshold")) for site in sites.values()]
+    caption = "What each site took for its own model."
+    if any("gained" in site for site in sites.values()):
+        for name in ("gained", "missed"):
+            columns[f"Cases {name}"] = [_cases(site.get(name, {})) for site in sites.values()]
+        caption += (
+            f" Gained and missed are the {run.summary['evaluated_on']} cases, by true label, that the "
+            "site's offsets turned right and turned wrong. Offsets change no probability."
+        )
+    return Table.of(caption, {"Site": [*sites]} | columns) if columns else None
+
+
+def value_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):  # a threshold just under 1 must not read as 1
+        return f"{value:.{9 if 0.999 < value < 1 else 3}g}"
+    return MISSING if value is None else str(value)
+
+
+def _cases(by_label: Mapping[str, int | None]) -> str:
+    """A count under `hide-below` is None."""
+    each = (f"{n or 'at most a few'} of '{label}'" for label, n in by_label.items() if n != 0)
+    return ", ".join(each) or "none"

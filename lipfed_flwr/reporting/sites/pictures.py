@@ -1,0 +1,183 @@
+"""Heat maps, forest plots and the table of findings. They need only what an audit's folder keeps."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lipfed_flwr.core.text import is_missing
+from lipfed_flwr.core.types import Floats
+from lipfed_flwr.metrics.intervals import Figure
+from lipfed_flwr.reporting.document import Cell, Dot, Plot, Plots, Table
+from lipfed_flwr.reporting.words import DIGITS, Names, figure_text, points
+
+Summary = Mapping[str, Any]
+MOST_HEAT_ROWS, _MOST_PANELS, _FINDINGS_IN_TERMINAL, _LARGEST_RATIO = 30, 6, 5, 4
+_CAUSES = {
+    "threshold": "Threshold: the site flags cases more or less readily than the others.",
+    "separation": "Separation: the model tells the cases apart less well there, which no threshold "
+    "mends.",
+    "case-mix": "Case-mix: the site's cases differ and the model's risks are right, so no change "
+    "is advised.",
+}
+
+
+def first_picture(summary: Summary, subgroups: pd.DataFrame, names: Names) -> Table | Plots | None:
+    if "pooled_groups" in summary:
+        return crowd_forest(summary, names)
+    if subgroups["tpr"].isna().all():
+        return None
+    draw = heat_map if subgroups["client"].nunique() <= MOST_HEAT_ROWS else _ranked
+    return draw(subgroups, names, findings_by_name(summary))
+
+
+def findings_by_name(summary: Summary) -> set[tuple[str, str]]:
+    return {(found["client"], found["group"]) for found in summary["findings"]}
+
+
+def heat_map(subgroups: pd.DataFrame, names: Names, findings: Collection[Any] = ()) -> Table:
+    rows: dict[str, list[Cell]] = {}
+    for each in subgroups.to_dict("records"):
+        cell = Cell("-")
+        if not is_missing(tpr := each["tpr"]):
+            cell = Cell(
+                f"{100 * tpr:.0f}" if each["judged"] else f"({100 * tpr:.0f})",
+                f"{100 * each['low']:.0f} to {100 * each['high']:.0f}",
+                is_finding=(each["client"], each["group"]) in findings,
+                shade=tpr if each["judged"] else None,
+            )
+        rows.setdefault(each["client"], [Cell(names.site(each["client"]))]).append(cell)
+    caption = (
+        f"The share of {names.case}s that the model gets right (TPR, %), by site and true label. A "
+        "fair model does alike all down a column."
+    )
+    if findings:
+        caption += " A star marks a finding."
+    if not subgroups["judged"].all():
+        caption += " Brackets mean too small to judge, and a dash means empty or hidden."
+    groups = [
+        names.group(name) if names.label_column else name for name in subgroups["group"].unique()
+    ]
+    return Table(
+        caption, [Cell("Site", "with 95% intervals"), *groups], list(rows.values()), kind="heat"
+    )
+
+
+def _ranked(subgroups: pd.DataFrame, names: Names, findings: Collection[Any]) -> Plots:
+    """Hundreds of sites fit in one picture if each is a dot."""
+    by_group = subgroups[subgroups["judged"]].sort_values("tpr").groupby("group")
+    widest = by_group["tpr"].agg(np.ptp).nlargest(_MOST_PANELS).index
+    plots = []
+    for group in widest:
+        cells = by_group.get_group(group)
+        places = np.linspace(0.02, 0.98, len(cells))
+        dots = [
+            Dot(x, tpr, kind="finding" if (site, group) in findings else "")
+            for x, site, tpr in zip(places, cells["client"], cells["tpr"], strict=True)
+        ]
+        x, y = {0.02: "1", 0.98: f"{len(cells):,}"}, {0: "0", 0.5: "50%", 1: "100%"}
+        median = [0, 1], [cells["tpr"].median()] * 2
+        plots.append(Plot(names.group(group), x, y, dashed=median, dots=dots))
+    caption = (
+        f"Each dot is one site: the share of a group's {names.case}s that the model gets right "
+        "there. Orange dots are findings, and the dashed line is the median site."
+    )
+    if by_group.ngroups > len(widest):
+        caption += f" These are the {len(widest)} groups with the widest gaps."
+    return Plots(caption, "Sites, from worst to best", "Right", plots, is_large=True)
+
+
+def crowd_forest(summary: Summary, names: Names) -> Table:
+    rows = {
+        "The average site": Figure(summary["accuracy"]),
+        "The worst tenth of the sites": Figure(summary["worst_tenth_accuracy"]),
+        "The same by chance, if all sites were equal": Figure(summary["worst_tenth_by_chance"]),
+    }
+    for group, figure in summary["pooled_groups"].items():
+        rows[f"{names.group(group)}, at all sites"] = Figure(*np.array([*figure.values()], float))
+    texts = [figure_text("tpr", figure) for figure in rows.values()]
+    title, cells = forest_column("Right", "tpr", [*rows.values()], texts, line=summary["accuracy"])
+    caption = f"The share of {names.case}s that the model gets right, with 95% intervals."
+    return Table.of(caption, {"Who": [*rows], title: cells}, kind="forest", most_in_terminal=20)
+
+
+def forest_column(
+    title: str,
+    metric: str,
+    figures: Sequence[Figure],
+    texts: Sequence[str | Cell],
+    line: float = math.nan,
+    meaning: str = "",
+) -> tuple[Cell, list[Cell]]:
+    """Return a column's title and cells, in which each text stands beside its dot and interval."""
+    ticks = ticks_for(np.clip(figures, -_LARGEST_RATIO, _LARGEST_RATIO))
+    places = placed(np.column_stack([figures, [line] * len(figures)]), ticks).clip(0, 1).tolist()
+    cells = (text if isinstance(text, Cell) else Cell(text) for text in texts)
+    scale = f"Drawn from {tick_text(metric, ticks[0])} to {tick_text(metric, ticks[-1])}."
+    bars = [replace(cell, bar=tuple(bar)) for cell, bar in zip(cells, places, strict=True)]
+    return Cell(title, f"{meaning} {scale}".strip()), bars
+
+
+def ticks_for(values: Any) -> Floats:
+    """Return up to five round numbers that span the values."""
+    known = np.extract(np.isfinite(values), values)
+    low, high = (known.min(), known.max()) if known.size else (0, 1)
+    for step in (0.02, 0.05, 0.1, 0.25, 0.5, 1, 2):
+        last = max(math.ceil(high / step - 1e-9), 1)
+        if len(steps := np.arange(min(math.floor(low / step + 1e-9), last - 1), last + 1)) <= 5:
+            break
+    return np.asarray((steps * step).round(6))
+
+
+def placed(values: Any, ticks: Floats) -> Floats:
+    return np.asarray((values - ticks[0]) / (ticks[-1] - ticks[0]))
+
+
+def tick_text(metric: str, tick: float) -> str:
+    return f"{tick:g}" if metric in DIGITS or metric.endswith("discrepancy") else f"{tick:.0%}"
+
+
+def findings_table(summary: Summary, names: Names) -> Table:
+    found = [*summary["findings"], *summary["label_findings"], *summary["group_findings"]]
+    found.sort(key=lambda each: -each["gap"])
+    turned = sites_with_reversed_data(summary)
+    causes = ["reversed" if f.get("client") in turned else f.get("cause", "") for f in found]
+    columns: dict[str, list[Any]] = {
+        "Where": [_place(each, summary, names) for each in found],
+        "Who": [names.group(each.get("group") or each["label"]) for each in found],
+    }
+    if set(causes) - {"", "unclear"}:
+        columns["Cause"] = causes
+    name_columns = len(columns)
+    columns["Right"] = [f"{each['tpr']:.1%}" for each in found]
+    columns["Elsewhere"] = [f"{each['tpr'] + each['gap']:.1%}" for each in found]
+    columns["Gap in points (95% interval)"] = [
+        "{} ({} to {})".format(*map(points, (each["gap"], *each["gap_interval"]))) for each in found
+    ]
+    caption = ["Who is served worse by more than chance, with the largest gap first."]
+    if summary["group_findings"]:
+        caption.append("A group-by value is compared with the other values at the same sites.")
+    caption += (meaning for cause, meaning in _CAUSES.items() if cause in causes)
+    options = {"name_columns": name_columns, "most_in_terminal": _FINDINGS_IN_TERMINAL}
+    return Table.of(" ".join(caption), columns, **options)
+
+
+def _place(found: Summary, summary: Summary, names: Names) -> Cell:
+    if "client" not in found:
+        return Cell(f"{found['column']} = {found['value']}")
+    doubts = " ".join(warnings_about(found["client"], summary))
+    return Cell(names.site(found["client"]), doubts and f"Check the data first: {doubts}")
+
+
+def warnings_about(site: str, summary: Summary) -> Sequence[str]:
+    """Return those that could explain a finding there."""
+    codes = {problem["code"] for problem in summary["problems"] if problem["site"] == site}
+    return () if codes == {"same-person"} else summary["site_warnings"].get(site, ())
+
+
+def sites_with_reversed_data(summary: Summary) -> set[str]:
+    """A model that has learnt a site's reversal hides it, but the checks on the data do not."""
+    return {each["site"] for each in summary["problems"] if each["code"].startswith("reversed-")}

@@ -1,0 +1,212 @@
+"""A sweep in plain words. It never gives a discrepancy without accuracy and worst subgroup."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from lipfed_flwr.core.errors import clients_named, listing
+from lipfed_flwr.core.text import is_missing, number, percent
+from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Estimate, worst_interval
+from lipfed_flwr.reporting.comparison import Difference, Variant, are_crowds, missing_from, obstacle
+from lipfed_flwr.reporting.run import VALIDATION_NOTE, privacy_text
+from lipfed_flwr.reporting.sites.limits import POOLED_NOTE, not_judged
+from lipfed_flwr.reporting.words import counted, points, worst_sentence, worst_tenth_sentence
+
+
+def verdict(start: Variant, paired: Sequence[Difference]) -> list[str]:
+    """Return what the methods changed in one condition, and then what they started from."""
+    run, accuracy = (
+        start.first,
+        f"With {start.name}, accuracy is {percent(start.estimate('accuracy').mean)}",
+    )
+    unjudged = not_judged(start.subjects[0])
+    if start.is_crowd:
+        parts = [[*_worst_raised(paired)], [accuracy + _crowd(start)]]
+    elif is_missing(discrepancy := start.estimate("subgroup_discrepancy").mean):
+        advice = " Merge sites or groups, use folds, or lower min-subgroup-size and hide-below."
+        text = (
+            "Nothing could be judged about the methods' gaps between sites: no group has "
+            f"{run.evidence.min_size} test cases at each of two sites.{advice * (len(run.task.clients) > 1)}"
+        )
+        parts = [[text, f"{accuracy}."]]
+    else:
+        text = (
+            f"{accuracy} and the subgroup discrepancy is {number(discrepancy)}, where sampling alone "
+            f"would give about {number(start.estimate('sampling_floor').mean)}. {_worst_subgroup(start)}"
+        )
+        parts = [[*_gaps(paired)], [*_calibration(start, paired)], [text]]
+    # That no change is clear says little if much was not judged.
+    is_clear = any(min(each.p_value, each.worst_p_value) < SIGNIFICANCE for each in paired)
+    parts.insert(len(parts) if is_clear else 0, unjudged)
+    return [" ".join(part) for part in parts if part]
+
+
+def _gaps(paired: Sequence[Difference]) -> Iterator[str]:
+    if unmeasured := [each.variant.name for each in paired if is_missing(each.discrepancy.mean)]:
+        yield f"Could not be judged, for lack of a discrepancy: {listing(unmeasured)}."
+    paired = [each for each in paired if not is_missing(each.discrepancy.mean)]
+    lower = [each for each in paired if each.discrepancy.mean < 0]
+    helped = [each for each in lower if each.levels_down != "only"]
+    if best := min(helped, key=lambda each: each.discrepancy.mean, default=None):
+        yield from _gap_lowered(best, " most" * (len(paired) > 1))
+    elif paired:
+        yield f"No method lowered the subgroup discrepancy{' by raising those served worse' * bool(lower)}."
+    yield from _worst_raised(paired, told=best)
+    if flagged := [each.variant.name for each in lower if each.levels_down == "only"]:
+        yield (
+            "Lowered the discrepancy only by making the better subgroups worse, which helps nobody: "
+            f"{listing(flagged, most=20)}."
+        )
+
+
+def _gap_lowered(best: Difference, most: str) -> Iterator[str]:
+    change, (low, high) = best.discrepancy, best.discrepancy.clipped()
+    shared = [run for seed, run in best.baseline.runs.items() if seed in best.variant.runs]
+    before = np.nanmean([run.metrics["subgroup_discrepancy"] for run in shared])
+    interval = f" (95% interval {number(-high)} to {number(-low)}, {change.n} seeds)" * (
+        change.n > 1
+    )
+    yield (
+        f"Against {best.baseline.name}, {best.variant.name} narrowed the gap between sites{most}: the "
+        f"subgroup discrepancy fell by {-change.mean / before:.0%}, or {number(-change.mean)}{interval}, "
+        f"{_against_chance(change, best.p_value)}."
+    )
+    yield f"The worst subgroup changed by {_worst_and_accuracy(best)}"
+    if best.levels_down == "mostly":
+        yield "Most of the narrowing came from better subgroups getting worse."
+    if best.lower_end < best.upper_end:
+        yield "Only the median gap narrowed: the mean gap over the groups grew."
+
+
+def _worst_raised(paired: Sequence[Difference], told: Difference | None = None) -> Iterator[str]:
+    raised = [each for each in paired if round(100 * each.worst.mean, 1) > 0]
+    best = max(raised, key=lambda each: each.worst.mean, default=None)
+    whom = "the worst tenth of the sites" if paired and paired[0].is_crowd else "the worst subgroup"
+    if best is None:
+        yield from [f"No method raised {whom}."] if paired and not told else []
+    elif best is not told:
+        most = " most" * (len(paired) > 1)
+        yield f"{best.variant.name} raised {whom}{most}, by {_worst_and_accuracy(best)}"
+
+
+def _worst_and_accuracy(each: Difference) -> str:
+    return (
+        f"{_points(each.worst)}, {_against_chance(each.worst, each.worst_p_value)}. Accuracy "
+        f"changed by {_points(each.changes['accuracy'])}."
+    )
+
+
+def _points(change: Estimate) -> str:
+    mean, low, high = (f"{100 * x:+z.1f}" for x in (change.mean, *change.clipped()))
+    return f"{mean} points (95% interval {low} to {high})" if change.n > 1 else f"{mean} points"
+
+
+def _against_chance(change: Estimate, p_value: float) -> str:
+    if change.n < 2:
+        return "which one seed cannot tell from chance"
+    return "which is more than chance" if p_value < SIGNIFICANCE else "which could still be chance"
+
+
+def _calibration(start: Variant, paired: Sequence[Difference]) -> Iterator[str]:
+    """Right risks can leave a gap in the rates, so tell which method's suit the sites best."""
+    if not paired or not any(each.analysis.miscalibrated for each in start.subjects):
+        return
+    ranges = {}
+    for variant in (start, *(each.variant for each in paired)):
+        sites = [
+            [f["observed_over_expected"].value for f in s.analysis.by_client]
+            for s in variant.subjects
+        ]
+        means = pd.DataFrame(sites).mean()
+        ranges[variant.name] = means.min(), means.max()
+    best = min(ranges, key=lambda name: max(abs(end - 1) for end in ranges[name]))
+    if best != start.name:
+        ours, theirs = ("{:.2f} to {:.2f}".format(*ranges[name]) for name in (best, start.name))
+        yield (
+            f"The risks of {best} suit the sites best. Observed over expected, which should be 1, runs "
+            f"from {ours} over the sites, against {theirs} with {start.name}."
+        )
+
+
+def _crowd(start: Variant) -> str:
+    differing, means = sum(each.analysis.has_spread for each in start.subjects), start.values.mean()
+    return (
+        f" on average over {len(start.first.task.clients):,} sites, many too small to judge alone. Beyond "
+        f"chance their accuracies have a standard deviation of {points(means['accuracy_spread'])} "
+        f"points, and they clearly differ in {differing} of {counted(len(start.runs), 'run')}. "
+        + worst_tenth_sentence(means["worst_tenth_accuracy"], means["worst_tenth_by_chance"])
+    )
+
+
+def _worst_subgroup(variant: Variant) -> str:
+    cells, names = variant.subgroups[variant.subgroups["judged"]], variant.subjects[0].names
+    if cells.empty:
+        return "No subgroup is large enough to judge."
+    worst = cells.iloc[cells["tpr"].argmin()]
+    place = f"{names.cases(worst['group'])} at {names.site(worst['client'])}"
+    interval = worst_interval(cells["tpr"].to_numpy(), cells["size"].to_numpy())
+    kind = "subgroup on average over the seeds" if len(variant.runs) > 1 else "subgroup"
+    return worst_sentence(kind, place, worst["tpr"], *interval)
+
+
+def findings_over_seeds(variant: Variant) -> str:
+    """Each run's findings stand alone, so say in how many of the runs each was made."""
+    times: Counter[str] = Counter()
+    for subject in variant.subjects:
+        analysis = subject.analysis
+        names = [
+            subject.site(found.client) + " by its case mix" * (cause.name == "case-mix")
+            for found, cause in analysis.causes.items()
+        ]
+        names += ["some of the small sites"] * analysis.has_spread
+        times.update(
+            dict.fromkeys([*names, *map(subject.compared, analysis.findings.in_categories)], 1)
+        )
+    if not times:
+        return (
+            f"No run of {variant.name} found a gap beyond chance in what it could judge. Each run's "
+            "own report says how large a gap it could have missed."
+        )
+    each = (f"{name} (in {n} of {len(variant.runs)})" for name, n in times.most_common())
+    return f"Runs of {variant.name} found these to be served worse: {listing(each, most=6)}."
+
+
+def caveats(variants: Sequence[Variant]) -> Iterator[str]:
+    """Yield what must be said wherever these variants' figures appear."""
+    runs = [run for variant in variants for run in variant.runs.values()]
+    yield from filter(None, [obstacle(variants)])
+    if not are_crowds(variants):
+        if small := max((run.counts.too_small for run in runs), default=0):
+            yield (
+                f"Up to {small} subgroups a run are too small to judge, and are left out of the "
+                "discrepancies and the worst subgroup."
+            )
+        if hidden := max((int(run.evidence.hidden.sum()) for run in runs), default=0):
+            yield f"Up to {hidden} subgroups a run are empty or hidden (hide-below)."
+        lacking = ((r, np.flatnonzero(r.evidence.answered & (r.counts.sizes == 0))) for r in runs)
+        if few := dict.fromkeys(run.task.clients[k] for run, sites in lacking for k in sites):
+            yield (
+                "Accuracy and the worst client leave out a site wherever it has too few people of a "
+                f"label to report: {listing(few)}."
+            )
+    elif any(run.evidence.tally.small is not None for run in runs):
+        yield POOLED_NOTE
+    if any(variant.first.setting("folds") for variant in variants):
+        yield (
+            "With folds, each seed's figures come from the added counts of its folds, in which every "
+            "example is scored once, by a model that did not train on it."
+        )
+    if missing := missing_from(variants):
+        yield (
+            f"Some runs trained or were scored without {clients_named(missing)}. "
+            "Their figures may cover fewer sites."
+        )
+    private = sorted(
+        (r.summary for r in runs if r.summary.get("privacy")), key=lambda s: s["dp_epsilon_spent"]
+    )
+    for most in {bool(each["privacy"].get("epsilon_model")): each for each in private}.values():
+        yield f"The private run that spent most: {privacy_text(most, '')} Runs on the same records add up."
+    if any(run.summary["evaluated_on"] == "validation" for run in runs):
+        yield VALIDATION_NOTE
