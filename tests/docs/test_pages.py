@@ -11,6 +11,7 @@ from support import CHECKOUT
 from experiments import tables
 from lipfed_flwr.client.node_config import NodeConfig
 from lipfed_flwr.config import catalog
+from lipfed_flwr.reporting.next_step import RULE
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -56,6 +57,14 @@ def test_no_text_runs_into_a_table(page):
 def test_the_readme_links_to_every_page():
     linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", read("README.md")))
     assert linked == {page.name for page in MANUAL}
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/tutorial.md", "docs/methods.md", "docs/deployment.md"]
+)
+def test_the_rule_for_choosing_is_that_of_the_report(page):
+    words = [word for word in read(page).split() if word != ">"]  # it may be a quotation
+    assert RULE in " ".join(words)
 
 
 def test_the_manual_has_at_most_26_000_words():
