@@ -1,12 +1,13 @@
-"""The answer to each request of a run. Several requests are those of a simulation's stack."""
+"""The answer to each request of a run. Several requests are those of a simulation's stack.
 
-from __future__ import annotations
+An exact method does without PyTorch, so what needs that is imported late.
+"""
 
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -32,9 +33,6 @@ from lipfed_flwr.privacy.replies import Prepared, Reply, Scored, Surveyed, Train
 from lipfed_flwr.storage.site_models import joined_state
 from lipfed_flwr.training.hooks import Turn, stacked
 from lipfed_flwr.training.weights import get_weights, with_weights
-
-if TYPE_CHECKING:  # an exact method does without PyTorch, so what needs that is imported late
-    from torch import nn
 
 Update = tuple[Weights, Payload]
 
@@ -97,7 +95,7 @@ def prepare(run: Workspace, request: Prepare) -> Prepared:
     )
 
 
-def train(run: Workspace, requests: Sequence[Train], model: nn.Module) -> list[Trained]:
+def train(run: Workspace, requests: Sequence[Train], model: Any) -> list[Trained]:
     first = requests[0]
     if run.sum_rules and not first.secure:
         run.sum_rules.allow_plain("the request is not for a secure sum")
@@ -164,9 +162,7 @@ def _reply(
     return Trained(model=sent, payload=pack(payload), keeps_state=bool(state))
 
 
-def take_closing_step(
-    run: Workspace, requests: Sequence[ClosingStep], model: nn.Module
-) -> list[Reply]:
+def take_closing_step(run: Workspace, requests: Sequence[ClosingStep], model: Any) -> list[Reply]:
     first, turns = requests[0], [run.begin_turn(request, model) for request in requests]
     if not run.is_exact:
         from lipfed_flwr.training.loop import seed_torch

@@ -67,7 +67,7 @@ class PrivateStatistics:
 
         return self._release("counts", self.budget.once, exact)["counts"]
 
-    def _spread_sums(self) -> Floats:
+    def _spread_sums(self) -> NDArray[np.floating]:
         def exact() -> dict[str, Query]:
             centre = 0.0 if len(self.task.input_shape) == 1 else 0.5
             batches = self.examples.in_order(EVALUATION_BATCH_SIZE)
@@ -76,7 +76,9 @@ class PrivateStatistics:
 
         return self._release(VARIANCES, self.budget.once, exact)[VARIANCES] * (MAX_SPREAD / LEVELS)
 
-    def _sums(self, round: int, model: nn.Module, limits: dict[str, float]) -> dict[str, Floats]:
+    def _sums(
+        self, round: int, model: nn.Module, limits: dict[str, float]
+    ) -> dict[str, NDArray[np.floating]]:
         def exact() -> dict[str, Query]:
             # Every record, in eval mode: under a sample or batch statistics, one moves the others.
             each = outcomes(model, self.examples.in_order(EVALUATION_BATCH_SIZE), checked=False)

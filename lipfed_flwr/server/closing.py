@@ -26,7 +26,7 @@ class ClosingExchanges:
     ) -> None:
         """`common` has, for each client, the fields that every request with the last model has."""
         self._setup, self._attendance, self._round = setup, attendance, round
-        self._fields = {client: own | {"steps_done": 0} for client, own in common.items()}
+        self._fields: dict[int, Payload] = {k: own | {"steps_done": 0} for k, own in common.items()}
         self._steps, self._has_fitted = 0, False
         self.threshold = setup.settings.fixed_threshold
         """That of the global model."""

@@ -56,7 +56,7 @@ class Reader:
 
     def of(self, requests: Mapping[int, Train | Score]) -> Callable[[int, Response], Scored]:
         """Return what reads one exchange. Past 128 MB its models wait on disk, so any number fits."""
-        held, file = 0, cache(tempfile.TemporaryFile)
+        held, file = 0, cache(lambda: tempfile.TemporaryFile())  # noqa: SIM115
 
         def read(client: int, response: Response) -> Scored:
             nonlocal held

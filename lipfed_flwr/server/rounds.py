@@ -168,7 +168,7 @@ class RoundLoop:
         """Have those sites score the global model on all their rows. An absent one counts zero."""
         if not self._apart:
             return None
-        fields = self._shared() | {"threshold": threshold, "in_full": True}
+        fields: Payload = self._shared() | {"threshold": threshold, "in_full": True}
         requests = {k: Score(**fields, client=len(self._clients) + k) for k in self._apart}
         replies = self._held_out.ask(requests, Reader(self.setup).of(requests), self.round)
         return Tally.of_clients({k: r.tally for k, r in replies.items() if r.tally}, len(requests))

@@ -1,7 +1,7 @@
 """Which clients of a simulation share a message, and train in one step."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, cast
 
 from lipfed_flwr.config.options import is_built_in
@@ -58,7 +58,7 @@ class StackingEngine:
         room = _BYTES_OF_THEIR_MODELS // (sum(map(len, first.tensors)) + 1)
         return max(min(self._clients // _MESSAGES_A_ROUND, room), 1)
 
-    def _joint_work(self, request: Any) -> Hashable:
+    def _joint_work(self, request: Any) -> object:
         """Those of a stack that are asked the same of the same model work together. None: in turn."""
         can_join = (
             (isinstance(request, Train) and not request.payload.get(PROXIMAL_MU))

@@ -59,6 +59,7 @@ def main() -> None:
 
     @server_app.main()
     def serve_all(grid: Grid, context: Context) -> None:
+        emit("done")  # with the start
         for plan in plans:
             try:
                 serve(SimulatedEngine(Link(grid)), plan, console)
@@ -76,10 +77,9 @@ def main() -> None:
         workers, cpus, gpus = start(plans, clients, max(p.settings.threads for p in plans), console)
     except InputError as error:
         return emit("refused", error)
-    emit("done")
     # On a cluster, only the number of nodes limits that of the workers.
     nodes = workers if first.ray_address and first.parallel_clients else nodes_for(clients, workers)
-    each = {"num_cpus": cpus, "num_gpus": gpu_share(workers, gpus)}
+    each: dict[str, Any] = {"num_cpus": cpus, "num_gpus": gpu_share(workers, gpus)}
     run_simulation(server_app, client_app, nodes, backend_config={"client_resources": each})
 
 

@@ -1,4 +1,4 @@
-"""The exact methods' classes. `client/sums_turn.py` takes the place of their training."""
+"""The exact methods' classes. In `client/handlers.py`, sums take the place of their training."""
 
 from typing import cast
 
