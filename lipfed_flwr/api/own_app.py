@@ -191,9 +191,9 @@ class Audited(EvaluationWrapper):
         if unbinned := [layout.clients[k] for k, each in tallies.items() if each.bins is None]:
             problems.append(Problem("no-score-bins", facts={"sites": listing(unbinned)}))
 
-        named = {"label": "label", "client_column": "site", "score": "score"}
-        named["positive"] = layout.labels[layout.positive] if layout.is_binary else None
-        settings = self._settings.changed(**named, out=str(self._folder))
+        positive = layout.labels[layout.positive] if layout.is_binary else None
+        columns = {"label": "label", "client_column": "site", "score": "score"}
+        settings = self._settings.changed(**columns, positive=positive, out=str(self._folder))
         tally = Tally.of_clients(tallies, len(sites))
         facts = {"data": None, "round": self._rounds, "labels": self._labels}
         facts |= {"missing_clients": sorted(missing)}

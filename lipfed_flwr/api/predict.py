@@ -298,6 +298,6 @@ class Predictor:
         return (what if names[0] else "The input names no site.") + (choice if self.own else "")
 
 
-def _scaled(values: Any) -> Features:
+def _scaled(values: Any) -> Any:
     """Bytes are pixels."""
     return values / np.float32(255) if values.dtype == np.uint8 else values
