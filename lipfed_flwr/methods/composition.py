@@ -24,9 +24,8 @@ def load_parts(method: str) -> list[type[Method]]:
 
 
 def _load(method: str) -> list[type[Method]]:
-    parts = {
-        name: flower_rules.as_method(name, found) for name, found in method_classes(method).items()
-    }
+    classes = method_classes(method)
+    parts = {name: flower_rules.as_method(name, found) for name, found in classes.items()}
     check_can_be_joined({name: traits_of(part) for name, part in parts.items()})
     # An exact method comes first, since adapt works on the site models that it makes.
     return [parts[name] for name in sorted(parts, key=lambda n: (n not in catalog.EXACT, n))]

@@ -1,14 +1,11 @@
 """A round's learning rate, and where its batches start. The server needs both, and no PyTorch."""
 
 import math
-from typing import TypeVar
 
-from lipfed_flwr.config.sections import TrainingSettings
-
-AnySettings = TypeVar("AnySettings", bound=TrainingSettings)
+from lipfed_flwr.config.settings import Settings
 
 
-def scheduled(settings: AnySettings, round: int) -> AnySettings:
+def scheduled(settings: Settings, round: int) -> Settings:
     """Return the settings with this round's learning rate. In round r of R its factor is
 
     falling: min(1, 2 (R - r + 1) / R),    cosine: (1 + cos(pi (r - 1) / R)) / 2
