@@ -77,7 +77,7 @@ class LipFed(options.LipFed, Method):
             if turn.settings.dp_model_epsilon:
                 raise RefusalError("with dp-model-epsilon it takes no barrier on each minibatch.")
             in_training = training_mode_losses(turn)
-            both = in_training and (turn.received_model_losses(), in_training)
+            both = (turn.received_model_losses(), in_training) if in_training else None
             clip = turn.settings.dp_loss_clip if turn.released else math.inf
             self._barrier = _barrier_from(turn.received, both, turn.device, clip)
         if not turn.released:
