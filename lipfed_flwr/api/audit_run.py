@@ -106,12 +106,14 @@ class NewData:
             sheet.settings = sheet.settings.changed(dp_epsilon=None, dp_total_epsilon=None)
             if settings.id_column == own.id_column and not sheet.has(own.id_column):
                 sheet.settings = sheet.settings.changed(id_column=None)
+            parts = []
             for site in sites:
                 site.rows = site.rows[outputs.index.get_indexer(pd.Index(site.rows)) >= 0]
                 rows, problems = scored_rows(site, settings)
+                parts.append((rows, outputs.index.get_indexer(pd.Index(site.rows))))
                 self.problems += problems
-                self._add(rows, outputs.loc[site.rows])
                 self._count_gaps(site)
+            self._add(parts, outputs)
 
     def _read_function(self, function: str) -> None:
         names = self._settings.model_dump(include={"group_by", "id_column"})
@@ -148,16 +150,20 @@ class NewData:
                 self.problems.append(Problem("lost-site", tidy(entry.name), facts=facts))
 
     def _add_each_site(self, rows: ScoredRows, outputs: pd.DataFrame) -> None:
-        for at in outputs.groupby(rows.sites).indices.values():
-            self._add(rows.where(np.asarray(at)), outputs.iloc[at])
+        members = map(np.asarray, outputs.groupby(rows.sites).indices.values())
+        self._add([(rows.where(at), at) for at in members], outputs)
 
-    def _add(self, rows: ScoredRows, outputs: pd.DataFrame) -> None:
-        names = self._model.score_names
-        rows = replace(rows, scores=outputs[names].to_numpy(), score_names=names)
-        if self._settings.threshold is None:
-            rows = replace(rows, predictions=outputs["prediction"].to_numpy(object))
-        self._parts.append(rows)
-        self._sketches.append(outputs[["checksum", "gaps"]].to_numpy())
+    def _add(self, parts: list[tuple[ScoredRows, Indices]], outputs: pd.DataFrame) -> None:
+        """Each part is one site's rows, and their places among the outputs."""
+        names, is_decided = self._model.score_names, self._settings.threshold is None
+        scores, sketches = outputs[names].to_numpy(), outputs[["checksum", "gaps"]].to_numpy()
+        predictions = outputs["prediction"].to_numpy(object)
+        for rows, at in parts:
+            said = predictions[at] if is_decided else None
+            self._parts.append(
+                replace(rows, predictions=said, scores=scores[at], score_names=names)
+            )
+            self._sketches.append(sketches[at])
 
     def _count_gaps(self, site: Site) -> None:
         rules = self.run.task.table.columns if self.run.task.table else {}
