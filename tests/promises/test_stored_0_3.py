@@ -35,8 +35,10 @@ def assert_predicts(model, name, inputs=ROWS, **options):
 
 
 def assert_has_stored(table, file, column):
-    stored = pd.read_csv(file)[column].tolist()
-    assert table[column].tolist() == pytest.approx(stored, nan_ok=True)
+    stored = pd.read_csv(file)
+    if "metric" in stored:  # a later release may have more
+        table = table[table["metric"].isin(stored["metric"])]
+    assert table[column].tolist() == pytest.approx(stored[column].tolist(), nan_ok=True)
 
 
 @pytest.mark.parametrize(("name", "held_out"), [("mixed", 1), ("each", 3)])
@@ -87,6 +89,14 @@ def test_a_sweep_with_an_exact_method_opens_and_takes_another_round():
     sweep = lipfed_flwr.compare(resume="sweep", rounds=3, quiet=True)
     assert sweep.failures == {}
     assert_predicts(sweep.runs["fedavg/seed-0"], "sweep, round 3")
+
+
+def test_joined_runs_open_and_cannot_be_continued():
+    joined = lipfed_flwr.load("joined")
+    assert joined.failures == {} and list(joined.runs) == ["fedavg/seed-0", "regression/seed-0"]
+    assert_has_stored(joined.comparison, "joined/comparison.csv", "accuracy")
+    with pytest.raises(InputError, match="joined"):
+        lipfed_flwr.compare(resume="joined", seeds=[0, 1])
 
 
 def test_a_secure_deployment_goes_on_with_its_nodes_keys_and_state(no_waiting):
