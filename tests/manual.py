@@ -17,7 +17,7 @@ import pytest
 from markdown_it import MarkdownIt
 from support import CHECKOUT, command
 
-from lipfed_flwr.cli import main
+from lipfed_flwr.cli import main, parse
 from lipfed_flwr.client.node_config import NodeConfig
 from lipfed_flwr.config.audit import DEPLOYED, audit_settings, check_columns
 from lipfed_flwr.config.resolve import by_setting_name, resolve_settings
@@ -99,18 +99,13 @@ def lipfed(words):
         words[place] = words[place].split(",")[0]
     if words[0] in ("check", "start"):  # the manual's addresses are not ours
         assert Path(words[1], "link.toml").exists(), words
-        parse_only(words)
+        parse(words)
     elif any(word.startswith(("hf:", "timm:")) for word in words):  # these need a download
-        parse_only(words)
+        parse(words)
     elif words[-1].startswith("--help"):
         with pytest.raises(SystemExit, match=r"^0$"):
             main(words)
     else:
-        assert main(words) == 0, words
-
-
-def parse_only(words):
-    with patch(f"lipfed_flwr.cli.{words[0]}.main", autospec=True):
         assert main(words) == 0, words
 
 

@@ -1,5 +1,6 @@
-"""The `lipfed` command. Each of `COMMANDS` is a module with `add_arguments` and `main`."""
+"""The `lipfed` command."""
 
+import argparse
 import atexit
 import gc
 import os
@@ -8,38 +9,25 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-from lipfed_flwr.cli import (
-    adapt,
-    audit,
-    check,
-    compare,
-    export,
-    predict,
-    report,
-    run,
-    setup,
-    start,
-    tune,
-)
+from lipfed_flwr.cli.command import Command, page
+from lipfed_flwr.cli.deployment import Check, Setup, Start
+from lipfed_flwr.cli.results import Adapt, Audit, Export, Predict, Report
+from lipfed_flwr.cli.training import Compare, Run, Tune
 from lipfed_flwr.config.flags import Parser
 from lipfed_flwr.core.console import print_line
 from lipfed_flwr.core.errors import InputError, RunError, file_trouble, suggestion
 from lipfed_flwr.core.version import __version__
 
-COMMANDS = {
-    "audit": audit,
-    "run": run,
-    "compare": compare,
-    "tune": tune,
-    "report": report,
-    "predict": predict,
-    "export": export,
-    "adapt": adapt,
-    "setup": setup,
-    "check": check,
-    "start": start,
+COMMANDS: dict[str, type[Command]] = {
+    command.__name__.lower(): command
+    for command in (Audit, Run, Compare, Tune, Report, Predict, Export, Adapt, Setup, Check, Start)
 }
+_ABOUT = (
+    "Does a model work equally well for the same kind of people at every site? Measure it, and "
+    "narrow the gap.\n\n`lipfed run` needs no data, so start there. Each command has its own --help."
+)
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
@@ -50,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with _own_matplotlib_folder():
-            _dispatch(list(sys.argv[1:] if argv is None else argv) or ["--help"])
+            command, options = parse(list(sys.argv[1:] if argv is None else argv) or ["--help"])
+            command.main(**options)
         return 0
     except (InputError, RunError) as error:
         print_line(f"Error: {error}", sys.stderr)
@@ -68,28 +57,30 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _dispatch(argv: list[str]) -> None:
-    parser = Parser(
-        prog="lipfed",
-        description="Does a model work equally well for the same kind of people at every "
-        "site? Measure it, and narrow the gap.",
-    )
-    parser.add_argument("--version", action="version", version=f"lipfed-flwr {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in COMMANDS.items():
-        text, usage = module.__doc__, f"lipfed {name} {module.USAGE}"
-        command = commands.add_parser(name, help=text, description=text, usage=usage)
-        if name == argv[0]:
-            module.add_arguments(command, argv[1:])
-    if not argv[0].startswith("-") and argv[0] not in COMMANDS:
-        raise InputError(f"Unknown command '{argv[0]}'. {suggestion(argv[0], COMMANDS)}")
-    parsed, unknown = parser.parse_known_args(argv)
+def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
+    """Return a command and its arguments. A request for help or for the version exits."""
+    name, *words = argv
+    if name.startswith("-"):
+        _overview().parse_args([name])
+    if name not in COMMANDS:
+        raise InputError(f"Unknown command '{name}'. {suggestion(name, COMMANDS)}")
+    parsed, unknown = (command := COMMANDS[name](words)).parse_known_args(words)
+    if flag := next((word for word in unknown if word.startswith("-")), None):
+        command.error(f"there is no flag {flag} here")
     if unknown:
-        raise InputError(
-            f"Cannot use '{' '.join(unknown)}' here. Write lists with commas and no spaces, "
-            f"and see `lipfed {argv[0]} --help`."
-        )
-    COMMANDS[argv[0]].main(**vars(parsed))
+        command.error(f"cannot use '{' '.join(unknown)}'. Write lists with commas and no spaces")
+    return command, vars(parsed)
+
+
+def _overview() -> Parser:
+    about = page(_ABOUT, [*Run.examples, Audit.examples[0]])
+    parser = Parser(prog="lipfed", formatter_class=argparse.RawDescriptionHelpFormatter, **about)
+    parser.add_argument("--help-all", action="help", help=argparse.SUPPRESS)
+    parser.add_argument("--version", action="version", version=f"lipfed-flwr {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        commands.add_parser(name, help=(command.__doc__ or "").partition("\n")[0])
+    return parser
 
 
 @contextmanager

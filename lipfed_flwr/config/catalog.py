@@ -219,6 +219,10 @@ METHODS = {
 }
 EXACT = {"regression", "mixed"}
 """These fit by exchanging sums, and import no PyTorch."""
+RULE = (
+    "Use `mixed+adapt` for tables, and `adapt` for images, text or speech. Both give each site a "
+    "model of its own, so use `lipfed` where all sites must share one."
+)
 
 
 def is_pretrained(model: str) -> bool:

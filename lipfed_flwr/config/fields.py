@@ -15,6 +15,11 @@ def spelled(name: str) -> str:
     return name.replace("_", "-")
 
 
+def plain(value: Any) -> str:
+    """Return a value as a flag gives it. An unset one is empty."""
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def split_list(value: Any) -> list[str]:
     """Return the items of a Python list, or of a comma-separated string, which may quote them."""
     if isinstance(value, str | None):

@@ -16,7 +16,7 @@ from lipfed_flwr.config.fields import explain, refuse_misplaced_bools, spelled
 from lipfed_flwr.config.options import checked_options, declarations, name_is_taken, option_fields
 from lipfed_flwr.config.own_data import implied_dataset
 from lipfed_flwr.config.private_training import check_can_train_privately
-from lipfed_flwr.config.sections import DATA, EACH, SPLIT, TABLES, DataSettings
+from lipfed_flwr.config.sections import EACH, DataSettings, SplitSettings, TableSettings
 from lipfed_flwr.config.settings import AUDIT_FIELDS, FIELDS, Settings, names_in
 from lipfed_flwr.config.split import check_split
 from lipfed_flwr.config.values import is_frame
@@ -25,6 +25,7 @@ from lipfed_flwr.core.formats import MEDIA
 
 Checked = TypeVar("Checked", bound=Settings)
 PATH_SETTINGS = ("out", "data_dir", "data", "schema_file", "start_from", "weights_file")
+_FOR_ANY_DATA = {"dataset", "data_dir", "num_clients", "evaluate_on", "accept"}
 _HABITS = {"lr": "learning_rate", "clients": "num_clients", "num_server_rounds": "rounds"}
 
 
@@ -93,15 +94,15 @@ def _refuse_unknown(names: Iterable[str], known: Sequence[str]) -> None:
         nearest = get_close_matches(_HABITS.get(name, name), known, n=1)
         advice = f"Did you mean '{spelled(nearest[0])}'? " if nearest else ""
         raise InputError(
-            f"Unknown setting '{spelled(name)}'. {advice}`lipfed run --help` lists them all, and "
-            "with --method those in your own method's Options."
+            f"Unknown setting '{spelled(name)}'. {advice}`lipfed run --help-all` lists them all, "
+            "and with --method those in your own method's Options."
         )
 
 
 def _check_fits_dataset(settings: Settings) -> None:
     """Refuse a data setting that would be ignored, and ask for one that is needed."""
     dataset = catalog.DATASETS[settings.dataset]
-    unused = names_in(DATA, TABLES, SPLIT) - dataset.takes - {"data_dir", "num_clients"}
+    unused = names_in(DataSettings, SplitSettings, TableSettings) - dataset.takes - _FOR_ANY_DATA
     if not settings.test_fraction:  # a public set's test images then train too
         unused.discard("test_fraction")
     in_folders = settings.dataset in MEDIA and not settings.path_column

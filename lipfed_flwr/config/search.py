@@ -6,7 +6,7 @@ from typing import Any, get_args
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from lipfed_flwr.config.fields import is_switch, literals_of, spelled
+from lipfed_flwr.config.fields import is_switch, literals_of, plain, spelled
 from lipfed_flwr.config.options import own_fields
 from lipfed_flwr.core.errors import InputError
 from lipfed_flwr.core.text import METRIC_TITLES
@@ -47,9 +47,7 @@ class Range(BaseModel):
 
     def __str__(self) -> str:
         if self.is_choice:
-            return " or ".join(
-                str(v).lower() if isinstance(v, bool) else str(v) for v in self.values
-            )
+            return " or ".join(map(plain, self.values))
         return f"{self.values[0]:g} to {self.values[1]:g}{' (log)' if self.log else ''}"
 
 

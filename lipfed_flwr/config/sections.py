@@ -1,44 +1,29 @@
 """The settings that belong to no method, in sections. A layer is given its section alone.
 
-Each is declared once. The command line, TOML files, Flower's run config and the settings reference
-follow from these and the methods' `Options`. `python -m lipfed_flwr.cli.reference` writes the last two.
+Each is declared once, and its docstring is what users read. The command line, TOML files, Flower's
+run config and the settings reference follow from these and the methods' `Options`.
+`python -m experiments.reference` writes the last two.
 """
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
-from pydantic.fields import FieldInfo
+from pydantic import BaseModel, ConfigDict, Field
 
-from lipfed_flwr.config import catalog, values
+from lipfed_flwr.config import values
 from lipfed_flwr.config.fields import spelled, split_list
-from lipfed_flwr.config.values import ColumnAndLimit, Encoding, NameList
+from lipfed_flwr.config.values import ColumnAndLimit, Encoding, Epsilon, NameList, levels
 
 MAX_CLIENTS = 2000
 EACH = "each"
 
-Part = TypeVar("Part", bound="Section")
-
-
-def setting(section: str, default: Any, text: str, **limits: Any) -> Any:
-    """Declare a setting. A default of `...` means that the data set supplies it."""
-    return Field(default, description=text, json_schema_extra={"section": section}, **limits)
-
-
-def section_of(field: FieldInfo) -> str:
-    """Return the heading under which a setting is listed."""
-    assert isinstance(field.json_schema_extra, dict)
-    return str(field.json_schema_extra["section"])
-
-
-RUN, DATA, TABLES, SPLIT, TRAINING = "Run", "Data", "Tables", "Split", "Training"
-AUDIT, REPORT = "Audits only", "Report"
-PRIVACY, FAULTS, MACHINE = "Privacy", "Faults", "Machine"
-
 
 class Section(BaseModel):
-    """Some settings, as read-only attributes. A name has underscores, and an unset value is None."""
+    """Some settings, as read-only attributes. A name has underscores, and an unset value is None.
+
+    A setting without a default gets one from the data set.
+    """
 
     model_config = ConfigDict(
         frozen=True,
@@ -46,10 +31,8 @@ class Section(BaseModel):
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
         defer_build=True,
+        use_attribute_docstrings=True,
     )
-
-    def only(self, section: type[Part]) -> Part:
-        return section.model_construct(**{n: getattr(self, n) for n in section.model_fields})
 
     def changed(self, **others: Any) -> Self:
         """Return a checked copy with other values."""
@@ -61,53 +44,28 @@ class Section(BaseModel):
 
 
 class SeedSettings(Section):
-    seed: int = setting(
-        RUN, 0, "Decides the split, the noise, the first model and the batches.", ge=0, lt=2**63
-    )
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Decides the split, the noise, the first model and the batches."""
 
 
 class PrivacySettings(Section):
-    hide_below: int = setting(
-        PRIVACY,
-        ...,
-        "Nothing that leaves a site, or is in a shareable file, names a value or describes a group "
-        "that fewer people share. Unset: 10 for your own data and in audits, else 0.",
-        ge=0,
-    )
-    dp_epsilon: float | None = setting(
-        PRIVACY, None, "Laplace budget per round for the shared statistics. Unset: no noise."
-    )
-    dp_total_epsilon: float | None = setting(
-        PRIVACY, None, "Laplace budget for the whole run, in place of dp-epsilon."
-    )
-    dp_every: int = setting(
-        PRIVACY, 1, "Release new statistics only in every Nth round, and resend them between.", ge=1
-    )
-    dp_loss_clip: float = setting(
-        PRIVACY, 5.0, "The most cross-entropy that one record can add to a sum.", gt=0, le=1e4
-    )
-    dp_model_epsilon: float | None = setting(
-        PRIVACY,
-        None,
-        "The whole run's budget for the model, which then trains by DP-SGD. The statistics need a "
-        "budget too. Unset: the model is not private.",
-    )
-    dp_delta: float | None = setting(
-        PRIVACY, None, "The delta that goes with dp-model-epsilon. Unset: at most 1e-5.", gt=0, lt=1
-    )
-    secure_aggregation: bool | None = setting(
-        PRIVACY,
-        None,
-        "Mask the sites' updates, so that the server sees only their sum. Unset: on in a "
-        "deployment on the sites' own data.",
-    )
-
-    @field_validator("dp_epsilon", "dp_total_epsilon", "dp_model_epsilon")
-    @classmethod
-    def _usable_budget(cls, epsilon: float | None) -> float | None:
-        if epsilon is not None and not 1e-4 <= epsilon <= 1e12:
-            raise ValueError("it should be from 0.0001 to 1e12. For no noise, leave it out")
-        return epsilon
+    hide_below: int = Field(ge=0)
+    """Nothing that leaves a site, or is in a shareable file, describes fewer people than this. It is
+    10 for your own data and in audits."""
+    dp_epsilon: Epsilon = None
+    """The privacy budget of one round's statistics. Unset: they get no noise."""
+    dp_total_epsilon: Epsilon = None
+    """The statistics' budget for the whole run, in place of dp-epsilon."""
+    dp_every: int = Field(1, ge=1)
+    """Release new statistics only in every Nth round."""
+    dp_loss_clip: float = Field(5.0, gt=0, le=1e4)
+    """The most cross-entropy that one record can add to a sum."""
+    dp_model_epsilon: Epsilon = None
+    """The model's budget for the whole run, which then trains by DP-SGD. The statistics need one too."""
+    dp_delta: float | None = Field(None, gt=0, lt=1)
+    """The delta that goes with dp-model-epsilon. Unset: at most 1e-5."""
+    secure_aggregation: bool | None = None
+    """Let the server see only the sum of the updates. Unset: on in a deployment on the sites' own data."""
 
     @property
     def is_private(self) -> bool:
@@ -117,70 +75,44 @@ class PrivacySettings(Section):
 class TableSettings(PrivacySettings):
     """How a table is read, and what its columns are for. Privacy has each record read alone."""
 
-    label: str | None = setting(TABLES, None, "The column to predict.")
-    label_threshold: float | None = setting(
-        TABLES, None, "Turn a numeric label into two classes: up to this value, and above it."
-    )
-    client_column: str | None = setting(
-        TABLES, None, "The column that names each row's site, if all sites are in one file."
-    )
-    path_column: str | None = setting(
-        DATA, None, "With images or audio, and a table as data: the column that names each file."
-    )
-    text_column: str | None = setting(
-        TABLES, None, "The column of text to learn from. The model then sees no other column."
-    )
-    group_by: NameList = setting(
-        DATA,
-        None,
-        "Columns whose combinations, with the label, define the groups, as in sex,race. age:40:60 "
-        "cuts a number into bands. Unset: the label alone.",
-    )
-    columns: NameList = setting(TABLES, None, "Column names, in order, for files without a header.")
-    drop_columns: NameList = setting(
-        TABLES, None, "Columns that the model must not see. group-by can still use them."
-    )
-    categorical: NameList = setting(TABLES, None, "Columns of numbers that are codes.")
-    missing_values: NameList = setting(
-        TABLES, None, "More values that mean missing: -999 in any column, or chol=0 in one."
-    )
-    decimal: Literal["point", "comma"] | None = setting(
-        TABLES, None, "The decimal sign, for a file that leaves 1,234 open to doubt."
-    )
-    date_order: Literal["day-first", "month-first"] | None = setting(
-        TABLES, None, "The order in dates, for a file that leaves 01/02/2024 open to doubt."
-    )
-    encoding: Encoding = setting(
-        TABLES,
-        None,
-        "A text file's encoding, such as cp1251. Unset: UTF-8, UTF-16 or Windows-1252.",
-    )
-    sheet: str | None = setting(TABLES, None, "The sheet to read, if a workbook has several.")
-    schema_file: str | None = setting(
-        TABLES,
-        None,
-        "A file that fixes the preprocessing. Unset: from the sites' training aggregates.",
-    )
-    accept: Annotated[NameList, AfterValidator(values.known_problems)] = setting(
-        RUN,
-        None,
-        "Problems in the data that really are so, by code and perhaps column or site, as in "
-        "other-scale:weight. The message that stops names them.",
-    )
-    id_column: str | None = setting(
-        SPLIT,
-        None,
-        "The person or device that a row belongs to. All their rows stay on one side of the split. "
-        "Never a feature.",
-    )
-    split_column: str | None = setting(
-        SPLIT, None, "The column with your own split: train, validation or test. Never a feature."
-    )
-    test_after: ColumnAndLimit = setting(
-        SPLIT,
-        None,
-        "COLUMN=DATE, as in admitted=2023-12-31: later rows are the test rows. Never a feature.",
-    )
+    label: str | None = None
+    """The column to predict."""
+    label_threshold: float | None = None
+    """Turn a numeric label into two classes: up to this value, and above it."""
+    client_column: str | None = None
+    """The column that names each row's site, if all sites are in one file."""
+    path_column: str | None = None
+    """The column that names each file, if a table lists your images or clips."""
+    text_column: str | None = None
+    """The column of text to learn from. The model then sees no other column."""
+    group_by: NameList = None
+    """Columns that, with the label, define the groups, as in sex,race. age:40:60 cuts age into bands."""
+    columns: NameList = None
+    """Column names, in order, for files without a header."""
+    drop_columns: NameList = None
+    """Columns that the model must not see. group-by can still use them."""
+    categorical: NameList = None
+    """Columns of numbers that are codes."""
+    missing_values: NameList = None
+    """More values that mean missing: -999 in any column, or chol=0 in one."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal sign, for a file that leaves 1,234 open to doubt."""
+    date_order: Literal["day-first", "month-first"] | None = None
+    """The order in dates, for a file that leaves 01/02/2024 open to doubt."""
+    encoding: Encoding = None
+    """A text file's encoding, such as cp1251. Unset: UTF-8, UTF-16 or Windows-1252."""
+    sheet: str | None = None
+    """The sheet to read, if a workbook has several."""
+    schema_file: str | None = None
+    """A file that fixes the preprocessing. Unset: it follows from the training rows."""
+    accept: values.ProblemList = None
+    """Problems in the data that you confirm, as in other-scale:weight. The error message names them."""
+    id_column: str | None = None
+    """The column that names each row's person, whose rows then stay on one side of the split."""
+    split_column: str | None = None
+    """The column with your own split: train, validation or test."""
+    test_after: ColumnAndLimit = None
+    """A column and a date, as in admitted=2023-12-31. Later rows are the test rows."""
 
     @property
     def accepted(self) -> list[str]:
@@ -197,69 +129,29 @@ class TableSettings(PrivacySettings):
 class SplitSettings(TableSettings, SeedSettings):
     """Which client a row goes to, and whether it trains or is scored."""
 
-    evaluate_on: Literal["test", "validation"] = setting(
-        RUN,
-        "test",
-        "Use validation for tuning: it scores a held-out part of the training data, "
-        "and never the test data.",
-    )
-    num_clients: int | None = setting(
-        DATA,
-        None,
-        "Clients to deal out to, if the data has no sites. Unset: one per site, else 10, or for a "
-        "public set under `flwr run` one per node.",
-        ge=1,
-        le=MAX_CLIENTS,
-    )
-    partition: Literal["equal", "dirichlet"] = setting(
-        DATA, "equal", "How each label is dealt out to the clients, if the data has no sites."
-    )
-    dirichlet_alpha: float = setting(
-        DATA, 0.5, "Concentration of the Dirichlet split. Smaller is more uneven.", ge=1e-3, le=1e6
-    )
-    dirichlet_test: bool = setting(
-        DATA,
-        True,
-        "Under a Dirichlet split, divide a public set's test images by the clients' label mixes. "
-        "If false, divide-test decides.",
-    )
-    divide_test: bool = setting(
-        DATA,
-        False,
-        "Deal out a public set's test images too. Otherwise every client scores on them all. Your "
-        "own are always dealt out.",
-    )
-    test_fraction: float = setting(
-        SPLIT,
-        0.2,
-        "Share of each site's rows, or people, drawn for testing. 0 fits a final model on all rows, "
-        "as hold-out-sites = each does.",
-        ge=0,
-        le=0.9,
-    )
-    hold_out_sites: NameList = setting(
-        SPLIT,
-        None,
-        "Sites that do not train, and are scored apart on all their rows: their names, a share of "
-        "the sites such as 0.2, or each for every site in turn.",
-    )
-    split_seed: int | None = setting(
-        SPLIT,
-        None,
-        "A seed for the split alone, so that tuning and reporting can share it. Unset: seed.",
-        ge=0,
-        lt=2**63,
-    )
-    folds: int | None = setting(
-        SPLIT,
-        None,
-        "In compare: cross-validate with this many folds, so that every row is scored once.",
-        ge=2,
-        le=100,
-    )
-    fold: int | None = setting(
-        SPLIT, None, "The fold that one run scores, from 1. compare sets it.", ge=1
-    )
+    evaluate_on: Literal["test", "validation"] = "test"
+    """For tuning, validation scores a part of the training data, and never the test data."""
+    num_clients: int | None = Field(None, ge=1, le=MAX_CLIENTS)
+    """How many clients data without sites is dealt out to. Unset: 10, or for a public set under
+    `flwr run` one per node."""
+    partition: Literal["equal", "dirichlet"] = "equal"
+    """How each label is dealt out to the clients, if the data has no sites."""
+    dirichlet_alpha: float = Field(0.5, ge=1e-3, le=1e6)
+    """The concentration of the Dirichlet split. Smaller is more uneven."""
+    dirichlet_test: bool = True
+    """Under a Dirichlet split, deal out a public set's test images by the clients' label mixes."""
+    divide_test: bool = False
+    """Deal out a public set's test images. Otherwise every client is scored on them all."""
+    test_fraction: float = Field(0.2, ge=0, le=0.9)
+    """The share of each site's rows, or people, kept for testing. 0 fits a final model on all rows."""
+    hold_out_sites: NameList = None
+    """Sites that are only scored: their names, a share such as 0.2, or each for every site in turn."""
+    split_seed: int | None = Field(None, ge=0, lt=2**63)
+    """A seed for the split alone, so that runs can share one. Unset: seed."""
+    folds: int | None = Field(None, ge=2, le=100)
+    """In compare, cross-validate with this many folds, so that every row is scored once."""
+    fold: int | None = Field(None, ge=1)
+    """The fold that one run scores, from 1. compare sets it."""
 
     @property
     def split_by(self) -> int:
@@ -294,57 +186,32 @@ class SplitSettings(TableSettings, SeedSettings):
 class DataSettings(SplitSettings):
     """All that decides the clients' examples."""
 
-    dataset: Annotated[str, AfterValidator(values.known_dataset)] = setting(
-        RUN,
-        "sample",
-        f"The data set: {', '.join(catalog.DATASETS)}, or package.module:function. "
-        "With data, it follows from what is there.",
-    )
-    profile: Literal["authors"] | None = setting(
-        DATA,
-        None,
-        "authors gives the paper's data sets the models, noise and averaging of its authors' code.",
-    )
-    data_dir: str | None = setting(
-        DATA, None, "Where public data sets live. Unset: $LIPFED_DATA_DIR, else your cache folder."
-    )
-    data: str | None = setting(
-        DATA,
-        None,
-        "Your table, your folder with a table per site, or your folder of SITE/LABEL/* images or clips. "
-        "Also FER2013 or UTKFace, if it lies outside data-dir. In Python, also a DataFrame.",
-    )
-    states: NameList = setting(DATA, None, "ACS: the states, one client each. Unset: ten.")
-    image_size: int | None = setting(
-        DATA,
-        None,
-        "Side in pixels to which images are resized. Unset: 48, or 224 for your own with a timm model.",
-        ge=4,
-        le=1024,
-    )
-    pixel_range: Annotated[str | None, BeforeValidator(values.low_and_high)] = setting(
-        DATA,
-        None,
-        "LOW,HIGH: the values that become black and white in images of over 8 bits. Unset: from "
-        "the sites' training images.",
-    )
-    noise_std: Annotated[str | None, values.levels(0, 100)] = setting(
-        DATA,
-        None,
-        "Standard deviations of noise on pixels or features, comma-separated, cycled over the "
-        "clients. Unset: the paper's, and none on your own data.",
-    )
-    noise_clip: bool = setting(DATA, False, "Clip noisy pixels to [0, 1].")
-    noise_fresh: bool = setting(DATA, False, "Draw the training noise anew in each epoch.")
-    blur_std: Annotated[str | None, values.levels(0, 100)] = setting(
-        DATA, None, "Widths of a Gaussian blur in pixels, cycled like noise-std. Unset: none."
-    )
-    contrast: Annotated[str | None, values.levels(0, 10)] = setting(
-        DATA, None, "Factors on each image's contrast, cycled like noise-std. Unset: 1."
-    )
-    resolution: Annotated[str | None, values.levels(0.01, 1)] = setting(
-        DATA, None, "Shares of each side that images are coarsened to, cycled likewise. Unset: 1."
-    )
+    dataset: values.DatasetName = "sample"
+    """The data set, or your own package.module:function. With data, it follows from what is there."""
+    profile: Literal["authors"] | None = None
+    """Give the paper's data sets the models, noise and averaging of its authors' code."""
+    data_dir: str | None = None
+    """Where public data sets are kept. Unset: $LIPFED_DATA_DIR, else your cache folder."""
+    data: str | None = None
+    """Your table, your folder with a table per site, or your folder of SITE/LABEL/* images or clips."""
+    states: NameList = None
+    """The states of the ACS data, one client each. Unset: ten."""
+    image_size: int | None = Field(None, ge=4, le=1024)
+    """The side in pixels to which images are resized. Unset: 48, or 224 for your own with a timm model."""
+    pixel_range: values.LowAndHigh = None
+    """The two values that become black and white in images of over 8 bits. Unset: they are measured."""
+    noise_std: Annotated[str, levels(0, 100)] | None = None
+    """Standard deviations of added noise, which the clients take in turn. Unset: none on your own data."""
+    noise_clip: bool = False
+    """Clip noisy pixels to [0, 1]."""
+    noise_fresh: bool = False
+    """Draw the training noise anew in each epoch."""
+    blur_std: Annotated[str, levels(0, 100)] | None = None
+    """Widths of a Gaussian blur in pixels, which the clients take in turn."""
+    contrast: Annotated[str, levels(0, 10)] | None = None
+    """Factors on the images' contrast, which the clients take in turn."""
+    resolution: Annotated[str, levels(0.01, 1)] | None = None
+    """Factors that lower the images' resolution, which the clients take in turn."""
 
     @property
     def state_codes(self) -> list[str]:
@@ -355,186 +222,103 @@ class DataSettings(SplitSettings):
 class TrainingSettings(SeedSettings):
     """The model, and how a client trains it."""
 
-    model: Annotated[str, AfterValidator(values.known_model)] = setting(
-        RUN,
-        ...,
-        f"The model: {', '.join(catalog.MODELS)}, the pretrained timm:NAME or hf:NAME, or "
-        "package.module:function.",
-    )
-    rounds: int = setting(TRAINING, ..., "Rounds of federated training.", ge=1, le=10_000)
-    local_epochs: int = setting(TRAINING, ..., "Passes over the training data per round.", ge=1)
-    local_steps: int | None = setting(
-        TRAINING,
-        None,
-        "Steps a round, the same at every site. 0 has each site make local-epochs passes over its "
-        "own rows. Unset: on your own data the sites share those steps equally, and on the public sets 0.",
-        ge=0,
-    )
-    site_weights: Literal["size", "equal"] = setting(
-        TRAINING, ..., "Whether a site counts in the average by its training rows, or all alike."
-    )
-    server_momentum: float = setting(
-        TRAINING,
-        ...,
-        "The share of a round's step that the next starts with. 0 is off.",
-        ge=0,
-        lt=1,
-    )
-    batch_size: int = setting(TRAINING, ..., "Examples per training step.", ge=1)
-    learning_rate: float = setting(TRAINING, ..., "Step size of the optimizer.", gt=0)
-    momentum: float = setting(
-        TRAINING, ..., "SGD's momentum or Adam's beta1, reset each round.", ge=0, lt=1
-    )
-    weight_decay: float = setting(TRAINING, ..., "The optimizer's weight decay.", ge=0)
-    optimizer: Literal["sgd", "adam", "adamw"] = setting(
-        TRAINING, "sgd", "The clients' optimizer. Adam and AdamW have other default learning rates."
-    )
-    schedule: Literal["constant", "falling", "cosine"] = setting(
-        TRAINING,
-        ...,
-        "falling holds the learning rate for half of the rounds, and then lowers it evenly. cosine "
-        "lowers it from the start.",
-    )
-    augment: Annotated[str | None, BeforeValidator(values.augmentations)] = setting(
-        TRAINING, None, "Random changes to training images, from flip,shift,colour. Unset: none."
-    )
-    patience: int | None = setting(
-        TRAINING,
-        None,
-        "Stop after this many rounds without a lower loss on validation rows, and keep the best "
-        "round's model. Unset: train all rounds, and keep the last.",
-        ge=1,
-    )
-    start_from: str | None = setting(
-        TRAINING, None, "The folder of a completed run, whose global model this run starts from."
-    )
-    weights_file: str | None = setting(
-        TRAINING, None, "A pretrained model's weights, as safetensors. Unset: from the hub."
-    )
-    freeze_backbone: bool = setting(
-        TRAINING, False, "Train and send only the last layer of a pretrained model."
-    )
-    max_gradient_norm: float = setting(
-        TRAINING,
-        2.0,
-        "Clip each step's gradient to this norm, for every method. 0 is off. With "
-        "dp-model-epsilon it bounds each example's gradient instead.",
-        ge=0,
-    )
-    class_weight: Literal["none", "balanced"] = setting(
-        TRAINING,
-        "none",
-        "balanced makes every label count alike in the loss, by the whole federation's counts. "
-        "The probabilities of rare labels are then too high.",
-    )
-    fraction_fit: float = setting(
-        TRAINING, 1.0, "Share of the clients that train in a round. All are scored.", gt=0, le=1
-    )
-    precision: Literal["float32", "bfloat16"] = setting(
-        MACHINE, "float32", "bfloat16 trains in mixed precision. Losses and scores stay in float32."
-    )
+    model: values.ModelName
+    """The model: a built-in one, the pretrained timm:NAME or hf:NAME, or package.module:function."""
+    rounds: int = Field(ge=1, le=10_000)
+    """The rounds of federated training."""
+    local_epochs: int = Field(ge=1)
+    """The passes over the training data in a round."""
+    local_steps: int | None = Field(None, ge=0)
+    """Every site's steps in a round. With 0, the public sets' default, each makes local-epochs passes.
+    Unset: the sites share those passes' steps equally."""
+    site_weights: Literal["size", "equal"]
+    """Whether a site counts in the average by its training rows, or all alike."""
+    server_momentum: float = Field(ge=0, lt=1)
+    """The share of a round's step that the next starts with. 0 is off."""
+    batch_size: int = Field(ge=1)
+    """The examples in a training step."""
+    learning_rate: float = Field(gt=0)
+    """The optimizer's step size."""
+    momentum: float = Field(ge=0, lt=1)
+    """SGD's momentum or Adam's beta1, reset each round."""
+    weight_decay: float = Field(ge=0)
+    """The optimizer's weight decay."""
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    """The clients' optimizer. Adam and AdamW have other default learning rates."""
+    schedule: Literal["constant", "falling", "cosine"]
+    """falling lowers the learning rate evenly from half of the rounds on, and cosine from the start."""
+    augment: values.Augmentations = None
+    """Random changes to training images, from flip,shift,colour."""
+    patience: int | None = Field(None, ge=1)
+    """Stop after this many rounds without a lower loss on validation rows, and keep the best model."""
+    start_from: str | None = None
+    """The folder of a completed run, whose global model this run starts from."""
+    weights_file: str | None = None
+    """A pretrained model's weights, as safetensors. Unset: they come from the hub."""
+    freeze_backbone: bool = False
+    """Train and send only the last layer of a pretrained model."""
+    max_gradient_norm: float = Field(2.0, ge=0)
+    """Clip each step's gradient to this norm, or with dp-model-epsilon each example's. 0 is off."""
+    class_weight: Literal["none", "balanced"] = "none"
+    """balanced makes every label count alike in the loss. Rare labels' probabilities are then too high."""
+    fraction_fit: float = Field(1.0, gt=0, le=1)
+    """The share of the clients that train in a round. All are scored."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """bfloat16 trains in mixed precision."""
 
 
-class EngineSettings(Section):
-    """Where the clients run, and who has to answer."""
+class FaultSettings(Section):
+    """Who has to answer, and by when."""
 
-    round_deadline: float | None = setting(
-        FAULTS,
-        None,
-        "Seconds to wait for a round's replies, per try. Unset: no limit in a simulation, and in a "
-        "deployment ten times what the same work took before, but at least 600.",
-        gt=0,
-    )
-    retries: int = setting(
-        FAULTS, 2, "How often a lost or late client, or a dead worker, is tried again.", ge=0
-    )
-    quorum: float = setting(
-        FAULTS,
-        1.0,
-        "Share of the clients that must be present. Below 1 the run goes on without the rest, "
-        "and says who was missing.",
-        gt=0,
-        le=1,
-    )
-    node_wait: float = setting(
-        FAULTS, 120.0, "Seconds to wait for nodes, at the start and before each retry.", ge=0
-    )
-    engine: Literal["auto", "ray", "local"] = setting(
-        MACHINE,
-        "auto",
-        "What simulates the clients. auto takes local on a Linux machine without a GPU, for small "
-        "tables, and where Ray cannot run. It never changes a result.",
-    )
-    device: Literal["auto", "cpu", "cuda"] = setting(
-        MACHINE, "auto", "auto takes CUDA when it is there. CUDA_VISIBLE_DEVICES picks the GPUs."
-    )
-    threads: int = setting(
-        MACHINE, 1, "PyTorch threads per client. It can change a result's last bits.", ge=1, le=256
-    )
-    parallel_clients: int | None = setting(
-        MACHINE,
-        None,
-        "Clients that train at once. Unset: as many as the cores and the free memory allow. It "
-        "never changes a result.",
-        ge=1,
-    )
-    stack_clients: bool | None = setting(
-        MACHINE,
-        None,
-        "Train a simulation's clients together, in one step, where the method and the model allow "
-        "it. auto does so for dense models, and on a GPU times both ways for convolutions. It "
-        "changes a result's last bits.",
-    )
-    cpu_kernels: bool = setting(
-        MACHINE,
-        True,
-        "Use our faster convolutions on the CPU, some of which need a C compiler. It changes a "
-        "result's last bits.",
-    )
-    ray_address: str | None = setting(
-        MACHINE, None, "HOST:PORT of a running Ray cluster. Unset: `lipfed` starts its own."
-    )
+    round_deadline: float | None = Field(None, gt=0)
+    """Seconds to wait for a round's replies. Unset: no limit in a simulation, and in a deployment ten
+    times what the work took before, but at least 600."""
+    retries: int = Field(2, ge=0)
+    """How often a lost or late client, or a dead worker, is tried again."""
+    quorum: float = Field(1.0, gt=0, le=1)
+    """The share of the clients that must be present. The run goes on without the rest."""
+    node_wait: float = Field(120.0, ge=0)
+    """Seconds to wait for nodes, at the start and before each retry."""
 
-    @field_validator("ray_address")
-    @classmethod
-    def _host_and_port(cls, address: str | None) -> str | None:
-        host, _, port = (address or "").rpartition(":")
-        if address is not None and not (host and "/" not in host and port.isdecimal()):
-            raise ValueError("it should be the head's HOST:PORT, as `ray start --head` prints it")
-        return address
+
+class EngineSettings(FaultSettings):
+    """Where the clients run."""
+
+    engine: Literal["auto", "ray", "local"] = "auto"
+    """What simulates the clients. It never changes a result."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes CUDA when it is there. CUDA_VISIBLE_DEVICES picks the GPUs."""
+    threads: int = Field(1, ge=1, le=256)
+    """PyTorch's threads per client. It can change a result's last bits."""
+    parallel_clients: int | None = Field(None, ge=1)
+    """How many clients train at once. Unset: as many as the cores and the free memory allow."""
+    stack_clients: bool | None = None
+    """Train simulated clients together in one step, which changes a result's last bits. Unset: for
+    dense models, and on a GPU wherever it is faster."""
+    cpu_kernels: bool = True
+    """Use our faster convolutions, some of which need a C compiler. They change a result's last bits."""
+    ray_address: values.HostAndPort = None
+    """HOST:PORT of a running Ray cluster. Unset: `lipfed` starts its own."""
 
 
 class ReportSettings(PrivacySettings):
     """How scores become decisions and findings, and where those are written."""
 
-    out: str | None = setting(RUN, None, "The run folder. Unset: a fresh one under ./runs.")
-    threshold: Annotated[float | str | None, BeforeValidator(values.threshold)] = setting(
-        RUN,
-        None,
-        "With two labels, the probability from which the positive one is predicted. "
-        "In a run, sensitivity=0.8 fits it on the training rows. Unset: the likelier label.",
-    )
-    evaluate_every: int = setting(
-        RUN, 1, "Score the model after every Nth round. The last round is always scored.", ge=1
-    )
-    min_subgroup_size: int = setting(
-        REPORT,
-        20,
-        "A subgroup with fewer test examples is marked as too small to judge, and is left out of "
-        "the findings, the discrepancies and the worst subgroup.",
-        ge=1,
-    )
-    min_gap: float = setting(
-        REPORT, 0.02, "A smaller gap in TPR is not a finding. 0.02 is 2 points.", ge=0, lt=1
-    )
-    positive: str | None = setting(
-        REPORT,
-        None,
-        "Of two labels, the one that counts as positive. Unset: the second, such as 1.",
-    )
-    tracker: Literal["none", "tensorboard"] = setting(
-        MACHINE, "none", "tensorboard also writes each round's figures as TensorBoard's events."
-    )
+    out: str | None = None
+    """The folder for the results. Unset: a fresh one under ./runs."""
+    threshold: values.Threshold = None
+    """With two labels, the probability from which the positive one is predicted. sensitivity=0.8
+    fits it on the training rows. Unset: a half."""
+    evaluate_every: int = Field(1, ge=1)
+    """Score the model after every Nth round, and after the last."""
+    min_subgroup_size: int = Field(20, ge=1)
+    """A subgroup with fewer test examples is left out of the findings and the headline figures."""
+    min_gap: float = Field(0.02, ge=0, lt=1)
+    """A smaller gap in the true positive rate is not a finding."""
+    positive: str | None = None
+    """Of two labels, the one that counts as positive. Unset: the second, such as 1."""
+    tracker: Literal["none", "tensorboard"] = "none"
+    """tensorboard also writes each round's figures as TensorBoard's events."""
 
     @property
     def folder(self) -> Path:

@@ -1,38 +1,32 @@
 """A run's settings as a whole, and an audit's."""
 
+import inspect
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import AfterValidator, Field
-from pydantic.fields import FieldInfo
+from pydantic import Field
 
-from lipfed_flwr.config import catalog, values
+from lipfed_flwr.config import sections
 from lipfed_flwr.config.options import checked_options
-from lipfed_flwr.config.sections import (
-    AUDIT,
-    RUN,
-    DataSettings,
-    EngineSettings,
-    ReportSettings,
-    TrainingSettings,
-    section_of,
-    setting,
-)
-from lipfed_flwr.config.values import NameList
+from lipfed_flwr.config.values import MethodName, NameList
+
+_NO_SETTINGS = ("options", "given")
 
 
-class Settings(EngineSettings, ReportSettings, TrainingSettings, DataSettings):
+class Settings(
+    sections.EngineSettings,
+    sections.ReportSettings,
+    sections.TrainingSettings,
+    sections.DataSettings,
+):
     """The settings of one run as read-only attributes, with the defaults filled in.
 
     A name has underscores for hyphens, and an unset value is None. The methods' settings are
     attributes too, as in `settings.learning_rate` and `settings.afl_step`.
     """
 
-    method: Annotated[str, AfterValidator(values.known_method)] = setting(
-        RUN,
-        "lipfed",
-        f"Parts joined by +: {', '.join(catalog.METHODS)}, or package.module:Name.",
-    )
+    method: MethodName = "lipfed"
+    """The method, or several joined by +. Your own is package.module:Name."""
     options: dict[str, Any] = Field(default_factory=dict)
     """The methods' settings by name, as their `Options` have checked them."""
     given: tuple[str, ...] = ()
@@ -45,7 +39,7 @@ class Settings(EngineSettings, ReportSettings, TrainingSettings, DataSettings):
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
         """Yield every setting's name and value, the methods' too."""
-        yield from (pair for pair in vars(self).items() if pair[0] not in ("options", "given"))
+        yield from (pair for pair in vars(self).items() if pair[0] not in _NO_SETTINGS)
         yield from self.options.items()
 
     def __hash__(self) -> int:
@@ -61,33 +55,23 @@ class Settings(EngineSettings, ReportSettings, TrainingSettings, DataSettings):
 class AuditSettings(Settings):
     """With those that only an audit has. `audit.py` says which of the others it takes."""
 
-    score: NameList = setting(
-        AUDIT,
-        None,
-        "The column with the model's probability of the positive label. With more labels, a column "
-        "for each, whose name ends in that label, as in p_cat,p_dog,p_fox.",
-    )
-    prediction: str | None = setting(
-        AUDIT, None, "The column with the predicted label. Unset: it follows from the scores."
-    )
-    score_scale: Literal["probability", "percent", "logit", "points"] | None = setting(
-        AUDIT,
-        None,
-        "What the scores are. Points only put the cases in order, so they have no calibration. "
-        "Unset: probability.",
-    )
-    threshold: float | None = setting(
-        AUDIT, None, "Scores from this up count as positive. Unset: a probability of a half."
-    )
+    score: NameList = None
+    """The column with the probability of the positive label, or one for each label: p_cat,p_dog,p_fox."""
+    prediction: str | None = None
+    """The column with the predicted label. Unset: it follows from the scores."""
+    score_scale: Literal["probability", "percent", "logit", "points"] | None = None
+    """What the scores are. Points have no calibration. Unset: probability."""
+    threshold: float | None = None
+    """Scores from this up count as positive. Unset: a probability of a half."""
 
 
-def _declared(kind: type[Settings]) -> dict[str, FieldInfo]:
-    return {name: field for name, field in kind.model_fields.items() if field.description}
+AUDIT_FIELDS = {
+    k: field for k, field in AuditSettings.model_fields.items() if k not in _NO_SETTINGS
+}
+FIELDS = {k: field for k, field in Settings.model_fields.items() if k not in _NO_SETTINGS}
+"""The settings that belong to no method. An audit's include its own."""
 
 
-FIELDS, AUDIT_FIELDS = _declared(Settings), _declared(AuditSettings)
-"""The settings that belong to no method: a run's, and those with an audit's own."""
-
-
-def names_in(*sections: str) -> set[str]:
-    return {name for name, field in FIELDS.items() if section_of(field) in sections}
+def names_in(*kinds: type[sections.Section]) -> set[str]:
+    """Return the settings that these sections declare themselves, without those that they inherit."""
+    return {name for kind in kinds for name in inspect.get_annotations(kind)}

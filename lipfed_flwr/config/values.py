@@ -1,4 +1,4 @@
-"""Checks on single values of settings."""
+"""The types of settings whose values need a check of their own."""
 
 import math
 import os
@@ -29,31 +29,20 @@ def as_name_list(value: Any) -> Any:
     return ",".join('"' + i.replace('"', '""') + '"' if "," in i else i for i in split_list(value))
 
 
-NameList = Annotated[str | None, BeforeValidator(as_name_list)]
-
-
 def levels(lowest: float, highest: float) -> BeforeValidator:
     """Check a list of numbers that is cycled over the clients."""
 
-    def checked(value: Any) -> str | None:
-        if value is None:
-            return None
-        try:
+    def checked(value: Any) -> str:
+        with suppress(ValueError):
             levels = [float(item) for item in split_list(value)]
-        except ValueError:
-            levels = []
-        if not levels or not all(lowest <= level <= highest for level in levels):
-            raise ValueError(
-                f"it should be numbers from {lowest} to {highest}, separated by commas"
-            )
-        return ",".join(str(level) for level in levels)
+            if levels and all(lowest <= level <= highest for level in levels):
+                return ",".join(map(str, levels))
+        raise ValueError(f"it should be numbers from {lowest} to {highest}, separated by commas")
 
     return BeforeValidator(checked)
 
 
-def _column_and_limit(text: str | None) -> str | None:
-    if text is None:
-        return None
+def _column_and_limit(text: str) -> str:
     if not (match := re.fullmatch(r"\s*(.+?)\s*=\s*(\d{4}-\d\d-\d\d|-?\d+(?:\.\d+)?)\s*", text)):
         raise ValueError("it should be a column and a date or number, as in admitted=2023-12-31")
     if "-" in match[2][1:]:
@@ -61,12 +50,7 @@ def _column_and_limit(text: str | None) -> str | None:
     return f"{match[1]}={match[2]}"
 
 
-ColumnAndLimit = Annotated[str | None, AfterValidator(_column_and_limit)]
-
-
-def low_and_high(value: Any) -> str | None:
-    if value is None:
-        return None
+def _low_and_high(value: Any) -> str:
     with suppress(ValueError):
         low, high = map(float, split_list(value))
         if -math.inf < low < high < math.inf:
@@ -74,7 +58,7 @@ def low_and_high(value: Any) -> str | None:
     raise ValueError("it should be two numbers, the lower first, as in 0,4095")
 
 
-def _known_encoding(name: str | None) -> str | None:
+def _known_encoding(name: str) -> str:
     try:
         "a".encode(name or "utf-8")
     except LookupError:
@@ -82,12 +66,19 @@ def _known_encoding(name: str | None) -> str | None:
     return name
 
 
-Encoding = Annotated[str | None, AfterValidator(_known_encoding)]
+def _usable_budget(epsilon: float) -> float:
+    if not 1e-4 <= epsilon <= 1e12:
+        raise ValueError("it should be from 0.0001 to 1e12. For no noise, leave it out")
+    return epsilon
 
 
-def threshold(value: Any) -> float | str | None:
-    if value is None:
-        return None
+def _host_and_port(address: str) -> str:
+    if not re.fullmatch(r"[^/]+:\d+", address):
+        raise ValueError("it should be the head's HOST:PORT, as `ray start --head` prints it")
+    return address
+
+
+def _threshold(value: Any) -> float | str:
     aim, _, number = str(value).rpartition("=")
     with suppress(ValueError):
         if not aim and 0 <= float(number) <= 1:
@@ -97,12 +88,12 @@ def threshold(value: Any) -> float | str | None:
     raise ValueError("it should be a probability such as 0.2, or an aim such as sensitivity=0.8")
 
 
-def known_dataset(name: str) -> str:
+def _known_dataset(name: str) -> str:
     import_string(name, dict.fromkeys(catalog.DATASETS, ""), "dataset")
     return name
 
 
-def known_model(name: str) -> str:
+def _known_model(name: str) -> str:
     if name.startswith(catalog.HF):
         place = os.path.expanduser(name.removeprefix(catalog.HF))
         if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", place) and not os.path.isdir(place):
@@ -117,16 +108,14 @@ def known_model(name: str) -> str:
     return name
 
 
-def augmentations(value: Any) -> str | None:
+def _augmentations(value: Any) -> str | None:
     known, names = ("flip", "shift", "colour"), set(split_list(value)) - {"none"}
     if names - set(known):
-        raise ValueError(
-            "it should be none, or some of flip, shift and colour, separated by commas"
-        )
+        raise ValueError("it should be none, or a list of some of flip, shift and colour")
     return ",".join(name for name in known if name in names) or None
 
 
-def known_method(name: str) -> str:
+def _known_method(name: str) -> str:
     parts = [part.strip() for part in name.split("+")]
     for part in parts:
         import_string(part, catalog.METHODS, "method")
@@ -138,7 +127,20 @@ def known_method(name: str) -> str:
 def known_problems(entries: str | None) -> str | None:
     for code in (entry.partition(":")[0] for entry in split_list(entries)):
         if code not in ACCEPTABLE:
-            raise InputError(
-                f"accept names '{code}', which is no problem. {suggestion(code, ACCEPTABLE)}"
-            )
+            advice = suggestion(code, ACCEPTABLE)
+            raise InputError(f"accept names '{code}', which is no problem. {advice}")
     return entries
+
+
+NameList = Annotated[str | None, BeforeValidator(as_name_list)]
+ProblemList = Annotated[NameList, AfterValidator(known_problems)]
+Augmentations = Annotated[str | None, BeforeValidator(_augmentations)]
+ColumnAndLimit = Annotated[str, AfterValidator(_column_and_limit)] | None
+LowAndHigh = Annotated[str, BeforeValidator(_low_and_high)] | None
+Encoding = Annotated[str, AfterValidator(_known_encoding)] | None
+Epsilon = Annotated[float, AfterValidator(_usable_budget)] | None
+HostAndPort = Annotated[str, AfterValidator(_host_and_port)] | None
+Threshold = Annotated[float | str, BeforeValidator(_threshold)] | None
+DatasetName = Annotated[str, AfterValidator(_known_dataset)]
+ModelName = Annotated[str, AfterValidator(_known_model)]
+MethodName = Annotated[str, AfterValidator(_known_method)]

@@ -12,7 +12,7 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.options import declared_classes
 from lipfed_flwr.config.search import Search
-from lipfed_flwr.config.sections import TRAINING
+from lipfed_flwr.config.sections import TrainingSettings
 from lipfed_flwr.config.settings import FIELDS, Settings, names_in
 from lipfed_flwr.core.errors import InputError, RefusalError, listing
 from lipfed_flwr.core.payload import CORRECT
@@ -181,7 +181,7 @@ class Regression:
         usual = catalog.DATASETS[settings.dataset].defaults_with({"method": settings.method})
         if unused := [
             spelled(name)
-            for name in sorted(names_in(TRAINING) & {*settings.given} - {"rounds"})
+            for name in sorted(names_in(TrainingSettings) & {*settings.given} - {"rounds", "model"})
             if getattr(settings, name) != usual.get(name, FIELDS[name].default)
         ]:
             warn(f"{settings.method} takes no gradient steps, so it ignores {listing(unused)}.")

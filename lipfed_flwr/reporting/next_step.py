@@ -7,6 +7,7 @@ from typing import Any
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.audit import READING
+from lipfed_flwr.config.catalog import RULE
 from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.flags import HOW_IT_IS_SAVED
 from lipfed_flwr.config.sections import DataSettings, ReportSettings
@@ -17,10 +18,6 @@ from lipfed_flwr.reporting.sites.pictures import warnings_about
 from lipfed_flwr.reporting.sites.subject import Subject
 from lipfed_flwr.storage.stored_run import StoredRun
 
-RULE = (
-    "Use `mixed+adapt` for tables, and `adapt` for images, text or speech. Both give each site a "
-    "model of its own, so use `lipfed` where all sites must share one."
-)
 _FOR_TABLES = ["mixed+adapt", "lipfed"]
 _CHECK_CODING = "Check how the labels and outputs are coded, correct them, and repeat this."
 # What a command needs, and the report cannot know.

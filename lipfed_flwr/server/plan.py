@@ -14,7 +14,7 @@ from pydantic import Field, InstanceOf
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.checksums import code_checksums
 from lipfed_flwr.config.resolve import PATH_SETTINGS, require_data
-from lipfed_flwr.config.sections import DATA, SPLIT, TABLES
+from lipfed_flwr.config.sections import DataSettings, SeedSettings, SplitSettings, TableSettings
 from lipfed_flwr.config.settings import Settings, names_in
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
@@ -47,7 +47,7 @@ from lipfed_flwr.storage.settings_file import read_settings_file
 from lipfed_flwr.training.schedule import scheduled
 from lipfed_flwr.training.weights import Linear, trainable_names
 
-_DECIDE_THE_DATA = names_in(DATA, TABLES, SPLIT) | {"dataset", "seed", "evaluate_on", "accept"}
+_DECIDE_THE_DATA = names_in(DataSettings, SplitSettings, TableSettings, SeedSettings)
 
 
 @dataclass(frozen=True)

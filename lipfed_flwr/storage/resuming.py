@@ -16,7 +16,7 @@ from lipfed_flwr.config.resolve import (
     resolve_settings,
     with_run_folder,
 )
-from lipfed_flwr.config.sections import FAULTS
+from lipfed_flwr.config.sections import FaultSettings
 from lipfed_flwr.config.settings import FIELDS, Settings, names_in
 from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.errors import InputError
@@ -26,7 +26,7 @@ from lipfed_flwr.storage.settings_file import read_settings_file
 Resume = bool | str | os.PathLike[str]
 
 _WITHOUT_EFFECT = {"out", "parallel_clients", "data_dir", "ray_address", "device", "engine"}
-_WITHOUT_EFFECT |= {"tracker", "secure_aggregation", *names_in(FAULTS)}
+_WITHOUT_EFFECT |= {"tracker", "secure_aggregation", *names_in(FaultSettings)}
 _WITHOUT_EFFECT |= {"encoding", "accept"}  # the data's checksum tells if they have any
 _FILLED_IN = {"num_clients", "stack_clients"}
 # These may move. What the files hold is checked, and not where they are.

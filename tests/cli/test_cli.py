@@ -1,23 +1,96 @@
 """The command line: its help, and how it refuses bad input."""
 
 import re
+import shlex
 import sys
 
 import pytest
+from made_up import patients
 from support import command, flags
 
-from lipfed_flwr.cli import main
+from lipfed_flwr.cli import COMMANDS, main, parse
+from lipfed_flwr.cli.training import TABLE
+from lipfed_flwr.config.audit import LOCAL
+from lipfed_flwr.config.catalog import RULE
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import resolve_settings
 
 NAMES = {spelled(name) for name, _ in resolve_settings({})}
 
 
-def test_help_lists_every_setting(capsys):
+def help_of(words, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    capsys.readouterr()
     with pytest.raises(SystemExit, match="0"):
-        main(["run", "--help"])
-    flags = set(re.findall(r"^  --([\w-]+)", capsys.readouterr().out, re.MULTILINE))
-    assert flags == NAMES | {"quiet", "dry-run", "save-schema", "resume"}
+        main(words)
+    return capsys.readouterr().out
+
+
+def flags_in(text):
+    return set(re.findall(r"^  --([\w-]+)", text, re.MULTILINE))
+
+
+def examples_in(text):
+    lines = text.partition("for example:\n")[2].replace("\\\n", "").splitlines()
+    return [shlex.split(line)[1:] for line in lines]
+
+
+@pytest.mark.parametrize("words", [[], ["--help"], *([name, "--help"] for name in COMMANDS)])
+def test_a_help_is_short_and_has_an_example(words, capsys, monkeypatch):
+    text = help_of(words, capsys, monkeypatch)
+    assert len(text.splitlines()) <= 70 and max(map(len, text.splitlines())) <= 80
+    assert [parse(example) for example in examples_in(text)]
+    assert (RULE in " ".join(text.split())) == (words[:1] in (["run"], ["compare"]))
+
+
+def test_the_long_help_lists_every_setting(capsys, monkeypatch):
+    run, compare, audit = (
+        flags_in(help_of([name, "--help-all"], capsys, monkeypatch))
+        for name in ("run", "compare", "audit")
+    )
+    assert run == NAMES | {"quiet", "dry-run", "save-schema", "resume"}
+    assert NAMES - compare == {"method", "seed"}
+    assert audit >= set(map(spelled, LOCAL))
+
+
+def test_the_examples_in_the_help_run(
+    tmp_path, capsys, monkeypatch, no_engine, no_reports, no_charts, small_sample
+):
+    """`check` and `start` would contact the example's address, so they are only parsed."""
+    monkeypatch.chdir(tmp_path)
+    names = {"site": "hospital", "outcome": "died"}
+    for file, seed in (("patients.csv", 0), ("new-patients.csv", 1), ("new-site.csv", 2)):
+        rows = patients(240, seed)[["site", "age", "outcome"]].rename(columns=names)
+        (rows.assign(hospital="Bern") if seed == 2 else rows).to_csv(file, index=False)
+    rows.assign(hospital=["A", "B"] * 120, risk=1 - rows["age"] / 100).to_csv(
+        "scores.csv", index=False
+    )
+    for job in ("1", "2"):
+        words = [*TABLE.split(), "--rounds", "1", "--seed", job, "--out", f"runs/job-{job}"]
+        assert main(["run", *words]) == 0
+
+    shorter = {"run": [], "compare": ["--seeds=0"], "tune": ["--seeds=0", "--trials=1"]}
+    for name in (
+        "run",
+        "compare",
+        "tune",
+        "audit",
+        "report",
+        "predict",
+        "export",
+        "adapt",
+        "setup",
+    ):
+        for example in examples_in(help_of([name, "--help"], capsys, monkeypatch)):
+            if name in shorter:
+                example += shorter[name] + ([] if "mixed" in str(example) else ["--rounds=1"])
+            assert main(example) == 0, capsys.readouterr().err
+
+
+@pytest.mark.parametrize("value", ["-1e-3", "-999,-99", "-.5"])
+def test_a_value_may_start_with_a_minus(value):
+    _, options = parse(["run", "--missing-values", value, "--term-tilt", value])
+    assert options == {"missing_values": value, "term_tilt": value}
 
 
 @pytest.mark.parametrize(
@@ -49,7 +122,11 @@ def test_help_lists_every_setting(capsys):
         ("run wrong.toml", "rounds"),
         ("run --out broken.toml/x", "broken.toml"),
         ("run --rounds", "--rounds"),
+        ("run --learning-rate -1e-3", "learning-rate"),
+        ("run --group-by sex, age race", "race"),
+        ("audit s.csv --lable y", "--lable"),
         ("rnu", "'run'"),
+        ("--rnu", "--rnu"),
         ("compare --methods fedavg,fedavg", "methods"),
         ("compare --seeds 0,x", "seed"),
         ("compare --method afl", "methods"),
@@ -76,8 +153,9 @@ LIGHT_WORK = """
 import contextlib, sys
 from lipfed_flwr.cli import COMMANDS, main
 for name in COMMANDS:
-    with contextlib.suppress(SystemExit):
-        main([name, "--help"])
+    for flag in ("--help", "--help-all"):
+        with contextlib.suppress(SystemExit):
+            main([name, flag])
 assert main(["run", "--afl-step=-1"]) == main(["compare", "--vary=tolerance=1,x"]) == 2
 assert main(["run", *sys.argv[1:], "--save-schema=s.toml"]) == 0
 private = ["--method=afl+lipfed+adapt", "--schema-file=s.toml", "--dp-epsilon=1"]

@@ -1,19 +1,17 @@
 """A method's own settings, through every way of giving them."""
 
 import sys
-import tomllib
 from typing import Literal
 
 import numpy as np
 import pytest
 import tomli_w
 from pydantic import BaseModel, Field, model_validator
-from support import CHECKOUT, flags, model_bytes
+from support import flags, model_bytes
 
 import lipfed_flwr
 from lipfed_flwr import FedAvg, InputError, Method, Task
 from lipfed_flwr.cli import main
-from lipfed_flwr.cli.reference import generated_files
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.options import declared_classes
 from lipfed_flwr.config.resolve import resolve_settings
@@ -168,15 +166,11 @@ def test_bad_options_are_refused_by_name(method, given, message):
         resolve_settings({"method": f"{__name__}:{method}"} | given)
 
 
-def test_the_help_the_run_config_and_the_reference_follow(capsys):
+def test_the_help_lists_a_named_methods_options(capsys):
     with pytest.raises(SystemExit):
         main(["run", "--method", f"lipfed+{MINE}", "--help"])
-    assert "--mine-strength VALUE How hard it pulls. Default: 1.0." in " ".join(
-        capsys.readouterr().out.split()
-    )
-    pyproject, reference = generated_files(CHECKOUT, [MINE]).values()
-    assert tomllib.loads(pyproject)["tool"]["flwr"]["app"]["config"]["mine-shape"] == "auto"
-    assert "| `mine-strength` | 1.0 | How hard it pulls. |" in reference
+    text = " ".join(capsys.readouterr().out.split())
+    assert "--mine-strength X How hard it pulls. Default: 1.0." in text
 
 
 @pytest.mark.parametrize("name", catalog.METHODS)

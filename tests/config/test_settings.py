@@ -6,8 +6,8 @@ import tomli_w
 from support import CHECKOUT
 
 import lipfed_flwr
+from experiments.reference import generated_files, reference
 from lipfed_flwr import InputError, Settings, Task
-from lipfed_flwr.cli.reference import generated_files
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import resolve_settings
@@ -19,8 +19,9 @@ NAMES = {spelled(name) for name, _ in resolve_settings({})}
 
 
 def test_the_run_config_and_the_reference_are_in_step(ten_people):
-    for path, content in generated_files(CHECKOUT).items():
-        assert path.read_text() == content, "Run `python -m lipfed_flwr.cli.reference`."
+    for path, content in generated_files().items():
+        assert path.read_text() == content, "Run `python -m experiments.reference`."
+    assert len(reference().split()) <= 2700
     run_config = dict(PYPROJECT["tool"]["flwr"]["app"]["config"])
     assert run_config.pop("resume") is False
     assert run_config.keys() == NAMES | {"score", "score-scale", "prediction"}
@@ -29,7 +30,7 @@ def test_the_run_config_and_the_reference_are_in_step(ten_people):
 
 def test_the_version_and_the_public_names_are_in_step():
     assert PYPROJECT["project"]["version"] == lipfed_flwr.__version__
-    documented = (CHECKOUT / "docs/python.md").read_text()
+    documented = (CHECKOUT / "docs/reference.md").read_text()
     for name in lipfed_flwr.__all__:
         assert getattr(lipfed_flwr, name) is not None
         assert re.search(rf"`{name}\b", documented), name

@@ -11,7 +11,7 @@ from support import CHECKOUT
 from experiments import tables
 from lipfed_flwr.client.node_config import NodeConfig
 from lipfed_flwr.config import catalog
-from lipfed_flwr.reporting.next_step import RULE
+from lipfed_flwr.config.catalog import RULE
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

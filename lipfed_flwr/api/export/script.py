@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from lipfed_flwr.api.predict import Predictor, Served
 from lipfed_flwr.config.fields import split_list
-from lipfed_flwr.config.flags import Parser, add_prediction_flags
+from lipfed_flwr.config.flags import Parser
 from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.core.console import Console, print_line
 from lipfed_flwr.core.site_model import SiteModel
@@ -65,7 +65,8 @@ def _predictor(
 
 
 def main(argv: list[str] | None = None) -> int:
-    add_prediction_flags(parser := Parser(description="Apply the model, and print CSV."))
+    parser = Parser(description="Apply the model, and print CSV.")
+    parser.add_prediction_flags()
     console = Console(lambda line: print_line(line, sys.stderr))
     try:
         given = vars(parser.parse_args(argv))

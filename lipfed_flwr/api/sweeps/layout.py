@@ -18,7 +18,7 @@ from lipfed_flwr.config.resolve import (
     resolve_settings,
     without_options,
 )
-from lipfed_flwr.config.sections import RUN, TRAINING
+from lipfed_flwr.config.sections import TrainingSettings
 from lipfed_flwr.config.settings import FIELDS, Settings, names_in
 from lipfed_flwr.core.errors import InputError, listing, suggestion
 from lipfed_flwr.storage.resuming import continued, refused_changes
@@ -30,7 +30,7 @@ Vary = str | Sequence[str] | Mapping[str, Iterable[Any]] | None
 MethodSettings = str | Sequence[str] | Mapping[Any, Mapping[str, Any]] | None
 _PER_RUN = ("method", "seed", "fold", "out")
 # Methods are paired row by row, so all that decides or counts the rows must be shared.
-_MAY_BE_OWN = names_in(RUN, TRAINING) - {*_PER_RUN, "dataset", "evaluate_on", "accept"}
+_MAY_BE_OWN = names_in(TrainingSettings) | {"threshold", "evaluate_every"}
 
 
 def shared_settings(
