@@ -16,6 +16,7 @@ from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.schema import MAX_CLASSES
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Indices
+from lipfed_flwr.data.agreement import not_classes
 from lipfed_flwr.data.checks.surveys import check_names
 from lipfed_flwr.data.grouping import check_subgroups, group_names, parse_group_by, values_of
 from lipfed_flwr.data.names import Names, key_of, positions, vocabulary
@@ -98,9 +99,8 @@ def problems_in(
     surveys = []
     for site, own in zip(sites, found, strict=True):
         named = {c: _with_unnamed(own.attributes[c], v, own.fewest) for c, v in everywhere.items()}
-        surveys.append(
-            Survey(site, _with_unnamed(own.labels, common, own.fewest), attributes=named)
-        )
+        own_labels = _with_unnamed(own.labels, common, own.fewest)
+        surveys.append(Survey(site, own_labels, attributes=named))
     scores, unwanted = split_list(settings.score), {"site-column"}
     unwanted |= {"measurement"} if labels_given or len(scores) > 2 else set()
     unwanted |= {"one-label", "lone-label"} if any(own.fewest for own in found) else set()
@@ -136,10 +136,8 @@ def agree_on_layout(
             "Check label and label-threshold, or gather more cases."
         )
     if len(labels) > MAX_CLASSES:
-        raise InputError(
-            f"'{settings.label}' has {len(labels):,} values, and the limit is {MAX_CLASSES:,}. Check "
-            "label, or set label-threshold to cut a number in two."
-        )
+        rows = sum(count for names in found for count in names.labels.values())
+        raise not_classes(str(settings.label), len(labels), rows)
     attributes = values_of(parse_group_by(settings.group_by), [names.attributes for names in found])
     if empty := [column for column, values in attributes.items() if not values]:
         raise InputError(

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Names = NDArray[np.object_]
-_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u200e\u200f\u2060\ufeff]")
+INVISIBLE = "[\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u200e\u200f\u2060\ufeff]"
 MISSING_NAME = "missing"
 RARE_NAME = "(rare)"
 """Stands for all the values of a `group-by` column that no site may name."""
@@ -22,16 +22,12 @@ GAP_WORDS = {"none", "nil", "missing", "unknown", "n.a.", "-", "--", "\u2013", "
 """These can be names, so they count as missing only among numbers and dates."""
 
 
-def single_spaced(text: str) -> str:
-    """Return a text without stray spaces and invisible characters."""
-    return " ".join((text if text.isprintable() else _INVISIBLE.sub("", text)).split())
-
-
 def tidy(text: str) -> str:
-    """Return a name single-spaced, and with one encoding of its accents."""
-    if not text.isascii():  # a file name need not be valid UTF-8
-        return unicodedata.normalize("NFC", single_spaced(text.encode(errors="replace").decode()))
-    return single_spaced(text)
+    """Return a name without stray spaces, invisible characters or variant encodings of accents."""
+    if text.isascii() and text.isprintable():  # as nearly all are
+        return " ".join(text.split())
+    text = text.encode(errors="replace").decode()  # a file name need not be valid UTF-8
+    return unicodedata.normalize("NFC", " ".join(re.sub(INVISIBLE, "", text).split()))
 
 
 @lru_cache(maxsize=2**16)

@@ -101,7 +101,7 @@ class ScoredRows:
         if (labels < 0).any():
             raise InputError(
                 f"The model knows the labels {listing(layout.labels)}, but the data also has "
-                f"{listing(distinct(self.labels[labels < 0]))}. Spell them alike, or remove those rows."
+                f"{listing(_distinct(self.labels[labels < 0]))}. Spell them alike, or remove those rows."
             )
         if self.predictions is not None:
             predictions = _known_predictions(self.predictions, labels, self.sites, layout.labels)
@@ -137,7 +137,7 @@ class ScoredRows:
                 "(hide-below). Check label, merge labels, or set label-threshold to cut a number."
             )
             raise InputError(cause).sent_as(cause)
-        rows, rare = self.where(~is_rare), distinct(self.labels[is_rare])
+        rows, rare = self.where(~is_rare), _distinct(self.labels[is_rare])
         if rows.predictions is None:
             return rows
         wrong = np.array(labels, object)[places[~is_rare] - 1]
@@ -193,7 +193,7 @@ def _span_of(scores: Floats) -> Span:
     return 0.0 - float(low), float(high)
 
 
-def distinct(names: Names) -> list[str]:
+def _distinct(names: Names) -> list[str]:
     return vocabulary([Counter(names)])
 
 
@@ -298,7 +298,7 @@ def scored_rows(site: Site, settings: AuditSettings) -> tuple[ScoredRows, list[P
         if off := np.count_nonzero(abs(scores.sum(axis=1) / top - 1) > tolerance):
             facts = {"columns": listing(names), "rows": f"{off:,}" if fewest < 2 else "some"}
             found.append(Problem("score-sum", site.name, facts=facts))
-    sites = np.full(len(site.rows), site.name, dtype=object)
+    sites = np.array([site.name], object).repeat(len(site.rows))
     attributes = {attribute.name: site.values_of(attribute) for attribute in site.roles.attributes}
     predictions = _predictions(site, said) if said else None
     return ScoredRows(sites, site.labels(), attributes, ids, predictions, scores, names), found

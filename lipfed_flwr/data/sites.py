@@ -89,7 +89,7 @@ class SitesOfRecords(FederatedData):
 
     def _survey(self, site: Records) -> Survey:
         if self._settings.is_private:
-            return Survey(site.name)
+            return Survey(site.name, **site.known)
         tallies = _shared_names(self._split(site.name)[0], self._settings.hide_below)
         has_rare_labels = RARE_NAME in tallies[0]
         if self._settings.names_every_group:
@@ -100,7 +100,7 @@ class SitesOfRecords(FederatedData):
         labels, *values = tallies
         labels.pop(RARE_NAME, None)
         attributes = {a.name: counts for a, counts in zip(site.attributes, values, strict=True)}
-        return Survey(site.name, labels, has_rare_labels, attributes=attributes)
+        return Survey(site.name, labels, has_rare_labels, attributes=attributes, **site.known)
 
     def resumed_task(self, stored: Task) -> Task:
         """The run keeps its names and preprocessing. The clients' checksums show any change in the data."""
@@ -149,8 +149,8 @@ class SitesOfRecords(FederatedData):
         groups = group_indices(labels, attributes)[is_known]
         return self._examples(task, client, split, site.take(is_known), labels[is_known], groups)
 
-    def _identity(self, site: Records) -> Indices | None:
-        """Return numbers that only equal inputs share, if those could flatter a score."""
+    def _identity(self, site: Records) -> Any:
+        """Return numbers that only equal inputs share, or None if equal ones may be other cases."""
         return site.copies
 
     def _note_what_is_on_both_sides(self, task: Task, sites: Sequence[Parts]) -> None:
@@ -160,11 +160,11 @@ class SitesOfRecords(FederatedData):
                 self._problems.add("id-at-two-sites", "see id-column", len(shared))
         if not sites or self._identity(sites[0][0]) is None:
             return
-        inputs = [[np.asarray(self._identity(part)).tolist() for part in parts] for parts in sites]
-        if copies := _on_both_sides(task, [(set(train), set(held)) for train, held in inputs]):
-            side = 0 if task.turns else 1
-            for parts, keys in zip(sites, inputs, strict=True):
-                parts[side].note(self._problems, "scored-copy", np.isin(keys[side], [*copies]))
+        inputs = [[set(self._identity(part).tolist()) for part in parts] for parts in sites]
+        copies = _on_both_sides(task, inputs)
+        for scored in (train if task.turns else held for train, held in sites):
+            is_copy = [key in copies for key in self._identity(scored).tolist()]
+            scored.note(self._problems, "scored-copy", np.array(is_copy, bool))
 
 
 def _shared_names(site: Records, least: int) -> list[Counter[str]]:
@@ -188,7 +188,7 @@ def _check_most_are_named(site: Records, unnamed: int, least: int) -> None:
         raise error.sent_as(f"many of its training rows {cause}")
 
 
-def _on_both_sides(task: Task, sites: Sequence[tuple[set[Any], set[Any]]]) -> set[Any]:
+def _on_both_sides(task: Task, sites: Sequence[Sequence[set[Any]]]) -> set[Any]:
     """Return what is both trained on and scored. Under `each`, every site is scored in its turn."""
     trained = Counter(key for train, _ in sites for key in train)
     if task.turns:

@@ -1,7 +1,7 @@
 """A site's records: which of them train and which are scored, and making sites for data that has none."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -50,12 +50,14 @@ class Records:
     """Hashes some of the `rows`, each from itself alone."""
     ids: Names | None = None
     """Each record's person, or "" for a person who has no other."""
-    copies: Indices | None = None
+    copies: NDArray[Any] | None = None
     """Equal for identical images, clips or texts."""
     sides: Indices | None = None
     """The user's own split."""
     is_stray: bool = False
     """Whether it is no site at all, but a table's total or a note."""
+    known: dict[str, Any] = field(default_factory=dict)
+    """Fields of its `Survey` that were found with the records."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -264,13 +266,8 @@ def _empty_side(site: Records, side: Side, settings: SplitSettings) -> InputErro
 
 def _check_people(site: Records, train: Records, least: int) -> None:
     if count_people(site.ids, len(site)) < least:
-        cause = (
-            f"has fewer than {least} people with a label, which it needs to take part (hide-below)."
-        )
-    elif count_people(train.ids, len(train)) < least // 2:
-        cause = (
-            f"would train on fewer than {least // 2} people (half of hide-below). Change the split."
-        )
-    else:
-        return
-    raise InputError(f"Site {site.name} {cause}").sent_as(f"it {cause}")
+        cause = f"has fewer than the {least} people with a label that it needs (hide-below)."
+        raise InputError(f"Site {site.name} {cause}").sent_as(f"it {cause}")
+    if count_people(train.ids, len(train)) < (half := least // 2):
+        cause = f"would train on fewer than {half} people (half of hide-below). Change the split."
+        raise InputError(f"Site {site.name} {cause}").sent_as(f"it {cause}")

@@ -26,7 +26,7 @@ class Opened:
         console = Console(lambda line: None)
         self.data = open_data(resolve_settings(settings), console)
         self.task = self.data.task()
-        self.warnings = " ".join(console.warnings)
+        self.warnings, self.problems = " ".join(console.warnings), console.problems
         self.train, self.held = (
             [self.data.examples(self.task, k, split) for k in range(len(self.task.clients))]
             for split in ("train", "evaluate")
@@ -280,6 +280,16 @@ def test_folders_named_train_and_test_are_the_split(tmp_path, images):
     shutil.rmtree(root / "b/test")
     with pytest.raises(InputError, match="site b has no test rows"):
         images(root)
+
+
+def test_a_test_image_that_another_site_trains_on_gets_a_warning(tmp_path, images):
+    table = pd.read_csv(path := image_list(tmp_path))
+    trained = table.query("site == 'clinic' and part == 'train'").index[0]
+    scored = table.query("site == 'lab' and part == 'test'").index[0]
+    table.loc[scored, "file"] = table.loc[trained, "file"]
+    table.to_csv(path, index=False)
+    found = images(path, **LIST, split_column="part").problems
+    assert [p.count for p in found if p.code == "scored-copy"] == [1]
 
 
 def test_train_can_be_a_label(tmp_path, images):

@@ -101,9 +101,8 @@ def find_reversed(profiles: Mapping[str, Profile], schema: Schema, label: str) -
     errors = np.sqrt((2 * np.square(emphasis).sum(axis=1)).clip(0.5, 1) / people)
     is_reversed = (own < -_critical(len(links)) * errors) & (own < -usual / 3)
     for site in np.array(list(links), dtype=object)[is_reversed]:
-        yield Problem(
-            "reversed-labels", site, None, {"where": "at the other sites", "label": label}
-        )
+        facts = {"where": "at the other sites", "label": label}
+        yield Problem("reversed-labels", site, facts=facts)
 
 
 def auc_if_reversed(scores: Floats, is_positive: Marks, people: int, sites: int) -> float | None:

@@ -26,7 +26,7 @@ from lipfed_flwr.data.images.examples import ImageExamples, Shift
 from lipfed_flwr.data.names import Names, key_of, natural_order, tally, tidy, vocabulary
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.sites import SitesOfRecords
-from lipfed_flwr.data.splitting import SIDE_NAMES, Records, Side, dealt_out
+from lipfed_flwr.data.splitting import SIDE_NAMES, Hashes, Records, Side, dealt_out
 
 Parts = dict[Side, Any]
 """One site's data sets."""
@@ -124,16 +124,14 @@ class FunctionData(SitesOfRecords):
                 "give the same: seed any generator of its own, and sort lists of files."
             )
 
-    def _identity(self, site: Records) -> Indices:
-        return self._items.hashes[site.rows].view(np.int64)
+    def _identity(self, site: Records) -> Hashes:
+        return self._items.hashes[site.rows]
 
     def _examples(
         self, task: Task, client: int, split: Split, site: Records, labels: Indices, groups: Indices
     ) -> Examples:
-        features, shift = (
-            self._items.features,
-            Shift.of(self._settings, task.place_of(client), split),
-        )
+        features = self._items.features
+        shift = Shift.of(self._settings, task.place_of(client), split)
         return ImageExamples(labels, groups, features, site.rows, shift, people=site.people)
 
 
@@ -154,7 +152,7 @@ def _read_sites(
     items = read_items(datasets, settings, console)
     attributes = {a: items.attributes[a.name] for a in parse_group_by(settings.group_by)}
     # Equal vectors may well be different cases, so only images count as copies.
-    copies = items.hashes.view(np.int64) if items.features.ndim > 2 else None
+    copies = items.hashes if items.features.ndim > 2 else None
     known = items.labels, attributes, items.place, items.hashes.take, items.ids, copies
     whole, sites = Records("", np.arange(end), *known), []
     for name, parts in given.items():

@@ -105,10 +105,8 @@ def _fill(
             if picture:
                 pixels, content, ranges[index], is_cut = picture
                 identity = int.from_bytes(hashlib.blake2b(content, digest_size=7).digest()) + 1
-                facts[:, index] = (
-                    identity,
-                    _IS_GREY * (pixels == pixels[0]).all() + _IS_CUT * is_cut,
-                )
+                flags = _IS_GREY * (pixels == pixels[0]).all() + _IS_CUT * is_cut
+                facts[:, index] = identity, flags
     np.save(folder / "ranges.npy", ranges)
     np.save(folder / "unfinished.npy", facts)
     (folder / "unfinished.npy").replace(folder / "identity.npy")

@@ -1,14 +1,18 @@
 """Where a user's images or clips are: in folders of sites and labels, or as a table lists them."""
 
+import hashlib
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from os.path import exists
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 import numpy as np
 
 from lipfed_flwr.config.sections import DataSettings, TableSettings
+from lipfed_flwr.config.split import ways_to_split
+from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.files import visible_entries
@@ -16,18 +20,27 @@ from lipfed_flwr.core.formats import BUNDLES, media_of, refuse_unread
 from lipfed_flwr.core.problems import Problem, Problems, confirmed
 from lipfed_flwr.core.types import Indices
 from lipfed_flwr.data.images.pictures import find_images
-from lipfed_flwr.data.names import Names, key_of, tidy, vocabulary
-from lipfed_flwr.data.splitting import SIDE_NAMES, Side
+from lipfed_flwr.data.names import key_of, tidy, vocabulary
+from lipfed_flwr.data.splitting import SIDE_NAMES, Hashes, Records, Side
+from lipfed_flwr.data.tables.finding import training_sites
 from lipfed_flwr.data.tables.reading.sheet import Sheet
 
 
-class SiteFolder(NamedTuple):
-    name: str
-    files: list[Path]
-    labels: Names
-    sides: Indices | None
-    label_folders: set[str]
-    """Empty ones too."""
+class Files(list[Path]):
+    """All sites' files, one site after the other. Their places are the records' `rows`."""
+
+    def added(self, own: Sequence[Path]) -> Indices:
+        self.extend(own)
+        return np.arange(len(self) - len(own), len(self))
+
+    def checksums(self, rows: Indices) -> Hashes:
+        """A split by the pixels would change with image-size."""
+        checksums = np.zeros(len(rows), np.uint64)
+        for at, row in enumerate(rows):
+            with suppress(OSError):  # such a file is left out as broken
+                digest = hashlib.blake2b(self[row].read_bytes(), digest_size=7).digest()
+                checksums[at] = int.from_bytes(digest)
+        return checksums
 
 
 def lacks_site_folders(root: Path) -> bool:
@@ -38,8 +51,12 @@ def lacks_site_folders(root: Path) -> bool:
 
 
 def sites_in_folders(
-    settings: DataSettings, only_site: str | None, problems: Problems, console: Console
-) -> list[SiteFolder]:
+    settings: DataSettings,
+    only_site: str | None,
+    files: Files,
+    problems: Problems,
+    console: Console,
+) -> Iterator[Records]:
     """Folders whose names differ only in their spelling are one site."""
     root, media = Path(str(settings.data)), media_of(settings)
     if not root.is_dir():
@@ -56,7 +73,6 @@ def sites_in_folders(
     if folders and folders.keys() <= SIDE_NAMES.keys():
         taken = Problem("split-as-sites", facts={"folders": listing(folders)})
         console.warn(*confirmed([taken], settings.accepted))
-    sites = []
     for key in console.progress(sorted(folders), f"Listing the sites' {media.item}s"):
         found = [
             (name, side, tidy(folder.name), file)
@@ -65,19 +81,27 @@ def sites_in_folders(
         ]
         # An order that the spelling of the folders does not change.
         found.sort(key=lambda item: (key_of(item[2]), item[3].name))
-        names, marks, labels, files = np.array(found, object).reshape(-1, 4).T
+        names, marks, labels, own = np.array(found, object).reshape(-1, 4).T
         [name] = vocabulary([Counter(names.tolist() or spellings[key])])
-        sides = None if set(marks) <= {None} else np.array([side or Side.TRAIN for side in marks])
-        label_folders = {tidy(folder.name) for _, _, folder in folders[key]}
-        sites.append(SiteFolder(name, list(files), labels, sides, label_folders))
-    if not any(site.files for site in sites):
+        site = Records(name, files.added(own), labels, {}, files.__getitem__, files.checksums)
+        if set(marks) - {None}:
+            if ways := ways_to_split(settings):
+                raise InputError(
+                    f"{ways[0]} and the folders train and test would both choose the test files. "
+                    f"Leave out {ways[0]}."
+                )
+            site.sides = np.array([side or Side.TRAIN for side in marks])
+            site.known = {"has_split_folders": True}
+        if settings.is_private:  # it tells only the names of its label folders, empty ones too
+            site.known = {"labels": Counter({tidy(folder.name) for *_, folder in folders[key]})}
+        yield site
+    if not files:
         example = media.item + media.suffixes[0]
         layout = f"{root}/LABEL" if only_site else f"{root}/SITE/LABEL"
         raise InputError(
             f"Found no {media.item}s laid out as {layout}/{example}. Give each site a folder, "
             f"and in it each label. For LABEL/{example} without sites, set num-clients."
         )
-    return sites
 
 
 def _subfolders(folder: Path, problems: Problems) -> list[Path]:
@@ -100,6 +124,21 @@ def _label_folders(site: Path, problems: Problems) -> list[tuple[Side | None, Pa
     if others := [folder.name for folder in folders if folder not in parts]:
         problems.add("loose-folder", f"{listing(others)} in {site}", len(others))
     return [(side, label) for part, side in parts.items() for label in _subfolders(part, problems)]
+
+
+def sites_in_list(
+    settings: DataSettings, node: str | None, files: Files, problems: Problems, console: Console
+) -> Iterator[Records]:
+    sites = training_sites(settings, node, problems, console)
+    for found in console.progress(sites, "Reading sites"):
+        (table := found.read()).keep_labelled()
+        table.find_people(passed_over=[str(settings.path_column)])
+        folder = Path() if is_frame(settings.data) else Path(table.sheet.source).parent
+        own, table.rows = listed_files(table.sheet, table.rows, folder, settings, problems)
+        site = table.records()
+        site.known = {} if settings.is_private else {"problems": [*table.own_problems()]}
+        site.rows, site.place, site.contents = files.added(own), files.__getitem__, files.checksums
+        yield site
 
 
 def listed_files(

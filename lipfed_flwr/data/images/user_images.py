@@ -3,19 +3,14 @@
 Once it is decoded, a clip is a grey image.
 """
 
-import hashlib
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lipfed_flwr.config.sections import DataSettings
-from lipfed_flwr.config.split import asks_for_dealing, refuse_dealing, ways_to_split
-from lipfed_flwr.config.values import is_frame
+from lipfed_flwr.config.split import asks_for_dealing, refuse_dealing
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError, listing
 from lipfed_flwr.core.formats import CLIPS, media_of
@@ -34,9 +29,9 @@ from lipfed_flwr.data.images.pictures import with_channels
 from lipfed_flwr.data.names import key_of, natural_order
 from lipfed_flwr.data.partition import check_sites
 from lipfed_flwr.data.sites import SitesOfRecords
-from lipfed_flwr.data.splitting import Hashes, Records, Side, choose_sides, dealt_out, min_site_size
+from lipfed_flwr.data.splitting import Records, Side, choose_sides, dealt_out, min_site_size
 from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.data.tables.user_table import is_to_be_dealt, training_sites
+from lipfed_flwr.data.tables.finding import is_to_be_dealt
 
 
 class UserImages(SitesOfRecords):
@@ -48,72 +43,36 @@ class UserImages(SitesOfRecords):
 
     def _open(self, settings: DataSettings, console: Console, node: str | None) -> None:
         super().__init__(settings, console, Problems(), [])
-        self._media, self._files = media_of(settings), list[Path]()
-        self._noun = f"{self._media.item}s"
-        self._needed = f"people with different usable {self._noun}"
-        self._own_problems: dict[str, list[Problem]] = {}
-        self._label_folders: dict[str, set[str]] = {}
-        if settings.path_column:
-            self._rules = ImageRules.of(settings, not node and is_to_be_dealt(settings))
-            sites = [*self._listed(node)]
-        else:
-            may_be_dealt = not node and asks_for_dealing(settings)
-            is_dealt = may_be_dealt and sources.lacks_site_folders(Path(str(settings.data)))
-            self._rules = ImageRules.of(settings, is_dealt)
-            sites = [*self._in_folders("all" if is_dealt else node)]
+        media, self._files = media_of(settings), sources.Files()
+        self._noun, self._needed = f"{media.item}s", f"people with different usable {media.item}s"
+        sites = self._find(node)
         check_sites(len(sites))
         self._check_labels(sites, least=1 if node else 2)
-        sites = self._decoded_sites(sites)
-        if self._rules.is_dealt:
-            whole, sites = sites[0].name, dealt_out(sites[0], settings)
-            for own in (self._own_problems, self._label_folders):
-                own |= dict.fromkeys((site.name for site in sites), own.get(whole, ()))
+        if media is not CLIPS and self._files[0].suffix.lower() in CLIPS.suffixes:
+            raise InputError("The table lists clips, and not images. Set dataset to audio.")
+
+        self._decoded = decode_files(self._files, settings, console, scale.given_range(settings))
+        self._pixels = {scale.given_range(settings): self._decoded.pixels}
+        self._decoded.sound_rows(self._files, self._problems, media.item)
+        identity = self._decoded.identity
+        sites = [site.take(identity[site.rows] > 0) for site in sites]
+        for site in sites:
+            site.copies = site.contents(site.rows) if settings.is_private else identity[site.rows]
+        sites = dealt_out(sites[0], settings) if self._rules.is_dealt else sites
         self._sites = {site.name: site for site in sites}
         self._names = sorted(self._sites, key=natural_order)
         self._split_all()
 
-    def _listed(self, node: str | None) -> Iterator[Records]:
-        settings, problems = self._settings, self._problems
-        for found in self._console.progress(
-            training_sites(settings, node, problems), "Reading sites"
-        ):
-            (table := found.read()).keep_labelled()
-            table.find_people(passed_over=[str(settings.path_column)])
-            folder = Path() if is_frame(settings.data) else Path(table.sheet.source).parent
-            files, table.rows = sources.listed_files(
-                table.sheet, table.rows, folder, settings, problems
-            )
-            self._own_problems[table.name] = [] if settings.is_private else [*table.own_problems()]
-            yield replace(table.records(), **self._kept(files))
-
-    def _in_folders(self, only_site: str | None) -> Iterator[Records]:
-        settings = self._settings
-        for site in sources.sites_in_folders(settings, only_site, self._problems, self._console):
-            if not self._rules.is_dealt:
-                refuse_dealing(settings)
-            if site.sides is not None and (ways := ways_to_split(settings)):
-                raise InputError(
-                    f"{ways[0]} and the folders train and test would both choose the test files. "
-                    f"Leave out {ways[0]}."
-                )
-            self._label_folders[site.name] = site.label_folders
-            kept = self._kept(site.files)
-            yield Records(site.name, labels=site.labels, attributes={}, sides=site.sides, **kept)
-
-    def _kept(self, files: list[Path]) -> dict[str, Any]:
-        """Add a site's files to all, and return where its records then are."""
-        rows = len(self._files) + np.arange(len(files))
-        self._files += files
-        return {"rows": rows, "place": self._files.__getitem__, "contents": self._checksums}
-
-    def _checksums(self, rows: Indices) -> Hashes:
-        """Of the files, since pixels would give each image-size its own split."""
-        checksums = np.zeros(len(rows), np.uint64)
-        for at, row in enumerate(rows):
-            with suppress(OSError):  # such a file is left out as broken
-                digest = hashlib.blake2b(self._files[row].read_bytes(), digest_size=7).digest()
-                checksums[at] = int.from_bytes(digest)
-        return checksums
+    def _find(self, node: str | None) -> list[Records]:
+        settings, rest = self._settings, (self._files, self._problems, self._console)
+        if settings.path_column:
+            self._rules = ImageRules.of(settings, not node and is_to_be_dealt(settings))
+            return [*sources.sites_in_list(settings, node, *rest)]
+        may_be_dealt = not node and asks_for_dealing(settings)
+        if not (is_dealt := may_be_dealt and sources.lacks_site_folders(Path(str(settings.data)))):
+            refuse_dealing(settings)
+        self._rules = ImageRules.of(settings, is_dealt)
+        return [*sources.sites_in_folders(settings, "all" if is_dealt else node, *rest)]
 
     def _check_labels(self, sites: list[Records], least: int) -> None:
         """A wrong layout or column shows before any file is decoded."""
@@ -125,20 +84,6 @@ class UserImages(SitesOfRecords):
                 f"{settings.data} has {count:,} labels with {self._noun} to train on, and there must "
                 f"be from 2 to {MAX_CLASSES:,}. {advice}."
             )
-
-    def _decoded_sites(self, sites: list[Records]) -> list[Records]:
-        """Decode all files, leave out the broken ones, and tell which are copies."""
-        files, settings, given = self._files, self._settings, scale.given_range(self._settings)
-        if self._media is not CLIPS and files[0].suffix.lower() in CLIPS.suffixes:
-            raise InputError("The table lists clips, and not images. Set dataset to audio.")
-        self._decoded = decode_files(files, settings, self._console, given)
-        self._pixels = {given: self._decoded.pixels}
-        self._decoded.sound_rows(files, self._problems, self._media.item)
-        sites = [site.take(self._decoded.identity[site.rows] > 0) for site in sites]
-        for site in sites:
-            by_bytes = self._checksums(site.rows).view(np.int64) if settings.is_private else None
-            site.copies = self._decoded.identity[site.rows] if by_bytes is None else by_bytes
-        return sites
 
     def _split_all(self) -> None:
         """Where chance alone decides, an image that an earlier site has keeps its side."""
@@ -170,23 +115,21 @@ class UserImages(SitesOfRecords):
 
     def _survey(self, site: Records) -> Survey:
         survey, settings = super()._survey(site), self._settings
-        if settings.is_private:
-            if not settings.pixel_range and scale.joint_range(self._decoded.ranges[site.rows]):
-                raise RefusalError(
-                    "With privacy on, images of over 8 bits need their scale in advance. Set "
-                    "pixel-range, as in 0,4095."
-                )
-            return replace(survey, labels=Counter(self._label_folders.get(site.name, ())))
-        train, _ = self._split(site.name)
-        ranges = self._decoded.ranges[train.rows]
-        return replace(
-            survey,
-            has_split_folders=site.sides is not None and not settings.path_column,
-            problems=list(self._own_problems.get(site.name, ())),
-            is_grey=bool(self._decoded.is_grey[train.rows].all()),
-            pixel_range=scale.shared_range(ranges, Fewest(settings.hide_below, train.people)),
-            has_8_bit_images=bool(np.isnan(ranges).any()),
-        )
+        if not settings.is_private:
+            train, _ = self._split(site.name)
+            ranges, few = (
+                self._decoded.ranges[train.rows],
+                Fewest(settings.hide_below, train.people),
+            )
+            survey.is_grey = bool(self._decoded.is_grey[train.rows].all())
+            survey.pixel_range = scale.shared_range(ranges, few)
+            survey.has_8_bit_images = bool(np.isnan(ranges).any())
+        elif not settings.pixel_range and scale.joint_range(self._decoded.ranges[site.rows]):
+            raise RefusalError(
+                "With privacy on, images of over 8 bits need their scale in advance. Set "
+                "pixel-range, as in 0,4095."
+            )
+        return survey
 
     def unlike_training(self, task: Task) -> Iterable[Problem]:
         return scale.compare_new_images(self._decoded.ranges, task.pixel_range)
@@ -195,13 +138,11 @@ class UserImages(SitesOfRecords):
         self, task: Task, client: int, split: Split, site: Records, labels: Indices, groups: Indices
     ) -> Examples:
         pixels, rows = self._pixels.get(task.pixel_range, self._decoded.pixels), site.rows
-        channels, shift = (
-            task.input_shape[0],
-            Shift.of(self._settings, task.place_of(client), split),
-        )
+        channels = task.input_shape[0]
         if client >= len(task.clients) and channels == 1 and not self._decoded.is_grey[rows].all():
             pixels = np.stack([with_channels(pixels[row], 1) for row in rows])
             rows = np.arange(len(rows))
+        shift = Shift.of(self._settings, task.place_of(client), split)
         return ImageExamples(labels, groups, pixels[:, :channels], rows, shift, people=site.people)
 
 

@@ -10,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from lipfed_flwr.config.sections import MAX_CLIENTS, TableSettings
+from lipfed_flwr.config.sections import MAX_CLIENTS, DataSettings, TableSettings
+from lipfed_flwr.config.split import asks_for_dealing, refuse_dealing
+from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError
 from lipfed_flwr.core.files import TABLE_FILE, visible_entries
@@ -21,6 +23,7 @@ from lipfed_flwr.data.agreement import not_classes
 from lipfed_flwr.data.grouping import Roles
 from lipfed_flwr.data.names import key_of, natural_order, positions, tally, tidy, vocabulary
 from lipfed_flwr.data.partition import check_sites
+from lipfed_flwr.data.tables.frames import table_named
 from lipfed_flwr.data.tables.reading.sheet import Sheet, read_sheet, sheet_from_frame
 from lipfed_flwr.data.tables.site import Site
 
@@ -91,14 +94,14 @@ def find_sites(
         return Site(name, sheet, roles, np.arange(len(sheet.lines)))
 
     found: list[Found] = []
-    tables = _tables_in(source, problems)
-    lost = confirmed(_sites_in_subfolders(source, tables), settings.accepted)
-    if console:
-        console.warn(*lost)
+    console, tables = console or Console.for_user(quiet=True), [(site_name(source), source)]
+    if isinstance(source, Path) and is_folder(source):
+        tables = _tables_in(source, problems)
+        console.warn(*confirmed(_sites_in_subfolders(source, tables), settings.accepted))
     if not (column := settings.client_column):
         check_sites(len(tables))
         return [Found(name, partial(whole, name, table)) for name, table in tables]
-    for name, table in console.progress(tables, "Reading files") if console else tables:
+    for name, table in console.progress(tables, "Reading files"):
         if (everyone := whole(name, table)).sheet.has(column) or not may_lack_column:
             found += map(as_found, _by_column(everyone, column))
         else:
@@ -134,9 +137,35 @@ def site_at_node(
     )
 
 
-def _tables_in(source: Source, problems: Problems) -> list[tuple[str, Source]]:
-    if not (isinstance(source, Path) and is_folder(source)):
-        return [(site_name(source), source)]
+def is_to_be_dealt(settings: DataSettings) -> bool:
+    has_sites = settings.client_column or is_folder(Path(str(settings.data)))
+    return asks_for_dealing(settings) and not has_sites
+
+
+def training_sites(
+    settings: DataSettings, node: str | None, problems: Problems, console: Console
+) -> list[Found]:
+    """Find all the sites, or a node's one. A table that is to be dealt out is one site so far."""
+    data = str(settings.data)
+    source = table_named(data).to_pandas() if is_frame(data) else Path(data)
+    if is_folder(source) or settings.client_column:
+        refuse_dealing(settings)
+    if node:
+        return [as_found(site_at_node(Path(data), node, settings, problems))]
+    if is_folder(source) and settings.client_column:
+        raise InputError(
+            f"{data} is a folder, where each file is one site. Leave out client-column, and list "
+            f"'{settings.client_column}' in drop-columns."
+        )
+    if not (is_folder(source) or settings.client_column or asks_for_dealing(settings)):
+        raise InputError(
+            "The data is one table, so set client-column to the column that names each row's site. "
+            "Or set data to a folder with one file per site. If there are no sites, set num-clients."
+        )
+    return find_sites(source, settings, problems, console=console)
+
+
+def _tables_in(source: Path, problems: Problems) -> list[tuple[str, Source]]:
     files: dict[str, Path] = {}
     others = []
     for path in visible_entries(source):
@@ -155,10 +184,10 @@ def _tables_in(source: Source, problems: Problems) -> list[tuple[str, Source]]:
     return [(site_name(files[key]), files[key]) for key in sorted(files, key=natural_order)]
 
 
-def _sites_in_subfolders(source: Source, tables: list[tuple[str, Source]]) -> Iterator[Problem]:
+def _sites_in_subfolders(source: Path, tables: list[tuple[str, Source]]) -> Iterator[Problem]:
     """A subfolder with tables may be a site, unless they are copies of the sites' or a run's."""
     known = {key_of(name) for name, _ in tables}
-    entries = visible_entries(source) if isinstance(source, Path) and is_folder(source) else []
+    entries = visible_entries(source)
     for folder in (e for e in entries if is_folder(e) and not (e / "report.html").exists()):
         inside = {key_of(site_name(path)) for path in visible_entries(folder) if is_table(path)}
         if inside and known.isdisjoint({key_of(folder.name), *inside}):

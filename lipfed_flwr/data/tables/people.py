@@ -47,7 +47,7 @@ def person_columns(columns: Sequence[Column], label: Column, rows: Indices) -> l
         if _ID.fullmatch(_words(column.name)):
             if ids.people >= len(rows) / 20 or ids.fix(others, label, 0.95):
                 return [column]
-        elif _is_text(column) and ids.fix(others, label, 0.95):
+        elif column.is_mostly_text and ids.fix(others, label, 0.95):
             return [column]
     if equal := _equal_rows([column for column, _ in repeating], label, rows):
         return equal
@@ -151,7 +151,7 @@ def is_identifier(column: Column, rows: Indices) -> bool:
         return False
     if _CONTACT.fullmatch(name) and len(distinct) >= 0.1 * len(codes):
         return True
-    if _is_text(column):
+    if column.is_mostly_text:
         words = np.mean([text.count(" ") for text in column.texts[distinct[:200]]]) + 1
         return bool(len(distinct) >= (0.2 if words >= 6 else 0.9) * len(codes))
     values = column.values(Kind.NUMBER)[0][codes]
@@ -160,11 +160,6 @@ def is_identifier(column: Column, rows: Indices) -> bool:
     # Measurements that lay so close together would have met. Long numbers of one length are issued.
     meetings = len(codes) ** 2 / (2 * np.ptp(values) + 2)
     return bool(meetings >= 10 or 10**7 <= values.min() > values.max() / 10)
-
-
-def _is_text(column: Column) -> bool:
-    kinds = column.text_kinds
-    return bool((kinds == Kind.TEXT).sum() > (kinds > Kind.GAP).sum() / 2)
 
 
 @lru_cache(maxsize=4096)

@@ -16,7 +16,7 @@ from lipfed_flwr.core.types import Floats, Indices, Marks
 from lipfed_flwr.data.checks.columns import MAX_CODES, MIN_ROWS
 from lipfed_flwr.data.checks.labels import SHARE_OF_ERRORS
 from lipfed_flwr.data.fewest import Fewest, rounded
-from lipfed_flwr.data.names import by_key, key_of, numbered, vocabulary
+from lipfed_flwr.data.names import Names, by_key, key_of, numbered, vocabulary
 from lipfed_flwr.data.splitting import Records, count_people
 from lipfed_flwr.data.survey import ColumnProfile, Kind, Profile, Survey
 from lipfed_flwr.data.tables.people import is_identifier
@@ -50,14 +50,16 @@ def _profile_column(
     site: Site, column: Column, rows: Indices, labels: Indices, few: Fewest, are_linked: bool
 ) -> ColumnProfile:
     cells, is_code = column.codes[rows], key_of(column.name) in site.roles.categorical
-    kinds, people = np.bincount(column.text_kinds[cells], minlength=len(Kind)), few.people
-    told = Counter(dict(enumerate(few.counts(column.text_kinds[cells]).tolist())))
+    cell_kinds, people = column.text_kinds[cells], few.people
+    kinds = np.bincount(cell_kinds, minlength=len(Kind)).tolist()
+    told = Counter(dict(enumerate(few.counts(cell_kinds).tolist())))
     unit = column.unit if told[Kind.NUMBER] or not few.hides else ""
     profile = ColumnProfile(column.name, told, distinct=0, unit=unit)
     settings = site.sheet.settings
-    is_kept = is_code or Problem("identifier", column=column.name).is_among(settings.accepted)
     one_each = rows if people is None else rows[np.unique(people, return_index=True)[1]]
-    profile.is_identifier = not is_kept and is_identifier(column, one_each)
+    if not is_code and is_identifier(column, one_each):
+        doubt = Problem("identifier", column=column.name)
+        profile.is_identifier = not doubt.is_among(settings.accepted)
     if profile.is_identifier and kinds[Kind.TEXT] > kinds[Kind.NUMBER]:
         return replace(profile, distinct=len(one_each), label_errors=len(rows))
     has_decimal_comma = site.sheet.delimiter != "," or settings.decimal == "comma"
@@ -84,16 +86,8 @@ def _profile_column(
     profile.distinct = len(sizes) - bool(kinds[Kind.MISSING] if is_text else len(known) < len(rows))
     profile.label_errors = _label_errors(codes, labels, sizes > 1, are_ordered=not is_text)
     if (is_text or profile.distinct <= MAX_CODES) and not profile.is_identifier:
-        named, common = (
-            Counter[str](),
-            used[sizes[by_text[used]] >= max(_MIN_NAMED_COUNT, few.least)],
-        )
-        for name, count in zip(column.text_names[common], times[common].tolist(), strict=True):
-            named[name] += count
-        if few.hides and named:  # each in its commonest spelling, with one rounded count
-            totals = by_key([named])
-            named = Counter({n: rounded(totals[key_of(n)], few.least) for n in vocabulary([named])})
-        profile.categories = Counter(dict(named.most_common(2 * MAX_CATEGORIES)))
+        common = used[sizes[by_text[used]] >= max(_MIN_NAMED_COUNT, few.least)]
+        profile.categories = _categories(column.text_names[common], times[common], few)
     if are_linked and is_text:
         for code in np.argsort(-sizes)[:_MOST_LINKS]:
             is_common = sizes[code] >= max(MIN_ROWS, few.least) and few.are_enough(codes != code)
@@ -103,6 +97,16 @@ def _profile_column(
         # Of ranks, which no outlier can turn.
         profile.links[""] = _correlation(codes[is_known], labels[is_known])
     return profile
+
+
+def _categories(names: Names, times: Indices, few: Fewest) -> Counter[str]:
+    named = Counter[str]()
+    for name, count in zip(names, times.tolist(), strict=True):
+        named[name] += count
+    if few.hides and named:  # each in its commonest spelling, with one rounded count
+        totals = by_key([named])
+        named = Counter({n: rounded(totals[key_of(n)], few.least) for n in vocabulary([named])})
+    return Counter(dict(named.most_common(2 * MAX_CATEGORIES)))
 
 
 def _moments(values: Floats, few: Fewest) -> tuple[int, float, float]:

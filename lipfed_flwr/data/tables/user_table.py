@@ -3,12 +3,9 @@
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from lipfed_flwr.config.fields import level_of
 from lipfed_flwr.config.sections import DataSettings
-from lipfed_flwr.config.split import asks_for_dealing, refuse_dealing
-from lipfed_flwr.config.values import is_frame
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, RefusalError, listing
 from lipfed_flwr.core.problems import Problem, Problems
@@ -22,8 +19,7 @@ from lipfed_flwr.data.sites import SitesOfRecords
 from lipfed_flwr.data.splitting import Records, deal_out
 from lipfed_flwr.data.survey import Kind, Survey
 from lipfed_flwr.data.tables.encoding import Encoded, check_new_rows, encode
-from lipfed_flwr.data.tables.finding import Found, as_found, find_sites, is_folder, site_at_node
-from lipfed_flwr.data.tables.frames import table_named
+from lipfed_flwr.data.tables.finding import as_found, is_to_be_dealt, training_sites
 from lipfed_flwr.data.tables.people import is_identifier, is_named_like_id
 from lipfed_flwr.data.tables.profile import profile_site
 from lipfed_flwr.data.tables.rules import TableRules
@@ -51,34 +47,6 @@ def open_table(
         shares = deal_out(whole.records(), settings)
         sites = [as_found(replace(whole, name=n, rows=whole.rows[at])) for n, at in shares.items()]
     return FederatedTable(rules, dict(sites), problems, console)
-
-
-def is_to_be_dealt(settings: DataSettings) -> bool:
-    has_sites = settings.client_column or is_folder(Path(str(settings.data)))
-    return asks_for_dealing(settings) and not has_sites
-
-
-def training_sites(
-    settings: DataSettings, node: str | None, problems: Problems, console: Console | None = None
-) -> list[Found]:
-    """Find all the sites, or a node's one. A table that is to be dealt out is one site so far."""
-    data = str(settings.data)
-    source = table_named(data).to_pandas() if is_frame(data) else Path(data)
-    if is_folder(source) or settings.client_column:
-        refuse_dealing(settings)
-    if node:
-        return [as_found(site_at_node(Path(data), node, settings, problems))]
-    if is_folder(source) and settings.client_column:
-        raise InputError(
-            f"{data} is a folder, where each file is one site. Leave out client-column, and list "
-            f"'{settings.client_column}' in drop-columns."
-        )
-    if not (is_folder(source) or settings.client_column or asks_for_dealing(settings)):
-        raise InputError(
-            "The data is one table, so set client-column to the column that names each row's site. "
-            "Or set data to a folder with one file per site. If there are no sites, set num-clients."
-        )
-    return find_sites(source, settings, problems, console=console)
 
 
 @dataclass

@@ -84,8 +84,7 @@ class TextExamples(Examples):
         for group in np.unique(self.groups):
             rows = self.rows[self.groups == group]
             parts = np.array_split(rows, len(rows) // 1000 + 1)
-            mean = sum(self.texts.ngrams(part).astype(float).sum(axis=0) for part in parts) / len(
-                rows
-            )
+            total = sum(self.texts.ngrams(part).astype(float).sum(axis=0) for part in parts)
+            mean = total / len(rows)
             variances[group] = max(ngrams.NORM**2 - np.square(mean).sum(), 0) / ngrams.WIDTH
         return variances

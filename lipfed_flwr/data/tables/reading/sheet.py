@@ -49,6 +49,9 @@ class Sheet:
             raise InputError(f"{self.source} has no rows of data. Remove it, or save it again.")
         self.is_private, self.names = self.settings.is_private, [c[0] for c in self.cells.values()]
         self._column, self._style = cache(self._read_column), cache(self._find_style)
+        self._missing = [
+            entry.rpartition("=") for entry in split_list(self.settings.missing_values)
+        ]
         self._is_respelled = False
         self._checked: set[tuple[str, Kind]] = set()
 
@@ -80,8 +83,9 @@ class Sheet:
 
     def _read_column(self, key: str) -> Column:
         (name, texts), self.cells[key] = self.cells[key], ("", None)
-        entries = (entry.rpartition("=") for entry in split_list(self.settings.missing_values))
-        missing = {tidy(value).lower() for scope, _, value in entries if key_of(scope) in ("", key)}
+        missing = {
+            tidy(word).lower() for scope, _, word in self._missing if key_of(scope) in ("", key)
+        }
         is_site = key == key_of(self.settings.client_column or "")  # NA may be North America
         missing |= {""} if is_site else NO_VALUE_WORDS
         return Column(name, texts, missing, self.is_private, self._style)

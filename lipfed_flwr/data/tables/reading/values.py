@@ -11,11 +11,13 @@ from pyarrow import compute
 
 from lipfed_flwr.core.schema import as_name
 from lipfed_flwr.core.types import Floats, Indices, Marks
-from lipfed_flwr.data.names import GAP_WORDS, MISSING_WORDS, Names, key_of, single_spaced
+from lipfed_flwr.data.names import GAP_WORDS, INVISIBLE, MISSING_WORDS, Names, key_of
 from lipfed_flwr.data.survey import Kind
 from lipfed_flwr.data.tables.reading import notation
+from lipfed_flwr.data.tables.reading.notation import holding, replaced
 
-_FORCED_TEXT = re.compile(r"""="(.*)"|'([-+=@\d].*)""")  # how exports make a spreadsheet keep text
+_SPACES = "[\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]+"
+_FORCED_TEXT = r"""^(?:="(.*)"|'([-+=@\d].*))$"""  # how exports make a spreadsheet keep text
 _NUMERAL = re.compile(r"\W?\d")
 
 
@@ -42,58 +44,68 @@ class Column:
             merged = self._typed.dictionary_encode()
             self.codes, self._typed = merged.indices.to_numpy(), merged.dictionary
         self._simple = notation.simple_readings(self._typed)
-        self._plain = np.fmax(*self._simple)
-        self._is_odd: Marks = np.isnan(self._plain)
-        """Marks the texts that are no simple number. Only these are looked at one by one."""
+        self._is_odd: Marks = np.isnan(self._simple)
+        """Marks the texts that are no simple number. Only these need the work below."""
         self._missing_numerals = [*filter(_NUMERAL.match, missing)]
         if self._missing_numerals:
             self._is_odd |= np.asarray(compute.is_in(self._typed, pa.array(self._missing_numerals)))
-        odd = self._typed.filter(self._is_odd).to_pylist() if self._is_odd.any() else []
-        self._odd = [*map(_cleaned, odd)]
-        self.is_plain = not (odd or self._missing_numerals)
+        self.is_plain = not (self._is_odd.any() or self._missing_numerals)
         self._read: dict[tuple[Kind, str | None], tuple[Floats, Marks]] = {}
+
+    @cached_property
+    def _odd(self) -> Any:
+        odd = replaced(replaced(self._typed.filter(self._is_odd), INVISIBLE), _SPACES, " ")
+        return replaced(compute.utf8_trim_whitespace(odd), _FORCED_TEXT, r"\1\2")
 
     @cached_property
     def texts(self) -> Names:
         texts: Names = self._typed.to_numpy(zero_copy_only=False)
-        texts[self._is_odd] = np.array(self._odd, object)
+        if not self.is_plain:
+            texts[self._is_odd] = self._odd.to_numpy(zero_copy_only=False)
         return texts
 
     def cells(self, rows: Indices) -> Names:
         return self.texts[self.codes[rows]]
 
-    def _odd_where(self, holds: Callable[[str], object]) -> Marks:
+    def _has(self, mark: str) -> Marks:
+        return np.asarray(compute.match_substring(self._typed, mark))
+
+    def _among(self, words: set[str]) -> Marks:
         marks = self._is_odd.copy()
-        marks[self._is_odd] = np.fromiter(map(holds, self._odd), bool, len(self._odd))
+        if not self.is_plain:
+            marks[self._is_odd] = compute.is_in(compute.utf8_lower(self._odd), pa.array(words))
         return marks
 
-    def matches(self, pattern: str | re.Pattern[str]) -> Marks:
+    def matches(self, pattern: str) -> Marks:
         """Mark the texts that hold a pattern, leaving out simple numbers."""
-        return self._odd_where(re.compile(pattern).search)
+        marks = self._is_odd.copy()
+        marks[self._is_odd] = holding(self._odd, pattern)
+        return marks
 
     @cached_property
     def _numbers(self) -> tuple[Floats, Names]:
         """Each text's value in both styles, and its unit."""
-        values, units = self._simple.copy(), np.full(len(self._typed), "", object)
+        values = np.where([self._has(","), self._has(".")], np.nan, self._simple)
+        units = np.array([""], object).repeat(len(self._typed))
         read = notation.measurements(self._odd, self._each_alone)
         values[:, self._is_odd], units[self._is_odd] = read
         return values, units
 
     @cached_property
     def _dates(self) -> Floats:
-        values = np.full((len(self._typed), 2), np.nan)
-        values[self._is_odd] = np.reshape([*map(notation.date_readings, self._odd)], (-1, 2))
-        return values.T
+        values = np.full((2, len(self._typed)), np.nan)
+        values[:, self._is_odd] = notation.date_readings(self._odd)
+        return values
 
     @cached_property
     def _is_gap(self) -> Marks:
-        words = self._missing | GAP_WORDS
-        return self._odd_where(lambda text: text.lower() in words)
+        return self._among(self._missing | GAP_WORDS)
 
     @cached_property
     def is_missing(self) -> Marks:
-        is_listed = self._odd_where(lambda text: text.lower() in self._missing)
-        if codes := [notation.number_readings(text)[0] for text in self._missing_numerals]:
+        is_listed = self._among(self._missing)
+        if self._missing_numerals:
+            codes = notation.number_readings(pa.array(self._missing_numerals))[0]
             is_listed |= np.isin(self._settled(Kind.NUMBER), codes)  # -999 is -999.0 too
         return is_listed
 
@@ -113,8 +125,7 @@ class Column:
     @cached_property
     def may_be_lists(self) -> bool:
         """Whether cells such as 1,2 could be several answers from a few. 2,2 and 2,05 could not."""
-        has_decimal_comma = (np.isnan(self._simple[0]) & ~self._is_odd).any()
-        if not (has_decimal_comma or any("," in text for text in self._odd)):
+        if not self._has(",").any():
             return False
         texts = self.texts[self.text_kinds > Kind.GAP]
         codes = set(",".join(texts).replace(" ", "").split(","))
@@ -136,6 +147,11 @@ class Column:
         kinds = [Kind.MISSING, Kind.GAP, Kind.DATE, Kind.BOUND, Kind.NUMBER]
         marks = [self.is_missing, self._is_gap, is_date, is_bound, is_number]
         return np.select(marks, kinds, Kind.TEXT)
+
+    @cached_property
+    def is_mostly_text(self) -> bool:
+        kinds = self.text_kinds
+        return not self.is_plain and (kinds == Kind.TEXT).sum() > (kinds > Kind.GAP).sum() / 2
 
     def readings(self, kind: Kind) -> tuple[Floats, Marks]:
         """Return each text's value in both styles, and which texts have two different ones."""
@@ -160,10 +176,10 @@ class Column:
     def values(self, kind: Kind, unit: str | None = None) -> tuple[Floats, Marks]:
         """Return the texts as numbers or days since 1970, and which cannot be read so."""
         if self.is_plain and kind == Kind.NUMBER:
-            return self._plain, self._is_odd
+            return self._simple, self._is_odd
         if (kind, unit) not in self._read:
             values, is_gap = self._settled(kind), self.is_missing | self._is_gap
-            if kind == Kind.NUMBER:
+            if kind == Kind.NUMBER and self.matches(r"\d").any():
                 units = self._numbers[1]
                 values[(units != "") & (units != (unit or self.unit))] = np.nan
                 for strict, towards in (("^<[^=]", -np.inf), ("^>[^=]", np.inf)):  # <8 is under 8
@@ -185,12 +201,7 @@ class Column:
 
         Private splits follow from it, so a change would score stored runs on their training rows.
         """
-        values = np.fmax(*np.transpose([*map(notation.number_readings, self.texts)]))
+        values = np.fmax(*notation.number_readings(pa.array(self.texts, pa.large_string())))
         cells = zip(map(key_of, self.texts), values, strict=True)
         plain = ["" if t in MISSING_WORDS else t if np.isnan(n) else f"{n:z.15g}" for t, n in cells]
         return np.array(plain, dtype=object)
-
-
-def _cleaned(text: str) -> str:
-    text = single_spaced(text)
-    return forced[forced.lastindex or 0] if (forced := _FORCED_TEXT.fullmatch(text)) else text
