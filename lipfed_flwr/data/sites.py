@@ -138,7 +138,7 @@ class SitesOfRecords(FederatedData):
         has_schema = self._settings.schema_file or (self._settings.is_private and task.table)
         where = "the schema lacks" if has_schema else "no site names"
         if split == "train" and not has_schema:
-            _check_most_are_named(site, np.count_nonzero(~is_known), self._settings.hide_below)
+            _check_most_are_named(site, int((~is_known).sum()), self._settings.hide_below)
         if len(site) and not is_known.any():
             raise InputError(
                 f"Site {site.name} is left without {self._noun} to train or to score on: they have "

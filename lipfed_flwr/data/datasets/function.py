@@ -174,7 +174,7 @@ def new_items(
     with same_draws():
         given = _sites(_call(function))
         datasets = {
-            f"site {name}" if name else function: own.get(Side.TEST, own[Side.TRAIN])
+            f"site {name}" if name else function: own[Side.TEST if Side.TEST in own else Side.TRAIN]
             for name, own in given.items()
         }
         items = read_items(datasets, settings, console, labelled, ignored)

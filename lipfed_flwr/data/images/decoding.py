@@ -39,9 +39,9 @@ class Decoded:
     def sound_rows(
         self, places: Sequence[object], problems: Problems, item: str = "image"
     ) -> Indices:
-        for row in np.flatnonzero(self.identity == 0):
+        for row in np.flatnonzero(self.identity == 0).tolist():
             problems.add(f"broken-{item}", places[row])
-        for row in np.flatnonzero(self.is_cut):
+        for row in np.flatnonzero(self.is_cut).tolist():
             problems.add("long-clip", places[row], most=str(MAX_SECONDS))
         return np.flatnonzero(self.identity)
 

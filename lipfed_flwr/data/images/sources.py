@@ -65,11 +65,12 @@ def sites_in_folders(
             f"{root} is not a folder. Lay the {media.item}s out as SITE/LABEL/*, or set path-column if "
             "this is a table that lists them."
         )
-    spellings, folders = defaultdict(list), defaultdict(list)
-    for site in [root] if only_site else _subfolders(root, problems):
-        name = only_site or tidy(site.name)
+    spellings = defaultdict(list)
+    folders: dict[str, list[tuple[str, Side | None, Path]]] = defaultdict(list)
+    for path in [root] if only_site else _subfolders(root, problems):
+        name = only_site or tidy(path.name)
         spellings[key_of(name)].append(name)
-        folders[key_of(name)] += [(name, *found) for found in _label_folders(site, problems)]
+        folders[key_of(name)] += [(name, *found) for found in _label_folders(path, problems)]
     if folders and folders.keys() <= SIDE_NAMES.keys():
         taken = Problem("split-as-sites", facts={"folders": listing(folders)})
         console.warn(*confirmed([taken], settings.accepted))

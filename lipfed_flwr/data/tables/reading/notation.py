@@ -88,7 +88,7 @@ def number_readings(texts: Texts) -> Floats:
     texts = replaced(texts, r"^(?:\((.+)\)|([\d.,]+)-)$", r"-\1\2")
     is_percentage = holding(texts, "%$")
     texts = compute.utf8_trim_whitespace(replaced(texts, "%$"))
-    for own, (decimal, thousands) in zip(values, (".,", ",."), strict=True):
+    for own, (decimal, thousands) in zip(values, [(".", ","), (",", ".")], strict=True):
         separator = f"[{thousands} '\u2019]"
         grouped = rf"[1-9]\d{{0,2}}(?:{separator}\d{{3}})+"
         lakhs = rf"[1-9]\d?(?:[{thousands}]\d\d)+[{thousands}]\d{{3}}"
