@@ -42,7 +42,7 @@ def check_free(path: Path, names: tuple[str, ...] = (*RUN_FILES, *RUN_FOLDERS, S
         raise InputError(f"Cannot use {path}: {error.strerror}. Choose another out.") from None
     if taken:
         what = {SUMMARY: "a run or an audit", SWEEP: "a sweep", TUNING: "a search"}.get(taken)
-        instead = "resume it" if what else "move it"
+        instead = "resume what is unfinished" if what else "move it"
         raise InputError(f"{path} already holds {what or taken}. Choose another out, or {instead}.")
     if not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"You cannot write to {existing}. Choose another out.")

@@ -185,6 +185,8 @@ def test_the_folder_opens_again_keeps_names_as_text_and_is_never_overwritten(tmp
     assert "'=1+1" in (tmp_path / "audit/sites.csv").read_text()
     with pytest.raises(InputError, match="already holds a run or an audit"):
         audit(table, out="audit")
+    with pytest.raises(InputError, match="an audit"):
+        lipfed_flwr.run(out="audit", resume=True)
 
 
 def test_a_site_without_positive_cases_has_marked_empty_figures():
