@@ -10,7 +10,7 @@ from support import contents
 import lipfed_flwr
 from lipfed_flwr import InputError
 from lipfed_flwr.cli import main
-from lipfed_flwr.methods.adapt.method import Adapt
+from lipfed_flwr.training import loop
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 ROWS = hospitals()
@@ -96,7 +96,13 @@ def test_a_persons_rows_stay_in_one_of_the_halves_that_judge_finishing(train, mo
     thrice = pd.concat([ROWS.query("site == 'Plain'").reset_index(names="person")] * 3)
     thrice.to_csv("old.csv", index=False)
     run, seen = train(id_column="person", rounds=1), []
-    monkeypatch.setattr(Adapt, "train", lambda *_, examples, steps: seen.append(examples.people))
+
+    class Watched(loop.Loop):
+        def __init__(self, turn):
+            seen.append(turn.examples.people)
+            super().__init__(turn)
+
+    monkeypatch.setattr(loop, "Loop", Watched)
     lipfed_flwr.adapt(run, thrice, out="p.safetensors", quiet=True)
     assert min(map(len, seen)) > 550 and not set(seen[0]) & set(seen[1])
 

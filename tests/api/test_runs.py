@@ -126,7 +126,7 @@ def test_a_diverging_run_raises(tmp_path):
 
 @pytest.mark.whole_sample
 def test_a_collapsed_model_and_an_unused_gpu_get_warnings(tmp_path, monkeypatch):
-    monkeypatch.setattr(device, "gpu_is_present", lambda: True)
+    monkeypatch.setattr(device, "_gpu_is_present", lambda: True)
     run = lipfed_flwr.run(out=tmp_path, method="test_runs:SaysSeven", **QUICK)
     gpu, small, collapse = run.summary["warnings"]
     assert "A GPU is present but unused" in gpu and "are '7'" in collapse
