@@ -4,7 +4,7 @@ import argparse
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from pydantic.fields import FieldInfo
 
@@ -26,7 +26,11 @@ HEADINGS = {
     "The machine": names_in(sections.EngineSettings),
     "Faults": names_in(sections.FaultSettings),
 }
-BUILT_IN = {"dataset": catalog.DATASETS, "model": catalog.MODELS, "method": catalog.METHODS}
+_BUILT_IN: dict[str, Iterable[str]] = {
+    "dataset": catalog.DATASETS,
+    "model": catalog.MODELS,
+    "method": catalog.METHODS,
+}
 
 
 def page(text: str, examples: Sequence[str]) -> dict[str, str]:
@@ -88,7 +92,7 @@ class Command(Parser):
 
 def description_of(name: str, field: FieldInfo) -> str:
     text = " ".join((field.description or "").split())
-    return f"{text} Built in: {', '.join(BUILT_IN[name])}." if name in BUILT_IN else text
+    return f"{text} Built in: {', '.join(_BUILT_IN[name])}." if name in _BUILT_IN else text
 
 
 def default_of(name: str, field: FieldInfo) -> str:

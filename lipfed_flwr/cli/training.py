@@ -8,8 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 import lipfed_flwr
-from lipfed_flwr.api.sweeps.layout import DEFAULT_METHODS, DEFAULT_SEEDS
-from lipfed_flwr.api.sweeps.tune import DEFAULT_TRIALS
 from lipfed_flwr.cli.command import HEADINGS, Command
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import split_list
@@ -42,18 +40,18 @@ class _Training(Command):
         for title, names in HEADINGS.items():
             others = names - {*self.first, *self.without}
             self.add_settings(title, {k: f for k, f in FIELDS.items() if k in others}, False)
-        if {"-h", "--help", "--help-all"} & set(self.words):
-            self._add_options_of_methods()
+        named = re.findall(r"--methods?[= ]([^-\s]\S*)", " ".join(self.words))
+        if self.shows_all or (named and {"-h", "--help"} & set(self.words)):
+            self._add_options_of(split_list(",".join(named)))
         # Any other flag may be a method's. Resolving the settings checks that.
         for flag in {word.partition("=")[0] for word in self.words if re.match(r"--\w", word)}:
             with suppress(argparse.ArgumentError):  # it is there already
                 self.add_argument(flag, nargs="?", const=True, help=argparse.SUPPRESS)
 
-    def _add_options_of_methods(self) -> None:
+    def _add_options_of(self, methods: list[str]) -> None:
         """Only the help has them, since a user's own method takes seconds to import."""
-        named = re.findall(r"--methods?[= ]([^-\s]\S*)", " ".join(self.words))
         taken = set(FIELDS)
-        for each in declarations(split_list(",".join(named))):
+        for each in declarations(methods):
             fields = {name: field for name, field in each.fields.items() if name not in taken}
             self.add_settings(each.owner, fields, is_shown=each not in declarations())
             taken |= fields.keys()
@@ -89,6 +87,8 @@ class _Sweep(_Training):
     without = ("method", "seed")
 
     def add_arguments(self) -> None:
+        from lipfed_flwr.api.sweeps.layout import DEFAULT_METHODS, DEFAULT_SEEDS  # slow to import
+
         text = f"The methods to compare. Default: {DEFAULT_METHODS}."
         self.add_argument("--methods", metavar="A,B", help=text)
         self.add_argument("--seeds", metavar="0,1", help=f"One run each. Default: {DEFAULT_SEEDS}.")
@@ -135,6 +135,8 @@ class Tune(_Sweep):
     advice = ""
 
     def add_arguments(self) -> None:
+        from lipfed_flwr.api.sweeps.tune import DEFAULT_TRIALS  # slow to import
+
         text = f"How many each method gets. Default: {DEFAULT_TRIALS}."
         self.add_argument("--trials", metavar="N", help=text)
         text = f"What to choose by: {', '.join(OBJECTIVES)}. Default: {OBJECTIVES[0]}."

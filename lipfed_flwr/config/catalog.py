@@ -61,17 +61,12 @@ def _is_on(switch: Any) -> bool:
 
 def _training(model: str, rounds: int, batch_size: int, **others: Any) -> dict[str, Any]:
     """For the paper's data sets, the values are those of its Tables 2 and 3."""
-    usual: dict[str, Any] = {
-        "local_epochs": 5,
-        "learning_rate": 0.01,
-        "momentum": 0.9,
-        "weight_decay": 5e-4,
-    }
-    usual |= {"local_steps": 0, "site_weights": "size", "server_momentum": 0.0, "hide_below": 0}
-    length = {"model": model, "rounds": rounds, "batch_size": batch_size, "schedule": "constant"}
-    return usual | length | others
+    return _USUAL | {"model": model, "rounds": rounds, "batch_size": batch_size} | others
 
 
+_USUAL: dict[str, Any] = {"local_epochs": 5, "local_steps": 0, "hide_below": 0}
+_USUAL |= {"learning_rate": 0.01, "momentum": 0.9, "weight_decay": 5e-4, "schedule": "constant"}
+_USUAL |= {"site_weights": "size", "server_momentum": 0.0}
 _SHIFTS = {"noise_std", "noise_clip", "noise_fresh", "blur_std", "contrast", "resolution"}
 _PARTITION = {"partition", "dirichlet_alpha", "divide_test"}
 _DEALT = _SHIFTS | _PARTITION | {"dirichlet_test", "split_seed", "profile", "hold_out_sites"}
@@ -84,8 +79,6 @@ IMAGE_LIST = _TABLE - {"data", "drop_columns", "categorical"}
 """The settings that apply to images and clips only with `path-column`."""
 _DIGITS: dict[str, Any] = {"num_clients": 10, "noise_std": "0.4,0.5,0.7,1.0,1.5"}
 _FACES: dict[str, Any] = {"num_clients": 10, "image_size": 48}
-_ACS = _training("logistic", 10, 128, learning_rate=0.001, momentum=0, weight_decay=0)
-_ACS |= {"states": "DE,HI,ID,ME,MT,NE,NH,NM,RI,WV"}
 _AUTHORS = {"site_weights": "equal"}
 _AUTHORS_NOISE = _AUTHORS | {"noise_clip": True, "noise_fresh": True}
 _RECIPE: dict[str, Any] = {"local_steps": None, "server_momentum": 0.8, "schedule": "falling"}
@@ -102,6 +95,13 @@ _HEAD: dict[str, Any] = {"learning_rate": 0.0005}
 _ENCODER: dict[str, Any] = {"optimizer": "adamw", "rounds": 5}
 _ENCODER |= {"batch_size": 16, "learning_rate": 0.001, "server_momentum": 0.0}
 
+_ACS = Dataset(
+    "lipfed_flwr.data.datasets.acs:open_acs",
+    _training("logistic", 10, 128, learning_rate=0.001, momentum=0, weight_decay=0)
+    | {"states": "DE,HI,ID,ME,MT,NE,NH,NM,RI,WV"},
+    _DRAWN | {"states", "group_by", "schema_file", "profile"},
+    authors=_AUTHORS | {"model": "authors-acs"},
+)
 _BUILT_IN = {
     "sample": Dataset(
         "lipfed_flwr.data.datasets.sample:open_sample",
@@ -135,18 +135,8 @@ _BUILT_IN = {
         _DEALT | {"data", "image_size", "group_by", "test_fraction"},
         authors=_AUTHORS_NOISE | {"model": "authors-utkface", "image_size": 32},
     ),
-    "acs-income": Dataset(
-        "lipfed_flwr.data.datasets.acs:open_acs",
-        _ACS,
-        _DRAWN | {"states", "group_by", "schema_file", "profile"},
-        authors=_AUTHORS | {"model": "authors-acs"},
-    ),
-    "acs-employment": Dataset(
-        "lipfed_flwr.data.datasets.acs:open_acs",
-        _ACS,
-        _DRAWN | {"states", "group_by", "schema_file", "profile"},
-        authors=_AUTHORS | {"model": "authors-acs"},
-    ),
+    "acs-income": _ACS,
+    "acs-employment": _ACS,
     "table": Dataset(
         "lipfed_flwr.data.tables.user_table:open_table",
         _training("logistic", 15, 128, local_epochs=1, learning_rate=0.05, weight_decay=1e-4)

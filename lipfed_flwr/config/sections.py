@@ -45,13 +45,13 @@ class Section(BaseModel):
 
 class SeedSettings(Section):
     seed: int = Field(0, ge=0, lt=2**63)
-    """Decides the split, the noise, the first model and the batches."""
+    """The seed that decides the split, the noise, the first model and the batches."""
 
 
 class PrivacySettings(Section):
     hide_below: int = Field(ge=0)
-    """Nothing that leaves a site, or is in a shareable file, describes fewer people than this. It is
-    10 for your own data and in audits."""
+    """Nothing that leaves a site, or is in a shareable file, names a value or describes a group that
+    fewer people share. It is 10 for your own data and in audits, and 0 otherwise."""
     dp_epsilon: Epsilon = None
     """The privacy budget of one round's statistics. Unset: they get no noise."""
     dp_total_epsilon: Epsilon = None
@@ -193,13 +193,14 @@ class DataSettings(SplitSettings):
     data_dir: str | None = None
     """Where public data sets are kept. Unset: $LIPFED_DATA_DIR, else your cache folder."""
     data: str | None = None
-    """Your table, your folder with a table per site, or your folder of SITE/LABEL/* images or clips."""
+    """Your table, your folder with a table per site, or your folder of SITE/LABEL/* images or clips.
+    In Python it may be a DataFrame."""
     states: NameList = None
-    """The states of the ACS data, one client each. Unset: ten."""
+    """The states of the ACS data, one client each, as in DE,HI. Unset: ten small ones."""
     image_size: int | None = Field(None, ge=4, le=1024)
     """The side in pixels to which images are resized. Unset: 48, or 224 for your own with a timm model."""
     pixel_range: values.LowAndHigh = None
-    """The two values that become black and white in images of over 8 bits. Unset: they are measured."""
+    """LOW,HIGH: the values that become black and white in images of over 8 bits. Unset: measured."""
     noise_std: Annotated[str, levels(0, 100)] | None = None
     """Standard deviations of added noise, which the clients take in turn. Unset: none on your own data."""
     noise_clip: bool = False
@@ -229,8 +230,8 @@ class TrainingSettings(SeedSettings):
     local_epochs: int = Field(ge=1)
     """The passes over the training data in a round."""
     local_steps: int | None = Field(None, ge=0)
-    """Every site's steps in a round. With 0, the public sets' default, each makes local-epochs passes.
-    Unset: the sites share those passes' steps equally."""
+    """The steps that every site takes in a round. With 0, as on the public sets, each site makes
+    local-epochs passes over its own rows. Unset: those passes' steps are shared out equally."""
     site_weights: Literal["size", "equal"]
     """Whether a site counts in the average by its training rows, or all alike."""
     server_momentum: float = Field(ge=0, lt=1)
@@ -246,7 +247,7 @@ class TrainingSettings(SeedSettings):
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     """The clients' optimizer. Adam and AdamW have other default learning rates."""
     schedule: Literal["constant", "falling", "cosine"]
-    """falling lowers the learning rate evenly from half of the rounds on, and cosine from the start."""
+    """How the learning rate changes: falling lowers it after half of the rounds, and cosine at once."""
     augment: values.Augmentations = None
     """Random changes to training images, from flip,shift,colour."""
     patience: int | None = Field(None, ge=1)
@@ -285,7 +286,8 @@ class EngineSettings(FaultSettings):
     """Where the clients run."""
 
     engine: Literal["auto", "ray", "local"] = "auto"
-    """What simulates the clients. It never changes a result."""
+    """What simulates the clients, which never changes a result. auto takes local on Linux without a
+    GPU, for small tables, and where Ray cannot run."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes CUDA when it is there. CUDA_VISIBLE_DEVICES picks the GPUs."""
     threads: int = Field(1, ge=1, le=256)

@@ -111,7 +111,7 @@ def _known_model(name: str) -> str:
 def _augmentations(value: Any) -> str | None:
     known, names = ("flip", "shift", "colour"), set(split_list(value)) - {"none"}
     if names - set(known):
-        raise ValueError("it should be none, or a list of some of flip, shift and colour")
+        raise ValueError("it should be none, or some of flip, shift and colour, with commas")
     return ",".join(name for name in known if name in names) or None
 
 
