@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,14 @@ from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.checkpoints import ClientState
 from lipfed_flwr.storage.resuming import mismatches
-from lipfed_flwr.storage.sweep_layout import COMPARISON, FIGURES, TABLES, Slot, SweepLayout
+from lipfed_flwr.storage.sweep_layout import (
+    COMPARISON,
+    FIGURES,
+    TABLES,
+    Slot,
+    SweepLayout,
+    folder_name,
+)
 from lipfed_flwr.storage.trained_on import TrainedOn
 
 _PER_RUN = {"method", "seed", "fold"}
@@ -76,66 +83,54 @@ def _join(results: Sequence[Run | Sweep], path: Path) -> Sweep:
     conditions = _SHARED & {name for r in results if isinstance(r, Sweep) for name in r.layout.vary}
     _check_comparable(runs, conditions)
     placed = _slots(runs, conditions)
-    slots = [slot for slot, _ in placed]
-    varied = dict.fromkeys(name for slot in slots for name in slot.varied)
+    differing = _differing(runs)
     layout = SweepLayout(
-        methods=list(dict.fromkeys(slot.method for slot in slots)),
-        seeds=sorted({slot.seed for slot in slots}),
-        vary={n: [*dict.fromkeys(s.varied[n] for s in slots if n in s.varied)] for n in varied},
+        methods=list(dict.fromkeys(run.settings["method"] for run in runs)),
+        seeds=sorted({run.settings["seed"] for run in runs}),
         settings={"": {k: v for k, v in runs[0].settings.items() if k not in {*_PER_RUN, "out"}}},
-        method_settings=_own_settings(placed),
-        joined=slots,
+        joined=[slot for slot, _ in placed],
     )
-    if inside := next(
-        (each for each in results if path.resolve().is_relative_to(each.path.resolve())), None
-    ):
-        raise InputError(
-            f"{path} lies in {inside.path}, which is to be joined. Choose another out."
-        )
+    for slot, run in placed:
+        for name, value in slot.varied.items():
+            layout.vary[name] = [*dict.fromkeys([*layout.vary.get(name, ()), value])]
+        for name in sorted(differing & {*run.summary["given"]} - slot.varied.keys()):
+            layout.method_settings.setdefault(slot.method, {})[name] = run.settings[name]
+    for result in results:
+        if path.resolve().is_relative_to(result.path.resolve()):
+            raise InputError(f"{path} lies in {result.path}, which it joins. Choose another out.")
     taken = (folder.SWEEP, *folder.RUN_FILES, COMPARISON, TABLES, FIGURES)
-    folder.check_free(path, (*taken, *{slot.folder.parts[0] for slot in slots}))
+    folder.check_free(path, (*taken, *map(folder_name, layout.methods)))
     with folder.locked(path, "sweep"):
+        unused = shutil.ignore_patterns(folder.CHECKPOINTS, ".lock")
         for slot, run in placed:
-            unused = shutil.ignore_patterns(folder.CHECKPOINTS, ".lock")
             shutil.copytree(run.path, path / slot.folder, ignore=unused)
         layout.write(path)
     return Sweep(path)
 
 
 def _completed_runs(result: Run | Sweep) -> list[Run]:
-    if isinstance(result, Run):
-        runs, unfinished = [result], {} if result.status == "completed" else {"": result.status}
-    else:
-        unfinished = result.failures
-        runs = [
-            Run(result.path / s.folder) for s in result.layout.trained_slots() if not unfinished
-        ]
-    for name, reason in unfinished.items():
-        raise InputError(
-            f"The run in {result.path / name} has not completed ({reason}). Resume it, or leave it out."
-        )
-    for run in runs:
-        if not (run.is_tested or run.held_out):
-            raise InputError(
-                f"The run in {run.path} tested nothing (test-fraction = 0). Leave it out."
-            )
-    return runs
+    if isinstance(result, Sweep) and not result.failures:
+        return [Run(result.path / slot.folder) for slot in result.layout.trained_slots()]
+    if isinstance(result, Sweep) or result.status != "completed":
+        why = listing(result.failures) if isinstance(result, Sweep) else result.status
+        raise InputError(f"{result.path} has not completed ({why}). Resume it, or leave it out.")
+    if not (result.is_tested or result.held_out):
+        raise InputError(f"{result.path} tested nothing (test-fraction = 0). Leave it out.")
+    return [result]
 
 
 def _check_comparable(runs: Sequence[Run], conditions: Collection[str]) -> None:
-    """Compare each run with the first, and with the first that should have the very same rows."""
-    first, same_rows = runs[0], dict[str, Run]()
-    shared = {
-        name: value for name, value in first.settings.items() if name in _SHARED - {*conditions}
-    }
+    """Compare each run with the first that should have its settings, its data, and its very rows."""
+    shared = {name: runs[0].settings[name] for name in _SHARED.difference(conditions)}
+    firsts: dict[tuple[Any, ...], Run] = {}
     for run in runs:
-        twin = same_rows.setdefault(
-            str([run.settings[n] for n in ("seed", "fold", *conditions)]), run
-        )
+        condition = tuple(run.settings[name] for name in conditions)
+        alike = firsts.setdefault(condition, run)
+        twin = firsts.setdefault((*condition, run.settings["seed"], run.settings["fold"]), run)
         if others := mismatches(shared, run.settings):
-            other, why = first, f"it has {'; '.join(others)}"
-        elif "data" not in conditions and not _has_same_files(run, first):
-            other, why = first, "its data differs"
+            other, why = runs[0], f"it has {'; '.join(sorted(others))}"
+        elif not _has_same_data(run, alike):
+            other, why = alike, "its data or its sites differ"
         elif not _has_same_rows(run, twin):
             other, why = twin, "it has other examples, or splits them in another way"
         else:
@@ -146,11 +141,11 @@ def _check_comparable(runs: Sequence[Run], conditions: Collection[str]) -> None:
         )
 
 
-def _has_same_files(run: Run, other: Run) -> bool:
+def _has_same_data(run: Run, other: Run) -> bool:
     """The data may lie elsewhere on each machine. Without checksums, only its name can tell."""
-    ours, theirs = (
-        TrainedOn.read(each.path, len(each.task.clients)).files for each in (run, other)
-    )
+    if {*run.task.sites} != {*other.task.sites}:
+        return False
+    ours, theirs = (TrainedOn.read(r.path, len(r.task.clients)).files for r in (run, other))
     if ours and theirs:
         return ours == theirs
     return Path(run.settings["data"]).name == Path(other.settings["data"]).name
@@ -159,84 +154,51 @@ def _has_same_files(run: Run, other: Run) -> bool:
 def _has_same_rows(run: Run, other: Run) -> bool:
     if (run.task.sites, run.task.groups) != (other.task.sites, other.task.groups):
         return False
-    both = run.evidence.answered & other.evidence.answered
-    if (run.counts.count[both] != other.counts.count[both]).any():
-        return False
+    # Another model may take the same examples in another form.
     for client in range(len(run.task.clients)) if run.task == other.task else ():
-        marks = {
-            ClientState(r.path / folder.CLIENT_STATE / str(client)).fingerprint
-            for r in (run, other)
-        }
-        if len(marks - {None}) > 1:
+        folders = (each.path / folder.CLIENT_STATE / str(client) for each in (run, other))
+        if len({ClientState(each).fingerprint for each in folders} - {None}) > 1:
             return False
-    return True
+    both = run.evidence.answered & other.evidence.answered
+    return bool((run.counts.count[both] == other.counts.count[both]).all())
 
 
 def _slots(runs: Sequence[Run], conditions: Collection[str]) -> list[tuple[Slot, Run]]:
     """Give each run its place, with the folds of a seed next to each other."""
-    by_method = _grouped((run.settings["method"], run) for run in runs)
-    placed: dict[Path, tuple[Slot, Run]] = {}
+    by_method, by_seed = defaultdict(list), defaultdict[Path, dict[int, tuple[Slot, Run]]](dict)
+    for run in runs:
+        by_method[run.settings["method"]].append(run)
     for method, own in by_method.items():
         names = sorted({*conditions, *_telling_apart(own)})
         for run in own:
             varied = {name: str(run.settings.get(name, "auto")) for name in names}
             slot = Slot(method, varied, run.settings["seed"], run.setting("fold"))
-            if slot.folder in placed:
+            folds = by_seed[slot._replace(fold=None).folder]
+            if taken := folds.get(slot.fold or 1):
                 raise InputError(
-                    f"{placed[slot.folder][1].path} and {run.path} are both {method} with seed "
-                    f"{slot.seed} and the same settings. Leave out one."
+                    f"{taken[1].path} and {run.path} are both {method} with seed {slot.seed} and "
+                    "the same settings. Leave out one."
                 )
-            placed[slot.folder] = slot, run
-    by_seed = _grouped(
-        (slot._replace(fold=None).folder, (slot, run)) for slot, run in placed.values()
-    )
-    for folds in by_seed.values():
-        slot, run = folds[0]
-        if lacking := {*range(1, (run.setting("folds") or 0) + 1)} - {
-            each.fold for each, _ in folds
-        }:
-            raise InputError(
-                f"{slot.method} with seed {slot.seed} lacks fold {listing(sorted(lacking))}. Name the "
-                "runs of all its folds."
-            )
-    return [
-        pair for folds in by_seed.values() for pair in sorted(folds, key=lambda p: p[0].fold or 0)
-    ]
+            folds[slot.fold or 1] = slot, run
+    for name, folds in by_seed.items():
+        number = next(iter(folds.values()))[1].setting("folds") or 1
+        if lacking := [fold for fold in range(1, number + 1) if fold not in folds]:
+            raise InputError(f"{name} lacks fold {listing(lacking)}. Name the runs of all folds.")
+    return [folds[fold] for folds in by_seed.values() for fold in sorted(folds)]
 
 
 def _differing(runs: Sequence[Run]) -> set[str]:
     """Return the settings that could make these runs' results differ."""
-    first = runs[0].settings
-    names = first.keys() - _PER_RUN
-    return {
-        name for name in names if any(mismatches({name: first[name]}, r.settings) for r in runs)
-    }
+    first = {name: value for name, value in runs[0].settings.items() if name not in _PER_RUN}
+    return {n for n in first if any(mismatches({n: first[n]}, run.settings) for run in runs)}
 
 
 def _telling_apart(runs: Sequence[Run]) -> set[str]:
     """Those that the user gave will do, unless the defaults differ too, as between releases."""
+
+    def kinds(names: set[str]) -> int:
+        return len({tuple(str(run.settings.get(name)) for name in names) for run in runs})
+
     differing = _differing(runs)
     given = differing & {name for run in runs for name in run.summary["given"]}
-    kinds = [
-        len({str([r.settings.get(n) for n in each]) for r in runs}) for each in (given, differing)
-    ]
-    return given if kinds[0] == kinds[1] else differing
-
-
-def _own_settings(placed: Sequence[tuple[Slot, Run]]) -> dict[str, dict[str, Any]]:
-    """Return what a method was given and another has otherwise, unless its name says so."""
-    differing, found = (
-        _differing([run for _, run in placed]),
-        defaultdict[str, dict[str, Any]](dict),
-    )
-    for slot, run in placed:
-        for name in sorted(differing & {*run.summary["given"]} - slot.varied.keys()):
-            found[slot.method][name] = run.settings[name]
-    return dict(found)
-
-
-def _grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
-    groups = defaultdict(list)
-    for key, value in pairs:
-        groups[key].append(value)
-    return groups
+    return given if kinds(given) == kinds(differing) else differing

@@ -21,8 +21,7 @@ from lipfed_flwr.data.checks.surveys import check_names
 from lipfed_flwr.data.grouping import check_subgroups, group_names, parse_group_by, values_of
 from lipfed_flwr.data.names import Names, key_of, positions, vocabulary
 from lipfed_flwr.data.survey import Survey
-from lipfed_flwr.metrics.layout import Layout
-from lipfed_flwr.metrics.scale import Scale
+from lipfed_flwr.metrics.layout import Layout, Scale
 
 Span = tuple[float, float]
 _NO = ("0", "-1", "false", "no", "n", "negative", "neg", "absent")

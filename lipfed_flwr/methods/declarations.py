@@ -19,8 +19,8 @@ from lipfed_flwr.core.payload import CORRECT
 from lipfed_flwr.core.task import Task
 
 Sharing = Literal["models", "nothing", "rows"]
-_OF_AN_EXACT_FIT: dict[str, object] = {"model": "logistic", "class_weight": "none", "quorum": 1}
-_OF_AN_EXACT_FIT |= {
+OF_AN_EXACT_FIT: dict[str, object] = {"model": "logistic", "class_weight": "none", "quorum": 1}
+OF_AN_EXACT_FIT |= {
     "site_weights": "size",
     "fraction_fit": 1,
     "patience": None,
@@ -158,7 +158,7 @@ class Regression:
             )
         if others := set(settings.method.split("+")) - {name, "adapt"}:
             raise InputError(f"{name} can be joined only with adapt. Leave out {min(others)}.")
-        for setting, value in _OF_AN_EXACT_FIT.items():
+        for setting, value in OF_AN_EXACT_FIT.items():
             if getattr(settings, setting) != value:
                 instead = " To find more of a rare label, set threshold."
                 raise InputError(

@@ -247,10 +247,7 @@ class Analysis:
         assert found.client is not None
         layout, moved = self.layout, self.moved_thresholds.get(found.client)
         row: Row = {"client": layout.clients[found.client]}
-        if found.stratum is None:
-            row["label"] = layout.labels[found.label]
-        else:
-            row["group"] = layout.groups[found.label * layout.shape[2] + found.stratum]
+        row["label" if found.stratum is None else "group"] = found.group_in(layout)
         row |= {"cause": self.causes[found].name} | _sizes(found) | {"moved_threshold": None}
         if moved:
             yes, no = moved.after[layout.positive], moved.after[1 - layout.positive]

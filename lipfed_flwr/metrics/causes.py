@@ -14,8 +14,7 @@ from scipy.special import expit, ndtr, ndtri
 
 from lipfed_flwr.metrics.curves import middles, share_from
 from lipfed_flwr.metrics.evidence import Evidence
-from lipfed_flwr.metrics.findings import Comparison
-from lipfed_flwr.metrics.gaps import Gaps
+from lipfed_flwr.metrics.findings import Comparison, Gaps
 from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Figure, Z, ratio
 from lipfed_flwr.metrics.performance import ALL, area_under_roc, largest_effect
 from lipfed_flwr.metrics.risks import FITS, line, logits, shift

@@ -122,6 +122,11 @@ class Evidence:
         )
 
     @cached_property
+    def labels_that_occur(self) -> NDArray[np.bool_]:
+        """Or that may, being hidden."""
+        return np.asarray((self.hidden | (self.cells.count > 0)).any(axis=(0, 2)))
+
+    @cached_property
     def whole(self) -> NDArray[np.bool_]:
         """[clients, strata] that have the true mix of labels, as none is hidden beside another."""
         partial = self.tally.partial

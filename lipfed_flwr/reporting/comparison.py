@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from lipfed_flwr.config import catalog
+from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.config.split import VALIDATION_FRACTION
 from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.text import METRIC_TITLES, MISSING
@@ -16,8 +17,7 @@ from lipfed_flwr.metrics.crowd import headline
 from lipfed_flwr.metrics.intervals import Estimate, Z, holm, wilson_interval
 from lipfed_flwr.metrics.objectives import is_constant
 from lipfed_flwr.metrics.seeds import paired_variances, sampling_variances, size_over_seeds
-from lipfed_flwr.reporting.sites.subject import Subject
-from lipfed_flwr.reporting.words import CROWD_TITLES, TITLES
+from lipfed_flwr.reporting.words import CROWD_TITLES, TITLES, Subject
 from lipfed_flwr.storage.stored_run import StoredRun
 from lipfed_flwr.storage.stored_sweep import Run, StoredSweep
 
@@ -46,6 +46,14 @@ class Variant:
     def name_without(self, *left_out: str) -> str:
         shown = [f"{k}={v}" for k, v in self.varied.items() if k not in (*self.ignored, *left_out)]
         return f"{self.method} ({', '.join(shown)})" if shown else self.method
+
+    @property
+    def data(self) -> str:
+        """The varied settings that change the data, and so what can be compared."""
+        fields = DataSettings.model_fields
+        return str(
+            [value for name, value in self.varied.items() if name.replace("-", "_") in fields]
+        )
 
     @property
     def first(self) -> StoredRun:
@@ -183,7 +191,7 @@ class Difference:
     def discrepancy(self) -> Estimate:
         return self.changes["subgroup_discrepancy"]
 
-    @property
+    @cached_property
     def levels_down(self) -> str:
         """Did the gap narrow `only`, or `mostly`, because better subgroups got worse? Else `no`."""
         if np.isnan(self.discrepancy.mean) or obstacle([self.variant, self.baseline]):
@@ -258,14 +266,17 @@ class ComparedSweep(StoredSweep[Run]):
         """Without test rows, a variant has figures only for its held-out sites."""
         return [variant for variant in self.variants if variant.first.is_tested]
 
+    @property
+    def levelled_down(self) -> set[str]:
+        return {each.variant.name for each in self.paired if each.levels_down == "only"}
+
     @cached_property
     def paired(self) -> list[Difference]:
         found = [difference(*pair) for pair in paired_with(BASELINE, self.tested)]
         tests = {test.name: test for test in distinct(found)}
         p_values = [(test.discrepancy.p_value, test.worst.p_value) for test in tests.values()]
-        adjusted = dict(
-            zip(tests, zip(*map(holm, np.transpose(p_values)), strict=True), strict=True)
-        )
+        by_kind = map(holm, np.transpose(p_values))
+        adjusted = dict(zip(tests, zip(*by_kind, strict=True), strict=True))
         for each in () if obstacle(self.variants) else found:
             each.p_value, each.worst_p_value = adjusted[each.name]
         return found

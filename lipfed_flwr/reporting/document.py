@@ -1,8 +1,8 @@
 """What a report consists of. `page.py`, `terminal.py` and `markup.py` render it, and escape all text."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 
@@ -90,24 +90,19 @@ class NextStep(NamedTuple):
     command: str
 
 
-Block = str | Table | Plots | Image
-Sections = Iterable[tuple[str, Sequence[Block | None]]]
-"""Headings, each with its paragraphs, tables and pictures. One that has nothing is not shown."""
+Block = str | Table | Plots | Image | None
+Sections = dict[str, Sequence[Block]]
+"""Paragraphs, tables and pictures, by their heading. One that has nothing is not shown."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Document:
     title: str
-    answer: Sequence[str]
+    answer: list[str]
     warnings: Sequence[str]
     subtitle: str = ""
-    picture: Block | None = None
+    picture: Block = None
     step: NextStep | None = None
-    sections: Sections = ()
-    details: Sections = ()
-    """The page folds these away. The terminal has none, so a generator saves it their work."""
-
-
-def shown(sections: Sections) -> list[tuple[str, list[Block]]]:
-    filled = ((title, [block for block in blocks if block]) for title, blocks in sections)
-    return [(title, blocks) for title, blocks in filled if blocks]
+    sections: Sections = field(default_factory=dict)
+    details: Callable[[], Sections] = dict
+    """Makes what the page folds away. The terminal has none of it."""

@@ -1,10 +1,12 @@
-"""Tables of what a run fitted: an exact method's equation, and what each site took for its own model."""
+"""What a run fitted: an exact method's equation, a threshold, and each site's own model."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from lipfed_flwr.core.text import MISSING
+from lipfed_flwr.core.text import MISSING, percent
+from lipfed_flwr.metrics.intervals import Figure
 from lipfed_flwr.reporting.document import Table
+from lipfed_flwr.reporting.words import figure_text
 from lipfed_flwr.storage.stored_run import StoredRun
 
 _MOST_TERMS_IN_A_LINE = 25
@@ -13,20 +15,14 @@ _MOST_TERMS_IN_A_LINE = 25
 def equation_table(run: StoredRun) -> Table | None:
     if not (fit := run.summary.get("fit")):
         return None
-    table = run.coefficients
-    columns = {name.title(): table[name].tolist() for name in ("label", "term") if name in table}
-    names = len(columns)
-    for title, name in {
-        "Estimate": "estimate",
-        "Standard error": "se",
-        "Odds ratio": "odds_ratio",
-    }.items():
-        columns[title] = [f"{value:.4g}" for value in table[name]]
-    columns["95% interval"] = [
-        f"{low:.4g} to {high:.4g}" for low, high in table[["low", "high"]].to_numpy()
-    ]
+    names, rows = [name for name in ("label", "term") if name in run.coefficients], []
+    for row in run.coefficients.to_dict("records"):
+        figures = (f"{row[name]:.4g}" for name in ("estimate", "se", "odds_ratio"))
+        interval = f"{row['low']:.4g} to {row['high']:.4g}"
+        rows.append([*(row[name] for name in names), *figures, interval])
+    header = [*map(str.title, names), "Estimate", "Standard error", "Odds ratio", "95% interval"]
     caption = " ".join([_equation(run), *_notes(run, fit)])
-    return Table.of(caption, columns, name_columns=names, most_in_terminal=60)
+    return Table(caption, header, rows, len(names), most_in_terminal=60)
 
 
 def _equation(run: StoredRun) -> str:
@@ -66,9 +62,9 @@ def site_models_table(run: StoredRun) -> Table | None:
     columns: dict[str, list[str]] = {}
     for name in dict.fromkeys(name for site in sites.values() for name in site["notes"]):
         title = name[:1].upper() + name[1:]
-        columns[title] = [value_text(site["notes"].get(name)) for site in sites.values()]
+        columns[title] = [_value_text(site["notes"].get(name)) for site in sites.values()]
     if len({site.get("threshold") for site in sites.values()}) > 1:
-        columns["Own threshold"] = [value_text(site.get("threshold")) for site in sites.values()]
+        columns["Own threshold"] = [_value_text(site.get("threshold")) for site in sites.values()]
     caption = "What each site took for its own model."
     if any("gained" in site for site in sites.values()):
         for name in ("gained", "missed"):
@@ -80,7 +76,27 @@ def site_models_table(run: StoredRun) -> Table | None:
     return Table.of(caption, {"Site": [*sites]} | columns) if columns else None
 
 
-def value_text(value: object) -> str:
+def threshold_text(run: StoredRun) -> str:
+    layout, setting = run.evidence.layout, run.setting("threshold")
+    sites = run.summary.get("site_models", {}).values()
+    used = {site.get("threshold") for site in sites} or {run.summary["threshold"]}
+    start = f"of {_value_text(used.pop())}" if len(used) == 1 else "that each site chose for itself"
+    text = f"A case counts as '{layout.labels[layout.positive]}' from a probability {start}"
+    text += ", before the sites' offsets." if any("gained" in site for site in sites) else "."
+    if not isinstance(setting, str):
+        return text
+    aim = float(setting.partition("=")[2])
+    found = run.evidence.for_pooling.by_label[:, layout.positive].sum()
+    text += f" That was fitted on training rows, for a sensitivity of {percent(aim)}."
+    if found.count:
+        reached = Figure.of_share(found.value, found.size)
+        text += f" On the {run.summary['evaluated_on']} rows it is {figure_text('tpr', reached)}."
+        if reached.high < aim:
+            text += " That misses the aim: the model does better on rows that it was trained on."
+    return text
+
+
+def _value_text(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):  # a threshold just under 1 must not read as 1

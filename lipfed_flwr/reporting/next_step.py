@@ -12,12 +12,15 @@ from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.flags import HOW_IT_IS_SAVED
 from lipfed_flwr.config.sections import DataSettings, ReportSettings
 from lipfed_flwr.config.values import is_frame
-from lipfed_flwr.methods.declarations import Regression
+from lipfed_flwr.methods.declarations import OF_AN_EXACT_FIT, Regression
 from lipfed_flwr.reporting.document import NextStep
-from lipfed_flwr.reporting.sites.pictures import warnings_about
-from lipfed_flwr.reporting.sites.subject import Subject
+from lipfed_flwr.reporting.words import Subject, doubted_sites, joined
 from lipfed_flwr.storage.stored_run import StoredRun
 
+DEMONSTRATION = (
+    "lipfed compare --model logistic --rounds 60 --noise-std 0 --contrast 1,1,1,1,1,1,1,1,1,0.1 "
+    "--seeds 0,1,2,3,4"
+)
 _FOR_TABLES = ["mixed+adapt", "lipfed"]
 _CHECK_CODING = "Check how the labels and outputs are coded, correct them, and repeat this."
 # What a command needs, and the report cannot know.
@@ -27,9 +30,6 @@ _BLANKS = {
     "SITE_DATA": "that site's labelled data",
     "COLUMN": "that column's name",
 }
-_MIXED_NEEDS: dict[str, Any] = {"model": "logistic", "site-weights": "size", "class-weight": "none"}
-_MIXED_NEEDS |= {"fraction-fit": 1, "quorum": 1, "patience": "auto", "start-from": "auto"}
-_MIXED_NEEDS |= {"dp-epsilon": "auto", "dp-total-epsilon": "auto"}
 _FOR_A_RUN = ["label", "label-threshold", "client-column", "positive", "group-by", "id-column"]
 _FOR_A_RUN += ["accept", "min-gap", "min-subgroup-size", "hide-below", *map(spelled, READING)]
 _FIELDS = DataSettings.model_fields | ReportSettings.model_fields
@@ -41,7 +41,10 @@ def after_run(run: StoredRun, subject: Subject | None) -> NextStep:
     if subject and subject.reversed:
         accept = _without("reversed-", run.settings["accept"]) or "auto"
         flags = {"data": _training_data(run), "accept": accept, "out": f"{run.path}-corrected"}
-        return _step(_CHECK_CODING, command("run", run.path / "settings.toml", **flags))
+        return _step(_CHECK_CODING, _command("run", run.path / "settings.toml", **flags))
+    if run.settings["dataset"] == "sample" and {*run.summary["given"]} <= {"out", "engine"}:
+        text = "This compares `lipfed` with the plain `fedavg`, where one of ten sites has faint images."
+        return NextStep(f"{RULE} {text}", DEMONSTRATION)
     methods, method = methods_for(run), run.settings["method"]
     is_fine = subject and method in (*methods, "regression") and not _has_faults(subject)
     if subject and not (_is_own_data(run) and (method == methods[0] or is_fine)):
@@ -63,36 +66,31 @@ def _against_mixed(run: StoredRun) -> str | None:
         return None
     if (1 + run.task.table.width) * (len(run.task.labels) - 1) > Regression.MAX_COEFFICIENTS:
         return "so many columns"
-    given = (name for name in run.summary["given"] if name in _MIXED_NEEDS)
-    return next(
-        (f"this {name}" for name in given if run.settings[name] != _MIXED_NEEDS[name]), None
-    )
+    given = (name for name in OF_AN_EXACT_FIT if spelled(name) in run.summary["given"])
+    unusual = [f"this {spelled(n)}" for n in given if run.setting(n) != OF_AN_EXACT_FIT[n]]
+    return "a privacy budget" if run.summary.get("privacy") else next(iter(unusual), None)
 
 
 def compare(run: StoredRun, folder: Path, advice: str = "") -> NextStep:
     methods, reason = methods_for(run), _against_mixed(run)
     text = f"{advice}{RULE} " + (f"Here `mixed` cannot run, with {reason}. " if reason else "")
-    text += (
-        f"This compares {' and '.join(f'`{m}`' for m in methods)} with plain averaging, `fedavg`."
-    )
+    text += f"This compares {joined(f'`{name}`' for name in methods)} with the plain `fedavg`."
     flags = {"data": _training_data(run), "methods": ",".join(["fedavg", *methods])}
     if methods is _FOR_TABLES and "rounds" in run.summary["given"]:  # or its fit may not converge
         rounds = catalog.DATASETS["table"].defaults_with({"method": "mixed"})["rounds"]
         flags["method-settings"] = f"{methods[0]}.rounds={rounds}"
     file = run.path / "settings.toml"
-    return _step(text, command("compare", file, **flags, out=f"{folder}-compared"))
+    return _step(text, _command("compare", file, **flags, out=f"{folder}-compared"))
 
 
 def use(run: StoredRun, folder: Path) -> NextStep:
-    start = f"{RULE} Audit a model before it is used at a new site or on later cases."
     if not _is_own_data(run):
         return NextStep(f"{RULE} To start on your own data, see the help.", "lipfed run --help")
-    if run.settings["model"].startswith(catalog.HF) or not run.summary.get(
-        "has_global_model", True
-    ):
+    start = f"{RULE} Audit a model before it is used at a new site or on later cases."
+    if run.settings["model"].startswith(catalog.HF):  # which cannot be exported
         return NextStep(f"{start} To apply this one, see the help.", "lipfed predict --help")
     text = f"{start} This exports the model of `{run.settings['method']}`, with the extra `export`."
-    return NextStep(text, command("export", run.path, out=f"{folder}-exported"))
+    return NextStep(text, _command("export", run.path, out=f"{folder}-exported"))
 
 
 def _is_own_data(run: StoredRun) -> bool:
@@ -123,15 +121,11 @@ def after_audit(subject: Subject, run: StoredRun | None) -> NextStep:
         text = "Choose the threshold at which the model will be used, and audit it there."
         return again(text, **_even_threshold(subject, is_free=bool(run)))
     if analysis.causes and analysis.layout.is_binary and analysis.evidence.bins is None:
-        return again(
-            "Add a column with the model's probabilities, to learn the cause.", score="COLUMN"
-        )
+        return again("Add the model's probabilities, to learn the cause.", score="COLUMN")
     if _has_faults(subject) or analysis.findings.in_categories:
         return _improve(subject, run, own | {"accept": _without("trained-on", own.get("accept"))})
     if analysis.wrong_slopes:
-        return again(
-            "Have the probabilities recalibrated before they are read as risks, and repeat this."
-        )
+        return again("Have the probabilities recalibrated before use as risks, and repeat this.")
     if not analysis.layout.attributes and (not run or run.settings["dataset"] == "table"):
         text = "The model can suit every site and still fail a group, so audit by a column such as sex."
         return again(text, **{"group-by": "COLUMN"})
@@ -141,11 +135,8 @@ def after_audit(subject: Subject, run: StoredRun | None) -> NextStep:
 def _audit_command(subject: Subject, given: dict[str, Any]) -> str:
     summary, data = subject.summary, subject.summary["data"] or "SCORES.csv"
     if "round" in summary:  # the user's own Flower app
-        given = (
-            {"labels": summary["labels"]}
-            | given
-            | dict.fromkeys(["label", "client-column", "score"])
-        )
+        columns = dict.fromkeys(["label", "client-column", "score"])
+        given = {"labels": summary["labels"]} | given | columns
         words = (f"{n.replace('-', '_')}={v!r}" for n, v in given.items() if v is not None)
         return f"Audited(strategy, rounds={summary['round']}, {', '.join(words)})"
     if summary.get("deployed"):
@@ -153,16 +144,16 @@ def _audit_command(subject: Subject, given: dict[str, Any]) -> str:
         pairs = (f"{name}={_toml(value)}" for name, value in given.items() if value is not None)
         return shlex.join(["flwr", "run", ".", "--run-config", " ".join(pairs)])
     if summary["run"]:
-        return command("audit", summary["run"], data=data, site=summary.get("site"), **given)
-    return command("audit", data, **given)
+        return _command("audit", summary["run"], data=data, site=summary.get("site"), **given)
+    return _command("audit", data, **given)
 
 
 def _improve(subject: Subject, run: StoredRun | None, given: dict[str, Any]) -> NextStep:
     advice, found = _advice(subject), subject.analysis.findings.at_clients
     if run is None:
         flags = {"data": "TRAINING_DATA"} | {name: given.get(name) for name in _FOR_A_RUN}
-        text = f"{advice}{RULE} For a table, this compares them with plain averaging, `fedavg`."
-        return _step(text, command("compare", **flags, methods=",".join(["fedavg", *_FOR_TABLES])))
+        text = f"{advice}{RULE} For a table, this compares them with the plain `fedavg`."
+        return _step(text, _command("compare", **flags, methods=",".join(["fedavg", *_FOR_TABLES])))
     can_adapt = _is_own_data(run) and run.summary.get("has_global_model", True)
     if not (can_adapt and found and _has_faults(subject)):
         return compare(run, run.path, advice)
@@ -172,7 +163,7 @@ def _improve(subject: Subject, run: StoredRun | None, given: dict[str, Any]) -> 
     flags = {"data": data or "SITE_DATA", "site": site, "out": f"{run.path}-adapted.safetensors"}
     flags |= {spelled(name): given.get(spelled(name)) for name in ("accept", *HOW_IT_IS_SAVED)}
     text = f"{advice}This adapts the model to {subject.names.site(site)}, which is served worse."
-    return _step(text, command("adapt", run.path, **flags))
+    return _step(text, _command("adapt", run.path, **flags))
 
 
 def _has_faults(subject: Subject) -> bool:
@@ -181,15 +172,13 @@ def _has_faults(subject: Subject) -> bool:
 
 
 def _advice(subject: Subject) -> str:
-    summary, sentences = subject.summary, []
-    found = [*summary["findings"], *summary["label_findings"]]
-    if any(warnings_about(each["client"], summary) for each in found):
-        sentences.append("First check the data of the sites that have warnings. ")
-    if any(each["cause"] == "threshold" for each in found):
-        sentences.append("Decide with each site whether to move its threshold. ")
-    if summary["group_findings"]:
-        sentences.append("Decide whether the gap between groups is justified. ")
-    return "".join(sentences)
+    causes = {cause.name for cause in subject.analysis.causes.values()}
+    sentences = {
+        "First check the data of the sites that have warnings. ": doubted_sites(subject.summary),
+        "Decide with each site whether to move its threshold. ": "threshold" in causes,
+        "Decide whether the gap between groups is justified. ": subject.summary["group_findings"],
+    }
+    return "".join(sentence for sentence, applies in sentences.items() if applies)
 
 
 def _even_threshold(subject: Subject, is_free: bool) -> dict[str, str]:
@@ -220,7 +209,7 @@ def _toml(value: Any) -> str:
     return '"' + text[1:-1].replace('\\"', "\\u0022") + '"' if isinstance(value, str) else text
 
 
-def command(name: str, *paths: str | Path, **flags: Any) -> str:
+def _command(name: str, *paths: str | Path, **flags: Any) -> str:
     """A leading dash would make a flag of a path or a value."""
     words = [f"./{path}" if path.startswith("-") else path for path in map(str, paths)]
     for flag, value in ((flag, str(value)) for flag, value in flags.items() if value is not None):

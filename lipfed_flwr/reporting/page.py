@@ -3,13 +3,13 @@
 Names stay text in the page, so they are never cut short and use the reader's own fonts.
 """
 
-import base64
+from base64 import b64encode
 from functools import cache
 from typing import Any
 
 from jinja2 import Environment, Template
 
-from lipfed_flwr.reporting.document import Document, shown
+from lipfed_flwr.reporting.document import Document
 
 # From pale (served badly) to dark blue (served well): one hue, so it suits any colour vision.
 HEAT_COLOURS = ((255, 250, 235), (8, 62, 128))
@@ -39,6 +39,7 @@ _STYLE = """<style>
 .lipfed .heat td:not(.name){background:#eee;line-height:1.2;min-width:52px}
 .lipfed .heat td.finding{outline:3px solid #d55e00;outline-offset:-3px}
 .lipfed .forest th,.lipfed .forest td{text-align:left}.lipfed .forest th{max-width:260px}
+.lipfed .forest{margin-top:16px}.lipfed .forest .name{min-width:7em}
 .lipfed .forest svg{width:120px;height:20px;margin-right:8px;vertical-align:middle;background:#f6f8fa}
 .lipfed svg{stroke:#0072b2;fill:#0072b2;overflow:visible}.lipfed td svg{stroke-width:2}
 .lipfed td.finding svg,.lipfed svg .finding{stroke:#d55e00;fill:#d55e00}
@@ -92,21 +93,21 @@ _BODY = """
 {%- if dot.low >= 0 %}<path d="M{{ x(dot.x) }} {{ y(dot.low) }}V{{ y(dot.high) }}"/>{% endif %}
 {%- endfor %}</svg></figure>{% endfor %}</div>{% endmacro %}
 
-{% macro blocks(all) %}{% for b in all %}{% if b is string %}<p>{{ b }}</p>{% else %}
+{% macro blocks(all) %}{% for b in all if b %}{% if b is string %}<p>{{ b }}</p>{% else %}
 {% if b.rows %}{{ table(b) }}{% elif b.plots %}{{ plots(b) }}
 {% else %}<img src="data:image/png;base64,{{ base64(b.png).decode() }}" alt="{{ b.caption }}">{% endif %}
 {% if b.caption %}<p class="note">{{ b.caption }}</p>{% endif %}{% endif %}{% endfor %}{% endmacro %}
 
 <div class="lipfed"><h1>{{ d.title }}</h1><p class="note">{{ d.subtitle }}</p>
 <div class="answer">{{ blocks(d.answer) }}</div>
-{% if d.picture %}{{ blocks([d.picture]) }}{% endif %}
+{{ blocks([d.picture]) }}
 {% for warning in d.warnings %}<p class="warning">
 {%- if not warning.startswith("Accepted: ") %}<b>Warning.</b> {% endif %}{{ warning }}</p>{% endfor %}
 {% if d.step %}<h2>Next step</h2><p>{% for part in d.step.text.split("`") %}
 {%- if loop.index is even %}<code>{{ part }}</code>{% else %}{{ part }}{% endif %}{% endfor %}</p>
 <pre>{{ d.step.command }}</pre>{% endif %}
-{% for title, all in shown(d.sections) %}<h2>{{ title }}</h2>{{ blocks(all) }}{% endfor %}
-{% for title, all in shown(d.details) %}{% if loop.first %}<h2>Details</h2>{% endif %}
+{% for title, all in d.sections.items() if any(all) %}<h2>{{ title }}</h2>{{ blocks(all) }}{% endfor %}
+{% for title, all in d.details().items() if any(all) %}{% if loop.first %}<h2>Details</h2>{% endif %}
 <details><summary>{{ title }}</summary>{{ blocks(all) }}</details>{% endfor %}</div>
 """
 
@@ -126,8 +127,7 @@ def as_html(document: Document, is_whole: bool = False) -> str:
 
 @cache
 def _template() -> Template:
-    helpers = {"x": _x, "y": _y, "points": _points, "heat": _heat}
-    helpers |= {"shown": shown, "base64": base64.b64encode}
+    helpers = {"x": _x, "y": _y, "points": _points, "heat": _heat, "any": any, "base64": b64encode}
     return Environment(autoescape=True).from_string(_PAGE + _STYLE + _BODY, helpers)
 
 

@@ -36,12 +36,12 @@ def _write_tables(sweep: AnySweep) -> None:
     from lipfed_flwr.reporting.markup import latex, markdown  # a run's report needs no tabulate
 
     write_atomically(sweep.path / COMPARISON, frame_text(sweep.comparison))
-    tested, gains, notes = sweep.tested, site_gains(sweep.tested), [*caveats(sweep.tested)]
+    gains, notes = site_gains(sweep.tested), [*caveats(sweep.tested)]
     for name, frame, table in (
-        ("summary", sweep.summary, tables.summary_table(tested, sweep.paired)),
-        ("differences", sweep.differences, tables.differences_table(sweep.paired)),
-        ("subgroups", sweep.subgroups, tables.subgroups_table(tested)),
-        ("fairness", sweep.fairness, tables.fairness_table(tested)),
+        ("summary", sweep.summary, tables.summary_table(sweep)),
+        ("differences", sweep.differences, tables.differences_table(sweep)),
+        ("subgroups", sweep.subgroups, tables.subgroups_table(sweep)),
+        ("fairness", sweep.fairness, tables.fairness_table(sweep)),
         ("joining", joining_frame(gains), joining_table(gains)),
         ("trials", trials_frame(sweep.tuning), trials_table(sweep.tuning)),
     ):

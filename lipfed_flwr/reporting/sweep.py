@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.core.errors import listing
-from lipfed_flwr.reporting import next_step, tables
+from lipfed_flwr.reporting import next_step, tables, words
 from lipfed_flwr.reporting.comparison import (
     BASELINE,
     AnySweep,
@@ -17,11 +17,10 @@ from lipfed_flwr.reporting.comparison import (
 from lipfed_flwr.reporting.document import Document, Image, NextStep, Sections
 from lipfed_flwr.reporting.joining import ALONE, Gain, joining_overview, joining_table, site_gains
 from lipfed_flwr.reporting.run import simulation
-from lipfed_flwr.reporting.sites.details import CROWD_DEFINITIONS, DEFINITIONS, settings_table
+from lipfed_flwr.reporting.sites.details import CROWD_DEFINITIONS, DEFINITIONS
 from lipfed_flwr.reporting.sites.pictures import heat_map
 from lipfed_flwr.reporting.tuning import assigned, plan_lines, trials_table, tuning_verdict
 from lipfed_flwr.reporting.verdict import caveats, findings_over_seeds, verdict
-from lipfed_flwr.reporting.words import counted, data_name, headline_metrics
 
 
 def sweep_document(
@@ -32,28 +31,27 @@ def sweep_document(
     # Conditions that share their FedAvg runs are told together.
     for start in () if blocked else distinct(_start(variant, tested) for variant in tested):
         paired = [each for each in distinct(sweep.paired) if each.baseline.name == start.name]
-        answer += [*simulation(start.first), *verdict(start, paired)]
+        answer += [*words.paragraphs(simulation(start.first)), *verdict(start, paired)]
         notes.append(findings_over_seeds(start))
     own = tuning_verdict(sweep.tuning, sweep.layout) if sweep.tuning and not blocked else []
     own += (f"{name} has {assigned(each)}." for name, each in sweep.layout.method_settings.items())
     notes += [*_advice(sweep), *(text for text in caveats(sweep.variants) if text != blocked)]
-    data = dict.fromkeys(data_name(variant.first) for variant in sweep.variants)
-    changes = tables.differences_table(sweep.paired, headline_metrics(are_crowds(tested)))
+    data = dict.fromkeys(words.data_name(variant.first) for variant in sweep.variants)
     return Document(
         f"Comparison on {listing(data)}" if data else "Comparison",
         list(dict.fromkeys(answer)),
         [*_warnings(sweep), *_mismatches(sweep), *notices],
-        f"{listing(sweep.layout.methods, 20)}; {counted(len(sweep.layout.seeds), 'seed')}",
-        tables.results_picture(tested, sweep.paired),
-        _next_step(sweep),
-        [
-            ("Differences from FedAvg", [changes]),
-            ("Held-out sites", [tables.held_out_table(sweep.variants)]),
-            ("Did joining help each site?", [] if blocked else [joining_overview(tested, gains)]),
-            ("What tuning chose" if sweep.tuning else "Settings that differ", own),
-            ("Good to know", notes),
-        ],
-        _details(sweep, gains, figures),
+        f"{listing(sweep.layout.methods, 20)}; {words.counted(len(sweep.layout.seeds), 'seed')}",
+        tables.results_picture(sweep),
+        None if blocked or sweep.failures else _next_step(sweep),
+        {
+            "Differences from FedAvg": [tables.differences_table(sweep, is_brief=True)],
+            "Held-out sites": [tables.held_out_table(sweep)],
+            "Did joining help each site?": [] if blocked else [joining_overview(tested, gains)],
+            "What tuning chose" if sweep.tuning else "Settings that differ": own,
+            "Good to know": notes,
+        },
+        lambda: _details(sweep, gains, figures),
     )
 
 
@@ -76,22 +74,16 @@ def _setting(sweep: AnySweep) -> Iterator[str]:
 
 
 def _advice(sweep: AnySweep) -> Iterator[str]:
-    layout = sweep.layout
-    if BASELINE not in layout.methods:
+    methods, runs = sweep.layout.methods, [variant.first for variant in sweep.tested]
+    if BASELINE not in methods:
         yield f"Add {BASELINE} to the methods to see how far each one differs from it."
-    for run in [variant.first for variant in sweep.variants[:1]]:
-        if not (
-            catalog.DATASETS[run.settings["dataset"]].is_public
-            or run.held_out
-            or ALONE in layout.methods
-        ):
-            yield f"To see whether joining helped each site, add {ALONE}, in which each trains alone."
+    is_own = runs and not catalog.DATASETS[runs[0].settings["dataset"]].is_public
+    if is_own and not runs[0].held_out and ALONE not in methods:
+        yield f"To see whether joining helped each site, add {ALONE}, in which each trains alone."
 
 
-def _next_step(sweep: AnySweep) -> NextStep | None:
-    runs = [run for run in sweep.runs.values() if run.status == "completed"]
-    if sweep.failures or not runs or obstacle(sweep.variants):
-        return None
+def _next_step(sweep: AnySweep) -> NextStep:
+    runs = list(sweep.runs.values())
     first_choice = next_step.methods_for(runs[0])[0]
     if chosen := [run for run in runs if run.settings["method"] == first_choice]:
         return next_step.use(chosen[0], sweep.path)
@@ -99,26 +91,27 @@ def _next_step(sweep: AnySweep) -> NextStep | None:
 
 
 def _details(sweep: AnySweep, gains: Sequence[Gain], figures: Sequence[Image]) -> Sections:
-    tested, paired = sweep.tested, sweep.paired
-    results = [tables.summary_table(tested, paired), tables.differences_table(paired)]
-    yield "All the figures", [*results, tables.fairness_table(tested)]
-    yield "Each site against training alone", [joining_table(gains)]
-    if sweep.tuning:
-        yield "All that was tried", [*plan_lines(sweep.tuning), trials_table(sweep.tuning)]
-    yield "Figures for a paper, which are also in the folder", figures
-    for variant in (variant for variant in distinct(tested) if not variant.is_crowd):
-        yield (
-            f"Every subgroup under {variant.name}",
-            [heat_map(variant.subgroups, variant.subjects[0].names)],
-        )
-    bold = "Bold marks the best figure of the methods on the same data, which may be so by chance."
-    yield "How to read this", [CROWD_DEFINITIONS if are_crowds(tested) else DEFINITIONS, bold]
-    values: dict[str, dict[str, None]] = defaultdict(dict)
+    tuning, values = sweep.tuning, defaultdict[str, dict[str, None]](dict)
     for run in sweep.runs.values():
         for name, value in (run.settings | run.summary["versions"]).items():
             values[name][str(value)] = None
     settings = {name: " | ".join(each) for name, each in values.items() if name != "out"}
-    yield "Settings and versions", [settings_table(settings)]
+    results = tables.summary_table, tables.differences_table, tables.fairness_table
+    heat_maps = {
+        f"Every subgroup under {each.name}": [heat_map(each.subgroups, each.subjects[0].names)]
+        for each in distinct(sweep.tested)
+        if not each.is_crowd
+    }
+    bold = "Bold marks the best figure of the methods on the same data, which may be so by chance."
+    return {
+        "All the figures": [table(sweep) for table in results],
+        "Each site against training alone": [joining_table(gains)],
+        "All that was tried": [*plan_lines(tuning), trials_table(tuning)] if tuning else [],
+        "Figures for a paper, which are also in the folder": figures,
+        **heat_maps,
+        "How to read this": [CROWD_DEFINITIONS if are_crowds(sweep.tested) else DEFINITIONS, bold],
+        "Settings and versions": [words.settings_text(settings)],
+    }
 
 
 def _warnings(sweep: AnySweep) -> list[str]:

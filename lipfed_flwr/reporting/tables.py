@@ -1,80 +1,62 @@
 """A sweep's tables."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from lipfed_flwr.config.sections import DataSettings
+import pandas as pd
+
 from lipfed_flwr.core.text import METRIC_TITLES, MISSING, is_missing, number
 from lipfed_flwr.metrics.intervals import Estimate, Figure
-from lipfed_flwr.reporting.comparison import (
-    Difference,
-    Variant,
-    are_crowds,
-    distinct,
-    missing_from,
-    obstacle,
-    titles_for,
-)
+from lipfed_flwr.reporting import comparison
+from lipfed_flwr.reporting.comparison import AnySweep, Variant, are_crowds, distinct
 from lipfed_flwr.reporting.document import Cell, Table, Text
 from lipfed_flwr.reporting.sites.pictures import forest_column
-from lipfed_flwr.reporting.words import CROWD_TITLES, headline_metrics
+from lipfed_flwr.reporting.words import CROWD_TITLES, TITLES, headline_metrics
 
-# Each figure's title, and its short one.
-_TITLES = {
-    "accuracy": ("Accuracy", "Acc."),
-    "subgroup_discrepancy": ("Subgroup discrepancy", "Subgr. disc."),
-    "group_discrepancy": ("Group discrepancy", "Group disc."),
-    "worst_client_accuracy": ("Worst client", "Worst cl."),
-    "worst_subgroup_tpr": ("Worst subgroup", "Worst subgr."),
-    "sampling_floor": ("Sampling floor", "Floor"),
-    "accuracy_spread": ("Spread beyond chance", "Spread"),
-    "worst_tenth_accuracy": ("Worst tenth of sites", "Worst tenth"),
-    "worst_tenth_by_chance": ("Worst tenth by chance", "By chance"),
-    "worst_group_tpr": ("Worst group", "Worst gr."),
-    "auc": ("AUC", "AUC"),
-    "equalized_odds_difference": ("Equalised odds, by {}", "EO, {}"),
-    "demographic_parity_difference": ("Demographic parity, by {}", "DP, {}"),
-}
-_Estimates = Sequence[Mapping[str, Estimate]]
+_TITLES = TITLES | {"sampling_floor": "Sampling floor", "worst_tenth_by_chance": "By chance"}
+_TITLES |= {"auc": "AUC", "equalized_odds_difference": "Equalised odds, by {}"}
+_TITLES |= {"demographic_parity_difference": "Demographic parity, by {}"}
+_SHORT = {"Accuracy": "Acc.", "ubgroup": "ubgr.", "discrepancy": "disc.", "Sampling floor": "Floor"}
+_SHORT |= {" beyond chance": "", " of sites": "", "(points)": "(pt)"}
+_SHORT |= {"Equalised odds, by": "EO,", "Demographic parity, by": "DP,"}
+_Columns = dict[Text, Sequence[Text]]
 
 
-def results_picture(variants: Sequence[Variant], differences: Sequence[Difference]) -> Table:
-    variants, is_crowd = distinct(variants), are_crowds(variants)
-    columns: dict[Text, Sequence[Text]] = {"Method": [variant.name for variant in variants]}
-    for metric in headline_metrics(is_crowd) if variants else ():
+def results_picture(sweep: AnySweep) -> Table | None:
+    if not (variants := distinct(sweep.tested)):
+        return None
+    columns: _Columns = {"Method": [variant.name for variant in variants]}
+    for metric in headline_metrics(are_crowds(variants)):
         estimates = [variant.estimate(metric) for variant in variants]
         figures = [Figure(each.mean, *each.clipped(0)) for each in estimates]
-        cells = _cells(metric, variants, estimates, _levelled_down(differences))
-        is_gap = metric == "subgroup_discrepancy"
-        floor = variants[0].estimate("sampling_floor").mean if is_gap else math.nan
-        meaning = "Lower is better. Dashed: sampling alone." if is_gap else "Higher is better."
-        title, bars = forest_column(
-            _title(metric, "%").text, metric, figures, cells, floor, meaning
-        )
+        cells = _cells(sweep, metric, variants, estimates)
+        line, meaning = math.nan, "Higher is better."
+        if metric == "subgroup_discrepancy":
+            line = variants[0].estimate("sampling_floor").mean
+            meaning = "Lower is better. The dashed line is sampling alone."
+        title, bars = forest_column(_title(metric).text, metric, figures, cells, line, meaning)
         columns[title] = bars
     return Table.of(_mean_of("Last round", variants), columns, kind="forest", most_in_terminal=60)
 
 
-def summary_table(variants: Sequence[Variant], differences: Sequence[Difference]) -> Table:
-    variants, metrics = distinct(variants), titles_for(variants)
-    floor = "worst_tenth_by_chance" if are_crowds(variants) else "sampling_floor"
+def summary_table(sweep: AnySweep) -> Table:
+    variants = distinct(sweep.tested)
+    metrics = comparison.titles_for(variants)
     estimates = [{metric: variant.estimate(metric) for metric in metrics} for variant in variants]
     columns = _names(variants) | {"Seeds": [str(len(variant.runs)) for variant in variants]}
-    columns |= _columns(metrics, variants, estimates, _levelled_down(differences))
+    columns |= _columns(sweep, metrics, variants, estimates)
+    floor = "worst_tenth_by_chance" if are_crowds(variants) else "sampling_floor"
     floors = (Estimate(1, variant.estimate(floor).mean) for variant in variants)
-    columns[_title(floor, "%")] = [estimate_text(floor, each) for each in floors]
+    columns[_title(floor)] = [estimate_text(floor, each) for each in floors]
     return Table.of(_mean_of("Last round", variants), columns)
 
 
-def differences_table(differences: Sequence[Difference], metrics: Collection[str] = ()) -> Table:
-    found = distinct(differences)
-    variants, is_crowd = [each.variant for each in found], all(each.is_crowd for each in found)
+def differences_table(sweep: AnySweep, is_brief: bool = False) -> Table:
+    found = distinct(sweep.paired)
+    variants, is_crowd = [each.variant for each in found], are_crowds(sweep.tested)
+    metrics = headline_metrics(is_crowd) if is_brief else comparison.titles_for(sweep.tested)
     columns = _names(variants) | {"Seeds": [str(each.seeds) for each in found]}
-    metrics = metrics or (CROWD_TITLES if is_crowd else METRIC_TITLES)
-    columns |= _columns(
-        metrics, variants, [each.changes for each in found], _levelled_down(found), "+"
-    )
+    columns |= _columns(sweep, metrics, variants, [each.changes for each in found], "+")
     p_values = (each.worst_p_value if is_crowd else each.p_value for each in found)
     columns["p"] = ["<0.001" if p < 0.001 else number(p) for p in p_values]
     caption = _mean_of("Each method minus FedAvg on the same seed", variants) + (
@@ -83,15 +65,13 @@ def differences_table(differences: Sequence[Difference], metrics: Collection[str
     )
     if not is_crowd:
         columns["Levels down"] = [each.levels_down for each in found]
-        caption += (
-            " Levels down tells if it narrowed only, or mostly, as better subgroups got worse."
-        )
+        caption += " Levels down tells if it narrowed only, or mostly, by harming better subgroups."
     return Table.of(caption, columns, most_in_terminal=60)
 
 
-def fairness_table(variants: Sequence[Variant]) -> Table:
+def fairness_table(sweep: AnySweep) -> Table:
     """Of up to ten sites, the worst tenth is the worst client, which the results have."""
-    variants, metrics = distinct(variants), {}
+    variants, metrics = distinct(sweep.tested), {}
     for variant in variants:
         for metric, estimate in variant.fairness.items():
             is_new = metric != "worst_tenth_accuracy" or len(variant.first.task.clients) > 10
@@ -103,23 +83,23 @@ def fairness_table(variants: Sequence[Variant]) -> Table:
             " Equalised odds is the widest gap in sensitivity or specificity, and demographic parity "
             "that in the share of cases flagged. Right risks have both gaps where the cases differ."
         )
-    columns = _columns(metrics, variants, [variant.fairness for variant in variants])
+    columns = _columns(sweep, metrics, variants, [variant.fairness for variant in variants])
     return Table.of(caption, _names(variants) | columns if metrics else {})
 
 
-def held_out_table(variants: Sequence[Variant]) -> Table:
-    apart = [variant for variant in distinct(variants) if variant.held_out]
+def held_out_table(sweep: AnySweep) -> Table:
+    apart = [variant for variant in distinct(sweep.variants) if variant.held_out]
     is_crowd = all(CROWD_TITLES.keys() <= variant.held_out.keys() for variant in apart)
     metrics = [*(CROWD_TITLES if is_crowd else METRIC_TITLES), "auc"]
-    columns = _columns(metrics, apart, [variant.held_out for variant in apart])
-    caption = _mean_of("The global model at the sites that did not train", variants)
+    columns = _columns(sweep, metrics, apart, [variant.held_out for variant in apart])
+    caption = _mean_of("The global model at the sites that did not train", apart)
     return Table.of(caption, _names(apart) | columns)
 
 
-def subgroups_table(variants: Sequence[Variant]) -> Table:
+def subgroups_table(sweep: AnySweep) -> Table:
     rows = []
-    for variant in distinct(variants):
-        name, missing = name_cell(variant), missing_from([variant])
+    for variant in distinct(sweep.tested):
+        name, missing = name_cell(variant), comparison.missing_from([variant])
         for cell in variant.subgroups.to_dict("records"):
             texts = [MISSING if is_missing(cell["count"]) else f"{cell['count']:.0f}"]
             texts += (estimate_text("tpr", Estimate(1, cell[c])) for c in ("tpr", "low", "high"))
@@ -142,65 +122,51 @@ def name_cell(variant: Variant) -> Cell:
     return Cell(variant.name, short=f"{method} ({', '.join(values)})" if values else method)
 
 
-def _names(variants: Sequence[Variant]) -> dict[Text, Sequence[Text]]:
+def _names(variants: Sequence[Variant]) -> _Columns:
     cells = [name_cell(variant) for variant in variants]
     are_distinct = len({cell.short for cell in cells}) == len(cells)
     return {"Method": cells if are_distinct else [variant.name for variant in variants]}
 
 
-def _levelled_down(differences: Sequence[Difference]) -> set[str]:
-    return {each.variant.name for each in differences if each.levels_down == "only"}
-
-
 def _columns(
-    metrics: Collection[str],
+    sweep: AnySweep,
+    metrics: Iterable[str],
     variants: Sequence[Variant],
-    estimates: _Estimates,
-    levelled_down: Collection[str] = (),
+    estimates: Collection[Mapping[str, Estimate]],
     sign: str = "",
-) -> dict[Text, Sequence[Text]]:
+) -> _Columns:
     """With a `sign`, the estimates are changes."""
-    columns: dict[Text, Sequence[Text]] = {}
+    columns: _Columns = {}
     for metric in metrics:
         each = [own.get(metric, Estimate(0, math.nan)) for own in estimates]
-        title = _title(metric, "points" if sign else "%")
-        columns[title] = _cells(metric, variants, each, levelled_down, sign)
+        columns[_title(metric, sign)] = _cells(sweep, metric, variants, each, sign)
     return columns
 
 
 def _cells(
-    metric: str,
-    variants: Sequence[Variant],
-    estimates: Sequence[Estimate],
-    levelled_down: Collection[str],
-    sign: str = "",
+    sweep: AnySweep, metric: str, variants: Sequence[Variant], found: list[Estimate], sign: str = ""
 ) -> list[Cell]:
-    """Mark the best of those on the same data, as rounded. A change has to beat no change too."""
-    cells = [Cell(estimate_text(metric, each, sign)) for each in estimates]
-    is_gap = metric.partition(":")[0].endswith(("discrepancy", "difference", "spread"))
-    rivals: dict[str, dict[int, float]] = {}
-    for row, variant in enumerate(() if obstacle(variants) else variants):
-        if not is_missing(mean := estimates[row].mean):
-            data = [
-                v
-                for k, v in variant.varied.items()
-                if k.replace("-", "_") in DataSettings.model_fields
-            ]
-            is_out = is_gap and variant.name in levelled_down
-            score = -math.inf if is_out else round(-mean if is_gap else mean, 3)
-            rivals.setdefault(str(data), {-1: 0} if sign else {})[row] = score
-    for scores in rivals.values():
-        best = [row for row, score in scores.items() if score == max(scores.values())]
-        if len(best) < len(scores) and -1 not in best:
-            cells = [replace(c, is_best=True) if row in best else c for row, c in enumerate(cells)]
-    return cells
+    """Mark the best of those on the same data, as rounded. A change has to be for the better."""
+    if not found:
+        return []
+    scores = pd.Series([each.mean for each in found], dtype=float).round(3)
+    if metric.partition(":")[0].endswith(("discrepancy", "difference", "spread")):
+        is_levelled = pd.Series([variant.name for variant in variants]).isin(sweep.levelled_down)
+        scores = -scores.mask(is_levelled, math.inf)
+    rivals = scores.groupby([variant.data for variant in variants])
+    is_best = scores == rivals.transform("max")
+    is_best &= scores > (0 if sign else rivals.transform("min"))
+    is_best &= not comparison.obstacle(sweep.variants)
+    texts = (estimate_text(metric, each, sign) for each in found)
+    return [Cell(text, is_best=best) for text, best in zip(texts, is_best, strict=True)]
 
 
-def _title(metric: str, unit: str) -> Cell:
+def _title(metric: str, sign: str = "") -> Cell:
     name, _, column = metric.partition(":")
-    title, short = (text.format(column or "site") for text in _TITLES[name])
-    unit = "" if _is_plain(metric) else f" ({unit})"
-    return Cell(title + unit, short=short + unit.replace("points", "pt"))
+    title = short = _TITLES[name] + ("" if _is_plain(name) else " (points)" if sign else " (%)")
+    for word, shorter in _SHORT.items():
+        short = short.replace(word, shorter)
+    return Cell(title.format(column or "site"), short=short.format(column or "site"))
 
 
 def _is_plain(metric: str) -> bool:

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from rich.cells import cell_len
 
-from lipfed_flwr.reporting.document import Document, Table, shown
+from lipfed_flwr.reporting.document import Document, Table
 from lipfed_flwr.storage.run_folder import REPORT
 
 
 def as_text(document: Document, folder: Path | None) -> str:
     blocks = [*document.answer, document.picture]
     blocks += (f"Warning: {text}" for text in document.warnings)
-    blocks += (block for _, section in shown(document.sections) for block in section)
+    blocks += (block for section in document.sections.values() for block in section)
     parts = [
         table_text(block) if isinstance(block, Table) else _wrapped(block)
         for block in blocks
@@ -43,7 +43,7 @@ def table_text(table: Table) -> str:
         blocks[-1].append(column)
     texts = ("\n".join("  ".join(row).rstrip() for row in zip(*b, strict=True)) for b in blocks)
     more = f"\nThe report has all {len(table.rows):,} rows." if len(rows) < len(table.rows) else ""
-    return f"{_wrapped(table.caption)}\n" + "\n\n".join(texts) + more
+    return f"{_wrapped(table.caption)}\n".lstrip() + "\n\n".join(texts) + more
 
 
 def _title_lines(column: Sequence[str]) -> list[str]:

@@ -8,39 +8,54 @@ import pandas as pd
 
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import is_missing, number, percent
-from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Estimate, worst_interval
+from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Estimate
+from lipfed_flwr.reporting import words
 from lipfed_flwr.reporting.comparison import Difference, Variant, are_crowds, missing_from, obstacle
 from lipfed_flwr.reporting.run import VALIDATION_NOTE, privacy_text
 from lipfed_flwr.reporting.sites.limits import POOLED_NOTE, not_judged
-from lipfed_flwr.reporting.words import counted, points, worst_sentence, worst_tenth_sentence
+from lipfed_flwr.reporting.words import counted, paragraphs, points
 
 
 def verdict(start: Variant, paired: Sequence[Difference]) -> list[str]:
     """Return what the methods changed in one condition, and then what they started from."""
-    run, accuracy = (
-        start.first,
-        f"With {start.name}, accuracy is {percent(start.estimate('accuracy').mean)}",
-    )
-    unjudged = not_judged(start.subjects[0])
-    if start.is_crowd:
-        parts = [[*_worst_raised(paired)], [accuracy + _crowd(start)]]
-    elif is_missing(discrepancy := start.estimate("subgroup_discrepancy").mean):
-        advice = " Merge sites or groups, use folds, or lower min-subgroup-size and hide-below."
-        text = (
-            "Nothing could be judged about the methods' gaps between sites: no group has "
-            f"{run.evidence.min_size} test cases at each of two sites.{advice * (len(run.task.clients) > 1)}"
-        )
-        parts = [[text, f"{accuracy}."]]
-    else:
-        text = (
-            f"{accuracy} and the subgroup discrepancy is {number(discrepancy)}, where sampling alone "
-            f"would give about {number(start.estimate('sampling_floor').mean)}. {_worst_subgroup(start)}"
-        )
-        parts = [[*_gaps(paired)], [*_calibration(start, paired)], [text]]
+    parts = [_worst_raised(paired), _crowd(start)]
+    if not start.is_crowd:
+        has_gaps = not is_missing(start.estimate("subgroup_discrepancy").mean)
+        parts = [_gaps(paired if has_gaps else []), _calibration(start, paired), _figures(start)]
     # That no change is clear says little if much was not judged.
     is_clear = any(min(each.p_value, each.worst_p_value) < SIGNIFICANCE for each in paired)
-    parts.insert(len(parts) if is_clear else 0, unjudged)
-    return [" ".join(part) for part in parts if part]
+    parts.insert(len(parts) if is_clear else 0, not_judged(start.subjects[0]))
+    return paragraphs(*parts)
+
+
+def _figures(start: Variant) -> Iterator[str]:
+    means, cells, names = start.values.mean(), start.subgroups, start.subjects[0].names
+    yield f"With {start.name}, accuracy is {percent(means['accuracy'])}."
+    if is_missing(means["subgroup_discrepancy"]):
+        few = f"no group has {start.first.evidence.min_size} test cases at each of two sites"
+        yield f"Nothing could be judged about the methods' gaps between sites: {few}."
+        if len(start.first.task.clients) > 1:
+            yield "Merge sites or groups, use folds, or lower min-subgroup-size and hide-below."
+        return
+
+    def name(row: int) -> str:
+        return f"{names.cases(cells['group'][row])} at {names.site(cells['client'][row])}"
+
+    gap, floor = (number(means[metric]) for metric in ("subgroup_discrepancy", "sampling_floor"))
+    yield f"Its subgroup discrepancy is {gap}, where sampling alone would give about {floor}."
+    kind = "subgroup on average over the seeds" if len(start.runs) > 1 else "subgroup"
+    yield words.worst_text(kind, name, *(cells[c].to_numpy() for c in ("tpr", "size", "judged")))
+
+
+def _crowd(start: Variant) -> Iterator[str]:
+    differing, means = sum(each.analysis.has_spread for each in start.subjects), start.values.mean()
+    yield (
+        f"With {start.name}, accuracy is {percent(means['accuracy'])} on average over "
+        f"{len(start.first.task.clients):,} sites, many too small to judge alone. Beyond chance their "
+        f"accuracies have a standard deviation of {points(means['accuracy_spread'])} points, and they "
+        f"clearly differ in {differing} of {counted(len(start.runs), 'run')}."
+    )
+    yield words.worst_tenth_text(dict(means))
 
 
 def _gaps(paired: Sequence[Difference]) -> Iterator[str]:
@@ -65,13 +80,12 @@ def _gap_lowered(best: Difference, most: str) -> Iterator[str]:
     change, (low, high) = best.discrepancy, best.discrepancy.clipped()
     shared = [run for seed, run in best.baseline.runs.items() if seed in best.variant.runs]
     before = np.nanmean([run.metrics["subgroup_discrepancy"] for run in shared])
-    interval = f" (95% interval {number(-high)} to {number(-low)}, {change.n} seeds)" * (
-        change.n > 1
-    )
+    fall = f"{-change.mean / before:.0%}, or {number(-change.mean)}"
+    if change.n > 1:
+        fall += f" (95% interval {number(-high)} to {number(-low)}, {change.n} seeds)"
     yield (
         f"Against {best.baseline.name}, {best.variant.name} narrowed the gap between sites{most}: the "
-        f"subgroup discrepancy fell by {-change.mean / before:.0%}, or {number(-change.mean)}{interval}, "
-        f"{_against_chance(change, best.p_value)}."
+        f"subgroup discrepancy fell by {fall}, {_against_chance(change, best.p_value)}."
     )
     yield f"The worst subgroup changed by {_worst_and_accuracy(best)}"
     if best.levels_down == "mostly":
@@ -84,9 +98,9 @@ def _worst_raised(paired: Sequence[Difference], told: Difference | None = None) 
     raised = [each for each in paired if round(100 * each.worst.mean, 1) > 0]
     best = max(raised, key=lambda each: each.worst.mean, default=None)
     whom = "the worst tenth of the sites" if paired and paired[0].is_crowd else "the worst subgroup"
-    if best is None:
-        yield from [f"No method raised {whom}."] if paired and not told else []
-    elif best is not told:
+    if paired and not (best or told):
+        yield f"No method raised {whom}."
+    elif best and best is not told:
         most = " most" * (len(paired) > 1)
         yield f"{best.variant.name} raised {whom}{most}, by {_worst_and_accuracy(best)}"
 
@@ -115,11 +129,8 @@ def _calibration(start: Variant, paired: Sequence[Difference]) -> Iterator[str]:
         return
     ranges = {}
     for variant in (start, *(each.variant for each in paired)):
-        sites = [
-            [f["observed_over_expected"].value for f in s.analysis.by_client]
-            for s in variant.subjects
-        ]
-        means = pd.DataFrame(sites).mean()
+        seeds = (subject.analysis.by_client for subject in variant.subjects)
+        means = pd.DataFrame([f["observed_over_expected"].value for f in s] for s in seeds).mean()
         ranges[variant.name] = means.min(), means.max()
     best = min(ranges, key=lambda name: max(abs(end - 1) for end in ranges[name]))
     if best != start.name:
@@ -128,27 +139,6 @@ def _calibration(start: Variant, paired: Sequence[Difference]) -> Iterator[str]:
             f"The risks of {best} suit the sites best. Observed over expected, which should be 1, runs "
             f"from {ours} over the sites, against {theirs} with {start.name}."
         )
-
-
-def _crowd(start: Variant) -> str:
-    differing, means = sum(each.analysis.has_spread for each in start.subjects), start.values.mean()
-    return (
-        f" on average over {len(start.first.task.clients):,} sites, many too small to judge alone. Beyond "
-        f"chance their accuracies have a standard deviation of {points(means['accuracy_spread'])} "
-        f"points, and they clearly differ in {differing} of {counted(len(start.runs), 'run')}. "
-        + worst_tenth_sentence(means["worst_tenth_accuracy"], means["worst_tenth_by_chance"])
-    )
-
-
-def _worst_subgroup(variant: Variant) -> str:
-    cells, names = variant.subgroups[variant.subgroups["judged"]], variant.subjects[0].names
-    if cells.empty:
-        return "No subgroup is large enough to judge."
-    worst = cells.iloc[cells["tpr"].argmin()]
-    place = f"{names.cases(worst['group'])} at {names.site(worst['client'])}"
-    interval = worst_interval(cells["tpr"].to_numpy(), cells["size"].to_numpy())
-    kind = "subgroup on average over the seeds" if len(variant.runs) > 1 else "subgroup"
-    return worst_sentence(kind, place, worst["tpr"], *interval)
 
 
 def findings_over_seeds(variant: Variant) -> str:
@@ -161,9 +151,8 @@ def findings_over_seeds(variant: Variant) -> str:
             for found, cause in analysis.causes.items()
         ]
         names += ["some of the small sites"] * analysis.has_spread
-        times.update(
-            dict.fromkeys([*names, *map(subject.compared, analysis.findings.in_categories)], 1)
-        )
+        names += map(subject.compared, analysis.findings.in_categories)
+        times.update(dict.fromkeys(names, 1))
     if not times:
         return (
             f"No run of {variant.name} found a gap beyond chance in what it could judge. Each run's "
@@ -203,10 +192,9 @@ def caveats(variants: Sequence[Variant]) -> Iterator[str]:
             f"Some runs trained or were scored without {clients_named(missing)}. "
             "Their figures may cover fewer sites."
         )
-    private = sorted(
-        (r.summary for r in runs if r.summary.get("privacy")), key=lambda s: s["dp_epsilon_spent"]
-    )
+    private = [run.summary for run in runs if run.summary.get("privacy")]
+    private.sort(key=lambda summary: summary["dp_epsilon_spent"])
     for most in {bool(each["privacy"].get("epsilon_model")): each for each in private}.values():
-        yield f"The private run that spent most: {privacy_text(most, '')} Runs on the same records add up."
+        yield f"The private run that spent most: {privacy_text(most)} Runs on the same records add up."
     if any(run.summary["evaluated_on"] == "validation" for run in runs):
         yield VALIDATION_NOTE

@@ -16,6 +16,7 @@ from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Tally
+from lipfed_flwr.reporting.next_step import DEMONSTRATION
 from lipfed_flwr.reporting.run import run_document
 
 pytestmark = pytest.mark.usefixtures("ten_people", "no_engine", "no_charts", "no_run_reports")
@@ -35,18 +36,12 @@ def test_examples_that_every_client_scores_count_once():
 def test_a_simulation_says_what_it_did(tmp_path, small_sample):
     run = lipfed_flwr.run(**TINY, noise_std="0,0.7,0.2", out=tmp_path, quiet=True)
     document = run_document(run)
-    assert re.findall(r"\d[\d.]*\d|\d", document.answer[0]) == [
-        "3",
-        "0",
-        "0",
-        "0.7",
-        "1",
-        "600",
-        "200",
-        "3",
-    ]
+    figures = " ".join(re.findall(r"\d[\d.]*\d|\d", document.answer[0]))
+    assert figures == "3 0.2 2 0.7 1 600 200 3"  # clients; each level and its client; the images
     assert "--methods fedavg,lipfed " in document.step.command and not run.summary["new_site"]
     assert "patient" not in run._repr_html_() and "images" in document.picture.caption
+    run.summary["given"] = []
+    assert run_document(run).step.command == DEMONSTRATION
 
 
 @pytest.mark.parametrize(
@@ -64,6 +59,17 @@ def test_the_next_step_states_the_rule_follows_it_and_runs(tmp_path, given, meth
     first_choice = sweep.runs[f"{methods[0]}/seed-0"]
     assert not first_choice.summary["warnings"]
     assert shlex.join(["lipfed", "export", str(first_choice.path)]) in str(sweep)
+
+
+def test_an_audit_of_a_run_adapts_it_to_the_site_that_is_served_worse(tmp_path):
+    old, new = (hospitals(seed).query("site in ('Plain', 'Low')") for seed in (0, 1))
+    columns = {"label": "ill", "client_column": "site", "quiet": True}
+    run = lipfed_flwr.run(method="regression", data=old, out=tmp_path / "run", **columns)
+    new.to_csv(tmp_path / "new.csv", index=False)
+    summary = lipfed_flwr.audit(run, data=tmp_path / "new.csv", quiet=True).summary
+    assert main(shlex.split(summary["next_step"]["command"])[1:]) == 0
+    adapted = lipfed_flwr.load(tmp_path / "run-adapted.safetensors")
+    assert adapted.site == summary["findings"][0]["client"]
 
 
 def test_with_many_sites_each_is_a_dot_and_only_hidden_cells_are_not():

@@ -1,23 +1,20 @@
 """The answer in a few sentences: is there a gap, for whom, why, and how good is the model?"""
 
 import math
+from collections.abc import Iterable, Iterator
 
-import numpy as np
+import pandas as pd
 
 from lipfed_flwr.core.text import is_missing, number, percent
 from lipfed_flwr.metrics.findings import Comparison
-from lipfed_flwr.metrics.intervals import worst_interval
-from lipfed_flwr.reporting.sites.limits import not_judged
-from lipfed_flwr.reporting.sites.pictures import warnings_about
-from lipfed_flwr.reporting.sites.subject import Subject
-from lipfed_flwr.reporting.words import (
-    counted,
-    joined,
-    points,
-    worst_sentence,
-    worst_tenth_sentence,
-)
+from lipfed_flwr.reporting import words
+from lipfed_flwr.reporting.document import Document
+from lipfed_flwr.reporting.sites.details import details
+from lipfed_flwr.reporting.sites.limits import limits, not_judged
+from lipfed_flwr.reporting.sites.pictures import CAUSES, findings_table, first_picture
+from lipfed_flwr.reporting.words import Subject, counted, joined, paragraphs, points
 
+AS_A_WHOLE, NOTES = "The model as a whole", "Good to know"
 _MOST_FALLS = 4
 _FALLS = {
     "auc": "AUC",
@@ -25,32 +22,40 @@ _FALLS = {
     "observed_over_expected": "calibration",
     "filled": "share of filled cells",
 }
-_CAUSES = {
-    "threshold": "the threshold does not suit the site",
-    "separation": "the model tells the cases apart less well",
-    "case-mix": "the model is right and the cases differ, so no change is advised",
-}
 
 
-def answer(subject: Subject) -> tuple[list[str], list[str]]:
-    """Return the paragraphs that a reader must not miss, and those on the model as a whole."""
+def model_document(title: str, subject: Subject, subgroups: pd.DataFrame) -> Document:
+    """Return what an audit and a run both say about a model."""
     analysis, found = subject.analysis, subject.analysis.findings
-    unjudged, overall = not_judged(subject), _overall(subject)
+    unjudged, overall = [*not_judged(subject)], [*_overall(subject), *calibration(subject)]
     gaps = [_sites(subject, bool(unjudged)), _categories(subject)]
     largest = [each[0].gap.value if each else 0 for each in (found.at_clients, found.in_categories)]
     if largest[1] > largest[0]:
         gaps.reverse()
+    parts: list[Iterable[str]]
     parts = [_crowd(subject), *gaps] if analysis.crowd else [*gaps, _figures(subject)]
     # That no gap was found says little if much was not judged, or if the model hardly works.
-    is_idle = _is_idle(subject)
+    is_guessing = analysis.pooled["balanced_accuracy"].low < 1 / len(subject.layout.labels)
+    is_idle = is_guessing or analysis.usual_prediction()
     doubts = [unjudged, overall if is_idle else []]
     parts = [*parts, *doubts] if any(largest) else [*doubts, *parts]
-    parts = [reversal(subject), _falls(subject), *parts, calibration(subject)]
-    return [" ".join(part) for part in parts if part], [] if is_idle else [" ".join(overall)]
+    return Document(
+        title,
+        paragraphs(reversal(subject), _falls(subject), *parts),
+        subject.summary["warnings"],
+        _size(subject),
+        first_picture(subject.summary, subgroups, subject.names),
+        sections={
+            "Findings": [findings_table(subject.summary, subject.names)],
+            AS_A_WHOLE: [] if is_idle else paragraphs(overall),
+            NOTES: [*limits(subject)],
+        },
+        details=lambda: details(subject, subgroups),
+    )
 
 
-def size(subject: Subject) -> str:
-    evidence, case = subject.analysis.evidence, subject.names.case
+def _size(subject: Subject) -> str:
+    evidence, case = subject.evidence, subject.names.case
     sites = counted(int(evidence.answered.sum()), "site")
     if evidence.hidden.any():  # whoever knows the total could work out the rest
         return f"{case.title()}s at {sites}"
@@ -58,96 +63,80 @@ def size(subject: Subject) -> str:
     return f"The same {cases} at each of {sites}" if evidence.copies > 1 else f"{cases} at {sites}"
 
 
-def reversal(subject: Subject) -> list[str]:
+def reversal(subject: Subject) -> Iterator[str]:
     figures = subject.analysis.reversed
     if figure := figures.get(None):
-        return [f"The model does clearly worse than guessing ({figure}), as if it were reversed."]
-    if not subject.reversed:
-        return []
-    sites = [
-        subject.site(k) + (f" ({figures[k]})" if k in figures else "") for k in subject.reversed
-    ]
-    lines = [
-        f"The labels or the model's outputs look reversed at {joined(sites)}: what goes with one "
-        "label elsewhere goes with another there. Check how they are coded before you rely on any "
-        "figure."
-    ]
-    if not figures.keys() >= {*subject.reversed}:
-        lines.append("A good figure there only means that the model has learnt the reversal.")
-    return lines
+        yield f"The model does clearly worse than guessing ({figure}), as if it were reversed."
+    elif turned := subject.reversed:
+        sites = joined(
+            subject.site(k) + (f" ({figures[k]})" if k in figures else "") for k in turned
+        )
+        yield (
+            f"The labels or the model's outputs look reversed at {sites}: what goes with one label "
+            "elsewhere goes with another there. Check how they are coded before you rely on any figure."
+        )
+        if not figures.keys() >= {*turned}:
+            yield "A good figure there only means that the model has learnt the reversal."
 
 
-def _falls(subject: Subject) -> list[str]:
+def _falls(subject: Subject) -> Iterator[str]:
     """A site's fall is told unless the same figure fell over all the data."""
-    summary, lines = subject.summary, []
+    summary = subject.summary
     if any(problem["code"] == "trained-on" for problem in summary["problems"]):
-        lines.append("The model was trained on this data, so these figures flatter it.")
+        yield "The model was trained on this data, so these figures flatter it."
     found = summary.get("falls", [])
     overall = {(fall["metric"], fall["column"]) for fall in found if not fall["client"]}
     if found := [f for f in found if not f["client"] or (f["metric"], f["column"]) not in overall]:
-        lines.append("This data shows a clear fall from the run's own figures.")
+        yield "This data shows a clear fall from the run's own figures."
     for fall in found[:_MOST_FALLS]:
         metric, client = fall["metric"], fall["client"]
         form = ".2f" if metric in ("auc", "observed_over_expected") else ".0%"
         what = f"The {_FALLS[metric]}" + (f" in '{fall['column']}'" if fall["column"] else "")
         where = f" at {subject.names.site(client)}" if client else ""
         how = "got worse: observed over expected went" if "observed" in metric else "fell"
-        lines.append(f"{what}{where} {how} from {fall['before']:{form}} to {fall['now']:{form}}.")
+        yield f"{what}{where} {how} from {fall['before']:{form}} to {fall['now']:{form}}."
     if rest := len(found[_MOST_FALLS:]):
-        lines.append(f"summary.json lists {rest} more.")
+        yield f"summary.json lists {rest} more."
     if lacking := [_FALLS[metric] for metric in summary.get("not_compared", ())]:
-        lines.append(f"A fall could go unseen, as the run has no comparable {joined(lacking)}.")
-    return lines
+        yield f"A fall could go unseen, as the run has no comparable {joined(lacking)}."
 
 
-def _sites(subject: Subject, is_partial: bool) -> list[str]:
-    analysis, summary, findings = subject.analysis, subject.summary, subject.analysis.findings
+def _sites(subject: Subject, is_partial: bool) -> Iterator[str]:
+    analysis, findings = subject.analysis, subject.analysis.findings
     elsewhere = "at the other sites"
-    if analysis.evidence.reference:
+    if subject.evidence.reference:
         elsewhere = "at the sites that the model was trained on"
+    is_told = subject.reversed or analysis.reversed or analysis.crowd
     if found := findings.at_clients:
-        flagged = dict.fromkeys(each.client for each in found)
-        lines = [
-            "The model's error rates differ between sites, as its own risks predict."
-            if subject.is_all_case_mix
-            else f"The model does not work equally well at every site. At {subject.sites(flagged)}, "
-            f"some {subject.names.case}s are served worse than {elsewhere}, by more than chance.",
-            _largest(subject, found[0], elsewhere),
-            *_causes(subject),
-        ]
-        sites = [subject.layout.clients[k] for k in flagged if k is not None]
-        if doubted := [subject.names.site(name) for name in sites if warnings_about(name, summary)]:
-            lines.append(f"The data of {joined(doubted)} may be at fault: see its warnings.")
-        return lines
-    if (
-        subject.reversed
-        or analysis.reversed
-        or analysis.crowd
-        or "clients" not in findings.largest_open
-    ):
-        return []
-    start = f"No site was found where any group is served worse than {elsewhere}."
-    if is_partial or not analysis.evidence.answered.all():
-        start = f"Of what could be judged, no group is clearly served worse than {elsewhere}."
-    elif summary.get("falls"):
-        start = "No site stands out from the others in that fall."
-    return [start, f"That does not prove the sites equal: {_left_open(subject, 'clients')}."]
+        if subject.is_all_case_mix:
+            yield "The model's error rates differ between sites, as its own risks predict."
+        else:
+            flagged = subject.sites(dict.fromkeys(each.client for each in found))
+            yield "The model does not work equally well at every site."
+            yield f"At {flagged}, it does worse for some {subject.names.case}s by more than chance."
+        yield _largest(subject, found[0], elsewhere)
+        yield from _causes(subject)
+    elif "clients" in findings.largest_open and not is_told:
+        if is_partial or not subject.evidence.answered.all():
+            yield f"Of what could be judged, no group is clearly served worse than {elsewhere}."
+        elif subject.summary.get("falls"):
+            yield "No site stands out from the others in that fall."
+        else:
+            yield f"No site was found where any group is served worse than {elsewhere}."
+        yield f"That does not prove the sites equal: {_left_open(subject, 'clients')}."
 
 
-def _categories(subject: Subject) -> list[str]:
-    findings, columns = subject.analysis.findings, list(subject.layout.attributes)
+def _categories(subject: Subject) -> Iterator[str]:
+    findings, columns = subject.analysis.findings, subject.layout.attributes
     if found := findings.in_categories:
-        differing = list(dict.fromkeys(each.category[0] for each in found if each.category))
-        return [
-            f"Across the sites, the model's errors differ by {joined(differing)}.",
-            _largest(subject, found[0], "for the others at the same sites"),
-        ]
-    if "categories" in findings.largest_open:
+        differing = dict.fromkeys(each.category[0] for each in found if each.category)
+        yield f"Across the sites, the model's errors differ by {joined(differing)}."
+        yield _largest(subject, found[0], "for the others at the same sites")
+    elif "categories" in findings.largest_open:
         gap = f"gap of {100 * subject.analysis.min_gap:g} points or more"
-        return [
-            f"No {gap} was found by {' or '.join(columns)}, but {_left_open(subject, 'categories')}."
-        ]
-    return [f"There are too few cases to compare by {joined(columns)}."] if columns else []
+        yield f"No {gap} was found by {' or '.join(columns)}, but {_left_open(subject, 'categories')}."
+    elif columns:
+        yield f"There are too few cases to compare by {joined(columns)}."
 
 
 def _largest(subject: Subject, found: Comparison, others: str) -> str:
@@ -163,37 +152,25 @@ def _left_open(subject: Subject, kind: str) -> str:
     return f"the largest gap that the data cannot rule out is {size} points, for {subject.compared(widest)}"
 
 
-def _causes(subject: Subject) -> list[str]:
+def _causes(subject: Subject) -> Iterator[str]:
     """A site is named once, for the first of the causes that it has."""
-    if subject.layout.is_binary and subject.analysis.evidence.bins is None:
-        return ["Without the model's scores, the cause cannot be told."]
-    lines, told = [], set[int | None](subject.reversed)
-    for name, text in _CAUSES.items():
-        having = (
-            found.client for found, why in subject.analysis.causes.items() if why.name == name
-        )
-        if sites := [client for client in dict.fromkeys(having) if client not in told]:
-            lines.append(f"At {subject.sites(sites)}, {text}.")
+    if subject.layout.is_binary and subject.evidence.bins is None:
+        yield "Without the model's scores, the cause cannot be told."
+    causes, told = subject.analysis.causes, set[int | None](subject.reversed)
+    for name, text in CAUSES.items():
+        having = dict.fromkeys(found.client for found, why in causes.items() if why.name == name)
+        if sites := [client for client in having if client not in told]:
+            yield f"At {subject.sites(sites)}, {text}."
             told.update(sites)
-    return lines
+    if doubted := words.doubted_sites(subject.summary):
+        yield f"The data of {joined(map(subject.names.site, doubted))} may be at fault: see its warnings."
 
 
-def _is_idle(subject: Subject) -> bool:
-    lowest, chance = (
-        subject.analysis.pooled["balanced_accuracy"].low,
-        1 / len(subject.layout.labels),
-    )
-    return bool(subject.analysis.usual_prediction() or lowest < chance)
-
-
-def _overall(subject: Subject) -> list[str]:
-    pooled, evidence, yes = (
-        subject.analysis.pooled,
-        subject.analysis.overall,
-        subject.layout.positive,
-    )
+def _overall(subject: Subject) -> Iterator[str]:
+    analysis, yes = subject.analysis, subject.layout.positive
+    pooled, evidence = analysis.pooled, analysis.overall
     if math.isnan(pooled["balanced_accuracy"].value):
-        return []
+        return
     where, auc = "Over all sites", pooled["auc"]
     if evidence.fewest and not evidence.by_label.count[evidence.answered].all():
         where = "Over what the sites can report"
@@ -204,78 +181,68 @@ def _overall(subject: Subject) -> list[str]:
             + ("" if subject.is_positive_doubtful else f" ({metric})")
             for metric, label in (("sensitivity", yes), ("specificity", 1 - yes))
         ]
-    lines = [f"{where}, the model is right for {joined(shares)}."]
+    yield f"{where}, the model is right for {joined(shares)}."
     if not math.isnan(auc.value):
-        lines.append(f"Its AUC is {auc.value:.2f}, where 0.5 is guessing and 1 is perfect.")
+        yield f"Its AUC is {auc.value:.2f}, where 0.5 is guessing and 1 is perfect."
     if subject.is_positive_doubtful:
-        lines.append("Set positive to the label that the model should detect.")
-    if usual := subject.analysis.usual_prediction():
-        lines.append(
-            f"It answers {subject.label(usual[0])} for {usual[1]:.1%} of all {subject.names.case}s, "
-            "which leaves little room for sites to differ."
-        )
+        yield "Set positive to the label that the model should detect."
+    if usual := analysis.usual_prediction():
+        yield f"It answers {subject.label(usual[0])} for {usual[1]:.1%} of all {subject.names.case}s."
+        yield "That leaves little room for sites to differ."
         if auc.low > 0.5:
-            lines.append("Its scores do tell them apart, so consider another threshold.")
-    return lines
+            yield "Its scores do tell them apart, so consider another threshold."
 
 
-def calibration(subject: Subject, whose: str = "The model's") -> list[str]:
-    analysis, faults = subject.analysis, []
+def calibration(subject: Subject, whose: str = "Its") -> Iterator[str]:
+    analysis = subject.analysis
     if slopes := analysis.wrong_slopes:
         client, slope = min(slopes.items(), key=lambda each: min(each[1], 1 / max(each[1], 1)))
         where = "" if client is None else f" at {subject.site(client)}"
-        where += f", and off at {counted(len(slopes) - 1, 'other site')}" * (len(slopes) > 1)
         fault = "overconfident" if slope < 1 else "too cautious"
-        faults.append(f"{fault}{where}: the calibration slope is {slope:z.2f}, and not 1")
+        yield f"{whose} probabilities are {fault}{where}: the calibration slope is {slope:z.2f}, not 1."
+        if others := [k for k in slopes if k != client]:
+            yield f"It is far from 1 at {subject.sites(others)} too."
     if off := analysis.miscalibrated:
         ratios = {k: analysis.by_client[k]["observed_over_expected"].value for k in off}
         worst = max(off, key=lambda k: abs(ratios[k] - 1))
-        faults.append(
-            f"clearly off at {counted(len(off), 'site')}: at {subject.site(worst)}, "
-            f"{subject.cases(subject.layout.positive)} are {ratios[worst]:.2f} times as common as predicted"
-        )
-    return [f"{whose} probabilities are {'. They are also '.join(faults)}."] if faults else []
+        cases = subject.cases(subject.layout.positive)
+        yield f"{whose} probabilities are clearly off at {counted(len(off), 'site')}."
+        yield f"At {subject.site(worst)}, {cases} are {ratios[worst]:.2f} times as common as predicted."
 
 
-def _figures(subject: Subject) -> list[str]:
-    evidence, summary = subject.analysis.evidence, subject.summary
-    counts, lines = evidence.counts, []
-    if not counts.sizes.any():
-        return ["No site has enough cases of two labels to report its accuracy (hide-below)."]
-    metrics = counts.metrics()
-    lines.append(f"Accuracy is {percent(metrics['accuracy'])} on average over the sites.")
-    if evidence.judged.any():
-        rates = np.where(evidence.judged, evidence.cells.value, np.inf)
-        client, label, stratum = map(int, np.unravel_index(rates.argmin(), rates.shape))
-        place = f"{subject.cases(label, stratum)} at {subject.site(client)}"
-        lines.append(worst_sentence("subgroup", place, rates.min(), *evidence.worst_interval))
+def _figures(subject: Subject) -> Iterator[str]:
+    evidence, groups = subject.evidence, subject.layout.groups
+    cells, metrics = evidence.cells, evidence.counts.metrics()
+
+    def name(cell: int) -> str:
+        client, group = divmod(cell, len(groups))
+        return f"{subject.names.cases(groups[group])} at {subject.site(client)}"
+
+    if is_missing(metrics["accuracy"]):
+        yield "No site has enough cases of two labels to report its accuracy (hide-below)."
+    else:
+        yield f"Accuracy is {percent(metrics['accuracy'])} on average over the sites."
+    yield words.worst_text("subgroup", name, cells.value, cells.size, evidence.judged)
     if not is_missing(discrepancy := metrics["subgroup_discrepancy"]):
-        lines.append(
+        floor = number(subject.summary["sampling_floor"])
+        yield (
             "The subgroup discrepancy, a typical group's gap between its best and worst site, is "
-            f"{number(discrepancy)}. Sampling alone would give about {number(summary['sampling_floor'])}."
+            f"{number(discrepancy)}. Sampling alone would give about {floor}."
         )
-    return lines
 
 
-def _crowd(subject: Subject) -> list[str]:
+def _crowd(subject: Subject) -> Iterator[str]:
     """One small site's figures are mostly chance, so none is named for doing worst."""
-    analysis, summary, crowd = subject.analysis, subject.summary, subject.analysis.crowd
+    crowd, has_spread = subject.analysis.crowd, subject.analysis.has_spread
     assert crowd is not None
-    verdict = (
-        "differ by more than chance" if analysis.has_spread else "show no difference that matters"
-    )
+    verdict = "differ by more than chance" if has_spread else "show no difference that matters"
     spread, low, high = map(points, crowd.spread)
-    lines = [
+    yield (
         f"Many of the {len(crowd.sizes):,} sites are too small to judge alone. Judged together, they "
         f"{verdict}: the standard deviation of their true accuracies is {spread} points (95% "
-        f"interval {low} to {high}).",
-        f"Accuracy is {percent(summary['accuracy'])} on average.",
-        worst_tenth_sentence(summary["worst_tenth_accuracy"], summary["worst_tenth_by_chance"]),
-    ]
-    groups = crowd.groups
-    if (is_judged := groups.count >= max(crowd.shown.min_size, 1)).any():
-        rates = np.where(is_judged, groups.value, np.inf)
-        place = subject.names.cases(subject.layout.groups[rates.argmin()])
-        interval = worst_interval(groups[is_judged].value, groups[is_judged].size)
-        lines.append(worst_sentence("group over all sites", place, rates.min(), *interval))
-    return lines
+        f"interval {low} to {high}). Accuracy is {percent(subject.summary['accuracy'])} on average."
+    )
+    yield words.worst_tenth_text(subject.summary)
+    groups, names = crowd.groups, [*map(subject.names.cases, subject.layout.groups)]
+    is_judged = groups.count >= max(subject.evidence.min_size, 1)
+    yield words.worst_text("group", names.__getitem__, groups.value, groups.size, is_judged)

@@ -1,7 +1,7 @@
 """Heat maps, forest plots and the table of findings. They need only what an audit's folder keeps."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,34 +11,28 @@ import pandas as pd
 from lipfed_flwr.core.text import is_missing
 from lipfed_flwr.core.types import Floats
 from lipfed_flwr.metrics.intervals import Figure
+from lipfed_flwr.reporting import words
 from lipfed_flwr.reporting.document import Cell, Dot, Plot, Plots, Table
-from lipfed_flwr.reporting.words import DIGITS, Names, figure_text, points
+from lipfed_flwr.reporting.words import DIGITS, Names, Summary, figure_text, points
 
-Summary = Mapping[str, Any]
-MOST_HEAT_ROWS, _MOST_PANELS, _FINDINGS_IN_TERMINAL, _LARGEST_RATIO = 30, 6, 5, 4
-_CAUSES = {
-    "threshold": "Threshold: the site flags cases more or less readily than the others.",
-    "separation": "Separation: the model tells the cases apart less well there, which no threshold "
-    "mends.",
-    "case-mix": "Case-mix: the site's cases differ and the model's risks are right, so no change "
-    "is advised.",
+MOST_HEAT_ROWS, _MOST_PANELS, _LARGEST_RATIO = 30, 6, 4
+CAUSES = {
+    "threshold": "the threshold does not suit the site",
+    "separation": "the model tells the cases apart less well, which no threshold mends",
+    "case-mix": "the model is right and the cases differ, so no change is advised",
 }
 
 
 def first_picture(summary: Summary, subgroups: pd.DataFrame, names: Names) -> Table | Plots | None:
     if "pooled_groups" in summary:
         return crowd_forest(summary, names)
-    if subgroups["tpr"].isna().all():
-        return None
-    draw = heat_map if subgroups["client"].nunique() <= MOST_HEAT_ROWS else _ranked
-    return draw(subgroups, names, findings_by_name(summary))
+    if subgroups["client"].nunique() > MOST_HEAT_ROWS:
+        return _ranked(subgroups, names, summary["findings"]) if subgroups["judged"].any() else None
+    return heat_map(subgroups, names, summary["findings"]) if subgroups["tpr"].count() else None
 
 
-def findings_by_name(summary: Summary) -> set[tuple[str, str]]:
-    return {(found["client"], found["group"]) for found in summary["findings"]}
-
-
-def heat_map(subgroups: pd.DataFrame, names: Names, findings: Collection[Any] = ()) -> Table:
+def heat_map(subgroups: pd.DataFrame, names: Names, found: Sequence[Summary] = ()) -> Table:
+    findings = {(each["client"], each["group"]) for each in found}
     rows: dict[str, list[Cell]] = {}
     for each in subgroups.to_dict("records"):
         cell = Cell("-")
@@ -58,16 +52,15 @@ def heat_map(subgroups: pd.DataFrame, names: Names, findings: Collection[Any] = 
         caption += " A star marks a finding."
     if not subgroups["judged"].all():
         caption += " Brackets mean too small to judge, and a dash means empty or hidden."
-    groups = [
-        names.group(name) if names.label_column else name for name in subgroups["group"].unique()
-    ]
-    return Table(
-        caption, [Cell("Site", "with 95% intervals"), *groups], list(rows.values()), kind="heat"
-    )
+    groups = subgroups["group"].unique()
+    titles = map(names.group, groups) if names.label_column else groups
+    header = [Cell("Site", "with 95% intervals"), *titles]
+    return Table(caption, header, list(rows.values()), kind="heat")
 
 
-def _ranked(subgroups: pd.DataFrame, names: Names, findings: Collection[Any]) -> Plots:
+def _ranked(subgroups: pd.DataFrame, names: Names, found: Sequence[Summary]) -> Plots:
     """Hundreds of sites fit in one picture if each is a dot."""
+    findings = {(each["client"], each["group"]) for each in found}
     by_group = subgroups[subgroups["judged"]].sort_values("tpr").groupby("group")
     widest = by_group["tpr"].agg(np.ptp).nlargest(_MOST_PANELS).index
     plots = []
@@ -98,7 +91,7 @@ def crowd_forest(summary: Summary, names: Names) -> Table:
     }
     for group, figure in summary["pooled_groups"].items():
         rows[f"{names.group(group)}, at all sites"] = Figure(*np.array([*figure.values()], float))
-    texts = [figure_text("tpr", figure) for figure in rows.values()]
+    texts = [Cell(figure_text("tpr", figure)) for figure in rows.values()]
     title, cells = forest_column("Right", "tpr", [*rows.values()], texts, line=summary["accuracy"])
     caption = f"The share of {names.case}s that the model gets right, with 95% intervals."
     return Table.of(caption, {"Who": [*rows], title: cells}, kind="forest", most_in_terminal=20)
@@ -108,14 +101,13 @@ def forest_column(
     title: str,
     metric: str,
     figures: Sequence[Figure],
-    texts: Sequence[str | Cell],
+    cells: Sequence[Cell],
     line: float = math.nan,
     meaning: str = "",
 ) -> tuple[Cell, list[Cell]]:
     """Return a column's title and cells, in which each text stands beside its dot and interval."""
     ticks = ticks_for(np.clip(figures, -_LARGEST_RATIO, _LARGEST_RATIO))
     places = placed(np.column_stack([figures, [line] * len(figures)]), ticks).clip(0, 1).tolist()
-    cells = (text if isinstance(text, Cell) else Cell(text) for text in texts)
     scale = f"Drawn from {tick_text(metric, ticks[0])} to {tick_text(metric, ticks[-1])}."
     bars = [replace(cell, bar=tuple(bar)) for cell, bar in zip(cells, places, strict=True)]
     return Cell(title, f"{meaning} {scale}".strip()), bars
@@ -143,41 +135,28 @@ def tick_text(metric: str, tick: float) -> str:
 def findings_table(summary: Summary, names: Names) -> Table:
     found = [*summary["findings"], *summary["label_findings"], *summary["group_findings"]]
     found.sort(key=lambda each: -each["gap"])
-    turned = sites_with_reversed_data(summary)
-    causes = ["reversed" if f.get("client") in turned else f.get("cause", "") for f in found]
-    columns: dict[str, list[Any]] = {
-        "Where": [_place(each, summary, names) for each in found],
-        "Who": [names.group(each.get("group") or each["label"]) for each in found],
-    }
-    if set(causes) - {"", "unclear"}:
-        columns["Cause"] = causes
-    name_columns = len(columns)
-    columns["Right"] = [f"{each['tpr']:.1%}" for each in found]
-    columns["Elsewhere"] = [f"{each['tpr'] + each['gap']:.1%}" for each in found]
-    columns["Gap in points (95% interval)"] = [
-        "{} ({} to {})".format(*map(points, (each["gap"], *each["gap_interval"]))) for each in found
-    ]
-    caption = ["Who is served worse by more than chance, with the largest gap first."]
+    turned, rows = words.sites_with_reversed_data(summary), list[list[Any]]()
+    for each in found:
+        who = names.group(each.get("group") or each["label"])
+        cause = "reversed" if each.get("client") in turned else each.get("cause", "")
+        rates = f"{each['tpr']:.1%}", f"{each['tpr'] + each['gap']:.1%}"
+        gap = "{} ({} to {})".format(*map(points, (each["gap"], *each["gap_interval"])))
+        rows.append([_place(each, summary, names), who, cause, *rates, gap])
+    caption = "Who is served worse by more than chance, with the largest gap first."
     if summary["group_findings"]:
-        caption.append("A group-by value is compared with the other values at the same sites.")
-    caption += (meaning for cause, meaning in _CAUSES.items() if cause in causes)
-    options = {"name_columns": name_columns, "most_in_terminal": _FINDINGS_IN_TERMINAL}
-    return Table.of(" ".join(caption), columns, **options)
+        caption += " A group-by value is compared with the other values at the same sites."
+    causes = {row[2] for row in rows} - {"", "unclear"}
+    caption += "".join(
+        f" {name.capitalize()}: {CAUSES[name]}." for name in CAUSES if name in causes
+    )
+    header = ["Where", "Who", "Cause", "Right", "Elsewhere", "Gap in points (95% interval)"]
+    for row in [] if causes else [header, *rows]:
+        del row[2]
+    return Table(caption, header, rows, 3 if causes else 2, most_in_terminal=5)
 
 
 def _place(found: Summary, summary: Summary, names: Names) -> Cell:
     if "client" not in found:
         return Cell(f"{found['column']} = {found['value']}")
-    doubts = " ".join(warnings_about(found["client"], summary))
+    doubts = words.doubts_about(found["client"], summary)
     return Cell(names.site(found["client"]), doubts and f"Check the data first: {doubts}")
-
-
-def warnings_about(site: str, summary: Summary) -> Sequence[str]:
-    """Return those that could explain a finding there."""
-    codes = {problem["code"] for problem in summary["problems"] if problem["site"] == site}
-    return () if codes == {"same-person"} else summary["site_warnings"].get(site, ())
-
-
-def sites_with_reversed_data(summary: Summary) -> set[str]:
-    """A model that has learnt a site's reversal hides it, but the checks on the data do not."""
-    return {each["site"] for each in summary["problems"] if each["code"].startswith("reversed-")}
