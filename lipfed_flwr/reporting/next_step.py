@@ -22,6 +22,7 @@ DEMONSTRATION = (
     "--seeds 0,1,2,3,4"
 )
 _FOR_TABLES = ["mixed+adapt", "lipfed"]
+_WITHOUT_EFFECT = {"out", "engine", "device", "parallel-clients"}
 _CHECK_CODING = "Check how the labels and outputs are coded, correct them, and repeat this."
 # What a command needs, and the report cannot know.
 _BLANKS = {
@@ -42,7 +43,7 @@ def after_run(run: StoredRun, subject: Subject | None) -> NextStep:
         accept = _without("reversed-", run.settings["accept"]) or "auto"
         flags = {"data": _training_data(run), "accept": accept, "out": f"{run.path}-corrected"}
         return _step(_CHECK_CODING, _command("run", run.path / "settings.toml", **flags))
-    if run.settings["dataset"] == "sample" and {*run.summary["given"]} <= {"out", "engine"}:
+    if run.settings["dataset"] == "sample" and {*run.summary["given"]} <= _WITHOUT_EFFECT:
         text = "This compares `lipfed` with the plain `fedavg`, where one of ten sites has faint images."
         return NextStep(f"{RULE} {text}", DEMONSTRATION)
     methods, method = methods_for(run), run.settings["method"]

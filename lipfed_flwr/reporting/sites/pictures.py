@@ -106,8 +106,9 @@ def forest_column(
     meaning: str = "",
 ) -> tuple[Cell, list[Cell]]:
     """Return a column's title and cells, in which each text stands beside its dot and interval."""
-    ticks = ticks_for(np.clip(figures, -_LARGEST_RATIO, _LARGEST_RATIO))
-    places = placed(np.column_stack([figures, [line] * len(figures)]), ticks).clip(0, 1).tolist()
+    values = np.column_stack([figures, [line] * len(figures)])
+    ticks = ticks_for(values.clip(-_LARGEST_RATIO, _LARGEST_RATIO))
+    places = placed(values, ticks).clip(0, 1).tolist()
     scale = f"Drawn from {tick_text(metric, ticks[0])} to {tick_text(metric, ticks[-1])}."
     bars = [replace(cell, bar=tuple(bar)) for cell, bar in zip(cells, places, strict=True)]
     return Cell(title, f"{meaning} {scale}".strip()), bars
