@@ -112,8 +112,7 @@ class Compare(_Sweep):
     """
 
     examples = (
-        "lipfed compare --model logistic --rounds 60 --noise-std 0 "
-        "--contrast 1,1,1,1,1,1,1,1,1,0.1 --seeds 0,1,2,3,4",
+        catalog.DEMONSTRATION,
         f"lipfed compare {TABLE} --methods local,fedavg,mixed+adapt",
     )
     first = (*_FIRST, "model", "folds")

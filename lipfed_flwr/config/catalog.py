@@ -213,6 +213,10 @@ RULE = (
     "Use `mixed+adapt` for tables, and `adapt` for images, text or speech. Both give each site a "
     "model of its own, so use `lipfed` where all sites must share one."
 )
+DEMONSTRATION = (
+    "lipfed compare --model logistic --rounds 60 --noise-std 0 --contrast 1,1,1,1,1,1,1,1,1,0.1 "
+    "--seeds 0,1,2,3,4"
+)
 
 
 def is_pretrained(model: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.audit import READING
-from lipfed_flwr.config.catalog import RULE
+from lipfed_flwr.config.catalog import DEMONSTRATION, RULE
 from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.flags import HOW_IT_IS_SAVED
 from lipfed_flwr.config.sections import DataSettings, ReportSettings
@@ -17,10 +17,6 @@ from lipfed_flwr.reporting.document import NextStep
 from lipfed_flwr.reporting.words import Subject, doubted_sites, joined
 from lipfed_flwr.storage.stored_run import StoredRun
 
-DEMONSTRATION = (
-    "lipfed compare --model logistic --rounds 60 --noise-std 0 --contrast 1,1,1,1,1,1,1,1,1,0.1 "
-    "--seeds 0,1,2,3,4"
-)
 _FOR_TABLES = ["mixed+adapt", "lipfed"]
 _WITHOUT_EFFECT = {"out", "engine", "device", "parallel-clients"}
 _CHECK_CODING = "Check how the labels and outputs are coded, correct them, and repeat this."

@@ -11,12 +11,11 @@ from support import TINY
 
 import lipfed_flwr
 from lipfed_flwr.cli import main
-from lipfed_flwr.config.catalog import RULE
+from lipfed_flwr.config.catalog import DEMONSTRATION, RULE
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Tally
-from lipfed_flwr.reporting.next_step import DEMONSTRATION
 from lipfed_flwr.reporting.run import run_document
 
 pytestmark = pytest.mark.usefixtures("ten_people", "no_engine", "no_charts", "no_run_reports")
