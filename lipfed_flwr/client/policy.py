@@ -10,9 +10,10 @@ from typing import Self, TypeVar
 from lipfed_flwr.client.node_config import SPLIT_KEYS, NodeConfig
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
-from lipfed_flwr.config.private_training import check_can_train_privately, require_opacus
+from lipfed_flwr.config.private_training import check_can_train_privately
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.errors import InputError, RefusalError
+from lipfed_flwr.core.extras import require_extra
 from lipfed_flwr.core.problems import Problem
 from lipfed_flwr.core.requests import Prepare, Request, Score
 from lipfed_flwr.core.types import Floats
@@ -58,7 +59,7 @@ class Policy:
             _check_privacy(node, asked)
         if asked.dp_model_epsilon:
             check_can_train_privately(asked)
-            require_opacus()
+            require_extra("dp", "dp-model-epsilon")
         if asked.sensitivity and policy.score_bins in (0, 1):
             raise RefusalError(
                 "it sends no bins of scores, so threshold cannot aim at a sensitivity. Give "

@@ -12,6 +12,7 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.options import is_built_in
 from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.core.errors import RefusalError
+from lipfed_flwr.core.extras import require_extra
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.core.types import Arrays
 from lipfed_flwr.data.examples import Examples, FederatedData
@@ -22,7 +23,6 @@ from lipfed_flwr.training.frozen import ModelMaker
 from lipfed_flwr.training.kernels.fused import use_kernels
 from lipfed_flwr.training.models import build_model
 from lipfed_flwr.training.prepared import PreparedData
-from lipfed_flwr.training.pretrained import require_timm
 from lipfed_flwr.training.weights import set_weights
 
 
@@ -35,7 +35,7 @@ class TorchWorkspace(Workspace):
         super().__init__(node, run, opened)
         settings = self.settings
         if settings.model.startswith(catalog.TIMM):
-            require_timm()
+            require_extra("timm", "A timm model")
         self._device = device = choose_device(settings.device)
         make_repeatable(settings.threads, device)
         use_kernels(settings.cpu_kernels)

@@ -1,7 +1,5 @@
 """Which runs can have `dp-model-epsilon`. The server checks this, and each node again."""
 
-from importlib.util import find_spec
-
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.options import declared_classes
 from lipfed_flwr.config.settings import Settings
@@ -16,11 +14,6 @@ PRIVATE_METHODS |= {"fedavgm", "fedbn", "ditto", "local"}
 def check_can_train_privately(settings: Settings) -> None:
     if settings.dp_model_epsilon and (cause := _why_not(settings) or _why_not_method(settings)):
         raise RefusalError(f"With dp-model-epsilon, {cause}")
-
-
-def require_opacus() -> None:
-    if find_spec("opacus") is None:
-        raise RefusalError("dp-model-epsilon needs Opacus. In a checkout, run: pip install '.[dp]'")
 
 
 def _why_not(settings: Settings) -> str | None:

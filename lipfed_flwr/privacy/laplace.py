@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lipfed_flwr.core.errors import RefusalError
+from lipfed_flwr.core.extras import require_extra
 from lipfed_flwr.core.randomness import stream
 from lipfed_flwr.core.types import Indices
 
@@ -53,11 +52,7 @@ class SecureNoise:
     """OpenDP's exact sampler, on the operating system's randomness. It takes no seed."""
 
     def __init__(self) -> None:
-        if find_spec("opendp") is None:
-            raise RefusalError(
-                "privacy in a deployment needs OpenDP, which this node lacks. In a checkout on the "
-                "node, run: pip install '.[dp]'"
-            )
+        require_extra("dp", "Privacy at a node")
 
     def add(self, query: Query, epsilon: float, purpose: str) -> list[int]:
         """Return the query's totals, noised so that the release is epsilon-private."""

@@ -1,16 +1,15 @@
 """The checks before training that need neither PyTorch nor Flower."""
 
-from importlib.util import find_spec
 from typing import Any
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.options import declared_classes, is_built_in
-from lipfed_flwr.config.private_training import require_opacus
 from lipfed_flwr.config.settings import FIELDS, Settings
 from lipfed_flwr.config.split import can_show_no_gap
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.extras import require_extra
 from lipfed_flwr.core.task import Task
 from lipfed_flwr.data.layouts import check_can_be_judged, positive_index
 from lipfed_flwr.methods.declarations import (
@@ -68,10 +67,10 @@ def check_fits_data(settings: Settings, task: Task, console: Console) -> Setting
         )
     if not (settings.out and stored_task(settings.folder)):  # a stored run must still resume
         check_can_be_judged(task, settings)
-    if settings.tracker == "tensorboard" and find_spec("tensorboard") is None:
-        raise InputError("tracker needs TensorBoard. In a checkout: pip install '.[tensorboard]'")
+    if settings.tracker == "tensorboard":
+        require_extra("tensorboard", "tracker")
     if settings.dp_model_epsilon:
-        require_opacus()
+        require_extra("dp", "dp-model-epsilon")
     if settings.augment and len(task.input_shape) != 3:
         raise InputError("augment changes images, and this data has none. Leave it out.")
     _warn_of_unused_settings(settings, console)

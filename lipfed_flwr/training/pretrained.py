@@ -2,7 +2,6 @@
 
 import json
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +14,7 @@ from torch.nn.functional import interpolate, layer_norm
 from lipfed_flwr.config.catalog import HF, TIMM
 from lipfed_flwr.config.sections import TrainingSettings
 from lipfed_flwr.core.errors import InputError, suggestion
+from lipfed_flwr.core.extras import require_extra
 from lipfed_flwr.core.hub import WEIGHTS, hub_file
 from lipfed_flwr.core.types import Weights
 from lipfed_flwr.data.text.tokens import CONFIG, PADDING, encoder_file, most_tokens
@@ -116,15 +116,8 @@ class TimmNetwork(Pretrained):
         return get_weights(loaded)
 
 
-def require_timm() -> None:
-    if find_spec("timm") is None:
-        raise InputError(
-            "timm is not installed, and this model needs it. In a checkout, run: pip install '.[timm]'"
-        )
-
-
 def _timm_config(model: str) -> Any:
-    require_timm()
+    require_extra("timm", "A timm model")
     import timm  # slow to import
 
     name = model.removeprefix(TIMM)

@@ -287,7 +287,7 @@ def test_nothing_is_overwritten_and_a_missing_library_is_named(exported, monkeyp
             lipfed_flwr.export(exported[0], out=out)
     assert contents(exported[1]) == before
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(InputError, match=r"needs onnxscript.*pip install '.\[export\]'"):
+    with pytest.raises(InputError, match=r"needs onnxscript.*pip install 'onnx>="):
         lipfed_flwr.export(exported[0], out="model")
     assert not Path("model").exists()
 

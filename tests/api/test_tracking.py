@@ -1,6 +1,7 @@
 """TensorBoard's events and `on_round` have each round once, whatever stops the run."""
 
 import os
+import sys
 import tempfile
 
 import pandas as pd
@@ -98,6 +99,6 @@ def test_no_round_is_lost_right_after_a_checkpoint_or_after_the_last(table, monk
 def test_bad_input_is_refused(table, monkeypatch):
     with pytest.raises(InputError, match="must be a Python function"):
         lipfed_flwr.run(on_round="print", **table)
-    monkeypatch.setattr("lipfed_flwr.server.checks.find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"pip install '\.\[tensorboard\]'"):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    with pytest.raises(InputError, match=r"pip install 'tensorboard>="):
         lipfed_flwr.run(tracker="tensorboard", **table)

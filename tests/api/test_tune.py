@@ -1,5 +1,6 @@
 """`lipfed tune`: equal trials, no test rows, and the same result after an interruption."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -198,6 +199,6 @@ def test_bad_input_is_refused_before_anything_is_written(words, message, table, 
 
 
 def test_a_missing_optuna_gets_the_install_command(monkeypatch):
-    monkeypatch.setattr("lipfed_flwr.api.sweeps.tune.find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"pip install '\.\[tune\]'"):
+    monkeypatch.setitem(sys.modules, "optuna", None)
+    with pytest.raises(InputError, match=r"pip install 'optuna>="):
         lipfed_flwr.tune()

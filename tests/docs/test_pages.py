@@ -4,7 +4,7 @@ import re
 from functools import cache
 
 import pytest
-from manual import MANUAL, PAGES
+from manual import MANUAL, PAGES, PROJECT
 from markdown_it import MarkdownIt
 from support import CHECKOUT
 
@@ -12,6 +12,7 @@ from experiments import tables
 from lipfed_flwr.client.node_config import NodeConfig
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.catalog import RULE
+from lipfed_flwr.core.extras import EXTRAS
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -89,3 +90,9 @@ def test_the_published_tables_follow_from_the_result_files(monkeypatch):
     assert [page.name for page, text in pages.items() if text != read(page)] == []
     shown = re.findall(r"<!-- table: (\S+) -->\n\n\|", "".join(pages.values()))
     assert set(shown) == made.keys()
+
+
+def test_messages_ask_for_the_libraries_that_each_extra_installs():
+    declared = PROJECT["project"]["optional-dependencies"]
+    asked = {extra: [*map("".join, own.items())] for extra, own in EXTRAS.items()}
+    assert asked == {extra: own for extra, own in declared.items() if extra in asked}

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from itertools import count
 from types import SimpleNamespace
 
@@ -23,7 +24,6 @@ from lipfed_flwr.core.problems import StopError
 from lipfed_flwr.deployment.setup import set_up_server
 from lipfed_flwr.engines.flower import client_app
 from lipfed_flwr.engines.flower.link import Registration
-from lipfed_flwr.privacy import laplace
 
 pytestmark = pytest.mark.usefixtures("in_turn", "no_engine", "no_reports", "no_waiting")
 PUBLIC = [{"partition_id": k, "num_partitions": 3} for k in (1, 2, 0)]
@@ -381,8 +381,8 @@ def test_a_nodes_ledger_spans_runs_and_its_limit_cannot_be_loosened(tmp_path, si
 
 
 def test_without_opendp_a_private_deployment_fails(tmp_path, sites, private, monkeypatch):
-    monkeypatch.setattr(laplace, "find_spec", lambda name: None)
-    with pytest.raises(RunError, match=r"needs OpenDP.*pip install '\.\[dp\]'"):
+    monkeypatch.setitem(sys.modules, "opendp", None)
+    with pytest.raises(RunError, match=r"needs opendp.*pip install .*'opendp>="):
         Lab(tmp_path, *sites).flwr_run(out=tmp_path / "run", **private)
 
 

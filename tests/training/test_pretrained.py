@@ -1,6 +1,7 @@
 """`model = timm:NAME` and `freeze-backbone`, on one of timm's tiny networks with made-up weights."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -212,8 +213,8 @@ def test_bad_names_and_files_are_refused_before_anything_is_written(tiny, table,
     ):
         with pytest.raises(InputError, match=message):
             lipfed_flwr.run(**tiny | own, out="run")
-    monkeypatch.setattr(network, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"pip install '.\[timm\]'"):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(InputError, match=r"pip install 'timm>="):
         lipfed_flwr.run(**tiny, out="run")
     assert not Path("run").exists()
 

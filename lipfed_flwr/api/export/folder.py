@@ -6,7 +6,6 @@ import os
 import shlex
 from collections.abc import Iterator
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +15,13 @@ from lipfed_flwr.api.results import Run, SavedSiteModel, load_model
 from lipfed_flwr.config.catalog import HF
 from lipfed_flwr.config.sections import TableSettings
 from lipfed_flwr.core.console import Console
-from lipfed_flwr.core.errors import InputError, listing
+from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.extras import require_extra
 from lipfed_flwr.core.files import write_atomically
 from lipfed_flwr.core.version import __version__
 from lipfed_flwr.data.loading import refuse_new_inputs
 from lipfed_flwr.training.weights import Linear, with_weights
 
-_LIBRARIES = ("onnx", "onnxruntime", "onnxscript")
 _UNFINISHED = ".unfinished-export"
 _NEEDED = ("chardet", "numpy", "onnxruntime", "pandas", "pillow", "pyarrow", "pydantic")
 _PACKAGE, _ROOT = "lipfed_flwr", Path(__file__).parents[2]
@@ -58,10 +57,7 @@ def export(
     """
     folder, console = Path(out).expanduser().absolute(), Console.for_user(quiet)
     run = load_model(run)
-    if lacking := [name for name in _LIBRARIES if find_spec(name) is None]:
-        raise InputError(
-            f"Exporting needs {listing(lacking)}. In a checkout, run: pip install '.[export]'"
-        )
+    require_extra("export", "Exporting")
     if (model := run.settings["model"]).startswith(HF):
         raise InputError(
             f"{model} cannot be exported, since it needs its tokenizer. `lipfed predict` works with it."

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from functools import partial
-from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from lipfed_flwr.config.resolve import core_settings, is_unset, resolve_settings
 from lipfed_flwr.config.search import OBJECTIVES, ranges_of
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, suggestion
+from lipfed_flwr.core.extras import require_extra
 from lipfed_flwr.data.tables.frames import takes_frames
 from lipfed_flwr.storage import run_folder as folder
 from lipfed_flwr.storage.resuming import (
@@ -90,8 +90,7 @@ def tune(
     if stored:  # the default would follow the seeds, which may grow
         plan.setdefault("tuning_seeds", stored.tuning_seeds)
     tuning = _checked(plan, own, relocated(plan.get("settings", {}), path) | given)
-    if find_spec("optuna") is None:
-        raise InputError("Tuning needs Optuna. In a checkout, run: pip install '.[tune]'")
+    require_extra("tune", "Tuning")
 
     from lipfed_flwr.api.sweeps.trials import Trials  # late, so that a refusal need not wait
     from lipfed_flwr.reporting.tuning import plan_lines

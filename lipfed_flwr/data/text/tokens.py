@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from lipfed_flwr.config.catalog import HF
 from lipfed_flwr.core.errors import InputError
+from lipfed_flwr.core.extras import require_extra
 from lipfed_flwr.core.hub import WEIGHTS, hub_file
 from lipfed_flwr.core.types import Weights
 from lipfed_flwr.data.text.ngrams import MAX_CHARACTERS
@@ -21,8 +21,7 @@ _TEXTS_AT_ONCE = 1000
 
 
 def encoder_file(model: str, name: str) -> Path:
-    if find_spec("transformers") is None:
-        raise InputError(f"{model} needs transformers. In a checkout, run: pip install '.[hf]'")
+    require_extra("hf", model)
     needed = f"a folder with {CONFIG}, {TOKENIZER} and {WEIGHTS}, as save_pretrained writes it"
     if not (folder := Path(model.removeprefix(HF))).is_absolute():
         return hub_file(model.removeprefix(HF), name, f"set model to hf: and {needed}")
