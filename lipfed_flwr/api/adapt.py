@@ -115,12 +115,12 @@ def adapt(
     source.check(task := run.task.at_new_site(site))
     console.warn(*confirmed(source.unlike_training(task), settings.accepted))
     sides = [source.examples(task, 0, split) for split in get_args(Split)]
-    model, fit = Run(run.path)._global_model(), run.summary.get("fit")  # a copy of its own
-    whole = get_weights(model)
+    model = Run(run.path)._global_model()  # a copy of its own
+    whole, fit = get_weights(model), run.summary.get("fit")
     if not fit:
         model, sides = _as_trained(model, whole, sides, settings, task)
     turn = Turn(settings, task, 0, settings.rounds + 1, model, sides[0])
-    turn.site.threshold = run.summary.get("threshold")
+    turn.site.threshold = _threshold_for_a_site(run)
     if settings.class_weight == "balanced":
         turn.class_weights = balanced_weights(turn.group_sizes[None], len(task.labels))
 
@@ -132,10 +132,10 @@ def adapt(
         method.finish()
     moves_threshold = not fit or "adapt" in run.settings["method"].split("+")
     if len(task.labels) == 2 and method.options.thresholds and moves_threshold:
-        method.shift(_target(run, turn))
+        _move_threshold(method, run)
     file = SiteModelFile(site, turn.site, str(run.summary.get("run_id", "")), settings.rounds)
     file.standing_alone(whole, run.settings, run.task).write(path)
-    _describe(turn, sides[1], console.say)
+    _describe(turn, SiteModel(threshold=run.summary.get("threshold")), sides[1], console.say)
     console.say(f"\nTo use it: lipfed predict {shlex.quote(str(path.absolute()))} INPUT")
     return SavedSiteModel(path)
 
@@ -151,6 +151,14 @@ def _as_trained(
         model = head_with(*(whole[name] for name in HEAD))
         sides = [*map(Backbone(whole, settings, task, device).encoded, sides)]
     return model.to(device), sides
+
+
+def _threshold_for_a_site(run: Run) -> float | None:
+    """After `mixed`, a sensitivity has one threshold for the shared model, and one for the sites'."""
+    threshold: float | None = run.summary.get("threshold")
+    if "fit" in run.summary and (sites := run.summary.get("site_models")):
+        threshold = next(iter(sites.values())).get("threshold")  # all sites have the same
+    return threshold
 
 
 def _fit_own_part(turn: Turn, model: Linear, fit: dict[str, Any]) -> None:
@@ -194,16 +202,23 @@ def _reversal(turn: Turn) -> Iterator[Problem]:
             yield Problem("reversed-labels", task.clients[0], facts=facts)
 
 
-def _target(run: Run, turn: Turn) -> Target | None:
-    """The federation's TPRs are those that the run reports. The new site had no part in them."""
+def _move_threshold(method: Adapt, run: Run) -> None:
+    """Aim at the TPRs that the run reports, in which the new site had no part, and at its sensitivity."""
+    turn = method.turn
     order, tally = [1 - turn.positive, turn.positive], run.evidence.by_label
     counts, correct = (each.sum(axis=0)[None, order] for each in (tally.count, tally.correct))
-    target = Target.of(counts, correct, turn.settings)
-    return target and replace(target, least_sensitivity=turn.settings.sensitivity or 0)
+    sensitivity = turn.settings.sensitivity or 0
+    if target := Target.of(counts, correct, turn.settings):
+        method.shift(replace(target, least_sensitivity=sensitivity))
+    elif sensitivity:  # as after test-fraction = 0, no rates are known
+        method.shift(Target(np.full(2, 0.5), variances=np.inf, least_sensitivity=sensitivity))
+    else:
+        turn.site.notes["offset"] = "the run tested too few cases to aim at"
 
 
-def _describe(turn: Turn, kept_back: Examples, say: Callable[[str], None]) -> None:
-    unadapted = SiteModel(threshold=turn.site.threshold)
+def _describe(
+    turn: Turn, unadapted: SiteModel, kept_back: Examples, say: Callable[[str], None]
+) -> None:
     logits = [turn.logits(model, kept_back) for model in (turn.model, turn.site_model())]
     before, after = (
         site.decide(own, turn.positive) == kept_back.labels

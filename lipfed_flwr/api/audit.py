@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from lipfed_flwr.api.results import Audit, Run, load_run
+from lipfed_flwr.api.results import Audit, Run, SavedSiteModel, load_run
 from lipfed_flwr.config.audit import LOCAL, audit_settings, check_columns
 from lipfed_flwr.config.fields import spelled, split_list
 from lipfed_flwr.config.settings import AuditSettings
@@ -61,8 +61,14 @@ def audit(
         result = lipfed_flwr.audit(frame, label="died", client_column="hospital", score="risk")
         result.summary["findings"]
     """
-    source = table.path if isinstance(table, Run) else as_source(table)
-    console, markers = Console.for_user(quiet), (folder.SUMMARY, folder.SWEEP)
+    console = Console.for_user(quiet)
+    source = table.path if isinstance(table, Run | SavedSiteModel) else as_source(table)
+    if isinstance(source, Path) and source.suffix == ".safetensors":
+        raise InputError(
+            f"{source} is a model's file. Give a run's folder. For one site's model, run `lipfed "
+            "predict` with the label's column in keep, and audit the table that it prints."
+        )
+    markers = folder.SUMMARY, folder.SWEEP
     if isinstance(source, Path) and any((source / name).is_file() for name in markers):
         result = _audit_run(load_run(source), data, site, settings, console.with_progress_only())
     elif data is not None or site is not None:
@@ -117,7 +123,8 @@ def _count(
     run: Run | None = None,
 ) -> tuple[Layout, Tally]:
     """Check the sites against each other, agree on their names, and count their rows."""
-    fewest, found = settings.hide_below, [r.names(settings.hide_below) for r in sites.values()]
+    fewest = settings.hide_below
+    found = [rows.names(fewest) for rows in sites.values()]
     for names in found if run else ():  # a run's scores are known to be probabilities
         names.span = None
     problems = problems + problems_in([*sites], found, settings, labels_given=bool(run))

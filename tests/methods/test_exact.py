@@ -181,6 +181,27 @@ def test_a_new_site_gets_its_own_level_of_risk(method):
     assert own.predict(new)["p(1)"].mean() == pytest.approx(new["ill"].mean(), abs=0.03)
 
 
+def test_a_site_that_adapts_after_mixed_gets_the_threshold_of_the_sites_models():
+    table = clinics(shifts=(-2, -1, 0, 1, 2))
+    run = fit(table, "mixed", threshold="sensitivity=0.8")
+    own = lipfed_flwr.adapt(run, table, site="c", out="c.safetensors", quiet=True)
+    found = own.predict(table[table["site"] == "c"])
+    of_sites, shared = run.summary["site_models"]["c"]["threshold"], run.summary["threshold"]
+    assert (found["prediction"] == "1").equals(found["p(1)"] >= of_sites)
+    assert found["p(1)"].between(*sorted([of_sites, shared])).any()
+
+
+def test_a_new_site_reaches_the_sensitivity_of_a_run_that_tested_nothing():
+    final = {"split_column": None, "test_fraction": 0, "threshold": "sensitivity=0.8"}
+    run = fit(clinics().drop(columns="side"), "mixed+adapt", **final)
+    new = clinics(shifts=(-1.5,), seed=1).assign(site="new")
+    own = lipfed_flwr.adapt(run, new, out="new.safetensors", quiet=True)
+    found = own.predict(new[new["ill"] == 1])["prediction"] == "1"
+    assert found.mean() == pytest.approx(0.8, abs=0.03)
+    with pytest.raises(InputError, match="predict"):
+        lipfed_flwr.audit(own, data=new)
+
+
 def test_nodes_give_the_simulations_fit_through_a_secure_sum(tmp_path, no_waiting):
     table, settings = clinics(600, shifts=(-1, 0, 1)), {"label": "ill", "method": "mixed"}
     pin_rosters(tmp_path, SITES[:3])
