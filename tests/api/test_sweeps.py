@@ -99,3 +99,11 @@ def test_a_sweep_of_the_first_release_gains_a_value(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(CHECKOUT / "tests/formats/1-sweep", tmp_path / "stored"))
     sweep = lipfed_flwr.compare(resume="sweep", vary="tolerance=0.05,0.1", quiet=True)
     assert not sweep.failures and len({run.path for run in sweep.runs.values()}) == 10
+
+
+def test_a_sweep_warns_if_only_some_of_its_runs_were_given_more_rounds(table, capsys):
+    lipfed_flwr.compare(methods="fedavg", seeds=0, out="s", **table | {"rounds": 1})
+    lipfed_flwr.compare(resume="s", rounds=2)
+    assert "schedule" not in capsys.readouterr().out
+    lipfed_flwr.compare(resume="s", methods="fedavg,term")
+    assert "schedule" in capsys.readouterr().out

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lipfed_flwr.api.sweeps import layout as layouts
+from lipfed_flwr.config.catalog import is_exact
 from lipfed_flwr.config.resolve import sweep_folder
 from lipfed_flwr.config.settings import Settings
 from lipfed_flwr.core.console import Console
@@ -98,6 +99,7 @@ def compare(
         if finished < len(runs):
             check_rules_are_not_mixed(runs)
             check_same_code(runs)
+            _warn_if_rates_differ(runs, console)
 
         def claim() -> None:
             """A new sweep makes its folder only once all its runs have passed their checks."""
@@ -113,6 +115,19 @@ def compare(
         console.warn(*write_report(sweep))
     console.say(f"\n{sweep}")
     return sweep
+
+
+def _warn_if_rates_differ(runs: list[Settings], console: Console) -> None:
+    def has_grown(run: Settings) -> bool:
+        is_growing = folder.status_of(run.folder) == "completed" and not is_complete(run)
+        return is_growing or (run.folder / folder.EARLIER).is_dir()
+
+    falling = (run for run in runs if run.schedule == "falling" and not is_exact(run.method))
+    if len(set(map(has_grown, falling))) > 1:
+        console.warn(
+            "Only some of these runs were given more rounds, so their schedule differs from the "
+            "others'. For figures to publish, repeat the sweep with a new out."
+        )
 
 
 def _stored_layout(path: Path) -> SweepLayout | None:
