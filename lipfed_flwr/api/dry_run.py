@@ -87,7 +87,8 @@ def dry_run(
             console.warn(warning)
     if schema_file and task.table:
         try:
-            schema_file.write_text(task.table.to_toml(), "utf-8")
+            with schema_file.open("x", encoding="utf-8") as new:
+                new.write(task.table.to_toml())
         except OSError as error:
             raise InputError(f"Cannot write {schema_file}: {error.strerror}.") from None
         console.say(f"Saved the schema as {schema_file}")
