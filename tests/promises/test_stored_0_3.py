@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from lab import Lab
+from lab import Lab, pin_rosters
 from support import CHECKOUT
 
 import lipfed_flwr
 from lipfed_flwr import InputError
+from lipfed_flwr.privacy.roster import Roster
 
 pytestmark = pytest.mark.usefixtures("ten_people", "no_reports")
 STORED = CHECKOUT / "tests/formats/0.3.0"
@@ -99,10 +100,12 @@ def test_joined_runs_open_and_cannot_be_continued():
         lipfed_flwr.compare(resume="joined", seeds=[0, 1])
 
 
-def test_a_secure_deployment_goes_on_with_its_nodes_keys_and_state(no_waiting):
-    """The keys were made for this example, and protect nothing."""
+def test_a_secure_deployment_goes_on_with_its_nodes_state(no_waiting):
+    """The example holds no private keys, so the sites make new ones."""
     assert_predicts(lipfed_flwr.load("deployed"), "deployed")
     sites = ("north", "south", "west")
+    assert tuple(Roster.parse(Path("state/site-north/roster.toml").read_text()).keys) == sites
+    pin_rosters(Path("state"), sites)
     nodes = Lab("state", *({"data": f"{s}.csv", "secure_aggregation": "auto"} for s in sites))
     run = nodes.flwr_run(resume="deployed", rounds=2)
     assert run.settings["secure-aggregation"] is True
