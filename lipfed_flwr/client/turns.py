@@ -55,7 +55,11 @@ def take_turns(
         if share_model or (is_stack and all(can_be_stacked(turn.model) for turn in turns)):
             trained = train_together(turns, hooks)
         else:
-            trained = [_train_alone(run, request, *each) for each in zip(turns, hooks, strict=True)]
+            trained = []
+            for turn, of_turn in zip(turns, hooks, strict=True):
+                if is_stack:  # so that each draws what it would have drawn alone
+                    seed_torch(turn)
+                trained.append(_train_alone(run, request, turn, of_turn))
         first.site.weights |= split_off(trained[0], own)[0]
         for reply, of_turn in zip(replies, hooks, strict=True):
             for hook in of_turn:

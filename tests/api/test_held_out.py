@@ -171,6 +171,15 @@ def test_images_are_held_out_with_their_colour_and_copies(tmp_path):
     assert 255 * found[0, 0] == pytest.approx(np.asarray(brightness), abs=1.01)
 
 
+def test_a_held_out_site_that_lacks_a_column_is_told_which(tmp_path):
+    (folder := tmp_path / "sites").mkdir()
+    for site, rows in people().groupby("site"):
+        lacking = ["site", "age"] if site == "North" else ["site"]
+        rows.drop(columns=lacking).to_csv(folder / f"{site}.csv", index=False)
+    with pytest.raises(InputError, match=r"North.*'age'"):
+        opened(data=folder, label="outcome", hold_out_sites="North")
+
+
 def test_what_only_a_held_out_site_has():
     table = people()
     table.loc[table["site"] == "North", "sex"] = ["F", "X", "M"] * 40 + ["F"] * (

@@ -52,6 +52,14 @@ def test_a_survey_is_the_same_whatever_the_size_of_a_small_group(column, opened)
     assert surveys[0] == surveys[1] == surveys[2]
 
 
+def test_a_common_value_is_not_named_in_one_persons_spelling(opened):
+    table = pd.DataFrame({"site": "a", "part": ["train"] * 90 + ["test"] * 30})
+    table = table.assign(grade=["1", "2", ""] * 40, outcome=["ill", "well"] * 60)
+    table.loc[:2, "grade"] = ["001", "$2", "unknown"]
+    [survey] = opened(table, split_column="part").surveys()
+    assert survey.profile.columns["grade"].categories == {"1": 20, "2": 20, "": 20}
+
+
 def test_moments_tell_of_no_outlier_and_stay_close(opened):
     table = patients(400).assign(site="a", part=["train"] * 300 + ["test"] * 100, stay=0.0)
     table.loc[:6, "stay"], means = np.arange(7) + 1.5, []
@@ -117,6 +125,19 @@ def test_a_list_of_images_counts_people(tmp_path):
     [survey] = data.surveys()
     assert dict(survey.attributes["sex"]) == {"M": 20, "(rare)": 0}
     assert dict(survey.labels) == {"down": 20, "up": 0}
+
+
+@pytest.mark.parametrize("side", ["test", "validation"])
+@pytest.mark.parametrize(("people", "is_named"), [(9, False), (10, True)])
+def test_images_name_a_group_by_all_the_sites_people(people, is_named, side, tmp_path):
+    table = pd.read_csv(file := image_list(tmp_path)).assign(site="a", sex="M")
+    table.loc[: people - 1, "sex"] = "F"
+    table.drop(columns=["patient", "age", "part"]).to_csv(file, index=False)
+    given = {"data": file, "path_column": "file", "label": "outcome", "client_column": "site"}
+    given |= {"group_by": "sex", "evaluate_on": side, "image_size": 8, "data_dir": tmp_path}
+    [survey] = open_data(core_settings(given), Console.for_user(quiet=True)).surveys()
+    assert survey.attributes["sex"].keys() == {"M", "F" if is_named else "(rare)"}
+    assert survey.attributes["sex"]["F"] == 0
 
 
 def test_a_pixel_range_is_not_that_of_a_few_people():

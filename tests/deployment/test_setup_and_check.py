@@ -230,6 +230,18 @@ def test_check_quotes_a_bad_cell_and_accepts_a_site_with_one_label(age, cause, p
     assert cause in failed if cause else not failed
 
 
+@pytest.mark.parametrize(("spelled", "fits"), [("sick", True), ("unwell", False)])
+def test_check_reads_the_labels_by_the_schemas_spellings(spelled, fits, proxy, capsys):
+    table = patients(120)[["age", "outcome"]].replace({"ill": "sick", "well": "fine"})
+    table.query("outcome == 'sick'").to_csv("a.csv", index=False)
+    Path("s.toml").write_text(
+        'labels = ["ill", "well"]\n[columns]\nage = { type = "number", range = [0, 99] }\n'
+        f'[spellings]\noutcome = {{ {spelled} = "ill" }}'
+    )
+    failed = failures(capsys, "--run-config", f'{RUN} schema-file="s.toml"')
+    assert not failed if fits else "a.csv, line" in failed
+
+
 def test_setup_adds_the_study_to_node_toml_and_changes_no_line(proxy, capsys):
     before = (SITE / "node.toml").read_text()
     run = 'label="outcome" group-by="age:40:60" missing-values="age=0" rounds=3 accept="label-copy"'

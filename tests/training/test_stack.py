@@ -68,6 +68,12 @@ class Freezes(Method):
         turn.model[1].bias.requires_grad_(False)
 
 
+class DropsOut(Method):
+    def __init__(self, turn):
+        super().__init__(turn)
+        turn.model.append(nn.Dropout())
+
+
 class AsksForAPull(lipfed_flwr.FedAvg):
     def instruct(self, client):
         return {"proximal_mu": 1.0}
@@ -167,7 +173,7 @@ def test_the_number_of_workers_changes_no_bit(sites, monkeypatch, tmp_path):
     assert model_bytes(runs[0].path) == model_bytes(runs[1].path)
 
 
-@pytest.mark.parametrize("name", ["Freezes", "AsksForAPull"])
+@pytest.mark.parametrize("name", ["Freezes", "DropsOut", "AsksForAPull"])
 def test_a_method_that_turns_out_to_do_more_trains_in_turn(sites, stacks, tmp_path, name):
     assert_alike(tmp_path, method=f"test_stack:{name}", **sites)
     assert not stacks

@@ -106,6 +106,7 @@ def _categories(names: Names, times: Indices, few: Fewest) -> Counter[str]:
     if few.hides and named:  # each in its commonest spelling, with one rounded count
         totals = by_key([named])
         named = Counter({n: rounded(totals[key_of(n)], few.least) for n in vocabulary([named])})
+        named = +named  # a common number can have a rare spelling, such as $2
     return Counter(dict(named.most_common(2 * MAX_CATEGORIES)))
 
 

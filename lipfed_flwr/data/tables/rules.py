@@ -66,7 +66,6 @@ class TableRules(Rules):
                     counts.update({new: count} if new else {})
 
     def task(self, surveys: Sequence[Survey], warn: Warn) -> Task:
-        # A private node names no columns, and checks its own against the schema.
         if naming := [survey for survey in surveys if survey.column_names]:
             self._check_named_columns(naming, self.fixed_schema())
         return super().task(surveys, warn)
@@ -86,14 +85,6 @@ class TableRules(Rules):
                 raise InputError(
                     f"{setting} names '{name}', but {settings.data or 'the data'} has no such "
                     f"column. {suggestion(name, names.values())}"
-                )
-        needed = [*schema.used_columns, *schema.groups] if schema else []
-        for survey in surveys:
-            keys = set(map(key_of, survey.column_names))
-            if name := next((name for name in needed if key_of(name) not in keys), None):
-                raise InputError(
-                    f"Site {survey.site} has no column '{name}', which the schema lists. "
-                    f"{suggestion(name, survey.column_names)}"
                 )
 
     def _form(
@@ -115,6 +106,8 @@ class TableRules(Rules):
     ) -> list[Problem]:
         schema = task.table
         assert schema is not None
+        for survey in surveys:
+            _check_has_columns(survey, schema)
         if not task.text and not 0 < schema.width <= MAX_FEATURES:
             raise InputError(
                 f"The columns make {schema.width:,} features, and there must be from 1 to "
@@ -128,6 +121,17 @@ class TableRules(Rules):
         return [
             p for p in found if p.code != "missing-code" or key_of(p.column or "") not in unused
         ]
+
+
+def _check_has_columns(survey: Survey, schema: Schema) -> None:
+    """A private node names no columns, and checks its own against the schema."""
+    keys = set(map(key_of, survey.column_names))
+    for name in (*schema.used_columns, *schema.groups):
+        if keys and key_of(name) not in keys:
+            raise InputError(
+                f"Site {survey.site} has no column '{name}', which the schema lists. "
+                f"{suggestion(name, survey.column_names)}"
+            )
 
 
 def _columns(
