@@ -83,7 +83,7 @@ def _join(results: Sequence[Run | Sweep], path: Path) -> Sweep:
     conditions = _SHARED & {name for r in results if isinstance(r, Sweep) for name in r.layout.vary}
     _check_comparable(runs, conditions)
     placed = _slots(runs, conditions)
-    unnamed = _differing(runs).difference(*(slot.varied for slot, _ in placed))
+    differing = _differing(runs)
     layout = SweepLayout(
         methods=list(dict.fromkeys(run.settings["method"] for run in runs)),
         seeds=sorted({run.settings["seed"] for run in runs}),
@@ -93,7 +93,7 @@ def _join(results: Sequence[Run | Sweep], path: Path) -> Sweep:
     for slot, run in placed:
         for name, value in slot.varied.items():
             layout.vary[name] = [*dict.fromkeys([*layout.vary.get(name, ()), value])]
-        for name in sorted(unnamed & {*run.summary["given"]}):
+        for name in sorted(differing & {*run.summary["given"]} - slot.varied.keys()):
             layout.method_settings.setdefault(slot.method, {})[name] = run.settings[name]
     for result in results:
         if path.resolve().is_relative_to(result.path.resolve()):

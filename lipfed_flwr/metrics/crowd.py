@@ -82,6 +82,7 @@ class Crowd:
         m, c = (at_each_level(a[few], len(layout.labels)) for a in (tally.count, tally.correct))
         by_site = np.stack([m > 0, m * m, m * c, c * c], axis=-1).sum(axis=0)[None]
         effects = rough(Tally(count[-1:], correct[-1:], by_site).design_effects()[0, :, [0, 0]].T)
+        effects += self.shown.copies - 1
         is_empty = count[-1].reshape(layout.shape[1:]) == 0
         sums: dict[str, Any] = {
             "effects": joined(self.whole.effects, effects),

@@ -86,7 +86,9 @@ class Evidence:
 
     @cached_property
     def tally(self) -> Tally:
-        return shown(self.received, self.layout, self.fewest)
+        # A pool of hidden subgroups would take one person's copies for several people.
+        tally = replace(self.received, small=None) if self.shares_test else self.received
+        return shown(tally, self.layout, self.fewest)
 
     @cached_property
     def answered(self) -> NDArray[np.bool_]:

@@ -65,6 +65,20 @@ def paired_variances(ours: Evidence, theirs: Evidence) -> dict[str, float]:
     return {name: variance for name, variance in found.items() if name != "accuracy_spread"}
 
 
+def change_over_seeds(by_seed: Floats, test_share: float) -> Estimate:
+    """Estimate from [seeds, 2]: a change, and its variance over test sets.
+
+    One seed's interval allows only for the test rows, so it holds for these two models alone.
+    """
+    changes, variances = by_seed.T
+    estimate, error = (
+        Estimate.of(changes, variances, test_share),
+        Estimate.of(variances).mean ** 0.5,
+    )
+    is_single = estimate.n == 1 and error > 0
+    return Estimate.with_error(1, estimate.mean, error, RESAMPLES) if is_single else estimate
+
+
 def size_over_seeds(rates: Floats, sizes: Floats, test_share: float) -> float:
     """Return the sample size at which a subgroup's mean TPR is as uncertain as `Estimate` says."""
     rates, sizes = rates[sizes > 0], sizes[sizes > 0]

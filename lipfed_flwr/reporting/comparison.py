@@ -13,10 +13,16 @@ from lipfed_flwr.config.sections import DataSettings
 from lipfed_flwr.config.split import VALIDATION_FRACTION
 from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.text import METRIC_TITLES, MISSING
+from lipfed_flwr.core.types import Floats
 from lipfed_flwr.metrics.crowd import headline
 from lipfed_flwr.metrics.intervals import Estimate, Z, holm, wilson_interval
 from lipfed_flwr.metrics.objectives import is_constant
-from lipfed_flwr.metrics.seeds import paired_variances, sampling_variances, size_over_seeds
+from lipfed_flwr.metrics.seeds import (
+    change_over_seeds,
+    paired_variances,
+    sampling_variances,
+    size_over_seeds,
+)
 from lipfed_flwr.reporting.words import CROWD_TITLES, TITLES, Subject
 from lipfed_flwr.storage.stored_run import StoredRun
 from lipfed_flwr.storage.stored_sweep import Run, StoredSweep
@@ -162,7 +168,8 @@ class Difference:
 
     variant: Variant
     baseline: Variant
-    changes: dict[str, Estimate]
+    by_seed: dict[str, Floats]
+    """By metric, [seeds, 2]: the change, and its variance over test sets."""
     lower_end: float
     upper_end: float
     """How far each group's lowest and highest TPR moved, on average over groups and seeds."""
@@ -175,13 +182,26 @@ class Difference:
     def name(self) -> str:
         return f"{self.variant.name} minus {self.baseline.name}"
 
+    @cached_property
+    def changes(self) -> dict[str, Estimate]:
+        share = self.variant.test_share
+        return {m: Estimate.of(each[:, 0], each[:, 1], share) for m, each in self.by_seed.items()}
+
+    def to_tell(self, metric: str) -> Estimate:
+        """A sentence can say that one seed's interval is for the test rows alone. A file cannot."""
+        return change_over_seeds(self.by_seed[metric], self.variant.test_share)
+
     @property
     def seeds(self) -> int:
         return max(change.n for change in self.changes.values())
 
     @property
+    def worst_metric(self) -> str:
+        return "worst_tenth_accuracy" if self.is_crowd else "worst_subgroup_tpr"
+
+    @property
     def worst(self) -> Estimate:
-        return self.changes["worst_tenth_accuracy" if self.is_crowd else "worst_subgroup_tpr"]
+        return self.changes[self.worst_metric]
 
     @property
     def is_crowd(self) -> bool:
@@ -345,8 +365,8 @@ def difference(variant: Variant, baseline: Variant, seeds: list[int]) -> Differe
         for seed, (ours, base) in zip(seeds, pairs, strict=True)
     )
     metrics = [metric for metric in variant.metrics if metric in baseline.metrics]
-    changes = {m: Estimate.of(moves[m], variances[m], variant.test_share) for m in metrics}
-    return Difference(variant, baseline, changes, ends["lower"], ends["upper"])
+    by_seed = {m: np.column_stack([moves[m], variances[m]]) for m in metrics}
+    return Difference(variant, baseline, by_seed, ends["lower"], ends["upper"])
 
 
 def _ends(run: StoredRun) -> "pd.Series[float]":

@@ -12,7 +12,7 @@ from lipfed_flwr.core.types import Floats
 from lipfed_flwr.metrics.evidence import Evidence, Rate
 from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Estimate, holm, ratio, smoothed_spread
 from lipfed_flwr.metrics.pairing import PAIRED
-from lipfed_flwr.metrics.tally import RESAMPLES
+from lipfed_flwr.metrics.seeds import change_over_seeds
 from lipfed_flwr.reporting.comparison import Variant, difference, distinct, obstacle, paired_with
 from lipfed_flwr.reporting.document import Cell, Table
 from lipfed_flwr.reporting.tables import estimate_text, name_cell
@@ -21,6 +21,7 @@ from lipfed_flwr.reporting.words import joined as listed
 ALONE = "local"
 METRICS = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
 METRICS |= {"log_loss": "Log loss", "auc": "AUC"}
+_ONE_SEED = " With one seed the interval allows for the test rows, but not for training."
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ def site_gains(variants: Sequence[Variant]) -> list[Gain]:
         for k, site in enumerate(layout.clients):
             alone = {m: Estimate.of(each[:, 0, k]).mean for m, each in found.items()}
             by_seed = {m: each[:, 1:, k] for m, each in found.items()}
-            changes = {m: _estimate(each, variant.test_share) for m, each in by_seed.items()}
+            changes = {
+                m: change_over_seeds(each, variant.test_share) for m, each in by_seed.items()
+            }
             if not variant.is_crowd or any(change.n for change in changes.values()):
                 gains.append(Gain(variant, site, alone, changes, {}, by_seed))
     by_site: dict[str, list[tuple[Gain, str]]] = defaultdict(list)
@@ -142,15 +145,6 @@ def _variance(rate: Rate) -> Floats:
     return np.asarray(smoothed_spread(rate.value, size) / size)
 
 
-def _estimate(by_seed: Floats, test_share: float) -> Estimate:
-    """One seed's interval allows only for the test rows, so it holds for these two models alone."""
-    changes, variances = by_seed.T
-    estimate = Estimate.of(changes, variances, test_share)
-    if estimate.n != 1:
-        return estimate
-    return Estimate.with_error(1, estimate.mean, Estimate.of(variances).mean ** 0.5, RESAMPLES)
-
-
 def joining_frame(gains: Sequence[Gain]) -> pd.DataFrame:
     rows = []
     for gain in gains:
@@ -185,7 +179,7 @@ def joining_table(gains: Sequence[Gain]) -> Table:
         "an answer by chance. Unclear does not mean no effect: the interval says what is possible."
     )
     if any(gain.seeds == 1 for gain in gains):
-        caption += " With one seed the interval allows for the test rows, but not for training."
+        caption += _ONE_SEED
     return Table.of(caption, columns, name_columns=2)
 
 
@@ -198,13 +192,17 @@ def joining_overview(variants: Sequence[Variant], gains: Sequence[Gain]) -> Tabl
             listed([gain.site for gain in own if gain.answer in (answer, "mixed")] or ["none"], 3)
             for answer in ("helped", "hurt")
         ]
-        means = [estimate_text("accuracy", each.changes["accuracy"], "+")]
+        means = [estimate_text("accuracy", each.to_tell("accuracy"), "+")]
         means += (_over_sites(own, metric) for metric in PAIRED)
         rows.append([each.variant.name, *sites, *means])
     caption = (
         "Each method against training alone: the sites that it clearly helped or hurt, and the change "
         "at the average site, ± half its 95% interval. For the other sites the data cannot tell."
     )
+    if any(gain.answer == "mixed" for gain in gains):
+        caption += " A site that is named twice gained in one figure and lost in another."
+    if any(gain.seeds == 1 for gain in gains):
+        caption += _ONE_SEED
     if any(gain.answer == "unclear" and gain.variant.test_share < 1 for gain in gains):
         caption += " Set folds to judge each site on all its rows, which tells far smaller changes."
     return Table(
@@ -220,7 +218,7 @@ def _over_sites(gains: Sequence[Gain], metric: str) -> str:
     # The sites share each seed's model. Their mean is surer only if they have their own test rows.
     powers = [1, 1 if variant.first.evidence.shares_test else 2]
     by_seed = ratio(np.nansum(each, axis=0), np.isfinite(each).sum(axis=0) ** np.array(powers))
-    change = _estimate(by_seed, variant.test_share)
+    change = change_over_seeds(by_seed, variant.test_share)
     text = estimate_text(metric, change, "+")
     return (
         f"{text}, {_verdict(metric, change)}"

@@ -11,13 +11,14 @@ _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
     | {sign: f"{{{sign}}}" for sign in "[]*"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\^{}", "|": r"\textbar{}"}
-    | {"<": "$<$", ">": "$>$", "±": r"$\pm$"}
+    | {"<": "$<$", ">": "$>$", "±": r"$\pm$", "≤": r"$\le$", "≥": r"$\ge$", "≠": r"$\ne$"}
+    | {"`": r"\`{}"}
 )
 
 
 def markdown(table: Table) -> str:
     def escaped(cell: Text) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", str(cell))
+        return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", " ".join(str(cell).split()))
 
     return f"{_laid_out(table, 'pipe', escaped, '**{}**')}\n\n{escaped(table.caption)}\n"
 
@@ -29,10 +30,13 @@ def latex(table: Table) -> str:
 
     def escaped(cell: Text) -> str:
         text = isinstance(cell, Cell) and cell.short
-        return re.sub(r"^-(?=\d)", "$-$", (text or str(cell)).translate(_LATEX))
+        text = " ".join((text or str(cell)).translate(_LATEX).split())
+        return re.sub(r"^-(?=\d)", "$-$", re.sub("-(?=-)", "-{}", text))
 
     comments = [table.caption, *(f"{name} is {cell}" for cell, name in short.items())]
-    comments.append(r"Needs \usepackage{booktabs}.")
+    comments.append(
+        r"Needs \usepackage{booktabs}. If too wide, use \resizebox{\linewidth}{!}{...}."
+    )
     start = "".join(f"% {' '.join(comment.split())}\n" for comment in comments)
     body = _laid_out(table, "latex_raw", escaped, r"\textbf{{{}}}")
     for rule in ("top", "mid", "bottom"):  # tabulate's own booktabs would escape the bold

@@ -1,6 +1,7 @@
 """What to do about the answer, as a few sentences and a command."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def after_run(run: StoredRun, subject: Subject | None) -> NextStep:
     is_fine = subject and method in (*methods, "regression") and not _has_faults(subject)
     if subject and not (_is_own_data(run) and (method == methods[0] or is_fine)):
         return compare(run, run.path, _advice(subject))
-    return use(run, run.path)
+    return fit_on_all_rows(run, run.path) if run.setting("folds") else use(run, run.path)
 
 
 def methods_for(run: StoredRun) -> list[str]:
@@ -76,8 +77,30 @@ def compare(run: StoredRun, folder: Path, advice: str = "") -> NextStep:
     if methods is _FOR_TABLES and "rounds" in run.summary["given"]:  # or its fit may not converge
         rounds = catalog.DATASETS["table"].defaults_with({"method": "mixed"})["rounds"]
         flags["method-settings"] = f"{methods[0]}.rounds={rounds}"
+    if run.task.turns:  # every method would train once for each site, and test no site's own model
+        flags["hold-out-sites"] = "auto"
+    if not run.setting("test_fraction"):
+        flags["test-fraction"] = _DEFAULTS["test-fraction"]
     file = run.path / "settings.toml"
     return _step(text, _command("compare", file, **flags, out=f"{folder}-compared"))
+
+
+def fit_on_all_rows(run: StoredRun, folder: Path) -> NextStep:
+    """A split that the user chose is kept, and so is a private model, which has spent its budget."""
+    is_given = (
+        run.setting("split_column") or run.setting("test_after") or run.task.has_split_folders
+    )
+    is_final = is_given or run.summary.get("privacy") or not run.setting("test_fraction")
+    if not _is_own_data(run) or (is_final and not run.setting("folds")):
+        return use(run, folder)
+    flags = {"data": _training_data(run), "test-fraction": 0}
+    flags |= {name: "auto" for name in ("folds", "fold", "hold-out-sites") if run.setting(name)}
+    if run.setting("evaluate_on") == "validation":
+        flags["evaluate-on"] = "test"
+    text = (
+        f"{RULE} This fits `{run.settings['method']}` on all rows, and then tells how to export it."
+    )
+    return _step(text, _command("run", run.path / "settings.toml", **flags, out=f"{folder}-final"))
 
 
 def use(run: StoredRun, folder: Path) -> NextStep:
@@ -191,7 +214,8 @@ def _even_threshold(subject: Subject, is_free: bool) -> dict[str, str]:
 
 
 def _step(text: str, line: str) -> NextStep:
-    blanks = (f" For {word}, put {what}." for word, what in _BLANKS.items() if word in line.split())
+    words = re.findall(r"[\w./-]+", line)
+    blanks = (f" For {word}, put {what}." for word, what in _BLANKS.items() if word in words)
     return NextStep(text + "".join(blanks), line)
 
 

@@ -36,7 +36,7 @@ def run_document(run: StoredRun) -> Document:
     subject = Subject.of_run(run) if run.is_tested and run.status == "completed" else apart
     if subject:
         document = model_document(title, subject, pd.DataFrame(subject.analysis.subgroup_columns()))
-        document.subtitle += ", held out of training"
+        document.subtitle += f". The model did not train on these {subject.names.case}s."
         if apart and run.is_tested and not run.task.turns:
             document.answer += paragraphs(_at_held_out_sites(run, apart))
         elif apart:
@@ -48,11 +48,11 @@ def run_document(run: StoredRun) -> Document:
     if run.summary.get("privacy"):
         document.answer.append(privacy_text(run.summary))
     if run.status == "completed":
-        notes = [*_notes(run), *document.sections.pop(NOTES, ()), *(limits(apart) if apart else ())]
+        notes = [*_notes(run), *document.sections.pop(NOTES, ())]
         document.step = after_run(run, subject)
-        document.sections["Held-out sites"] = _held_out_tables(apart) if apart else []
+        document.sections["Held-out sites"] = _held_out_tables(apart, notes) if apart else []
         document.sections["The model's equation"] = [equation_table(run)]
-        document.sections[NOTES] = list(dict.fromkeys(notes))
+        document.sections[NOTES] = notes
     details = document.details
     settings = run.settings | {"trained on": run.summary["device"]} | run.summary["versions"]
     document.details = lambda: {
@@ -128,10 +128,11 @@ def _at_held_out_sites(run: StoredRun, apart: Subject) -> Iterator[str]:
         yield f"At a new site like these, expect {joined(expected)}."
 
 
-def _held_out_tables(apart: Subject) -> list[Block]:
+def _held_out_tables(apart: Subject, told: list[Block]) -> list[Block]:
     crowd = pictures.crowd_forest(apart.summary, apart.names) if apart.analysis.crowd else None
     tables = sites_tables(apart, ["accuracy", "auc", "calibration_slope"])
-    return ["These sites did not train, and were scored on all their rows.", crowd, *tables]
+    notes = (note for note in limits(apart) if note not in told)
+    return ["These sites did not train, and were scored on all their rows.", crowd, *tables, *notes]
 
 
 def _notes(run: StoredRun) -> Iterator[str]:

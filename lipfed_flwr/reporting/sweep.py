@@ -14,7 +14,7 @@ from lipfed_flwr.reporting.comparison import (
     distinct,
     obstacle,
 )
-from lipfed_flwr.reporting.document import Document, Image, NextStep, Sections
+from lipfed_flwr.reporting.document import Block, Document, Image, NextStep, Sections
 from lipfed_flwr.reporting.joining import ALONE, Gain, joining_overview, joining_table, site_gains
 from lipfed_flwr.reporting.run import simulation
 from lipfed_flwr.reporting.sites.details import CROWD_DEFINITIONS, DEFINITIONS
@@ -27,7 +27,7 @@ def sweep_document(
     sweep: AnySweep, notices: Sequence[str] = (), figures: Sequence[Image] = ()
 ) -> Document:
     tested, gains, blocked = sweep.tested, site_gains(sweep.tested), obstacle(sweep.variants)
-    answer, notes = [*filter(None, [blocked]), *_setting(sweep)], []
+    answer, notes = [*filter(None, [blocked]), *_setting(sweep)], list[Block]()
     # Conditions that share their FedAvg runs are told together.
     for start in () if blocked else distinct(_start(variant, tested) for variant in tested):
         paired = [each for each in distinct(sweep.paired) if each.baseline.name == start.name]
@@ -67,6 +67,11 @@ def _setting(sweep: AnySweep) -> Iterator[str]:
             f"{len(failures)} of {len(sweep.layout.trained_slots())} runs did not complete, and are in "
             f"none of the figures: {listing(failures, most=5)}."
         )
+    elif len({frozenset(variant.runs) for variant in sweep.variants}) > 1:
+        yield (
+            "The methods were not all run with the same seeds, so their means may be of other test "
+            "rows. Only a seed that a method shares with FedAvg gives a difference from it."
+        )
     if any(variant.first.task.turns for variant in sweep.variants):
         yield "Each site was left out in turn, and scored by a model trained on the others."
     if len(sweep.tested) < len(sweep.variants):
@@ -86,7 +91,7 @@ def _next_step(sweep: AnySweep) -> NextStep:
     runs = list(sweep.runs.values())
     first_choice = next_step.methods_for(runs[0])[0]
     if chosen := [run for run in runs if run.settings["method"] == first_choice]:
-        return next_step.use(chosen[0], sweep.path)
+        return next_step.fit_on_all_rows(chosen[0], sweep.path)
     return next_step.compare(runs[0], sweep.path)
 
 

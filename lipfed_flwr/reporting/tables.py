@@ -30,13 +30,15 @@ def results_picture(sweep: AnySweep) -> Table | None:
         estimates = [variant.estimate(metric) for variant in variants]
         figures = [Figure(each.mean, *each.clipped(0)) for each in estimates]
         cells = _cells(sweep, metric, variants, estimates)
-        line, meaning = math.nan, "Higher is better."
+        line, meaning = [math.nan], "Higher is better."
         if metric == "subgroup_discrepancy":
-            line = variants[0].estimate("sampling_floor").mean
+            line = [variant.estimate("sampling_floor").mean for variant in variants]
             meaning = "Lower is better. The dashed line is sampling alone."
         title, bars = forest_column(_title(metric).text, metric, figures, cells, line, meaning)
         columns[title] = bars
-    return Table.of(_mean_of("Last round", variants), columns, kind="forest", most_in_terminal=60)
+    return Table.of(
+        _mean_of("At the end of training", variants), columns, kind="forest", most_in_terminal=60
+    )
 
 
 def summary_table(sweep: AnySweep) -> Table:
@@ -48,7 +50,7 @@ def summary_table(sweep: AnySweep) -> Table:
     floor = "worst_tenth_by_chance" if are_crowds(variants) else "sampling_floor"
     floors = (Estimate(1, variant.estimate(floor).mean) for variant in variants)
     columns[_title(floor)] = [estimate_text(floor, each) for each in floors]
-    return Table.of(_mean_of("Last round", variants), columns)
+    return Table.of(_mean_of("At the end of training", variants), columns)
 
 
 def differences_table(sweep: AnySweep, is_brief: bool = False) -> Table:
@@ -58,11 +60,11 @@ def differences_table(sweep: AnySweep, is_brief: bool = False) -> Table:
     columns = _names(variants) | {"Seeds": [str(each.seeds) for each in found]}
     columns |= _columns(sweep, metrics, variants, [each.changes for each in found], "+")
     p_values = (each.worst_p_value if is_crowd else each.p_value for each in found)
-    columns["p"] = ["<0.001" if p < 0.001 else number(p) for p in p_values]
-    caption = _mean_of("Each method minus FedAvg on the same seed", variants) + (
-        f" p is for the {'worst tenth' if is_crowd else 'subgroup discrepancy'}: a paired test, "
-        "adjusted by Holm's method."
-    )
+    caption = _mean_of("Each method minus FedAvg on the same seed", variants)
+    if any(each.seeds > 1 for each in found):
+        columns["p"] = ["<0.001" if p < 0.001 else number(p) for p in p_values]
+        tested = "worst tenth" if is_crowd else "subgroup discrepancy"
+        caption += f" p is for the {tested}: a paired test, adjusted by Holm's method."
     if not is_crowd:
         columns["Levels down"] = [each.levels_down for each in found]
         caption += " Levels down tells if it narrowed only, or mostly, by harming better subgroups."
@@ -77,7 +79,7 @@ def fairness_table(sweep: AnySweep) -> Table:
             is_new = metric != "worst_tenth_accuracy" or len(variant.first.task.clients) > 10
             if is_new and (":" in metric or not variant.is_crowd) and not is_missing(estimate.mean):
                 metrics[metric] = True
-    caption = _mean_of("Last round", variants)
+    caption = _mean_of("At the end of training", variants)
     if metrics.keys() - {"worst_tenth_accuracy"}:
         caption += (
             " Equalised odds is the widest gap in sensitivity or specificity, and demographic parity "

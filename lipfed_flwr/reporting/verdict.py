@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -11,9 +13,21 @@ from lipfed_flwr.core.text import is_missing, number, percent
 from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Estimate
 from lipfed_flwr.reporting import words
 from lipfed_flwr.reporting.comparison import Difference, Variant, are_crowds, missing_from, obstacle
+from lipfed_flwr.reporting.document import Table
 from lipfed_flwr.reporting.run import VALIDATION_NOTE, privacy_text
 from lipfed_flwr.reporting.sites.limits import POOLED_NOTE, not_judged
+from lipfed_flwr.reporting.sites.pictures import findings_table
 from lipfed_flwr.reporting.words import counted, paragraphs, points
+
+_ONE_SEED = (
+    "With one seed, an interval allows for the test rows but not for luck in training, so add seeds "
+    "before you call a method better."
+)
+_BY = {
+    "case-mix": " by its case mix",
+    "threshold": " by its threshold",
+    "separation": " by separation",
+}
 
 
 def verdict(start: Variant, paired: Sequence[Difference]) -> list[str]:
@@ -22,6 +36,8 @@ def verdict(start: Variant, paired: Sequence[Difference]) -> list[str]:
     if not start.is_crowd:
         has_gaps = not is_missing(start.estimate("subgroup_discrepancy").mean)
         parts = [_gaps(paired if has_gaps else []), _calibration(start, paired), _figures(start)]
+    if any(each.seeds == 1 for each in paired):
+        parts[0] = chain(parts[0], [_ONE_SEED])
     # That no change is clear says little if much was not judged.
     is_clear = any(min(each.p_value, each.worst_p_value) < SIGNIFICANCE for each in paired)
     parts.insert(len(parts) if is_clear else 0, not_judged(start.subjects[0]))
@@ -41,8 +57,9 @@ def _figures(start: Variant) -> Iterator[str]:
     def name(row: int) -> str:
         return f"{names.cases(cells['group'][row])} at {names.site(cells['client'][row])}"
 
-    gap, floor = (number(means[metric]) for metric in ("subgroup_discrepancy", "sampling_floor"))
-    yield f"Its subgroup discrepancy is {gap}, where sampling alone would give about {floor}."
+    gap = number(means["subgroup_discrepancy"])
+    floor = words.floor_text(means["sampling_floor"], start.first.evidence)
+    yield f"Its subgroup discrepancy is {gap}, where sampling alone would give {floor}."
     kind = "subgroup on average over the seeds" if len(start.runs) > 1 else "subgroup"
     yield words.worst_text(kind, name, *(cells[c].to_numpy() for c in ("tpr", "size", "judged")))
 
@@ -77,15 +94,15 @@ def _gaps(paired: Sequence[Difference]) -> Iterator[str]:
 
 
 def _gap_lowered(best: Difference, most: str) -> Iterator[str]:
-    change, (low, high) = best.discrepancy, best.discrepancy.clipped()
+    change = best.to_tell("subgroup_discrepancy")
+    low, high = change.clipped()
     shared = [run for seed, run in best.baseline.runs.items() if seed in best.variant.runs]
     before = np.nanmean([run.metrics["subgroup_discrepancy"] for run in shared])
     fall = f"{-change.mean / before:.0%}, or {number(-change.mean)}"
-    if change.n > 1:
-        fall += f" (95% interval {number(-high)} to {number(-low)}, {change.n} seeds)"
+    fall += f" (95% interval {number(-high)} to {number(-low)}, {counted(change.n, 'seed')})"
     yield (
         f"Against {best.baseline.name}, {best.variant.name} narrowed the gap between sites{most}: the "
-        f"subgroup discrepancy fell by {fall}, {_against_chance(change, best.p_value)}."
+        f"subgroup discrepancy fell by {fall}{_against_chance(change, best.p_value)}."
     )
     yield f"The worst subgroup changed by {_worst_and_accuracy(best)}"
     if best.levels_down == "mostly":
@@ -95,6 +112,7 @@ def _gap_lowered(best: Difference, most: str) -> Iterator[str]:
 
 
 def _worst_raised(paired: Sequence[Difference], told: Difference | None = None) -> Iterator[str]:
+    paired = [each for each in paired if not is_missing(each.worst.mean)]
     raised = [each for each in paired if round(100 * each.worst.mean, 1) > 0]
     best = max(raised, key=lambda each: each.worst.mean, default=None)
     whom = "the worst tenth of the sites" if paired and paired[0].is_crowd else "the worst subgroup"
@@ -106,21 +124,23 @@ def _worst_raised(paired: Sequence[Difference], told: Difference | None = None) 
 
 
 def _worst_and_accuracy(each: Difference) -> str:
+    worst, accuracy = (_points(each.to_tell(metric)) for metric in (each.worst_metric, "accuracy"))
     return (
-        f"{_points(each.worst)}, {_against_chance(each.worst, each.worst_p_value)}. Accuracy "
-        f"changed by {_points(each.changes['accuracy'])}."
+        f"{worst}{_against_chance(each.worst, each.worst_p_value)}. Accuracy changed by {accuracy}."
     )
 
 
 def _points(change: Estimate) -> str:
     mean, low, high = (f"{100 * x:+z.1f}" for x in (change.mean, *change.clipped()))
-    return f"{mean} points (95% interval {low} to {high})" if change.n > 1 else f"{mean} points"
+    return f"{mean} points (95% interval {low} to {high})"
 
 
 def _against_chance(change: Estimate, p_value: float) -> str:
     if change.n < 2:
-        return "which one seed cannot tell from chance"
-    return "which is more than chance" if p_value < SIGNIFICANCE else "which could still be chance"
+        return ""
+    return ", which " + (
+        "is more than chance" if p_value < SIGNIFICANCE else "could still be chance"
+    )
 
 
 def _calibration(start: Variant, paired: Sequence[Difference]) -> Iterator[str]:
@@ -141,13 +161,16 @@ def _calibration(start: Variant, paired: Sequence[Difference]) -> Iterator[str]:
         )
 
 
-def findings_over_seeds(variant: Variant) -> str:
+def findings_over_seeds(variant: Variant) -> str | Table:
     """Each run's findings stand alone, so say in how many of the runs each was made."""
+    first, *others = variant.subjects
+    if not (others or variant.is_crowd) and (table := findings_table(first.summary, first.names)):
+        return replace(table, caption=f"The findings under {variant.name}. {table.caption}")
     times: Counter[str] = Counter()
     for subject in variant.subjects:
         analysis = subject.analysis
         names = [
-            subject.site(found.client) + " by its case mix" * (cause.name == "case-mix")
+            subject.site(found.client) + _BY.get(cause.name, "")
             for found, cause in analysis.causes.items()
         ]
         names += ["some of the small sites"] * analysis.has_spread

@@ -11,9 +11,10 @@ import numpy as np
 
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.values import is_frame
-from lipfed_flwr.core.text import METRIC_TITLES, percent
+from lipfed_flwr.core.text import METRIC_TITLES, number, percent
 from lipfed_flwr.data.layouts import is_positive_clear
 from lipfed_flwr.metrics.analysis import Analysis
+from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.findings import Comparison
 from lipfed_flwr.metrics.intervals import Figure, worst_interval
 from lipfed_flwr.storage.stored_run import StoredRun
@@ -151,8 +152,8 @@ def joined(names: Iterable[str], most: int = 6) -> str:
     return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def points(gap: float) -> str:
@@ -178,6 +179,11 @@ def worst_text(kind: str, name: Callable[[int], str], rates: Any, sizes: Any, ju
         f"The worst {kind} is {name(worst)}, with {rates.flat[worst]:.1%} right. Allowing for luck, "
         f"the lowest true rate is between {low:.1%} and {high:.1%}."
     )
+
+
+def floor_text(floor: float, evidence: Evidence) -> str:
+    """The floor draws each site's cases anew, so it is too high where they share them."""
+    return f"about {number(floor)}{' or less' if evidence.shares_test else ''}"
 
 
 def worst_tenth_text(figures: Summary) -> str:

@@ -3,33 +3,17 @@
 import re
 import shlex
 
-import numpy as np
 import pytest
 from made_up import hospitals, scores
-from scipy import stats
 from support import TINY
 
 import lipfed_flwr
 from lipfed_flwr.cli import main
 from lipfed_flwr.config.catalog import DEMONSTRATION, RULE
-from lipfed_flwr.metrics.analysis import Analysis
-from lipfed_flwr.metrics.evidence import Evidence
-from lipfed_flwr.metrics.layout import Layout
-from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.reporting.run import run_document
+from lipfed_flwr.reporting.sweep import sweep_document
 
 pytestmark = pytest.mark.usefixtures("ten_people", "no_engine", "no_charts", "no_run_reports")
-
-
-def test_examples_that_every_client_scores_count_once():
-    layout = Layout([*"ABCDE"], ["x", "y"])
-    tally = Tally(np.full((5, 2), 100), np.array([[60, 80], *[[80, 80]] * 4]))
-    shared = Analysis(Evidence(layout, tally, shares_test=True), 0.02)
-    once = stats.binomtest(156, 200).proportion_ci(method="wilson")
-    assert shared.pooled["accuracy"][1:] == pytest.approx(tuple(once))
-    two = Tally(tally.count[:2], tally.correct[:2])
-    pair = Analysis(Evidence(Layout([*"AB"], ["x", "y"]), two), 0.02)
-    assert shared.findings.at_clients[0].gap == pytest.approx(pair.findings.at_clients[0].gap)
 
 
 def test_a_simulation_says_what_it_did(tmp_path, small_sample):
@@ -55,9 +39,28 @@ def test_the_next_step_states_the_rule_follows_it_and_runs(tmp_path, given, meth
     assert RULE in step.text and main([*shlex.split(step.command)[1:], "--seeds", "0"]) == 0
     sweep = lipfed_flwr.load(tmp_path / "my run-compared")
     assert sweep.layout.methods == ["fedavg", *methods]
-    first_choice = sweep.runs[f"{methods[0]}/seed-0"]
-    assert not first_choice.summary["warnings"]
-    assert shlex.join(["lipfed", "export", str(first_choice.path)]) in str(sweep)
+    assert not sweep.runs[f"{methods[0]}/seed-0"].summary["warnings"]
+    assert f"{methods[0]}/seed-0/settings.toml' --test-fraction 0" in str(sweep)
+
+
+def test_sites_held_out_in_turn_lead_to_a_comparison_and_folds_to_a_fit_on_all_rows(tmp_path):
+    hospitals().query("site in ('High', 'Low')").to_csv(tmp_path / "t.csv", index=False)
+    given = {"data": tmp_path / "t.csv", "label": "ill", "client_column": "site", "quiet": True}
+    run = lipfed_flwr.run(
+        method="term", rounds=1, hold_out_sites="each", out=tmp_path / "r", **given
+    )
+    words = shlex.split(run_document(run).step.command)[1:]
+    assert main([*words, "--seeds", "0", "--folds", "2"]) == 0
+    sweep = lipfed_flwr.load(tmp_path / "r-compared")
+    assert not any(each.task.turns for each in sweep.runs.values())
+
+    document, folds = sweep_document(sweep), sweep.variants[0].first
+    found = document.sections["Good to know"][0]
+    assert len(found.rows) == len(folds.summary["findings"]) > 0
+    assert main(shlex.split(document.step.command)[1:]) == 0
+    final = lipfed_flwr.load(tmp_path / "r-compared-final")
+    assert final.settings["method"] == "mixed+adapt" and not final.is_tested
+    assert shlex.split(run_document(final).step.command)[1:3] == ["export", str(final.path)]
 
 
 def test_an_audit_of_a_run_adapts_it_to_the_site_that_is_served_worse(tmp_path):

@@ -50,6 +50,11 @@ def test_runs_of_one_method_are_told_apart_and_paired_with_their_like(settings):
     assert sweep.differences["accuracy"].tolist() == [pytest.approx(change)]
     assert pd.read_csv("joined/comparison.csv")["learning-rate"].tolist()[:2] == [0.01, 0.5]
 
+    unlike = lipfed_flwr.run(method="term", learning_rate=0.2, seed=1, **settings)
+    sweep = lipfed_flwr.report(*runs[:2], unlike, out="unlike", quiet=True)
+    assert sweep.differences.empty and "same seeds" in " ".join(str(sweep).split())
+    assert sweep.layout.method_settings == {"term": {"learning-rate": 0.2}}
+
 
 def test_runs_that_cannot_be_compared_are_refused_before_anything_is_written(settings, tmp_path):
     def run(out, **changes):

@@ -10,8 +10,9 @@ import lipfed_flwr
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.hiding import count_for_sending
 from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.seeds import change_over_seeds
 from lipfed_flwr.metrics.tally import count_rows
-from lipfed_flwr.reporting.joining import _estimate, paired
+from lipfed_flwr.reporting.joining import paired
 
 
 @pytest.mark.parametrize("metric", ["accuracy", "balanced_accuracy"])
@@ -28,7 +29,7 @@ def test_intervals_cover_the_true_change(metric, resample):
     )
     before, change, variance = paired(*evidence, metric)
     truth = -0.04 + 0.1 * (0.25 if metric == "accuracy" else 0.5)
-    found = [_estimate(np.array([[change[k], variance[k]]]), 0.2) for k in range(600)]
+    found = [change_over_seeds(np.array([[change[k], variance[k]]]), 0.2) for k in range(600)]
     coverage = np.mean([each.low <= truth <= each.high for each in found])
     assert 0.93 < coverage < (0.99 if resample else 1.01)
     assert before.mean() == pytest.approx(0.7, abs=0.01)

@@ -21,6 +21,8 @@ from lipfed_flwr.data.layouts import layout_of
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.reporting import figures
+from lipfed_flwr.reporting.document import Table
+from lipfed_flwr.reporting.markup import latex, markdown
 from lipfed_flwr.reporting.plot_names import shortened
 from lipfed_flwr.reporting.report import write_report
 from lipfed_flwr.reporting.sweep import sweep_document
@@ -160,6 +162,32 @@ def test_a_noisy_gain_is_called_chance(tmp_path):
     [luck] = sweep.differences.itertuples()
     assert luck.subgroup_discrepancy < 0 and luck.p_value > 0.05
     assert "more than chance" not in " ".join(sweep_document(sweep).answer)
+
+
+def test_one_seed_has_an_interval_for_its_test_rows_in_words_but_none_in_the_files(tmp_path):
+    sweep = made_up_sweep(tmp_path, known_tpr, ["fedavg", "up"], seeds=[0])
+    *_, interval = re.findall(r"interval (\S+) to (\S+\d)", sweep_document(sweep).answer[1])
+    rates = np.array([known_tpr(method, 0) for method in ("fedavg", "up")])
+    reach = 100 * 2.04 * np.sqrt(2 * (rates * (1 - rates)).sum() / 1000) / 4  # both score the same
+    assert [*map(float, interval)] == pytest.approx([5 - reach, 5 + reach], abs=0.4)
+    assert sweep.differences[["accuracy_low", "p_value"]].isna().all(axis=None)
+
+
+def test_each_row_of_the_first_picture_has_its_own_sampling_floor(tmp_path):
+    sweep = made_up_sweep(
+        tmp_path,
+        lambda m, _: [[0.5 if m == "fedavg" else 1] * 2] * 2,
+        ["fedavg", "up"],
+        [0],
+        size=50,
+    )
+    floors = [row[2].bar[3] for row in sweep_document(sweep).picture.rows]
+    assert floors[0] > 0 == floors[1]
+
+
+def test_signs_and_line_breaks_in_names_stay_in_their_cell():
+    table = Table("", ["Group"], [["age ≥ 65\n\nor a--b"]])
+    assert r" age $\ge$ 65 or a-{}-b \\" in latex(table) and "65 or a--b |" in markdown(table)
 
 
 def test_the_verdict_of_two_unlike_seeds_has_no_impossible_interval(tmp_path):

@@ -224,10 +224,10 @@ def _figures(subject: Subject) -> Iterator[str]:
         yield f"Accuracy is {percent(metrics['accuracy'])} on average over the sites."
     yield words.worst_text("subgroup", name, cells.value, cells.size, evidence.judged)
     if not is_missing(discrepancy := metrics["subgroup_discrepancy"]):
-        floor = number(subject.summary["sampling_floor"])
+        floor = words.floor_text(subject.summary["sampling_floor"], evidence)
         yield (
             "The subgroup discrepancy, a typical group's gap between its best and worst site, is "
-            f"{number(discrepancy)}. Sampling alone would give about {floor}."
+            f"{number(discrepancy)}. Sampling alone would give {floor}."
         )
 
 

@@ -102,11 +102,11 @@ def forest_column(
     metric: str,
     figures: Sequence[Figure],
     cells: Sequence[Cell],
-    line: float = math.nan,
+    line: float | Sequence[float] = math.nan,
     meaning: str = "",
 ) -> tuple[Cell, list[Cell]]:
     """Return a column's title and cells, in which each text stands beside its dot and interval."""
-    values = np.column_stack([figures, [line] * len(figures)])
+    values = np.column_stack([figures, np.broadcast_to(line, len(figures))])
     ticks = ticks_for(values.clip(-_LARGEST_RATIO, _LARGEST_RATIO))
     places = placed(values, ticks).clip(0, 1).tolist()
     scale = f"Drawn from {tick_text(metric, ticks[0])} to {tick_text(metric, ticks[-1])}."
