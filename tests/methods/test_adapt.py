@@ -164,6 +164,13 @@ def test_on_small_sites_it_is_fedavg(table):
     assert adapt.predict("p.csv").equals(fedavg.predict("p.csv"))
 
 
+def test_a_site_of_one_person_has_no_halves_to_judge_finishing_by(sites):
+    rows = hospitals().query("site in ('Plain', 'Low')").drop(columns="sex")
+    rows["person"] = np.where(rows["site"] == "Plain", -1, rows.index)
+    final = run(sites, "final", data=rows, id_column="person", test_fraction=0, rounds=1)
+    assert notes(final)["Plain"]["finishing"] == "too few rows"
+
+
 def test_a_site_with_under_fifty_rows_of_a_label_moves_only_for_the_sensitivity(sites, tmp_path):
     rows = hospitals().query("site != 'Reversed'")
     pd.concat([rows.query("site != 'Low'"), rows.query("site == 'Low'")[:100]]).to_csv(

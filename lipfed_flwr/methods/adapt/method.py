@@ -96,7 +96,9 @@ class Adapt(declarations.Adapt, Method):
             return False
         # With two labels, finishing moves the threshold, so the site must be able to move it back.
         rarer = np.bincount(labels, minlength=2).min() if len(turn.task.labels) == 2 else np.inf
-        if len(labels) < finishing.MIN_ROWS or rarer < MIN_ROWS_OF_A_LABEL:
+        people = turn.examples.people
+        has_halves = people is None or len(np.unique(people)) > 1
+        if len(labels) < finishing.MIN_ROWS or rarer < MIN_ROWS_OF_A_LABEL or not has_halves:
             turn.site.notes["finishing"] = TOO_FEW
             return False
         return True
@@ -188,10 +190,9 @@ def _finished(parts: Sequence[tuple[Adapt, Indices]], steps: int) -> list[Weight
 
     turns = []
     for site, rows in parts:
-        own = replace(
-            site.turn, model=site.turn.site_model(), examples=Subset(site.turn.examples, rows)
-        )
-        turns.append(replace(own, steps=0, planned_steps=steps, fades_over=steps))
+        turn = replace(site.turn, steps=0, planned_steps=steps, fades_over=steps)
+        turn.model, turn.examples = turn.site_model(), Subset(turn.examples, rows)
+        turns.append(turn)
     if parts and parts[0][0].turn.stack:
         return train_together(turns, [[] for _ in turns])
     ends = []
