@@ -124,16 +124,13 @@ class NewData:
 
     def _read_folders(self, folder: Path) -> None:
         """A folder of LABEL/* is one site. Folders such as `train` are passed over."""
-        outputs, labels = self._model.of_files(folder), set(map(key_of, self.run.task.labels))
+        outputs = self._model.of_files(folder)
+        labels = set(map(key_of, self.run.task.labels))
         sides = SIDE_NAMES.keys() - labels
-        paths = [
-            [
-                tidy(part)
-                for part in Path(file).relative_to(folder).parts
-                if key_of(part) not in sides
-            ]
-            for file in outputs["file"]
-        ]
+        paths = []
+        for file in outputs["file"]:
+            below = Path(file).relative_to(folder).parts
+            paths.append([tidy(part) for part in below if key_of(part) not in sides])
         if all(key_of(parts[0]) in labels for parts in paths):
             paths = [[tidy(folder.resolve().name), *parts] for parts in paths]
         if loose := next((parts for parts in paths if len(parts) < 3), None):
@@ -155,11 +152,11 @@ class NewData:
 
     def _add(self, parts: list[tuple[ScoredRows, Indices]], outputs: pd.DataFrame) -> None:
         """Each part is one site's rows, and their places among the outputs."""
-        names, is_decided = self._model.score_names, self._settings.threshold is None
+        names = self._model.score_names
         scores, sketches = outputs[names].to_numpy(), outputs[["checksum", "gaps"]].to_numpy()
         predictions = outputs["prediction"].to_numpy(object)
         for rows, at in parts:
-            said = predictions[at] if is_decided else None
+            said = predictions[at] if self._settings.threshold is None else None
             self._parts.append(
                 replace(rows, predictions=said, scores=scores[at], score_names=names)
             )

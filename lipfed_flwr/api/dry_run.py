@@ -51,8 +51,9 @@ def dry_run(
         check_free(resolved.folder)
     if schema_file and schema_file.exists():
         raise InputError(f"{schema_file} exists already. Choose another name for the schema.")
-    data, plan = open_data(resolved, console), None
-    if needs_a_trial(resolved, task := data.task()):
+    data = open_data(resolved, console)
+    task, plan = data.task(), None
+    if needs_a_trial(resolved, task):
         from lipfed_flwr.server.plan import plan_run  # these import PyTorch
         from lipfed_flwr.server.strategy import statistics_asked_for
         from lipfed_flwr.training.device import choose_device

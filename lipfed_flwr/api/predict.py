@@ -126,7 +126,8 @@ class Predictor:
         """Pass on a DataFrame's own values and index, or a file's cells as they were typed."""
         columns = [sheet.column(name, "keep") for name in keep]
         frame = source if isinstance(source, pd.DataFrame) else pd.DataFrame()
-        names, kept = [tidy(str(name)) for name in frame.columns], dict[str, Any]()
+        names = [tidy(str(name)) for name in frame.columns]
+        kept: dict[str, Any] = {}
         for column in columns:
             if column.name in names:
                 kept[column.name] = frame.iloc[:, names.index(column.name)].array
@@ -158,7 +159,8 @@ class Predictor:
         else:
             base = source.parent if isinstance(source, Path) else Path()
             files, rows = listed_files(sheet, rows, base, sheet.settings, self.problems)
-            batches, places = self._read(files), {"file": np.array([*map(str, files)], object)}
+            batches = self._read(files)
+            places = {"file": np.array([*map(str, files)], object)}
         return self._outputs(pd.DataFrame(places, rows), sites[rows], batches, sheet.source)
 
     def of_files(self, path: Path) -> pd.DataFrame:
@@ -235,7 +237,8 @@ class Predictor:
         self, table: pd.DataFrame, sites: Names, batches: _Batches, source: object
     ) -> pd.DataFrame:
         """Add the outputs to a table that says where each input is from."""
-        scores, decisions = np.empty((len(table), len(self.task.labels))), np.full(len(table), -1)
+        scores = np.empty((len(table), len(self.task.labels)))
+        decisions = np.full(len(table), -1)  # for an input that cannot be read
         sketches = np.zeros((len(table), 2), np.int64)
         for at, features in batches:
             if self.sketch:
@@ -253,7 +256,8 @@ class Predictor:
 
     def apply(self, features: Features, sites: Names) -> tuple[Floats, Indices]:
         """Return a batch's probabilities and decisions."""
-        scores, decisions = np.empty((len(sites), len(self.task.labels))), np.full(len(sites), -1)
+        scores = np.empty((len(sites), len(self.task.labels)))
+        decisions = np.empty(len(sites), np.int64)
         for name in dict.fromkeys(sites):
             rows = np.flatnonzero(sites == name)
             model, rule = self._serving(self.site or name or self.usual_site, len(rows))

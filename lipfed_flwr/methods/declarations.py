@@ -19,8 +19,10 @@ from lipfed_flwr.core.payload import CORRECT
 from lipfed_flwr.core.task import Task
 
 Sharing = Literal["models", "nothing", "rows"]
-OF_AN_EXACT_FIT: dict[str, object] = {"model": "logistic", "class_weight": "none", "quorum": 1}
-OF_AN_EXACT_FIT |= {
+OF_AN_EXACT_FIT: dict[str, object] = {
+    "model": "logistic",
+    "class_weight": "none",
+    "quorum": 1,
     "site_weights": "size",
     "fraction_fit": 1,
     "patience": None,

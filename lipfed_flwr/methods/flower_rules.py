@@ -30,9 +30,8 @@ class Alone(Method):
     @classmethod
     def _acts_on_steps(cls, settings: Settings) -> set[str]:
         """Another rule may ask for the term too. That shows in its requests, which then go in turn."""
-        return (
-            {"correct_gradients"} if issubclass(class_of(cls.server_rule), stock.FedProx) else set()
-        )
+        is_proximal = issubclass(class_of(cls.server_rule), stock.FedProx)
+        return {"correct_gradients"} if is_proximal else set()
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)

@@ -55,9 +55,8 @@ def tables_of(analysis: Analysis, held_out: Analysis | None = None) -> dict[str,
 def write_tables(path: Path, tables: Mapping[str, pd.DataFrame]) -> None:
     """Write each table as NAME.csv. Counts stay whole, also beside hidden ones."""
     for name, table in tables.items():
-        cells = table.astype({c: "Int64" for c in ("count", "correct") if c in table}).astype(
-            object
-        )
+        counts = {column: "Int64" for column in ("count", "correct") if column in table}
+        cells = table.astype(counts).astype(object)
         write_atomically(path / f"{name}.csv", frame_text(cells.where(cells.notna(), None)))
 
 

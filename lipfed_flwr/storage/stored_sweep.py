@@ -100,7 +100,8 @@ class StoredSweep(Generic[Run]):
 
 def _further_columns(run: StoredRun) -> dict[str, Any]:
     """Return those that not every run has, such as a private one or one that lost clients."""
-    summary, apart = run.summary, run.summary.get("held_out", {}) if run.task.held_out else {}
+    summary = run.summary
+    apart = summary.get("held_out", {}) if run.task.held_out else {}
     columns = {name: summary.get(name) for name in _SPREAD_METRICS if "accuracy_spread" in summary}
     columns |= {f"held_out_{name}": apart[name] for name in _HELD_OUT_METRICS if name in apart}
     marks = {name: summary.get(name) for name in ("dp_epsilon_spent", "dp_delta")}

@@ -38,14 +38,16 @@ class Loop:
     """
 
     def __init__(self, turn: Turn, hooks: Sequence[TrainingHooks] = ()) -> None:
-        self.turn, self.hooks, self.margins = turn, hooks, margins_of(hooks)
+        self.turn, self.hooks = turn, hooks
+        self.margins = margins_of(hooks)
         self.parameters: list[Any] = list(turn.parameters.values())
         by_label = turn.class_weights
         self._by_label = None if by_label is None else torch.tensor(by_label, device=turn.device)
 
     def train(self) -> Weights:
         """Return the trained weights, or raise `RunError` if they diverge."""
-        loss, weights = self.take_steps(), get_weights(self.turn.model)
+        loss = self.take_steps()
+        weights = get_weights(self.turn.model)
         if not (loss.isfinite() and all_finite(weights.values())):
             raise RunError("the training loss is not finite. Lower learning-rate.")
         return weights
@@ -55,10 +57,8 @@ class Loop:
         turn, settings = self.turn, self.turn.settings
         for parameter in self.parameters:  # so that hooks find a gradient even on an unused one
             parameter.grad = torch.zeros_like(parameter)
-        optimizer, total = (
-            _Optimizer(self.parameters, settings),
-            torch.zeros((), device=turn.device),
-        )
+        optimizer = _Optimizer(self.parameters, settings)
+        total = torch.zeros((), device=turn.device)
         turn.model.train()
         for batch in self.batches():
             if settings.augment:
@@ -150,9 +150,8 @@ class _Optimizer:
     def __init__(self, parameters: list[Tensor], settings: TrainingSettings) -> None:
         self._parameters, self._settings = parameters, settings
         self._means = [torch.zeros_like(each) for each in parameters]
-        self._squares = [
-            torch.zeros_like(each) for each in parameters if settings.optimizer != "sgd"
-        ]
+        is_adam = settings.optimizer != "sgd"
+        self._squares = [torch.zeros_like(each) for each in parameters] if is_adam else []
         self._counts = [torch.zeros(()) for _ in self._squares]
 
     @torch.no_grad()

@@ -88,9 +88,7 @@ class TimmNetwork(Pretrained):
             raise InputError(
                 f"The model '{model}' needs grey or RGB images. For a table or text take logistic."
             )
-        self.backbone = _timm_backbone(model).to(
-            memory_format=torch.channels_last
-        )  # which is faster
+        self.backbone = _timm_backbone(model).to(memory_format=torch.channels_last)  # for speed
         config = self.backbone.pretrained_cfg
         for name in ("mean", "std"):  # these broadcast a grey image to three channels
             self.register_buffer(name, torch.tensor(config[name]).float().view(-1, 1, 1))

@@ -154,10 +154,8 @@ def test_convolutions_are_stacked_on_a_cpu_only_when_asked(model, stacks, tmp_pa
 def test_on_a_gpu_the_timed_choice_is_stored_and_a_resume_keeps_it(monkeypatch, stacks, tmp_path):
     settings = TINY | {"model": "lenet", "rounds": 1, "batch_size": 8, "local_steps": 1}
     plan = plan_for(**settings)
-    assert model_trial.stacking_is_faster(plan.settings, plan.task, torch.device("cpu"), 2) in (
-        0,
-        1,
-    )
+    answer = model_trial.stacking_is_faster(plan.settings, plan.task, torch.device("cpu"), 2)
+    assert answer in (True, False)
     monkeypatch.setattr(model_trial, "choose_device", lambda _: torch.device("cuda"))
     for is_faster, more in ((True, {}), (False, {"rounds": 2, "resume": True})):
         monkeypatch.setattr(model_trial, "_timed", {})

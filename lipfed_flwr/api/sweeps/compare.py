@@ -86,7 +86,8 @@ def compare(
     with ExitStack() as stack:
         if stored:
             stack.enter_context(folder.locked(path, "sweep"))
-            layouts.check_continues(path, stored := SweepLayout.read(path), layout, bool(resumed))
+            stored = SweepLayout.read(path)  # it may have changed before the lock
+            layouts.check_continues(path, stored, layout, may_grow=bool(resumed))
         else:
             folder.check_free(path, SWEEP_FILES)
         layout.ignored = layouts.find_ignored(layout, stored)

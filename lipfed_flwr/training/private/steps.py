@@ -74,10 +74,12 @@ class PrivateSteps(Loop):
 
     def __init__(self, mechanism: Mechanism, turn: Turn, hooks: Sequence[Any], key: bytes) -> None:
         super().__init__(turn, hooks)
-        self._mechanism, self._secret, settings = mechanism, SecretStream(key), turn.settings
+        settings = turn.settings
+        self._mechanism, self._secret = mechanism, SecretStream(key)
         self._sizes = [parameter.numel() for parameter in self.parameters]
         is_last_layer = settings.freeze_backbone and can_be_stacked(turn.model)
-        if not (is_ours := is_last_layer or settings.model in _MADE_OF_KNOWN_LAYERS):
+        is_ours = is_last_layer or settings.model in _MADE_OF_KNOWN_LAYERS
+        if not is_ours:
             check_model(turn.model, settings.model, turn.task.input_shape)
         acting = {name for hook in hooks for name in hook._acts_on_steps(settings)}
         has_plain_loss = not acting & {"loss_term", "training_logits"}
