@@ -188,6 +188,7 @@ class Backwards(Method):
         ("--evaluate-on validation", "Leave out evaluate-on"),
         ("--dp-epsilon 1", "every trial would spend it again"),
         ("--methods fedavg --learning-rate 0.1", "Nothing is left to search"),
+        ("--methods mixed+adapt", "Nothing is left to search"),
         ("--methods test_tune:Backwards", "backwards-size cannot be searched"),
         ("--methods fedavg,afl+term", "each is a server rule"),
         ("--vary rounds=1,2", "goes with `lipfed compare`"),

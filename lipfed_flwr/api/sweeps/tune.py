@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lipfed_flwr.api.sweeps import layout as layouts
 from lipfed_flwr.api.sweeps.compare import SWEEP_FILES, compare
+from lipfed_flwr.config.catalog import is_exact
 from lipfed_flwr.config.fields import spelled
 from lipfed_flwr.config.resolve import core_settings, is_unset, resolve_settings, sweep_folder
 from lipfed_flwr.config.search import OBJECTIVES, ranges_of
@@ -135,12 +136,13 @@ def _checked(plan: dict[str, Any], own: list[Any], given: dict[str, Any]) -> Tun
     ranges = {}
     for method in layout.methods:
         fixed = settings | layout.method_settings.get(method, {})
-        declared = ranges_of(method, layout.table(method, "")["learning-rate"])
+        rate = layout.table(method, "")["learning-rate"]
+        declared = {} if is_exact(method) else ranges_of(method, rate)
         ranges[method] = {name: each for name, each in declared.items() if name not in fixed}
     if not any(ranges.values()):
         raise InputError(
-            "Nothing is left to search, since a setting that you give is fixed. Leave out "
-            "learning-rate, or use `lipfed compare`."
+            "Nothing is left to search: a setting that you give, such as learning-rate, is fixed, "
+            "and regression and mixed need no tuning. Use `lipfed compare`."
         )
     return Tuning(
         methods=layout.methods,
