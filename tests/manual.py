@@ -27,7 +27,10 @@ MANUAL = sorted(CHECKOUT.glob("docs/*.md"))
 PAGES = [*sorted(CHECKOUT.glob("*.md")), *MANUAL]
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))
 # Modules that would rewrite the checkout, with the test that runs each.
-RUN_BY_A_TEST = {"experiments.reference": "test_the_run_config_and_the_reference_are_in_step"}
+RUN_BY_A_TEST = {
+    "experiments.reference": "test_the_run_config_and_the_reference_are_in_step",
+    "lipfed_flwr.cli.reference": "test_an_own_methods_settings_can_join_the_run_config",
+}
 # A line, or a line with its here-document.
 _COMMAND = re.compile(r"^.*<<(\w+)\n(?s:.*?)^\1$|^.*\S.*$", re.MULTILINE)
 _COMMAND_IN_TEXT = re.compile(r"(make|pip install|python -m|flwr) \S")

@@ -251,11 +251,11 @@ def given_part(
         given[name] = values[name]
 
 
-def run_config_defaults() -> dict[str, Any]:
+def run_config_defaults(methods: Iterable[str] = ()) -> dict[str, Any]:
     """Flower needs a value for every key, so a default that depends on another setting is "auto"."""
     return {"resume": False} | {
         spelled(name): "auto" if field.is_required() or field.default is None else field.default
-        for name, field in (AUDIT_FIELDS | option_fields()).items()
+        for name, field in (AUDIT_FIELDS | option_fields(methods)).items()
     }
 
 

@@ -1,4 +1,7 @@
 import re
+import runpy
+import shutil
+import sys
 import tomllib
 
 import pytest
@@ -26,6 +29,20 @@ def test_the_run_config_and_the_reference_are_in_step(ten_people):
     assert run_config.pop("resume") is False
     assert run_config.keys() == NAMES | {"score", "score-scale", "prediction"}
     assert dict(resolve_settings(run_config)) == dict(resolve_settings({}))
+
+
+def test_an_own_methods_settings_can_join_the_run_config(tmp_path, monkeypatch):
+    for file in ("pyproject.toml", "docs/examples/my_method.py"):
+        shutil.copy(CHECKOUT / file, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(sys, "argv", ["", "my_method:RobustAndCalm"])
+    runpy.run_path(CHECKOUT / "lipfed_flwr/cli/reference.py", run_name="__main__")
+    written = tomllib.loads((tmp_path / "pyproject.toml").read_text())
+    assert written["tool"]["flwr"]["app"]["config"].pop("robust-and-calm-strength") == 0.001
+    assert (
+        written["tool"]["flwr"]["app"]["components"] and written["project"] == PYPROJECT["project"]
+    )
 
 
 def test_the_version_and_the_public_names_are_in_step():
