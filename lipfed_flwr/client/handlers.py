@@ -68,7 +68,9 @@ def handle(run: Workspace, requests: Sequence[Any], arrays: Arrays) -> Sequence[
             return take_closing_step(run, requests, model)
     from lipfed_flwr.client.turns import measure, validate
 
-    return [(validate if isinstance(first, Validate) else measure)(run, first, model)]
+    if isinstance(first, Validate):
+        return [validate(run, first, model)]
+    return [measure(run, first, model)]
 
 
 def survey(run: Workspace) -> Surveyed:
@@ -104,7 +106,8 @@ def train(run: Workspace, requests: Sequence[Train], model: Any) -> list[Trained
     turns = [run.begin_turn(each, deepcopy(model) if has_own else model) for each in requests]
     masks: list[MaskedTurn | None] = []
     for request, turn in zip(requests, turns, strict=True):
-        history, is_masked = turn.state.pop(HISTORY, None), request.secure and run.federates
+        history = turn.state.pop(HISTORY, None)
+        is_masked = request.secure and run.federates
         masks.append(MaskedTurn(run, request, turn, history) if is_masked else None)
 
     if run.is_exact:

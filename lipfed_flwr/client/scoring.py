@@ -37,7 +37,8 @@ def score(run: Workspace, requests: Sequence[Score | Train], model: Any) -> list
     """Count the decisions of each client's own model."""
     first, clients = requests[0], [request.client for request in requests]
     sites = [run.stored(request)[1] for request in requests]
-    is_last, trains = isinstance(first, Score) and first.in_full, not run.is_held_out(first.client)
+    is_last = isinstance(first, Score) and first.in_full
+    trains = not run.is_held_out(first.client)
     if trains and not run.settings.is_tested:
         found = [(Scored(), Payload()) for _ in requests]
     else:

@@ -68,7 +68,8 @@ class Workspace:
         self.node, self.run_id = node, run.run
         self.policy = Policy.for_run(node, run.settings, run.run)
         self.settings = settings = node.applied_to(run.settings) if node else run.settings
-        self.is_exact, self._parts = catalog.is_exact(settings.method), load_parts(settings.method)
+        self.is_exact = catalog.is_exact(settings.method)
+        self._parts = load_parts(settings.method)
         self.federates = self._parts[0].shares != "nothing"
         if self.is_exact:
             Regression.check_settings(settings)

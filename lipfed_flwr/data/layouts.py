@@ -190,9 +190,10 @@ def label_places(names: Names, labels: list[str]) -> Indices:
 def classes_named(columns: Sequence[str], labels: list[str]) -> list[str]:
     """Return the class of each column, as in p0,p1 or cat_prob,dog_prob. Some may have no row."""
     keys, known = [*map(key_of, columns)], {key_of(label): label for label in labels}
-    for names in (
-        [known, dict(zip("01", labels, strict=True))] if is_no_and_yes(labels) else [known]
-    ):
+    spellings = [known]
+    if is_no_and_yes(labels):
+        spellings.append(dict(zip("01", labels, strict=True)))
+    for names in spellings:
         for key in keys:
             for match in re.finditer(re.escape(next(iter(names))), key):
                 pattern = f"{re.escape(key[: match.start()])}(.+){re.escape(key[match.end() :])}"

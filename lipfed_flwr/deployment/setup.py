@@ -100,9 +100,8 @@ def set_up_site(folder: Path, data: str | None, study: dict[str, Any], console: 
         config = NodeConfig.parse({"site": site, "data": path, "state-dir": state})
     own = _state_folder(folder, config)
     cache = folder / (config.data_dir or user_cache_path()).expanduser()
-    places = dict.fromkeys(
-        [own.parent, user_cache_path(), cache]
-    )  # timm downloads to the user's cache
+    # timm downloads to the user's cache.
+    places = dict.fromkeys([own.parent, user_cache_path(), cache])
     service = templates.service("node", folder, [p for p in places if not p.is_relative_to(folder)])
 
     values = config.model_dump(mode="json", by_alias=True, exclude_unset=True)

@@ -18,8 +18,16 @@ MAX_SPREAD = 4.0
 _MAX_USEFUL_NOISE = 0.05  # subgroups' risks typically differ by 0.05 to 0.3 of their range
 _ONCE = 0.25
 _ONCE_SHARE_OF_TOTAL = 0.1
-_NEED_ONLY_COUNTS = {"fedavg", "fedavgm", "fedprox", "fedntd", "scaffold"}
-_NEED_ONLY_COUNTS |= {"fedbn", "ditto", "local"}
+_NEED_ONLY_COUNTS = {
+    "fedavg",
+    "fedavgm",
+    "fedprox",
+    "fedntd",
+    "scaffold",
+    "fedbn",
+    "ditto",
+    "local",
+}
 """A private model's sampling rate and steps follow from the counts, so they get all of the budget."""
 
 

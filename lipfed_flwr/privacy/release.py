@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,9 +53,8 @@ class PrivateStatistics:
             least = np.maximum(_FLOOR, MAX_SPREAD / (self.budget.once * divisors))
             variances = np.maximum(self._spread_sums() / divisors, least)
             means[VARIANCES] = variances.clip(max=MAX_SPREAD)
-        shown = rounded(self.sizes, self.settings.hide_below) * (
-            self.sizes >= self.budget.min_count
-        )
+        is_usable = self.sizes >= self.budget.min_count
+        shown = rounded(self.sizes, self.settings.hide_below) * is_usable
         of_client = {n: float(np.clip(sums[n].sum() / total, _FLOOR, limits[n])) for n in sums}
         return Released(counts=shown, means=means, client_means=of_client)
 
@@ -82,8 +80,11 @@ class PrivateStatistics:
         def exact() -> dict[str, Query]:
             # Every record, in eval mode: under a sample or batch statistics, one moves the others.
             each = outcomes(model, self.examples.in_order(EVALUATION_BATCH_SIZE), checked=False)
-            values: dict[str, Any] = {CORRECT: each.correct, CROSS_ENTROPY: each.losses}
-            values[BOUNDED] = bounded_risks(each.losses)
+            values = {
+                BOUNDED: bounded_risks(each.losses),
+                CORRECT: each.correct,
+                CROSS_ENTROPY: each.losses,
+            }
             return {n: self._clipped_sums(values[n], limits[n]) for n in limits}
 
         due = round - (round - 1) % self.settings.dp_every

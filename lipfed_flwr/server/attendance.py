@@ -44,7 +44,8 @@ class Attendance:
     first_step: str = "before training"
 
     def __post_init__(self) -> None:
-        self._places, self._away = self._places or range(len(self._names)), set[int]()
+        self._places = self._places or range(len(self._names))
+        self._away: set[int] = set()
         self.traffic: Counter[str] = Counter()
         """The bytes of the requests that were answered, and of their replies."""
 

@@ -42,7 +42,8 @@ class ClosingExchanges:
         self, part: int | None, step: str, instructions: Instructions, check: Check
     ) -> dict[int, Payload]:
         def read(client: int, response: Response) -> Payload:
-            check(client, reply := finite_payload(Reply.read(response)))
+            reply = finite_payload(Reply.read(response))
+            check(client, reply)
             return reply
 
         ask = partial(ClosingStep, round=self._round + 1, part=part, step=step)

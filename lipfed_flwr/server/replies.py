@@ -56,7 +56,8 @@ class Reader:
 
     def of(self, requests: Mapping[int, Train | Score]) -> Callable[[int, Response], Scored]:
         """Return what reads one exchange. Past 128 MB its models wait on disk, so any number fits."""
-        held, file = 0, cache(lambda: tempfile.TemporaryFile())  # noqa: SIM115
+        file = cache(lambda: tempfile.TemporaryFile())  # noqa: SIM115
+        held = 0
 
         def read(client: int, response: Response) -> Scored:
             nonlocal held

@@ -85,7 +85,8 @@ class RoundLoop:
         self._settings, self._description = settings, run.model_dump_json()
         self._shares_nothing = sharing_of(settings.method) == "nothing"
         self._clients = range(len(task.clients))
-        self.round, self._last_turns = 0, np.zeros(len(self._clients), dtype=np.int64)
+        self.round = 0
+        self._last_turns = np.zeros(len(self._clients), dtype=np.int64)
         self._best: Best | None = None
         first, self._frozen = stored_first_model(settings, task, plan.frozen, start)
 
@@ -118,7 +119,8 @@ class RoundLoop:
             console.warn(warning)
         self._steps = planned_steps(self.setup, sharing_of(settings.method))
         trusts = isinstance(engine, StackingEngine) and engine.has_own_stacks
-        self._reader, self.runner = Reader(self.setup, trusts), StrategyRunner(self.setup)
+        self._reader = Reader(self.setup, trusts)
+        self.runner = StrategyRunner(self.setup)
         self.model = self.runner.initial_model()
         if start and self.runner.is_restorable:
             self.round, self.model, self._last_turns = start.round, start.model, start.last_turns

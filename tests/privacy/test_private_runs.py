@@ -12,6 +12,7 @@ from support import distance, final_model, plan_for, same_bits
 import lipfed_flwr
 from baselines.fedprox import FedProx
 from lipfed_flwr import InputError, Method, RunError
+from lipfed_flwr.client.failures import fault_for
 from lipfed_flwr.client.node_config import NodeConfig
 from lipfed_flwr.client.site import Site
 from lipfed_flwr.config.private_training import PRIVATE_METHODS
@@ -214,6 +215,22 @@ def test_a_turn_that_diverges_is_not_trained_again(private, data, tmp_path):
     for start in (np.inf, 0.0):
         with pytest.raises(RunError, match="learning-rate"):
             ask(start=start)
+
+
+def test_a_turn_that_the_gpu_broke_off_is_asked_again_at_no_cost(
+    private, data, tmp_path, monkeypatch
+):
+    def fail(steps):
+        raise RuntimeError("CUDA error at Jane Doe")
+
+    ask, ledger = Server(tmp_path, data, private).ask, tmp_path / "site-a/ledger.json"
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError) as raised:
+        patch.setattr("lipfed_flwr.client.turns.PrivateSteps.take_steps", fail)
+        ask()
+    fault, charged = fault_for(raised.value, is_simulated=False), releases(ledger)
+    assert fault.may_pass and "Jane" not in fault.reason
+    assert (ask() == ask()).all()
+    assert [e["epsilon"] for n, e in releases(ledger).items() if n not in charged] == [0]
 
 
 def test_a_stored_update_goes_into_no_sum_of_other_weights(private, data, tmp_path):

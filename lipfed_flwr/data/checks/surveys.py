@@ -88,7 +88,7 @@ def check_features(
         site: {name: of_profile(p.columns[key_of(name)], p.rows, rules[name]) for name in rules}
         for site, p in profiles.items()
     }
-    yield from (
-        p for p in compare_sites(summaries) if not p.column or key_of(p.column) not in coded
-    )
+    for problem in compare_sites(summaries):
+        if not problem.column or key_of(problem.column) not in coded:
+            yield problem
     yield from labels.find_reversed(profiles, schema, label)

@@ -46,7 +46,8 @@ class FunctionData(SitesOfRecords):
     def __init__(self, settings: DataSettings, console: Console) -> None:
         console.say(f"Data: {settings.dataset}")
         with same_draws():
-            check_sites(len(given := _sites(_call(settings.dataset))))
+            given = _sites(_call(settings.dataset))
+            check_sites(len(given))
             self._is_dealt = _NO_SITE in given
             if not self._is_dealt:
                 refuse_dealing(settings)
@@ -59,7 +60,8 @@ class FunctionData(SitesOfRecords):
             raise InputError(
                 f"{used[0]} goes with images, and the items are vectors. Leave it out."
             )
-        sites = dealt_out(sites[0], settings) if self._is_dealt else sites
+        if self._is_dealt:
+            sites = dealt_out(sites[0], settings)
         super().__init__(settings, console, Problems(), (site.name for site in sites))
         self._sites = {site.name: site for site in sites}
 
@@ -73,7 +75,8 @@ class FunctionData(SitesOfRecords):
     def task(self) -> Task:
         """No site sends a survey, so any name may be told, and sites may have quite other labels."""
         items, settings = self._items, self._settings
-        held_out, by = sites_to_hold_out(settings, self._names), parse_group_by(settings.group_by)
+        held_out = sites_to_hold_out(settings, self._names)
+        by = parse_group_by(settings.group_by)
         named = [
             site if settings.folds or name in held_out else self._split(name)[0]
             for name, site in self._sites.items()
@@ -87,7 +90,10 @@ class FunctionData(SitesOfRecords):
         unseen = unseen_labels({site.name: set(site.labels) for site in named}, labels)
         self._console.warn(*confirmed(unseen, settings.accepted))
         attributes = values_of(by, [{a.name: site.attributes[a] for a in by} for site in named])
-        scored = [(s if n in held_out else self._split(n)[1]).rows for n, s in self._sites.items()]
+        scored = [
+            site.rows if name in held_out else self._split(name)[1].rows
+            for name, site in self._sites.items()
+        ]
         are_equal = len({np.sort(items.hashes[rows]).tobytes() for rows in scored}) == 1
         sites_scoring = np.bincount(np.concatenate(scored)).max(initial=0)
         task = Task(
@@ -102,7 +108,8 @@ class FunctionData(SitesOfRecords):
             shares_test=bool(sites_scoring and (are_equal or sites_scoring == len(scored))),
             checksum=self._checksum,
         )
-        self.check(task := with_sites_held_out(task, settings))
+        task = with_sites_held_out(task, settings)
+        self.check(task)
         if items.are_random:
             self._console.warn(Problem("random-transform"))
         return task
@@ -148,13 +155,23 @@ def _read_sites(
             elif id(dataset) not in rows_of:
                 title = f"the {side.name.lower()} set" if len(parts) > 1 else "the data set"
                 datasets[title + (f" of site {name}" if name else "")] = dataset
-                rows_of[id(dataset)] = range(end, end := end + len(dataset))
+                rows_of[id(dataset)] = range(end, end + len(dataset))
+                end += len(dataset)
     items = read_items(datasets, settings, console)
     attributes = {a: items.attributes[a.name] for a in parse_group_by(settings.group_by)}
     # Equal vectors may well be different cases, so only images count as copies.
     copies = items.hashes if items.features.ndim > 2 else None
-    known = items.labels, attributes, items.place, items.hashes.take, items.ids, copies
-    whole, sites = Records("", np.arange(end), *known), []
+    whole = Records(
+        "",
+        np.arange(end),
+        items.labels,
+        attributes,
+        items.place,
+        items.hashes.take,
+        items.ids,
+        copies,
+    )
+    sites = []
     for name, parts in given.items():
         site = whole.take(np.concatenate([rows_of[id(dataset)] for dataset in parts.values()]))
         sides = np.repeat(list(parts), [*map(len, parts.values())]) if len(parts) > 1 else None

@@ -132,7 +132,8 @@ def sites_in_list(
 ) -> Iterator[Records]:
     sites = training_sites(settings, node, problems, console)
     for found in console.progress(sites, "Reading sites"):
-        (table := found.read()).keep_labelled()
+        table = found.read()
+        table.keep_labelled()
         table.find_people(passed_over=[str(settings.path_column)])
         folder = Path() if is_frame(settings.data) else Path(table.sheet.source).parent
         own, table.rows = listed_files(table.sheet, table.rows, folder, settings, problems)

@@ -58,21 +58,24 @@ class UserImages(SitesOfRecords):
         sites = [site.take(identity[site.rows] > 0) for site in sites]
         for site in sites:
             site.copies = site.contents(site.rows) if settings.is_private else identity[site.rows]
-        sites = dealt_out(sites[0], settings) if self._rules.is_dealt else sites
+        if self._rules.is_dealt:
+            sites = dealt_out(sites[0], settings)
         self._sites = {site.name: site for site in sites}
         self._names = sorted(self._sites, key=natural_order)
         self._split_all()
 
     def _find(self, node: str | None) -> list[Records]:
-        settings, rest = self._settings, (self._files, self._problems, self._console)
+        settings, files, problems = self._settings, self._files, self._problems
         if settings.path_column:
             self._rules = ImageRules.of(settings, not node and is_to_be_dealt(settings))
-            return [*sources.sites_in_list(settings, node, *rest)]
+            return [*sources.sites_in_list(settings, node, files, problems, self._console)]
         may_be_dealt = not node and asks_for_dealing(settings)
-        if not (is_dealt := may_be_dealt and sources.lacks_site_folders(Path(str(settings.data)))):
+        is_dealt = may_be_dealt and sources.lacks_site_folders(Path(str(settings.data)))
+        if not is_dealt:
             refuse_dealing(settings)
         self._rules = ImageRules.of(settings, is_dealt)
-        return [*sources.sites_in_folders(settings, "all" if is_dealt else node, *rest)]
+        only_site = "all" if is_dealt else node
+        return [*sources.sites_in_folders(settings, only_site, files, problems, self._console)]
 
     def _check_labels(self, sites: list[Records], least: int) -> None:
         """A wrong layout or column shows before any file is decoded."""
@@ -93,7 +96,8 @@ class UserImages(SitesOfRecords):
             sides = choose_sides(site, self._settings, self._problems)
             is_scored = Side[self._settings.evaluate_on.upper()] in sides
             if site.ids is None and site.sides is None and is_scored:
-                sides = np.array([*map(known.setdefault, np.asarray(site.copies), sides)])
+                pairs = zip(np.asarray(site.copies), sides, strict=True)
+                sides = np.array([known.setdefault(image, side) for image, side in pairs])
             self._keep_split(site, sides)
 
     def _is_large_enough(self, site: Records) -> bool:
@@ -110,17 +114,16 @@ class UserImages(SitesOfRecords):
             self._pixels[task.pixel_range] = again.pixels
 
     def task(self) -> Task:
-        self.check(task := self._rules.task(self.surveys(), self._console.warn))
+        task = self._rules.task(self.surveys(), self._console.warn)
+        self.check(task)
         return task
 
     def _survey(self, site: Records) -> Survey:
         survey, settings = super()._survey(site), self._settings
         if not settings.is_private:
             train, _ = self._split(site.name)
-            ranges, few = (
-                self._decoded.ranges[train.rows],
-                Fewest(settings.hide_below, train.people),
-            )
+            ranges = self._decoded.ranges[train.rows]
+            few = Fewest(settings.hide_below, train.people)
             survey.is_grey = bool(self._decoded.is_grey[train.rows].all())
             survey.pixel_range = scale.shared_range(ranges, few)
             survey.has_8_bit_images = bool(np.isnan(ranges).any())

@@ -63,7 +63,8 @@ class TableRules(Rules):
                 pairs = list(zip(meant, counts.values(), strict=True))
                 counts.clear()
                 for new, count in pairs:
-                    counts.update({new: count} if new else {})
+                    if new:
+                        counts[new] += count
 
     def task(self, surveys: Sequence[Survey], warn: Warn) -> Task:
         if naming := [survey for survey in surveys if survey.column_names]:

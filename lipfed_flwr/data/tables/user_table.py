@@ -99,7 +99,8 @@ class FederatedTable(SitesOfRecords):
 
     def task(self) -> Task:
         self._schema = self._rules.fixed_schema()  # a bad one is refused before any table is read
-        self.check(task := self._rules.task(self.surveys(), self._console.warn))
+        task = self._rules.task(self.surveys(), self._console.warn)
+        self.check(task)
         return task
 
     def resumed_task(self, stored: Task) -> Task:

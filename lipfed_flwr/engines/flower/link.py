@@ -133,7 +133,9 @@ class SimulatedEngine:
 
     def ask(self, requests: Mapping[int, Request], seconds: float | None) -> Answers:
         link, limit, start = self._link, seconds or math.inf, time.monotonic()
-        unsent, idle, waiting = list(requests)[::-1], list[Address](), dict[str, Address]()
+        unsent = list(requests)[::-1]
+        idle: list[Address] = []
+        waiting: dict[str, Address] = {}
         clients: dict[Address, int] = {}
         while unsent or waiting:
             if not clients:  # Flower may still be registering them

@@ -68,7 +68,8 @@ def main() -> None:
                 emit("refused", error)
             except RunError as error:
                 if isinstance(error.__cause__, WorkerDiedError):
-                    return emit("died", error)
+                    emit("died", error)
+                    return
                 emit("machine" if isinstance(error, MachineError) else "failed", error)
 
     first, clients = plans[0].settings, max(plan.stacks for plan in plans)
@@ -76,7 +77,8 @@ def main() -> None:
     try:
         workers, cpus, gpus = start(plans, clients, max(p.settings.threads for p in plans), console)
     except InputError as error:
-        return emit("refused", error)
+        emit("refused", error)
+        return
     # On a cluster, only the number of nodes limits that of the workers.
     nodes = workers if first.ray_address and first.parallel_clients else nodes_for(clients, workers)
     each: dict[str, Any] = {"num_cpus": cpus, "num_gpus": gpu_share(workers, gpus)}

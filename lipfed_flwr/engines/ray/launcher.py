@@ -72,7 +72,8 @@ def _launch(plans: Sequence[Plan], console: Console) -> Outcomes:
         if error := _next_outcome(events, console, log):  # that of Ray's start
             raise error
         for plan in plans:
-            if isinstance(error := _next_outcome(events, console, log), WorkerDiedError):
+            error = _next_outcome(events, console, log)
+            if isinstance(error, WorkerDiedError):
                 mark_failed(plan.settings.folder, str(error))
             append_log(plan.settings.folder, log.read())
             yield error

@@ -139,14 +139,11 @@ class TextFile:
     def regular_table(self, delimiter: str, start: int, width: int) -> tuple[Any, Any] | None:
         """Return lines and columns, many times faster, if each line from `start` is a whole row."""
         content, names = self._content, [str(index) for index in range(width)]
+        if len(content) < _LEAST_BYTES_FOR_ARROW:
+            return None
         has_spaced_quotes = b'"' in content and f'{delimiter} "'.encode() in content
         line, _ = next(islice(self.records(delimiter), start, None), (0, []))
-        if (
-            not line
-            or delimiter == " "
-            or has_spaced_quotes
-            or len(content) < _LEAST_BYTES_FOR_ARROW
-        ):
+        if not line or delimiter == " " or has_spaced_quotes:
             return None
         read = arrow_csv.ReadOptions(use_threads=False, skip_rows=line - 1, column_names=names)
         parse = arrow_csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False)

@@ -144,9 +144,8 @@ class Sheet:
         doubts["bound"] = is_read & column.matches(notation.BOUND)
         if kind == Kind.DATE:
             is_short = is_read & ~column.matches(r"\d{4}")
-            doubts["short-year"] = is_short & (
-                len(set(values[is_short] >= notation.YEAR_2000)) == 2
-            )
+            centuries = set(values[is_short] >= notation.YEAR_2000)
+            doubts["short-year"] = is_short & (len(centuries) == 2)
         for code, marks in doubts.items():
             if marks.any():
                 self.note(code, np.flatnonzero(marks[column.codes]), column.name)
