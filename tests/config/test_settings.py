@@ -39,7 +39,7 @@ def test_an_own_methods_settings_can_join_the_run_config(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["", "my_method:RobustAndCalm"])
     runpy.run_path(CHECKOUT / "lipfed_flwr/cli/reference.py", run_name="__main__")
     written = tomllib.loads((tmp_path / "pyproject.toml").read_text())
-    assert written["tool"]["flwr"]["app"]["config"].pop("robust-and-calm-strength") == 0.001
+    assert written["tool"]["flwr"]["app"]["config"].pop("robustandcalm-strength") == 0.001
     assert (
         written["tool"]["flwr"]["app"]["components"] and written["project"] == PYPROJECT["project"]
     )
