@@ -17,9 +17,9 @@ from lipfed_flwr.config.catalog import FEWEST_PEOPLE
 from lipfed_flwr.core.problems import StopError
 from lipfed_flwr.metrics.analysis import Analysis
 from lipfed_flwr.metrics.causes import cause_of, moved_threshold
+from lipfed_flwr.metrics.counting import count_rows
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.findings import find
-from lipfed_flwr.metrics.hiding import count_for_sending
 from lipfed_flwr.metrics.intervals import Estimate
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.performance import performance
@@ -53,7 +53,7 @@ def cells(random, sites, labels, size, rate=0.85, drop=0.0, strata=1, visits=0):
         people = np.repeat(np.arange(len(cell)), random.geometric(1 / visits, len(cell)))
         site, group = np.unravel_index(cell[people], shape)
         predictions = (group // strata + (random.random(len(people)) > own[people])) % labels
-        tally = count_for_sending(
+        tally = count_rows(
             layout, site, group, predictions, people=people, fewest=RULE["hide_below"]
         )
     else:
@@ -75,7 +75,7 @@ def scored(random, sites, size, prevalence, shift=0.0, separation=2.0):
     scores = expit(2 * signal + np.log(prevalence / (1 - prevalence)))
     layout = layout_of(sites, 2)
     rows = site, label, signal > 0, scores
-    tally = count_for_sending(layout, *rows, fewest=RULE["hide_below"], edges=standard_edges())
+    tally = count_rows(layout, *rows, fewest=RULE["hide_below"], edges=standard_edges())
     return Evidence(layout, tally, min_size=20)
 
 
@@ -98,7 +98,7 @@ def case_mix(random, sites, size, level=-1.0, spread=0.7, boldness=1.0, strata=1
         layout_of(sites, 2, strata),
         (site, groups, truth > level, expit(boldness * truth)),
     )
-    tally = count_for_sending(layout, *rows, fewest=RULE["hide_below"], edges=standard_edges())
+    tally = count_rows(layout, *rows, fewest=RULE["hide_below"], edges=standard_edges())
     analysis = Analysis(Evidence(layout, tally, min_size=20), MIN_GAP)
     names = [cause.name for cause in analysis.causes.values()]
     result = {"any finding": bool(names), "any blame": bool({"threshold", "separation"} & {*names})}
@@ -130,7 +130,7 @@ def sweep(random, seeds, test_share, gain=0.0):
         for margin, skill in zip(margins, (1, 1 + gain), strict=True):
             is_wrong = margin[test] + 0.03**0.5 * random.normal(size=len(test)) > skill
             label = test % 2
-            tally = count_for_sending(
+            tally = count_rows(
                 layout,
                 test // 500,
                 label,

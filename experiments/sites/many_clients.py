@@ -10,8 +10,8 @@ import numpy as np
 
 from experiments.sites.audit_targets import MIN_GAP, layout_of, measure
 from lipfed_flwr.metrics.analysis import Analysis
+from lipfed_flwr.metrics.counting import count_rows
 from lipfed_flwr.metrics.evidence import Evidence
-from lipfed_flwr.metrics.hiding import count_for_sending
 
 DESIGNS = {
     "300 equal sites of 8 rows": {},
@@ -40,7 +40,7 @@ def crowd(random, fewest, sites=300, rows=8, rate=0.8, spread=0.0, drop=0.0, vis
     group, is_wrong = random.integers(4, size=len(site)), random.random(len(site)) > rates[site]
     people = np.repeat(np.arange(len(site)), visits)
     layout, columns = layout_of(sites, 2, 2), (site, group, group // 2 ^ is_wrong)
-    tally = count_for_sending(
+    tally = count_rows(
         layout,
         *(column[people] for column in columns),
         people=people if visits > 1 else None,

@@ -22,8 +22,8 @@ from lipfed_flwr.data.examples import Examples, Split
 from lipfed_flwr.data.fewest import Fewest
 from lipfed_flwr.data.views import Subset
 from lipfed_flwr.methods.composition import has_site_models
-from lipfed_flwr.metrics.hiding import MANY, count_for_sending
-from lipfed_flwr.metrics.people import people_by
+from lipfed_flwr.metrics.counting import count_rows, people_by
+from lipfed_flwr.metrics.hiding import MANY
 from lipfed_flwr.metrics.tally import Tally, counted
 from lipfed_flwr.privacy.replies import Scored
 from lipfed_flwr.storage.site_models import SiteModelFile, file_at_node, file_in_run
@@ -122,7 +122,7 @@ class _Counted:
             )
         rows = self._sites, groups, decisions, scores, self._people
         small = not run.node and len(run.task.clients) + len(run.task.held_out) >= MANY
-        self.tally = count_for_sending(layout, *rows, fewest=self._fewest, with_small=small, **how)
+        self.tally = count_rows(layout, *rows, fewest=self._fewest, with_small=small, **how)
         self._is_shown, self._shape = self.tally.count[self._sites, groups] > 0, layout.shape[:2]
         self.predicted = [[count or 0 for count in own] for own in self.by_label(decisions)]
 

@@ -17,7 +17,7 @@ from lipfed_flwr.config.settings import AuditSettings
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.errors import InputError, listing
 from lipfed_flwr.core.problems import Problem, Problems
-from lipfed_flwr.core.types import Indices
+from lipfed_flwr.core.types import Floats, Indices
 from lipfed_flwr.data.grouping import group_indices, parse_group_by
 from lipfed_flwr.data.layouts import NamesFound, Span, classes_named, label_places
 from lipfed_flwr.data.names import Names, key_of, positions, tally, vocabulary
@@ -26,10 +26,9 @@ from lipfed_flwr.data.survey import Kind
 from lipfed_flwr.data.tables.finding import Source, find_sites, site_at_node
 from lipfed_flwr.data.tables.people import is_named_like_id
 from lipfed_flwr.data.tables.site import Site
-from lipfed_flwr.metrics.hiding import count_for_sending
+from lipfed_flwr.metrics.counting import count_rows, people_by
 from lipfed_flwr.metrics.layout import Layout
-from lipfed_flwr.metrics.people import people_by
-from lipfed_flwr.metrics.tally import Floats, Tally
+from lipfed_flwr.metrics.tally import Tally
 
 _FEWEST_ROWS, _OTHER_COLUMNS, _ROUNDING = 3, 16, 1e-4
 
@@ -113,7 +112,7 @@ class ScoredRows:
         values = [(positions(self.attributes[c], v), len(v)) for c, v in layout.attributes.items()]
         starts = np.flatnonzero(np.append(True, self.sites[1:] != self.sites[:-1]))
         is_named = np.all([places >= 0 for places, _ in values], axis=0) if values else None
-        return count_for_sending(
+        return count_rows(
             layout,
             positions(self.sites[starts], layout.clients).repeat(np.diff([*starts, len(labels)])),
             group_indices(labels, [(places.clip(0), size) for places, size in values]),

@@ -12,13 +12,13 @@ from typing import Any, Literal
 import numpy as np
 from scipy.special import expit, ndtr, ndtri
 
+from lipfed_flwr.core.types import Floats, Indices
 from lipfed_flwr.metrics.curves import middles, share_from
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.findings import Comparison, Gaps
 from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Figure, Z, ratio
 from lipfed_flwr.metrics.performance import ALL, area_under_roc, largest_effect
 from lipfed_flwr.metrics.risks import FITS, line, logits, shift
-from lipfed_flwr.metrics.tally import Floats, Integers
 
 Name = Literal["threshold", "separation", "case-mix", "reversed", "unclear"]
 # A shift shows far more plainly than a flatter slope, so it needs less of the 5% of false blame.
@@ -77,11 +77,11 @@ def cause_of(finding: Comparison, evidence: Evidence) -> Cause:
         return Cause()
     client, label = finding.client, finding.label
     assert client is not None
-    here = np.arange(len(evidence.layout.clients)) == client
+    elsewhere, others = _others(client, evidence)
     strata = ALL if finding.stratum is None else [finding.stratum]
-    ours = area_under_roc(evidence, here, strata)
-    theirs = area_under_roc(
-        evidence.reference or evidence, ALL if evidence.reference else ~here, strata
+    ours, theirs = (
+        area_under_roc(evidence, [client], strata),
+        area_under_roc(elsewhere, others, strata),
     )
     if math.isnan(ours.value + theirs.value):
         return Cause()
@@ -118,6 +118,13 @@ def cause_of(finding: Comparison, evidence: Evidence) -> Cause:
     return Cause("case-mix" if is_alike else "unclear", *facts, risks.expected_rate)
 
 
+def _others(client: int, evidence: Evidence) -> tuple[Evidence, Any]:
+    """Return the counts, and the clients in them, that a client is compared with."""
+    if evidence.reference:
+        return evidence.reference, ALL
+    return evidence, np.arange(len(evidence.layout.clients)) != client
+
+
 def _suspicion(client: int, error: float, evidence: Evidence) -> float:
     """Return a site's share of the chance of false blame for a flat slope, whose AUC has `error`.
 
@@ -135,8 +142,7 @@ def _suspicion(client: int, error: float, evidence: Evidence) -> float:
 
 def _risks(client: int, label: int, strata: Any, evidence: Evidence) -> _Risks:
     """Scores are first recalibrated to the other sites, so a fault that all share blames none."""
-    elsewhere, yes = evidence.reference or evidence, evidence.layout.positive
-    others = ALL if evidence.reference else np.arange(len(evidence.layout.clients)) != client
+    (elsewhere, others), yes = _others(client, evidence), evidence.layout.positive
     if elsewhere.whole_bins is None:
         return _Risks()
     ours, x, edges, rates = _side(evidence, [client], strata)
@@ -170,19 +176,15 @@ def _risks(client: int, label: int, strata: Any, evidence: Evidence) -> _Risks:
     )
 
 
-def _side(evidence: Evidence, clients: Any, strata: Any) -> tuple[Integers, Floats, Floats, Floats]:
+def _side(evidence: Evidence, clients: Any, strata: Any) -> tuple[Indices, Floats, Floats, Floats]:
     """Return rows as [labels, bins], the bins' middles and edges as logits or points, and the TPRs."""
     edges = evidence.tally.edges
     assert evidence.whole_bins is not None and edges is not None
     bins = evidence.whole_bins[clients].sum(axis=0)[:, strata].sum(axis=1)
     right = (evidence.cells.correct * evidence.whole[:, None])[clients][:, :, strata]
     scale = logits if evidence.layout.scale.gives_probabilities else np.asarray
-    return (
-        bins,
-        scale(middles(edges)),
-        scale(edges),
-        ratio(right.sum(axis=(0, 2)), bins.sum(axis=1)),
-    )
+    rates = ratio(right.sum(axis=(0, 2)), bins.sum(axis=1))
+    return bins, scale(middles(edges)), scale(edges), rates
 
 
 def moved_threshold(client: int, label: int, evidence: Evidence) -> MovedThreshold | None:
@@ -200,7 +202,7 @@ def moved_threshold(client: int, label: int, evidence: Evidence) -> MovedThresho
     if not is_enough or np.isnan(elsewhere).any():
         return None
 
-    def fitted(bins: Integers) -> int:
+    def fitted(bins: Indices) -> int:
         curve = _tpr_by_threshold(bins, evidence)
         distance = np.abs(curve[label] - elsewhere[label]).round(12)
         return int(np.lexsort((-curve[1 - label], distance))[0])
@@ -221,7 +223,7 @@ def moved_threshold(client: int, label: int, evidence: Evidence) -> MovedThresho
     return MovedThreshold(threshold, now.value.tolist(), after, elsewhere.tolist())
 
 
-def _tpr_by_threshold(bins: Integers, evidence: Evidence) -> Floats:
+def _tpr_by_threshold(bins: Indices, evidence: Evidence) -> Floats:
     """Return [labels, edges]: each label's TPR, if scores from that edge up count as positive."""
     flagged = np.array([share_from(row) for row in bins])
     flagged[1 - evidence.layout.positive] = 1 - flagged[1 - evidence.layout.positive]

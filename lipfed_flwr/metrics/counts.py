@@ -72,14 +72,17 @@ class SubgroupCounts:
         group_discrepancy    = median over k of (max_g TPR[k, g] - min_g TPR[k, g])
         accuracy             = plain mean over the clients
         """
-        return {
-            name: float(each[0]) for name, each in self.metrics_with(self.correct[None]).items()
-        }
+        each = self.metrics_with(self.correct[None])
+        return {name: float(values[0]) for name, values in each.items()}
+
+    def accuracies_with(self, correct: NDArray[Any]) -> Floats:
+        """Return [draws, clients], for several draws of `correct`."""
+        return ratio(correct.sum(axis=2) + self.rest[1], self.sizes)
 
     def metrics_with(self, correct: NDArray[Any]) -> dict[str, Floats]:
         """Return the five figures for each of several draws of `correct`, along its first axis."""
         tpr = np.where(self.judged, ratio(correct, self.count), np.nan)
-        accuracies = _known(ratio(correct.sum(axis=2) + self.rest[1], self.sizes))
+        accuracies = _known(self.accuracies_with(correct))
         return {
             "accuracy": accuracies.mean(axis=1),
             "subgroup_discrepancy": np.median(_known(ranges(tpr, axis=1)), axis=1),

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import chdtri
 
-from lipfed_flwr.core.types import Marks
+from lipfed_flwr.core.types import Floats, Marks
 from lipfed_flwr.metrics.curves import middles
 from lipfed_flwr.metrics.evidence import Evidence, Rate
 from lipfed_flwr.metrics.hiding import MANY, is_small, merged, rough, spread_out
 from lipfed_flwr.metrics.intervals import UPPER_QUANTILE, Figure, ratio
-from lipfed_flwr.metrics.tally import Floats, Tally, at_each_level
+from lipfed_flwr.metrics.tally import Tally
 
 _SHARES, _DRAWS, _FEWEST_SITES = np.linspace(0, 1, 101) ** 2, 200, 3
 
@@ -79,7 +79,7 @@ class Crowd:
             return np.concatenate([array[~few], [array[few].sum(axis=0) if last is None else last]])
 
         count, correct = joined(tally.count), joined(tally.correct)
-        m, c = (at_each_level(a[few], len(layout.labels)) for a in (tally.count, tally.correct))
+        m, c = Tally(tally.count[few], tally.correct[few]).at_each_level(len(layout.labels))
         by_site = np.stack([m > 0, m * m, m * c, c * c], axis=-1).sum(axis=0)[None]
         effects = rough(Tally(count[-1:], correct[-1:], by_site).design_effects()[0, :, [0, 0]].T)
         effects += self.shown.copies - 1
@@ -181,7 +181,7 @@ class Crowd:
 
     def _accuracies(self, correct: NDArray[Any]) -> Floats:
         counts = self.whole.counts
-        return ratio(correct.sum(axis=2) + counts.rest[1], counts.sizes)[:, counts.sizes > 0]
+        return counts.accuracies_with(correct)[:, counts.sizes > 0]
 
     def _spread(self, y: Floats, target: float) -> Floats:
         """Solve Q(r) = target, and return sqrt(r p (1 - p)), for a mean p and sites of m rows:

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from lipfed_flwr.core.types import Floats, Indices
 from lipfed_flwr.metrics.intervals import Figure, wilson_interval
-from lipfed_flwr.metrics.tally import Floats, Integers
 
 _CALIBRATION_POINTS, _ROWS_PER_POINT = 10, 40
 
 
-def auc(own: Integers, rivals: Integers) -> tuple[float, float]:
+def auc(own: Indices, rivals: Indices) -> tuple[float, float]:
     """Return the chance that a row of `own` scores above one of `rivals`, and its effective size.
 
     Both are [labels, bins], and the result is the mean over the labels that have rows. A tie counts
@@ -34,14 +34,14 @@ def auc(own: Integers, rivals: Integers) -> tuple[float, float]:
     return value, size
 
 
-def least_variance_size(aucs: Floats | float, m: Integers, n: Integers) -> float:
+def least_variance_size(aucs: Floats | float, m: Indices, n: Indices) -> float:
     """Return the size that gives Hanley and McNeil's variance, for m rows and n rivals a label."""
     shape = (1 - aucs) / (2 - aucs) + aucs / (1 + aucs)
     least = (1 + ((m + n) / 2 - 1) * shape) / (m * n)
     return float(len(m) ** 2 / least.sum() / min(len(m), 2))
 
 
-def _share_below(bins: Integers) -> Floats:
+def _share_below(bins: Indices) -> Floats:
     return np.asarray((bins.cumsum(axis=1) - bins / 2) / bins.sum(axis=1, keepdims=True))
 
 
@@ -49,13 +49,13 @@ def middles(edges: Floats) -> Floats:
     return (edges[:-1] + edges[1:]) / 2
 
 
-def share_from(bins: Integers) -> Floats:
+def share_from(bins: Indices) -> Floats:
     """For each edge, return the share of the rows that score at least that."""
     return np.asarray(np.append(bins[::-1].cumsum()[::-1], 0) / max(bins.sum(), 1))
 
 
 def calibration(
-    positives: Integers, negatives: Integers, edges: Floats, design_effect: float, least: int
+    positives: Indices, negatives: Indices, edges: Floats, design_effect: float, least: int
 ) -> list[tuple[float, Figure]]:
     """Cut the rows into up to ten bands of score. Return each one's mean score and observed share.
 
@@ -78,7 +78,7 @@ def calibration(
 
 
 def net_benefits(
-    positives: Integers, negatives: Integers, edges: Floats, thresholds: Floats
+    positives: Indices, negatives: Indices, edges: Floats, thresholds: Floats
 ) -> tuple[Floats, Floats]:
     """Return the net benefit of flagging by score at each threshold, and that of flagging everyone.
 

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lipfed_flwr.core.types import Floats, Indices, Marks
 from lipfed_flwr.metrics.counts import SubgroupCounts
 from lipfed_flwr.metrics.hiding import shown
 from lipfed_flwr.metrics.intervals import ratio, worst_interval
 from lipfed_flwr.metrics.layout import Layout
-from lipfed_flwr.metrics.tally import Floats, Integers, Tally
+from lipfed_flwr.metrics.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Evidence:
         return shown(tally, self.layout, self.fewest)
 
     @cached_property
-    def answered(self) -> NDArray[np.bool_]:
+    def answered(self) -> Marks:
         """The clients that sent counts, even if they had to hide them all."""
         own = self.received.fewest
         return np.asarray(self.received.count.any(axis=1) | (False if own is None else own > 0))
@@ -99,9 +100,8 @@ class Evidence:
     @cached_property
     def rest(self) -> NDArray[Any]:
         clients, labels, _ = self.layout.shape
-        return (
-            np.zeros((clients, labels + 1, 2), int) if self.tally.rest is None else self.tally.rest
-        )
+        none = np.zeros((clients, labels + 1, 2), int)
+        return none if self.tally.rest is None else self.tally.rest
 
     @cached_property
     def counts(self) -> SubgroupCounts:
@@ -111,37 +111,36 @@ class Evidence:
         return SubgroupCounts(tally.count, tally.correct, self.min_size, rest, self.has_accuracy)
 
     @cached_property
-    def has_accuracy(self) -> NDArray[np.bool_]:
+    def has_accuracy(self) -> Marks:
         """A client that has to hide all labels but one has none: it would be that label's TPR."""
         lone = self.tally.lone
         return np.ones(len(self.tally.count), bool) if lone is None else np.asarray(lone == 0)
 
     @cached_property
-    def hidden(self) -> NDArray[np.bool_]:
+    def hidden(self) -> Marks:
         """The subgroups of under `fewest` people, who may be none."""
-        return np.asarray(
-            (self.cells.count == 0) & (self.fewest > 0) & self.answered[:, None, None]
-        )
+        may_hide = self.answered[:, None, None] & (self.fewest > 0)
+        return np.asarray((self.cells.count == 0) & may_hide)
 
     @cached_property
-    def labels_that_occur(self) -> NDArray[np.bool_]:
+    def labels_that_occur(self) -> Marks:
         """Or that may, being hidden."""
         return np.asarray((self.hidden | (self.cells.count > 0)).any(axis=(0, 2)))
 
     @cached_property
-    def whole(self) -> NDArray[np.bool_]:
+    def whole(self) -> Marks:
         """[clients, strata] that have the true mix of labels, as none is hidden beside another."""
         partial = self.tally.partial
         return np.ones(self.layout.shape[::2], bool) if partial is None else partial == 0
 
     @cached_property
-    def judged(self) -> NDArray[np.bool_]:
+    def judged(self) -> Marks:
         return self.counts.judged.reshape(self.layout.shape)
 
     @cached_property
     def cells(self) -> Rate:
         count, correct = self._by_stratum(self.tally.count), self._by_stratum(self.tally.correct)
-        return Rate(correct, count, count * self._design_effects[0].reshape(count.shape))
+        return Rate(correct, count, count * self._by_stratum(self.effects[:, : count[0].size, 0]))
 
     @cached_property
     def worst_interval(self) -> tuple[float, float]:
@@ -161,7 +160,7 @@ class Evidence:
         """[clients, labels], allowing for people who are in several strata."""
         total, rest = self.cells.sum(axis=2), self.rest[:, :-1]
         count = total.count + rest[..., 0]
-        return Rate(total.correct + rest[..., 1], count, count * self._design_effects[1])
+        return Rate(total.correct + rest[..., 1], count, count * self._label_effects)
 
     @cached_property
     def labels_elsewhere(self) -> Rate:
@@ -177,13 +176,13 @@ class Evidence:
     def cells_within_labels(self) -> Rate:
         """The cells, for combining a client's strata: their weights add up to the label's."""
         total = self.cells.sum(axis=2)
-        extra = np.fmax(1, ratio(total.count * self._design_effects[1], total.weight))
+        extra = np.fmax(1, ratio(total.count * self._label_effects, total.weight))
         return Rate(self.cells.correct, self.cells.count, self.cells.weight * extra[..., None])
 
     @cached_property
     def client_effects(self) -> Floats:
         """The design effect of each client's accuracy."""
-        return self._design_effects[2][:, 0]
+        return self.effects[:, -1, 0]
 
     @cached_property
     def largest_effects(self) -> Floats:
@@ -194,12 +193,12 @@ class Evidence:
         return np.asarray(self.effects[:, self.tally.count.shape[1] :, 1].max(axis=1))
 
     @cached_property
-    def halves(self) -> Integers | None:
+    def halves(self) -> Indices | None:
         """[clients, labels, strata, 2, bins]"""
         return None if self.tally.bins is None else self._by_stratum(self.tally.bins)
 
     @cached_property
-    def bins(self) -> tuple[Integers, Integers] | None:
+    def bins(self) -> tuple[Indices, Indices] | None:
         """For each group, its own rows by score, and those that should score lower."""
         if self.halves is None:
             return None
@@ -209,11 +208,11 @@ class Evidence:
         return own, self._by_stratum(self.tally.rival_bins)
 
     @cached_property
-    def whole_bins(self) -> Integers | None:
+    def whole_bins(self) -> Indices | None:
         """Each group's rows by score, but none where the mix of labels is not `whole`."""
         return None if self.bins is None else self.bins[0] * self.whole[:, None, :, None]
 
-    def _by_stratum(self, array: Integers) -> Integers:
+    def _by_stratum(self, array: NDArray[Any]) -> NDArray[Any]:
         return array.reshape(*self.layout.shape, *array.shape[2:])
 
     @cached_property
@@ -226,6 +225,5 @@ class Evidence:
         return ones if self.tally.repeats is None else self.tally.design_effects()
 
     @cached_property
-    def _design_effects(self) -> list[Floats]:
-        """Those of the groups, the labels and the whole clients."""
-        return list(np.split(self.effects[..., 0], [self.tally.count.shape[1], -1], axis=1))
+    def _label_effects(self) -> Floats:
+        return self.effects[:, self.tally.count.shape[1] : -1, 0]

@@ -28,9 +28,10 @@ def fairness_with(evidence: Evidence, correct: NDArray[Any]) -> dict[str, Floats
     `group-by` column's values. A rate of under `min_size` rows is left out.
     """
     counts, layout = evidence.counts, evidence.layout
-    accuracies = ratio(correct.sum(axis=2) + counts.rest[1], counts.sizes)
     tenth = max(math.ceil(np.count_nonzero(counts.sizes) / 10), 1)
-    found = {"worst_tenth_accuracy": np.sort(accuracies)[:, :tenth].mean(axis=1)}
+    found = {
+        "worst_tenth_accuracy": np.sort(counts.accuracies_with(correct))[:, :tenth].mean(axis=1)
+    }
     if not layout.is_binary:
         return found
 

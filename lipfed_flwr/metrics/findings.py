@@ -144,10 +144,8 @@ def find(
         has_rows = (rows >= least) & (elsewhere.count.sum(axis=2) >= least)
         whole = Gaps.between(evidence.cells_within_labels, elsewhere)
         own, others = evidence.by_label, evidence.labels_elsewhere
-        unmatched = (cells.count * (elsewhere.count < np.minimum(least, cells.count / 2))).sum(
-            axis=2
-        )
-        unmatched = unmatched + evidence.rest[:, :-1, 0]
+        is_rare_elsewhere = elsewhere.count < np.minimum(least, cells.count / 2)
+        unmatched = (cells.count * is_rare_elsewhere).sum(axis=2) + evidence.rest[:, :-1, 0]
         is_apart = (2 * unmatched >= own.count) | ~has_rows
         is_apart &= (own.count >= least) & (others.count >= least)
         tests += [(whole, i, (i[1], i[0], None, None, True)) for i in _places(has_rows & ~is_apart)]
@@ -169,11 +167,11 @@ def find(
     compared.sort(key=lambda c: -c.gap.value)
     clear = [c for c in compared if c.p_value < level]
     found = [c for c in clear if c.gap.value >= min_gap]
+    # A whole label is no news where one of its subgroups is a finding.
     named = {(c.client, c.label) for c in found if c.stratum is not None}
+    at_clients = [c for c in found if c.category is None]
     at_clients = [
-        c
-        for c in found
-        if c.category is None and (c.stratum is not None or (c.client, c.label) not in named)
+        c for c in at_clients if c.stratum is not None or (c.client, c.label) not in named
     ]
     rest = [c for c in compared if c.p_value >= level or c.gap.value < min_gap]
     rest.sort(key=lambda c: c.gap.high)

@@ -1,7 +1,6 @@
-"""`hide-below` for scored rows: what a site may send, and what a report may know of that.
+"""`hide-below` for counts: how bins are merged, and what a report may know of what was sent.
 
-`count_for_sending` runs where the rows are. `shown` runs once, before any figure is made, so that no
-figure can know more than it leaves.
+`shown` runs once, before any figure is made, so that no figure can know more than it leaves.
 """
 
 from dataclasses import replace
@@ -10,24 +9,11 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
-from lipfed_flwr.core.types import Marks
-from lipfed_flwr.metrics.curves import auc, least_variance_size
+from lipfed_flwr.core.types import Floats, Indices, Marks
 from lipfed_flwr.metrics.layout import Layout
-from lipfed_flwr.metrics.people import one_row_a_person, people_by
-from lipfed_flwr.metrics.tally import (
-    Floats,
-    Integers,
-    Tally,
-    at_each_level,
-    binned,
-    count_rows,
-    counted,
-    from_sites_rows,
-    members_of,
-)
+from lipfed_flwr.metrics.tally import Tally, counted
 
 MANY, _SMALL = 20, 25
-_QUANTILES, _WIDEST_AUC_STEP = 1024, 0.003
 
 
 def is_small(rows: Any, layout: Layout) -> Marks:
@@ -35,116 +21,10 @@ def is_small(rows: Any, layout: Layout) -> Marks:
     return np.asarray(rows <= _SMALL * len(layout.labels))
 
 
-def count_for_sending(
-    layout: Layout,
-    sites: Integers,
-    groups: Integers,
-    predictions: Integers,
-    scores: Floats | None = None,
-    people: Integers | None = None,
-    *,
-    fewest: int,
-    edges: Floats | None = None,
-    resample: bool = False,
-    is_named: Marks | None = None,
-    with_small: bool = False,
-) -> Tally:
-    """Count rows as `count_rows` does, but describe no group of under `fewest` people.
-
-    A small subgroup looks like an empty one. `edges` are standard ones. A row that is not `is_named`
-    has a `group-by` value that the layout lacks, so only the label of its group counts. `with_small`
-    fills `Tally.small`, and is only for a server that has the rows anyway.
-    """
-    if fewest < 2:
-        return count_rows(
-            layout, sites, groups, predictions, scores, people, edges=edges, resample=resample
-        )
-    clients, labels, strata = layout.shape
-    shape, true = (clients, labels * strata), groups // strata
-    cells, named = sites * shape[1] + groups, slice(None) if is_named is None else is_named
-
-    def of(rows: Any) -> Integers | None:
-        return None if people is None else people[rows]
-
-    parts = sites[named], groups[named], predictions[named], None, of(named)
-    exact = count_rows(layout, *parts, resample=resample)
-    heads = exact.count if exact.repeats is None else exact.repeats[:, : shape[1], 0]
-    is_sent = heads >= fewest
-    is_shown = is_sent.ravel()[cells] & (True if is_named is None else is_named)
-
-    # Small subgroups are pooled by label, and what is still too small by site.
-    rest, rows = np.zeros((clients, labels + 1, 2), np.int64), np.flatnonzero(~is_shown)
-    levels = cells, sites * labels + true, sites
-    for finer, keys, pool in zip(levels, levels[1:], (rest[:, :-1], rest[:, -1:]), strict=False):
-        size = clients * pool.shape[1]
-        # If every part had the most that can be hidden, their sum would tell each.
-        is_full = people_by(finer[rows], of(rows))[finer[rows]] == fewest - 1
-        is_safe = np.bincount(keys[rows[~is_full]], minlength=size) > 0
-        is_safe &= people_by(keys[rows], of(rows), size) >= fewest
-        pooled, rows = rows[is_safe[keys[rows]]], rows[~is_safe[keys[rows]]]
-        for place, each in enumerate((pooled, pooled[predictions[pooled] == true[pooled]])):
-            pool[..., place] = counted(keys[each], pool.shape[:2])
-
-    count = exact.count * is_sent
-    sums: dict[str, Any] = {"rest": rest, "fewest": np.full(clients, fewest)}
-    by_label = count.reshape(layout.shape).sum(axis=2) + rest[:, :-1, 0]
-    if exact.repeats is not None:
-        is_told = np.hstack([is_sent, by_label > 0, by_label.any(axis=1, keepdims=True)])
-        sums["effects"] = np.where(is_told[..., None], _rough_effects(exact, labels, fewest), 1.0)
-    if exact.resamples is not None:
-        sums["resamples"] = exact.resamples * is_sent[..., None, None]
-    if with_small:
-        is_pooled = ~is_sent & is_small(counted(sites, (clients,)), layout)[:, None]
-        totals = np.maximum(exact.count.sum(axis=1, keepdims=True), 1)
-        squares = totals if exact.repeats is None else exact.repeats[:, -1:, 1]
-        small = exact.count, exact.correct, heads, -(-exact.count * squares // totals)
-        sums["small"] = np.stack(small, axis=-1) * is_pooled[..., None]
-        if exact.resamples is not None:
-            sums["small_resamples"] = exact.resamples * is_pooled[..., None, None]
-    if scores is not None and edges is not None:
-        own = scores[:, layout.positive] if layout.is_binary and scores.ndim > 1 else scores
-        kept = slice(None) if is_shown.all() else is_shown
-
-        def by_score(rows: Any) -> dict[str, Any]:
-            found = binned(layout, cells[rows], own[rows], edges)
-            return found | {"bins": counted(found["bins"], (*shape, len(edges) - 1))}
-
-        def by_person(rows: Marks) -> dict[str, Any]:
-            """A person counts in the bin of one row."""
-            once = one_row_a_person((sites * strata + groups % strata)[rows], of(rows))
-            return by_score(np.flatnonzero(rows)[once])
-
-        if with_small and layout.is_binary:
-            is_in = is_pooled.ravel()[cells] & (True if is_named is None else is_named)
-            both = by_score(is_in)["bins"], by_person(is_in)["bins"]
-            sums["small_bins"] = np.stack(both, axis=2, dtype="i2")
-        every = by_score(kept)
-        first = every if people is None else by_person(is_shown)
-        sums |= every
-        bins, sums["spreads"] = merged(every["bins"], first["bins"], fewest)
-        sums["bins"] = np.stack([bins, 0 * bins], axis=2)
-        if layout.is_binary:
-            is_whole = np.asarray(is_sent.reshape(layout.shape).all(axis=1))
-            sums["score_sums"] = sums["score_sums"] * is_whole
-            if not is_whole.all():
-                kept = is_shown & is_whole[sites, groups % strata]
-        else:
-            rivals = merged(sums["rival_bins"], first["rival_bins"], fewest)
-            sums["rival_bins"], sums["rival_spreads"] = rivals
-        # Only rows that the counts describe, so that no figure tells of a hidden one.
-        described = sites[kept], true[kept], scores[kept], of(kept)
-        sums |= from_sites_rows(layout, *described, resample, fewest)
-        members = members_of(sites, clients)
-        is_common = people_by(levels[1], people, clients * labels).reshape(clients, -1) >= fewest
-        each_site: Any = zip(members, is_common, by_label, map(all, is_sent), strict=True)
-        sums["own"] = np.array([_own(layout, true[r], own[r], fewest, *x) for r, *x in each_site])
-    return Tally(count, exact.correct * is_sent, **sums)
-
-
-def _rough_effects(tally: Tally, labels: int, fewest: int) -> Floats:
+def rough_effects(tally: Tally, fewest: int) -> Floats:
     """Round design effects to steps of 9%. That of a few errors would tell how many they are."""
     effects = tally.design_effects()
-    count, correct = (at_each_level(each, labels) for each in (tally.count, tally.correct))
+    count, correct = tally.at_each_level(effects.shape[1] - tally.count.shape[1] - 1)
     is_rough = np.minimum(correct, count - correct) <= fewest
     effects[is_rough, 0] = effects[is_rough, 1]
     return rough(effects)
@@ -154,7 +34,7 @@ def rough(effects: Floats) -> Floats:
     return np.asarray(2 ** (np.rint(8 * np.log2(effects)) / 8))
 
 
-def merged(rows: Integers, heads: Integers, fewest: int) -> tuple[Integers, Floats]:
+def merged(rows: Indices, heads: Indices, fewest: int) -> tuple[Indices, Floats]:
     """Merge bins, along the last axis, until each has `fewest` of the `heads`, which are people.
 
     Return each merged bin's rows in the bin of their mean, and their `Tally.spreads`.
@@ -179,45 +59,12 @@ def merged(rows: Integers, heads: Integers, fewest: int) -> tuple[Integers, Floa
     return counted(middles, rows.shape, n).astype(np.int64), spreads
 
 
-def _own(
-    layout: Layout,
-    true: Integers,
-    scores: Floats,
-    fewest: int,
-    is_common: Marks,
-    told: Integers,
-    is_whole: bool,
-) -> list[float]:
-    """Return a site's `Tally.own`, from all its rows. `told` are the rows it sends of each label."""
-    if is_common.sum() < 2:
-        return [0, 0, 0]
-    bins, labels = [], [layout.positive] if layout.is_binary else np.flatnonzero(is_common)
-    for label in labels:
-        column = scores if layout.is_binary else scores[:, label]
-        sides = [np.sort(column.compress(rows)) for rows in (true == label, true != label)]
-        places = np.linspace(0, 1, min(_QUANTILES, len(true)))
-        cuts = np.sort(
-            [side[np.rint(places * (len(side) - 1)).astype(int)] for side in sides], None
-        )
-        bins.append([np.diff(np.searchsorted(side, cuts), append=len(side)) for side in sides])
-    own, rivals = np.swapaxes(bins, 0, 1)
-    value, size = auc(own, rivals)
-    if not is_whole:  # exact figures would tell the number of rows, and so those that are hidden
-        m, n = (np.maximum(each[labels], fewest) for each in (told, told.sum() - told))
-        share = size / least_variance_size(value, own.sum(axis=1), rivals.sum(axis=1))
-        step = np.clip(1 / (m * n).min(), 1e-4, _WIDEST_AUC_STEP)
-        value = float(np.clip(1 - np.rint((1 - value) / step) * step, 0, 1))
-        size = np.clip(round(share, 1), 0.1, 1) * least_variance_size(value, m, n)
-    return [value * size, size, float(scores.min() < 0.5)]
-
-
 def shown(tally: Tally, layout: Layout, fewest: int) -> Tally:
     """Return the counts that figures are made from. Sums of these are left as they are."""
     if fewest < 2 or tally.rounded is not None:
         return tally
-    groups, arrays = tally.count.shape[1], tally.arrays()
+    arrays, is_kept = tally.arrays(), tally.people >= fewest
     # Counts that were made under a lower limit still have small subgroups.
-    is_kept = (tally.count if tally.repeats is None else tally.repeats[:, :groups, 0]) >= fewest
     for name in arrays.keys() & {"count", "correct", "bins", "spreads", "resamples"}:
         arrays[name] = (arrays[name].T * is_kept.T).T
     for name in arrays.keys() & {"fits", "pairing"}:
@@ -226,7 +73,7 @@ def shown(tally: Tally, layout: Layout, fewest: int) -> Tally:
         is_cut = (arrays["count"] < tally.count).reshape(layout.shape).any(axis=1)
         arrays["rival_bins"] = tally.rival_bins * ~np.tile(is_cut, len(layout.labels))[..., None]
     if arrays.pop("repeats", None) is not None:
-        arrays["effects"] = _rough_effects(tally, len(layout.labels), fewest)
+        arrays["effects"] = rough_effects(tally, fewest)
     if (spreads := arrays.pop("spreads", None)) is not None:
         bins = spread_out(arrays["bins"].sum(axis=2), spreads)
         half = np.random.default_rng(0).binomial(bins, 0.5)
@@ -272,7 +119,7 @@ def _pool(tally: Tally, fewest: int) -> dict[str, Any]:
     return pool | {"rest": tally.rest * ~people[..., None].any(axis=1, keepdims=True)}
 
 
-def _rounded(count: Integers, correct: Integers, fewest: int) -> tuple[Floats, Marks]:
+def _rounded(count: Indices, correct: Indices, fewest: int) -> tuple[Floats, Marks]:
     """Make 1 and 2 wrong answers alike as 1.5, 3 and 4 as 3.5, and so on. So too for right ones.
 
     Where the two series meet, three counts may be alike. No count but 0 is left alone.
@@ -288,7 +135,7 @@ def _rounded(count: Integers, correct: Integers, fewest: int) -> tuple[Floats, M
     return np.where(is_rounded, rounded, correct), is_rounded
 
 
-def spread_out(bins: Integers, spreads: Floats) -> Integers:
+def spread_out(bins: Indices, spreads: Floats) -> Indices:
     """Put each merged bin's rows at the quantiles of a normal with their mean and deviation."""
     size, at = bins.shape[-1], np.flatnonzero(spreads * bins)
     n = bins.ravel()[at]

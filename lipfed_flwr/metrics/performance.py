@@ -50,10 +50,8 @@ def performance(
 
     Each is a slice or a mask. `threshold` weighs the false alarms in the net benefit.
     """
-    is_one = len(evidence.answered[clients]) == 1
-    return _Parts(evidence if is_one else evidence.for_pooling, clients, strata).figures(threshold)[
-        0
-    ]
+    pooled = evidence if len(evidence.answered[clients]) == 1 else evidence.for_pooling
+    return _Parts(pooled, clients, strata).figures(threshold)[0]
 
 
 def performance_by_client(evidence: Evidence, threshold: float = 0.5) -> list[dict[str, Figure]]:

@@ -5,11 +5,12 @@ from functools import partial
 
 import numpy as np
 
+from lipfed_flwr.core.types import Floats
 from lipfed_flwr.metrics.crowd import Crowd
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.fairness import fairness_with
 from lipfed_flwr.metrics.intervals import Estimate, Z, ratio, smoothed_spread
-from lipfed_flwr.metrics.tally import RESAMPLES, Floats
+from lipfed_flwr.metrics.tally import RESAMPLES
 
 _DRAWS = 100
 _Figures = Callable[[Floats], dict[str, Floats]]
@@ -30,9 +31,8 @@ def sampling_variances(evidence: Evidence) -> dict[str, float]:
     if evidence.tally.resamples is None:
         found["accuracy"] *= evidence.copies
     if crowd:  # draws around the observed rates would add their noise to the spread
-        found["accuracy_spread"] = (
-            max(abs(end - crowd.spread.value) for end in crowd.spread) / Z
-        ) ** 2
+        reach = max(abs(end - crowd.spread.value) for end in crowd.spread)
+        found["accuracy_spread"] = (reach / Z) ** 2
     return found
 
 

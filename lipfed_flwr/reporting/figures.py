@@ -2,7 +2,10 @@
 
 import io
 import math
+import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
+from os.path import commonprefix
 from typing import Any
 
 import matplotlib
@@ -11,6 +14,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from matplotlib.transforms import ScaledTranslation
@@ -18,7 +22,6 @@ from matplotlib.transforms import ScaledTranslation
 from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.reporting.comparison import BASELINE, Variant, are_crowds, missing_from, titles_for
 from lipfed_flwr.reporting.page import DARK_FROM, HEAT_COLOURS
-from lipfed_flwr.reporting.plot_names import fonts_for, shortened, stand_ins
 from lipfed_flwr.reporting.words import TITLES, headline_metrics
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
@@ -40,11 +43,12 @@ _DPI, _MAX_TICKS, _MAX_HEAT_PANELS = 150, 60, 30
 def rendered(draw: Callable[..., Figure], variants: Sequence[Variant]) -> dict[str, bytes]:
     """Return the figure as a PNG and as a PDF."""
     files = {}
-    fonts: Any = {"font.family": fonts_for(_names(variants))[0]}
-    with matplotlib.rc_context(_STYLE | fonts):
+    fonts: Any = {"font.family": _fonts(variants)[0]}
+    with matplotlib.rc_context(_STYLE | fonts), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # `font_notices` tells that once
         figure = draw(variants)
         if missing := missing_from(variants):
-            names = clients_named(_shown(missing, variants), 3)
+            names = clients_named(shortened(missing), 3)
             figure.suptitle(f"Some runs went on without {names}", size="medium")
         # Left to itself, each file would lay the figure out anew, and draw it twice for that.
         ConstrainedLayoutEngine().execute(figure)
@@ -58,28 +62,43 @@ def rendered(draw: Callable[..., Figure], variants: Sequence[Variant]) -> dict[s
 
 
 def font_notices(variants: Sequence[Variant]) -> list[str]:
-    if not (numbers := stand_ins(_names(variants))):
+    if not (lacking := _fonts(variants)[1]):
         return []
-    key = listing((f"{number} is {name}" for name, number in numbers.items()), most=_MAX_TICKS)
     return [
-        f"No installed font can draw some names, so the figures number them: {key}. Install a font "
-        "that has them, such as Noto Sans, and run `lipfed report` on this folder."
+        f"No installed font has {listing(sorted(lacking))}, so the figures show boxes in some names. "
+        "Install a font that has them, such as Noto Sans, and run `lipfed report` on this folder."
     ]
 
 
-def _names(variants: Sequence[Variant]) -> list[str]:
-    return [
-        name for v in variants for name in (*v.first.task.clients, *v.first.task.groups, v.name)
-    ]
+def _fonts(variants: Sequence[Variant]) -> tuple[list[str], set[str]]:
+    """Return the installed font families that the names need, and the characters that none has."""
+    names = (n for v in variants for n in (*v.first.task.clients, *v.first.task.groups, v.name))
+    usual = get_font(findfont(FontProperties()))
+    families = [usual.family_name]
+    lacking = {c for c in set().union(*names) if not usual.get_char_index(ord(c))}
+    for entry in sorted(fontManager.ttflist, key=lambda entry: entry.name) if lacking else ():
+        is_plain = entry.style == "normal" and entry.weight == 400
+        if is_plain and not entry.name.startswith(("Last Resort", "STIX", "cm")):
+            font = get_font(entry.fname)
+            if found := {c for c in lacking if font.get_char_index(ord(c))}:
+                families.append(entry.name)
+                lacking -= found
+    return families, lacking
 
 
-def _shown(names: Sequence[str], variants: Sequence[Variant], most: int = 44) -> list[str]:
-    numbers, short = stand_ins(_names(variants)), shortened(names, most)
-    return [numbers.get(name, short[name]) for name in names]
+def shortened(names: Sequence[str], most: int = 44) -> list[str]:
+    """Cut out the middle of long names, unless that is where they differ."""
+    cut = {n: n if len(n) <= most else f"{n[: most // 2 - 1]}…{n[-most // 2 :]}" for n in names}
+    for short in [short for short, times in Counter(cut.values()).items() if times > 1]:
+        alike = [name for name in cut if cut[name] == short]
+        both_ways = alike, [name[::-1] for name in alike]
+        start, end = (max(len(commonprefix(each)) - 4, 0) for each in both_ways)  # noqa: RUF071, no paths
+        cut |= {name: f"{name[:6]}…{name[start : len(name) - end]}…" for name in alike}
+    return [cut[name] for name in names]
 
 
-def _titles(variants: Sequence[Variant]) -> list[str]:
-    return _shown([variant.name for variant in variants], variants)
+def _titles(variants: Sequence[Variant], most: int = 44) -> list[str]:
+    return shortened([variant.name for variant in variants], most)
 
 
 def _style(variants: Sequence[Variant], index: int) -> dict[str, Any]:
@@ -119,9 +138,9 @@ def _legend(figure: Figure, variants: Sequence[Variant]) -> None:
 def discrepancy(variants: Sequence[Variant]) -> Figure:
     figure, axes = _one_row_per_variant(variants, 2)
     for ax, kind in zip(axes, ("group_gaps", "client_gaps"), strict=True):
-        gaps = [
-            np.concatenate([getattr(r.counts, kind) for r in a.runs.values()]) for a in variants
-        ]
+        gaps = (
+            np.concatenate([getattr(r.counts, kind) for r in v.runs.values()]) for v in variants
+        )
         ax.boxplot(
             [values[~np.isnan(values)] for values in gaps],
             positions=range(len(variants)),
@@ -162,9 +181,8 @@ def trade_off(variants: Sequence[Variant]) -> Figure:
     figure = Figure((9, 4.2))
     ax = figure.subplots()
     for index, variant in enumerate(variants):
-        (x, x_reach), (y, y_reach) = (
-            _error(variant, f"{m}_discrepancy") for m in ("subgroup", "group")
-        )
+        x, x_reach = _error(variant, "subgroup_discrepancy")
+        y, y_reach = _error(variant, "group_discrepancy")
         style: dict[str, Any] = _style(variants, index) | {"linestyle": "none"}
         ax.errorbar(x, y, y_reach, x_reach, fmt="none", ecolor=style["color"], alpha=0.35)
         ax.plot(x, y, ms=8, label=str(index), **style)
@@ -201,7 +219,7 @@ def against_varied(variants: Sequence[Variant]) -> Figure:
     for part, (setting, lines) in zip(parts, rows.items(), strict=True):
         values = list(dict.fromkeys(v.varied[setting] for v in variants if setting in v.varied))
         for ax, metric in zip(part.subplots(1, len(metrics)), metrics, strict=True):
-            places = _value_axis(ax, values, _shown(values, variants, 16))
+            places = _value_axis(ax, values)
             for index, line in enumerate(lines.values()):
                 points = sorted((places[v.varied[setting]], *_error(v, metric)) for v in line)
                 x, y, reach = np.array(points).T
@@ -220,7 +238,7 @@ def against_varied(variants: Sequence[Variant]) -> Figure:
             ax.margins(x=0.1)
             ax.set_xlabel(setting)
             _metric_panel(ax, metric)
-        handles, names = ax.get_legend_handles_labels()[0], _shown(list(lines), variants, 56)
+        handles, names = ax.get_legend_handles_labels()[0], shortened(list(lines), 56)
         part.legend(handles, names, loc="outside lower center", ncols=3, handlelength=3)
     return figure
 
@@ -232,7 +250,7 @@ def _lines_along(setting: str, variants: Sequence[Variant]) -> dict[str, list[Va
     return {name: list(line.values()) for name, line in lines.items()}
 
 
-def _value_axis(ax: Axes, values: list[str], labels: list[str]) -> dict[str, float]:
+def _value_axis(ax: Axes, values: list[str]) -> dict[str, float]:
     """Return each value's place: on a scale if all are numbers, and else in the order given."""
     try:
         places = [float(value) for value in values]
@@ -241,34 +259,31 @@ def _value_axis(ax: Axes, values: list[str], labels: list[str]) -> dict[str, flo
     if 0 < 10 * min(places) <= max(places):
         ax.set_xscale("log")
         ax.minorticks_off()
-    if len(values) <= 12:
+    if len(labels := shortened(values, 16)) <= 12:
         ax.set_xticks(places, labels, rotation=45 if sum(map(len, labels)) > 16 else 0)
     return dict(zip(values, places, strict=True))
 
 
 def heat_map(variants: Sequence[Variant]) -> Figure:
-    everyone, variants = variants, variants[:_MAX_HEAT_PANELS]
-    groups = min(max(len(variant.first.task.groups) for variant in variants), _MAX_TICKS)
-    clients = min(max(len(variant.first.task.clients) for variant in variants), _MAX_TICKS)
-    task = variants[0].first.task
-    label, name = (
-        max(map(len, _shown(names, everyone, 24))) for names in (task.groups, task.clients)
-    )
-    titles = _shown([variant.name for variant in variants], everyone, 36)
+    variants = variants[:_MAX_HEAT_PANELS]
+    tasks = [variant.first.task for variant in variants]
+    groups = min(max(len(task.groups) for task in tasks), _MAX_TICKS)
+    clients = min(max(len(task.clients) for task in tasks), _MAX_TICKS)
+    label, name = (max(map(len, shortened(n, 24))) for n in (tasks[0].groups, tasks[0].clients))
     width = max(2.2, 0.5 + 0.07 * name + 0.25 * groups)
     height = max(1.6, 0.8 + 0.07 * label + (0.22 if clients <= 20 else 0.14) * clients)
     columns = min(len(variants), max(1, int(10.5 / width)))
     rows = math.ceil(len(variants) / columns)
     figure = Figure((columns * width + 0.9, rows * height))
     axes = figure.subplots(rows, columns, squeeze=False).ravel()
-    images = [_heat_panel(*each, everyone) for each in zip(axes, variants, titles, strict=False)]
+    images = [*map(_heat_panel, axes, variants, _titles(variants, 36))]
     for ax in axes[len(variants) :]:
         ax.set_axis_off()
     figure.colorbar(images[0], ax=axes[:columns], label="TPR", format=PercentFormatter(1))
     return figure
 
 
-def _heat_panel(ax: Axes, variant: Variant, title: str, everyone: Sequence[Variant]) -> Any:
+def _heat_panel(ax: Axes, variant: Variant, title: str) -> Any:
     cells = variant.subgroups.assign(tpr=lambda table: table["tpr"].where(table["judged"]))
     clients, groups = (list(dict.fromkeys(cells[name])) for name in ("client", "group"))
     tpr = cells.pivot(index="client", columns="group", values="tpr").loc[clients, groups].to_numpy()
@@ -276,7 +291,7 @@ def _heat_panel(ax: Axes, variant: Variant, title: str, everyone: Sequence[Varia
     image = ax.imshow(tpr, colours.with_extremes(bad="#bbb"), vmin=0, vmax=1, aspect="auto")
     for axis, names in ((ax.xaxis, groups), (ax.yaxis, clients)):
         step = math.ceil(len(names) / _MAX_TICKS)
-        axis.set_ticks(range(0, len(names), step), _shown(names, everyone, 24)[::step], size=7.5)
+        axis.set_ticks(range(0, len(names), step), shortened(names, 24)[::step], size=7.5)
     ax.tick_params(length=0)
     ax.tick_params(axis="x", labelrotation=90 if max(map(len, groups)) > 3 else 0)
     ax.set(title=title, xlabel="Group", ylabel="Client")
@@ -304,8 +319,5 @@ CHARTS = {
         "setting, and was trained once.",
     ),
     "convergence": (convergence, "The global model after each round, as a mean over any seeds."),
-    "heat-map": (
-        heat_map,
-        "Each subgroup's TPR, as a mean over seeds. Grey is empty or too small.",
-    ),
+    "heat-map": (heat_map, "Each subgroup's mean TPR over seeds. Grey is empty or too small."),
 }

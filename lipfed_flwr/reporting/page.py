@@ -14,9 +14,6 @@ from lipfed_flwr.reporting.document import Document
 # From pale (served badly) to dark blue (served well): one hue, so it suits any colour vision.
 HEAT_COLOURS = ((255, 250, 235), (8, 62, 128))
 DARK_FROM = 0.62
-_FIRST_RARE_LETTER = "\u0530"  # every computer has Latin, Greek and Cyrillic
-_FONT_NOTICE = """<p class="lipfed">If a name shows as empty boxes, this computer lacks a font for it.
-Install one, such as Noto Sans, and open the page again.</p>"""
 
 _STYLE = """<style>
 .lipfed{font:15px/1.5 system-ui,sans-serif;color:#1a1a1a;background:#fff;max-width:1040px;
@@ -120,8 +117,6 @@ _PAGE = """{% if is_whole %}<!doctype html>
 def as_html(document: Document, is_whole: bool = False) -> str:
     """Return what a notebook shows or, if `is_whole`, a file's content."""
     html = _template().render(d=document, is_whole=is_whole)
-    if any(sign >= _FIRST_RARE_LETTER and sign.isalpha() for sign in set(html)):
-        html += _FONT_NOTICE
     return f"{html}</body></html>\n" if is_whole else html
 
 

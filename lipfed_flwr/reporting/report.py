@@ -43,7 +43,7 @@ def _write_tables(sweep: AnySweep) -> None:
         ("subgroups", sweep.subgroups, tables.subgroups_table(sweep)),
         ("fairness", sweep.fairness, tables.fairness_table(sweep)),
         ("joining", joining_frame(gains), joining_table(gains)),
-        ("trials", trials_frame(sweep.tuning), trials_table(sweep.tuning)),
+        ("trials", trials_frame(sweep.tuning), sweep.tuning and trials_table(sweep.tuning)),
     ):
         files = {}
         if table:

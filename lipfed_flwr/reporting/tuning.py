@@ -1,12 +1,13 @@
 """What `lipfed tune` tried and chose, as tables and in words."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 
 from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.text import METRIC_TITLES, MISSING, metric_text
-from lipfed_flwr.reporting.document import Cell, Table
+from lipfed_flwr.reporting.document import Cell, Table, Text
 from lipfed_flwr.reporting.words import headline_metrics
 from lipfed_flwr.storage.sweep_layout import SweepLayout, Trial, Tuning
 
@@ -14,33 +15,24 @@ _SHOWN = headline_metrics(is_crowd=False)
 
 
 def trials_frame(tuning: Tuning | None) -> pd.DataFrame:
-    if tuning is None:
-        return pd.DataFrame()
     rows = [
-        {"method": method, "trial": number, "status": _status(tuning, method, trial)}
-        | {"objective": _objective(trial)}
+        {"method": method, "trial": number, "status": status, "objective": _objective(trial)}
         | {name: trial.metrics.get(name) for name in METRIC_TITLES}
         | trial.values
-        for method, number, trial in _numbered(tuning)
+        for method, number, status, trial in _trials(tuning)
     ]
-    errors = pd.Series([trial.error for _, _, trial in _numbered(tuning)])
-    return pd.DataFrame(rows).assign(error=errors)
+    errors = [trial.error for *_, trial in _trials(tuning)]
+    return pd.DataFrame(rows).assign(error=errors) if rows else pd.DataFrame()
 
 
-def trials_table(tuning: Tuning | None) -> Table:
-    if tuning is None:
-        return Table("", [], [])
-    rows = [
-        [method, str(number), assigned(trial.values), _status(tuning, method, trial)]
-        + [
-            Cell(
-                metric_text(tuning.objective, _objective(trial)),
-                is_best=trial is tuning.best(method),
-            )
-        ]
-        + [metric_text(name, trial.metrics.get(name)) for name in _SHOWN]
-        for method, number, trial in _numbered(tuning)
-    ]
+def trials_table(tuning: Tuning) -> Table:
+    rows = list[list[Text]]()
+    for method, number, status, trial in _trials(tuning):
+        objective = Cell(
+            metric_text(tuning.objective, _objective(trial)), is_best=status == "chosen"
+        )
+        figures = (metric_text(name, trial.metrics.get(name)) for name in _SHOWN)
+        rows.append([method, str(number), assigned(trial.values), status, objective, *figures])
     header = ["Method", "Trial", "Settings", "Status", "Objective"]
     caption = (
         f"Figures on validation data, with seed {listing(tuning.tuning_seeds)}. The objective is "
@@ -99,14 +91,13 @@ def tuning_verdict(tuning: Tuning, layout: SweepLayout) -> list[str]:
     return lines
 
 
-def _numbered(tuning: Tuning) -> list[tuple[str, int, Trial]]:
-    return [(m, n, trial) for m, tried in tuning.tried.items() for n, trial in enumerate(tried, 1)]
-
-
-def _status(tuning: Tuning, method: str, trial: Trial) -> str:
-    if trial is tuning.best(method):
-        return "chosen"
-    return "failed" if trial.error else "constant" if trial.is_constant else "completed"
+def _trials(tuning: Tuning | None) -> Iterator[tuple[str, int, str, Trial]]:
+    """Yield each trial's method, number and status, and the trial."""
+    for method, tried in tuning.tried.items() if tuning else ():
+        best = tuning and tuning.best(method)
+        for number, trial in enumerate(tried, 1):
+            status = "failed" if trial.error else "constant" if trial.is_constant else "completed"
+            yield method, number, "chosen" if trial is best else status, trial
 
 
 def _objective(trial: Trial) -> float | None:

@@ -10,8 +10,9 @@ from scipy.stats import binomtest
 
 import lipfed_flwr
 from lipfed_flwr import InputError
+from lipfed_flwr.metrics.counting import count_rows
 from lipfed_flwr.metrics.layout import Layout
-from lipfed_flwr.metrics.tally import Tally, count_rows
+from lipfed_flwr.metrics.tally import Tally
 
 pytestmark = pytest.mark.usefixtures("no_charts", "no_run_reports")
 TABLE = {

@@ -13,7 +13,8 @@ from sklearn.metrics import roc_auc_score
 
 import lipfed_flwr
 from lipfed_flwr import InputError
-from lipfed_flwr.metrics.hiding import count_for_sending, merged, shown
+from lipfed_flwr.metrics.counting import count_rows
+from lipfed_flwr.metrics.hiding import merged, shown
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.tally import Tally, standard_edges
 from lipfed_flwr.storage.stored_run import JoinedFolds
@@ -149,7 +150,7 @@ def test_a_site_counts_people_and_not_rows(labels):
     groups = np.repeat(np.arange(len(sizes)), sizes)[people]
     risks = random.dirichlet(np.ones(labels), sizes.sum())[people]
     rows = 0 * groups, groups, risks.argmax(axis=1), risks, people
-    sent = count_for_sending(layout, *rows, fewest=10, edges=standard_edges())
+    sent = count_rows(layout, *rows, fewest=10, edges=standard_edges())
     assert (sent.count[0] == 5 * sizes * (sizes >= 10)).all() and sent.repeats is None
     # 9 + 4 is sent. 9 + 9 would tell both, and so is pooled with the 3 and the 1.
     assert sent.rest[0, :, 0].tolist() == ([65, 0, 0] if labels == 2 else [65, 0, 0, 0, 110])

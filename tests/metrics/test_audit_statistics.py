@@ -12,11 +12,12 @@ from statsmodels.stats.proportion import confint_proportions_2indep
 
 from experiments.sites import audit_targets as simulation
 from lipfed_flwr.metrics.checking import one_clients_tally
+from lipfed_flwr.metrics.counting import count_rows
 from lipfed_flwr.metrics.evidence import Evidence, Rate
 from lipfed_flwr.metrics.findings import Gaps, find
 from lipfed_flwr.metrics.intervals import Z, worst_interval
 from lipfed_flwr.metrics.performance import performance
-from lipfed_flwr.metrics.tally import Tally, count_rows, standard_edges
+from lipfed_flwr.metrics.tally import Tally, standard_edges
 
 
 def rows(size=4000, sites=3, seed=0):

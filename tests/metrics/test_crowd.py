@@ -11,8 +11,8 @@ import lipfed_flwr
 from experiments.sites.audit_targets import layout_of, measure
 from experiments.sites.many_clients import crowd
 from lipfed_flwr.metrics.analysis import Analysis
+from lipfed_flwr.metrics.counting import count_rows
 from lipfed_flwr.metrics.evidence import Evidence
-from lipfed_flwr.metrics.hiding import count_for_sending
 
 pytestmark = pytest.mark.usefixtures("ten_people", "no_charts", "no_waiting")
 COLUMNS = {"label": "y", "client_column": "site", "quiet": True}
@@ -81,7 +81,7 @@ def told(cells, with_small=True):
     """Return all that an analysis says of cells of (site, group, rows, wrong ones)."""
     rows = [(k, g, g // 2 ^ (i < wrong)) for k, g, n, wrong in cells for i in range(n)]
     layout = layout_of(max(cell[0] for cell in cells) + 1, 2, 2)
-    tally = count_for_sending(layout, *np.transpose(rows), fewest=10, with_small=with_small)
+    tally = count_rows(layout, *np.transpose(rows), fewest=10, with_small=with_small)
     analysis = Analysis(Evidence(layout, tally, 20, 10), 0.02)
     sites = pd.DataFrame(analysis.site_rows()).dropna().to_numpy().tolist()
     return analysis.summary(), sites, str([analysis.category_rows(), analysis.subgroup_columns()])

@@ -12,12 +12,13 @@ from statsmodels.api import GLM, add_constant, families
 
 import lipfed_flwr
 from experiments.sites import audit_targets as simulation
+from lipfed_flwr.metrics.counting import count_rows
 from lipfed_flwr.metrics.curves import net_benefits
 from lipfed_flwr.metrics.evidence import Evidence
 from lipfed_flwr.metrics.intervals import Z
 from lipfed_flwr.metrics.new_site import random_effects
 from lipfed_flwr.metrics.performance import performance
-from lipfed_flwr.metrics.tally import count_rows, standard_edges
+from lipfed_flwr.metrics.tally import standard_edges
 
 pytestmark = pytest.mark.usefixtures("ten_people")
 FITTED = ["calibration_slope", "calibration_intercept"]

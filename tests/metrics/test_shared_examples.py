@@ -7,8 +7,8 @@ from scipy.special import expit, ndtr
 
 from experiments.sites.audit_targets import layout_of, measure
 from lipfed_flwr.metrics.analysis import Analysis
+from lipfed_flwr.metrics.counting import count_rows
 from lipfed_flwr.metrics.evidence import Evidence
-from lipfed_flwr.metrics.hiding import count_for_sending
 
 
 def scored(clients, groups, said, risks=None, strata=1, fewest=0):
@@ -16,7 +16,7 @@ def scored(clients, groups, said, risks=None, strata=1, fewest=0):
     layout, shape = layout_of(clients, 2, strata), (clients, len(groups))
     rows = [np.arange(clients)[:, None], groups, said, *([] if risks is None else [risks])]
     rows = (np.broadcast_to(each, shape).ravel() for each in rows)
-    tally = count_for_sending(layout, *rows, fewest=fewest, with_small=True)
+    tally = count_rows(layout, *rows, fewest=fewest, with_small=True)
     return Analysis(Evidence(layout, tally, 20, shares_test=True), 0.02)
 
 

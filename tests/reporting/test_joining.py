@@ -7,11 +7,10 @@ from scipy.special import softmax
 from sklearn.metrics import log_loss, roc_auc_score
 
 import lipfed_flwr
+from lipfed_flwr.metrics.counting import count_rows
 from lipfed_flwr.metrics.evidence import Evidence
-from lipfed_flwr.metrics.hiding import count_for_sending
 from lipfed_flwr.metrics.layout import Layout
 from lipfed_flwr.metrics.seeds import change_over_seeds
-from lipfed_flwr.metrics.tally import count_rows
 from lipfed_flwr.reporting.joining import paired
 
 
@@ -54,9 +53,7 @@ def test_changes_in_log_loss_and_auc_are_scikit_learns_and_vary_as_they_say(labe
 
 def test_a_sites_accuracy_counts_its_pooled_rows():
     layout, true = Layout(["A"], [*"abcd"]), np.repeat(range(4), [30, 30, 6, 6])
-    tallies = (
-        count_for_sending(layout, 0 * true, true, said, fewest=10) for said in (true, true % 2)
-    )
+    tallies = (count_rows(layout, 0 * true, true, said, fewest=10) for said in (true, true % 2))
     before, change, _ = paired(*(Evidence(layout, tally) for tally in tallies), "accuracy")
     assert (before[0], change[0]) == pytest.approx((60 / 72, 12 / 72))
 

@@ -23,7 +23,6 @@ from lipfed_flwr.metrics.tally import Tally
 from lipfed_flwr.reporting import figures
 from lipfed_flwr.reporting.document import Table
 from lipfed_flwr.reporting.markup import latex, markdown
-from lipfed_flwr.reporting.plot_names import shortened
 from lipfed_flwr.reporting.report import write_report
 from lipfed_flwr.reporting.sweep import sweep_document
 from lipfed_flwr.storage.recorder import Recorder
@@ -110,7 +109,7 @@ def test_names_that_differ_in_the_middle_stay_apart_and_a_missing_font_is_named(
     names = [
         f"University Hospital of {city}, Department of Cardiology" for city in ("Oslo", "Bern")
     ]
-    short = list(shortened([*names, "x" * 99], 24).values())
+    short = figures.shortened([*names, "x" * 99], 24)
     assert "Oslo" in short[0] and "Bern" in short[1] and max(map(len, short)) <= 24
 
     sweep = made_up_sweep(tmp_path, known_tpr, ["fedavg"], [0], clients=("A", "\U00100000"))
@@ -118,7 +117,7 @@ def test_names_that_differ_in_the_middle_stay_apart_and_a_missing_font_is_named(
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # Matplotlib warns when it draws an empty box
         [notice] = write_report(sweep)
-    assert "#1 is \U00100000" in notice and notice[:40] in (tmp_path / "report.html").read_text()
+    assert "\U00100000" in notice and notice[:20] in (tmp_path / "report.html").read_text()
 
 
 def test_levelling_down_is_flagged_and_never_named_the_winner(sweep):
