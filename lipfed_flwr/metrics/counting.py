@@ -21,6 +21,7 @@ from lipfed_flwr.metrics.tally import RESAMPLES, Tally, counted, standard_edges
 _BITS = np.arange(256)[:, None] >> np.arange(8) & 1
 _QUANTILES, _WIDEST_AUC_STEP = 1024, 0.003
 _Sums = dict[str, Any]
+_Keys = tuple[Indices, tuple[int, int]]
 
 
 def count_rows(
@@ -84,18 +85,26 @@ class _Rows:
     scores: Any
     people: Indices | None
 
-    def __getitem__(self, rows: Any) -> "_Rows":
-        if rows.dtype == bool and rows.all():
-            return self
-        columns: Any = self.sites, self.groups, self.true, self.is_correct, self.scores, self.people
-        return _Rows(self.layout, *(each if each is None else each[rows] for each in columns))
+    def __getitem__(self, marks: Marks) -> "_Rows":
+        return self if marks.all() else self.at(np.flatnonzero(marks))
+
+    def at(self, rows: Indices) -> "_Rows":
+        columns = self.sites, self.groups, self.true, self.is_correct, self.scores, self.people
+        taken: list[Any] = [None if each is None else each[rows] for each in columns]
+        return _Rows(self.layout, *taken)
 
     @cached_property
-    def levels(self) -> list[tuple[Indices, tuple[int, int]]]:
-        """Each row's subgroup, its label at its site, and its site, with the shape of their counts."""
+    def cells(self) -> _Keys:
+        """Each row's subgroup, and the shape of their counts."""
         clients, labels, strata = self.layout.shape
-        within = (self.groups, labels * strata), (self.true, labels), (0, 1)
-        return [(self.sites * size + keys, (clients, size)) for keys, size in within]
+        return self.sites * (labels * strata) + self.groups, (clients, labels * strata)
+
+    @cached_property
+    def levels(self) -> list[_Keys]:
+        """The same for a subgroup, a label at a site, and a site."""
+        clients, labels, _ = self.layout.shape
+        by_label = self.sites * labels + self.true, (clients, labels)
+        return [self.cells, by_label, (self.sites, (clients, 1))]
 
     @cached_property
     def site_strata(self) -> Indices:
@@ -119,11 +128,11 @@ class _Rows:
         return np.split(np.argsort(self.sites, kind="stable"), sizes.cumsum()[:-1])
 
     def one_a_person(self) -> "_Rows":
-        return self if self.people is None else self[_first_rows(self.site_strata, self.people)]
+        return self if self.people is None else self.at(_first_rows(self.site_strata, self.people))
 
 
 def _decisions(rows: _Rows, resample: bool) -> _Sums:
-    cells, shape = rows.levels[0]
+    cells, shape = rows.cells
     sums = {"count": counted(cells, shape), "correct": counted(cells[rows.is_correct], shape)}
     if rows.people is not None:
         sums["repeats"] = np.concatenate([_repeats(rows, *level) for level in rows.levels], axis=1)
@@ -145,7 +154,7 @@ def _repeats(rows: _Rows, keys: Indices, shape: tuple[int, int]) -> Indices:
 
 
 def _binned(rows: _Rows, edges: Floats, in_halves: bool = False) -> _Sums:
-    (cells, shape), size = rows.levels[0], len(edges) - 1
+    (cells, shape), size = rows.cells, len(edges) - 1
     clients, labels, strata = rows.layout.shape
 
     def keyed(cell: Indices, scores: Floats) -> Indices:
@@ -189,7 +198,7 @@ def _of_each_site(rows: _Rows, resample: bool, fewest: int) -> _Sums:
 def _for_sending(
     rows: _Rows, edges: Floats, resample: bool, fewest: int, is_named: Marks, with_small: bool
 ) -> Tally:
-    layout, (cells, (clients, _)) = rows.layout, rows.levels[0]
+    layout, (cells, (clients, _)) = rows.layout, rows.cells
     exact = Tally(**_decisions(rows[is_named], resample))
     is_sent = exact.people >= fewest
     is_shown = is_sent.ravel()[cells] & is_named
@@ -208,7 +217,7 @@ def _for_sending(
         sums |= _scores_to_send(rows[is_shown], is_sent, edges, resample, fewest)
         is_common = people_by(rows.levels[1][0], rows.people, told.size) >= fewest
         sites: Any = zip(rows.members(), is_common.reshape(told.shape), told, is_sent, strict=True)
-        sums["own"] = np.array([_own(rows, *site, fewest) for site in sites])
+        sums["own"] = np.array([_own(rows, fewest, *site) for site in sites])
     return Tally(count, exact.correct * is_sent, **sums)
 
 
@@ -259,7 +268,7 @@ def _scores_to_send(
 
 
 def _own(
-    rows: _Rows, site: Indices, is_common: Marks, told: Indices, is_sent: Marks, fewest: int
+    rows: _Rows, fewest: int, site: Indices, is_common: Marks, told: Indices, is_sent: Marks
 ) -> list[float]:
     """Return a site's `Tally.own`, from all its rows. `told` are the rows it sends of each label."""
     if is_common.sum() < 2:

@@ -14,8 +14,8 @@ from lipfed_flwr.metrics.intervals import SIGNIFICANCE, Estimate, holm, ratio, s
 from lipfed_flwr.metrics.pairing import PAIRED
 from lipfed_flwr.metrics.seeds import change_over_seeds
 from lipfed_flwr.reporting.comparison import Variant, difference, distinct, obstacle, paired_with
-from lipfed_flwr.reporting.document import Cell, Table
-from lipfed_flwr.reporting.tables import estimate_text, name_cell
+from lipfed_flwr.reporting.document import Table, Text
+from lipfed_flwr.reporting.tables import estimate_text, name_cells, title_cell
 from lipfed_flwr.reporting.words import joined as listed
 
 ALONE = "local"
@@ -159,17 +159,15 @@ def joining_frame(gains: Sequence[Gain]) -> pd.DataFrame:
 
 
 def joining_table(gains: Sequence[Gain]) -> Table:
-    columns: dict[str | Cell, list[str | Cell]] = {
-        "Method": [name_cell(gain.variant) for gain in gains]
-    }
+    columns: dict[Text, Sequence[Text]] = {"Method": name_cells([gain.variant for gain in gains])}
     columns["Site"] = [gain.site for gain in gains]
     for metric, title in METRICS.items():
         if metric not in PAIRED or any(gain.changes[metric].n for gain in gains):
             share, change = ("", "") if metric in PAIRED else (" (%)", " (points)")
             alone = [estimate_text(metric, Estimate(1, gain.alone[metric])) for gain in gains]
             changes = [estimate_text(metric, gain.changes[metric], "+") for gain in gains]
-            columns[f"{title} alone{share}"] = [*alone]
-            columns[Cell(f"{title} change{change}", short="Change")] = [*changes]
+            columns[title_cell(f"{title} alone{share}")] = alone
+            columns[title_cell(f"{title} change{change}")] = changes
     columns["Joining"] = [gain.answer for gain in gains]
     caption = (
         "Each site under each method, minus that site training alone, ± half its own 95% interval. "
@@ -220,8 +218,5 @@ def _over_sites(gains: Sequence[Gain], metric: str) -> str:
     by_seed = ratio(np.nansum(each, axis=0), np.isfinite(each).sum(axis=0) ** np.array(powers))
     change = change_over_seeds(by_seed, variant.test_share)
     text = estimate_text(metric, change, "+")
-    return (
-        f"{text}, {_verdict(metric, change)}"
-        if change.p_value < SIGNIFICANCE / len(PAIRED)
-        else text
-    )
+    is_clear = change.p_value < SIGNIFICANCE / len(PAIRED)
+    return f"{text}, {_verdict(metric, change)}" if is_clear else text

@@ -82,7 +82,8 @@ def threshold_text(run: StoredRun) -> str:
     used = {site.get("threshold") for site in sites} or {run.summary["threshold"]}
     start = f"of {_value_text(used.pop())}" if len(used) == 1 else "that each site chose for itself"
     text = f"A case counts as '{layout.labels[layout.positive]}' from a probability {start}"
-    text += ", before the sites' offsets." if any("gained" in site for site in sites) else "."
+    has_offsets = any("gained" in site or "offset" in site["notes"] for site in sites)
+    text += ", before the sites' offsets." if has_offsets else "."
     if not isinstance(setting, str):
         return text
     aim = float(setting.partition("=")[2])

@@ -132,7 +132,11 @@ def _held_out_tables(apart: Subject, told: list[Block]) -> list[Block]:
     crowd = pictures.crowd_forest(apart.summary, apart.names) if apart.analysis.crowd else None
     tables = sites_tables(apart, ["accuracy", "auc", "calibration_slope"])
     notes = (note for note in limits(apart) if note not in told)
-    return ["These sites did not train, and were scored on all their rows.", crowd, *tables, *notes]
+    introduction = (
+        "These sites did not train, and were scored on all their rows. A star marks one that serves "
+        "some group worse than the others of them do."
+    )
+    return [introduction, crowd, *tables, *notes]
 
 
 def _notes(run: StoredRun) -> Iterator[str]:

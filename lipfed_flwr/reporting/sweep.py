@@ -14,7 +14,7 @@ from lipfed_flwr.reporting.comparison import (
     distinct,
     obstacle,
 )
-from lipfed_flwr.reporting.document import Block, Document, Image, NextStep, Sections
+from lipfed_flwr.reporting.document import Document, Image, NextStep, Sections
 from lipfed_flwr.reporting.joining import ALONE, Gain, joining_overview, joining_table, site_gains
 from lipfed_flwr.reporting.run import simulation
 from lipfed_flwr.reporting.sites.details import CROWD_DEFINITIONS, DEFINITIONS
@@ -27,15 +27,15 @@ def sweep_document(
     sweep: AnySweep, notices: Sequence[str] = (), figures: Sequence[Image] = ()
 ) -> Document:
     tested, gains, blocked = sweep.tested, site_gains(sweep.tested), obstacle(sweep.variants)
-    answer, notes = [*filter(None, [blocked]), *_setting(sweep)], list[Block]()
+    answer, findings = [*filter(None, [blocked]), *_setting(sweep)], []
     # Conditions that share their FedAvg runs are told together.
     for start in () if blocked else distinct(_start(variant, tested) for variant in tested):
         paired = [each for each in distinct(sweep.paired) if each.baseline.name == start.name]
         answer += [*words.paragraphs(simulation(start.first)), *verdict(start, paired)]
-        notes.append(findings_over_seeds(start))
+        findings.append(findings_over_seeds(start))
     own = tuning_verdict(sweep.tuning, sweep.layout) if sweep.tuning and not blocked else []
     own += (f"{name} has {assigned(each)}." for name, each in sweep.layout.method_settings.items())
-    notes += [*_advice(sweep), *(text for text in caveats(sweep.variants) if text != blocked)]
+    notes = [*_advice(sweep), *(text for text in caveats(sweep.variants) if text != blocked)]
     data = dict.fromkeys(words.data_name(variant.first) for variant in sweep.variants)
     return Document(
         f"Comparison on {listing(data)}" if data else "Comparison",
@@ -49,6 +49,7 @@ def sweep_document(
             "Held-out sites": [tables.held_out_table(sweep)],
             "Did joining help each site?": [] if blocked else [joining_overview(tested, gains)],
             "What tuning chose" if sweep.tuning else "Settings that differ": own,
+            "Findings": findings,
             "Good to know": notes,
         },
         lambda: _details(sweep, gains, figures),

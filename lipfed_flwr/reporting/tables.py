@@ -18,6 +18,7 @@ _TITLES |= {"auc": "AUC", "equalized_odds_difference": "Equalised odds, by {}"}
 _TITLES |= {"demographic_parity_difference": "Demographic parity, by {}"}
 _SHORT = {"Accuracy": "Acc.", "ubgroup": "ubgr.", "discrepancy": "disc.", "Sampling floor": "Floor"}
 _SHORT |= {" beyond chance": "", " of sites": "", "(points)": "(pt)"}
+_SHORT |= {"Balanced accuracy": "Bal. acc.", " change": " ch."}
 _SHORT |= {"Equalised odds, by": "EO,", "Demographic parity, by": "DP,"}
 _Columns = dict[Text, Sequence[Text]]
 
@@ -99,9 +100,9 @@ def held_out_table(sweep: AnySweep) -> Table:
 
 
 def subgroups_table(sweep: AnySweep) -> Table:
-    rows = []
-    for variant in distinct(sweep.tested):
-        name, missing = name_cell(variant), comparison.missing_from([variant])
+    rows, variants = [], distinct(sweep.tested)
+    for name, variant in zip(name_cells(variants), variants, strict=True):
+        missing = comparison.missing_from([variant])
         for cell in variant.subgroups.to_dict("records"):
             texts = [MISSING if is_missing(cell["count"]) else f"{cell['count']:.0f}"]
             texts += (estimate_text("tpr", Estimate(1, cell[c])) for c in ("tpr", "low", "high"))
@@ -113,21 +114,23 @@ def subgroups_table(sweep: AnySweep) -> Table:
     return Table(caption, header, rows, name_columns=3)
 
 
-def name_cell(variant: Variant) -> Cell:
-    """The short name has no module, and of each setting only the initials."""
-    method = "+".join(part.rpartition(":")[2] for part in variant.method.split("+"))
-    values = [
-        f"{''.join(word[0] for word in name.split('-'))}={value}"
-        for name, value in variant.varied.items()
-        if name not in variant.ignored
-    ]
-    return Cell(variant.name, short=f"{method} ({', '.join(values)})" if values else method)
+def name_cells(variants: Sequence[Variant]) -> list[Text]:
+    """A short name has no module, and of each setting only the initials, unless two would be alike."""
+    short = {}
+    for variant in distinct(variants):
+        method = "+".join(part.rpartition(":")[2] for part in variant.method.split("+"))
+        values = [
+            f"{''.join(word[0] for word in name.split('-'))}={value}"
+            for name, value in variant.varied.items()
+            if name not in variant.ignored
+        ]
+        short[variant.name] = f"{method} ({', '.join(values)})" if values else method
+    are_distinct = len({*short.values()}) == len(short)
+    return [Cell(v.name, short=short[v.name] if are_distinct else "") for v in variants]
 
 
 def _names(variants: Sequence[Variant]) -> _Columns:
-    cells = [name_cell(variant) for variant in variants]
-    are_distinct = len({cell.short for cell in cells}) == len(cells)
-    return {"Method": cells if are_distinct else [variant.name for variant in variants]}
+    return {"Method": name_cells(variants)}
 
 
 def _columns(
@@ -165,10 +168,15 @@ def _cells(
 
 def _title(metric: str, sign: str = "") -> Cell:
     name, _, column = metric.partition(":")
-    title = short = _TITLES[name] + ("" if _is_plain(name) else " (points)" if sign else " (%)")
+    unit = "" if _is_plain(name) else " (points)" if sign else " (%)"
+    return title_cell(_TITLES[name] + unit, column or "site")
+
+
+def title_cell(title: str, column: str = "") -> Cell:
+    short = title
     for word, shorter in _SHORT.items():
         short = short.replace(word, shorter)
-    return Cell(title.format(column or "site"), short=short.format(column or "site"))
+    return Cell(title.format(column), short=short.format(column))
 
 
 def _is_plain(metric: str) -> bool:

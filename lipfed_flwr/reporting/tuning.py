@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from lipfed_flwr.config.catalog import is_exact
 from lipfed_flwr.core.errors import listing
 from lipfed_flwr.core.text import METRIC_TITLES, MISSING, metric_text
 from lipfed_flwr.reporting.document import Cell, Table, Text
@@ -21,7 +22,7 @@ def trials_frame(tuning: Tuning | None) -> pd.DataFrame:
         | trial.values
         for method, number, status, trial in _trials(tuning)
     ]
-    errors = [trial.error for *_, trial in _trials(tuning)]
+    errors = pd.Series([trial.error for *_, trial in _trials(tuning)])
     return pd.DataFrame(rows).assign(error=errors) if rows else pd.DataFrame()
 
 
@@ -78,7 +79,7 @@ def tuning_verdict(tuning: Tuning, layout: SweepLayout) -> list[str]:
             f"The settings of {listing(tuned, most=20)} are the best of {tuning.trials} trials each "
             f"on validation data, by the objective {tuning.objective}."
         )
-    if others := [method for method in layout.methods if method not in tuned]:
+    if others := [m for m in layout.methods if m not in tuned and not is_exact(m)]:
         lines.append(
             f"Not tuned, so perhaps at a disadvantage: {listing(others, most=20)}. A method is not "
             "if it was added later, had nothing left to search, or failed in every trial."

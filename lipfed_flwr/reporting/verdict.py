@@ -20,8 +20,8 @@ from lipfed_flwr.reporting.sites.pictures import findings_table
 from lipfed_flwr.reporting.words import counted, paragraphs, points
 
 _ONE_SEED = (
-    "With one seed, an interval allows for the test rows but not for luck in training, so add seeds "
-    "before you call a method better."
+    "One seed shows the luck of the test rows but not that of training, so add seeds before you call "
+    "a method better."
 )
 _BY = {
     "case-mix": " by its case mix",
@@ -36,8 +36,7 @@ def verdict(start: Variant, paired: Sequence[Difference]) -> list[str]:
     if not start.is_crowd:
         has_gaps = not is_missing(start.estimate("subgroup_discrepancy").mean)
         parts = [_gaps(paired if has_gaps else []), _calibration(start, paired), _figures(start)]
-    if any(each.seeds == 1 for each in paired):
-        parts[0] = chain(parts[0], [_ONE_SEED])
+    parts[0] = chain(parts[0], [_ONE_SEED] if any(each.seeds == 1 for each in paired) else [])
     # That no change is clear says little if much was not judged.
     is_clear = any(min(each.p_value, each.worst_p_value) < SIGNIFICANCE for each in paired)
     parts.insert(len(parts) if is_clear else 0, not_judged(start.subjects[0]))

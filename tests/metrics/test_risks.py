@@ -138,6 +138,7 @@ def test_sicker_patients_are_case_mix_and_get_no_threshold(boldness):
     assert "compare" not in result.summary["next_step"]["command"]
     slope = result.summary["pooled"]["calibration_slope"]["value"]
     assert slope == pytest.approx(1 / boldness, rel=0.1)
+    assert ("No change is advised" in " ".join(result.summary["answer"])) == (boldness == 1)
     assert (f"slope is {slope:.2f}" in " ".join(result.summary["answer"])) == (boldness == 3)
 
 

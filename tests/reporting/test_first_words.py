@@ -10,6 +10,7 @@ from support import TINY
 import lipfed_flwr
 from lipfed_flwr.cli import main
 from lipfed_flwr.config.catalog import DEMONSTRATION, RULE
+from lipfed_flwr.reporting.models import threshold_text
 from lipfed_flwr.reporting.run import run_document
 from lipfed_flwr.reporting.sweep import sweep_document
 
@@ -55,11 +56,12 @@ def test_sites_held_out_in_turn_lead_to_a_comparison_and_folds_to_a_fit_on_all_r
     assert not any(each.task.turns for each in sweep.runs.values())
 
     document, folds = sweep_document(sweep), sweep.variants[0].first
-    found = document.sections["Good to know"][0]
+    found = document.sections["Findings"][0]
     assert len(found.rows) == len(folds.summary["findings"]) > 0
-    assert main(shlex.split(document.step.command)[1:]) == 0
+    assert main([*shlex.split(document.step.command)[1:], "--threshold", "0.4"]) == 0
     final = lipfed_flwr.load(tmp_path / "r-compared-final")
     assert final.settings["method"] == "mixed+adapt" and not final.is_tested
+    assert "offsets" in threshold_text(final)
     assert shlex.split(run_document(final).step.command)[1:3] == ["export", str(final.path)]
 
 

@@ -25,8 +25,9 @@ from lipfed_flwr.reporting.document import Table
 from lipfed_flwr.reporting.markup import latex, markdown
 from lipfed_flwr.reporting.report import write_report
 from lipfed_flwr.reporting.sweep import sweep_document
+from lipfed_flwr.reporting.tuning import tuning_verdict
 from lipfed_flwr.storage.recorder import Recorder
-from lipfed_flwr.storage.sweep_layout import SweepLayout
+from lipfed_flwr.storage.sweep_layout import SweepLayout, Tuning
 
 HOSTILE = ["<script>alert(1)</script>", "=HYPERLINK(1)", r"50% $x$ & \input{a}_b|c"]
 
@@ -182,6 +183,12 @@ def test_each_row_of_the_first_picture_has_its_own_sampling_floor(tmp_path):
     )
     floors = [row[2].bar[3] for row in sweep_document(sweep).picture.rows]
     assert floors[0] > 0 == floors[1]
+
+
+def test_an_exact_method_is_at_no_disadvantage_for_having_nothing_to_tune():
+    layout = SweepLayout(methods=["mixed+adapt", "afl"], seeds=[0], settings={})
+    [line] = tuning_verdict(Tuning.model_construct(tried={}), layout)
+    assert "afl" in line and "mixed" not in line
 
 
 def test_signs_and_line_breaks_in_names_stay_in_their_cell():

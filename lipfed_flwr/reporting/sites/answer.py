@@ -162,8 +162,19 @@ def _causes(subject: Subject) -> Iterator[str]:
         if sites := [client for client in having if client not in told]:
             yield f"At {subject.sites(sites)}, {text}."
             told.update(sites)
+            if name == "case-mix":
+                yield _case_mix_advice(subject, sites)
     if doubted := words.doubted_sites(subject.summary):
         yield f"The data of {joined(map(subject.names.site, doubted))} may be at fault: see its warnings."
+
+
+def _case_mix_advice(subject: Subject, sites: list[int | None]) -> str:
+    """Case mix compares a site's risks with the others', which may all be off."""
+    analysis = subject.analysis
+    is_off = {*sites, None} & {*analysis.miscalibrated, *analysis.wrong_slopes}
+    if is_off or subject.summary.get("falls"):
+        return "That does not make those risks right: see their calibration."
+    return "No change is advised for that."
 
 
 def _overall(subject: Subject) -> Iterator[str]:
@@ -235,7 +246,9 @@ def _crowd(subject: Subject) -> Iterator[str]:
     """One small site's figures are mostly chance, so none is named for doing worst."""
     crowd, has_spread = subject.analysis.crowd, subject.analysis.has_spread
     assert crowd is not None
-    verdict = "differ by more than chance" if has_spread else "show no difference that matters"
+    verdict = (
+        "differ by more than chance" if has_spread else "show no clear difference that matters"
+    )
     spread, low, high = map(points, crowd.spread)
     yield (
         f"Many of the {len(crowd.sizes):,} sites are too small to judge alone. Judged together, they "

@@ -19,7 +19,7 @@ MOST_HEAT_ROWS, _MOST_PANELS, _LARGEST_RATIO = 30, 6, 4
 CAUSES = {
     "threshold": "the threshold does not suit the site",
     "separation": "the model tells the cases apart less well, which no threshold mends",
-    "case-mix": "the model is right and the cases differ, so no change is advised",
+    "case-mix": "the cases differ, and the model's own risks predict the gap",
 }
 
 
