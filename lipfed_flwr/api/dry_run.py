@@ -47,7 +47,8 @@ def dry_run(
     """
     resolved, console = resolve_settings(given_settings(file, settings)), Console()
     schema_file = Path(save_schema).expanduser() if save_schema else None
-    if resolved.out:
+    is_its_own = file and Path(file).expanduser().resolve().parent == resolved.folder.resolve()
+    if resolved.out and not is_its_own:  # a run's settings.toml names that run's folder
         check_free(resolved.folder)
     if schema_file and schema_file.exists():
         raise InputError(f"{schema_file} exists already. Choose another name for the schema.")

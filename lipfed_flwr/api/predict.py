@@ -75,6 +75,7 @@ class Predictor:
         self.score_names = [f"p({label})" for label in self.task.labels]
         self._own = {key_of(name): cache(load) for name, load in self.own.items()}
         self._rows_without_own: Counter[str] = Counter()
+        self._cut_offs: dict[str, float] = {}
 
     def predict(self, given: Any, keep: Sequence[str]) -> pd.DataFrame:
         """Return each input's place, its columns in `keep`, the prediction and the probabilities."""
@@ -92,6 +93,14 @@ class Predictor:
         else:
             table = self.of_files(Path(given).expanduser())
         self.warn()
+        if any(cut_off != 0.5 for cut_off in self._cut_offs.values()):
+            each = (
+                f"{p:.3g} at {site}" if site else f"{p:.3g}" for site, p in self._cut_offs.items()
+            )
+            label = self.task.labels[self.positive]
+            self.console.say(
+                f"'{label}' is predicted from a probability of {listing(each, most=20)}."
+            )
         return table
 
     def source_of(self, given: Any) -> Source | str:
@@ -260,7 +269,9 @@ class Predictor:
         decisions = np.empty(len(sites), np.int64)
         for name in dict.fromkeys(sites):
             rows = np.flatnonzero(sites == name)
-            model, rule = self._serving(self.site or name or self.usual_site, len(rows))
+            model, rule = self._serving(site := self.site or name or self.usual_site, len(rows))
+            if len(self.task.labels) == 2:
+                self._cut_offs[site if self.own else ""] = rule.cut_off(self.positive)
             logits = self.logits(model, features[rows])
             scores[rows], decisions[rows] = softmax(logits), rule.decide(logits, self.positive)
         return scores, decisions

@@ -22,8 +22,9 @@ from lipfed_flwr.data.examples import Examples, Split
 from lipfed_flwr.data.fewest import Fewest
 from lipfed_flwr.data.views import Subset
 from lipfed_flwr.methods.composition import has_site_models
-from lipfed_flwr.metrics.counting import count_rows, people_by
+from lipfed_flwr.metrics.counting import count_rows
 from lipfed_flwr.metrics.hiding import MANY
+from lipfed_flwr.metrics.people import people_by
 from lipfed_flwr.metrics.tally import Tally, counted
 from lipfed_flwr.privacy.replies import Scored
 from lipfed_flwr.storage.site_models import SiteModelFile, file_at_node, file_in_run

@@ -45,6 +45,14 @@ class SiteModel:
         """Return what the threshold is compared with."""
         return softmax(self._shifted(logits))[:, positive]
 
+    def cut_off(self, positive: int) -> float:
+        """Return the probability from which the positive of two labels is chosen, offsets included."""
+        start = 0.5 if self.threshold is None else self.threshold
+        offsets = np.zeros(2) if self.offsets is None else self.offsets
+        return float(
+            start / (start + (1 - start) * np.exp(offsets[positive] - offsets[1 - positive]))
+        )
+
     def _shifted(self, logits: NDArray[Any]) -> Floats:
         return logits.astype(np.float64) + (0 if self.offsets is None else self.offsets)
 

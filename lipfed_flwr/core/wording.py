@@ -61,8 +61,8 @@ _OPEN = {
     "they are different people, add same-person to accept.",
     "shared-ids": "Some ids occur at several sites, and count as another person at each. If they are "
     "the same people, the intervals of the figures over all sites are too narrow.",
-    "identifier": "The column '{column}' looks like an ID or free text, so it is no feature. To use "
-    "it, add identifier:{column} to accept, or to learn from text set text-column.",
+    "identifier": "The column '{column}' looks like an ID or free text, so the model does not "
+    "see it. If it should, set accept to identifier:{column}. For free text, set text-column.",
     "shifted-columns": "Its values differ much from those {where} in {columns}. That is taken for a "
     "real difference.",
     "site-column": "The column '{column}' has other values at every site, so the model can tell the "

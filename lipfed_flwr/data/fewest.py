@@ -12,7 +12,7 @@ import numpy as np
 
 from lipfed_flwr.core.types import Floats, Indices, Marks
 from lipfed_flwr.data.names import RARE_NAME, Names, positions, tally, vocabulary
-from lipfed_flwr.metrics.counting import people_by
+from lipfed_flwr.metrics.people import people_by
 
 Count = TypeVar("Count", int, Indices)
 

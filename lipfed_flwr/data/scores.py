@@ -26,8 +26,9 @@ from lipfed_flwr.data.survey import Kind
 from lipfed_flwr.data.tables.finding import Source, find_sites, site_at_node
 from lipfed_flwr.data.tables.people import is_named_like_id
 from lipfed_flwr.data.tables.site import Site
-from lipfed_flwr.metrics.counting import count_rows, people_by
+from lipfed_flwr.metrics.counting import count_rows
 from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.people import people_by
 from lipfed_flwr.metrics.tally import Tally
 
 _FEWEST_ROWS, _OTHER_COLUMNS, _ROUNDING = 3, 16, 1e-4

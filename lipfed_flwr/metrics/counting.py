@@ -15,6 +15,7 @@ from lipfed_flwr.metrics import pairing
 from lipfed_flwr.metrics.curves import auc, least_variance_size
 from lipfed_flwr.metrics.hiding import is_small, merged, rough_effects
 from lipfed_flwr.metrics.layout import Layout
+from lipfed_flwr.metrics.people import first_rows, people_by
 from lipfed_flwr.metrics.risks import site_fits
 from lipfed_flwr.metrics.tally import RESAMPLES, Tally, counted, standard_edges
 
@@ -63,16 +64,6 @@ def count_rows(
     if scores is not None:
         sums |= _binned(rows, edges, in_halves=True) | _of_each_site(rows, resample, fewest)
     return Tally(**sums)
-
-
-def people_by(keys: Indices, people: Indices | None, size: int = 0) -> Indices:
-    """Count the people under each key. Without `people`, each row is one."""
-    once = slice(None) if people is None else _first_rows(keys, people)
-    return np.bincount(keys[once], minlength=size)
-
-
-def _first_rows(keys: Indices, people: Indices) -> Indices:
-    return np.unique(keys * (people.max(initial=0) + 1) + people, return_index=True)[1]
 
 
 @dataclass(frozen=True)
@@ -128,7 +119,7 @@ class _Rows:
         return np.split(np.argsort(self.sites, kind="stable"), sizes.cumsum()[:-1])
 
     def one_a_person(self) -> "_Rows":
-        return self if self.people is None else self.at(_first_rows(self.site_strata, self.people))
+        return self if self.people is None else self.at(first_rows(self.site_strata, self.people))
 
 
 def _decisions(rows: _Rows, resample: bool) -> _Sums:

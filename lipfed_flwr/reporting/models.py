@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from lipfed_flwr.core.site_model import SiteModel
 from lipfed_flwr.core.text import MISSING, percent
 from lipfed_flwr.metrics.intervals import Figure
 from lipfed_flwr.reporting.document import Table
@@ -63,8 +66,8 @@ def site_models_table(run: StoredRun) -> Table | None:
     for name in dict.fromkeys(name for site in sites.values() for name in site["notes"]):
         title = name[:1].upper() + name[1:]
         columns[title] = [_value_text(site["notes"].get(name)) for site in sites.values()]
-    if len({site.get("threshold") for site in sites.values()}) > 1:
-        columns["Own threshold"] = [_value_text(site.get("threshold")) for site in sites.values()]
+    if len(run.task.labels) == 2 and len(set(own := cut_offs(run).values())) > 1:
+        columns["Own threshold"] = [*map(_value_text, own)]
     caption = "What each site took for its own model."
     if any("gained" in site for site in sites.values()):
         for name in ("gained", "missed"):
@@ -76,14 +79,22 @@ def site_models_table(run: StoredRun) -> Table | None:
     return Table.of(caption, {"Site": [*sites]} | columns) if columns else None
 
 
+def cut_offs(run: StoredRun) -> dict[str, float]:
+    """Return the probability from which each site's own model predicts the positive label."""
+    found = {}
+    for name, site in run.summary.get("site_models", {}).items():
+        offset = site["notes"].get("offset", 0)
+        offsets = np.array([0, 0 if isinstance(offset, str) else offset])
+        found[name] = SiteModel(offsets=offsets, threshold=site.get("threshold")).cut_off(1)
+    return found
+
+
 def threshold_text(run: StoredRun) -> str:
     layout, setting = run.evidence.layout, run.setting("threshold")
-    sites = run.summary.get("site_models", {}).values()
-    used = {site.get("threshold") for site in sites} or {run.summary["threshold"]}
-    start = f"of {_value_text(used.pop())}" if len(used) == 1 else "that each site chose for itself"
-    text = f"A case counts as '{layout.labels[layout.positive]}' from a probability {start}"
-    has_offsets = any("gained" in site or "offset" in site["notes"] for site in sites)
-    text += ", before the sites' offsets." if has_offsets else "."
+    used = [*cut_offs(run).values()] or [run.summary["threshold"]]
+    low, high = min(used), max(used)
+    text = f"A case counts as '{layout.labels[layout.positive]}' from a probability of "
+    text += _value_text(low) + (f" to {_value_text(high)}, by site." if low < high else ".")
     if not isinstance(setting, str):
         return text
     aim = float(setting.partition("=")[2])

@@ -18,7 +18,8 @@ from lipfed_flwr.reporting.document import NextStep
 from lipfed_flwr.reporting.words import Subject, doubted_sites, joined
 from lipfed_flwr.storage.stored_run import StoredRun
 
-_FOR_TABLES = ["mixed+adapt", "lipfed"]
+_FOR_TABLES = ["mixed+adapt"]
+_SEEDS = "0,1,2,3,4"
 _WITHOUT_EFFECT = {"out", "engine", "device", "parallel-clients"}
 _CHECK_CODING = "Check how the labels and outputs are coded, correct them, and repeat this."
 # What a command needs, and the report cannot know.
@@ -72,8 +73,10 @@ def _against_mixed(run: StoredRun) -> str | None:
 def compare(run: StoredRun, folder: Path, advice: str = "") -> NextStep:
     methods, reason = methods_for(run), _against_mixed(run)
     text = f"{advice}{RULE} " + (f"Here `mixed` cannot run, with {reason}. " if reason else "")
-    text += f"This compares {joined(f'`{name}`' for name in methods)} with the plain `fedavg`."
-    flags = {"data": _training_data(run), "methods": ",".join(["fedavg", *methods])}
+    text += f"This compares {joined(f'`{name}`' for name in methods)} with the plain `fedavg`"
+    others = ["local", "fedavg"] if _is_own_data(run) and _can_train_alone(run) else ["fedavg"]
+    text += ", and with each site alone (`local`)." if "local" in others else "."
+    flags = {"data": _training_data(run), "methods": ",".join([*others, *methods]), "seeds": _SEEDS}
     if methods is _FOR_TABLES and "rounds" in run.summary["given"]:  # or its fit may not converge
         rounds = catalog.DATASETS["table"].defaults_with({"method": "mixed"})["rounds"]
         flags["method-settings"] = f"{methods[0]}.rounds={rounds}"
@@ -83,6 +86,12 @@ def compare(run: StoredRun, folder: Path, advice: str = "") -> NextStep:
         flags["test-fraction"] = _DEFAULTS["test-fraction"]
     file = run.path / "settings.toml"
     return _step(text, _command("compare", file, **flags, out=f"{folder}-compared"))
+
+
+def _can_train_alone(run: StoredRun) -> bool:
+    """`local` has no shared model to score at held-out sites, and needs no privacy budget."""
+    has_held_out_sites = run.setting("hold_out_sites") and not run.task.turns
+    return not (has_held_out_sites or run.summary.get("privacy"))
 
 
 def fit_on_all_rows(run: StoredRun, folder: Path) -> NextStep:
@@ -109,7 +118,7 @@ def use(run: StoredRun, folder: Path) -> NextStep:
     start = f"{RULE} Audit a model before it is used at a new site or on later cases."
     if run.settings["model"].startswith(catalog.HF):  # which cannot be exported
         return NextStep(f"{start} To apply this one, see the help.", "lipfed predict --help")
-    text = f"{start} This exports the model of `{run.settings['method']}`, with the extra `export`."
+    text = f"{start} This exports the model of `{run.settings['method']}`."
     return NextStep(text, _command("export", run.path, out=f"{folder}-exported"))
 
 
@@ -172,8 +181,9 @@ def _improve(subject: Subject, run: StoredRun | None, given: dict[str, Any]) -> 
     advice, found = _advice(subject), subject.analysis.findings.at_clients
     if run is None:
         flags = {"data": "TRAINING_DATA"} | {name: given.get(name) for name in _FOR_A_RUN}
-        text = f"{advice}{RULE} For a table, this compares them with the plain `fedavg`."
-        return _step(text, _command("compare", **flags, methods=",".join(["fedavg", *_FOR_TABLES])))
+        text = f"{advice}{RULE} For a table, this compares it with `fedavg`, and each site alone."
+        methods = ",".join(["local", "fedavg", *_FOR_TABLES])
+        return _step(text, _command("compare", **flags, methods=methods, seeds=_SEEDS))
     can_adapt = _is_own_data(run) and run.summary.get("has_global_model", True)
     if not (can_adapt and found and _has_faults(subject)):
         return compare(run, run.path, advice)

@@ -11,7 +11,7 @@ from lipfed_flwr.core.errors import clients_named, listing
 from lipfed_flwr.core.text import is_missing, percent
 from lipfed_flwr.reporting import words
 from lipfed_flwr.reporting.document import Block, Document, Plot, Plots
-from lipfed_flwr.reporting.models import equation_table, site_models_table, threshold_text
+from lipfed_flwr.reporting.models import cut_offs, equation_table, site_models_table, threshold_text
 from lipfed_flwr.reporting.next_step import after_run
 from lipfed_flwr.reporting.sites import pictures
 from lipfed_flwr.reporting.sites.answer import NOTES, calibration, model_document, reversal
@@ -143,7 +143,7 @@ def _notes(run: StoredRun) -> Iterator[str]:
     summary = run.summary
     if summary["evaluated_on"] == "validation":
         yield VALIDATION_NOTE
-    if run.setting("threshold") is not None:
+    if run.setting("threshold") is not None or {*cut_offs(run).values()} - {0.5}:
         yield threshold_text(run)
     if summary.get("site_models"):
         who = "Each site that trained" if run.task.held_out else "Each site"

@@ -20,7 +20,7 @@ from lipfed_flwr.reporting.run import simulation
 from lipfed_flwr.reporting.sites.details import CROWD_DEFINITIONS, DEFINITIONS
 from lipfed_flwr.reporting.sites.pictures import heat_map
 from lipfed_flwr.reporting.tuning import assigned, plan_lines, trials_table, tuning_verdict
-from lipfed_flwr.reporting.verdict import caveats, findings_over_seeds, verdict
+from lipfed_flwr.reporting.verdict import caveats, findings_over_seeds, narrowest, verdict
 
 
 def sweep_document(
@@ -28,6 +28,8 @@ def sweep_document(
 ) -> Document:
     tested, gains, blocked = sweep.tested, site_gains(sweep.tested), obstacle(sweep.variants)
     answer, findings = [*filter(None, [blocked]), *_setting(sweep)], []
+    if not (blocked or sweep.paired or BASELINE in sweep.layout.methods):
+        answer += narrowest(tested)
     # Conditions that share their FedAvg runs are told together.
     for start in () if blocked else distinct(_start(variant, tested) for variant in tested):
         paired = [each for each in distinct(sweep.paired) if each.baseline.name == start.name]

@@ -68,7 +68,7 @@ def differences_table(sweep: AnySweep, is_brief: bool = False) -> Table:
         caption += f" p is for the {tested}: a paired test, adjusted by Holm's method."
     if not is_crowd:
         columns["Levels down"] = [each.levels_down for each in found]
-        caption += " Levels down tells if it narrowed only, or mostly, by harming better subgroups."
+        caption += " A method levels down if its gap is smaller because the best sites got worse."
     return Table.of(caption, columns, most_in_terminal=60)
 
 

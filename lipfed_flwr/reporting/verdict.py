@@ -1,6 +1,6 @@
 """A sweep in plain words. It never gives a discrepancy without accuracy and worst subgroup."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -23,11 +23,6 @@ _ONE_SEED = (
     "One seed shows the luck of the test rows but not that of training, so add seeds before you call "
     "a method better."
 )
-_BY = {
-    "case-mix": " by its case mix",
-    "threshold": " by its threshold",
-    "separation": " by separation",
-}
 
 
 def verdict(start: Variant, paired: Sequence[Difference]) -> list[str]:
@@ -39,8 +34,21 @@ def verdict(start: Variant, paired: Sequence[Difference]) -> list[str]:
     parts[0] = chain(parts[0], [_ONE_SEED] if any(each.seeds == 1 for each in paired) else [])
     # That no change is clear says little if much was not judged.
     is_clear = any(min(each.p_value, each.worst_p_value) < SIGNIFICANCE for each in paired)
-    parts.insert(len(parts) if is_clear else 0, not_judged(start.subjects[0]))
+    parts.insert(0 if paired and not is_clear else len(parts), not_judged(start.subjects[0]))
     return paragraphs(*parts)
+
+
+def narrowest(variants: Sequence[Variant]) -> Iterator[str]:
+    """Without FedAvg nothing is tested, so only describe the method with the least gap."""
+    gaps = pd.Series([each.values["subgroup_discrepancy"].mean() for each in variants]).dropna()
+    if len(gaps) > 1 and not are_crowds(variants):
+        best = variants[int(gaps.idxmin())]
+        means = best.values.mean()
+        yield (
+            f"{best.name} has the lowest subgroup discrepancy, {number(gaps.min())}, with an accuracy of "
+            f"{percent(means['accuracy'])} and {percent(means['worst_subgroup_tpr'])} in the worst "
+            "subgroup. That could be chance, since methods are tested only against fedavg."
+        )
 
 
 def _figures(start: Variant) -> Iterator[str]:
@@ -155,8 +163,8 @@ def _calibration(start: Variant, paired: Sequence[Difference]) -> Iterator[str]:
     if best != start.name:
         ours, theirs = ("{:.2f} to {:.2f}".format(*ranges[name]) for name in (best, start.name))
         yield (
-            f"The risks of {best} suit the sites best. Observed over expected, which should be 1, runs "
-            f"from {ours} over the sites, against {theirs} with {start.name}."
+            f"The probabilities of {best} come closest to what happened at each site. The cases seen "
+            f"over those predicted, which should be 1, run from {ours}, against {theirs} with {start.name}."
         )
 
 
@@ -166,22 +174,30 @@ def findings_over_seeds(variant: Variant) -> str | Table:
     if not (others or variant.is_crowd) and (table := findings_table(first.summary, first.names)):
         return replace(table, caption=f"The findings under {variant.name}. {table.caption}")
     times: Counter[str] = Counter()
+    causes = defaultdict[str, set[str]](set)
     for subject in variant.subjects:
-        analysis = subject.analysis
-        names = [
-            subject.site(found.client) + _BY.get(cause.name, "")
-            for found, cause in analysis.causes.items()
-        ]
-        names += ["some of the small sites"] * analysis.has_spread
+        analysis, names = subject.analysis, []
+        for found, cause in analysis.causes.items():
+            names.append(subject.site(found.client))
+            causes[names[-1]].add(cause.name)
+        names += ["Some of the small sites"] * analysis.has_spread
         names += map(subject.compared, analysis.findings.in_categories)
-        times.update(dict.fromkeys(names, 1))
+        times.update(set(names))
     if not times:
         return (
             f"No run of {variant.name} found a gap beyond chance in what it could judge. Each run's "
             "own report says how large a gap it could have missed."
         )
-    each = (f"{name} (in {n} of {len(variant.runs)})" for name, n in times.most_common())
-    return f"Runs of {variant.name} found these to be served worse: {listing(each, most=6)}."
+    names = sorted(times, key=lambda name: (-times[name], name))
+    columns = {
+        "Served worse": names,
+        "Causes found": [", ".join(sorted(causes[name] - {"unclear"})) for name in names],
+        "In runs": [f"{times[name]} of {len(variant.runs)}" for name in names],
+    }
+    if not any(columns["Causes found"]):
+        del columns["Causes found"]
+    caption = f"Who is served worse under {variant.name} by more than chance, and in how many runs."
+    return Table.of(caption, columns, name_columns=len(columns) - 1, most_in_terminal=5)
 
 
 def caveats(variants: Sequence[Variant]) -> Iterator[str]:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 
+from lipfed_flwr.config.catalog import is_exact
 from lipfed_flwr.config.run_description import RunDescription
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.core.engine import Engine
@@ -41,9 +42,10 @@ def serve(engine: Engine, plan: Plan, console: Console) -> None:
     ):
         if plan.resumes:  # again, now that no other run can come between
             check_can_go_on(settings)
+        rounds = f"up to {settings.rounds}" if is_exact(settings.method) else settings.rounds
         console.say(
             f"Training {settings.method} on {settings.dataset}: {len(task.clients)} clients, "
-            f"{settings.model}, {settings.rounds} rounds, seed {settings.seed}"
+            f"{settings.model}, {rounds} rounds, seed {settings.seed}"
         )
         if task.held_out:
             console.say(f"Held out: {listing(task.held_out, most=12)}")

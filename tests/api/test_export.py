@@ -128,10 +128,10 @@ def test_sites_come_from_the_flag_the_column_or_the_files_name(exported, agree):
     rows["site"] = rows["site"].replace({"North": " nord", "Süd": "NA"})
     rows.to_csv("new.csv", index=False)
     assert "no model for the site NA" in agree(*exported, "new.csv", "--keep", "AGE,prediction")
-    assert agree(*exported, "new.csv", "--site", "west end") == ""
+    assert "Warning" not in agree(*exported, "new.csv", "--site", "west end")
     for name, warning in (("north.csv", ""), ("other.csv", "names no site")):
         rows.drop(columns="site").to_csv(name, index=False)
-        assert warning in (warnings := agree(*exported, name)) and bool(warnings) == bool(warning)
+        assert warning in (said := agree(*exported, name)) and ("Warning" in said) == bool(warning)
 
 
 UNTIDY = {

@@ -99,7 +99,7 @@ def without(api, mark, tmp_path):
 def test_flower_accepts_an_example_and_the_manual_shows_all_its_added_lines(api):
     assert load_and_validate(FILES[api].with_name("pyproject.toml"))[0]
     added = re.findall(r"^ *(.*)  # (?:LipFed|audit)$", FILES[api].read_text(), re.MULTILINE)
-    shown = (CHECKOUT / "docs/flower.md").read_text().splitlines()
+    shown = (CHECKOUT / "docs/extending.md").read_text().splitlines()
     assert len(added) == 6 and set(added) <= set(shown)
 
 

@@ -1,5 +1,6 @@
 """adapt: its mathematics by hand, its limit cases, and whole runs."""
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +13,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 from support import examples, round_loop, same_bits
 
 import lipfed_flwr
+from lipfed_flwr.cli import main
 from lipfed_flwr.core.payload import unpack
 from lipfed_flwr.core.requests import ClosingStep
 from lipfed_flwr.core.several import separated
@@ -19,6 +21,7 @@ from lipfed_flwr.engines.local import LocalEngine
 from lipfed_flwr.methods.adapt.finishing import blend, brier_loss, choose_share, ranking_loss
 from lipfed_flwr.methods.adapt.offsets import Target, correct_at, fit_offset
 from lipfed_flwr.privacy.replies import Reply
+from lipfed_flwr.reporting.models import cut_offs
 from lipfed_flwr.storage.site_models import SiteModelFile, file_in_run
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -157,6 +160,23 @@ def test_offsets_change_decisions_by_site_only_and_no_probability(sites, usual):
     first, second, third = (each.predict(sites["data"]) for each in (moved, unmoved, grouped))
     assert first["p(1)"].equals(second["p(1)"]) and first.equals(third)
     assert not first["prediction"].equals(second["prediction"])
+
+
+def test_the_thresholds_that_are_told_are_those_that_decide(sites, usual, capsys):
+    told, rows = cut_offs(usual), usual.predict(sites["data"], keep="site")
+    assert len(set(told.values())) > 1
+    limits = rows["site"].map(told)
+    is_clear = (rows["p(1)"] - limits).abs() > 1e-3  # the summary rounds the offsets
+    assert ((rows["p(1)"] >= limits) == (rows["prediction"] == "1"))[is_clear].all()
+
+    assert main(["predict", str(usual.path), str(sites["data"])]) == 0
+    printed = re.findall(r"([\d.]+) at (\w+)", capsys.readouterr().err)
+    assert {site: float(limit) for limit, site in printed} == pytest.approx(told, abs=2e-3)
+
+
+def test_a_runs_own_settings_file_can_have_a_dry_run(usual, capsys):
+    lipfed_flwr.dry_run(usual.path / "settings.toml")
+    assert ", ".join(usual.task.clients) in capsys.readouterr().out
 
 
 def test_on_small_sites_it_is_fedavg(table):

@@ -30,7 +30,7 @@ def test_a_simulation_says_what_it_did(tmp_path, small_sample):
 
 @pytest.mark.parametrize(
     ("given", "methods"),
-    [({}, ["mixed+adapt", "lipfed"]), ({"class_weight": "balanced"}, ["adapt", "lipfed"])],
+    [({}, ["mixed+adapt"]), ({"class_weight": "balanced"}, ["adapt", "lipfed"])],
 )
 def test_the_next_step_states_the_rule_follows_it_and_runs(tmp_path, given, methods):
     hospitals().query("site in ('High', 'Low')").to_csv(tmp_path / "t.csv", index=False)
@@ -39,7 +39,7 @@ def test_the_next_step_states_the_rule_follows_it_and_runs(tmp_path, given, meth
     step = run_document(run).step
     assert RULE in step.text and main([*shlex.split(step.command)[1:], "--seeds", "0"]) == 0
     sweep = lipfed_flwr.load(tmp_path / "my run-compared")
-    assert sweep.layout.methods == ["fedavg", *methods]
+    assert sweep.layout.methods == ["local", "fedavg", *methods]
     assert not sweep.runs[f"{methods[0]}/seed-0"].summary["warnings"]
     assert f"{methods[0]}/seed-0/settings.toml' --test-fraction 0" in str(sweep)
 
@@ -61,7 +61,7 @@ def test_sites_held_out_in_turn_lead_to_a_comparison_and_folds_to_a_fit_on_all_r
     assert main([*shlex.split(document.step.command)[1:], "--threshold", "0.4"]) == 0
     final = lipfed_flwr.load(tmp_path / "r-compared-final")
     assert final.settings["method"] == "mixed+adapt" and not final.is_tested
-    assert "offsets" in threshold_text(final)
+    assert "0.4" in threshold_text(final)
     assert shlex.split(run_document(final).step.command)[1:3] == ["export", str(final.path)]
 
 

@@ -26,6 +26,7 @@ from lipfed_flwr.reporting.markup import latex, markdown
 from lipfed_flwr.reporting.report import write_report
 from lipfed_flwr.reporting.sweep import sweep_document
 from lipfed_flwr.reporting.tuning import tuning_verdict
+from lipfed_flwr.reporting.verdict import findings_over_seeds
 from lipfed_flwr.storage.recorder import Recorder
 from lipfed_flwr.storage.sweep_layout import SweepLayout, Tuning
 
@@ -128,7 +129,15 @@ def test_levelling_down_is_flagged_and_never_named_the_winner(sweep):
     assert changes == pytest.approx([0.102, 0.051, -0.102]) and up["p_value"] < 0.05
     _, helped, start = sweep_document(sweep).answer
     assert all(figure in helped for figure in ("up ", "0.102", "30%", "+10.2", "+5.1"))
-    assert helped.endswith("down.") and "x at B" in start and "B (in 3 of 3)" in sweep._repr_html_()
+    assert helped.endswith("down.") and "x at B" in start
+    assert findings_over_seeds(sweep.variants[0]).rows == [("B", "3 of 3")]
+
+
+def test_without_fedavg_the_answer_still_names_the_narrowest_gap(tmp_path):
+    sweep = made_up_sweep(tmp_path, known_tpr, ["up", "mixed"], [0, 1, 2])
+    means = sweep.comparison.groupby("method")["subgroup_discrepancy"].mean()
+    first = sweep_document(sweep).answer[0]
+    assert first.startswith(means.idxmin()) and f"{means.min():.3f}" in first
 
 
 def test_latex_and_markdown_mark_the_best_figure_unless_it_levels_down(sweep, no_charts):

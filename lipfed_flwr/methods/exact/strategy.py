@@ -179,7 +179,7 @@ class Newton(FedAvg):
 
 def warnings_of(facts: dict[str, Any]) -> list[str]:
     reasons = {
-        "rare": "These terms are left out, since they set too few people apart (hide-below)",
+        "rare": "These terms are left out, since too few people have them (hide-below)",
         "collinear": "These terms are left out, since they are constant or follow from others",
         "separated": "These terms predict the label without fail, so their estimates would be "
         "infinite. A weak prior holds them back, so do not report their sizes. Check that they do "

@@ -72,7 +72,7 @@ def limits(subject: Subject) -> Iterator[str]:
     elif evidence.hidden.any():
         yield (
             f"Subgroups of fewer than {evidence.fewest} people are hidden (hide-below), like empty "
-            "ones. They are not judged, and count in a site's rates only where that many are pooled."
+            "ones. They are not judged, and count in a site's rates only if together they have as many."
         )
     if evidence.layout.is_binary and not evidence.whole.all():
         yield (
@@ -83,8 +83,8 @@ def limits(subject: Subject) -> Iterator[str]:
         yield from _limits_at_sites(subject)
     if evidence.tally.rounded is not None and evidence.tally.rounded.any():
         yield (
-            "Where a subgroup has few right or few wrong answers, their number is rounded by "
-            "about half a case, in every figure (hide-below)."
+            "For privacy (hide-below), a small number of right or wrong answers is blurred: 3 and 4 "
+            "both count as 3.5, for example."
         )
     if findings.too_small_to_matter:
         yield (
