@@ -47,6 +47,13 @@ http {{
     limit_conn_zone $binary_remote_addr zone=uploaders:1m;
     limit_conn_zone $server_port zone=uploads:64k;
 
+    # A message is dozens of calls, so connections are kept, for less than the SuperLink's 5 s.
+    upstream superlink {{
+        server 127.0.0.1:{local_port} max_fails=0;
+        keepalive 64;
+        keepalive_timeout 3s;
+    }}
+
     server {{
         listen {listen} ssl;
         ssl_protocols TLSv1.3;
@@ -59,8 +66,9 @@ http {{
         proxy_ssl_verify on;
         proxy_ssl_name localhost;
         proxy_ssl_trusted_certificate {AUTHORITY};
-        # No message touches the disk.
         proxy_http_version 1.1;
+        proxy_set_header Connection "";
+        # No message touches the disk.
         proxy_request_buffering off;
         proxy_buffering off;
 
@@ -73,7 +81,7 @@ http {{
         # The path is written anew, so that the SuperLink sees the one that was matched.
         location ~ ^/v1/fleet/({_NODE_CALLS})$ {{
             limit_except POST {{ deny all; }}
-            proxy_pass https://127.0.0.1:{local_port}/v1/fleet/$1;
+            proxy_pass https://superlink/v1/fleet/$1;
         }}
 
         # A node uploads two pieces of 5 MB at a time, and tries again after a 503.
@@ -82,7 +90,7 @@ http {{
             client_max_body_size 16m;
             limit_conn uploaders 16;
             limit_conn uploads 128;
-            proxy_pass https://127.0.0.1:{local_port}/v1/fleet/$1;
+            proxy_pass https://superlink/v1/fleet/$1;
         }}
     }}
 }}

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from flwr.app import Message, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.common import Code, EvaluateRes, Status
 from flwr.compat.common.recorddict_compat import evaluateres_to_recorddict
 from pydantic import ValidationError
@@ -81,23 +81,30 @@ def test_under_privacy_an_error_does_not_even_name_its_column(budget):
 
 def test_large_metrics_travel_as_arrays_which_flower_uploads_in_pieces(no_waiting):
     metrics = {
-        "variates": bytes(range(256)) * 1000,
+        "variates": bytes(range(256)) * 10_000,
         "survey": "Zürich" * 50_000,
         "none": b"",
         "n": 1,
     }
     content = evaluateres_to_recorddict(EvaluateRes(Status(Code.OK, ""), 0.0, 0, dict(metrics)))
-    link.chunk_large_entries(content)
-    assert max(len(record.deflate()) for record in content.config_records.values()) < 1000
+    content = link.packed(content)
+    assert len(content) == len(content.array_records) == 1
     reply = Message(content, reply_to=Message(RecordDict(), 1, "evaluate"))
     assert link._decoded(reply, Kind.EVALUATE).metrics == metrics
 
 
-def test_a_model_travels_to_a_node_as_one_array_and_arrives_as_its_own():
+@pytest.mark.parametrize("data", [b"", b"\xc1", b"\x01", b"\x81\xa1a\x92\xa1b\x80", "text"])
+def test_a_packed_reply_that_is_damaged_is_rejected(data, no_waiting):
+    content = RecordDict({"packed": ConfigRecord({"data": data})})
+    reply = Message(content, reply_to=Message(RecordDict(), 1, "evaluate"))
+    assert link._decoded(reply, Kind.EVALUATE).cause is link.Cause.REJECTED
+
+
+def test_a_small_model_travels_to_a_node_as_one_record_and_arrives_as_its_own():
     tensors = [to_bytes(np.full(size, size)) for size in range(12)]
-    content = link.join_arrays(link._encoded(Score(client=0, tensors=tensors)))
-    assert [len(record) for record in content.array_records.values()] == [1]
-    link.split_arrays(content)
+    content = link.packed(link._encoded(Score(client=0, tensors=tensors)))
+    assert len(content) == len(content.config_records) == 1
+    content = link.unpacked(content)
     assert content == link._encoded(Score(client=0, tensors=tensors))
     assert [array.data for array in next(iter(content.array_records.values())).values()] == tensors
 

@@ -16,10 +16,9 @@ from lipfed_flwr.client.node_config import NodeConfig, is_simulated, package_ver
 from lipfed_flwr.client.request_log import RequestLog
 from lipfed_flwr.core.messages import Hello
 from lipfed_flwr.engines.flower.link import (
-    chunk_large_entries,
     error_from,
-    join_arrays,
-    split_arrays,
+    packed,
+    unpacked,
 )
 from lipfed_flwr.privacy.roster import Roster
 
@@ -48,13 +47,13 @@ def keep_log(message: Message, context: Context, call_next: ClientAppCallable) -
     """At a site, a reply leaves only once it is in the log."""
     if not (node := this_node(context.node_config)):
         return call_next(message, context)
-    split_arrays(message.content)
+    message.content = unpacked(message.content)
     log = RequestLog(node.folder, message.metadata.run_id, message.metadata.message_id)
     kind = message.metadata.message_type
     log.asked("hello" if kind == MessageType.QUERY else kind, _values_in(message))
     log.sending(_values_in(reply := plain_errors(message, context, call_next)))
     if reply.has_content():
-        chunk_large_entries(join_arrays(reply.content))
+        reply.content = packed(reply.content)
     return reply
 
 

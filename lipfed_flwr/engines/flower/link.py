@@ -6,10 +6,10 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
+import msgpack
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.common import EvaluateIns, FitIns, GetPropertiesIns, Parameters
 from flwr.common.constant import ErrorCode
 from flwr.compat.common import recorddict_compat as compat
@@ -27,8 +27,10 @@ _LONGEST_LIFE = 30 * 24 * 3600  # by default Flower drops a message after 12 hou
 _LATE = "it did not reply within {:g} s. If that is to be expected, set a longer round-deadline."
 _NOT_SENT = Fault(Cause.LOST, "Flower could not hand it the request.")
 _CODES = {Cause.RAISED: 1000, Cause.REFUSED: 1001, Cause.MACHINE: 1002}  # beyond Flower's own
-_JOINED, _NUMPY = "joined.", "numpy.ndarray"
-_CHUNKED, _MOST_BYTES_IN_AN_ENTRY = "chunked.", 4096
+_NUMPY, _PACKED, _MOST_BYTES_IN_A_RECORD = "numpy.ndarray", "packed", 2**20
+_RECORDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (ArrayRecord, ConfigRecord, MetricRecord)
+}
 _TRACEBACK = "\n--- traceback ---\n"  # it travels in the reply, as Ray passes logs on too late
 
 
@@ -112,7 +114,7 @@ class Link:
 
     def send(self, request: Request, node: Address, seconds: float) -> str | None:
         """Return the message's id. It expires soon after its deadline, when nobody awaits it."""
-        content = _encoded(request) if self.is_simulated else join_arrays(_encoded(request))
+        content = _encoded(request) if self.is_simulated else packed(_encoded(request))
         life = min(seconds + 5, _LONGEST_LIFE)
         message = Message(content, node.node_id, request.kind.value, ttl=life)
         return next(iter(self.grid.push_messages([message])), None)
@@ -176,54 +178,47 @@ def _encoded(request: Request) -> RecordDict:
     return RecordDict()
 
 
-def join_arrays(content: RecordDict) -> RecordDict:
-    """A SuperLink handles each array in several calls, which take longer than a small model's round."""
-    for name, record in list(content.array_records.items()):
-        if len(record) > 1 and not name.startswith(_CHUNKED):
-            parts = [array.data for array in record.values()]
-            content[_JOINED + name] = ConfigRecord({"sizes": [*map(len, parts)]})
-            content[name] = ArrayRecord({"0": Array("", (), _NUMPY, b"".join(parts))})
-    return content
+def packed(content: RecordDict) -> RecordDict:
+    """Make one piece of a message, as a SuperLink takes several slow calls for each record and array.
+
+    A hello stays as it is, so that another release can read it.
+    """
+    if not content or "hello" in content:
+        return content
+    records = {name: (type(record).__name__, dict(record)) for name, record in content.items()}
+    data = msgpack.packb(records, default=lambda a: (a.dtype, a.shape, a.stype, a.data))
+    if len(data) <= _MOST_BYTES_IN_A_RECORD:
+        return RecordDict({_PACKED: ConfigRecord({"data": data})})
+    # Flower uploads only arrays in pieces, and the proxy limits the size of an upload.
+    return RecordDict({_PACKED: ArrayRecord({"data": Array("uint8", (len(data),), "bytes", data)})})
 
 
-def split_arrays(content: RecordDict) -> None:
-    for name in [name for name in content.config_records if name.startswith(_JOINED)]:
-        sizes, model = cast(list[int], content.pop(name)["sizes"]), name.removeprefix(_JOINED)
-        data, spans = content.array_records[model]["0"].data, pairwise(accumulate(sizes, initial=0))
-        parts = {str(k): Array("", (), _NUMPY, data[a:b]) for k, (a, b) in enumerate(spans)}
-        content[model] = ArrayRecord(parts)
-
-
-def chunk_large_entries(content: RecordDict) -> None:
-    """Flower uploads arrays in pieces of 5 MB, but all metrics in one, which the proxy limits."""
-    for name, record in list(content.config_records.items()):
-        arrays = ArrayRecord()
-        for key, value in list(record.items()):
-            if isinstance(value, bytes | str) and len(value) > _MOST_BYTES_IN_AN_ENTRY:
-                data = value.encode() if isinstance(value, str) else value
-                arrays[key], record[key] = Array("uint8", (len(data),), "bytes", data), value[:0]
-        if arrays:
-            content[_CHUNKED + name] = arrays
+def unpacked(content: RecordDict) -> RecordDict:
+    if _PACKED not in content:
+        return content
+    data: Any = content[_PACKED]["data"]
+    records = RecordDict()
+    for name, (kind, entries) in dict(msgpack.unpackb(getattr(data, "data", data))).items():
+        if kind == ArrayRecord.__name__:
+            arrays = dict(entries).items()
+            entries = {key: Array(t, tuple(shape), s, d) for key, (t, shape, s, d) in arrays}
+        records[name] = _RECORDS[kind](entries)
+    return records
 
 
 def _decoded(reply: Message, kind: Kind) -> Response | Fault:
     if reply.has_error():
         return fault_from(reply.error)
     try:
-        split_arrays(reply.content)
-        for name, arrays in reply.content.array_records.items():
-            if name.startswith(_CHUNKED):
-                record = reply.content.config_records[name.removeprefix(_CHUNKED)]
-                for key, array in arrays.items():
-                    record[key] = array.data.decode() if record[key] == "" else array.data
+        content = unpacked(reply.content)
         if kind is Kind.FIT:
-            fit = compat.recorddict_to_fitres(reply.content, keep_input=False)
+            fit = compat.recorddict_to_fitres(content, keep_input=False)
             return Response(fit.metrics, fit.parameters.tensors, fit.num_examples)
         if kind is Kind.EVALUATE:
-            return Response(compat.recorddict_to_evaluateres(reply.content).metrics)
+            return Response(compat.recorddict_to_evaluateres(content).metrics)
         if kind is Kind.GET_PROPERTIES:
-            return Response(compat.recorddict_to_getpropertiesres(reply.content).properties)
-        hello = Hello.model_validate_json(str(reply.content["hello"]["json"]))
+            return Response(compat.recorddict_to_getpropertiesres(content).properties)
+        hello = Hello.model_validate_json(str(content["hello"]["json"]))
         return Response(hello.model_dump())
     except (KeyError, TypeError, ValueError):
         return Fault(Cause.REJECTED, "its reply cannot be read.")
