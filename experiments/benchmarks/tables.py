@@ -25,6 +25,14 @@ SCALE = {
     "100-clients": "100 clients of 60 rows",
     "1000-clients": "1,000 clients of 60 rows",
 }
+STUDIES = {
+    "lipfed": "A table, with `lipfed`",
+    "mixed": "The same, with `mixed+adapt`",
+    "private": "The same, with a private model",
+    "text": "3,000 sentences",
+    "speech": "1,500 clips, for two rounds",
+}
+INTERFACES = {"command": "Command", "python": "Python", "flwr-run": "`flwr run`", "nodes": "Nodes"}
 AT_SCALE = CONTENDERS | {"ours": "**LipFed**", "ours-ray": "LipFed with `engine = ray`"}
 
 
@@ -64,20 +72,10 @@ def scale() -> str:
     return markdown(["Work", "Contender", "Turns", "Seconds", "Peak GB", "Accuracy"], rows)
 
 
-def server_memory() -> str:
-    rows = [[str(r.clients), f"{r.peak_gb:.2f}"] for r in read("server_memory").itertuples()]
-    return markdown(["Clients", "Server's peak GB"], rows)
-
-
-def deployed_round() -> str:
-    ours, stock = read("deployed_round").mean()
-    row = [f"{ours:.1f}", f"{stock:.1f}", f"{ours / stock:.2f}"]
-    return markdown(["Ours (s)", "Stock Flower (s)", "Ratio"], [row])
-
-
-def sweep_memory() -> str:
-    memory = read("sweep_memory")
-    return markdown(
-        ["Runs", *(f"{run - 4} to {run}" for run in memory["after_run"])],
-        [["Peak GB", *(f"{gb:.2f}" for gb in memory["gb"])]],
-    )
+def interfaces() -> str:
+    seconds = medians("interfaces", "work", "interface")["seconds"]
+    rows = [
+        [title, *(f"{seconds[work, name]:.1f}" for name in INTERFACES)]
+        for work, title in STUDIES.items()
+    ]
+    return markdown(["Study", *INTERFACES.values()], rows)

@@ -7,7 +7,6 @@ import pandas as pd
 from experiments.common.charts import by_data
 from experiments.common.paths import RESULTS
 from experiments.common.results import Experiment, Results
-from lipfed_flwr.methods.lipfed.options import DEFAULT_PRESET
 from lipfed_flwr.metrics.intervals import Estimate
 from lipfed_flwr.reporting.tables import estimate_text
 
@@ -29,8 +28,9 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
 
 
 def method_name(experiment: Experiment) -> str:
-    if experiment.method == "lipfed":
-        return f"LipFed's `{experiment.changes.get('lipfed_preset', DEFAULT_PRESET)}`"
+    if experiment.changes.get("lipfed_preset") == "tuned":
+        first, plus, _ = experiment.method.rpartition("+")
+        return f"`{first}` with the barrier" if plus else "The paper's barrier"
     return f"`{experiment.method}`"
 
 

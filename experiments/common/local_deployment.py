@@ -105,7 +105,8 @@ class LocalDeployment:
         if node_config:
             keys = {key.replace("_", "-"): value for key, value in node_config.items()}
             (site / "node.toml").write_text(tomli_w.dumps(keys))
-        copy = shutil.copy(data, site.parent) if data else ""
+        copy_of = shutil.copytree if data and data.is_dir() else shutil.copy
+        copy = copy_of(data, site.parent / data.name) if data else ""
         self.must(name, STEPS["set up site"], DATA=copy, RUN_CONFIG=config_text(study or {}))
         return site
 

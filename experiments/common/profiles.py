@@ -4,10 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 import lipfed_flwr
-from experiments.common.paths import CHECKOUT
 
 DIGITS = ("mnist", "fashion-mnist")
 FACES = ("fer2013", "utkface")
@@ -16,18 +13,15 @@ PAPER_DATA = (*DIGITS, *FACES, *ACS)
 AUTHORS = tuple(f"authors-{name}" for name in DIGITS)
 DATA = (*PAPER_DATA, *AUTHORS, "sample", "heart")
 
-# Real federations. `data` is the place in $LIPFED_DATA_DIR; `heart` is the tutorial's files.
+# Real federations. `data` is the place in $LIPFED_DATA_DIR.
 _IMAGES = {"dataset": "images", "min_subgroup_size": 10, "evaluate_every": 20}
 REAL_SITES: dict[str, dict[str, Any]] = {
-    "blood-cells": _IMAGES | {"data": "blood-cells", "image_size": 32},
-    "digits": _IMAGES | {"data": "digits", "image_size": 24, "rounds": 10},
     "ist": {
         "dataset": "table",
         "data": "ist/ist.csv",
         "label": "dead_or_dependent",
         "client_column": "COUNTRY",
         "drop_columns": "patient,HOSPNUM,RDATE,HOURLOCAL,MINLOCAL,DAYLOCAL",
-        "class_weight": "balanced",
         "evaluate_every": 15,
     },
     "gusto": {
@@ -55,9 +49,19 @@ REAL_SITES: dict[str, dict[str, Any]] = {
         "categorical": "cp,restecg,slope,thal",
         "missing_values": "chol=0",
     },
+    "blood-cells": _IMAGES | {"data": "blood-cells", "image_size": 32},
+    "digits": _IMAGES | {"data": "digits", "image_size": 24, "rounds": 10},
+    "afrisenti": {
+        "dataset": "table",
+        "data": "afrisenti/tweets.csv",
+        "label": "label",
+        "client_column": "language",
+        "text_column": "tweet",
+        "split_column": "split",
+        "evaluate_every": 15,
+    },
+    "spoken-digits": {"dataset": "audio", "data": "spoken-digits", "evaluate_every": 20},
 }
-# IST with the labels of one country reversed: the largest, or one of middling size.
-REVERSED = {"ist-reversed-uk": "UK", "ist-reversed-poland": "POLA"}
 _SHORTER = {"rounds": 15, "local_epochs": 2, "learning_rate": 0.03}
 _REDUCED_DIGITS = _SHORTER | {"model": "lenet"}
 _REDUCED_FACES = {"rounds": 6, "local_epochs": 2, "model": "vgg"}
@@ -81,8 +85,6 @@ def settings_of(profile: str, data: str) -> dict[str, Any]:
     """Return what a profile sets. A data set's own defaults are the paper's Tables 2 and 3."""
     if profile == "tiny":
         return dict(_TINY)
-    if data in REVERSED:
-        return _with_a_site_reversed(data, settings_of(profile, "ist"))
     if sites := REAL_SITES.get(data):
         place = Path(os.environ.get("LIPFED_DATA_DIR", ""), sites["data"])
         return sites | {"data": place, "hide_below": 0}  # the data is public
@@ -94,16 +96,6 @@ def settings_of(profile: str, data: str) -> dict[str, Any]:
     # Scoring less often saves time, and changes no result.
     shorter = _REDUCED_DIGITS if data in DIGITS else _REDUCED_FACES if data in FACES else {}
     return {"dataset": data, "evaluate_every": 3} | shorter
-
-
-def _with_a_site_reversed(name: str, settings: dict[str, Any]) -> dict[str, Any]:
-    if not (file := CHECKOUT / "runs" / f"{name}.csv").exists():
-        rows, label = pd.read_csv(settings["data"], dtype=str, na_filter=False), settings["label"]
-        is_own = rows[settings["client_column"]] == REVERSED[name]
-        rows.loc[is_own, label] = rows.loc[is_own, label].map({"0": "1", "1": "0"})
-        file.parent.mkdir(exist_ok=True)
-        rows.to_csv(file, index=False)
-    return settings | {"data": file, "accept": "reversed-labels", "class_weight": "none"}
 
 
 def seconds_of(settings: lipfed_flwr.Settings) -> float:

@@ -18,8 +18,7 @@ import tomli_w
 from filelock import FileLock
 
 import lipfed_flwr
-from experiments.common.profiles import FACES, REVERSED, settings_of
-from experiments.common.risks import risk_figures
+from experiments.common.profiles import FACES, settings_of
 from experiments.common.signature import signature_of
 
 KEY = ["method", "variant", "seed"]
@@ -150,10 +149,6 @@ class Results:
         more = {name: run.summary[name] for name in ("sampling_floor", "dp_epsilon_spent")}
         # The means over the groups of their lowest and highest TPR show levelling down.
         more |= {"lower_end": run.tpr.min().mean(), "upper_end": run.tpr.max().mean()}
-        more |= risk_figures(run)
-        if site := REVERSED.get(experiment.data):
-            others = run.subgroups.groupby("client")[["correct", "count"]].sum().drop(site)
-            more["others_accuracy"] = (others["correct"] / others["count"]).mean()
         more |= {"device": run.summary["device"]} | code
         rounds = run.rounds[["round", "accuracy", "subgroup_discrepancy"]].dropna().round(4)
         self._add(f"{experiment.data}.rounds.csv", rounds.assign(**key)[[*KEY, *rounds]])

@@ -1,4 +1,4 @@
-"""Measure the audit's error rates and coverage on made-up sites. docs/audit.md has the results.
+"""Measure the audit's error rates and coverage on made-up sites. docs/results.md has the figures.
 
 python -m experiments.sites.audit_targets [--trials 1000] [--only WORD]
 """

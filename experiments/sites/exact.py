@@ -2,7 +2,7 @@
 
     python -m experiments.sites.exact r | losses [DATA ...] | speed
 
-It prints the figures of docs/regression.md. The data lies in $LIPFED_DATA_DIR.
+The data lies in $LIPFED_DATA_DIR.
 """
 
 import argparse

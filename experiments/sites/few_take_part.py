@@ -1,4 +1,4 @@
-"""LipFed beside FedAvg when 5% of many small clients train in a round. docs/method.md has the results.
+"""LipFed beside FedAvg when 5% of many small clients train in a round.
 
 python -m experiments.sites.few_take_part OUT [--evaluate-on validation]
 """

@@ -2,7 +2,7 @@
 
     python -m experiments.sites.held_out [--repeats N]
 
-It prints the figures of docs/splitting.md. The data lies in $LIPFED_DATA_DIR.
+The data lies in $LIPFED_DATA_DIR.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Measure how often many small sites are told to differ. docs/audit.md has the results.
+"""Measure how often many small sites are told to differ. docs/results.md has the figures.
 
 python -m experiments.sites.many_clients [--trials 1000] [--hide-below 10]
 """

@@ -2,7 +2,7 @@
 
     python -m experiments.sites.text_and_speech [CASE ...] [--seeds N]
 
-It prints the figures of docs/text-and-speech.md. The data lies in $LIPFED_DATA_DIR.
+The data lies in $LIPFED_DATA_DIR.
 """
 
 import argparse

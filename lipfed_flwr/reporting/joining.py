@@ -202,7 +202,7 @@ def joining_overview(variants: Sequence[Variant], gains: Sequence[Gain]) -> Tabl
     if any(gain.seeds == 1 for gain in gains):
         caption += _ONE_SEED
     if any(gain.answer == "unclear" and gain.variant.test_share < 1 for gain in gains):
-        caption += " With `--folds 5`, every row is tested, so smaller changes would show."
+        caption += " With --folds 5, every row is tested, so smaller changes would show."
     return Table(
         caption, ["Method", "Helped", "Hurt", "Accuracy (points)", "Log loss", "AUC"], rows, 3
     )

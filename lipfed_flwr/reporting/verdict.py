@@ -107,8 +107,9 @@ def _gap_lowered(best: Difference, most: str) -> Iterator[str]:
     before = np.nanmean([run.metrics["subgroup_discrepancy"] for run in shared])
     fall = f"{-change.mean / before:.0%}, or {number(-change.mean)}"
     fall += f" (95% interval {number(-high)} to {number(-low)}, {counted(change.n, 'seed')})"
+    did = f"narrowed the gap between sites{most}" if high < 0 else "did not clearly narrow the gap"
     yield (
-        f"Against {best.baseline.name}, {best.variant.name} narrowed the gap between sites{most}: the "
+        f"Against {best.baseline.name}, {best.variant.name} {did}: the "
         f"subgroup discrepancy fell by {fall}{_against_chance(change, best.p_value)}."
     )
     yield f"The worst subgroup changed by {_worst_and_accuracy(best)}"
@@ -207,11 +208,11 @@ def caveats(variants: Sequence[Variant]) -> Iterator[str]:
     if not are_crowds(variants):
         if small := max((run.counts.too_small for run in runs), default=0):
             yield (
-                f"Up to {small} subgroups a run are too small to judge, and are left out of the "
+                f"Subgroups that are too small to judge, up to {small} a run, are left out of the "
                 "discrepancies and the worst subgroup."
             )
         if hidden := max((int(run.evidence.hidden.sum()) for run in runs), default=0):
-            yield f"Up to {hidden} subgroups a run are empty or hidden (hide-below)."
+            yield f"Some subgroups are empty or hidden (hide-below): up to {hidden} a run."
         lacking = ((r, np.flatnonzero(r.evidence.answered & (r.counts.sizes == 0))) for r in runs)
         if few := dict.fromkeys(run.task.clients[k] for run, sites in lacking for k in sites):
             yield (

@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 from support import CHECKOUT
 
 from experiments import tables
+from experiments.sites.first_comparison import FAINT_SITE
 from lipfed_flwr.client.node_config import NodeConfig
 from lipfed_flwr.config import catalog
 from lipfed_flwr.config.catalog import RULE
@@ -66,6 +67,15 @@ def test_the_readme_links_to_every_page():
 def test_the_rule_for_choosing_is_that_of_the_report(page):
     words = [word for word in read(page).split() if word != ">"]  # it may be a quotation
     assert RULE in " ".join(words)
+
+
+def test_the_first_comparison_is_the_same_wherever_it_is_offered_and_measured():
+    assert catalog.DEMONSTRATION in read("README.md").splitlines()
+    flags = (f"--{name.replace('_', '-')} {value}" for name, value in FAINT_SITE.items())
+    assert (
+        catalog.DEMONSTRATION.split()
+        == f"lipfed compare {' '.join(flags)} --seeds 0,1,2,3,4".split()
+    )
 
 
 def test_the_manual_has_at_most_26_000_words():

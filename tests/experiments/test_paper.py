@@ -15,6 +15,7 @@ from experiments.common.profiles import PAPER_DATA, seconds_of, settings_of
 from experiments.common.results import Experiment, Results
 from experiments.common.signature import are_alike
 from experiments.paper import figure_2, full_length, reproduce
+from experiments.sites import first_comparison
 from lipfed_flwr.config.options import method_classes
 from lipfed_flwr.config.resolve import resolve_settings
 
@@ -66,10 +67,14 @@ def test_a_script_stores_its_runs_and_makes_none_twice(tmp_path, monkeypatch):
 
 
 def test_every_script_draws_published_results(tmp_path):
-    for name in ("mnist.csv", "mnist.rounds.csv", "authors-mnist.csv", "sample.csv"):
+    for name in ("mnist.csv", "mnist.rounds.csv", "authors-fashion-mnist.csv", "acs-income.csv"):
         shutil.copy(RESULTS / "reduced" / name, tmp_path)
-    for script in reproduce.SCRIPTS:
-        assert any(axes.has_data() for axes in script.draw(Results(tmp_path)).axes), script
+    shutil.copy(
+        tmp_path / "mnist.csv", tmp_path / "sample.csv"
+    )  # for scripts without published rows
+    for script in [*reproduce.SCRIPTS, first_comparison]:
+        folder = RESULTS / "reduced" if script is first_comparison else tmp_path
+        assert any(axes.has_data() for axes in script.draw(Results(folder)).axes), script
 
 
 def test_the_estimate_and_a_figure_without_runs_train_nothing(tmp_path, capsys):

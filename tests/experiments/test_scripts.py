@@ -24,6 +24,7 @@ from experiments import tables
 from experiments.benchmarks import (
     audit_speed,
     deployed_round,
+    interfaces,
     scale,
     server_memory,
     speed,
@@ -136,6 +137,13 @@ def test_scale_measures_each_kind_of_work(tmp_path, monkeypatch):
     rows = pd.read_csv(tmp_path / "a.csv", index_col="work")
     assert list(rows.index) == work and rows["accuracy"]["rows-whole"] > 0.75
     assert rows["accuracy"].notna().all()
+
+
+def test_interfaces_times_a_study_and_reads_its_result(real_data, tmp_path, monkeypatch):
+    monkeypatch.setenv("LIPFED_DATA_DIR", str(real_data("impact").parent))
+    interfaces.main(["--work=mixed", "--only=python", f"--csv={tmp_path}/a.csv"])
+    [row] = pd.read_csv(tmp_path / "a.csv").itertuples()
+    assert (row.work, row.interface) == ("mixed", "python") and 0.6 < row.accuracy < 1
 
 
 def test_sweep_memory_reports_every_fifth_run(tmp_path, monkeypatch):
