@@ -13,7 +13,7 @@ from lipfed_flwr.config import catalog
 from lipfed_flwr.config.resolve import run_config_defaults
 from lipfed_flwr.core.console import Console
 from lipfed_flwr.engines.flower.client_app import client_for
-from lipfed_flwr.engines.flower.link import Link, Registration
+from lipfed_flwr.engines.flower.link import Link, Registration, packed, unpacked
 from lipfed_flwr.privacy import roster
 
 
@@ -85,19 +85,16 @@ class Lab:
         [message] = messages
         node = message.metadata.dst_node_id
         message.metadata.__dict__["_message_id"] = message_id = str(next(self._ids))
+        message.content = unpacked(message.content)  # tests read what is inside
         if self.on_request(node, message):
             client_for.cache_clear()  # as if its worker had ended between two messages
-            self._waiting[message_id] = app(
-                message,
-                Context(
-                    1,
-                    node,
-                    (study_of(message) if self.agrees else {}) | self.nodes[node][0],
-                    RecordDict(),
-                    {},
-                ),
-            )
-            self.replies.append(repr(self._waiting[message_id]))
+            config = (study_of(message) if self.agrees else {}) | self.nodes[node][0]
+            message.content = packed(message.content)
+            reply = app(message, Context(1, node, config, RecordDict(), {}))
+            if reply.has_content():
+                reply.content = unpacked(reply.content)
+            self._waiting[message_id] = reply
+            self.replies.append(repr(reply))
         return [message_id]
 
     def pull_messages(self, ids):

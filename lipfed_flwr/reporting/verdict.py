@@ -40,14 +40,14 @@ def verdict(start: Variant, paired: Sequence[Difference]) -> list[str]:
 
 def narrowest(variants: Sequence[Variant]) -> Iterator[str]:
     """Without FedAvg nothing is tested, so only describe the method with the least gap."""
-    gaps = pd.Series([each.values["subgroup_discrepancy"].mean() for each in variants]).dropna()
-    if len(gaps) > 1 and not are_crowds(variants):
-        best = variants[int(gaps.idxmin())]
+    gaps = np.array([each.values["subgroup_discrepancy"].mean() for each in variants])
+    if np.isfinite(gaps).sum() > 1 and not are_crowds(variants):
+        best = variants[int(np.nanargmin(gaps))]
         means = best.values.mean()
         yield (
-            f"{best.name} has the lowest subgroup discrepancy, {number(gaps.min())}, with an accuracy of "
-            f"{percent(means['accuracy'])} and {percent(means['worst_subgroup_tpr'])} in the worst "
-            "subgroup. That could be chance, since methods are tested only against fedavg."
+            f"{best.name} has the lowest subgroup discrepancy, {number(np.nanmin(gaps))}, with an "
+            f"accuracy of {percent(means['accuracy'])} and {percent(means['worst_subgroup_tpr'])} in "
+            "the worst subgroup. That could be chance, since methods are tested only against fedavg."
         )
 
 

@@ -90,7 +90,8 @@ def test_each_row_gets_its_own_sites_model_and_a_stranger_the_global_one(table, 
     assert result.predict(NEW, site="north").equals(north)
     NEW.drop(columns="site").to_csv("North.csv", index=False)
     assert result.predict("North.csv")["p(ill)"].tolist() == north["p(ill)"].tolist()
-    assert capsys.readouterr().err == ""
+    said = capsys.readouterr().err
+    assert "Warning" not in said and "0.731 at North" in said  # 1 / (1 + e^offset)
     result.predict(NEW.drop(columns="site"))
     assert "used for 40 rows. The input names no site" in capsys.readouterr().err
     assert "&lt;b&gt;all" in (page := (result.path / "report.html").read_text())

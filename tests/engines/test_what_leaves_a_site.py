@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from flwr.app import ArrayRecord
 from lab import Lab, pin_rosters
 from made_up import image_list, patients
 from support import CHECKOUT
@@ -27,6 +26,7 @@ from lipfed_flwr.config.audit import audit_settings
 from lipfed_flwr.config.resolve import by_setting_name, resolve_settings
 from lipfed_flwr.core.errors import RefusalError
 from lipfed_flwr.core.payload import view_of
+from lipfed_flwr.engines.flower.link import unpacked
 
 pytestmark = pytest.mark.usefixtures("no_engine", "no_reports", "no_waiting")
 MARKER = "Marker-Jane-Doe"
@@ -283,12 +283,11 @@ def test_the_server_receives_no_name_no_small_group_and_no_sites_update(tmp_path
 def values_in(message):
     """Return all that a reply holds, with its JSON and its arrays read."""
     sent = {}
-    for kind, record in message.content.items():
+    for kind, record in unpacked(message.content).items():
         if kind == "fitres.parameters":
             sent["model"] = [view_of(array.data) for array in record.values()]
             continue
         for name, value in record.items():
-            value = value.data if isinstance(record, ArrayRecord) else value  # a large entry
             if value not in (b"", ""):
                 sent[name.removesuffix(".npy")] = view_of(value) if name.endswith(".npy") else value
     return sent | json.loads(sent.pop("run.reply", "{}"))

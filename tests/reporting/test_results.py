@@ -160,7 +160,7 @@ def test_runs_that_are_not_alike_and_unjudged_subgroups_are_pointed_out(sweep, t
     assert not sweep_document(sweep).warnings
     text = " ".join(str(lipfed_flwr.load(folder)).split())
     assert "differ in their software versions" in text and "differ in their data" in text
-    assert text.count("Up to 1 subgroups a run are too small to judge") == 1
+    assert text.count("too small to judge, up to 1 a run") == 1
 
 
 def test_a_noisy_gain_is_called_chance(tmp_path):

@@ -196,7 +196,7 @@ def _overall(subject: Subject) -> Iterator[str]:
     if not math.isnan(auc.value):
         yield f"Its AUC is {auc.value:.2f}, where 0.5 is guessing and 1 is perfect."
     if subject.is_positive_doubtful:
-        yield "For a sensitivity and a specificity, name the label to detect with --positive."
+        yield "Name the label that the model should detect, with --positive."
     if usual := analysis.usual_prediction():
         yield f"It answers {subject.label(usual[0])} for {usual[1]:.1%} of all {subject.names.case}s."
         yield "That leaves little room for sites to differ."
