@@ -85,11 +85,12 @@ class Lab:
         [message] = messages
         node = message.metadata.dst_node_id
         message.metadata.__dict__["_message_id"] = message_id = str(next(self._ids))
+        is_packed = "packed" in message.content  # as in a deployment
         message.content = unpacked(message.content)  # tests read what is inside
         if self.on_request(node, message):
             client_for.cache_clear()  # as if its worker had ended between two messages
             config = (study_of(message) if self.agrees else {}) | self.nodes[node][0]
-            message.content = packed(message.content)
+            message.content = packed(message.content) if is_packed else message.content
             reply = app(message, Context(1, node, config, RecordDict(), {}))
             if reply.has_content():
                 reply.content = unpacked(reply.content)
