@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from experiments.common.cells import markdown
 from experiments.common.paths import CHECKOUT
 from lipfed_flwr.cli.command import HEADINGS, Fields, default_of, description_of
 from lipfed_flwr.cli.reference import with_run_config
@@ -52,8 +53,7 @@ def _line(name: str, fields: Fields) -> str:
 
 def _table(key: str, rows: Mapping[str, Mapping[str, Any]], names: tuple[str, ...]) -> str:
     lines = [[f"`{name}`", *(plain(row.get(n)) for n in names)] for name, row in rows.items()]
-    head, *body = (f"| {' | '.join(cells)} |" for cells in [map(spelled, (key, *names)), *lines])
-    return "\n".join([head, "|---" * (len(names) + 1) + "|", *body])
+    return markdown([*map(spelled, (key, *names))], lines).rstrip()
 
 
 def generated_files() -> dict[Path, str]:

@@ -48,12 +48,12 @@ def speed() -> str:
         for name in (name for name in CONTENDERS if (work, name) in found.index):
             r = found.loc[work].loc[name]
             time = [f"{r.seconds:.0f}", f"{r.seconds / plain.seconds:.2f}"]
-            memory = [f"{r.peak_gb:.2f}", f"{r.peak_gb / plain.peak_gb:.2f}"]
+            memory = [f"{r.peak_gb:.2f}"]
             first = f"`{work}`" if name == "ours" else ""
             rows.append(
                 [first, CONTENDERS[name], f"{r.turns:.0f}", *time, *memory, f"{r.accuracy:.1%}"]
             )
-    header = ["Seconds", "÷ the loop's", "Peak GB", "÷ the loop's", "Accuracy"]
+    header = ["Seconds", "÷ the loop's", "Peak GB", "Accuracy"]
     return markdown(["Model", "Contender", "Turns", *header], rows)
 
 

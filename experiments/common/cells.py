@@ -24,7 +24,8 @@ def read(name: str) -> pd.DataFrame:
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+    head, *body = (f"| {' | '.join(row)} |\n" for row in [header, *rows])
+    return "".join([head, "|---" * len(header) + "|\n", *body])
 
 
 def method_name(experiment: Experiment) -> str:

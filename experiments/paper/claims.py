@@ -32,7 +32,7 @@ def _pairs(results: Results) -> Iterator[tuple[str, str, pd.DataFrame, pd.DataFr
         base = results.runs(as_in_paper(data, "fedavg", seeds))
         others = [as_in_paper(data, "lipfed", seeds), _default(data, seeds)]
         others += [authors_setup.winner(data, m) for m in ("afl", "term") if data in AUTHORS]
-        others += [as_in_paper(data, method) for method in _RIVALS if data in PAPER_DATA]
+        others += [as_in_paper(data, method) for method in _RIVALS if data == "mnist"]
         others += [as_in_paper(data, "levelup")] if data in AUTHORS else []
         for experiment in others:
             runs, name = results.runs(experiment), authors_setup.name_of(experiment)

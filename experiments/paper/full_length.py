@@ -27,6 +27,7 @@ def table(results: Results) -> str:
     rows = [
         [first, name_of(experiment), *figures(runs)]
         for first, experiment, runs in headed(results, EXPERIMENTS)
+        if experiment.changes.get("dp_epsilon") in (None, PAPER_BUDGETS[0]["dp_epsilon"])
     ]
     return markdown(["Data", "Method", *COLUMNS.values()], rows)
 

@@ -79,7 +79,7 @@ def test_the_first_comparison_is_the_same_wherever_it_is_offered_and_measured():
 
 
 def test_the_manual_has_at_most_26_000_words():
-    words = {page.name: len(read(page).split()) for page in MANUAL}
+    words = {page.name: len(read(page).split()) for page in [CHECKOUT / "README.md", *MANUAL]}
     assert sum(words.values()) <= 26_000, words
 
 
